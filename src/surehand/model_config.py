@@ -1,0 +1,153 @@
+"""Private. `model-config.yaml`, and the layers that override it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from surehand.errors import SetupError, nearest, quote
+from surehand.settings import (
+    SETTING_NAMES,
+    Settings,
+    check_settings,
+    normalize_name,
+    settings_from_environment,
+)
+
+FILE_NAME = "model-config.yaml"
+MAX_FILE_BYTES = 1_000_000
+_SECTIONS = ("surehand", "handler")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    chosen: dict[str, Any] = field(default_factory=dict)
+    """The settings that someone gave. They win over the handler's class attributes."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The `handler:` section."""
+    torchserve: dict[str, Any] = field(default_factory=dict)
+    """Every other top-level key, which is TorchServe's."""
+
+    @property
+    def settings(self) -> Settings:
+        """The settings as far as they are known without the handler."""
+        return Settings(**self.chosen)
+
+    def with_settings(self, checked: Mapping[str, Any]) -> ModelConfig:
+        return replace(self, chosen={**self.chosen, **checked})
+
+    def overridden_by(self, other: ModelConfig) -> ModelConfig:
+        return ModelConfig(
+            {**self.chosen, **other.chosen},
+            {**self.options, **other.options},
+            {**self.torchserve, **other.torchserve},
+        )
+
+    def with_environment(self) -> ModelConfig:
+        return self.with_settings(settings_from_environment())
+
+    def with_assignments(self, assignments: Iterable[str]) -> ModelConfig:
+        """Apply `--set key=value`, where `handler.key` names one of the handler's options."""
+        config = self
+        for assignment in assignments:
+            key, equals, text = assignment.partition("=")
+            if not equals:
+                raise SetupError(f"--set takes key=value, not {quote(assignment)}.")
+            section, dot, option = key.strip().partition(".")
+            if dot and normalize_name(section) == "handler":
+                value = _parse_yaml(text.encode(errors="replace"), f"--set {quote(key)}")
+                config = replace(config, options={**config.options, option: value})
+            else:
+                config = config.with_settings(check_settings({key: text}, "--set"))
+        return config
+
+    def to_document(self) -> dict[str, Any]:
+        return {**self.torchserve, "surehand": self.chosen, "handler": self.options}
+
+
+def config_from_arguments(
+    file: str | os.PathLike[str] | None,
+    options: Mapping[str, Any] | None,
+    settings: Mapping[str, Any],
+    origin: str,
+) -> ModelConfig:
+    """For the classes that take settings as keywords, which stand where `--set` does."""
+    config = read_model_config(Path(file)) if file else ModelConfig()
+    config = replace(config, options={**config.options, **(options or {})})
+    return config.with_environment().with_settings(check_settings(settings, origin))
+
+
+def read_model_config(path: Path) -> ModelConfig:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SetupError(f"Cannot read the config {path}: {error.strerror}.") from None
+    return parse_model_config(content, str(path))
+
+
+def parse_model_config(content: bytes, origin: str) -> ModelConfig:
+    if len(content) > MAX_FILE_BYTES:
+        raise SetupError(f"{origin} is over {MAX_FILE_BYTES:,} bytes. Move data to its own file.")
+    return config_from_document(_parse_yaml(content, origin), origin)
+
+
+def config_from_document(document: object, origin: str) -> ModelConfig:
+    sections: dict[str, dict[str, Any]] = {}
+    rest: dict[str, Any] = {}
+    for key, value in _mapping(document, origin).items():
+        name = normalize_name(key)
+        if name in sections:
+            raise SetupError(f'{origin}: "{name}:" is given twice. Keep one.')
+        if name in _SECTIONS:
+            sections[name] = _mapping(value, f'{origin}: "{name}:"')
+        elif name in SETTING_NAMES:
+            raise SetupError(f'{origin}: {name} has no effect there. Indent it under "surehand:".')
+        elif section := nearest(name, _SECTIONS, cutoff=0.8):
+            raise SetupError(f'{origin}: unknown section {quote(key)}. Did you mean "{section}"?')
+        else:
+            rest[key] = value
+    chosen = check_settings(sections.get("surehand", {}), origin)
+    if "minWorkers" in rest and "workers" not in chosen:
+        chosen.update(check_settings({"workers": rest["minWorkers"]}, f"{origin}: minWorkers"))
+    return ModelConfig(chosen, sections.get("handler", {}), rest)
+
+
+def _mapping(value: object, origin: str) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise SetupError(f'{origin} must hold "key: value" lines, with a space after the colon.')
+    return value
+
+
+def _parse_yaml(content: bytes, origin: str) -> Any:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            seen = set()
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode):
+                    if key.value in seen:
+                        problem = f"{quote(key.value)} is given twice"
+                        raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                    seen.add(key.value)
+            return super().construct_mapping(node, deep)
+
+    try:
+        return yaml.load(content, Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cure = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise SetupError(f"{origin}{line}: not valid YAML: {error.problem}.{cure}") from None
+    except yaml.reader.ReaderError as error:
+        raise SetupError(f"{origin} is not text ({error.reason}). Save it as UTF-8.") from None
+    except RecursionError:
+        raise SetupError(f"{origin} is nested too deeply to read.") from None
+    except (ValueError, LookupError, AttributeError) as error:
+        # PyYAML lets these through for a date such as 2024-13-45, or a tag on the wrong text.
+        raise SetupError(f"{origin}: not valid YAML: {error}. Quote the value.") from None
