@@ -1,0 +1,1 @@
+"""Private. Where a model runs: its device, its threads and its memory."""

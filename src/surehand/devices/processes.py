@@ -1,0 +1,66 @@
+"""Keeping child processes from deadlocking, and from outliving their parent."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import signal
+import sys
+import threading
+import time
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_PARENT_POLL_SECONDS = 0.2
+# Looked up now, because the dynamic linker's lock may be held at the moment of a fork.
+_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+_forker = threading.local()
+
+
+@functools.cache
+def make_forks_safe() -> None:
+    """For a process that runs a model, whose libraries may fork a pool inside `predict`."""
+    os.register_at_fork(before=_note_forker, after_in_child=_settle_child)
+
+
+def _note_forker() -> None:
+    _forker.pid = os.getpid()
+    _forker.is_main = threading.current_thread() is threading.main_thread()
+
+
+def _settle_child() -> None:
+    # OpenMP's threads do not survive a fork, and torch would wait for them for ever.
+    set_threads = getattr(sys.modules.get("torch"), "set_num_threads", None)
+    if set_threads:
+        set_threads(1)
+    # A pool stops its children with SIGTERM, which a server's inherited handler would swallow.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    end_with_parent(_forker.pid, _forker.is_main)
+
+
+def end_with_parent(parent: int, from_main_thread: bool = True) -> None:
+    # Linux sends its signal when the starting thread ends, which is too soon for any but the main.
+    if _prctl and from_main_thread:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _end_if_orphaned(parent)
+    else:
+        threading.Thread(target=_watch, args=(parent,), name="parent-watch", daemon=True).start()
+
+
+def _watch(parent: int) -> None:
+    while True:
+        _end_if_orphaned(parent)
+        time.sleep(_PARENT_POLL_SECONDS)
+
+
+def _end_if_orphaned(parent: int) -> None:
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant that loses its own, so as to wait for it."""
+    if _prctl:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)

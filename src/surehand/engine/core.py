@@ -1,0 +1,269 @@
+"""The engine: requests in, chunks through the handler, answers out."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from surehand.devices.memory import release_memory, without_gradients
+from surehand.engine.budget import Budget
+from surehand.engine.hooks import Hooks
+from surehand.engine.job import Job
+from surehand.engine.once import FORKED
+from surehand.engine.waiting import Entry, Lane, Task, Turns
+from surehand.errors import DeadlineExceeded, NotReady, OutOfMemory, RequestError
+from surehand.logs import logger
+from surehand.schema.raw import SCALAR_TYPES
+from surehand.schema.signature import Signature
+from surehand.settings import Settings
+
+_PREPARING_SECONDS = 0.1  # The longest that preprocessing keeps other requests from their turn.
+
+
+class Engine:
+    """Synchronous, and driven in steps, so that a host can take in requests between chunks."""
+
+    def __init__(self, handler: Any, signature: Signature, settings: Settings) -> None:
+        self.handler = handler
+        self.signature = signature
+        self.settings = settings
+        self.watchdog: AbstractContextManager[object] = nullcontext()
+        """A host's guard around each step."""
+        self._hooks = Hooks(handler, signature)
+        self._budget = Budget(
+            settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
+        )
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._inbox: deque[Job] = deque()
+        self._tasks: dict[Job, Task] = {}
+        self._turns = Turns()
+        self._lanes: dict[Hashable, Lane] = {}
+        self._retries: list[list[Entry]] = []
+        self._finished: list[Job] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._inbox or self._tasks)
+
+    def submit(self, job: Job) -> None:
+        # Checked before any lock, which a thread that exists only in the parent may hold.
+        if os.getpid() != self._pid:
+            raise NotReady(FORKED)
+        self._inbox.append(job)
+
+    def cancel(self, job: Job, error: RequestError) -> None:
+        with self._lock:
+            self._finish(job, error)
+
+    def step(self) -> list[Job]:
+        """Do a slice of work, with at most one call of `predict`. Returns the jobs that ended."""
+        with self._lock:
+            with self.watchdog, without_gradients():
+                self._work()
+            finished, self._finished = self._finished, []
+        return finished
+
+    def run(self, jobs: Sequence[Job], cutoff: float = math.inf) -> None:
+        """Work until these jobs have ended. Threads that call this at once share chunks.
+
+        `cutoff` is when the host would kill the worker: no step starts that might run past it.
+        """
+        for job in jobs:
+            self.submit(job)
+        slowest_step = 0.0
+        for job in jobs:
+            while not job.done:
+                started = time.monotonic()
+                if started + 1.5 * slowest_step >= cutoff:
+                    self.cancel(job, _late())
+                    break
+                try:
+                    self.step()
+                except BaseException:  # Ctrl-C took a chunk with it, so its jobs would never end.
+                    for interrupted in list(self._tasks):
+                        self.cancel(interrupted, NotReady("the engine was interrupted"))
+                    raise
+                slowest_step = max(slowest_step, time.monotonic() - started)
+
+    def _work(self) -> None:
+        pause_at = time.monotonic() + _PREPARING_SECONDS
+        while self._inbox and time.monotonic() < pause_at:
+            self._admit(self._inbox.popleft())
+        while self._turns and self._turns.oldest().job.deadline <= time.monotonic():
+            self._finish(self._turns.oldest().job, _late())
+        if self._turns and (chunk := self._next_retry() if self._retries else self._next_chunk()):
+            self._run(chunk)
+
+    def _admit(self, job: Job) -> None:
+        """Check the whole request before any of it costs model time."""
+        if job.done:
+            return
+        try:
+            arguments = self.signature.bind(job.parameters)
+        except RequestError as error:
+            self._finish(job, error)
+            return
+        values: list[Any] = []
+        try:
+            values.extend(map(self._hooks.validate, job.items))
+        except RequestError as error:
+            self._fail(job, error, len(values))
+            return
+        if not values:
+            self._finish(job)
+            return
+        job.answers = [None] * len(values)
+        task = self._tasks[job] = Task(job, next(self._turns.serials), values, arguments)
+        self._turns.add(task)
+        if arguments.key not in self._lanes:
+            self._lanes[arguments.key] = Lane()
+        self._lanes[arguments.key].add(task)
+
+    def _next_chunk(self) -> list[Entry]:
+        task = self._turns.take()
+        if task.job.deadline <= time.monotonic():
+            self._finish(task.job, _late())
+            return []
+        lane = self._lanes[task.arguments.key]
+        pause_at = time.monotonic() + _PREPARING_SECONDS
+        if not task.in_lane:
+            self._prepare(task, lane, pause_at)
+        if not task.in_lane:
+            return []
+        while lane.unprepared and len(lane) < self._budget.window_items:
+            if time.monotonic() >= pause_at:
+                break
+            self._prepare(next(iter(lane.unprepared)), lane, pause_at)
+        return lane.cut(task, self._budget)
+
+    def _prepare(self, task: Task, lane: Lane, pause_at: float) -> None:
+        """Preprocess the task's next window of items, or as many as there is time for."""
+        hooks, budget, arguments = self._hooks, self._budget, task.arguments
+        while True:
+            index = task.next_index
+            try:
+                value = hooks.preprocess(task.values[index], arguments)
+                cost = hooks.cost(value, arguments)
+            except RequestError as error:
+                self._fail(task.job, error, index)
+                return
+            task.values[index] = None
+            task.window.append(Entry(-cost, task.serial, index, task, value))
+            task.window_cost += cost
+            task.next_index += 1
+            is_full = (
+                len(task.window) >= budget.window_items or task.window_cost >= budget.window_cost
+            )
+            if is_full or task.next_index == len(task.values):
+                lane.take_window(task)
+                return
+            if time.monotonic() >= pause_at:
+                return
+
+    def _run(self, chunk: list[Entry]) -> None:
+        arguments = chunk[0].task.arguments
+        try:
+            answers = self._hooks.predict([entry.value for entry in chunk], arguments)
+        except RequestError as error:
+            out_of_memory = isinstance(error, OutOfMemory)
+            self._isolate(chunk, error)
+        else:
+            self._budget.note_success()
+            self._deliver(chunk, answers)
+            return
+        if out_of_memory:
+            release_memory()  # Only now, as the traceback held the chunk's tensors.
+
+    def _deliver(self, chunk: list[Entry], answers: list[Any]) -> None:
+        for (_, _, index, task, _), answer in zip(chunk, answers):
+            if task.job.done:
+                continue
+            try:
+                task.job.answers[index] = self._hooks.postprocess(answer, task.arguments)
+            except RequestError as error:
+                self._fail(task.job, error, index)
+                continue
+            task.unanswered -= 1
+            if not task.unanswered:
+                self._finish(task.job)
+
+    def _isolate(self, chunk: list[Entry], error: RequestError) -> None:
+        """Queue the halves of a failed chunk or, if it cannot be halved, fail its request."""
+        tasks = list(dict.fromkeys(entry.task for entry in chunk))
+        if isinstance(error, OutOfMemory) and len(chunk) > 1:
+            logger.warning("Out of memory on %d items. Running smaller chunks.", len(chunk))
+            self._budget.lower(len(chunk) * chunk[0].cost)
+            middle = len(chunk) // 2
+            self._retries += [chunk[middle:], chunk[:middle]]
+        elif len(tasks) > 1:
+            logger.warning("Halving a chunk of %d requests: %s", len(tasks), error)
+            first = set(tasks[: len(tasks) // 2])
+            self._retries.append([entry for entry in chunk if entry.task not in first])
+            self._retries.append([entry for entry in chunk if entry.task in first])
+        else:
+            if isinstance(error, OutOfMemory):
+                self._budget.restore()  # The item was at fault, so others need not pay for it.
+            self._fail(tasks[0].job, error, chunk[0].position if len(chunk) == 1 else None)
+
+    def _next_retry(self) -> list[Entry]:
+        waiting = [entry for entry in self._retries.pop() if not entry.task.job.done]
+        if not waiting:
+            return []
+        capacity = self._budget.capacity(waiting[0].cost)
+        pause_at = time.monotonic() + _PREPARING_SECONDS
+        chunk: list[Entry] = []
+        for entry in waiting[:capacity]:
+            chunk.append(self._refreshed(entry))
+            if time.monotonic() >= pause_at:
+                break
+        if len(chunk) < len(waiting):
+            self._retries.append(waiting[len(chunk) :])
+        return [entry for entry in chunk if not entry.task.job.done]
+
+    def _refreshed(self, entry: Entry) -> Entry:
+        """The failed call may have changed the value in place, so it is made again."""
+        job = entry.task.job
+        if type(entry.value) in SCALAR_TYPES or job.done:
+            return entry
+        try:
+            value = self._hooks.validate(job.items[entry.position])
+            return entry._replace(value=self._hooks.preprocess(value, entry.task.arguments))
+        except RequestError as error:
+            self._fail(job, error, entry.position)
+            return entry
+
+    def _fail(self, job: Job, error: RequestError, index: int | None) -> None:
+        where = (
+            "" if index is None else f"{job.label(index)}{getattr(error.__cause__, 'path', '')}: "
+        )
+        if error.status >= 500:
+            logger.error("%s%s", where, error, exc_info=error.__cause__)
+        self._finish(job, type(error)(f"{where}{error}"))
+
+    def _finish(self, job: Job, error: RequestError | None = None) -> None:
+        if job.done:
+            return
+        task = self._tasks.pop(job, None)
+        if task:
+            self._turns.remove(task)
+            lane = self._lanes[task.arguments.key]
+            lane.remove(task)
+            if not lane.tasks:
+                del self._lanes[task.arguments.key]
+        if not self._tasks:
+            self._retries.clear()
+        if error:
+            job.error, job.answers = error, []
+        job.done = True
+        self._finished.append(job)
+
+
+def _late() -> DeadlineExceeded:
+    return DeadlineExceeded("the request ran out of time. Send fewer items, or raise timeout")

@@ -1,0 +1,57 @@
+"""What a worker says of itself once it has loaded."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from surehand.devices.selection import default_workers
+from surehand.engine.core import Engine
+from surehand.engine.loading import examples_of
+from surehand.schema.answers import UnsendableAnswer, plain
+from surehand.schema.signature import Interface
+from surehand.settings import Settings
+
+# Tried in turn on a handler without examples, to find a request that its annotation accepts.
+_STAND_INS: tuple[Any, ...] = ("Hello there!", 1, [1, 2, 3], ["Hello", "there!"], {}, b"Hello")
+
+
+@dataclass(frozen=True)
+class Report:
+    handler: str
+    device: str
+    workers: int
+    settings: Settings
+    interface: Interface
+    examples: int
+    """How many it answered in warming up."""
+    sample: list[Any]
+    """One item to show in a first request, or none if none is known."""
+
+    def summary(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("handler", "device", "examples", "sample")}
+
+
+def report_on(engine: Engine) -> Report:
+    handler, settings = engine.handler, engine.settings
+    return Report(
+        type(handler).__name__,
+        handler.device,
+        settings.workers or default_workers(settings.device),
+        settings,
+        engine.signature.interface,
+        0 if engine.signature.required else len(examples_of(handler)),
+        _sample(engine),
+    )
+
+
+def _sample(engine: Engine) -> list[Any]:
+    for example in examples_of(engine.handler):
+        with suppress(UnsendableAnswer):
+            return [plain(example)]
+    for stand_in in _STAND_INS:
+        with suppress(Exception):
+            engine.signature.read_item(stand_in)
+            return [stand_in]
+    return []
