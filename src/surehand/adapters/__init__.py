@@ -1,0 +1,1 @@
+"""Private. Thin translations that run inside another server's worker."""

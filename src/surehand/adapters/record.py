@@ -1,0 +1,43 @@
+"""`surehand.json`: what `surehand pack` says of an archive, for whichever server opens it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from surehand import __version__
+from surehand.engine.discovery import HandlerFile
+from surehand.errors import SetupError
+
+RECORD_FILE = "surehand.json"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    """Paths are relative to the archive's root."""
+
+    handler_file: str
+    handler_class: str | None
+    model_dir: str
+
+    def handler(self, root: Path) -> HandlerFile:
+        return HandlerFile(root / self.handler_file, self.handler_class)
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, "surehand": __version__, **asdict(self)}, indent=2)
+
+
+def parse_record(content: bytes, archive: str) -> Record:
+    try:
+        fields = json.loads(content)
+        if fields["format"] > FORMAT:
+            raise SetupError(
+                f"{archive} has archive format {fields['format']}, and surehand {__version__} "
+                f"reads up to format {FORMAT}. Upgrade surehand."
+            )
+        class_name = fields["handler_class"] and str(fields["handler_class"])
+        return Record(str(fields["handler_file"]), class_name, str(fields["model_dir"]))
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise SetupError(f"{archive} has a damaged {RECORD_FILE}. Pack it again.") from None

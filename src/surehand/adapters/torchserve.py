@@ -1,0 +1,69 @@
+"""The entry points that TorchServe's worker calls.
+
+Every packed archive imports `handle` from here, so that name is part of the archive format.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Callable
+
+from surehand.adapters.record import RECORD_FILE, parse_record
+from surehand.adapters.torchserve_worker import Locate, Worker
+from surehand.engine.discovery import find_handler
+
+Batch = list[dict[str, Any]]
+
+_workers: dict[object, Worker] = {}
+
+
+def handle(data: Batch | None, context: Any) -> list[bytes] | None:
+    """For an archive from `surehand pack`. It imports the handler itself, to report a failure."""
+    return _enter(_worker(RECORD_FILE, context, _locate_packed), data, context)
+
+
+def give_entry_point(module: ModuleType | None) -> None:
+    """TorchServe refuses a file that has two classes, unless the file also has a `handle`."""
+    if module is None or module.__name__.startswith("surehand."):
+        return
+    existing = vars(module).get("handle")
+    if existing is None or getattr(existing, "func", None) is _handle_module:
+        vars(module)["handle"] = partial(_handle_module, module)
+
+
+def worker_for(handler: Any, context: Any) -> Worker:
+    return _worker(type(handler), context, lambda root: (lambda: handler, root))
+
+
+def initialize(handler: Any, context: Any) -> None:
+    loaded = worker_for(handler, context).load(context).handler
+    if loaded is not handler:
+        handler.__dict__ = loaded.__dict__
+
+
+def _handle_module(module: ModuleType, data: Batch | None, context: Any) -> list[bytes] | None:
+    find: Callable[[], type] = partial(find_handler, module)
+    try:
+        key: object = find()  # The same key as `worker_for`, so that both ways share one load.
+    except Exception:
+        key = module  # The worker meets this error again, and reports it.
+    return _enter(_worker(key, context, lambda root: (find, root)), data, context)
+
+
+def _locate_packed(root: Path) -> tuple[Callable[[], Any], Path]:
+    record = parse_record((root / RECORD_FILE).read_bytes(), "The archive")
+    return record.handler(root), root / record.model_dir
+
+
+def _worker(key: object, context: Any, locate: Locate) -> Worker:
+    key = (key, context.system_properties["model_dir"])
+    return _workers.get(key) or _workers.setdefault(key, Worker(locate))
+
+
+def _enter(worker: Worker, data: Batch | None, context: Any) -> list[bytes] | None:
+    if data is None:
+        worker.start(context)
+        return None
+    return worker.answer(data, context)

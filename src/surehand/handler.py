@@ -1,0 +1,86 @@
+"""The class that people subclass."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable
+
+from surehand.adapters import torchserve
+from surehand.schema.signature import placeholder
+from surehand.settings import Settings
+
+
+class Handler:
+    """A model, ready for any server. Define `predict`, and usually `load`.
+
+    Keyword arguments of `preprocess`, `cost`, `predict` and `postprocess` are the request's
+    parameters. The annotation of the incoming item says what is accepted.
+    """
+
+    max_batch_size: int = Settings.max_batch_size
+    """The most items in one call of `predict`."""
+    max_batch_cost: float | None = None
+    """The most that a call's items times its largest `cost` may come to."""
+    examples: Sequence[Any] = ()
+    """Items as a request would send them, for warm-up and for the trial run in `pack`."""
+
+    model: Any
+    """What `load` returned."""
+    device: str
+    """Such as "cpu", "cuda:1" or "mps"."""
+    options: dict[str, Any]
+    """The `handler:` section of `model-config.yaml`."""
+
+    _is_surehand_handler = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in ("initialize", "handle"):
+            if getattr(cls, name) is not getattr(Handler, name):
+                raise TypeError(
+                    f"{cls.__name__} overrides {name}, which surehand provides. Move that code to "
+                    "load or predict. To keep a TorchServe handler as it is, put "
+                    "@surehand.guarded on it instead of subclassing Handler."
+                )
+        torchserve.give_entry_point(sys.modules.get(cls.__module__))
+
+    def load(self, model_dir: Path, device: str) -> Any:
+        """Runs once in each worker. What it returns is placed on `device` as `self.model`."""
+
+    if TYPE_CHECKING:
+        # Each handler chooses its own types and parameters, so no one signature fits.
+        preprocess: Callable[..., Any]
+        cost: Callable[..., float]
+        predict: Callable[..., Iterable[Any]]
+        postprocess: Callable[..., Any]
+    else:
+
+        @placeholder
+        def preprocess(self, item):
+            """Turn one incoming item into what `predict` takes."""
+            return item
+
+        @placeholder
+        def cost(self, item):
+            """The size of one preprocessed item, in any unit: tokens, pixels."""
+            return 1
+
+        @placeholder
+        def predict(self, items):
+            """Return one answer for each item, in order."""
+            raise NotImplementedError
+
+        @placeholder
+        def postprocess(self, answer):
+            """Turn one of `predict`'s answers into what the caller gets."""
+            return answer
+
+    def initialize(self, context: Any) -> None:
+        """TorchServe's way to load. However often it is called, a process loads once."""
+        torchserve.initialize(self, context)
+
+    def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
+        """TorchServe's way to answer a batch of requests."""
+        return torchserve.worker_for(self, context).answer(data, context)

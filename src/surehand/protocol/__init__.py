@@ -1,0 +1,1 @@
+"""Private. Request bytes to items, and answers to response bytes. Knows no server."""

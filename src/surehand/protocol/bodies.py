@@ -1,0 +1,90 @@
+"""Reading a body or a form field by what its sender said of it."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from contextlib import suppress
+from typing import Any
+
+from surehand.errors import InvalidInput, quote
+from surehand.protocol.limits import check_body_size
+from surehand.protocol.messages import Part
+from surehand.schema.raw import LooseText, TextFile
+from surehand.schema.text import decode_text, parse_json
+from surehand.settings import Settings
+
+URL_ENCODED = "application/x-www-form-urlencoded"
+_CHARSET = re.compile(r""";\s*charset\s*=\s*["']?([^\s;"']+)""", re.IGNORECASE)
+# The class of bytes to skip covers each byte order mark, and the zeros of UTF-16 and UTF-32.
+_JSON_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*[\[{]")
+
+
+def media_type(content_type: str) -> str:
+    return content_type.partition(";")[0].strip().lower()
+
+
+def _charset(content_type: str) -> str | None:
+    match = _CHARSET.search(content_type)
+    return match[1] if match else None
+
+
+def starts_like_json(content: bytes) -> bool:
+    return _JSON_START.match(content) is not None
+
+
+def inflate(content: bytes, content_encoding: str, settings: Settings) -> bytes:
+    encoding = content_encoding.strip().lower()
+    if encoding in ("", "identity"):
+        return content
+    if encoding not in ("gzip", "x-gzip", "deflate"):
+        raise InvalidInput(f"cannot read Content-Encoding {quote(encoding)}. Use gzip, or none")
+    inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 32)  # With a gzip or a zlib header
+    with suppress(zlib.error):
+        inflated = inflater.decompress(content, settings.max_body_bytes + 1)
+        check_body_size(len(inflated), settings)
+        if inflater.eof and not inflater.unused_data:
+            return inflated
+    raise InvalidInput(f"the body is not one whole {encoding} stream, as Content-Encoding says")
+
+
+def read_json(part: Part) -> Any:
+    if not part.content or part.content.isspace():
+        raise InvalidInput("the body is empty. Send JSON")
+    return parse_json(decode_text(part.content, _charset(part.content_type)))
+
+
+def read_body(part: Part) -> Any:
+    """Parsed JSON, or the raw item that the handler's annotation will settle."""
+    kind = media_type(part.content_type)
+    if kind == "application/json" or kind.endswith("+json"):
+        return read_json(part)
+    if kind.startswith("text/"):
+        return TextFile(part.content, _charset(part.content_type))
+    if not part.content:
+        raise InvalidInput("the body is empty. Send JSON, text or a file")
+    if kind not in ("", URL_ENCODED):  # The second is what `curl -d` calls anything.
+        return part.content
+    try:
+        text = decode_text(part.content, _charset(part.content_type))
+    except InvalidInput:
+        return part.content
+    if starts_like_json(part.content):
+        try:
+            return parse_json(text)
+        except InvalidInput as error:
+            cure = "If it is not meant as JSON, send its Content-Type, such as text/plain"
+            raise InvalidInput(f"{error}. {cure}") from None
+    if text.lstrip().startswith('"'):
+        with suppress(InvalidInput):
+            return parse_json(text)
+    return part.content
+
+
+def read_field(part: Part) -> Any:
+    if part.content_type:
+        return read_body(part) if part.content else b""
+    try:
+        return LooseText(part.content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        return part.content

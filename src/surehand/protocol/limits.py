@@ -1,0 +1,22 @@
+"""The limits on one request."""
+
+from __future__ import annotations
+
+from surehand.errors import TooLarge
+from surehand.settings import Settings
+
+
+def check_item_count(count: int, settings: Settings) -> None:
+    if count > settings.max_items:
+        raise TooLarge(
+            f"the request has {count:,} items and max_items is {settings.max_items:,}. "
+            "Split it, or raise the setting"
+        )
+
+
+def check_body_size(size: int, settings: Settings) -> None:
+    if size > settings.max_body_bytes:
+        raise TooLarge(
+            f"the body is over max_body_bytes, which is {settings.max_body_bytes:,}. "
+            "Split the request, or raise the setting"
+        )

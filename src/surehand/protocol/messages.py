@@ -1,0 +1,92 @@
+"""Requests and responses as every host hands them over, and the JSON that goes out."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Callable, Generic, TypeVar
+
+from surehand.errors import ModelFailed, RequestError
+from surehand.logs import logger
+
+JSON = "application/json"
+_Reply = TypeVar("_Reply")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A body, or one field of a form. A field that is not a file has no content type."""
+
+    content: bytes
+    content_type: str = ""
+
+
+@dataclass(frozen=True)
+class Response:
+    body: bytes
+    status: int = 200
+    headers: Mapping[str, str] = field(default_factory=lambda: {"content-type": JSON})
+
+
+@dataclass(frozen=True)
+class Call(Generic[_Reply]):
+    """A decoded request, and the way to reply to it."""
+
+    items: list[Any]
+    parameters: dict[str, Any]
+    item_label: str
+    reply: Callable[[list[Any]], _Reply]
+
+
+def as_request_error(error: Exception) -> RequestError:
+    """An unforeseen error is logged in full and answered briefly."""
+    if isinstance(error, RequestError):
+        return error
+    logger.error("A request failed inside surehand.", exc_info=error)
+    return RequestError("surehand failed on this request. The server's log has the traceback")
+
+
+def error_document(error: RequestError) -> dict[str, str]:
+    return {"error": str(error), "code": error.code}
+
+
+def error_response(error: RequestError) -> Response:
+    retry = {"retry-after": "1"} if error.status in (429, 503) else {}
+    return Response(dump_json(error_document(error)), error.status, {"content-type": JSON, **retry})
+
+
+def dump_json(value: Any) -> bytes:
+    """Strict JSON from plain values: NaN and infinity become null, and bytes `{"b64": ...}`."""
+    try:
+        text = _ENCODER.encode(value)
+    except ValueError:
+        try:
+            text = _ENCODER.encode(_finite(value))
+        except ValueError as error:  # An integer of thousands of digits
+            raise ModelFailed(f"an answer cannot be written as JSON: {error}") from None
+    # A lone surrogate has no UTF-8 form; its backslash escape is valid JSON.
+    return text.encode(errors="backslashreplace")
+
+
+def _convert(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return {"b64": base64.b64encode(value).decode()}
+    return value.tolist()
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, list):
+        return [_finite(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    return _finite(value.tolist()) if hasattr(value, "tolist") else value
+
+
+_ENCODER = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_convert
+)

@@ -1,0 +1,124 @@
+"""What a request means on each route."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from surehand.errors import InvalidInput, nearest, quote
+from surehand.protocol import bodies, v2_rest
+from surehand.protocol.limits import check_body_size, check_item_count
+from surehand.protocol.messages import Call, Part, Response, dump_json
+from surehand.protocol.v2 import Model
+from surehand.schema.raw import LooseText
+
+_ENVELOPE = 'expected {"instances": [...]}'
+
+
+class Route(enum.Enum):
+    PREDICTIONS = enum.auto()
+    V1 = enum.auto()
+    V2 = enum.auto()
+    V1_OR_V2 = enum.auto()
+    """For a host that cannot tell which of the two was called."""
+
+
+@dataclass(frozen=True)
+class Request:
+    route: Route
+    payload: Part | Mapping[str, Part]
+    """A body, or a form's fields."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """Under lower-case names."""
+
+
+def decode(request: Request, model: Model) -> Call[Response]:
+    payload = request.payload
+    parts = [payload] if isinstance(payload, Part) else payload.values()
+    check_body_size(sum(len(part.content) for part in parts), model.settings)
+    if isinstance(payload, Part):
+        encoding = request.headers.get("content-encoding", "")
+        payload = Part(
+            bodies.inflate(payload.content, encoding, model.settings), payload.content_type
+        )
+    if request.route is Route.PREDICTIONS:
+        call = _from_body(payload) if isinstance(payload, Part) else _from_form(payload)
+    else:
+        call = _from_protocol(request, payload, model)
+    check_item_count(len(call.items), model.settings)
+    return call
+
+
+def _from_protocol(
+    request: Request, payload: Part | Mapping[str, Part], model: Model
+) -> Call[Response]:
+    body = payload if isinstance(payload, Part) else _sole_value(payload)
+    if body is None:
+        raise InvalidInput("expected JSON, got a form. Send Content-Type: application/json")
+    if request.route is not Route.V1 and v2_rest.HEAD_LENGTH in request.headers:
+        return v2_rest.decode_binary(body.content, request.headers[v2_rest.HEAD_LENGTH], model)
+    document = bodies.read_json(body)
+    if request.route is Route.V2:
+        return v2_rest.decode(document, model)
+    if _is_envelope(document):
+        return from_envelope(document)
+    if request.route is Route.V1:
+        raise InvalidInput(_ENVELOPE)
+    if isinstance(document, dict) and "inputs" in document:
+        return v2_rest.decode(document, model)
+    raise InvalidInput(f'{_ENVELOPE} on the v1 route, or {{"inputs": [...]}} on the v2 route')
+
+
+def _is_envelope(document: Any) -> bool:
+    return isinstance(document, dict) and "instances" in document
+
+
+def from_envelope(document: Any) -> Call[Response]:
+    if not _is_envelope(document) or not isinstance(document["instances"], list):
+        raise InvalidInput(f"{_ENVELOPE}. Put even a single item in a list")
+    if "parameters" not in document:
+        for key in list(document)[:100]:
+            if key == "params" or nearest(key, ["parameters"], cutoff=0.8):
+                raise InvalidInput(f'unknown key {quote(key)}. Did you mean "parameters"?')
+    return Call(
+        document["instances"],
+        v2_rest.parameters_of(document),
+        "instances[{}]",
+        lambda answers: Response(dump_json({"predictions": answers})),
+    )
+
+
+def _from_body(body: Part) -> Call[Response]:
+    value = bodies.read_body(body)
+    if isinstance(value, list):
+        return Call(value, {}, "instances[{}]", lambda answers: Response(dump_json(answers)))
+    return _from_value(value)
+
+
+def _from_form(fields: Mapping[str, Part]) -> Call[Response]:
+    sole = _sole_value(fields)
+    if sole is None:
+        return _single({name: bodies.read_field(part) for name, part in fields.items()})
+    value = bodies.read_field(sole)
+    if isinstance(value, (LooseText, bytes)) and bodies.starts_like_json(sole.content):
+        document = None
+        with suppress(InvalidInput):
+            document = bodies.read_json(sole)
+        if _is_envelope(document):
+            return from_envelope(document)
+    return _from_value(value)
+
+
+def _sole_value(fields: Mapping[str, Part]) -> Part | None:
+    return next(iter(fields.values())) if list(fields) in (["data"], ["body"]) else None
+
+
+def _from_value(value: Any) -> Call[Response]:
+    return from_envelope(value) if _is_envelope(value) else _single(value)
+
+
+def _single(item: Any) -> Call[Response]:
+    return Call([item], {}, "input", lambda answers: Response(dump_json(answers[0])))

@@ -1,0 +1,59 @@
+"""Call a handler in-process, through the engine that the servers use."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from surehand.engine.job import Job
+from surehand.engine.loading import Loader, ModelSpec
+from surehand.errors import RequestError, SetupError
+from surehand.handler import Handler
+from surehand.model_config import config_from_arguments
+from surehand.protocol.limits import check_item_count
+from surehand.protocol.messages import dump_json
+
+__all__ = ["Client", "RequestError", "SetupError"]
+
+_Handler = TypeVar("_Handler", bound=Handler)
+
+
+class Client(Generic[_Handler]):
+    """Loads and warms up `handler` at once, or raises `SetupError`.
+
+    `config` is a `model-config.yaml`. `options` and `settings` override its two sections.
+    """
+
+    def __init__(
+        self,
+        handler: type[_Handler],
+        model_dir: str | os.PathLike[str] = ".",
+        *,
+        config: str | os.PathLike[str] | None = None,
+        options: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        chosen = config_from_arguments(config, options, settings, "Client")
+        self._engine = Loader(
+            ModelSpec(lambda: handler, Path(model_dir).resolve(), chosen)
+        ).engine()
+        self.handler: _Handler = self._engine.handler
+
+    def predict(self, items: Iterable[Any], /, **parameters: Any) -> list[Any]:
+        """One request. Returns its answers as a caller would decode them from JSON.
+
+        A failure raises `RequestError`, with the `status` and `code` that a server would send.
+        Calls from several threads share chunks, as concurrent requests do.
+        """
+        if isinstance(items, (str, bytes, Mapping)):
+            raise TypeError("Client.predict takes a list of items. Put a single one in a list.")
+        settings = self._engine.settings
+        job = Job(list(items), parameters, time.monotonic() + settings.timeout)
+        check_item_count(len(job.items), settings)
+        self._engine.run([job])
+        answers: list[Any] = json.loads(dump_json(job.result()))
+        return answers
