@@ -1,0 +1,1 @@
+"""Private. The ready-made handlers, which the top-level package exports."""

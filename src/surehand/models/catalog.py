@@ -1,0 +1,25 @@
+"""Which ready-made handler fits a model folder, judged by its files alone."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from surehand.errors import SetupError
+from surehand.models import huggingface
+from surehand.models.base import Entry
+
+# A wrapper's folder is also a transformers folder, so wrappers are asked first.
+_LIBRARIES = (huggingface,)
+
+CATALOG: tuple[Entry, ...] = tuple(entry for library in _LIBRARIES for entry in library.ENTRIES)
+
+
+def choose(folder: Path, title: str) -> Entry:
+    for library in _LIBRARIES:
+        entry: Entry | None = library.recognise(folder)
+        if entry:
+            return entry
+    raise SetupError(
+        f"No ready-made handler fits {title}: write one (surehand new NAME) and give it the "
+        "model with --model-dir."
+    )
