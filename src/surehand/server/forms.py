@@ -1,0 +1,116 @@
+"""Forms to fields, as TorchServe's front end does it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from surehand.errors import InvalidInput, TooLarge, quote
+from surehand.protocol import bodies
+from surehand.protocol.messages import Part
+
+MAX_FIELDS = 1000
+
+
+def read_form(body: Part) -> dict[str, Part] | None:
+    """The fields, or None if the body is not a form."""
+    kind = bodies.media_type(body.content_type)
+    if kind == "multipart/form-data":
+        return _collect(_multipart_fields(body))
+    # `curl -d` gives this type to JSON and to plain text too.
+    if (
+        kind == bodies.URL_ENCODED
+        and b"=" in body.content
+        and not bodies.starts_like_json(body.content)
+    ):
+        return _collect(_url_encoded_fields(body.content))
+    return None
+
+
+def _collect(fields: Iterable[tuple[bytes, Part]]) -> dict[str, Part]:
+    form: dict[str, Part] = {}
+    for raw_name, part in fields:
+        name = raw_name.decode(errors="replace")
+        if name in form:
+            raise InvalidInput(
+                f'the form has {quote(name)} twice. Send several items as "instances"'
+            )
+        form[name] = part
+    if not form:
+        raise InvalidInput("the form has no fields")
+    return form
+
+
+def _check_field_count(count: int) -> None:
+    if count > MAX_FIELDS:
+        raise TooLarge(f"the form has more than {MAX_FIELDS:,} fields. Send JSON instead")
+
+
+def _url_encoded_fields(content: bytes) -> Iterator[tuple[bytes, Part]]:
+    _check_field_count(content.count(b"&") + 1)
+    for pair in filter(None, content.replace(b"+", b" ").split(b"&")):
+        name, _, value = pair.partition(b"=")
+        yield unquote_to_bytes(name), Part(unquote_to_bytes(value))
+
+
+def _multipart_fields(body: Part) -> list[tuple[bytes, Part]]:
+    boundary = _options(body.content_type.encode("latin-1", "replace")).get(b"boundary")
+    if not boundary:
+        raise InvalidInput(
+            "the form's Content-Type has no boundary. Let your client set that header"
+        )
+    parts = _Parts()
+    try:
+        MultipartParser(boundary, parts.callbacks()).write(body.content)
+    except FormParserError as error:
+        raise InvalidInput(f"the multipart form is malformed: {error}") from None
+    if not parts.ended:
+        raise InvalidInput("the multipart form ends before its closing boundary")
+    return parts.fields
+
+
+def _options(header: bytes) -> dict[bytes, bytes]:
+    try:
+        return {name.lower(): value for name, value in parse_options_header(header)[1].items()}
+    except (ValueError, TypeError):
+        raise InvalidInput("the multipart form has a header that cannot be read") from None
+
+
+class _Parts:
+    """Gathers what the streaming parser reports."""
+
+    def __init__(self) -> None:
+        self.fields: list[tuple[bytes, Part]] = []
+        self.ended = False
+        self._headers: dict[bytes, bytes] = {}
+        self._name, self._value, self._content = bytearray(), bytearray(), bytearray()
+
+    def callbacks(self) -> Any:
+        return {
+            "on_header_field": lambda data, start, end: self._name.extend(data[start:end]),
+            "on_header_value": lambda data, start, end: self._value.extend(data[start:end]),
+            "on_part_data": lambda data, start, end: self._content.extend(data[start:end]),
+            "on_header_end": self._end_header,
+            "on_part_end": self._end_part,
+            "on_end": lambda: setattr(self, "ended", True),
+        }
+
+    def _end_header(self) -> None:
+        self._headers[bytes(self._name).lower()] = bytes(self._value)
+        self._name, self._value = bytearray(), bytearray()
+
+    def _end_part(self) -> None:
+        _check_field_count(len(self.fields) + 1)
+        disposition = _options(self._headers.get(b"content-disposition", b""))
+        if b"name" not in disposition:
+            raise InvalidInput("a part of the multipart form has no name")
+        file_type = self._headers.get(b"content-type", b"application/octet-stream").decode(
+            "latin-1"
+        )
+        part = Part(bytes(self._content), file_type if b"filename" in disposition else "")
+        self.fields.append((disposition[b"name"], part))
+        self._headers, self._content = {}, bytearray()

@@ -1,0 +1,53 @@
+"""A pool of workers in the shape that KServe's data plane expects."""
+
+from __future__ import annotations
+
+import json
+import time
+from typing import Any
+
+import kserve
+
+from surehand.protocol import routes
+from surehand.protocol.limits import check_item_count
+from surehand.protocol.messages import Call, Part, Response, as_request_error
+from surehand.protocol.routes import Request, Route
+from surehand.protocol.v2 import Model
+from surehand.server import rpc
+from surehand.server.pool import Pool
+
+
+class PooledModel(kserve.Model):  # type: ignore[misc]
+    def __init__(self, name: str, pool: Pool) -> None:
+        super().__init__(name)
+        self._pool = pool
+        # KServe registers only a model that is ready at the start. `healthy` tells the truth.
+        self.ready = True
+
+    def load(self) -> bool:
+        """Does nothing: KServe calls it on the event loop whenever the model is not healthy."""
+        return True
+
+    async def healthy(self) -> bool:
+        self._pool.start()
+        return self._pool.ready
+
+    async def predict(self, payload: Any, headers: dict[str, str] | None = None) -> Any:
+        """For requests that KServe has decoded itself."""
+        if isinstance(payload, kserve.InferRequest):
+            # Apart from the message, because gRPC has no float parameter.
+            parameters, payload.parameters = payload.parameters or {}, None
+            response = await rpc.infer(self._pool, payload.to_grpc(), parameters)
+            return response if payload.from_grpc else kserve.InferResponse.from_grpc(response)
+
+        def decode(model: Model) -> Call[Response]:
+            if isinstance(payload, bytes):
+                return routes.decode(Request(Route.V1, Part(payload)), model)
+            call = routes.from_envelope(payload)
+            check_item_count(len(call.items), model.settings)
+            return call
+
+        try:
+            return json.loads((await self._pool.answer(decode, time.monotonic())).body)
+        except Exception as error:
+            raise rpc.Refusal(as_request_error(error)) from None

@@ -1,0 +1,106 @@
+"""The Open Inference Protocol over gRPC."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from grpc import StatusCode
+from grpc_interceptor.exceptions import GrpcException
+from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
+
+from surehand.errors import InvalidInput, RequestError, quote, shorten
+from surehand.protocol.limits import check_body_size
+from surehand.protocol.messages import Call, as_request_error
+from surehand.protocol.tensors import Tensor, element_bytes
+from surehand.protocol.v2 import Model, make_call
+from surehand.server.pool import Pool
+
+_STATUS_CODES = {
+    400: StatusCode.INVALID_ARGUMENT,
+    404: StatusCode.NOT_FOUND,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+    503: StatusCode.UNAVAILABLE,
+    504: StatusCode.DEADLINE_EXCEEDED,
+}
+_CONTENTS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
+    **dict.fromkeys(["UINT8", "UINT16", "UINT32"], "uint_contents"),
+    "INT64": "int64_contents",
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
+}
+
+
+class Refusal(GrpcException):  # type: ignore[misc]
+    """A request's error, in the form that KServe's gRPC interceptor passes on."""
+
+    def __init__(self, error: RequestError) -> None:
+        self.error = error
+        # The details travel in a header, which clients limit to 8 KB.
+        details = json.dumps({"error": shorten(str(error), 600), "code": error.code})
+        super().__init__(details, _STATUS_CODES.get(error.status, StatusCode.INTERNAL))
+
+
+async def infer(pool: Pool, request: Any, parameters: Mapping[str, Any]) -> Any:
+    """From a `ModelInferRequest` to its `ModelInferResponse`."""
+    try:
+        return await pool.answer(partial(_decode, request, parameters), time.monotonic())
+    except Exception as error:
+        raise Refusal(as_request_error(error)) from None
+
+
+def _decode(request: Any, parameters: Mapping[str, Any], model: Model) -> Call[Any]:
+    check_body_size(request.ByteSize(), model.settings)
+    raw = list(request.raw_input_contents)
+    if raw and len(raw) != len(request.inputs):
+        raise InvalidInput("raw_input_contents must have one entry for each input")
+    inputs = [
+        Tensor(
+            each.name, each.datatype.upper(), list(each.shape), raw[at] if raw else _contents(each)
+        )
+        for at, each in enumerate(request.inputs)
+    ]
+    given = {name: _value(name, each) for name, each in parameters.items()}
+    wanted = [output.name for output in request.outputs]
+    return make_call(
+        inputs, given, wanted, model, partial(_write, request.id, model.name, bool(raw))
+    )
+
+
+def _contents(tensor: Any) -> list[Any]:
+    field = _CONTENTS.get(tensor.datatype.upper())
+    return list(getattr(tensor.contents, field)) if field else []
+
+
+def _value(name: str, parameter: Any) -> Any:
+    if not isinstance(parameter, pb.InferParameter):
+        return parameter
+    choice = parameter.WhichOneof("parameter_choice")
+    if not choice:  # Triton's clients have a double, which KServe's definition lacks.
+        raise InvalidInput(f"the parameter {quote(name)} has no value. Send a float as a string")
+    return getattr(parameter, choice)
+
+
+def _write(request_id: str, name: str, as_raw: bool, outputs: list[Tensor]) -> Any:
+    response = pb.ModelInferResponse(id=request_id, model_name=name)
+    as_raw = as_raw or any(tensor.datatype not in _CONTENTS for tensor in outputs)
+    for tensor in outputs:
+        title = element_bytes(tensor.name).decode()
+        output = response.outputs.add(name=title, datatype=tensor.datatype, shape=tensor.shape)
+        for key, text in tensor.parameters.items():
+            output.parameters[key].string_param = text
+        if as_raw:
+            response.raw_output_contents.append(tensor.binary())
+        else:
+            values = tensor.values()
+            contents = getattr(output.contents, _CONTENTS[tensor.datatype])
+            contents.extend(map(element_bytes, values) if tensor.datatype == "BYTES" else values)
+    return response
