@@ -1,0 +1,1 @@
+"""Private. Making and opening model archives."""

@@ -1,0 +1,128 @@
+"""`surehand pack`: a tried archive and its config.properties, written whole or not at all."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import javaproperties
+
+from surehand.adapters.record import Record
+from surehand.archive.building import build_archive
+from surehand.archive.contents import Contents
+from surehand.archive.helpers import Needs, needs_of
+from surehand.archive.reading import read_archive
+from surehand.archive.requirements import requirements_of
+from surehand.archive.sources import Source, check_name
+from surehand.archive.trial import try_archive
+from surehand.config.torchserve import Listeners, is_unedited, properties_text, with_torchserve_keys
+from surehand.errors import SetupError
+
+_MOST_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Order:
+    name: str
+    out: Path
+    version: str = "1.0"
+    force: bool = False
+    trial: bool = True
+    install_requirements: bool = False
+
+    @property
+    def archive(self) -> Path:
+        return self.out / "model-store" / f"{self.name}.mar"
+
+    @property
+    def properties(self) -> Path:
+        return self.out / "config" / "config.properties"
+
+    def check(self) -> None:
+        check_name(self.name)
+        check_name(self.version, "version")
+        if self.force:
+            return
+        if self.archive.exists():
+            raise SetupError(f"{self.archive} exists. Add --force to replace it.")
+        if self.properties.exists() and not is_unedited(self.properties.read_text("latin-1")):
+            raise SetupError(f"{self.properties} has your own edits. Add --force to replace it.")
+
+
+def pack(source: Source, order: Order, say: Callable[[str], None]) -> None:
+    needs = needs_of(source.handler.path, source.model_dir)
+    record, contents = _gather(source, needs, order)
+    requirements = requirements_of(needs, source.handler.path.parent)
+    config = with_torchserve_keys(source.config)
+    if requirements.need_torch or order.install_requirements:
+        # Without this, TorchServe's pip cannot see the server's torch, and fetches another.
+        config = replace(config, torchserve={"useVenv": True, **config.torchserve})
+    neighbours = [
+        each for each in sorted(order.archive.parent.glob("*.mar")) if each != order.archive
+    ]
+    served = [read_archive(each).served() for each in neighbours]
+    _summarize(contents, say)
+    with _scratch_in(order.out) as scratch:
+        built = scratch / order.archive.name
+        build_archive(built, order.version, record, config, contents.files, requirements)
+        archive = read_archive(built)
+        if order.trial:
+            say("Trying the archive in a clean process.")
+            description = try_archive(archive, scratch)
+            tried = description["examples"]
+            outcome = (
+                f"answered {tried} of {tried} examples" if tried else "loaded, but ran no examples"
+            )
+            say(f"{description['handler']} {outcome}.")
+        install = order.install_requirements or (bool(served) and _installs(order.properties))
+        properties = scratch / order.properties.name
+        properties.write_text(properties_text([archive.served(), *served], Listeners(), install))
+        for made, target in ((built, order.archive), (properties, order.properties)):
+            target.parent.mkdir(exist_ok=True)
+            made.replace(target)
+
+
+def _gather(source: Source, needs: Needs, order: Order) -> tuple[Record, Contents]:
+    """The model's files get a folder of their own, where they cannot shadow a module."""
+    code_dir, contents = source.handler.path.parent, Contents()
+    outputs = [order.out, order.archive.parent, order.properties]
+    code_home = "model" if code_dir == source.model_dir else "handler"
+    contents.add(source.model_dir.iterdir(), source.model_dir, "model", skip=outputs)
+    if code_home == "handler":
+        contents.add(needs.local, code_dir, code_home, skip=outputs)
+    return Record(
+        f"{code_home}/{source.handler.path.name}", source.handler.class_name, "model"
+    ), contents
+
+
+def _summarize(contents: Contents, say: Callable[[str], None]) -> None:
+    left_out = sorted(each for each in contents.left_out.items() if each[0].name != "__pycache__")
+    for path, reason in left_out[:_MOST_LISTED]:
+        say(f"Leaving out {str(path)!r}: {reason}.")
+    if len(left_out) > _MOST_LISTED:
+        say(f"Leaving out {len(left_out) - _MOST_LISTED} more.")
+    megabytes = sum(file.stat().st_size for file in contents.files.values()) / 1e6
+    count = len(contents.files)
+    say(f"Packing {count} file{'s' * (count != 1)} ({megabytes:,.1f} MB).")
+
+
+def _installs(properties: Path) -> bool:
+    entries = javaproperties.loads(properties.read_bytes()) if properties.exists() else {}
+    return entries.get("install_py_dep_per_model") == "true"
+
+
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    """On the same disk as the results, so that moving them into place is atomic."""
+    missing = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".surehand-", dir=folder) as scratch:
+            yield Path(scratch).resolve()
+    finally:
+        for made in missing:
+            with suppress(OSError):  # It has results in it.
+                made.rmdir()

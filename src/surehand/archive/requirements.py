@@ -1,0 +1,92 @@
+"""The packages that an archive needs, pinned to the versions that it was tried with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from surehand.archive.helpers import Needs
+from surehand.errors import InvalidInput, SetupError
+from surehand.models.catalog import CATALOG
+from surehand.schema.text import decode_text
+
+FILE_NAME = "requirements.txt"
+# The server has these. The last two pin their own torch, and so would bring a second one.
+_SERVERS_OWN = {"surehand", "torchserve", "kserve", "torch", "torchvision", "torchaudio"}
+
+
+@dataclass(frozen=True)
+class Requirements:
+    lines: list[str]
+    need_torch: bool
+    """Whether pip would fetch torch for them, unless it can see the server's."""
+
+    def to_text(self) -> str:
+        return "".join(f"{line}\n" for line in self.lines)
+
+
+def requirements_of(needs: Needs, folder: Path) -> Requirements:
+    """What the code imports, and what a requirements.txt beside it names."""
+    ready_made = (entry for entry in CATALOG if entry.class_name in needs.names)
+    modules = needs.modules.union(*(entry.modules for entry in ready_made))
+    providers = metadata.packages_distributions()
+    wanted = [Requirement(name) for module in modules for name in providers.get(module, [])]
+    by_name = {canonicalize_name(each.name): each for each in wanted + _listed(folder / FILE_NAME)}
+    names = sorted(set(by_name) - _SERVERS_OWN)
+    return Requirements([_pinned(by_name[name]) for name in names], _lead_to_torch(list(names)))
+
+
+def _listed(path: Path) -> list[Requirement]:
+    try:
+        lines = (
+            decode_text(path.read_bytes()).replace("\r\n", "\n").splitlines()
+            if path.is_file()
+            else []
+        )
+    except InvalidInput:
+        raise SetupError(f"{path} is not text. Save it as UTF-8.") from None
+    listed = []
+    for number, line in enumerate(lines, 1):
+        text = line.partition(" #")[0].strip(" \t\\")
+        # pip's options stay behind: an index's address often holds a password.
+        if text and not text.startswith(("#", "-")):
+            try:
+                listed.append(Requirement(text.partition(" --")[0]))
+            except InvalidRequirement:
+                raise SetupError(
+                    f"{path}, line {number}: write it as name, name==1.0 or name @ URL."
+                ) from None
+    return listed
+
+
+def _pinned(requirement: Requirement) -> str:
+    try:
+        version = metadata.version(requirement.name).partition("+")[0]
+    except metadata.PackageNotFoundError:
+        return str(requirement)
+    if requirement.url or not requirement.specifier.contains(version, prereleases=True):
+        return str(requirement)
+    extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+    marker = f"; {requirement.marker}" if requirement.marker else ""
+    return f"{requirement.name}{extras}=={version}{marker}"
+
+
+def _lead_to_torch(names: list[str]) -> bool:
+    seen = set(names)
+    while names:
+        try:
+            needed = [Requirement(text) for text in metadata.requires(names.pop()) or []]
+        except (metadata.PackageNotFoundError, InvalidRequirement):
+            return True  # It cannot be ruled out.
+        found = {
+            canonicalize_name(each.name)
+            for each in needed
+            if not each.marker or each.marker.evaluate({"extra": ""})
+        }
+        names += found - seen
+        seen |= found
+    return "torch" in seen

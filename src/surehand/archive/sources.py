@@ -1,0 +1,126 @@
+"""From the SOURCE on a command line to a handler, a model folder and a config."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from surehand.archive import hub
+from surehand.archive.reading import Archive, read_archive
+from surehand.engine.discovery import HandlerFile
+from surehand.errors import SetupError, quote
+from surehand.model_config import FILE_NAME, ModelConfig, read_model_config
+from surehand.models import catalog
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    handler: HandlerFile
+    model_dir: Path
+    config: ModelConfig
+    archive: Archive | None = None
+    """Set if the files come from one. They exist only once it is unpacked into `root`."""
+    root: Path | None = None
+
+
+def check_name(name: str, what: str = "name") -> str:
+    if not _NAME.fullmatch(name):
+        raise SetupError(
+            f"{quote(name)} cannot be a model's {what}: use up to 100 letters, digits, dots, "
+            "dashes and underscores, starting with a letter or digit."
+        )
+    return name
+
+
+def open_source(
+    text: str, model_dir: str | None, config_file: Path | None, scratch: Path
+) -> Source:
+    """`scratch` is a folder that outlives the result."""
+    config = read_model_config(config_file) if config_file else None
+    file, colon, class_name = text.rpartition(".py:")
+    path = Path(f"{file}.py" if colon else text).expanduser()
+    if path.is_dir() and (path / "handler.py").is_file() and not (path / "config.json").exists():
+        return replace(
+            _from_file(path / "handler.py", None, model_dir, config), name=_name_of(path)
+        )
+    if path.is_file() and path.suffix == ".py":
+        return _from_file(path, class_name if colon else None, model_dir, config)
+    archive = _archive_at(path)
+    if model_dir and (path.exists() or hub.could_be_id(text)):
+        raise SetupError(f"--model-dir goes with a handler file, and {text} is not one.")
+    if archive:
+        return _from_archive(read_archive(archive), config, scratch)
+    return _from_model(text, config, scratch)
+
+
+def _from_file(
+    path: Path, class_name: str | None, model_dir: str | None, config: ModelConfig | None
+) -> Source:
+    path = path.parent.resolve() / path.name
+    name = _name_of(path.parent if path.stem == "handler" else Path(path.stem))
+    folder = _model_folder(model_dir) if model_dir else path.parent
+    return Source(name, HandlerFile(path, class_name), folder, config or _config_in(path.parent))
+
+
+def _from_model(text: str, config: ModelConfig | None, scratch: Path) -> Source:
+    folder = _model_folder(text)
+    entry = catalog.choose(folder, text)
+    entry.check_installed()
+    file = scratch / "ready-made" / "ready_made.py"
+    file.parent.mkdir()
+    file.write_text(f"from surehand import {entry.class_name}\n")
+    handler = HandlerFile(file, entry.class_name)
+    return Source(_name_of(Path(text)), handler, folder, config or _config_in(folder))
+
+
+def _from_archive(archive: Archive, config: ModelConfig | None, scratch: Path) -> Source:
+    root = scratch / "archive"
+    root.mkdir()
+    record = archive.record
+    config = archive.config.overridden_by(config) if config else archive.config
+    return Source(
+        archive.name, record.handler(root), root / record.model_dir, config, archive, root
+    )
+
+
+def _archive_at(path: Path) -> Path | None:
+    """The archive itself, or the one in a store or in the folder that `pack` wrote."""
+    if path.is_file():
+        if path.suffix.lower() != ".mar":
+            raise SetupError(
+                f"{path} is not a handler (.py) or an archive (.mar). For a model, give its folder."
+            )
+        return path.resolve()
+    if (path / "config.json").exists():
+        return None
+    archives = sorted([*path.glob("*.mar"), *path.glob("model-store/*.mar")])
+    if len(archives) > 1:
+        raise SetupError(f"{path} holds {len(archives)} archives. Name one, such as {archives[0]}.")
+    return archives[0].resolve() if archives else None
+
+
+def _model_folder(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if hub.could_be_id(text):
+        return hub.download(text)
+    raise SetupError(
+        f"{text} is not a folder." if path.exists() else f"There is no file or folder at {text}."
+    )
+
+
+def _config_in(folder: Path) -> ModelConfig:
+    for path in (folder / FILE_NAME, (folder / FILE_NAME).with_suffix(".yml")):
+        if path.is_file():
+            return read_model_config(path)
+    return ModelConfig()
+
+
+def _name_of(path: Path) -> str:
+    name = path.name if path.name not in ("", "..") else path.resolve().name
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).lstrip("_.-")[:100] or "model"

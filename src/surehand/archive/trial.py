@@ -1,0 +1,57 @@
+"""Trying an archive in a clean process, the way TorchServe's worker would."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from surehand.archive.building import ENTRY_MODULE
+from surehand.archive.reading import Archive
+from surehand.errors import SetupError
+from surehand.model_config import FILE_NAME
+from surehand.settings import is_setting_variable
+
+# `-c` puts the unpacked archive first on the path, so the carried copy of surehand is what runs.
+_SCRIPT = f"""
+import os, sys, yaml
+from ts.context import Context, RequestProcessor
+from {ENTRY_MODULE} import handle
+
+name, verdict = sys.argv[1:]
+del sys.argv[1:]
+with open("{FILE_NAME}", "rb") as file:
+    context = Context(name, os.getcwd(), {{}}, 1, 0, "", model_yaml_config=yaml.safe_load(file))
+handle(None, context)
+context.request_processor = [RequestProcessor({{"describe": "True"}})]
+with open(verdict, "wb") as file:
+    file.write(handle([{{}}], context)[0])
+sys.stdout.flush()
+os._exit(0)  # A thread that the handler started must not keep this alive.
+"""
+
+
+def try_archive(archive: Archive, scratch: Path) -> dict[str, Any]:
+    """Load the archive and run its examples. Returns the worker's description of itself."""
+    root, verdict = scratch / "trial", scratch / "verdict.json"
+    root.mkdir()
+    archive.unpack(root)
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("PYTHONPATH", "PYTHONSAFEPATH") and not is_setting_variable(name)
+    }
+    if archive.config.settings.device != "cpu":
+        environment["SUREHAND_DEVICE"] = "auto"  # The machine that packs may have no GPU.
+    command = [sys.executable, "-c", _SCRIPT, archive.name, str(verdict)]
+    code = subprocess.run(command, cwd=root, env=environment, stdin=subprocess.DEVNULL).returncode
+    if code or not verdict.exists():
+        raise SetupError(f"The trial run crashed with exit code {code}, so nothing was written.")
+    description: dict[str, Any] = json.loads(verdict.read_bytes())
+    if not description["loaded"]:
+        cause = description["error"].replace(f"{root}{os.sep}", "")
+        raise SetupError(f"The archive failed its trial run, so nothing was written. {cause}")
+    return description

@@ -1,0 +1,183 @@
+"""The commands and their flags. Each imports its work when it runs, so `--help` is quick."""
+
+import signal
+import sys
+import tempfile
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Optional
+
+import typer
+
+from surehand import __version__
+from surehand.cli.console import say
+from surehand.errors import SetupError
+from surehand.logs import log_to_stderr
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+class Server(str, Enum):
+    kserve = "kserve"
+    torchserve = "torchserve"
+
+
+ModelDir = Annotated[
+    Optional[str],
+    typer.Option(
+        help="The folder or Hugging Face id that `load` gets. Default: the handler's folder."
+    ),
+]
+Config = Annotated[
+    Optional[Path], typer.Option(help="A model-config.yaml. Default: the one beside the handler.")
+]
+Assignments = Annotated[
+    Optional[list[str]],
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="A setting, or handler.KEY for an option. Repeatable."
+    ),
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"surehand {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _surehand(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """One model handler and one archive, for TorchServe and KServe."""
+
+
+@app.command()
+def new(name: Annotated[Path, typer.Argument(help="The folder to make.")]) -> None:
+    """Start a handler, with its config and a passing test."""
+    from surehand.cli.scaffold import scaffold
+
+    scaffold(name)
+
+
+@app.command()
+def serve(
+    source: Annotated[
+        str,
+        typer.Argument(help="A handler file, model folder, Hugging Face id, .mar or model store."),
+    ],
+    server: Annotated[
+        Server, typer.Option(case_sensitive=False, help="TorchServe needs Java.")
+    ] = Server.kserve,
+    model_dir: ModelDir = None,
+    name: Annotated[Optional[str], typer.Option(help="The model's name in URLs.")] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="For HTTP. 0 takes a free one.")
+    ] = 8080,
+    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 0,
+    workers: Annotated[
+        Optional[str], typer.Option(metavar="COUNT", help="Default: one, or one for each GPU.")
+    ] = None,
+    timeout: Annotated[
+        Optional[str], typer.Option(metavar="SECONDS", help="A request's deadline. Default: 600.")
+    ] = None,
+    config: Config = None,
+    assignments: Assignments = None,
+) -> None:
+    """Serve a model in the foreground."""
+    from dataclasses import replace
+
+    from surehand.archive.sources import check_name, open_source
+    from surehand.cli import serve_kserve, serve_torchserve
+    from surehand.cli.ports import Address, listen
+    from surehand.settings import check_settings
+
+    if server is Server.torchserve:
+        serve_torchserve.check_java()
+    flags = {}
+    for key, value in {"workers": workers, "timeout": timeout}.items():
+        flags.update(check_settings({key: value}, f"--{key}") if value is not None else {})
+    with listen(Address(host, port), "--port") as listener, _scratch() as scratch:
+        if grpc_port:
+            listen(Address(host, grpc_port), "--grpc-port").close()
+        opened = open_source(source, model_dir, config, Path(scratch).resolve())
+        chosen = (
+            opened.config.with_environment()
+            .with_settings(flags)
+            .with_assignments(assignments or [])
+        )
+        opened = replace(opened, name=check_name(name or opened.name), config=chosen)
+        runner = serve_torchserve if server is Server.torchserve else serve_kserve
+        runner.serve(opened, listener, grpc_port, Path(scratch).resolve())
+
+
+@app.command()
+def pack(
+    source: Annotated[str, typer.Argument(help="A handler file, model folder or Hugging Face id.")],
+    name: Annotated[str, typer.Option(help="The model's name in URLs.")],
+    out: Annotated[
+        Path, typer.Option(help="Gets model-store/NAME.mar and config/config.properties.")
+    ],
+    model_dir: ModelDir = None,
+    version: Annotated[str, typer.Option(help="The model's version.")] = "1.0",
+    config: Config = None,
+    assignments: Assignments = None,
+    install_requirements: Annotated[
+        bool,
+        typer.Option("--install-requirements", help="Have TorchServe pip install them at start."),
+    ] = False,
+    trial: Annotated[bool, typer.Option(help="Load the archive and run its examples.")] = True,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace an archive or an edited config.")
+    ] = False,
+) -> None:
+    """Make an archive that runs on TorchServe and on KServe."""
+    import shlex
+    from dataclasses import replace
+
+    from surehand.archive import packing
+    from surehand.archive.sources import open_source
+
+    order = packing.Order(name, out, version, force, trial, install_requirements)
+    order.check()
+    with _scratch() as scratch:
+        opened = open_source(source, model_dir, config, Path(scratch).resolve())
+        if opened.archive and opened.root:
+            opened.archive.unpack(opened.root)
+        packing.pack(
+            replace(opened, config=opened.config.with_assignments(assignments or [])), order, say
+        )
+    archive, properties, store = (
+        shlex.quote(str(path)) for path in (order.archive, order.properties, order.archive.parent)
+    )
+    say(f"Wrote {archive} and {properties}. Serve them with either of:\n")
+    say(f"  surehand serve {archive}")
+    say(f"  torchserve --start --foreground --ncs --ts-config {properties} --model-store {store}")
+
+
+def _scratch() -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(prefix="surehand-", ignore_cleanup_errors=True)
+
+
+def main() -> None:
+    log_to_stderr()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # nohup
+            signal.signal(number, signal.default_int_handler)  # So that clean-ups run.
+    try:
+        app(prog_name="surehand")
+    except SetupError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: {error.filename or 'The system says'}: {error.strerror or error}.")

@@ -1,0 +1,47 @@
+"""`surehand new`."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import shlex
+import tempfile
+from pathlib import Path
+from string import Template
+
+from surehand.archive.sources import check_name
+from surehand.cli.console import say
+from surehand.errors import SetupError
+
+_TEMPLATES = Path(__file__).with_name("template")
+_TAKEN_NAMES = ("Handler", "InvalidInput", "Path", "Client", "RequestError")
+
+
+def scaffold(folder: Path) -> None:
+    name = check_name(folder.resolve().name)
+    texts = {
+        template.stem: Template(template.read_text()).substitute(class_name=_class_name(name))
+        for template in sorted(_TEMPLATES.glob("*.txt"))
+    }
+    for file_name in texts:
+        if (folder / file_name).exists():
+            raise SetupError(f"{folder / file_name} exists. Choose another name.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        for file_name, text in texts.items():
+            Path(scratch, file_name).write_text(text)
+        for file_name in texts:
+            Path(scratch, file_name).replace(folder / file_name)
+    handler = shlex.quote(str(folder / "handler.py"))
+    say(f"Wrote {', '.join(texts)} in {folder}. Next:\n")
+    say(f"  pytest {shlex.quote(str(folder))}")
+    say(f"  surehand serve {handler}")
+    say(f"  surehand pack {handler} --name {name} --out dist")
+
+
+def _class_name(name: str) -> str:
+    joined = "".join(word[0].upper() + word[1:] for word in re.findall(r"[A-Za-z0-9]+", name))
+    is_usable = joined.isidentifier() and not keyword.iskeyword(joined)
+    # pytest would try to collect a class whose name starts with Test.
+    is_free = joined not in _TAKEN_NAMES and not joined.startswith("Test")
+    return joined if is_usable and is_free else f"My{joined}"

@@ -1,0 +1,181 @@
+"""`surehand serve --server torchserve`: the real server, in a private folder."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from surehand.adapters.record import Record
+from surehand.adapters.torchserve_worker import CONFIG_OVERRIDE
+from surehand.archive.building import build_archive
+from surehand.archive.sources import Source
+from surehand.cli.console import Progress, announce
+from surehand.cli.ports import Address, address_of, free_ports
+from surehand.config.torchserve import (
+    Listeners,
+    ServedArchive,
+    model_config_text,
+    properties_text,
+    with_torchserve_keys,
+)
+from surehand.devices.processes import adopt_orphans
+from surehand.devices.selection import default_workers
+from surehand.errors import SetupError
+from surehand.model_config import FILE_NAME, ModelConfig
+from surehand.settings import is_setting_variable
+
+_POLL_SECONDS = 0.2
+# It outlives this process, so that even after SIGKILL the pipe's end takes TorchServe's group down.
+_REAPER = 'exec 3<&0 </dev/null; (read _ <&3; kill -9 0) & exec "$@" 3<&-'
+
+
+def check_java() -> None:
+    home = os.environ.get("JAVA_HOME")
+    if home and not shutil.which(f"{home}/bin/java"):
+        raise SetupError(
+            f"TorchServe needs Java, and JAVA_HOME ({home}) has none: correct or unset it."
+        )
+    if not home and not shutil.which("java"):
+        raise SetupError(
+            "TorchServe needs Java 17: install it, or leave out --server to use KServe."
+        )
+
+
+def serve(source: Source, listener: socket.socket, grpc_port: int, scratch: Path) -> None:
+    progress = Progress(source.name, "TorchServe")
+    config = _effective_config(source)
+    http = address_of(listener)
+    management, metrics, any_grpc, grpc_management = free_ports(4)
+    ports = Listeners(
+        http.host, http.port, management, metrics, grpc_port or any_grpc, grpc_management
+    )
+    served = _stock_store(source, config, scratch / "model-store")
+    (scratch / FILE_NAME).write_text(model_config_text(config))
+    (scratch / "config.properties").write_text(properties_text([served], ports))
+    listener.close()
+    with _torchserve(scratch) as process, suppress(KeyboardInterrupt):
+        summary = _await_workers(process, management, source.name, progress)
+        grpc = Address(http.host, ports.grpc_inference)
+        announce(source.name, http, grpc, config.torchserve["minWorkers"], summary)
+        process.wait()
+        raise SetupError("TorchServe stopped by itself. Its last words are above.")
+
+
+def _effective_config(source: Source) -> ModelConfig:
+    settings = source.config.settings
+    config = source.config.with_settings(
+        {"workers": settings.workers or default_workers(settings.device)}
+    )
+    if source.archive and source.archive.is_packed:
+        # What `pack` derived from the archive's deadlines must follow the ones given now.
+        derived = with_torchserve_keys(ModelConfig(source.archive.config.chosen)).torchserve
+        own = {key: value for key, value in config.torchserve.items() if derived.get(key) != value}
+        config = replace(config, torchserve=own)
+    return with_torchserve_keys(config)
+
+
+def _stock_store(source: Source, config: ModelConfig, store: Path) -> ServedArchive:
+    store.mkdir()
+    target = store / f"{source.name}.mar"
+    if source.archive:
+        target.symlink_to(source.archive.path)
+        return ServedArchive(source.name, source.archive.version, target.name, config)
+    # This archive only points at the files, so that no weights are copied.
+    record = Record(str(source.handler.path), source.handler.class_name, str(source.model_dir))
+    build_archive(target, "1.0", record, config, {})
+    return ServedArchive(source.name, "1.0", target.name, config)
+
+
+@contextmanager
+def _torchserve(scratch: Path) -> Iterator[subprocess.Popen[bytes]]:
+    # The settings are merged already, and TS_ variables would override the config written here.
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not is_setting_variable(name) and not name.startswith("TS_")
+    }
+    # The pid file and the workers' sockets go here, so a second server meets neither.
+    environment.update(TEMP=str(scratch), TMPDIR=str(scratch), PYTHONUNBUFFERED="1")
+    environment[CONFIG_OVERRIDE] = str(scratch / FILE_NAME)
+    log_config = Path(__file__).with_name("log4j2.xml")
+    command = [sys.executable, "-m", "ts.model_server", "--start", "--foreground", "--ncs"]
+    command += ["--ts-config", "config.properties", "--log-config", str(log_config)]
+    adopt_orphans()
+    with subprocess.Popen(
+        ["/bin/sh", "-c", _REAPER, "surehand", *command],
+        cwd=scratch,
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            _end_group(process)
+
+
+def _end_group(process: subprocess.Popen[bytes]) -> None:
+    """TorchServe neither drains nor warns its workers on SIGTERM, so there is no gentler way."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    with suppress(ChildProcessError):
+        while True:
+            os.waitpid(-process.pid, 0)
+
+
+def _await_workers(
+    process: subprocess.Popen[bytes], port: int, name: str, progress: Progress
+) -> dict[str, Any]:
+    """TorchServe's /ping is 200 while workers load, so its management API is asked instead."""
+    first_pids: dict[str, int] = {}
+    while process.poll() is None:
+        workers = _describe(port, name).get("workers", [])
+        for worker in workers:
+            if (
+                worker["pid"] > 0
+                and first_pids.setdefault(worker["id"], worker["pid"]) != worker["pid"]
+            ):
+                raise SetupError(
+                    "TorchServe's worker died while it loaded the model. The cause is above."
+                )
+        if workers and all(worker["status"] == "READY" for worker in workers):
+            return _verdict(port, name)
+        progress.tick()
+        time.sleep(_POLL_SECONDS)
+    raise SetupError("TorchServe did not start. The cause is above.")
+
+
+def _verdict(port: int, name: str) -> dict[str, Any]:
+    summary = _describe(port, f"{name}?customized=true").get("customizedMetadata")
+    if not isinstance(summary, dict) or "loaded" not in summary:
+        raise SetupError(f"{name} has no surehand handler. Subclass surehand.Handler.")
+    if not summary["loaded"]:
+        time.sleep(_POLL_SECONDS)  # The traceback is still on its way through TorchServe's log.
+        raise SetupError(summary["error"])
+    return summary
+
+
+def _describe(port: int, target: str) -> dict[str, Any]:
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    try:
+        connection.request("GET", f"/models/{target}")
+        response = connection.getresponse()
+        return dict(json.loads(response.read())[0]) if response.status == 200 else {}
+    except (OSError, http.client.HTTPException):
+        return {}
+    finally:
+        connection.close()

@@ -1,0 +1,1 @@
+"""Private. The configuration files that TorchServe reads."""

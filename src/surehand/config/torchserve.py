@@ -1,0 +1,147 @@
+"""What TorchServe must be told to run a model the way its settings ask."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import javaproperties
+import yaml
+
+from surehand.errors import SetupError, quote
+from surehand.model_config import FILE_NAME, ModelConfig
+
+_SNAPSHOT_KEYS = (
+    "minWorkers",
+    "maxWorkers",
+    "batchSize",
+    "maxBatchDelay",
+    "responseTimeout",
+    "startupTimeout",
+)
+_STAMP = "# Written by surehand, which replaces this file only while it is unedited: "
+_STOCK_MESSAGE_BYTES = 6_553_500
+
+
+def with_torchserve_keys(config: ModelConfig) -> ModelConfig:
+    """Fill in TorchServe's own keys. Those that the person wrote are kept."""
+    settings = config.settings
+    workers = settings.workers or 1
+    keys = {
+        # Requests, not items: the more that arrive together, the better they sort into chunks.
+        "batchSize": 64,
+        # Milliseconds. At 0 a batch never holds more than two requests.
+        "maxBatchDelay": 5,
+        "jobQueueSize": 1024,
+        # Above surehand's own deadlines, so that a late request gets a 504 and the worker lives.
+        "responseTimeout": math.ceil((settings.timeout + settings.chunk_timeout) * 1.25) + 10,
+        "startupTimeout": 24 * 3600,
+        **config.torchserve,
+        # TorchServe ignores either of these without the other.
+        "minWorkers": workers,
+        "maxWorkers": workers,
+    }
+    for key in (*_SNAPSHOT_KEYS, "jobQueueSize"):
+        if type(keys[key]) is not int or not 0 <= keys[key] < 2**31:
+            raise SetupError(f"{FILE_NAME}: {key} must be a whole number, not {quote(keys[key])}.")
+    return ModelConfig(config.chosen, config.options, keys)
+
+
+def model_config_text(config: ModelConfig) -> str:
+    return yaml.safe_dump(config.to_document(), sort_keys=False)
+
+
+@dataclass(frozen=True)
+class ServedArchive:
+    name: str
+    version: str
+    file_name: str
+    config: ModelConfig
+    is_surehand: bool = True
+
+
+@dataclass(frozen=True)
+class Listeners:
+    host: str = "127.0.0.1"
+    inference: int = 8080
+    management: int = 8081
+    metrics: int = 8082
+    grpc_inference: int = 7070
+    grpc_management: int = 7071
+
+
+def properties_text(
+    archives: Sequence[ServedArchive], listeners: Listeners, install_requirements: bool = False
+) -> str:
+    host = f"[{listeners.host}]" if ":" in listeners.host else listeners.host
+    body_bytes = max(archive.config.settings.max_body_bytes for archive in archives)
+    sections: dict[str, dict[str, Any]] = {
+        "Only inference may leave loopback. Tokens guard inference too and expire hourly.": {
+            "inference_address": f"http://{host}:{listeners.inference}",
+            "management_address": f"http://127.0.0.1:{listeners.management}",
+            "metrics_address": f"http://127.0.0.1:{listeners.metrics}",
+            "grpc_inference_address": listeners.host,
+            "grpc_inference_port": listeners.grpc_inference,
+            "grpc_management_port": listeners.grpc_management,
+            "disable_token_authorization": True,
+        },
+        "The v2 health routes and gRPC ModelInfer. surehand needs no service_envelope.": {
+            "ts_open_inference_protocol": True
+        },
+        "Follows max_body_bytes, with room for surehand to send its own, clearer 413.": {
+            "max_request_size": min(body_bytes + _STOCK_MESSAGE_BYTES, 2**31 - 1)
+        },
+        "surehand decodes bodies itself. Other handlers need this to be true.": {
+            "decode_input_request": not all(archive.is_surehand for archive in archives)
+        },
+        "Whether to run pip on each archive's requirements.txt at every start.": {
+            "install_py_dep_per_model": install_requirements
+        },
+        "Relative to the folder that TorchServe starts in. --model-store overrides it.": {
+            "model_store": "model-store"
+        },
+        "Each name is the manifest's: under any other, TorchServe starts a worker for each CPU.": {
+            "model_snapshot": _snapshot(archives)
+        },
+    }
+    text = "".join(
+        f"\n# {reason}\n" + "".join(_line(key, value) for key, value in entries.items())
+        for reason, entries in sections.items()
+    )
+    return f"{_STAMP}{_digest(text)}\n{text}"
+
+
+def is_unedited(text: str) -> bool:
+    stamp, _, rest = text.partition("\n")
+    return stamp == _STAMP + _digest(rest)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _line(key: str, value: object) -> str:
+    text = json.dumps(value) if isinstance(value, bool) else str(value)
+    # KServe's wrapper reads the file line by line, and so cannot undo an escaped colon.
+    escaped = javaproperties.join_key_value(key, text).replace("\\:", ":")
+    return f"{escaped}\n"
+
+
+def _snapshot(archives: Sequence[ServedArchive]) -> str:
+    models: dict[str, dict[str, Any]] = {}
+    for archive in archives:
+        keys = with_torchserve_keys(archive.config).torchserve
+        if not archive.is_surehand:  # Its handler may answer only the first request of a batch.
+            keys["batchSize"] = archive.config.torchserve.get("batchSize", 1)
+        versions = models.setdefault(archive.name, {})
+        versions[archive.version] = {
+            "defaultVersion": not versions,
+            "marName": archive.file_name,
+            **{key: keys[key] for key in _SNAPSHOT_KEYS},
+        }
+    snapshot = {"name": "startup.cfg", "modelCount": len(archives), "models": models}
+    return json.dumps(snapshot, separators=(",", ":"))
