@@ -149,7 +149,7 @@ def serve(source, *flags, host="kserve", command=SUREHAND, cwd=None, env=None):
 
 @contextmanager
 def stock_torchserve(store, name, properties, python=sys.executable, env=None):
-    """TorchServe as a person starts it: `properties`, moved to free ports. Waits for its workers."""
+    """TorchServe as a person starts it, with `properties` moved to free ports."""
     from surehand.cli.ports import free_ports
 
     inference, management, metrics, grpc, grpc_management = free_ports(5)

@@ -1,0 +1,173 @@
+"""`@guarded`: surehand's safety for a TorchServe handler or KServe model that already exists."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Callable, TypeVar
+
+from surehand.devices.processes import make_forks_safe
+from surehand.engine.once import Once
+
+_Class = TypeVar("_Class", bound=type)
+_Method = Callable[..., Any]
+_LOCK_POLL_SECONDS = 0.001
+
+# What the running call holds already, so that `super()` and a model's calls to itself pass.
+_held: ContextVar[frozenset[tuple[int, str]]] = ContextVar("held", default=frozenset())
+
+
+class _Guard:
+    """Kept outside the model, because KServe pickles models and a lock does not pickle."""
+
+    def __init__(self) -> None:
+        self.once: Once[Any] = Once()
+        self.lock = threading.Lock()
+        self.queues: weakref.WeakKeyDictionary[Any, asyncio.Lock] = weakref.WeakKeyDictionary()
+
+
+_guards: dict[object, _Guard] = {}
+
+
+def guarded(cls: _Class) -> _Class:
+    """Make a `BaseHandler` subclass or a `kserve.Model` load once, run one call at a time, and
+    survive libraries that fork."""
+    if getattr(cls, "_is_surehand_handler", False):
+        return cls
+    if isinstance(cls, type) and hasattr(cls, "initialize") and hasattr(cls, "handle"):
+        _wrap(cls, "initialize", _initialize_once)
+        _wrap(cls, "handle", functools.partial(_one_at_a_time, _handler_guard))
+    elif isinstance(cls, type) and hasattr(cls, "load") and hasattr(cls, "predict"):
+        _wrap(cls, "load", _load_once)
+        for name in ("predict", "explain"):
+            _wrap(cls, name, functools.partial(_one_at_a_time, _model_guard))
+    else:
+        raise TypeError(
+            "@guarded goes on a class with initialize and handle (TorchServe), or with load and "
+            "predict (KServe)."
+        )
+    return cls
+
+
+def _wrap(cls: type, name: str, guard: Callable[[_Method], _Method]) -> None:
+    method = getattr(cls, name, None)
+    if method:
+        setattr(cls, name, functools.wraps(method)(guard(method)))
+
+
+def _handler_guard(handler: Any) -> _Guard:
+    """A TorchServe worker has one model, so every instance of its handler shares a guard."""
+    return _guards.setdefault(type(handler), _Guard())
+
+
+def _model_guard(model: Any) -> _Guard:
+    if id(model) not in _guards:
+        weakref.finalize(model, _guards.pop, id(model), None)
+    return _guards.setdefault(id(model), _Guard())
+
+
+@contextmanager
+def _holding(guard: _Guard, what: str) -> Iterator[None]:
+    make_forks_safe()
+    token = _held.set(_held.get() | {(id(guard), what)})
+    try:
+        yield
+    finally:
+        _held.reset(token)
+
+
+def _holds(guard: _Guard, what: str) -> bool:
+    return (id(guard), what) in _held.get()
+
+
+def _once(guard: _Guard, load: Callable[[], Any]) -> Any:
+    if _holds(guard, "load"):
+        return load()
+    with _holding(guard, "load"):
+        return guard.once.run(load)
+
+
+def _initialize_once(initialize: _Method) -> _Method:
+    def guarded_initialize(self: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded, result = _once(
+            _handler_guard(self), lambda: (self, initialize(self, *args, **kwargs))
+        )
+        self.__dict__ = loaded.__dict__
+        return result
+
+    return guarded_initialize
+
+
+class _NotLoaded(Exception):
+    """KServe's `load` reports a failure by returning False, which must stay retryable too."""
+
+
+def _load_once(load: _Method) -> _Method:
+    if inspect.iscoroutinefunction(load):
+        raise TypeError("@guarded needs a plain load: KServe does not await it.")
+
+    def guarded_load(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def attempt() -> Any:
+            # On the model, so that it still holds in a process that the model is pickled to.
+            if "_surehand_loaded" not in vars(self):
+                result = load(self, *args, **kwargs)
+                if result is False:
+                    raise _NotLoaded
+                if is_outermost:
+                    self._surehand_loaded = result
+                return result
+            return self._surehand_loaded
+
+        guard = _model_guard(self)
+        is_outermost = not _holds(guard, "load")
+        try:
+            return _once(guard, attempt)
+        except _NotLoaded:
+            return False
+
+    return guarded_load
+
+
+def _one_at_a_time(guard_of: Callable[[Any], _Guard], method: _Method) -> _Method:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        guard = guard_of(self)
+        if _holds(guard, "call"):
+            return method(self, *args, **kwargs)
+        guard.once.refuse_if_forked()
+        with guard.lock, _holding(guard, "call"):
+            return method(self, *args, **kwargs)
+
+    async def call_async(self: Any, *args: Any, **kwargs: Any) -> Any:
+        guard = guard_of(self)
+        if _holds(guard, "call"):
+            return await method(self, *args, **kwargs)
+        guard.once.refuse_if_forked()
+        entered = False
+
+        async def take_turn() -> Any:
+            nonlocal entered
+            async with guard.queues.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+                while not guard.lock.acquire(blocking=False):  # Only another thread can hold it.
+                    await asyncio.sleep(_LOCK_POLL_SECONDS)
+                entered = True
+                try:
+                    with _holding(guard, "call"):
+                        return await method(self, *args, **kwargs)
+                finally:
+                    guard.lock.release()
+
+        # Cancelling a call that has begun would free the lock while its thread is in the model.
+        turn = asyncio.ensure_future(take_turn())
+        try:
+            return await asyncio.shield(turn)
+        finally:
+            if not entered:
+                turn.cancel()
+
+    return call_async if inspect.iscoroutinefunction(method) else call
