@@ -75,12 +75,15 @@ class Lane:
         task.in_lane, task.window = {}, []
 
     def cut(self, task: Task, budget: Budget) -> list[Entry]:
-        """Take out a chunk: this task's costliest item, and its neighbours from any request."""
+        """Take out the chunk that holds this task's costliest item, with any request's items.
+
+        Chunks are marked off from the top, so taking one leaves the others as well matched.
+        """
         entries = self._entries
-        start = bisect_left(entries, next(iter(task.in_lane.values())))
-        stop = min(len(entries), start + budget.capacity(entries[start].cost))
-        while start and stop - start < budget.capacity(entries[start - 1].cost):
-            start -= 1
+        position = bisect_left(entries, next(iter(task.in_lane.values())))
+        start = stop = 0
+        while stop <= position:
+            start, stop = stop, stop + budget.capacity(entries[stop].cost)
         chunk = entries[start:stop]
         del entries[start:stop]
         for _, _, position, owner, _ in chunk:

@@ -43,7 +43,8 @@ def plain(answer: Any, depth: int = 0) -> Any:
     if numpy and (kind is numpy.ndarray or isinstance(answer, numpy.generic)):
         if datatype_of(answer.dtype):
             return answer.copy()
-        return plain(answer.tolist(), depth + 1)
+        wide = answer.astype(float) if answer.dtype.kind == "f" else answer  # long double
+        return plain(wide.tolist(), depth + 1)
     return plain(_simplify(answer), depth + 1)
 
 

@@ -151,7 +151,11 @@ def _union(members: list[tuple[Any, Reader]]) -> Reader:
                 return read_member(value)
             except InvalidInput as problem:
                 problems.append(problem)
-        raise max(problems, key=lambda problem: len(getattr(problem, "path", "")))
+        # A member that got past the value's outer type knows best what is wrong.
+        wanted = [getattr(problem, "wanted", None) for problem in problems]
+        if None in wanted:
+            raise problems[wanted.index(None)]
+        raise expected(" or ".join(dict.fromkeys(map(str, wanted))), value)
 
     return read
 

@@ -18,13 +18,14 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 class Mismatch(InvalidInput):
     """A value does not fit its annotation. `path` leads to it from the item, as in `.tags[2]`."""
 
-    def __init__(self, problem: str, path: str = "") -> None:
+    def __init__(self, problem: str, path: str = "", wanted: str | None = None) -> None:
         super().__init__(problem)
         self.path = path
+        self.wanted = wanted
 
 
 def expected(wanted: str, value: Any) -> Mismatch:
-    return Mismatch(f"expected {wanted}, got {_describe(value)}")
+    return Mismatch(f"expected {wanted}, got {_describe(value)}", wanted=wanted)
 
 
 def _describe(value: Any) -> str:

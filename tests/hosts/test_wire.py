@@ -1,0 +1,172 @@
+"""What is the same on every host."""
+
+import gzip
+import json
+import struct
+
+import pytest
+
+from support.servers import at_once
+
+JSON = {"content-type": "application/json"}
+ENVELOPE = b'{"instances": ["\xc3\xa9", 2]}'
+ECHOED = {"predictions": ["é", 2]}
+BINARY = {"b64": "/wA="}
+
+
+def typed(content, content_type, **headers):
+    return {"content": content, "headers": {"content-type": content_type, **headers}}
+
+
+@pytest.mark.parametrize(
+    ("request_", "answer"),
+    [
+        ({"content": ENVELOPE, "headers": JSON}, ECHOED),
+        ({"content": ENVELOPE}, ECHOED),
+        (typed(b"\xef\xbb\xbf" + ENVELOPE, "Application/JSON; charset=UTF-8"), ECHOED),
+        (typed(ENVELOPE.decode().encode("utf-16"), "application/json"), ECHOED),
+        (
+            typed(gzip.compress(ENVELOPE), "application/json", **{"Content-Encoding": "gzip"}),
+            ECHOED,
+        ),
+        ({"json": [[1, 2, 3]]}, [[1, 2, 3]]),
+        ({"json": []}, []),
+        ({"json": {"inputs": "a"}}, {"inputs": "a"}),
+        ({"json": "a"}, "a"),
+        (typed(b"null", "application/json"), None),
+        (typed(b"[1]", "text/plain"), "[1]"),
+        (typed(b"\xef\xbb\xbfa", "text/plain"), "a"),
+        (typed(b"", "text/plain"), ""),
+        (typed(b"\xe9", "text/plain; charset=ISO-8859-1"), "é"),
+        (typed(b"\xff\x00", "image/png"), BINARY),
+        ({"content": b"\xff\x00"}, BINARY),
+        ({"data": {"data": "a b&é"}}, "a b&é"),
+        ({"data": {"data": ENVELOPE.decode()}}, ECHOED),
+        ({"data": {"a": "1", "url_path": "2"}}, {"a": "1", "url_path": "2"}),
+        ({"files": {"body": ("f", b"\xff\x00", "image/png")}}, BINARY),
+        ({"files": {"data": ("f", b"[1]", "application/json")}}, [1]),
+        (
+            {"files": {"image": ("f", b"\xff\x00", "image/png")}, "data": {"a": "é"}},
+            {"image": BINARY, "a": "é"},
+        ),
+    ],
+)
+def test_predictions(server, request_, answer):
+    response = server.post("/predictions/{}", **request_)
+    assert (response.status_code, response.json()) == (200, answer)
+    assert response.headers["content-type"] == "application/json"
+
+
+@pytest.mark.parametrize("headers", [{}, JSON, {"content-type": "text/plain"}])
+def test_v1_and_v2_parse_json_whatever_the_content_type(server, headers):
+    assert server.post("/v1/models/{}:predict", content=ENVELOPE, headers=headers).json() == ECHOED
+    inputs = [
+        {"name": "text", "shape": [2], "datatype": "BYTES", "data": ["a", "b"]},
+        {"name": "pixels", "shape": [2, 2], "datatype": "UINT8", "data": [1, 2, 3, 4]},
+    ]
+    body = json.dumps({"id": "é", "inputs": inputs, "parameters": {"pause": "0"}})
+    assert server.post("/v2/models/{}/infer", content=body, headers=headers).json() == {
+        "model_name": server.name,
+        "id": "é",
+        "outputs": [inputs[0], {**inputs[1], "datatype": "INT64"}],
+    }
+
+
+def test_v2_binary_extension(server):
+    tensor = {"name": "x", "shape": [1], "datatype": "BYTES", "parameters": {"binary_data_size": 6}}
+    head = json.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}).encode()
+    element = struct.pack("<I", 2) + b"\xff\x00"
+    headers = {"Inference-Header-Content-Length": str(len(head))}
+    response = server.post("/v2/models/{}/infer", content=head + element, headers=headers)
+    length = int(response.headers["inference-header-content-length"])
+    assert json.loads(response.content[:length])["outputs"] == [{**tensor, "name": "predictions"}]
+    assert response.content[length:] == element
+
+
+def test_a_request_of_any_size_runs_in_chunks(server):
+    answers = server.predict(list(range(1000)), tell=True)
+    assert [answer["item"] for answer in answers] == list(range(1000))
+    assert max(len(answer["chunk"]) for answer in answers) == 16
+
+
+def test_concurrent_callers_share_chunks_and_get_their_own_answers(server):
+    answers = at_once(lambda n: server.predict([n], tell=True, pause=0.1)[0], range(64))
+    assert [answer["item"] for answer in answers] == list(range(64))
+    assert max(len(answer["chunk"]) for answer in answers) > 1
+
+
+@pytest.mark.parametrize(("poison", "status"), [("raise", 500), ("refuse", 400), ("exit", 500)])
+def test_one_bad_request_in_sixteen_fails_alone(server, poison, status):
+    items = [*range(8), poison, *range(8, 15)]
+    halvings = server.log.count("Halving a chunk")
+
+    def had_company():
+        responses = at_once(lambda item: server.v1([item], pause=0.05), items)
+        assert responses.pop(8).status_code == status
+        assert [each.json() for each in responses] == [{"predictions": [n]} for n in range(15)]
+        return server.log.count("Halving a chunk") > halvings
+
+    server.wait_for(had_company, "the bad request to share a chunk")
+
+
+def test_out_of_memory_is_not_the_callers_problem(server):
+    assert server.predict(["hungry"] * 64) == ["hungry"] * 64
+    server.predict([0] * 2000)  # The budget recovers, for the tests that follow.
+
+
+def test_nothing_sent_or_returned_ends_the_worker(server):
+    pid = server.predict([0], tell=True)[0]["pid"]
+    assert server.predict(["nan", "bytes", "surrogate", "\udfff", float("inf")]) == [
+        None,
+        {"b64": "/w=="},
+        "\ud800",
+        "\udfff",
+        None,
+    ]
+    huge, *others = at_once(server.predict, [["huge"], [1], [2]])
+    assert huge == ["0123456789" * 1_500_000]
+    assert others == [[1], [2]]
+    for word, status, code in [
+        ("circular", 500, "model_failed"),
+        ("object", 500, "model_failed"),
+        ("raise", 500, "model_failed"),
+        ("refuse", 400, "invalid_input"),
+    ]:
+        response = server.v1([word])
+        assert (response.status_code, response.json()["code"]) == (status, code)
+        assert "x-injected" not in response.headers
+        assert "Traceback" not in response.text
+    for content, status in [
+        (b"{", 400),
+        (b"", 400),
+        (b"\xff", 400),
+        (b"[" * 100_000, 413),
+        (b"[" * 900 + b"]" * 900, 413),
+    ]:
+        for path in ("/predictions/{}", "/v1/models/{}:predict", "/v2/models/{}/infer"):
+            assert server.post(path, content=content, headers=JSON).status_code == status
+    odd = {"body": "x", "describe": "True", "ts_stream_next": "true", **JSON}
+    assert server.post("/predictions/{}", content=b"1", headers=odd).json() == 1
+    assert server.predict([0], tell=True)[0]["pid"] == pid
+    assert "in obey" in server.log
+    assert "\n[PID]1\n" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("instances", "parameters", "status", "code", "text"),
+    [
+        ([0], {"paws": 1}, 400, "invalid_input", 'Did you mean "pause"?'),
+        ([0], {"pause": "long"}, 400, "invalid_input", "parameters.pause: expected a number"),
+        ([0] * 5001, {}, 413, "too_large", "max_items is 5,000"),
+        (["a" * 20_000_000], {}, 413, "too_large", "max_body_bytes"),
+    ],
+    ids=["unknown", "ill-typed", "items", "bytes"],
+)
+def test_errors_have_a_status_a_code_and_a_cause(server, instances, parameters, status, code, text):
+    response = server.v1(instances, **parameters)
+    assert (response.status_code, response.json()["code"]) == (status, code)
+    assert text in response.json()["error"]
+
+
+def test_an_unknown_model_is_a_404(server):
+    assert server.post("/v1/models/other:predict", json={"instances": [1]}).status_code == 404

@@ -1,0 +1,47 @@
+"""Loading, deadlines and death, on both servers."""
+
+import pytest
+
+from support.probes import loads_in, probe
+from support.servers import HOSTS, at_once
+
+
+@pytest.fixture(scope="module", params=HOSTS)
+def impatient(request, tmp_path_factory):
+    flags = ["--workers", "2", "--timeout", "4", "--set", "chunk_timeout=2"]
+    with probe(tmp_path_factory.mktemp("impatient"), *flags, host=request.param) as server:
+        server.host = request.param
+        yield server
+
+
+def pids_serving(server):
+    return set(at_once(lambda n: server.predict([n], tell=True, pause=0.05)[0]["pid"], range(32)))
+
+
+def await_two_workers(server):
+    pids = set()
+    server.wait_for(lambda: pids.update(pids_serving(server)) or len(pids) == 2, "both workers")
+    return pids
+
+
+def test_each_worker_loads_once_and_nothing_else_loads(impatient):
+    assert sorted(loads_in(impatient.folder)) == sorted(await_two_workers(impatient))
+
+
+def test_a_late_request_gets_a_504_and_the_workers_live(impatient):
+    loads = loads_in(impatient.folder)
+    response = impatient.v1([0] * 5000, pause=0.2)
+    assert (response.status_code, response.json()["code"]) == (504, "deadline_exceeded")
+    assert await_two_workers(impatient) <= set(loads)
+
+
+@pytest.mark.parametrize(("word", "status"), [("die", 500), ("hang", 504)])
+def test_a_worker_that_dies_or_hangs_is_replaced(impatient, word, status):
+    loads = len(loads_in(impatient.folder))
+    response = impatient.v1([word])
+    # TorchServe's front end answers for a dead worker by itself.
+    assert response.status_code == (status if impatient.host == "kserve" else 500)
+    if word == "hang":
+        impatient.wait_for(lambda: "in wait_for_ever" in impatient.log, "the stack of the hang")
+    impatient.wait_for(lambda: len(loads_in(impatient.folder)) == loads + 1, "a new worker")
+    await_two_workers(impatient)

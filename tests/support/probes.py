@@ -1,0 +1,50 @@
+"""The probe handler on each kind of server."""
+
+import sys
+from contextlib import contextmanager
+
+import grpc
+from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
+
+from support.servers import REPO, running, serve
+from surehand.cli.ports import free_ports
+
+PROBE = REPO / "tests/services/probe.py"
+
+
+def loads_in(folder):
+    """The process id of every load so far."""
+    file = folder / "loads"
+    return [int(line) for line in file.read_text().split()] if file.exists() else []
+
+
+@contextmanager
+def probe(folder, *flags, host="kserve"):
+    with serve(PROBE, "--set", f"handler.loads={folder / 'loads'}", *flags, host=host) as server:
+        server.folder = folder
+        yield server
+
+
+@contextmanager
+def own_model_server(folder, workers):
+    http_port, grpc_port = free_ports(2)
+    script = PROBE.with_name("own_server.py")
+    with running(
+        [sys.executable, script, http_port, grpc_port, workers, folder / "loads"]
+    ) as server:
+        server.name, server.folder = "model", folder
+        server.url, server.grpc_address = f"http://127.0.0.1:{http_port}", f"127.0.0.1:{grpc_port}"
+        server.wait_for(lambda: server.get("/v2/models/model/ready").is_success, "the model")
+        yield server
+
+
+def infer_request(server, datatype, shape, **contents):
+    tensor = {"name": "x", "datatype": datatype, "shape": shape, "contents": contents or None}
+    return pb.ModelInferRequest(model_name=server.name, id="id-1", inputs=[tensor])
+
+
+def grpc_call(server, method, request, parse=pb.ModelInferResponse.FromString):
+    options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+    with grpc.insecure_channel(server.grpc_address, options) as channel:
+        content = request if isinstance(request, bytes) else request.SerializeToString()
+        return parse(channel.unary_unary(method)(content, timeout=60))
