@@ -4,12 +4,33 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from surehand.models.base import Entry, read_json
+from surehand.model_config import FILE_NAME, read_model_config
+from surehand.models.base import Entry
+from surehand.models.huggingface.tasks import task_of
 
-TEXT_CLASSIFIER = Entry("TextClassifier", ("transformers",), "transformers")
-ENTRIES = (TEXT_CLASSIFIER,)
+
+def _entry(class_name: str, *modules: str) -> Entry:
+    return Entry(class_name, ("transformers", *modules), "transformers")
+
+
+_BY_TASK = {
+    "text-classification": _entry("TextClassifier"),
+    "token-classification": _entry("TokenClassifier"),
+    "question-answering": _entry("QuestionAnswerer"),
+    "text-generation": _entry("TextGenerator"),
+    "text2text-generation": _entry("TextToText"),
+    "image-classification": _entry("ImageClassifier", "PIL"),
+}
+_ANY_PIPELINE = _entry("AnyPipeline", "PIL")
+ENTRIES = (*_BY_TASK.values(), _ANY_PIPELINE)
 
 
 def recognise(folder: Path) -> Entry | None:
-    architectures = read_json(folder / "config.json").get("architectures") or [""]
-    return TEXT_CLASSIFIER if str(architectures[0]).endswith("ForSequenceClassification") else None
+    if (folder / "config.json").is_file() and _names_a_task(folder / FILE_NAME):
+        return _ANY_PIPELINE
+    task = task_of(folder)
+    return _BY_TASK.get(task, _ANY_PIPELINE) if task else None
+
+
+def _names_a_task(config: Path) -> bool:
+    return config.is_file() and "task" in read_model_config(config).options

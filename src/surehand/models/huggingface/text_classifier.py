@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
-from surehand.errors import InvalidInput
-from surehand.models.huggingface.text import TextModel, Tokens
+from surehand.models.huggingface.batching import BatchedModel
+from surehand.models.huggingface.labels import Activation, Label, best_labels, scores_of
+from surehand.models.huggingface.text import Tokens
 
-Activation = Literal["softmax", "sigmoid", "none"]
+__all__ = ["Label", "TextClassifier", "TextPair"]
 
 
 class TextPair(TypedDict):
@@ -16,12 +17,7 @@ class TextPair(TypedDict):
     text_pair: str
 
 
-class Label(TypedDict):
-    label: str
-    score: float
-
-
-class TextClassifier(TextModel):
+class TextClassifier(BatchedModel):
     """Answers as the text-classification pipeline does: `{"label": "POSITIVE", "score": 0.99}`.
 
     With `top_k`, an answer is a list of that many labels, the best first; null gives them all.
@@ -38,38 +34,13 @@ class TextClassifier(TextModel):
     def predict(
         self, batch: list[Tokens], function_to_apply: Activation | None = None
     ) -> list[list[float]]:
-        import torch
-
-        if self._pads_safely():
-            logits = self.model(**self._pad(batch)).logits
-        else:
-            logits = torch.cat([self.model(**self._pad([tokens])).logits for tokens in batch])
-        activation = function_to_apply or self._usual_activation()
-        logits = logits.float()
-        if activation != "none":
-            logits = logits.softmax(-1) if activation == "softmax" else logits.sigmoid()
-        scores: list[list[float]] = logits.tolist()
-        return scores
+        config = self.model.config
+        # BART and T5 refuse a batch whose rows differ in their number of end tokens.
+        end = config.eos_token_id if config.is_encoder_decoder else -1
+        ends = [tokens["input_ids"].count(end) for tokens in batch]
+        return scores_of(self._logits_as_if_alone(batch, ends), config, function_to_apply)
 
     def postprocess(self, scores: list[float], top_k: int | None = 0) -> Label | list[Label]:
-        if top_k and top_k < 0:
-            raise InvalidInput("top_k must be 1 or more, or null for every label")
-        names = self.model.config.id2label
-        ranked = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
-        best = ranked[: 1 if top_k == 0 else top_k]
-        labels = [Label(label=str(names[index]), score=scores[index]) for index in best]
-        return labels[0] if top_k == 0 else labels
-
-    def _pads_safely(self) -> bool:
-        """A decoder finds its last token by the pad token, and XLNet reads the last position."""
-        config = self.model.config
-        is_masked = "attention_mask" in self.tokenizer.model_input_names
-        reads_end = getattr(config, "summary_type", None) in ("last", "mean")
-        return is_masked and self._pad_token_id() is not None and not reads_end
-
-    def _usual_activation(self) -> Activation:
-        config = self.model.config
-        if config.problem_type == "regression":
-            return "none"
-        is_independent = config.problem_type == "multi_label_classification"
-        return "sigmoid" if is_independent or config.num_labels == 1 else "softmax"
+        if top_k == 0:
+            return best_labels(scores, self.model.config, 1)[0]
+        return best_labels(scores, self.model.config, top_k)

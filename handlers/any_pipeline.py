@@ -1,0 +1,19 @@
+"""Any Hugging Face pipeline: here, zero-shot classification with a model trained on MNLI.
+
+surehand serve handlers/any_pipeline.py --model-dir facebook/bart-large-mnli
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from surehand import AnyPipeline
+
+
+class TopicFinder(AnyPipeline):
+    def load(self, model_dir: Path, device: str) -> Any:
+        """The `handler:` section of model-config.yaml wins over these."""
+        self.options.setdefault("task", "zero-shot-classification")
+        self.options.setdefault("parameters", {"candidate_labels": ["business", "film", "sport"]})
+        return super().load(model_dir, device)

@@ -1,0 +1,20 @@
+"""A Hugging Face token classifier that finds whole entities, in long texts too.
+
+surehand serve handlers/token_classifier.py --model-dir FOLDER
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from surehand import TokenClassifier
+
+
+class EntityFinder(TokenClassifier):
+    """The hooks' signatures say which parameters a request may set: here, none."""
+
+    def preprocess(self, text: str) -> Any:  # type: ignore[override]
+        return super().preprocess(text, stride=self.max_length // 4)
+
+    def predict(self, passages: list[Any]) -> list[Any]:  # type: ignore[override]
+        return super().predict(passages, aggregation_strategy="first")

@@ -1,0 +1,34 @@
+"""Images as transformers' processors want them."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+from surehand.errors import InvalidInput
+from surehand.models.images import decode_image
+
+# Most processors scale the shorter side to a fixed size, which would make a sliver enormous.
+_MAX_ASPECT_RATIO = 100
+
+
+def read_picture(content: bytes) -> Any:
+    image = decode_image(content)
+    if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
+        raise InvalidInput(
+            f"the image is {image.width} by {image.height} pixels, and one side may be at most "
+            f"{_MAX_ASPECT_RATIO} times the other. Crop it"
+        )
+    return image.convert("RGB")
+
+
+def to_png(image: Any) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
+def example_picture() -> bytes:
+    from PIL import Image
+
+    return to_png(Image.radial_gradient("L"))

@@ -1,0 +1,208 @@
+"""The kinds of item that pipelines take.
+
+A pipeline opens a string as a path or URL wherever it expects an image or a sound, so each of
+those is decoded here first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypedDict
+
+from surehand.errors import InvalidInput
+from surehand.models.huggingface.audio import example_wav, read_wav
+from surehand.models.huggingface.limits import (
+    CHARACTERS_PER_TOKEN,
+    check_unicode,
+    count_tokens,
+    token_limit,
+    within,
+)
+from surehand.models.huggingface.pictures import example_picture, read_picture
+from surehand.schema.readers import reader_for
+from surehand.schema.scalars import read_bytes, read_text
+
+# Costs are in tokens, or roughly what a transformer would make of the item.
+_PICTURE_TOKENS = 256
+_AUDIO_TOKENS_A_SECOND = 50
+_MAX_AUDIO_SECONDS = 60
+_MAX_MASKS = 32
+_MAX_CELLS = 10_000
+_MAX_DOCUMENT_WORDS = 5_000
+_MAX_WORD_CHARACTERS = 1_000
+_EXAMPLE = "The film was good."
+
+
+class Call(NamedTuple):
+    """One item, as the arguments of a pipeline."""
+
+    argument: Any
+    keywords: Mapping[str, Any]
+    cost: float
+
+
+class Kind:
+    """Passes an item on as it is, for a subclass of the handler that has prepared it."""
+
+    def __init__(self, pipeline: Any, options: Mapping[str, Any]) -> None:
+        self._pipeline = pipeline
+        self._options = options
+        self.tokenizer = pipeline.tokenizer
+        if self.tokenizer is not None:
+            # Pipelines truncate to this, which many tokenizers leave unset.
+            self.tokenizer.model_max_length = token_limit(pipeline.model, self.tokenizer)
+
+    def read(self, item: Any) -> Call:
+        return Call(item, {}, 1)
+
+    def examples(self) -> list[Any]:
+        return []
+
+    def count(self, text: str, what: str = "text") -> int:
+        """Refuses a text that is empty or that the model has no room for."""
+        room = self.tokenizer.model_max_length - self.tokenizer.num_special_tokens_to_add(pair=True)
+        count = count_tokens(self.tokenizer, text, room - 1, what)
+        if not count:
+            raise InvalidInput(f"the {what} is empty")
+        return count
+
+
+class Text(Kind):
+    def read(self, item: Any) -> Call:
+        text = read_text(item)
+        return Call(text, {}, self.count(text))
+
+    def examples(self) -> list[Any]:
+        return [_EXAMPLE]
+
+
+class TruncatedText(Text):
+    def read(self, item: Any) -> Call:
+        limit = self.tokenizer.model_max_length
+        text = check_unicode(read_text(item)[: limit * CHARACTERS_PER_TOKEN])
+        tokens = self.tokenizer(text, add_special_tokens=False, truncation=True)["input_ids"]
+        if not tokens:
+            raise InvalidInput("the text is empty")
+        return Call(text, {}, len(tokens))
+
+
+class MaskedText(Text):
+    def read(self, item: Any) -> Call:
+        call, mask = super().read(item), self.tokenizer.mask_token
+        within(f"the number of {mask} in the text", call.argument.count(mask), 1, _MAX_MASKS)
+        return call
+
+    def examples(self) -> list[Any]:
+        return [f"The film was {self.tokenizer.mask_token}."]
+
+
+class Picture(Kind):
+    def read(self, item: Any) -> Call:
+        return Call(read_picture(read_bytes(item)), {}, _PICTURE_TOKENS)
+
+    def examples(self) -> list[Any]:
+        return [example_picture()]
+
+
+class Sound(Kind):
+    def read(self, item: Any) -> Call:
+        rate = self._pipeline.feature_extractor.sampling_rate
+        longest = self._options.get("max_audio_seconds", _MAX_AUDIO_SECONDS)
+        samples = read_wav(read_bytes(item), rate, longest)
+        # Whisper reads past its first window only by following its own timestamps.
+        is_whisper = self._pipeline.model.config.model_type == "whisper"
+        is_long = is_whisper and len(samples) > self._pipeline.feature_extractor.n_samples
+        keywords = {"return_timestamps": True} if is_long else {}
+        return Call(samples, keywords, len(samples) / rate * _AUDIO_TOKENS_A_SECOND)
+
+    def examples(self) -> list[Any]:
+        return [example_wav()]
+
+
+class _Captioned(TypedDict):
+    image: bytes
+    text: str
+
+
+class PictureAndText(Kind):
+    _fields = staticmethod(reader_for(_Captioned, globals()))
+
+    def read(self, item: Any) -> Call:
+        fields = self._fields(item if isinstance(item, dict) and "image" in item else _bare(item))
+        image, text = read_picture(fields["image"]), fields["text"]
+        cost = _PICTURE_TOKENS + (self.count(text) if text else 0)
+        greedy = {"generate_kwargs": {"do_sample": False}}
+        if not getattr(self._pipeline.processor, "chat_template", None):
+            return Call(image, {"text": text, **greedy}, cost)
+        content = [{"type": "image", "image": image}, {"type": "text", "text": text}]
+        chat = [{"role": "user", "content": content}]
+        return Call(None, {"text": chat, "return_full_text": False, **greedy}, cost)
+
+    def examples(self) -> list[Any]:
+        return [example_picture()]
+
+
+def _bare(image: Any) -> dict[str, Any]:
+    return {"image": image, "text": ""}
+
+
+class _Page(TypedDict):
+    question: str
+    word_boxes: list[tuple[str, tuple[int, int, int, int]]]
+
+
+class Document(Kind):
+    """Words and their boxes come with the request, so that no OCR program is run on it."""
+
+    _fields = staticmethod(reader_for(_Page, globals()))
+
+    def read(self, item: Any) -> Call:
+        fields = self._fields(item)
+        words = fields["word_boxes"]
+        within("the number of words", len(words), 1, _MAX_DOCUMENT_WORDS)
+        for word, box in words:
+            _check_short(word, "a word")
+            for coordinate in box:
+                within("a box's coordinates", coordinate, 0, 1000)
+        # The question is repeated in each window, and half of a window is overlap.
+        longest = self.tokenizer.model_max_length // 4
+        count_tokens(self.tokenizer, fields["question"], longest, "question")
+        page = {
+            "image": read_picture(read_bytes(fields["image"])) if "image" in fields else None,
+            "question": fields["question"],
+            "word_boxes": [(word, list(box)) for word, box in words],
+        }
+        return Call(page, {}, len(words))
+
+    def examples(self) -> list[Any]:
+        words = [["good", [0, 0, 90, 20]], ["film", [100, 0, 190, 20]]]
+        return [{"image": example_picture(), "question": "What?", "word_boxes": words}]
+
+
+class _TableQuery(TypedDict):
+    query: str
+    table: dict[str, list[str]]
+
+
+class Table(Kind):
+    _fields = staticmethod(reader_for(_TableQuery, globals()))
+
+    def read(self, item: Any) -> Call:
+        fields = self._fields(item)
+        query, table = fields["query"], fields["table"]
+        if len({len(column) for column in table.values()}) != 1:
+            raise InvalidInput("the table needs columns, all of one length")
+        cells = [cell for column in table.values() for cell in column]
+        within("the number of cells", len(cells), 1, _MAX_CELLS)
+        for text in (query, *table, *cells):
+            _check_short(text, "a cell or query")
+        if not query.strip():
+            raise InvalidInput("the query is empty")
+        return Call({"query": query, "table": table}, {}, len(cells))
+
+    def examples(self) -> list[Any]:
+        return [{"query": "Which film?", "table": {"film": ["good", "bad"]}}]
+
+
+def _check_short(text: str, what: str) -> None:
+    within(f"the length of {what}", len(check_unicode(text)), 0, _MAX_WORD_CHARACTERS)

@@ -1,0 +1,55 @@
+"""Loading what `save_pretrained` wrote, and refusing what would load but answer nonsense."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+from surehand.errors import SetupError
+from surehand.models.base import ReadyMade, require
+
+_GPU_BATCH_SIZE = 256
+
+
+class Pretrained(ReadyMade):
+    _option_types: ClassVar[dict[str, type]] = {"trust_remote_code": bool}
+    # On a CPU, small chunks stay in cache and pad little. A GPU needs large ones to be busy.
+    _cpu_budget = 512
+    _gpu_budget = 16_384
+
+    def _start_loading(self, device: str) -> Any:
+        """Returns the transformers module."""
+        self._check_options()
+        self._suit_chunks_to(device)
+        return require("transformers", extra="transformers")
+
+    def _suit_chunks_to(self, device: str) -> None:
+        """Only where a subclass has not chosen for itself."""
+        if self.max_batch_cost is None:
+            self.max_batch_cost = self._cpu_budget if device == "cpu" else self._gpu_budget
+        if device != "cpu" and not self._overrides("max_batch_size"):
+            self.max_batch_size = _GPU_BATCH_SIZE
+
+    @property
+    def _source(self) -> dict[str, Any]:
+        # Left unset, trust_remote_code makes transformers ask on the terminal.
+        trusted = self.options.get("trust_remote_code", False)
+        return {"local_files_only": True, "trust_remote_code": trusted}
+
+
+def load_weights(auto_class: Any, model_dir: Path, unused: str | None = None, **source: Any) -> Any:
+    """The model, unless transformers filled a part other than `unused` with random numbers."""
+    model, loading = auto_class.from_pretrained(model_dir, output_loading_info=True, **source)
+    missing = [key for key in loading["missing_keys"] if unused not in key.split(".")]
+    if missing:
+        raise SetupError(
+            f"{model_dir} has no weights for {min(missing)}, so the answers would "
+            f"be random. Use a model that was trained as {type(model).__name__}."
+        )
+    return model
+
+
+def check_tokenizer(tokenizer: Any, model_dir: Path) -> None:
+    """Where its files are missing, transformers 5 makes one that knows no words."""
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # T5's also has a word boundary.
+        raise SetupError(f"{model_dir} has no tokenizer. Add it with tokenizer.save_pretrained.")

@@ -1,0 +1,85 @@
+"""Token classification, such as finding named entities, with a transformers model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from surehand.errors import InvalidInput
+from surehand.models.huggingface.limits import within
+from surehand.models.huggingface.text import check_not_empty
+from surehand.models.huggingface.windows import Passage, Window, WindowedModel
+
+Aggregation = Literal["none", "simple", "first", "average", "max"]
+
+
+class TokenClassifier(WindowedModel):
+    """Answers as the token-classification pipeline does, with a list of entities.
+
+    A long text is truncated, unless `stride` asks for windows that overlap by that many tokens.
+    """
+
+    examples: Sequence[Any] = ("Ada Lovelace was born in London.",)
+    _auto_class = "AutoModelForTokenClassification"
+
+    def load(self, model_dir: Path, device: str) -> Any:
+        model = super().load(model_dir, device)
+        from transformers import TokenClassificationPipeline
+
+        # Only its last step is used, which joins tokens into entities.
+        self._pipeline = TokenClassificationPipeline(
+            model=model, tokenizer=self.tokenizer, device=model.device
+        )
+        return model
+
+    def preprocess(self, text: str, stride: int | None = None) -> Passage:
+        if stride is None:
+            cut = self.tokenizer(self._clip(text), truncation=True, max_length=self.max_length)
+            encoding = cut.encodings[0] if self.tokenizer.is_fast else None
+            return Passage(text, [Window(check_not_empty(dict(cut)), encoding)])
+        self._need_offsets("stride")
+        room = self.max_length - self.tokenizer.num_special_tokens_to_add()
+        self._check_fits(text, room, within("stride", stride, 0, room - 1), "text")
+        return Passage(text, self._windows(text, truncation="longest_first", overlap=stride))
+
+    def predict(
+        self,
+        passages: list[Passage],
+        aggregation_strategy: Aggregation = "none",
+        ignore_labels: Sequence[str] = ("O",),
+    ) -> list[list[dict[str, Any]]]:
+        from transformers.pipelines.token_classification import AggregationStrategy
+
+        if aggregation_strategy not in ("none", "simple"):
+            self._need_offsets(f'aggregation_strategy "{aggregation_strategy}"')
+        return [
+            self._pipeline.postprocess(
+                [self._output(passage.text, *each) for each in zip(passage.windows, logits)],
+                aggregation_strategy=AggregationStrategy(aggregation_strategy),
+                ignore_labels=set(ignore_labels),
+            )
+            for passage, logits in zip(passages, self._logits_by_window(passages))
+        ]
+
+    def _output(self, text: str, window: Window, logits: Any) -> dict[str, Any]:
+        """What the pipeline's own forward step would have handed on."""
+        import torch
+
+        ids, encoding = window.tokens["input_ids"], window.encoding
+        if encoding is None:
+            added = set(self.tokenizer("")["input_ids"])
+            is_special = [token in added for token in ids]
+        else:
+            is_special = encoding.special_tokens_mask
+        return {
+            "sentence": text,
+            "logits": logits[None],
+            "input_ids": [ids],
+            "special_tokens_mask": torch.tensor([is_special]),
+            "offset_mapping": None if encoding is None else [encoding.offsets],
+        }
+
+    def _need_offsets(self, parameter: str) -> None:
+        if not self.tokenizer.is_fast:
+            raise InvalidInput(f"{parameter} needs a fast tokenizer, which this model lacks")

@@ -1,0 +1,326 @@
+import base64
+import json
+import threading
+from functools import cache
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from support import huggingface_models as tiny
+from support.huggingface_models import close_to, opened, picture, pipeline, refusal, wav
+from surehand import AnyPipeline, place
+from surehand.models.huggingface.audio import read_wav
+from surehand.models.huggingface.pictures import to_png
+from surehand.testing import Client, SetupError
+
+PICTURES = [picture(), picture(64, 48, "L", "JPEG")]
+NOISES = [np.random.default_rng(0).integers(-9000, 9000, n, np.int16) for n in (4000, 7000)]
+SOUNDS = [wav(noise.tobytes()) for noise in NOISES]
+MASKED = ["a [MASK] film", "[MASK] was not good but [MASK] was long"]
+LABELS = {"candidate_labels": ["good", "bad film"]}
+TABLE = {"table": {"who": ["ada", "bob"], "in": ["london", "a film"]}, "query": "who sang?"}
+WORDS = [["ada", [0, 0, 50, 20]], ["sang", [60, 0, 99, 20]], ["london", [0, 30, 50, 50]]]
+PAGE = {"question": "who?", "word_boxes": WORDS}
+VISION = tiny.sizes(image_size=32, patch_size=16)
+
+
+def word_file(tmp):
+    path = Path(tmp, "vocab.txt")
+    path.write_text("\n".join([*tiny.vocabulary(), "[EMPTY]"]))
+    return str(path)
+
+
+def letter_file(tmp):
+    path = Path(tmp, "vocab.json")
+    letters = ["<pad>", "<s>", "</s>", "<unk>", "|", " ", *"abcdefghijklmnopqrstuvwxyz"]
+    path.write_text(json.dumps({letter: index for index, letter in enumerate(letters)}))
+    return str(path)
+
+
+def listener(architecture, *others):
+    convolutions = {"conv_dim": [8, 8], "conv_stride": [8, 8], "conv_kernel": [8, 8]}
+    config = transformers.Wav2Vec2Config(**tiny.sizes(num_labels=3, **convolutions))
+    extractor = transformers.Wav2Vec2FeatureExtractor()
+    return tiny.save(getattr(transformers, architecture), config, extractor, *others)
+
+
+def two_towers(architecture, *processors, **settings):
+    model_class = getattr(transformers, architecture)
+    text = tiny.text_sizes(encoder_hidden_size=16, sep_token_id=3, num_hidden_layers=2)
+    config = model_class.config_class(text_config=text, vision_config=VISION, **settings)
+    return tiny.save(model_class, config, *processors)
+
+
+def captioner():
+    processor = transformers.BlipProcessor(tiny.image_processor("Blip"), tiny.tokenizer())
+    folder = two_towers("BlipForConditionalGeneration", processor)
+    transformers.GenerationConfig(max_new_tokens=8).save_pretrained(folder)
+    return folder
+
+
+def speaker(tmp):
+    narrow = {"upsample_initial_channel": 16, "flow_size": 16, "spectrogram_bins": 8, "ffn_dim": 8}
+    steady = {"noise_scale": 0.0, "noise_scale_duration": 0.0, "initializer_range": 0.02}
+    config = transformers.VitsConfig(**tiny.sizes(**narrow, **steady))
+    words = transformers.VitsTokenizer(letter_file(tmp), phonemize=False)
+    return tiny.save(transformers.VitsModel, config, words)
+
+
+def pyramid(architecture, family, **processing):
+    stages = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "num_attention_heads": [1] * 4}
+    processor = tiny.image_processor(family, **processing)
+    return tiny.vision_model(architecture, processor, decoder_hidden_size=8, **stages)
+
+
+BUILDERS = {
+    "fill-mask": lambda _: tiny.text_model("BertForMaskedLM"),
+    "feature-extraction": lambda _: tiny.text_model("BertForMaskedLM"),
+    "text-classification": lambda _: tiny.text_model("BertForSequenceClassification"),
+    "token-classification": lambda _: tiny.text_model("BertForTokenClassification"),
+    "zero-shot-classification": lambda _: tiny.text_model(
+        "BertForSequenceClassification", label2id={"contradiction": 0, "entailment": 1}
+    ),
+    "text-to-audio": speaker,
+    "table-question-answering": lambda tmp: tiny.text_model(
+        "TapasForQuestionAnswering", transformers.TapasTokenizer(word_file(tmp)), vocab_size=99
+    ),
+    "document-question-answering": lambda _: tiny.text_model(
+        "LayoutLMForQuestionAnswering", tiny.tokenizer(typed=True)
+    ),
+    "image-classification": lambda _: tiny.vision_model("ViTForImageClassification"),
+    "image-feature-extraction": lambda _: tiny.vision_model("ViTModel"),
+    "image-segmentation": lambda _: pyramid("SegformerForSemanticSegmentation", "Segformer"),
+    "depth-estimation": lambda _: pyramid("GLPNForDepthEstimation", "GLPN", size_divisor=32),
+    "object-detection": lambda _: tiny.vision_model(
+        "YolosForObjectDetection", tiny.image_processor("Yolos"), image_size=[32, 32]
+    ),
+    "zero-shot-image-classification": lambda _: two_towers(
+        "CLIPModel", tiny.image_processor(), tiny.tokenizer()
+    ),
+    "zero-shot-object-detection": lambda _: two_towers(
+        "OwlViTForObjectDetection",
+        tiny.image_processor("OwlViT"),
+        tiny.tokenizer(),
+        projection_dim=16,
+    ),
+    "image-text-to-text": lambda _: captioner(),
+    "audio-classification": lambda _: listener("Wav2Vec2ForSequenceClassification"),
+    "automatic-speech-recognition": lambda tmp: listener(
+        "Wav2Vec2ForCTC", transformers.Wav2Vec2CTCTokenizer(letter_file(tmp))
+    ),
+}
+NAMED = {"feature-extraction", "image-feature-extraction", "zero-shot-classification"}
+
+
+@pytest.fixture(scope="module")
+def folder_for(tmp_path_factory):
+    return cache(lambda task: BUILDERS[task](tmp_path_factory.mktemp("parts")))
+
+
+@pytest.fixture(scope="module")
+def client_for(folder_for):
+    """Most tasks are left for the handler to work out."""
+
+    @cache
+    def client(task):
+        options = {"task": task} if task in NAMED else {}
+        return Client(AnyPipeline, folder_for(task), options=options)
+
+    return client
+
+
+def as_sent(value):
+    if isinstance(value, dict):
+        return {key: as_sent(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [as_sent(each) for each in value]
+    return {"b64": base64.b64encode(to_png(value)).decode()} if hasattr(value, "save") else value
+
+
+def as_the_library_takes(item):
+    if item in SOUNDS:
+        return NOISES[SOUNDS.index(item)].astype(np.float32) / 2**15
+    if item is PAGE:
+        return {**item, "image": None}
+    return opened(item) if isinstance(item, bytes) else json.loads(json.dumps(item))
+
+
+CASES = {
+    "fill-mask": (MASKED, {"top_k": 2}),
+    "feature-extraction": (tiny.TEXTS, {}),
+    "text-classification": (tiny.TEXTS, {"top_k": 2}),
+    "token-classification": (tiny.TEXTS, {}),
+    "zero-shot-classification": (
+        tiny.TEXTS,
+        {**LABELS, "hypothesis_template": "it was {}", "multi_label": True},
+    ),
+    "text-to-audio": (["a", "ab"], {}),
+    "table-question-answering": ([TABLE], {}),
+    "document-question-answering": ([PAGE], {"top_k": 2}),
+    "image-classification": (PICTURES, {"top_k": 1}),
+    "image-feature-extraction": (PICTURES, {}),
+    "image-segmentation": (PICTURES, {}),
+    "depth-estimation": (PICTURES[1:], {}),
+    "object-detection": (PICTURES, {"threshold": 0.0}),
+    "zero-shot-image-classification": (PICTURES, LABELS),
+    "zero-shot-object-detection": (PICTURES, {**LABELS, "threshold": 0.0, "top_k": 3}),
+    "audio-classification": (SOUNDS, {"top_k": 2}),
+    "automatic-speech-recognition": (SOUNDS, {}),
+}
+
+
+@pytest.mark.parametrize("task", CASES)
+def test_an_item_gets_the_pipelines_answer_for_it_alone(client_for, folder_for, task):
+    items, parameters = CASES[task]
+    run = pipeline(task, folder_for(task))
+    expected = [run(as_the_library_takes(item), **parameters) for item in items]
+    assert all(expected)
+    assert client_for(task).predict(items, **parameters) == close_to(as_sent(expected))
+
+
+def test_an_image_is_described_with_or_without_a_prompt(client_for, folder_for):
+    task, image = "image-text-to-text", PICTURES[0]
+    run = pipeline(task, folder_for(task))
+    expected = [run(opened(image), text=text, max_new_tokens=4) for text in ("a film", "")]
+    items = [{"image": image, "text": "a film"}, image]
+    assert client_for(task).predict(items, max_new_tokens=4) == expected
+
+
+@pytest.mark.parametrize("task", ["feature-extraction", "zero-shot-classification"])
+def test_a_long_text_is_truncated(client_for, task):
+    parameters = CASES[task][1]
+    answers = client_for(task).predict(["good " * 100, "good " * 50_000], **parameters)
+    first, second = (answer if isinstance(answer, list) else answer["scores"] for answer in answers)
+    assert first == close_to(second)
+
+
+@pytest.fixture
+def web():
+    """A loopback server's address, and the paths that it was asked for."""
+    asked = []
+
+    class Recorder(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    with HTTPServer(("127.0.0.1", 0), Recorder) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/file", asked
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("task", "content", "wrap"),
+    [
+        ("object-detection", PICTURES[0], str),
+        ("object-detection", PICTURES[0], lambda place: {"image": place}),
+        ("automatic-speech-recognition", SOUNDS[0], str),
+        ("image-text-to-text", PICTURES[0], str),
+        ("image-text-to-text", PICTURES[0], lambda place: {"image": place, "text": "a"}),
+        ("document-question-answering", PICTURES[0], lambda place: {**PAGE, "image": place}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_no_path_or_url_is_opened(client_for, web, tmp_path, task, content, wrap):
+    url, asked = web
+    path = tmp_path / "file.bin"
+    path.write_bytes(content)
+    for location in (url, str(path)):
+        refusal(client_for(task), wrap(location))
+    assert not asked
+
+
+@pytest.mark.parametrize(
+    ("task", "item", "parameters", "message"),
+    [
+        ("fill-mask", "no mask", {}, "number of [MASK]"),
+        ("fill-mask", "[MASK] " * 33, {}, "number of [MASK]"),
+        ("fill-mask", "a " * 99 + "[MASK]", {}, "more than"),
+        ("fill-mask", "\ud800[MASK]", {}, "surrogate"),
+        ("fill-mask", {"text": "[MASK]"}, {}, "expected text"),
+        ("fill-mask", "[MASK]", {"top_k": 101}, "top_k"),
+        ("fill-mask", "[MASK]", {"threshold": 0.5}, "takes no parameter"),
+        ("feature-extraction", "", {}, "empty"),
+        ("feature-extraction", "\ud800", {}, "surrogate"),
+        ("feature-extraction", 7, {}, "expected text"),
+        ("zero-shot-classification", "a", {}, "candidate_labels"),
+        ("zero-shot-classification", "a", {"candidate_labels": ["a"] * 101}, "number of"),
+        ("zero-shot-classification", "a", {"candidate_labels": ["a " * 99]}, "label has more"),
+        ("zero-shot-classification", "a", {**LABELS, "hypothesis_template": "{}{:>99}"}, "braces"),
+        ("object-detection", b"", {}, "whole image"),
+        ("table-question-answering", {**TABLE, "table": {"a": ["a"], "b": []}}, {}, "one length"),
+        ("table-question-answering", {**TABLE, "query": ""}, {}, "empty"),
+        ("document-question-answering", {"question": "who?"}, {}, "word_boxes"),
+        (
+            "document-question-answering",
+            {**PAGE, "word_boxes": [["a", [0, 0, 9, 1001]]]},
+            {},
+            "box",
+        ),
+        ("audio-classification", b"RIFF", {}, "WAV"),
+        ("audio-classification", wav(b""), {}, "lasts 0.00 s"),
+        ("audio-classification", wav(bytes(61 * 4000), 4000, 1), {}, "lasts 61.00 s"),
+        ("audio-classification", wav(bytes(20), 1), {}, "samples a second"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) and value.isascii() else "",
+)
+def test_bad_requests_are_refused(client_for, task, item, parameters, message):
+    assert message in refusal(client_for(task), item, **parameters)
+
+
+@pytest.mark.parametrize(
+    ("rate", "width", "channels"), [(16_000, 1, 1), (8_000, 2, 2), (44_100, 3, 1), (48_000, 4, 2)]
+)
+def test_a_wav_file_becomes_one_channel_at_the_models_rate(rate, width, channels):
+    def tone(rate):
+        return np.sin(2 * np.pi * 440 * np.arange(rate) / rate) / 2
+
+    numbers = (tone(rate).repeat(channels) * 2 ** (8 * width - 1)).round() + 128 * (width == 1)
+    frames = b"".join(int(each).to_bytes(width, "little", signed=width > 1) for each in numbers)
+    samples = read_wav(wav(frames, rate, width, channels), 16_000, max_seconds=2)
+    np.testing.assert_allclose(samples, tone(16_000), atol=0.005)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "which task"),
+        ({"task": "fill_mask"}, 'Did you mean "fill-mask"'),
+        ({"task": "video-classification"}, "define preprocess"),
+        ({"task": "fill-mask"}, "would be random"),
+    ],
+)
+def test_a_task_that_cannot_be_served_is_refused_at_load(options, message):
+    with pytest.raises(SetupError, match=message):
+        Client(AnyPipeline, tiny.text_model("BertModel"), options=options)
+
+
+def test_a_subclass_that_reads_its_own_items_may_name_any_task():
+    class Continuing(AnyPipeline):
+        def preprocess(self, item: str):
+            return item
+
+    folder = tiny.text_model("GPT2LMHeadModel")
+    parameters = {"do_sample": False, "max_new_tokens": 3}
+    expected = pipeline("text-generation", folder)("good", **parameters)
+    client = Client(Continuing, folder, options={"parameters": parameters})
+    assert client.predict(["good"]) == [expected]
+
+
+def test_the_example_handler_has_labels_of_its_own(folder_for):
+    task = "zero-shot-classification"
+    expected = pipeline(task, folder_for(task))("good", ["business", "film", "sport"])
+    client = Client(tiny.example_handler("any_pipeline"), folder_for(task))
+    assert client.predict(["good"]) == [close_to(expected)]
+    assert client.predict(["good"], candidate_labels=["a"])[0]["labels"] == ["a"]
+
+
+def test_place_moves_a_pipeline_and_its_idea_of_its_device(folder_for):
+    moved = place(transformers.pipeline("fill-mask", folder_for("fill-mask"), device="cpu"), "meta")
+    assert {weight.device for weight in moved.model.parameters()} == {torch.device("meta")}
+    assert moved.device == torch.device("meta")

@@ -1,0 +1,177 @@
+from pathlib import Path
+
+import pytest
+import transformers
+
+from support.huggingface_models import (
+    POSITIONS,
+    TEXTS,
+    edit_json,
+    example_handler,
+    pipeline,
+    record_passes,
+    refusal,
+    text_model,
+)
+from surehand import TextGenerator, TextToText
+from surehand.testing import Client
+
+pytestmark = pytest.mark.filterwarnings("ignore:Unfeasible length")
+
+CHAT = [{"role": "user", "content": "who sang?"}]
+# Ordinary words as end tokens, so that the rows of a chunk end at different steps.
+ENDS = {"eos_token_id": [3, *range(5, 12)]}
+DECODING = [
+    {},
+    {"repetition_penalty": 5.0},
+    {"num_beams": 3},
+    {"num_beams": 3, "num_return_sequences": 2},
+]
+
+
+def saved_with(architecture, **generation):
+    folder = Path(text_model(architecture))
+    edit_json(folder / "generation_config.json", _from_model_config=False, **generation)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return saved_with("LlamaForCausalLM", **ENDS)
+
+
+@pytest.fixture(scope="module")
+def client(folder):
+    return Client(TextGenerator, folder)
+
+
+def continued_alone(folder, prompts, max_new_tokens=8, **parameters):
+    generate = pipeline("text-generation", folder)
+    return [
+        generate(prompt, do_sample=False, max_new_tokens=max_new_tokens, **parameters)
+        for prompt in prompts
+    ]
+
+
+def rewritten_alone(folder, texts, **parameters):
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    words = transformers.AutoTokenizer.from_pretrained(folder)
+    answers = []
+    for text in texts:
+        rows = model.generate(**words(text, truncation=True, return_tensors="pt"), **parameters)
+        found = [{"generated_text": words.decode(row, skip_special_tokens=True)} for row in rows]
+        answers.append(found if len(found) > 1 else found[0])
+    return answers
+
+
+@pytest.mark.parametrize("parameters", [*DECODING, {"return_full_text": False}])
+def test_a_prompt_or_chat_is_continued_as_it_would_be_alone(client, folder, parameters):
+    prompts = [*TEXTS, CHAT, [*CHAT, {"role": "assistant", "content": "it was"}]]
+    expected = continued_alone(folder, prompts, **parameters)
+    assert client.predict(prompts, max_new_tokens=8, **parameters) == expected
+
+
+@pytest.mark.parametrize(
+    ("architecture", "saved", "shares_a_pass"),
+    [
+        ("GPT2LMHeadModel", {"pad_token_id": None, **ENDS}, True),
+        ("GPT2LMHeadModel", {"do_sample": True, "temperature": 9.0}, True),
+        ("GPT2LMHeadModel", {"min_length": 12, "eos_token_id": [*range(5, 60)]}, False),
+        ("BartForCausalLM", {}, False),
+    ],
+)
+def test_prompts_share_a_pass_unless_padding_would_show(architecture, saved, shares_a_pass):
+    folder = saved_with(architecture, **saved)
+    client = Client(TextGenerator, folder)
+    assert client.predict(TEXTS, max_new_tokens=8) == continued_alone(folder, TEXTS)
+    passes = record_passes(client.handler.model)
+    client.predict(TEXTS, max_new_tokens=8)
+    assert max(passes) == (len(TEXTS) if shares_a_pass else 1)
+
+
+def test_generation_stops_where_the_model_has_no_more_positions():
+    folder = saved_with("GPT2LMHeadModel", eos_token_id=None)
+    nearly_full = "a " * (POSITIONS - 2)
+    expected = continued_alone(folder, [nearly_full], 2) + continued_alone(folder, ["good"])
+    assert (
+        Client(TextGenerator, folder).predict([nearly_full, "good"], max_new_tokens=8) == expected
+    )
+
+
+def test_sampling_follows_its_parameters(client, folder):
+    def sampled(**parameters):
+        asked = {"do_sample": True, "num_return_sequences": 8, "temperature": 50.0}
+        answers = client.predict(["good"], max_new_tokens=8, **asked, **parameters)[0]
+        return {each["generated_text"] for each in answers}
+
+    greedy = {continued_alone(folder, ["good"])[0][0]["generated_text"]}
+    assert len(sampled()) > 1
+    assert sampled(top_k=1) == sampled(top_p=0.0) == greedy
+
+
+def test_the_limit_bounds_the_default_and_what_is_asked():
+    folder = saved_with("GPT2LMHeadModel", eos_token_id=None)
+    client = Client(TextGenerator, folder, options={"max_new_tokens_limit": 3})
+    assert client.predict(["good"]) == continued_alone(folder, ["good"], 3)
+    assert "from 1 to 3" in refusal(client, "good", max_new_tokens=4)
+    assert "no chat template" in refusal(client, CHAT)
+
+
+@pytest.mark.parametrize(
+    ("item", "parameters", "message"),
+    [
+        ("", {}, "empty"),
+        (1, {}, "expected text"),
+        ("\ud800", {}, "surrogate"),
+        ("a " * POSITIONS, {}, "more than 47 tokens"),
+        pytest.param("a" * 100_000, {}, "more than 47 tokens", id="many characters"),
+        ([], {}, "no messages"),
+        ([{"role": "user", "content": "\ud800"}], {}, "surrogate"),
+        ([{"role": "user", "content": [{"type": "image"}]}], {}, "expected text"),
+        ([{"role": "system", "content": "a"}], {}, "no system role"),
+        ("a", {"max_new_tokens": 0}, "max_new_tokens"),
+        ("a", {"max_new_tokens": 10**9}, "max_new_tokens"),
+        ("a", {"num_beams": 9}, "num_beams"),
+        ("a", {"num_return_sequences": 2}, "as many beams"),
+        ("a", {"do_sample": True, "num_return_sequences": 9}, "num_return_sequences"),
+        ("a", {"do_sample": True, "temperature": 0}, "temperature"),
+        ("a", {"do_sample": True, "top_p": float("nan")}, "top_p"),
+        ("a", {"repetition_penalty": -1}, "repetition_penalty"),
+        ("a", {"custom_generate": "a/b"}, "unknown parameter"),
+    ],
+)
+def test_bad_requests_are_refused(client, item, parameters, message):
+    assert message in refusal(client, item, **parameters)
+
+
+@pytest.mark.parametrize("architecture", ["T5", "Bart"])
+def test_a_text_is_rewritten_as_it_would_be_alone(architecture):
+    folder = saved_with(f"{architecture}ForConditionalGeneration", max_length=9, **ENDS)
+    client = Client(TextToText, folder)
+    texts = [*TEXTS, "", "good film " * 500]
+    for parameters in DECODING:
+        assert client.predict(texts, **parameters) == rewritten_alone(folder, texts, **parameters)
+    assert "surrogate" in refusal(client, "\ud800")
+
+
+def test_a_decoder_is_not_run_past_its_positions():
+    folder = saved_with("BartForConditionalGeneration", suppress_tokens=[3], num_beams=2)
+    expected = rewritten_alone(folder, ["good"], max_new_tokens=POSITIONS - 1)
+    assert Client(TextToText, folder).predict(["good"], max_new_tokens=500) == expected
+
+
+def test_a_prefix_comes_from_the_option_or_the_example_handler():
+    folder = saved_with("BartForConditionalGeneration", max_new_tokens=6)
+    prefix = "translate English to French: "
+    expected = rewritten_alone(folder, [prefix + text for text in TEXTS])
+    assert expected != rewritten_alone(folder, TEXTS)
+    assert Client(TextToText, folder, options={"prefix": prefix}).predict(TEXTS) == expected
+    assert Client(example_handler("text_to_text"), folder).predict(TEXTS, into="French") == expected
+
+
+def test_the_example_generator_answers_with_new_text_up_to_a_stop():
+    folder = saved_with("GPT2LMHeadModel", max_new_tokens=8)
+    text = continued_alone(folder, ["good"], return_full_text=False)[0][0]["generated_text"]
+    client = Client(example_handler("text_generator"), folder)
+    assert client.predict(["good"]) == [text]
+    assert client.predict(["good"], stop=text[3:]) == [text[:3]]
