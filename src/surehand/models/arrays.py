@@ -1,0 +1,159 @@
+"""What the handlers for models that take and return arrays share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from surehand.devices.memory import is_out_of_memory
+from surehand.errors import InvalidInput, ModelFailed, quote, shorten, suggest
+from surehand.models.base import ReadyMade
+from surehand.models.huggingface.grouping import in_groups
+
+Rows = dict[str, np.ndarray]
+"""One item: a row for each of the model's inputs."""
+
+_MAX_ELEMENTS = 2**24
+_DEVICE_FAULT = re.compile(r"CUDA|cuDNN|CUBLAS|\bHIP\b|\bMPS\b|same device")
+
+
+@dataclass(frozen=True)
+class Input:
+    """What a model says of one of its inputs. None stands for whatever it leaves open."""
+
+    name: str
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[int | None, ...] | None = None
+    """Of one row, so without the batch dimension."""
+    required: bool = True
+
+    def check(self, row: np.ndarray) -> np.ndarray:
+        if self.shape == (1,) and row.shape == ():
+            row = row.reshape(1)
+        if not row.size:
+            raise InvalidInput(f"input {quote(self.name)} is empty")
+        if self.shape is not None and not _fits(row.shape, self.shape):
+            wanted = ", ".join("any" if size is None else str(size) for size in self.shape)
+            raise InvalidInput(
+                f"input {quote(self.name)} takes rows of shape [{wanted}], not {list(row.shape)}"
+            )
+        return row if self.dtype is None else self._convert(row, self.dtype)
+
+    def _convert(self, row: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+        if row.dtype == dtype:
+            return row
+        with np.errstate(all="ignore"):
+            converted = row.astype(dtype)
+        kept = np.isinf(converted) == np.isinf(row) if dtype.kind == "f" else converted == row
+        if not kept.all():
+            raise InvalidInput(f"input {quote(self.name)} is {dtype}, and some values do not fit")
+        return converted
+
+
+def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
+    return len(shape) == len(wanted) and all(
+        want in (None, got) for got, want in zip(shape, wanted)
+    )
+
+
+class ArrayModel(ReadyMade):
+    """Stacks rows of one shape into one call. Nothing is padded: that would change the answers."""
+
+    max_batch_size = 256
+    max_batch_cost: float | None = 2**22  # About 27 colour images of 224 x 224.
+    _option_types: ClassVar[dict[str, type]] = {"file": str, "max_elements": int}
+    _inputs: Sequence[Input]
+
+    def cost(self, rows: Rows) -> int:
+        return sum(row.size for row in rows.values())
+
+    def predict(self, batch: list[Rows]) -> list[Any]:
+        forms = (
+            tuple((name, row.shape, row.dtype) for name, row in rows.items()) for rows in batch
+        )
+        return in_groups(self._answer_alike, batch, forms)
+
+    def _answer_alike(self, alike: list[Rows]) -> list[Any]:
+        stacked = {name: np.stack([rows[name] for rows in alike]) for name in alike[0]}
+        try:
+            return self._run(stacked, len(alike))
+        except Exception as error:
+            reason = self._refusal(error)
+            if reason is None or is_out_of_memory(error) or _DEVICE_FAULT.search(reason):
+                raise
+            given = ", ".join(f"{row.dtype} {list(row.shape)}" for row in alike[0].values())
+            raise InvalidInput(
+                f"the model refused rows of {given}: {shorten(reason, 300)}"
+            ) from error
+
+    def _run(self, stacked: dict[str, np.ndarray], count: int) -> list[Any]:
+        """One answer for each of the `count` rows."""
+        raise NotImplementedError
+
+    def _refusal(self, error: Exception) -> str | None:
+        """The gist of an error, if it is how this library objects to its input."""
+        raise NotImplementedError
+
+    def _by_input(self, item: Any) -> Iterator[tuple[Input, Any]]:
+        names = [each.name for each in self._inputs]
+        if not isinstance(item, Mapping):
+            item = {names[0]: item}
+        elif len(names) == len(item) == 1:  # As on v2, a sole input may have any name.
+            item = dict(zip(names, item.values()))
+        for name in item:
+            if name not in names:
+                raise InvalidInput(f"unknown input {quote(name)}. {suggest(name, names)}")
+        for each in self._inputs:
+            if each.name in item:
+                yield each, item[each.name]
+            elif each.required:
+                raise InvalidInput(
+                    f"input {quote(each.name)} is missing. Send these by name: {', '.join(names)}"
+                )
+
+    def _check_size(self, elements: int) -> None:
+        limit = self.options.get("max_elements", _MAX_ELEMENTS)
+        if elements > limit:
+            raise InvalidInput(f"a row has {elements:,} elements, and max_elements is {limit:,}")
+
+    def _offer_example(self, rows: Rows) -> None:
+        """A subclass with its own `preprocess` takes another kind of item."""
+        if not self.examples and not self._overrides("preprocess"):
+            self.examples = [{name: row.tolist() for name, row in rows.items()}]
+
+
+def split_rows(outputs: Any, count: int) -> list[Any]:
+    """Row i of one output or, with several, a dict of their rows by name."""
+    columns = {name: _rows_of(name, output, count) for name, output in _named(outputs, ())}
+    if not isinstance(outputs, (Mapping, list, tuple)):
+        return columns["output"]
+    return [{name: rows[index] for name, rows in columns.items()} for index in range(count)]
+
+
+def _named(outputs: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+    if hasattr(outputs, "_asdict"):
+        outputs = outputs._asdict()
+    if isinstance(outputs, Mapping):
+        for key, each in outputs.items():
+            yield from _named(each, (*path, key))
+    elif isinstance(outputs, (list, tuple)):
+        for index, each in enumerate(outputs):
+            yield from _named(each, (*(path or ["output"]), index))
+    elif outputs is not None:
+        yield "_".join(map(str, path or ["output"])), outputs
+
+
+def _rows_of(name: str, output: Any, count: int) -> list[Any]:
+    shape = tuple(getattr(output, "shape", ()))
+    if count == 1 and not shape:  # The model squeezed its batch of one away.
+        return [output]
+    if shape[:1] != (count,):
+        raise ModelFailed(
+            f"{quote(name)} has shape {list(shape)} for {count} rows of input. "
+            "Every output's first dimension must count the rows"
+        )
+    return list(output)

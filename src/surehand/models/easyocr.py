@@ -1,0 +1,161 @@
+"""Reading the text in an image with EasyOCR."""
+
+from __future__ import annotations
+
+import base64
+import io
+import sys
+from pathlib import Path
+from typing import Any, ClassVar, Literal, TypedDict
+
+from surehand.errors import InvalidInput, SetupError, quote
+from surehand.models.base import Entry, ReadyMade, require
+from surehand.models.images import decode_image
+
+EASYOCR_READER = Entry("EasyOCRReader", ("easyocr",), "easyocr")
+ENTRIES = (EASYOCR_READER,)
+
+_DETECTOR_FILE = "craft_mlt_25k.pth"
+_CANVAS_SIZE = 2560
+
+
+def recognise(folder: Path) -> Entry | None:
+    return EASYOCR_READER if (_weights_folder(folder) / _DETECTOR_FILE).is_file() else None
+
+
+def _weights_folder(folder: Path) -> Path:
+    """EasyOCR's own folder, ~/.EasyOCR, keeps the weights one level down."""
+    return folder / "model" if (folder / "model" / _DETECTOR_FILE).is_file() else folder
+
+
+class Line(TypedDict):
+    text: str
+    score: float | None
+    box: list[list[float]]
+
+
+class EasyOCRReader(ReadyMade):
+    """An item is an image. An answer is its lines: `[{"text": ..., "score": ..., "box": ...}]`."""
+
+    # EasyOCR reads one image at a time, so a larger chunk would only make others wait.
+    max_batch_size = 1
+    max_batch_cost: float | None = 1_000_000
+    _option_types: ClassVar[dict[str, type]] = {
+        "canvas_size": int,
+        "languages": list,
+        "quantize": bool,
+        "recog_network": str,
+        "trust_remote_code": bool,
+    }
+
+    def load(self, model_dir: Path, device: str) -> Any:
+        self._check_options()
+        self._canvas_size = self.options.get("canvas_size", _CANVAS_SIZE)
+        if self._canvas_size < 32:
+            raise SetupError(f"handler: canvas_size must be 32 or more, not {self._canvas_size}.")
+        easyocr = require("easyocr", extra="easyocr")
+        languages = self.options.get("languages", ["en"])
+        network = self.options.get("recog_network", "standard")
+        code_folder = str(self._code_folder(easyocr, network, model_dir))
+        try:
+            reader = easyocr.Reader(
+                languages,
+                gpu=device != "cpu" and device,
+                model_storage_directory=str(_weights_folder(model_dir)),
+                user_network_directory=code_folder,
+                recog_network=network,
+                quantize=self.options.get("quantize", True),
+                download_enabled=False,
+                verbose=False,
+            )
+        except FileNotFoundError as error:
+            raise SetupError(
+                f"{error}. Put EasyOCR's weights for {languages} in {model_dir}, or set "
+                "`languages` in the handler: section of model-config.yaml."
+            ) from None
+        finally:
+            if code_folder in sys.path[-1:]:
+                sys.path.pop()
+        if not self.examples and not self._overrides("preprocess"):
+            self.examples = [_example_image()]
+        return reader
+
+    def _code_folder(self, easyocr: Any, network: str, model_dir: Path) -> Path:
+        """EasyOCR creates this folder if it is missing, and puts it on the import path."""
+        generations = easyocr.config.recognition_models.values()
+        if network == "standard" or any(network in each for each in generations):
+            return Path(easyocr.config.BASE_PATH, "dict")  # It exists, and holds no code.
+        if not self.options.get("trust_remote_code"):
+            raise SetupError(
+                f"handler: recog_network {quote(network)} is not one of EasyOCR's, so it would run "
+                "code from the model folder. If you trust that, set trust_remote_code: true."
+            )
+        nested = model_dir / "user_network"
+        return nested if nested.is_dir() else model_dir
+
+    def preprocess(self, content: bytes) -> Any:
+        """Decoded here, since EasyOCR has no limit on pixels and would open text as a URL."""
+        import numpy as np
+
+        image = decode_image(content)
+        if min(image.size) * self._canvas_size <= max(image.size):
+            raise InvalidInput(f"the image is too thin to read: {image.width} x {image.height}")
+        if image.mode == "I;16":  # Pillow would clip these values where OpenCV scales them.
+            return (np.asarray(image) >> 8).astype(np.uint8)
+        return np.asarray(image.convert("RGB"))
+
+    def cost(self, pixels: Any) -> int:
+        return int(pixels.shape[0] * pixels.shape[1])
+
+    def predict(
+        self,
+        images: list[Any],
+        paragraph: bool = False,
+        allowlist: str | None = None,
+        blocklist: str | None = None,
+        decoder: Literal["greedy", "beamsearch"] = "greedy",
+        rotation_info: list[Literal[90, 180, 270]] | None = None,
+        min_size: int = 20,
+        text_threshold: float = 0.7,
+        low_text: float = 0.4,
+        link_threshold: float = 0.4,
+    ) -> list[list[Line]]:
+        thresholds = {
+            "text_threshold": text_threshold,
+            "low_text": low_text,
+            "link_threshold": link_threshold,
+        }
+        for name, value in thresholds.items():
+            if not 0 < value <= 1:
+                raise InvalidInput(f"{name} must be above 0 and at most 1, not {value}")
+        parameters = {
+            "paragraph": paragraph,
+            "allowlist": allowlist,
+            "blocklist": blocklist,
+            "decoder": decoder,
+            "rotation_info": list(dict.fromkeys(rotation_info or ())),
+            "min_size": min_size,
+            "canvas_size": self._canvas_size,
+            **thresholds,
+        }
+        return [
+            [_line(*found) for found in self.model.readtext(image, **parameters)]
+            for image in images
+        ]
+
+
+def _line(corners: Any, text: str, score: float | None = None) -> Line:
+    """A paragraph has no score."""
+    box = [[float(x), float(y)] for x, y in corners]
+    return Line(text=text, score=None if score is None else float(score), box=box)
+
+
+def _example_image() -> str:
+    """With a word on it, so that warming up runs the recogniser as well as the detector."""
+    from PIL import Image, ImageDraw
+
+    image = Image.new("RGB", (48, 24), "white")
+    ImageDraw.Draw(image).text((8, 6), "Hello", fill="black")
+    file = io.BytesIO()
+    image.resize((192, 96)).save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,39 @@
+"""Private. The handler for a model saved by Keras 3."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from surehand.models.base import Entry
+
+if TYPE_CHECKING:
+    from surehand.models.keras.handler import KerasModel as KerasModel
+
+# Keras needs no back end in particular, but an archive must ask for what it was tried with.
+_COMPANIONS = tuple(filter(find_spec, ("tensorflow", "jax", "PIL")))
+KERAS_MODEL = Entry("KerasModel", ("keras", *_COMPANIONS), "keras")
+ENTRIES = (KERAS_MODEL,)
+
+_UNZIPPED = ("config.json", "metadata.json", "model.weights.h5")
+_WEIGHTS_ALONE = ("weights.h5", "tf_model.h5")
+
+
+def recognise(folder: Path) -> Entry | None:
+    return KERAS_MODEL if saved_models(folder) else None
+
+
+def saved_models(folder: Path) -> list[Path]:
+    if all((folder / name).is_file() for name in _UNZIPPED):
+        return [folder]
+    older = [path for path in folder.glob("*.h5") if not path.name.endswith(_WEIGHTS_ALONE)]
+    return sorted(folder.glob("*.keras")) or sorted(older)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "KerasModel":
+        raise AttributeError(name)
+    from surehand.models.keras.handler import KerasModel
+
+    return KerasModel
