@@ -1,5 +1,6 @@
 import logging
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +18,10 @@ settings.load_profile("seeded")
 
 for variable in [name for name in os.environ if name.startswith("SUREHAND_")]:
     del os.environ[variable]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--texts", type=Path, help="sentences for tests/test_real_model.py")
 
 
 def pytest_runtest_setup(item):

@@ -88,11 +88,12 @@ def pack(source: Source, order: Order, say: Callable[[str], None]) -> None:
 def _gather(source: Source, needs: Needs, order: Order) -> tuple[Record, Contents]:
     """The model's files get a folder of their own, where they cannot shadow a module."""
     code_dir, contents = source.handler.path.parent, Contents()
-    outputs = [order.out, order.archive.parent, order.properties]
+    # The archive gets its own list of requirements, without pip's options and their passwords.
+    skipped = [order.out, order.archive.parent, order.properties, code_dir / "requirements.txt"]
     code_home = "model" if code_dir == source.model_dir else "handler"
-    contents.add(source.model_dir.iterdir(), source.model_dir, "model", skip=outputs)
+    contents.add(source.model_dir.iterdir(), source.model_dir, "model", skip=skipped)
     if code_home == "handler":
-        contents.add(needs.local, code_dir, code_home, skip=outputs)
+        contents.add(needs.local, code_dir, code_home, skip=skipped)
     return Record(
         f"{code_home}/{source.handler.path.name}", source.handler.class_name, "model"
     ), contents

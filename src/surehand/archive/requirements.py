@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -33,7 +34,8 @@ def requirements_of(needs: Needs, folder: Path) -> Requirements:
     """What the code imports, and what a requirements.txt beside it names."""
     ready_made = (entry for entry in CATALOG if entry.class_name in needs.names)
     modules = needs.modules.union(*(entry.modules for entry in ready_made))
-    providers = metadata.packages_distributions()
+    modules -= sys.stdlib_module_names
+    providers = metadata.packages_distributions() if modules else {}  # It is slow.
     wanted = [Requirement(name) for module in modules for name in providers.get(module, [])]
     by_name = {canonicalize_name(each.name): each for each in wanted + _listed(folder / FILE_NAME)}
     names = sorted(set(by_name) - _SERVERS_OWN)
