@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := transformers
+EXTRAS := transformers,simpletransformers
+ENVIRONMENTS := $(basename $(notdir $(wildcard environments/*.txt)))
 PIP_INSTALL := -m pip install --quiet
 
-.PHONY: install demo test test-slow lint bench constraints
+.PHONY: install demo test test-slow test-libraries lint bench constraints
 
 install: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt
+.venv/.installed: constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP_INSTALL) 'pip>=25.1'
 	$(BIN)/python $(PIP_INSTALL) --constraint constraints.txt --editable '.[$(EXTRAS)]' --group dev
@@ -21,6 +22,24 @@ test: install
 
 test-slow: install
 	$(BIN)/python -m pytest -m slow
+
+test-libraries: $(addprefix test-,$(ENVIRONMENTS))
+
+$(addprefix test-,$(ENVIRONMENTS)): test-%: .venv-%/.installed
+	.venv-$*/bin/python -m pytest tests/libraries/$*/test_*.py
+
+# Each lies over .venv, so it installs only what it adds or replaces.
+.venv-%/.installed: environments/%.txt .venv/.installed
+	$(PYTHON) -m venv --clear --without-pip .venv-$*
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(.venv-$*/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	.venv-$*/bin/python $(PIP_INSTALL) --no-warn-conflicts --requirement $<
+	touch $@
+
+bench: install
+	$(BIN)/python benchmarks/engine_cost.py
+	$(BIN)/python benchmarks/one_large_request.py $(if $(TEXTS),--texts '$(TEXTS)')
+	$(BIN)/python benchmarks/simpletransformers_speed.py $(if $(TEXTS),--texts '$(TEXTS)')
 
 lint: install
 	$(BIN)/ruff check .

@@ -9,22 +9,87 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from surehand.adapters.guard import guarded
     from surehand.devices.placement import place
     from surehand.errors import InvalidInput
     from surehand.handler import Handler
+    from surehand.models.easyocr import EasyOCRReader
+    from surehand.models.huggingface.any_pipeline import AnyPipeline
+    from surehand.models.huggingface.generators import TextGenerator, TextToText
+    from surehand.models.huggingface.image_classifier import ImageClassifier
+    from surehand.models.huggingface.question_answerer import QuestionAnswerer
     from surehand.models.huggingface.text_classifier import TextClassifier
+    from surehand.models.huggingface.token_classifier import TokenClassifier
+    from surehand.models.keras import KerasModel
+    from surehand.models.sentence_transformers import Embedder, Reranker
+    from surehand.models.simple_transformers.classifiers import SimpleClassifier, SimpleMultiLabel
+    from surehand.models.simple_transformers.generators import (
+        SimpleGenerator,
+        SimpleSeq2Seq,
+        SimpleT5,
+    )
+    from surehand.models.simple_transformers.ner import SimpleNER
+    from surehand.models.simple_transformers.question_answerer import SimpleQuestionAnswerer
+    from surehand.models.simple_transformers.representation import SimpleRepresentation
+    from surehand.models.torch_module import TorchModule
     from surehand.server.embedded import KServeModel
 
 __version__ = "0.1.0"
 
-__all__ = ["Handler", "InvalidInput", "KServeModel", "TextClassifier", "place"]
+__all__ = [
+    "AnyPipeline",
+    "EasyOCRReader",
+    "Embedder",
+    "Handler",
+    "ImageClassifier",
+    "InvalidInput",
+    "KServeModel",
+    "KerasModel",
+    "QuestionAnswerer",
+    "Reranker",
+    "SimpleClassifier",
+    "SimpleGenerator",
+    "SimpleMultiLabel",
+    "SimpleNER",
+    "SimpleQuestionAnswerer",
+    "SimpleRepresentation",
+    "SimpleSeq2Seq",
+    "SimpleT5",
+    "TextClassifier",
+    "TextGenerator",
+    "TextToText",
+    "TokenClassifier",
+    "TorchModule",
+    "guarded",
+    "place",
+]
 
 _HOMES = {
     "Handler": "handler",
     "InvalidInput": "errors",
     "KServeModel": "server.embedded",
-    "TextClassifier": "models.huggingface.text_classifier",
     "place": "devices.placement",
+    "guarded": "adapters.guard",
+    "TextClassifier": "models.huggingface.text_classifier",
+    "TokenClassifier": "models.huggingface.token_classifier",
+    "QuestionAnswerer": "models.huggingface.question_answerer",
+    "TextGenerator": "models.huggingface.generators",
+    "TextToText": "models.huggingface.generators",
+    "ImageClassifier": "models.huggingface.image_classifier",
+    "AnyPipeline": "models.huggingface.any_pipeline",
+    "SimpleClassifier": "models.simple_transformers.classifiers",
+    "SimpleMultiLabel": "models.simple_transformers.classifiers",
+    "SimpleNER": "models.simple_transformers.ner",
+    "SimpleQuestionAnswerer": "models.simple_transformers.question_answerer",
+    "SimpleT5": "models.simple_transformers.generators",
+    "SimpleSeq2Seq": "models.simple_transformers.generators",
+    "SimpleGenerator": "models.simple_transformers.generators",
+    "SimpleRepresentation": "models.simple_transformers.representation",
+    "Embedder": "models.sentence_transformers",
+    "Reranker": "models.sentence_transformers",
+    "TorchModule": "models.torch_module",
+    "KerasModel": "models.keras",
+    "EasyOCRReader": "models.easyocr",
 }
 
 

@@ -5,11 +5,18 @@ from __future__ import annotations
 from pathlib import Path
 
 from surehand.errors import SetupError
-from surehand.models import huggingface
+from surehand.models import (
+    easyocr,
+    huggingface,
+    keras,
+    sentence_transformers,
+    simple_transformers,
+    torch_module,
+)
 from surehand.models.base import Entry
 
 # A wrapper's folder is also a transformers folder, so wrappers are asked first.
-_LIBRARIES = (huggingface,)
+_LIBRARIES = (simple_transformers, sentence_transformers, huggingface, keras, easyocr, torch_module)
 
 CATALOG: tuple[Entry, ...] = tuple(entry for library in _LIBRARIES for entry in library.ENTRIES)
 

@@ -1,0 +1,30 @@
+"""What the benchmarks share."""
+
+from __future__ import annotations
+
+import itertools
+import platform
+import re
+from pathlib import Path
+
+from surehand.devices.threads import usable_cores
+
+REPO = Path(__file__).parents[1]
+MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    name = re.search(r"model name\s*: (.*)", text)
+    features = [flag for flag in ("avx2", "avx512_vnni", "avx512_bf16") if f" {flag}" in text]
+    return (
+        f"{name[1] if name else platform.machine()} ({', '.join(features)}), {usable_cores()} cores"
+    )
+
+
+def read_texts(file: Path | None, count: int) -> list[str]:
+    """One text on each line, up to any tab. A short file is repeated."""
+    lines = (file or REPO / "demo/sentences.txt").read_text("utf-8-sig").splitlines()
+    texts = [line.partition("\t")[0] for line in lines if line.strip()]
+    return list(itertools.islice(itertools.cycle(texts), count))
