@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.strategies import json_values
-from surehand.config.torchserve import model_config_text
+from surehand.config.torchserve import model_config_text, with_torchserve_keys
 from surehand.errors import SetupError
 from surehand.model_config import ModelConfig, parse_model_config
 from surehand.settings import SETTING_NAMES, Settings, check_settings
@@ -59,6 +59,7 @@ def test_an_empty_config_is_the_defaults(content):
             'line 3: not valid YAML: "workers" is given twice',
         ),
         ("surehand:\n\tworkers: 1", "Indent with spaces"),
+        ("surehand:\n  workers:\xa01\n  threads: 1", "no-break space"),
         ("surehand:\n  workers:1", "with a space after the colon"),
         ("handler: {day: 2024-13-45}", "Quote the value"),
         ("handler: !!python/object/apply:os.getpid []", "not valid YAML"),
@@ -77,6 +78,12 @@ def test_a_mistake_is_named_with_its_cure(content, message):
 def test_torchserves_worker_count_stands_in_for_the_setting():
     assert parse("minWorkers: 3").settings.workers == 3
     assert parse("minWorkers: 3\nsurehand: {workers: 2}").settings.workers == 2
+
+
+def test_torchserves_numbers_reach_it_as_numbers_or_are_refused():
+    assert with_torchserve_keys(parse("batchSize: '8'")).torchserve["batchSize"] == 8
+    with pytest.raises(SetupError, match="batchSize must be a whole number"):
+        with_torchserve_keys(parse("batchSize: many"))
 
 
 def test_chunk_timeout_is_at_most_timeout():

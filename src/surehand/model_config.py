@@ -143,6 +143,8 @@ def _parse_yaml(content: bytes, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cure = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            cure = " The file has a no-break space, which YAML does not count as a space."
         raise SetupError(f"{origin}{line}: not valid YAML: {error.problem}.{cure}") from None
     except yaml.reader.ReaderError as error:
         raise SetupError(f"{origin} is not text ({error.reason}). Save it as UTF-8.") from None

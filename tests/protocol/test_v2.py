@@ -46,6 +46,11 @@ def test_binary_elements_come_back(elements):
     assert items_of([Tensor("x", "BYTES", [len(elements)], framed)], MODEL.settings) == elements
 
 
+def test_whole_numbers_may_have_a_point():
+    call = v2_rest.decode({"inputs": [tensor([1.0, 2], [2.0], "INT8")]}, MODEL)
+    assert natural(call.items) == [1, 2]
+
+
 def test_several_inputs_make_a_dict_of_rows():
     inputs = [tensor([1, 2, 3, 4], [2, 2], "INT8"), tensor(["a", "b"], datatype="bytes", name="y")]
     items = v2_rest.decode({"inputs": inputs}, MODEL).items

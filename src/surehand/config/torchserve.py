@@ -46,6 +46,8 @@ def with_torchserve_keys(config: ModelConfig) -> ModelConfig:
         "maxWorkers": workers,
     }
     for key in (*_SNAPSHOT_KEYS, "jobQueueSize"):
+        if isinstance(keys[key], str) and keys[key].strip().isdecimal():
+            keys[key] = int(keys[key])  # TorchServe would skip a quoted number.
         if type(keys[key]) is not int or not 0 <= keys[key] < 2**31:
             raise SetupError(f"{FILE_NAME}: {key} must be a whole number, not {quote(keys[key])}.")
     return ModelConfig(config.chosen, config.options, keys)

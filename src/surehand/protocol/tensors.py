@@ -51,6 +51,11 @@ def pack(datatype: str, values: Sequence[Any]) -> bytes | None:
         return None
 
 
+def whole(value: Any) -> Any:
+    """Some JSON writers have only floats, and spell 2 as 2.0."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
 def items_of(inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
     """Item i is row i of the input or, with several inputs, a dict of their rows by name."""
     if not inputs:
@@ -114,6 +119,8 @@ def _flat(values: list[Any], size: int) -> list[Any]:
 
 def _numbers(data: bytes | list[Any], datatype: str, size: int) -> bytes:
     packed = data if isinstance(data, bytes) else pack(datatype, _flat(data, size))
+    if packed is None and isinstance(data, list):
+        packed = pack(datatype, list(map(whole, _flat(data, size))))
     if packed is None:
         raise InvalidInput(f"data holds a value that is not {datatype}")
     needed = size * struct.calcsize("<" + STRUCT_CODES[datatype])

@@ -10,7 +10,7 @@ from surehand.errors import InvalidInput, quote
 from surehand.protocol.bodies import read_json
 from surehand.protocol.columns import json_tensor
 from surehand.protocol.messages import Call, Part, Response, dump_json
-from surehand.protocol.tensors import Tensor
+from surehand.protocol.tensors import Tensor, whole
 from surehand.protocol.v2 import Model, make_call
 
 HEAD_LENGTH = "inference-header-content-length"
@@ -66,7 +66,8 @@ def read_inputs(document: Any, binary: memoryview | None = None) -> list[Tensor]
         else:
             data, start = bytes(binary[start : start + size]), start + size
         datatype = _field(entry, "datatype", str, owner).strip().upper()
-        tensors.append(Tensor(name, datatype, _field(entry, "shape", list, owner), data))
+        shape = list(map(whole, _field(entry, "shape", list, owner)))
+        tensors.append(Tensor(name, datatype, shape, data))
     if binary is not None and start != len(binary):
         raise InvalidInput("more bytes follow the JSON head than binary_data_size accounts for")
     return tensors
