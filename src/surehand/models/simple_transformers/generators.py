@@ -1,0 +1,212 @@
+"""Text generation with SimpleTransformers' T5, Seq2Seq and language generation wrappers.
+
+Decoding differs by model type, so these call the wrapper, with a request's parameters as its args.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict, Union
+
+from surehand.errors import InvalidInput, SetupError
+from surehand.models.huggingface.limits import count_tokens, within
+from surehand.models.simple_transformers.wrapper import WrappedModel, checked
+
+_RANGES = {
+    "max_new_tokens": (1, 1024),
+    "num_beams": (1, 16),
+    "num_return_sequences": (1, 16),
+    "top_k": (0, 1_000_000),
+    "top_p": (0.01, 1),
+    "temperature": (0.01, 100),
+    "repetition_penalty": (0.01, 100),
+}
+_MOST_PROMPT_TOKENS = 4096
+_ONE_NETWORK = ("bart", "marian", "mbart", "mbart50")
+
+
+class Generated(TypedDict):
+    generated_text: str
+
+
+Answer = Union[Generated, list[Generated]]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    length: int
+    args: Any
+    """The wrapper's args for this request. Items share a chunk only if these are equal."""
+
+
+class _Generator(WrappedModel):
+    def cost(self, prompt: Prompt) -> int:  # type: ignore[override]
+        rows = max(prompt.args.num_beams, prompt.args.num_return_sequences)
+        return int((prompt.length + prompt.args.max_length) * rows)
+
+    def _args_with(self, **parameters: Any) -> Any:
+        args = copy.copy(self.model.args)
+        for name, value in parameters.items():
+            if value is None:
+                continue
+            if name in _RANGES:
+                within(name, value, *_RANGES[name])
+            setattr(args, "max_length" if name == "max_new_tokens" else name, value)
+        if args.num_return_sequences > args.num_beams and (
+            args.num_beams > 1 or not args.do_sample
+        ):
+            raise InvalidInput("num_return_sequences needs do_sample, or at least as many beams")
+        return args
+
+    def _check_positions(self, needed: int) -> None:
+        config = self.model.model.config
+        most = getattr(getattr(config, "decoder", config), "max_position_embeddings", -1)
+        if 0 < most < needed:
+            raise InvalidInput(
+                f"this needs {needed} tokens, new ones included, and the model holds {most}"
+            )
+
+    @contextmanager
+    def _using(self, args: Any) -> Iterator[None]:
+        own, self.model.args = self.model.args, args
+        try:
+            yield
+        finally:
+            self.model.args = own
+
+
+def _answer(texts: str | list[str]) -> Answer:
+    answers = [
+        Generated(generated_text=each) for each in ([texts] if isinstance(texts, str) else texts)
+    ]
+    return answers if len(answers) > 1 else answers[0]
+
+
+class _TextToText(_Generator):
+    # A step of decoding reads every weight for a few tokens, so even a CPU gains from company.
+    _cpu_budget = 4096
+
+    def preprocess(
+        self,
+        text: str,
+        max_new_tokens: int | None = None,
+        num_beams: int | None = None,
+        num_return_sequences: int | None = None,
+        do_sample: bool | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+    ) -> Prompt:
+        args = self._args_with(
+            max_new_tokens=max_new_tokens,
+            num_beams=num_beams,
+            num_return_sequences=num_return_sequences,
+            do_sample=do_sample,
+            top_k=top_k,
+            top_p=top_p,
+            repetition_penalty=repetition_penalty,
+        )
+        return self._prompt(self._clip(text), args, is_length_given=max_new_tokens is not None)
+
+    def _prompt(self, text: str, args: Any, is_length_given: bool) -> Prompt:
+        return Prompt(text, len(self._tokenize(text)["input_ids"]), args)
+
+    def predict(self, batch: list[Prompt]) -> list[Answer]:
+        args = copy.copy(batch[0].args)
+        args.max_seq_length = max(prompt.length for prompt in batch)
+        # Kept padding would show in an answer, and quantised layers scale by the whole chunk.
+        can_share = args.skip_special_tokens and not args.dynamic_quantize
+        args.eval_batch_size = len(batch) if can_share else 1
+        if args.dynamic_quantize:
+            args.max_seq_length = self.max_length
+        with self._using(args):
+            return [_answer(texts) for texts in self.model.predict([each.text for each in batch])]
+
+
+class SimpleT5(_TextToText):
+    """A `T5Model`. An item is a text with its task's prefix. Answers `{"generated_text": ...}`."""
+
+    examples: Sequence[Any] = ("summarize: Markets closed higher on Friday.",)
+    _wrapper_class = "t5.T5Model"
+    _head = "ForConditionalGeneration"
+
+
+class SimpleSeq2Seq(_TextToText):
+    """A `Seq2SeqModel`: BART, mBART, Marian or two encoders. Answers `{"generated_text": ...}`."""
+
+    examples: Sequence[Any] = ("Markets closed higher on Friday.",)
+    _wrapper_class = "seq2seq.Seq2SeqModel"
+
+    def _build(self, cls: Any, model_dir: Path, model_type: str, args: dict[str, Any]) -> Any:
+        if model_type in _ONE_NETWORK:
+            kind = {"encoder_decoder_type": model_type}
+        else:
+            kind = {"encoder_type": model_type.removesuffix("-bert")}  # As in "roberta-bert"
+        args = {**args, "model_type": model_type}
+        return cls(**kind, encoder_decoder_name=str(model_dir), args=args, use_cuda=False)
+
+    def _prompt(self, text: str, args: Any, is_length_given: bool) -> Prompt:
+        if is_length_given and not args.model_type.startswith("mbart"):
+            args.max_length += 1  # For these types it counts the decoder's first token too.
+        self._check_positions(args.max_length)
+        # The wrapper gives the network no mask, so padding is part of the input and must stay.
+        return Prompt(text, self.max_length, args)
+
+
+class SimpleGenerator(_Generator):
+    """A `LanguageGenerationModel`. Answers `{"generated_text": ...}`, the prompt included.
+
+    It samples unless `do_sample` is false, as the wrapper does.
+    """
+
+    max_batch_size = 1  # The wrapper takes one prompt, so company would only be a wait.
+    examples: Sequence[Any] = ("Once upon a time",)
+    _wrapper_class = "language_generation.LanguageGenerationModel"
+    _transformers5_stand_in = "TextGenerator"
+
+    def _model_type(self, model_dir: Path, saved: dict[str, Any]) -> str:
+        model_type = super()._model_type(model_dir, saved)
+        return "openai-gpt" if model_type == "openaigpt" else model_type
+
+    def _check_folder(self, model_dir: Path, model_type: str) -> None:
+        if model_type == "xlm":
+            raise SetupError("For XLM the library asks for a language at the terminal.")
+
+    def _adapt_to(self, wrapper: Any) -> None:
+        """Nothing to check: this wrapper does not use max_seq_length."""
+
+    def _suit_chunks_to(self, device: str) -> None:
+        """The same on every device."""
+
+    def preprocess(
+        self,
+        text: str,
+        max_new_tokens: int | None = None,
+        num_return_sequences: int | None = None,
+        do_sample: bool | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+    ) -> Prompt:
+        args = self._args_with(
+            max_new_tokens=max_new_tokens,
+            num_return_sequences=num_return_sequences,
+            do_sample=do_sample,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            repetition_penalty=repetition_penalty,
+        )
+        length = count_tokens(self.tokenizer, checked(text), _MOST_PROMPT_TOKENS, "prompt")
+        self._check_positions(length + args.max_length)
+        return Prompt(text, length, args)
+
+    def predict(self, batch: list[Prompt]) -> list[Answer]:
+        with self._using(copy.copy(batch[0].args)):
+            return [_answer(self.model.generate(each.text, verbose=False)) for each in batch]

@@ -1,0 +1,148 @@
+"""Extractive question answering with SimpleTransformers' `QuestionAnsweringModel`."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from math import inf
+from pathlib import Path
+from typing import Any, ClassVar, TypedDict
+
+from surehand.errors import InvalidInput, SetupError
+from surehand.models.huggingface.text import Tokens
+from surehand.models.simple_transformers.encoder import WrappedEncoder, cost_of
+
+
+class Question(TypedDict):
+    question: str
+    context: str
+
+
+class Answer(TypedDict):
+    answer: str
+    score: float
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A question as the library's own feature code prepares it."""
+
+    example: Any
+    features: list[Any]
+    windows: list[Tokens]
+
+
+class SimpleQuestionAnswerer(WrappedEncoder):
+    """Answers `{"question", "context"}` with `{"answer", "score", "start", "end"}`.
+
+    The answer is "" where the model finds none. With `top_k`, it is a list, the best first.
+    """
+
+    examples: Sequence[Any] = ({"question": "Who wrote it?", "context": "Ada wrote it in 1843."},)
+    _wrapper_class = "question_answering.QuestionAnsweringModel"
+    _head = "ForQuestionAnswering"
+    _transformers5_stand_in = "QuestionAnswerer"
+    _option_types: ClassVar[dict[str, type]] = {**WrappedEncoder._option_types, "max_windows": int}
+
+    def _build(self, cls: Any, model_dir: Path, model_type: str, args: dict[str, Any]) -> Any:
+        if model_type != "auto":
+            # Its feature code needs a fast tokenizer, which it loads for no other type.
+            raise SetupError(
+                f'QuestionAnsweringModel runs only the model type "auto", not "{model_type}". '
+                "Serve this folder with surehand.QuestionAnswerer."
+            )
+        args = {**args, "use_multiprocessing_for_evaluation": False}
+        return super()._build(cls, model_dir, model_type, args)
+
+    def _adapt_to(self, wrapper: Any) -> None:
+        super()._adapt_to(wrapper)
+        self._squad = import_module(
+            "simpletransformers.question_answering.question_answering_utils"
+        )
+
+    def preprocess(self, item: Question) -> Reading:
+        args, question = self.model.args, self._clip(item["question"])
+        asked = len(self.tokenizer.tokenize(question)[: args.max_query_length])
+        room = self.max_length - asked - self.tokenizer.num_special_tokens_to_add(pair=True)
+        if room < 1:
+            raise InvalidInput(f"the question leaves none of {self.max_length} tokens for context")
+        if not asked or not self._whole_ids(item["context"], min(room, args.doc_stride)):
+            raise InvalidInput("the question and the context must each hold a word")
+        # One question at a time, because the library merges questions whose ids are equal.
+        paragraph = {"context": item["context"], "qas": [{"id": 0, "question": question}]}
+        paragraphs = self._squad.build_examples([paragraph])
+        _, (example,), features = self.model.load_and_cache_examples(
+            paragraphs, evaluate=True, output_examples=True
+        )
+        names = self.tokenizer.model_input_names
+        windows = [{name: getattr(each, name) for name in names} for each in features]
+        return Reading(example, features, windows)
+
+    def cost(self, reading: Reading) -> int:  # type: ignore[override]
+        return cost_of(reading.windows)
+
+    def predict(self, batch: list[Reading]) -> list[list[Answer]]:
+        outputs = self._forward([reading.windows for reading in batch])
+        return [self._answers(reading, logits) for reading, logits in zip(batch, outputs)]
+
+    def postprocess(self, answers: list[Answer], top_k: int | None = None) -> Answer | list[Answer]:
+        if top_k is not None and top_k < 1:
+            raise InvalidInput("top_k must be 1 or more")
+        return answers[:top_k] if top_k else answers[0]
+
+    def _read(self, output: Any) -> Iterator[Any]:
+        return zip(output.start_logits.tolist(), output.end_logits.tolist())
+
+    def _answers(self, reading: Reading, logits: list[Any]) -> list[Answer]:
+        args = self.model.args
+        results = [
+            self._squad.RawResult(feature.unique_id, *pair)
+            for feature, pair in zip(reading.features, logits)
+        ]
+        (best,) = self._squad.get_best_predictions(
+            [reading.example],
+            reading.features,
+            results,
+            args.n_best_size,
+            args.max_answer_length,
+            do_lower_case=False,
+            verbose_logging=False,
+            version_2_with_negative=True,
+            null_score_diff_threshold=0,
+        )
+        spans = _Spans(reading, logits)
+        located = map(spans.locate, best["answer"], best["probability"])
+        return [answer for answer in located if answer]
+
+
+class _Spans:
+    """The library gives an answer's words, but not where in the context it found them."""
+
+    def __init__(self, reading: Reading, logits: list[Any]) -> None:
+        self._example = reading.example
+        self._starts: dict[int, float] = defaultdict(lambda: -inf)
+        self._ends: dict[int, float] = defaultdict(lambda: -inf)
+        for feature, (starts, ends) in zip(reading.features, logits):
+            for token, word in feature.token_to_orig_map.items():
+                self._starts[word] = max(self._starts[word], starts[token])
+                self._ends[word] = max(self._ends[word], ends[token])
+
+    def locate(self, words: str, score: float) -> Answer | None:
+        """At the occurrence that the model rates highest."""
+        if not words:
+            return Answer(answer="", score=score, start=0, end=0)
+        pattern = r"\s+".join(map(re.escape, words.split()))
+        found = re.finditer(f"(?=({pattern}))", self._example.context_text)
+        span = max((match.span(1) for match in found), key=self._rating, default=None)
+        if not span:
+            return None  # With no span to offer, the library makes one up: "empty".
+        return Answer(answer=words, score=score, start=span[0], end=span[1])
+
+    def _rating(self, span: tuple[int, int]) -> float:
+        word_at = self._example.char_to_word_offset
+        return self._starts[word_at[span[0]]] + self._ends[word_at[span[1] - 1]]
