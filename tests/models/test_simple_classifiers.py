@@ -32,9 +32,11 @@ def multi_label(architecture="bert", **args):
 
 def assert_same_as_library(wrapper, folder, items):
     labels, logits = predict_alone(wrapper, items)
-    answers = Client(SimpleClassifier, folder).predict(items)
-    assert column(answers, "label") == list(map(str, labels))
-    assert column(answers, "score") == close_to(softmax(logits, -1).max(-1))
+    client = Client(SimpleClassifier, folder)
+    # Together they are padded to the full length, as in the library. Alone they are not.
+    for answers in (client.predict(items), [client.predict([item])[0] for item in items]):
+        assert column(answers, "label") == list(map(str, labels))
+        assert column(answers, "score") == close_to(softmax(logits, -1).max(-1))
     assert np.ptp(column(answers, "score")) > 0.01
 
 

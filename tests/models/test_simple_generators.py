@@ -51,6 +51,7 @@ def test_greedy_text_is_the_library_s(model):
     client, wrapper = model
     expected = predict_alone(wrapper, TEXTS)
     assert texts_of(client.predict(TEXTS)) == expected
+    assert texts_of([client.predict([text])[0] for text in TEXTS]) == expected
     assert len(set(expected)) > 1
 
 
@@ -84,6 +85,7 @@ def test_bad_items_and_parameters_are_refused(model):
         assert_refused(client, item, reason)
     for name, value in [("max_new_tokens", 0), ("num_beams", 1000), ("num_return_sequences", 2)]:
         assert_refused(client, "rain", name, **{name: value})
+    assert_refused(client, "rain", "no use for temperature", temperature=0.5)
 
 
 def test_the_t5_file_adds_its_prefix():

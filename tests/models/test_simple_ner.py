@@ -27,11 +27,13 @@ def client(folder):
     return Client(SimpleNER, folder)
 
 
+@pytest.mark.parametrize("max_batch_size", [1, 64])
 @pytest.mark.parametrize("architecture", ["bert", "roberta", "mobilebert", "xlnet"])
-def test_each_word_gets_the_library_s_tag(architecture):
+def test_each_word_gets_the_library_s_tag(architecture, max_batch_size):
     wrapper, folder = tagger(architecture)
     tags, logits = predict_alone(wrapper, TEXTS)
-    answers = Client(SimpleNER, folder).predict(TEXTS, ignore_labels=[])
+    client = Client(SimpleNER, folder, max_batch_size=max_batch_size)
+    answers = client.predict(TEXTS, ignore_labels=[])
     assert [[{each["word"]: each["entity"]} for each in answer] for answer in answers] == tags
     for text, answer, words in zip(TEXTS, answers, logits):
         for entity, word in zip(answer, words):

@@ -95,7 +95,11 @@ def pretrained(architecture, head="", **config):
     tokenizer.save_pretrained(folder)
     settings.vocab_size = len(tokenizer)
     torch.manual_seed(0)
-    getattr(transformers, f"AutoModel{head}").from_config(settings).save_pretrained(folder)
+    network = getattr(transformers, f"AutoModel{head}").from_config(settings)
+    if architecture == "mobilebert":
+        # It looks one token ahead, but cannot see a pad token whose embedding is still zero.
+        network.get_input_embeddings().weight.data[tokenizer.pad_token_id].normal_()
+    network.save_pretrained(folder)
     return folder
 
 

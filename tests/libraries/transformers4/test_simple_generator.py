@@ -53,6 +53,7 @@ def test_bad_items_and_parameters_are_refused(client):
     assert_refused(client, "rain " * 120, "the model holds 128")
     assert_refused(client, "rain " * 1_000_000, "tokens")
     assert_refused(client, "rain", "temperature", temperature=0)
+    assert_refused(client, "rain", "no use for num_beams", num_beams=2)
     assert_refused(client, "rain", "needs do_sample", do_sample=False, num_return_sequences=2)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict, Union
+from typing import Any, ClassVar, TypedDict, Union
 
 from surehand.errors import InvalidInput, SetupError
 from surehand.models.huggingface.limits import count_tokens, within
@@ -45,6 +45,36 @@ class Prompt:
 
 
 class _Generator(WrappedModel):
+    _ignored_arg: ClassVar[str]
+    """The one that this wrapper never passes to the network."""
+
+    def preprocess(
+        self,
+        text: str,
+        max_new_tokens: int | None = None,
+        num_beams: int | None = None,
+        num_return_sequences: int | None = None,
+        do_sample: bool | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+    ) -> Prompt:
+        args = self._args_with(
+            max_new_tokens=max_new_tokens,
+            num_beams=num_beams,
+            num_return_sequences=num_return_sequences,
+            do_sample=do_sample,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            repetition_penalty=repetition_penalty,
+        )
+        return self._prompt(text, args, is_length_given=max_new_tokens is not None)
+
+    def _prompt(self, text: str, args: Any, is_length_given: bool) -> Prompt:
+        raise NotImplementedError
+
     def cost(self, prompt: Prompt) -> int:  # type: ignore[override]
         rows = max(prompt.args.num_beams, prompt.args.num_return_sequences)
         return int((prompt.length + prompt.args.max_length) * rows)
@@ -54,6 +84,8 @@ class _Generator(WrappedModel):
         for name, value in parameters.items():
             if value is None:
                 continue
+            if name == self._ignored_arg:
+                raise InvalidInput(f"{type(self.model).__name__} has no use for {name}")
             if name in _RANGES:
                 within(name, value, *_RANGES[name])
             setattr(args, "max_length" if name == "max_new_tokens" else name, value)
@@ -90,31 +122,10 @@ def _answer(texts: str | list[str]) -> Answer:
 class _TextToText(_Generator):
     # A step of decoding reads every weight for a few tokens, so even a CPU gains from company.
     _cpu_budget = 4096
-
-    def preprocess(
-        self,
-        text: str,
-        max_new_tokens: int | None = None,
-        num_beams: int | None = None,
-        num_return_sequences: int | None = None,
-        do_sample: bool | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        repetition_penalty: float | None = None,
-    ) -> Prompt:
-        args = self._args_with(
-            max_new_tokens=max_new_tokens,
-            num_beams=num_beams,
-            num_return_sequences=num_return_sequences,
-            do_sample=do_sample,
-            top_k=top_k,
-            top_p=top_p,
-            repetition_penalty=repetition_penalty,
-        )
-        return self._prompt(self._clip(text), args, is_length_given=max_new_tokens is not None)
+    _ignored_arg = "temperature"
 
     def _prompt(self, text: str, args: Any, is_length_given: bool) -> Prompt:
-        return Prompt(text, len(self._tokenize(text)["input_ids"]), args)
+        return Prompt(self._clip(text), len(self._tokenize(text)["input_ids"]), args)
 
     def predict(self, batch: list[Prompt]) -> list[Answer]:
         args = copy.copy(batch[0].args)
@@ -155,7 +166,7 @@ class SimpleSeq2Seq(_TextToText):
             args.max_length += 1  # For these types it counts the decoder's first token too.
         self._check_positions(args.max_length)
         # The wrapper gives the network no mask, so padding is part of the input and must stay.
-        return Prompt(text, self.max_length, args)
+        return Prompt(self._clip(text), self.max_length, args)
 
 
 class SimpleGenerator(_Generator):
@@ -168,6 +179,7 @@ class SimpleGenerator(_Generator):
     examples: Sequence[Any] = ("Once upon a time",)
     _wrapper_class = "language_generation.LanguageGenerationModel"
     _transformers5_stand_in = "TextGenerator"
+    _ignored_arg = "num_beams"
 
     def _model_type(self, model_dir: Path, saved: dict[str, Any]) -> str:
         model_type = super()._model_type(model_dir, saved)
@@ -183,26 +195,7 @@ class SimpleGenerator(_Generator):
     def _suit_chunks_to(self, device: str) -> None:
         """The same on every device."""
 
-    def preprocess(
-        self,
-        text: str,
-        max_new_tokens: int | None = None,
-        num_return_sequences: int | None = None,
-        do_sample: bool | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        repetition_penalty: float | None = None,
-    ) -> Prompt:
-        args = self._args_with(
-            max_new_tokens=max_new_tokens,
-            num_return_sequences=num_return_sequences,
-            do_sample=do_sample,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            repetition_penalty=repetition_penalty,
-        )
+    def _prompt(self, text: str, args: Any, is_length_given: bool) -> Prompt:
         length = count_tokens(self.tokenizer, checked(text), _MOST_PROMPT_TOKENS, "prompt")
         self._check_positions(length + args.max_length)
         return Prompt(text, length, args)
