@@ -55,11 +55,10 @@ def two_towers(architecture, *processors, **settings):
     return tiny.save(model_class, config, *processors)
 
 
-def captioner():
-    processor = transformers.BlipProcessor(tiny.image_processor("Blip"), tiny.tokenizer())
-    folder = two_towers("BlipForConditionalGeneration", processor)
-    transformers.GenerationConfig(max_new_tokens=8).save_pretrained(folder)
-    return folder
+def captioner(tmp):
+    words = transformers.BertTokenizerFast(word_file(tmp))
+    processor = transformers.BlipProcessor(tiny.image_processor("Blip"), words)
+    return two_towers("BlipForConditionalGeneration", processor)
 
 
 def speaker(tmp):
@@ -107,13 +106,17 @@ BUILDERS = {
         tiny.tokenizer(),
         projection_dim=16,
     ),
-    "image-text-to-text": lambda _: captioner(),
+    "image-text-to-text": captioner,
     "audio-classification": lambda _: listener("Wav2Vec2ForSequenceClassification"),
     "automatic-speech-recognition": lambda tmp: listener(
         "Wav2Vec2ForCTC", transformers.Wav2Vec2CTCTokenizer(letter_file(tmp))
     ),
 }
-NAMED = {"feature-extraction", "image-feature-extraction", "zero-shot-classification"}
+NAMED = ("feature-extraction", "image-feature-extraction", "zero-shot-classification")
+OPTIONS = {
+    **{task: {"task": task} for task in NAMED},
+    "image-text-to-text": {"parameters": {"max_new_tokens": 8}},
+}
 
 
 @pytest.fixture(scope="module")
@@ -124,13 +127,7 @@ def folder_for(tmp_path_factory):
 @pytest.fixture(scope="module")
 def client_for(folder_for):
     """Most tasks are left for the handler to work out."""
-
-    @cache
-    def client(task):
-        options = {"task": task} if task in NAMED else {}
-        return Client(AnyPipeline, folder_for(task), options=options)
-
-    return client
+    return cache(lambda task: Client(AnyPipeline, folder_for(task), options=OPTIONS.get(task)))
 
 
 def as_sent(value):
@@ -188,6 +185,33 @@ def test_an_image_is_described_with_or_without_a_prompt(client_for, folder_for):
     expected = [run(opened(image), text=text, max_new_tokens=4) for text in ("a film", "")]
     items = [{"image": image, "text": "a film"}, image]
     assert client_for(task).predict(items, max_new_tokens=4) == expected
+
+
+def test_a_model_with_a_chat_template_is_asked_through_it():
+    words = tiny.tokenizer(framed=False)
+    words.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    template = "<image> {{ messages[0].content[1].text }} why:"
+    processor = transformers.LlavaProcessor(
+        tiny.image_processor("CLIP", size={"shortest_edge": 32}, crop_size=32),
+        words,
+        patch_size=16,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=template,
+    )
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**VISION),
+        text_config=transformers.LlamaConfig(**tiny.text_sizes(vocab_size=len(words))),
+        image_token_index=words.convert_tokens_to_ids("<image>"),
+    )
+    folder = tiny.save(transformers.LlavaForConditionalGeneration, config, processor)
+    client = Client(AnyPipeline, folder, options={"parameters": {"max_new_tokens": 4}})
+    expected = pipeline("image-text-to-text", folder)(
+        opened(PICTURES[0]), text="<image> who why:", max_new_tokens=4, return_full_text=False
+    )
+    answer = client.predict([{"image": PICTURES[0], "text": "who"}])[0][0]
+    assert answer == {"input_text": "who", "generated_text": expected[0]["generated_text"]}
+    assert "stands for" in refusal(client, {"image": PICTURES[0], "text": "<image>"})
 
 
 @pytest.mark.parametrize("task", ["feature-extraction", "zero-shot-classification"])
@@ -253,6 +277,8 @@ def test_no_path_or_url_is_opened(client_for, web, tmp_path, task, content, wrap
         ("zero-shot-classification", "a", {"candidate_labels": ["a " * 99]}, "label has more"),
         ("zero-shot-classification", "a", {**LABELS, "hypothesis_template": "{}{:>99}"}, "braces"),
         ("object-detection", b"", {}, "whole image"),
+        ("depth-estimation", picture(1600, 1600, "1"), {}, "number of pixels"),
+        ("table-question-answering", {**TABLE, "query": "a " * 99}, {}, "query has more"),
         ("table-question-answering", {**TABLE, "table": {"a": ["a"], "b": []}}, {}, "one length"),
         ("table-question-answering", {**TABLE, "query": ""}, {}, "empty"),
         ("document-question-answering", {"question": "who?"}, {}, "word_boxes"),

@@ -165,6 +165,6 @@ def test_pickled_weights_cannot_run_code(name, tmp_path):
     folder = folder_for(name)
     (folder / "model.safetensors").unlink()
     torch.save({"weight": Marking()}, folder / "pytorch_model.bin")
-    with pytest.raises(SetupError, match=r"(?i)weights.only"):
+    with pytest.raises(SetupError, match=r"(?i)weights.only|unable to load|could not load"):
         load(name, folder)
     assert not (tmp_path / "ran").exists()

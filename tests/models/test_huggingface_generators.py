@@ -75,6 +75,7 @@ def test_a_prompt_or_chat_is_continued_as_it_would_be_alone(client, folder, para
     ("architecture", "saved", "shares_a_pass"),
     [
         ("GPT2LMHeadModel", {"pad_token_id": None, **ENDS}, True),
+        ("GPT2LMHeadModel", {"pad_token_id": 13, "eos_token_id": [*range(30, 60)]}, True),
         ("GPT2LMHeadModel", {"do_sample": True, "temperature": 9.0}, True),
         ("GPT2LMHeadModel", {"min_length": 12, "eos_token_id": [*range(5, 60)]}, False),
         ("BartForCausalLM", {}, False),
@@ -87,6 +88,15 @@ def test_prompts_share_a_pass_unless_padding_would_show(architecture, saved, sha
     passes = record_passes(client.handler.model)
     client.predict(TEXTS, max_new_tokens=8)
     assert max(passes) == (len(TEXTS) if shares_a_pass else 1)
+
+
+def test_a_repetition_penalty_does_not_count_padding():
+    folder = saved_with("GPT2LMHeadModel", repetition_penalty=5.0, eos_token_id=None)
+    generate = pipeline("text-generation", folder)
+    first = generate("good", do_sample=False, max_new_tokens=1, return_tensors=True)
+    edit_json(folder / "config.json", pad_token_id=first[0]["generated_token_ids"][-1])
+    answers = Client(TextGenerator, folder).predict(["good", TEXTS[-1]], max_new_tokens=8)
+    assert answers == continued_alone(folder, ["good", TEXTS[-1]])
 
 
 def test_generation_stops_where_the_model_has_no_more_positions():

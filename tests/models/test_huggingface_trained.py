@@ -20,9 +20,10 @@ TEXTS = [
 ]
 
 
-def recognised(model_id):
+def recognised(model_id, **options):
     folder = download(model_id)
-    return Client(getattr(surehand, choose(folder, model_id).class_name), folder), folder
+    handler = getattr(surehand, choose(folder, model_id).class_name)
+    return Client(handler, folder, options=options), folder
 
 
 @pytest.mark.parametrize(
@@ -63,9 +64,11 @@ def test_t5_translates():
 
 
 def test_whisper_reads_past_its_first_window():
-    client, folder = recognised("openai/whisper-tiny")
+    brief = {"max_new_tokens": 6, "num_beams": 1}
+    client, folder = recognised("openai/whisper-tiny", parameters=brief)
     short, long = client.predict([wav(bytes(2 * 16_000 * seconds)) for seconds in (2, 31)])
-    assert short == pipeline("automatic-speech-recognition", folder)(np.zeros(32_000, np.float32))
+    transcribe = pipeline("automatic-speech-recognition", folder)
+    assert short == transcribe(np.zeros(32_000, np.float32), **brief)
     assert long["chunks"]
 
 

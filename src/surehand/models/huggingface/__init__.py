@@ -21,15 +21,15 @@ _BY_TASK = {
     "text2text-generation": _entry("TextToText"),
     "image-classification": _entry("ImageClassifier", "PIL"),
 }
-_ANY_PIPELINE = _entry("AnyPipeline", "PIL")
-ENTRIES = (*_BY_TASK.values(), _ANY_PIPELINE)
+ANY_PIPELINE = _entry("AnyPipeline", "PIL")
+ENTRIES = (*_BY_TASK.values(), ANY_PIPELINE)
 
 
 def recognise(folder: Path) -> Entry | None:
     if (folder / "config.json").is_file() and _names_a_task(folder / FILE_NAME):
-        return _ANY_PIPELINE
+        return ANY_PIPELINE
     task = task_of(folder)
-    return _BY_TASK.get(task, _ANY_PIPELINE) if task else None
+    return _BY_TASK.get(task, ANY_PIPELINE) if task else None
 
 
 def _names_a_task(config: Path) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import sys
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -39,8 +38,8 @@ _TASKS = {
     "document-question-answering": _Task(items.Document, ("top_k",)),
     "image-classification": _Task(items.Picture, ("top_k",)),
     "image-feature-extraction": _Task(items.Picture),
-    "image-segmentation": _Task(items.Picture, ("threshold",)),
-    "depth-estimation": _Task(items.Picture),
+    "image-segmentation": _Task(items.SmallPicture, ("threshold",)),
+    "depth-estimation": _Task(items.SmallPicture),
     "object-detection": _Task(items.Picture, ("threshold",)),
     "zero-shot-image-classification": _Task(items.Picture, _ZERO_SHOT),
     "zero-shot-object-detection": _Task(items.Picture, ("candidate_labels", "threshold", "top_k")),
@@ -72,7 +71,7 @@ class AnyPipeline(Pretrained):
         pipeline = transformers.pipeline(
             self._task_name, str(model_dir), device=device, trust_remote_code=trusted
         )
-        if pipeline.tokenizer is not None and self._task.kind is not items.Picture:
+        if pipeline.tokenizer is not None:
             check_tokenizer(pipeline.tokenizer, model_dir)
         model_class = type(pipeline.model)
         if model_class.__name__ not in (pipeline.model.config.architectures or ()):
@@ -109,11 +108,7 @@ class AnyPipeline(Pretrained):
             hypothesis_template=hypothesis_template,
             multi_label=multi_label,
         )
-        # A copy for each call, as some pipelines write into their generate_kwargs.
-        return [
-            self.model(call.argument, **{**call.keywords, **copy.deepcopy(parameters)})
-            for call in map(_as_call, batch)
-        ]
+        return [self._kind.run(_as_call(item), parameters) for item in batch]
 
     def postprocess(self, answer: Any) -> Any:
         return _with_pngs(answer)

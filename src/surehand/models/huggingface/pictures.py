@@ -13,12 +13,16 @@ _MAX_ASPECT_RATIO = 100
 
 
 def read_picture(content: bytes) -> Any:
+    import transformers
+
     image = decode_image(content)
     if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
         raise InvalidInput(
             f"the image is {image.width} by {image.height} pixels, and one side may be at most "
             f"{_MAX_ASPECT_RATIO} times the other. Crop it"
         )
+    if image.height in (1, 3) and transformers.__version__.startswith("4."):
+        image = image.resize((image.width * 2, image.height * 2))  # Or rows pass for channels.
     return image.convert("RGB")
 
 

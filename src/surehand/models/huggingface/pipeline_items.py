@@ -6,6 +6,7 @@ those is decoded here first.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
@@ -16,6 +17,7 @@ from surehand.models.huggingface.limits import (
     check_unicode,
     count_tokens,
     token_limit,
+    too_long,
     within,
 )
 from surehand.models.huggingface.pictures import example_picture, read_picture
@@ -26,6 +28,7 @@ from surehand.schema.scalars import read_bytes, read_text
 _PICTURE_TOKENS = 256
 _AUDIO_TOKENS_A_SECOND = 50
 _MAX_AUDIO_SECONDS = 60
+_MAX_MAPPED_PIXELS = 1920 * 1200
 _MAX_MASKS = 32
 _MAX_CELLS = 10_000
 _MAX_DOCUMENT_WORDS = 5_000
@@ -54,6 +57,10 @@ class Kind:
 
     def read(self, item: Any) -> Call:
         return Call(item, {}, 1)
+
+    def run(self, call: Call, parameters: dict[str, Any]) -> Any:
+        # A copy, as some pipelines write into their generate_kwargs.
+        return self._pipeline(call.argument, **{**call.keywords, **copy.deepcopy(parameters)})
 
     def examples(self) -> list[Any]:
         return []
@@ -104,6 +111,16 @@ class Picture(Kind):
         return [example_picture()]
 
 
+class SmallPicture(Picture):
+    """For a task that works out a number for each pixel of the upload, or several."""
+
+    def read(self, item: Any) -> Call:
+        call = super().read(item)
+        width, height = call.argument.size
+        within("the image's number of pixels", width * height, 1, _MAX_MAPPED_PIXELS)
+        return call
+
+
 class Sound(Kind):
     def read(self, item: Any) -> Call:
         rate = self._pipeline.feature_extractor.sampling_rate
@@ -134,9 +151,18 @@ class PictureAndText(Kind):
         greedy = {"generate_kwargs": {"do_sample": False}}
         if not getattr(self._pipeline.processor, "chat_template", None):
             return Call(image, {"text": text, **greedy}, cost)
+        placeholder = getattr(self._pipeline.processor, "image_token", None)
+        if placeholder and str(placeholder) in text:
+            raise InvalidInput(f"the text may not hold {placeholder}, which stands for the image")
         content = [{"type": "image", "image": image}, {"type": "text", "text": text}]
         chat = [{"role": "user", "content": content}]
         return Call(None, {"text": chat, "return_full_text": False, **greedy}, cost)
+
+    def run(self, call: Call, parameters: dict[str, Any]) -> Any:
+        """The pipeline would echo a chat whole, with its image."""
+        prompt = call.keywords.get("text")
+        text = prompt[0]["content"][-1]["text"] if isinstance(prompt, list) else prompt
+        return [{**answer, "input_text": text} for answer in super().run(call, parameters)]
 
     def examples(self) -> list[Any]:
         return [example_picture()]
@@ -152,12 +178,14 @@ class _Page(TypedDict):
 
 
 class Document(Kind):
-    """Words and their boxes come with the request, so that no OCR program is run on it."""
+    """Words and their boxes come with the request, or the pipeline would need Tesseract."""
 
     _fields = staticmethod(reader_for(_Page, globals()))
 
     def read(self, item: Any) -> Call:
         fields = self._fields(item)
+        if "image" not in fields and self._pipeline.image_processor is not None:
+            raise InvalidInput('the key "image" is missing')
         words = fields["word_boxes"]
         within("the number of words", len(words), 1, _MAX_DOCUMENT_WORDS)
         for word, box in words:
@@ -194,10 +222,14 @@ class Table(Kind):
             raise InvalidInput("the table needs columns, all of one length")
         cells = [cell for column in table.values() for cell in column]
         within("the number of cells", len(cells), 1, _MAX_CELLS)
-        for text in (query, *table, *cells):
-            _check_short(text, "a cell or query")
+        for text in (*table, *cells):
+            _check_short(text, "a cell")
         if not query.strip():
             raise InvalidInput("the query is empty")
+        _check_short(query, "the query")
+        longest = self.tokenizer.model_max_length // 2  # Or it would crowd out every row.
+        if len(self.tokenizer.tokenize(query)) > longest:
+            raise too_long("query", longest)
         return Call({"query": query, "table": table}, {}, len(cells))
 
     def examples(self) -> list[Any]:
