@@ -91,12 +91,13 @@ def test_prompts_share_a_pass_unless_padding_would_show(architecture, saved, sha
 
 
 def test_a_repetition_penalty_does_not_count_padding():
-    folder = saved_with("GPT2LMHeadModel", repetition_penalty=5.0, eos_token_id=None)
+    folder = saved_with("GPT2LMHeadModel", eos_token_id=None)
     generate = pipeline("text-generation", folder)
     first = generate("good", do_sample=False, max_new_tokens=1, return_tensors=True)
     edit_json(folder / "config.json", pad_token_id=first[0]["generated_token_ids"][-1])
-    answers = Client(TextGenerator, folder).predict(["good", TEXTS[-1]], max_new_tokens=8)
-    assert answers == continued_alone(folder, ["good", TEXTS[-1]])
+    prompts, penalty = ["good", TEXTS[-1]], {"repetition_penalty": 50.0}
+    answers = Client(TextGenerator, folder).predict(prompts, max_new_tokens=8, **penalty)
+    assert answers == continued_alone(folder, prompts, **penalty)
 
 
 def test_generation_stops_where_the_model_has_no_more_positions():

@@ -88,7 +88,7 @@ class TextGenerator(Generator):
         return ids
 
     def _lengthen(self, tokens: Tokens, count: int) -> Tokens:
-        """On the left, with a token of the prompt's own: a repetition penalty counts padding."""
+        """On the left, with its own token: transformers 4 penalises padding as a repetition."""
         ids = tokens["input_ids"]
         return {"input_ids": ids[:1] * count + ids, "attention_mask": [0] * count + [1] * len(ids)}
 
