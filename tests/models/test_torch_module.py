@@ -185,18 +185,26 @@ def test_exported_keywords_nested_inputs_and_constants(tmp_path):
     assert answers == [{"output_0": [5], "output_1_0": [5]}]
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_a_module_saved_in_training_mode_never_mixes_rows(tmp_path):
     training = nn.Sequential(nn.BatchNorm1d(3))
     answers = Client(TorchModule, script(training, tmp_path)).predict(VECTORS)
     np.testing.assert_allclose(answers, VECTORS, atol=1e-3)
     export(training, tmp_path, torch.ones(2, 3))
-    with pytest.raises(SetupError, match="training mode"):
-        Client(TorchModule, tmp_path, options={"file": "model.pt2"})
+    trace(training, tmp_path)
+    for file in ("model.pt2", "model.pt"):
+        with pytest.raises(SetupError, match="training mode"):
+            Client(TorchModule, tmp_path, options={"file": file})
 
 
 def test_whole_numbers_suit_a_module_that_takes_floats(tmp_path):
     answers = Client(TorchModule, script(DENSE, tmp_path)).predict([[1, 2, 3]])
     np.testing.assert_allclose(answers, dense_alone([[1, 2, 3]]), atol=1e-5)
+
+
+def test_whole_numbers_suit_an_operator_that_has_no_integer_form(tmp_path):
+    client = Client(TorchModule, trace(lambda x: x.softmax(1), tmp_path))
+    assert client.predict([[1, 1]]) == [[0.5, 0.5]]
 
 
 def test_datatypes_declare_what_torchscript_does_not_record(tmp_path):

@@ -83,7 +83,7 @@ class ArrayModel(ReadyMade):
             return self._run(stacked, len(alike))
         except Exception as error:
             reason = self._refusal(error)
-            if reason is None or is_out_of_memory(error) or _DEVICE_FAULT.search(reason):
+            if reason is None or is_out_of_memory(error) or _DEVICE_FAULT.search(str(error)):
                 raise
             given = ", ".join(f"{row.dtype} {list(row.shape)}" for row in alike[0].values())
             raise InvalidInput(

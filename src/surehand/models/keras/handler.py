@@ -21,7 +21,7 @@ Value = Union[np.ndarray, bytes, str]
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
-_REFUSALS = ("ValueError", "IndexError", "InvalidArgumentError")
+_REFUSALS = ("ValueError", "IndexError", "RuntimeError", "InvalidArgumentError")
 # Keras sets the cause in bold, and TensorFlow puts it after a traceback.
 _GIST = re.compile(r"\x1b\[1m(.+?)(?:\x1b|\n)|\n(.+)\n\s*\[\[\{\{node")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import warnings
 from collections.abc import Mapping
@@ -28,6 +29,10 @@ class Scripted:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # Serving cannot change the format.
             self.module = torch.jit.load(path, map_location=device)  # type: ignore[no-untyped-call]
+        # Tracing writes the mode into the graph, where `eval` cannot change it.
+        graph = self.module.inlined_graph
+        if any(node.inputsAt(5).toIValue() for node in graph.findAllNodes("aten::batch_norm")):
+            raise _in_training_mode(path)
         arguments = self.module.forward.schema.arguments[1:]
         tensors = [each for each in arguments if str(each.type) in ("Tensor", "Optional[Tensor]")]
         for each in arguments:
@@ -50,7 +55,7 @@ class Scripted:
         try:
             return module(**self._as_floats(tensors, floats))
         except RuntimeError as error:
-            if not whole or "type" not in last_line(error):
+            if not whole or not re.search("type|Long", last_line(error)):
                 raise
         return module(**self._as_floats(tensors, floats | whole))
 
@@ -67,10 +72,7 @@ class Exported:
         with path.open("rb") as file:  # Given a path, torch insists on the suffix .pt2.
             program = torch.export.load(file)
         if any(map(_normalises_by_batch, program.graph.nodes)):
-            raise SetupError(
-                f"{path.name} was exported in training mode, so batch norm would make an answer "
-                "depend on other requests. Call model.eval() and export it again."
-            )
+            raise _in_training_mode(path)
         signature = program.graph_signature
         names = {spec.arg.name for spec in signature.input_specs if spec.kind.name == "USER_INPUT"}
         self._arguments = {
@@ -109,6 +111,13 @@ def last_line(error: Exception) -> str:
     return str(error).strip().rpartition("\n")[2]
 
 
+def _in_training_mode(path: Path) -> SetupError:
+    return SetupError(
+        f"{path.name} was recorded in training mode, so batch norm would make an answer depend on "
+        "other requests. Call model.eval(), then trace or export it again."
+    )
+
+
 def _not_a_batch(path: Path, name: str) -> SetupError:
     return SetupError(
         f"{path.name} takes {quote(name)}, which is not a tensor with a row for each item. "
@@ -140,4 +149,6 @@ def _size_range(size: Any, program: Any) -> tuple[int, int]:
 
 
 def _normalises_by_batch(node: Any) -> bool:
-    return node.target is torch.ops.aten.batch_norm.default and node.args[5] is True
+    aten = torch.ops.aten
+    norms = (aten.batch_norm.default, aten._native_batch_norm_legit_functional.default)
+    return node.target in norms and node.args[5] is True
