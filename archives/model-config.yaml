@@ -9,5 +9,6 @@ jobQueueSize: 1024
 responseTimeout: 910
 startupTimeout: 86400
 
-surehand: {}
+surehand:
+  workers: auto  # on KServe, one for each GPU
 handler: {}

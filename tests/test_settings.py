@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.strategies import json_values
-from surehand.config.torchserve import model_config_text, with_torchserve_keys
+from surehand.config.model_keys import model_config_text, with_torchserve_keys
 from surehand.errors import SetupError
 from surehand.model_config import ModelConfig, parse_model_config
 from surehand.settings import SETTING_NAMES, Settings, check_settings
@@ -101,8 +101,10 @@ def test_an_unknown_variable_warns_and_an_ill_typed_one_is_an_error(monkeypatch,
 
 
 def test_assignments_set_settings_and_options():
-    config = ModelConfig().with_assignments(["workers=1", " workers = 2", "handler.labels=[a, b]"])
-    assert config == ModelConfig({"workers": 2}, {"labels": ["a", "b"]})
+    config = ModelConfig().with_assignments(
+        ["workers=1", " workers = 2", "handler.labels=[a, b]", "handler.top=0.5"]
+    )
+    assert config == ModelConfig({"workers": 2}, {"labels": ["a", "b"], "top": 0.5})
     with pytest.raises(SetupError, match="takes key=value"):
         config.with_assignments(["workers"])
 
@@ -126,3 +128,19 @@ def test_any_file_is_a_config_or_a_plain_error(content):
 @given(st.dictionaries(st.text(max_size=8), json_values, max_size=3))
 def test_options_stay_what_they_were_through_the_packed_yaml(options):
     assert parse(model_config_text(ModelConfig(options=options))).options == options
+
+
+@pytest.mark.parametrize("text", ["no", "query: ", "1.10", "#news", "01234", "", "[unclosed"])
+def test_an_option_on_the_command_line_stays_the_text_that_was_typed(text):
+    assert ModelConfig().with_assignments([f"handler.a={text}"]).options == {"a": text}
+
+
+def test_a_packed_config_leaves_the_worker_count_to_kserve_and_keeps_max_workers():
+    packed = parse(model_config_text(with_torchserve_keys(parse("maxWorkers: 4"))))
+    assert packed.settings.workers is None
+    assert (packed.torchserve["minWorkers"], packed.torchserve["maxWorkers"]) == (1, 4)
+
+
+def test_a_misspelt_setting_at_the_top_level_is_not_taken_for_torchserves():
+    with pytest.raises(SetupError, match="max_batch_size"):
+        parse("max_batchsize: 8")

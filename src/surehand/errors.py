@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+TOO_LATE = "the request ran out of time. Send fewer items, or raise timeout"
+
 
 class RequestError(Exception):
     """One request failed. `status` and `code` are stable; the text is not."""

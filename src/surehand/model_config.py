@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -58,14 +60,24 @@ class ModelConfig:
                 raise SetupError(f"--set takes key=value, not {quote(assignment)}.")
             section, dot, option = key.strip().partition(".")
             if dot and normalize_name(section) == "handler":
-                value = _parse_yaml(text.encode(errors="replace"), f"--set {quote(key)}")
-                config = replace(config, options={**config.options, option: value})
+                config = replace(config, options={**config.options, option: _option_value(text)})
             else:
                 config = config.with_settings(check_settings({key: text}, "--set"))
         return config
 
     def to_document(self) -> dict[str, Any]:
         return {**self.torchserve, "surehand": self.chosen, "handler": self.options}
+
+
+def _option_value(text: str) -> Any:
+    """Text stays text unless it is a list, a mapping, or just how JSON writes a value."""
+    with suppress(ValueError, RecursionError):
+        if json.dumps(json.loads(text), ensure_ascii=False) == text:
+            return json.loads(text)
+    if text[:1] + text[-1:] in ("[]", "{}"):
+        with suppress(SetupError):
+            return _parse_yaml(text.encode(errors="replace"), "--set")
+    return text
 
 
 def config_from_arguments(
@@ -104,8 +116,10 @@ def config_from_document(document: object, origin: str) -> ModelConfig:
             raise SetupError(f'{origin}: "{name}:" is given twice. Keep one.')
         if name in _SECTIONS:
             sections[name] = _mapping(value, f'{origin}: "{name}:"')
-        elif name in SETTING_NAMES:
-            raise SetupError(f'{origin}: {name} has no effect there. Indent it under "surehand:".')
+        elif setting := nearest(name, SETTING_NAMES, cutoff=0.9):
+            raise SetupError(
+                f'{origin}: {setting} has no effect at the top. Indent it under "surehand:".'
+            )
         elif section := nearest(name, _SECTIONS, cutoff=0.8):
             raise SetupError(f'{origin}: unknown section {quote(key)}. Did you mean "{section}"?')
         else:

@@ -131,3 +131,19 @@ def test_a_kserve_model_is_entered_once_at_a_time_though_callers_give_up():
 def test_anything_else_is_refused():
     with pytest.raises(TypeError, match="initialize and handle"):
         guarded(Overlaps)
+
+
+@pytest.mark.timeout(20)
+def test_a_plain_method_on_the_loop_does_not_wait_for_a_coroutine_on_that_loop():
+    @guarded
+    class Mixed(Threaded):
+        def explain(self, payload, headers=None):
+            return "because"
+
+    async def both(model):
+        predicting = asyncio.ensure_future(model.predict({"instances": [1]}))
+        while not model.overlaps.most:
+            await asyncio.sleep(0)
+        return model.explain({}), await predicting
+
+    assert asyncio.run(both(Mixed("a"))) == ("because", {"predictions": [1]})

@@ -15,7 +15,7 @@ from surehand.adapters.record import parse_record
 from surehand.archive.helpers import Needs
 from surehand.archive.reading import read_archive
 from surehand.archive.requirements import requirements_of
-from surehand.config.torchserve import with_torchserve_keys
+from surehand.config.model_keys import with_torchserve_keys
 from surehand.errors import SetupError
 from surehand.model_config import ModelConfig, read_model_config
 

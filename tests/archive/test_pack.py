@@ -23,7 +23,7 @@ class Greeter(Handler):
     def load(self, model_dir, device):
         from text.marks import END
         self.end = END
-        self.opening = (Path(__file__).parent / "opening.txt").read_text()
+        self.opening = Path("opening.txt").read_text() + self.options.get("data", "")
         return (model_dir / "deep/er/word.txt").read_text()
 
     def predict(self, names: list[str]):
@@ -47,8 +47,19 @@ UNWANTED = {
     "checkpoint-500/model.bin": "",
     "env/pyvenv.cfg": "",
     "old.mar": "",
+    "deep/scaler.pt": "",
+    "credentials.py": "",
+    "pip.txt": "--extra-index-url https://bob:password@localhost",
 }
-MODEL = {"deep/er/word.txt": "hello", "config.json": "{}", "tokenizer.json": "{}", "json.py": "1/0"}
+MODEL = {
+    "hf_tokenizer/vocab.txt": "",
+    "features/scaler.pt": "",
+    "wanted.key": "",
+    "deep/er/word.txt": "hello",
+    "config.json": "{}",
+    "tokenizer.json": "{}",
+    "json.py": "1/0",
+}
 
 
 def members(archive):
@@ -64,12 +75,14 @@ def snapshot_in(out):
 @pytest.fixture(scope="module")
 def packed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("packing") / "odd, [name] é"
-    code = write_tree(folder / "code", {**CODE, "unrelated.py": "", "data.csv": "", ".env": ""})
+    code = write_tree(
+        folder / "code", {**CODE, "unrelated.py": "", "data/customers.csv": "", ".env": ""}
+    )
     model = write_tree(folder / "weights", {**MODEL, **UNWANTED})
     os.utime(model / "config.json", (0, 0))
     (model / "deep/loop").symlink_to(model / "deep")
     bystander = write_tree(folder / "tmp", {"greeter/mine.txt": "mine"})
-    flags = ["--model-dir", model, "--version", "2.1", "--set", "workers=2"]
+    flags = ["--model-dir", model, "--version", "2.1", "--keep", "wanted.*", "--set", "workers=2"]
     return pack(
         code / "greeter.py", folder / "out", *flags, name="greeter", env={"TMPDIR": str(bystander)}
     )
@@ -142,10 +155,35 @@ def test_nothing_is_replaced_unasked(tmp_path):
     assert not any("out/" in name for name in members(second))
     properties = out / "config/config.properties"
     properties.write_text(properties.read_text() + "job_queue_size=5\n")
-    assert_plain_error(surehand("pack", handler, "--name", "c", "--out", out), "your own edits")
-    assert "job_queue_size" in properties.read_text()
     pack(handler, out, "--force", name="a")
-    assert "job_queue_size" not in properties.read_text()
+    assert "job_queue_size" in properties.read_text()
+    assert "a.mar" in properties.with_suffix(".properties.new").read_text()
+
+
+def test_requirements_follow_includes_and_lose_their_passwords(tmp_path):
+    files = {
+        "requirements.txt": "-r base.txt",
+        "base.txt": "-r base.txt\nmine @ git+https://bob:password@localhost/mine",
+    }
+    write_tree(tmp_path, {"echo.py": ECHO, "models/w.bin": "", **files})
+    packed = members(pack(tmp_path / "echo.py", tmp_path / "models"))
+    assert packed["requirements.txt"] == b"mine @ git+https://localhost/mine\n"
+    assert not any(b":password@" in content for content in packed.values())
+    assert "model/models/w.bin" in packed
+
+
+def test_an_archive_can_be_packed_again_with_other_settings(packed, tmp_path):
+    again = members(pack(packed, tmp_path, "--set", "timeout=3000"))
+    assert again["requirements.txt"] == members(packed)["requirements.txt"]
+    assert yaml.safe_load(again["model-config.yaml"])["responseTimeout"] > 3000
+    assert "model/wanted.key" in again
+
+
+def test_a_folders_own_handler_wins_over_the_model_saved_in_it(tmp_path):
+    config = '{"architectures": ["BertForSequenceClassification"]}'
+    write_tree(tmp_path / "news", {"handler.py": ECHO, "config.json": config})
+    result = surehand("pack", tmp_path / "news", "--name", "news", "--out", tmp_path / "out")
+    assert "Echo answered 1 of 1 examples" in result.stdout
 
 
 @pytest.mark.parametrize(

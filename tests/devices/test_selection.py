@@ -3,6 +3,7 @@ import logging
 import pytest
 import torch
 
+from support.servers import at_once
 from surehand import Handler
 from surehand.devices.selection import choose_device, default_workers
 from surehand.errors import SetupError
@@ -62,6 +63,14 @@ def test_torchserves_gpu_id_picks_the_device(gpus, tmp_path):
     handler = Echo()
     handler.initialize(Context("echo", str(tmp_path), {}, 1, 3, ""))
     assert handler.device == "cuda:3"
+
+
+def test_the_device_is_current_on_every_thread_that_runs_the_model(gpus):
+    made_current = gpus(2)
+    client = Client(type("Echo", (Handler,), {"predict": lambda _, items: items}), device="cuda:1")
+    made_current.clear()
+    at_once(client.predict, [[1]])
+    assert set(made_current) == {1}
 
 
 @pytest.mark.gpu

@@ -211,3 +211,12 @@ def test_ctrl_c_leaves_the_engine_usable():
     with pytest.raises(KeyboardInterrupt):
         run(engine, [99])
     assert run(engine, [1]) == [[2]]
+
+
+def test_a_tuple_of_columns_is_not_dealt_out_as_answers():
+    class Wrapped(Handler):
+        def predict(self, texts):
+            return [text.upper() for text in texts], [len(text) for text in texts]
+
+    for error in run(engine_for(Wrapped), ["alice"], ["bob"]):
+        assert "Return a list with one answer for each item" in str(error)

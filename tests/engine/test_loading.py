@@ -212,3 +212,8 @@ def test_two_handlers_need_a_name(handler_in):
 def test_a_file_named_like_a_loaded_module_does_not_replace_it(handler_in):
     assert handler_in("class News(Handler): predict = predict", name="textwrap") == "News"
     assert sys.modules["textwrap"] is textwrap
+
+
+def test_a_closed_file_named_handle_does_not_hide_the_entry_point(handler_in, tmp_path):
+    handler_in("with open(__file__) as handle: ...\nclass News(Handler): predict = predict")
+    assert callable(sys.modules[tmp_path.name].handle)

@@ -45,3 +45,7 @@ def test_a_worker_that_dies_or_hangs_is_replaced(impatient, word, status):
         impatient.wait_for(lambda: "in wait_for_ever" in impatient.log, "the stack of the hang")
     impatient.wait_for(lambda: len(loads_in(impatient.folder)) == loads + 1, "a new worker")
     await_two_workers(impatient)
+
+
+def test_chunk_timeout_limits_each_call_and_not_their_sum(impatient):
+    assert impatient.predict(["dawdle"] * 10) == ["dawdle"] * 10

@@ -13,12 +13,12 @@ from surehand.errors import InvalidInput, RequestError, TooLarge
 from surehand.protocol.bodies import URL_ENCODED
 from surehand.protocol.messages import Part
 from surehand.protocol.routes import Request, Route, decode
-from surehand.protocol.v2 import Model
+from surehand.protocol.v2 import Endpoint
 from surehand.schema.signature import Interface
 from surehand.server.forms import read_form
 from surehand.settings import Settings
 
-MODEL = Model("m", Settings(max_items=50, max_body_bytes=300_000), Interface())
+MODEL = Endpoint("m", Settings(max_items=50, max_body_bytes=300_000), Interface())
 CONTENT_TYPES = [
     "",
     "application/json",
@@ -143,3 +143,33 @@ def test_a_form_cannot_repeat_a_name_or_grow_without_bound():
         read_form(Part(b"data=1&data=2", URL_ENCODED))
     with pytest.raises(TooLarge):
         read_form(Part(b"a=1&" * 2000, URL_ENCODED))
+
+
+@pytest.mark.parametrize("content", [b"\xff\xd8\xff=&=", b"I rate it 2+2=4 & more", b'{"a=": 1}'])
+def test_what_curl_calls_a_form_is_one_only_if_it_starts_with_a_field(content):
+    assert read_form(Part(content, URL_ENCODED)) is None
+
+
+@pytest.mark.parametrize("start", [b"[", b'{"id": 1, "instances": ['])
+def test_a_long_list_is_refused_at_the_limit_without_reading_on(start):
+    with pytest.raises(TooLarge, match="max_items is 50"):
+        call(start + b"[1]," * 70_000 + b"never reached")
+
+
+@given(
+    json_values,
+    st.sampled_from([None, 1]),
+    st.integers(0, 60),
+    st.sampled_from(["", ",", "]", "}", " 1"]),
+)
+def test_a_long_document_reads_as_a_short_one_does(value, indent, cut, extra):
+    def outcome(text):
+        try:
+            return call(text.encode(), "application/json").items
+        except InvalidInput as error:
+            return str(error).partition("(")[0]
+
+    for document in (value, {"a": value, "instances": [value, value]}):
+        text = json.dumps(document, indent=indent)
+        for variant in (text, text[:cut] + extra + text[cut:], text + extra):
+            assert outcome(" " * 270_000 + variant) == outcome(variant)

@@ -14,14 +14,14 @@ from surehand.errors import InvalidInput, TooLarge
 from surehand.protocol import v2_rest
 from surehand.protocol.columns import outputs_of
 from surehand.protocol.tensors import Tensor, items_of
-from surehand.protocol.v2 import Model
+from surehand.protocol.v2 import Endpoint
 from surehand.schema.outputs import declared_outputs
 from surehand.schema.raw import STRUCT_CODES, natural
 from surehand.schema.readers import reader_for
 from surehand.schema.signature import Interface
 from surehand.settings import Settings
 
-MODEL = Model("m", Settings(max_items=50), Interface(frozenset({"priority"})))
+MODEL = Endpoint("m", Settings(max_items=50), Interface(frozenset({"priority"})))
 
 
 def tensor(data, shape=None, datatype="FP32", name="x"):
@@ -151,3 +151,8 @@ def test_any_answers_make_outputs_with_a_row_for_each(answers):
     for output in outputs_of(answers, {}):
         assert output.shape[0] == len(answers)
         assert len(output.values()) == np.prod(output.shape)
+
+
+def test_a_shape_cannot_imply_far_more_lists_than_it_has_values():
+    with pytest.raises(TooLarge, match="sizes of 0 or 1"):
+        items_of([Tensor("x", "UINT8", [1, 20_000, *[1] * 14], bytes(20_000))], MODEL.settings)

@@ -71,3 +71,20 @@ def test_a_hook_with_double_star_takes_the_names_that_no_hook_declares():
             return [answer, known]
 
     assert Client(Open).predict([0], known="1", other=[2]) == [[{"other": [2]}, 1]]
+
+
+def test_a_name_that_double_star_cannot_take_is_unknown():
+    cls = type("Open", (Handler,), {"predict": lambda self, items, **rest: items})
+    with pytest.raises(InvalidInput, match='unknown parameter "items"'):
+        Client(cls).predict([0], items=1)
+
+
+def test_text_stays_text_where_text_is_allowed_and_a_change_to_a_list_does_not_last():
+    class Greedy(Handler):
+        max_batch_size = 1
+
+        def predict(self, items, word: int | str | None = None, stop: list[str] = ()):
+            stop.append("more")
+            return [[word, stop]]
+
+    assert Client(Greedy).predict([0, 0], word="7", stop=[]) == [["7", ["more"]]] * 2

@@ -160,3 +160,40 @@ def test_any_item_is_converted_or_refused_and_never_changed(item):
 def test_every_spelling_of_base64_gives_the_bytes(content):
     for encode in (base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes):
         assert read(bytes, encode(content).decode()) == content
+
+
+class Page(pydantic.BaseModel):
+    scans: list[bytes]
+    cover: Optional[bytes] = pydantic.Field(None, alias="Cover")
+    stamp: pydantic.Base64Bytes = b""
+
+
+class Book(pydantic.BaseModel):
+    page: Page
+
+
+def test_bytes_in_a_pydantic_model_are_read_like_any_others():
+    page = read(
+        Book, {"page": {"scans": ["aGk=", b"hi"], "Cover": {"b64": "aGk="}, "stamp": "aGk="}}
+    ).page
+    assert [*page.scans, page.cover, page.stamp] == [b"hi"] * 4
+
+
+@dataclass
+class Positive:
+    number: int
+
+    def __post_init__(self):
+        if self.number < 0:
+            raise ValueError("greater than 0, please")
+
+
+class Rated(TypedDict):
+    number: Annotated[int, pydantic.Field(gt=0)]
+
+
+@pytest.mark.parametrize("annotation", [Positive, Rated, dict[str, Optional[pydantic.PositiveInt]]])
+def test_a_types_own_checks_are_applied(annotation):
+    assert read(annotation, {"number": 1})
+    with pytest.raises(InvalidInput, match="greater than 0"):
+        read(annotation, {"number": -1})

@@ -41,6 +41,10 @@ class Probe(Handler):
         answers = [self.obey(item) if isinstance(item, str) else item for item in items]
         return [Seen(each, os.getpid(), items) for each in answers] if tell else answers
 
+    def postprocess(self, answer):
+        time.sleep(0.25 if answer == "dawdle" else 0)
+        return answer
+
     def obey(self, word):
         if word == "raise":
             raise RuntimeError("CUDA says no: é\ud800\n[PID]1")

@@ -28,7 +28,8 @@ class _Guard:
 
     def __init__(self) -> None:
         self.once: Once[Any] = Once()
-        self.lock = threading.Lock()
+        # Reentrant, because a plain method on an event loop must not wait for that loop.
+        self.lock = threading.RLock()
         self.queues: weakref.WeakKeyDictionary[Any, asyncio.Lock] = weakref.WeakKeyDictionary()
 
 

@@ -5,6 +5,7 @@ Every packed archive imports `handle` from here, so that name is part of the arc
 
 from __future__ import annotations
 
+import os
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -29,7 +30,8 @@ def give_entry_point(module: ModuleType | None) -> None:
     if module is None or module.__name__.startswith("surehand."):
         return
     existing = vars(module).get("handle")
-    if existing is None or getattr(existing, "func", None) is _handle_module:
+    is_spent = getattr(existing, "closed", False) is True  # with open(...) as handle
+    if existing is None or is_spent or getattr(existing, "func", None) is _handle_module:
         vars(module)["handle"] = partial(_handle_module, module)
 
 
@@ -54,6 +56,7 @@ def _handle_module(module: ModuleType, data: Batch | None, context: Any) -> list
 
 def _locate_packed(root: Path) -> tuple[Callable[[], Any], Path]:
     record = parse_record((root / RECORD_FILE).read_bytes(), "The archive")
+    os.chdir(record.handler(root).path.parent)  # As for a plain archive, and on KServe.
     return record.handler(root), root / record.model_dir
 
 

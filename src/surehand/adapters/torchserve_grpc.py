@@ -15,7 +15,7 @@ from surehand.errors import InvalidInput, RequestError
 from surehand.protocol import bodies, v2_rest
 from surehand.protocol.messages import JSON, Call, Part, Response, dump_json, error_document
 from surehand.protocol.tensors import Tensor
-from surehand.protocol.v2 import Model, make_call
+from surehand.protocol.v2 import Endpoint, make_call
 from surehand.schema.text import parse_json
 
 _JAVA_FLOATS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
@@ -32,7 +32,7 @@ def is_v2_json(body: Part) -> bool:
         return False
 
 
-def decode(document: Any, model: Model) -> Call[Response]:
+def decode(document: Any, model: Endpoint) -> Call[Response]:
     for entry in document["inputs"]:
         if not entry.get("data") and math.prod(entry["shape"][:32]):
             raise InvalidInput(

@@ -12,7 +12,7 @@ from surehand.errors import InvalidInput, NotFound, RequestError, TooLarge
 from surehand.protocol import bodies, routes
 from surehand.protocol.messages import JSON, Call, Part, Response, error_response
 from surehand.protocol.routes import Request, Route
-from surehand.protocol.v2 import Model
+from surehand.protocol.v2 import Endpoint
 from surehand.schema.text import too_deep
 
 # The default `max_response_size`. One byte more kills the worker, which is not told the limit.
@@ -41,7 +41,7 @@ class Exchange:
         is_inference = bool(row) or "explain" in self._headers
         self.asks_description = not is_inference and self._headers.get("describe") == "True"
 
-    def decode(self, model: Model) -> Call[Response]:
+    def decode(self, model: Endpoint) -> Call[Response]:
         if self._is_model_infer:
             return torchserve_grpc.decode(bodies.read_json(self._part("body")), model)
         if self._headers.get("explain") == "True":
@@ -52,7 +52,7 @@ class Exchange:
         kind = bodies.media_type(content_type)
         payload: Part | dict[str, Part]
         if kind == bodies.URL_ENCODED or kind.startswith("multipart/form-data"):
-            if not self._row or any(name.lstrip("\ufeff \t\r\n")[:1] in "{[" for name in self._row):
+            if not self._row or not all(map(bodies.is_field_name, self._row)):
                 raise InvalidInput(_BODY_LOST)
             payload = {name: self._part(name) for name in self._row}
         else:

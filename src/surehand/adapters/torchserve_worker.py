@@ -14,12 +14,11 @@ from surehand.engine.core import Engine
 from surehand.engine.job import Job
 from surehand.engine.loading import Loader, ModelSpec, log_load_failure
 from surehand.engine.report import report_on
-from surehand.engine.watchdog import Watchdog
 from surehand.errors import NotReady, RequestError, SetupError
 from surehand.logs import log_to_stderr, logger
 from surehand.model_config import FILE_NAME, ModelConfig, config_from_document, read_model_config
 from surehand.protocol.messages import Call, Response, as_request_error, dump_json
-from surehand.protocol.v2 import Model
+from surehand.protocol.v2 import Endpoint
 
 Locate = Callable[[Path], tuple[Callable[[], Any], Path]]
 """From the archive's root to its handler and its model folder."""
@@ -75,10 +74,10 @@ class Worker:
         if not engine:
             error = NotReady(f"the model did not load. {self._failure}")
             return [exchange.fail(error) for exchange in exchanges]
-        if getattr(context, "cl_socket", None) and not isinstance(engine.watchdog, Watchdog):
+        if getattr(context, "cl_socket", None):
             with suppress(ValueError):  # Only the main thread can own a signal.
-                engine.watchdog = Watchdog(engine.settings.chunk_timeout)
-        model = Model(context.model_name, engine.settings, engine.signature.interface)
+                engine.watchdog.enable(engine.settings.chunk_timeout)
+        model = Endpoint(context.model_name, engine.settings, engine.signature.interface)
         deadline = arrival + engine.settings.timeout
         opened = [_open(exchange, model, deadline) for exchange in exchanges]
         jobs = [each[1] for each in opened if not isinstance(each, RequestError)]
@@ -89,6 +88,8 @@ class Worker:
         properties = context.system_properties
         handler, model_dir = self._locate(Path(properties["model_dir"]))
         config = _read_config(context).with_environment()
+        if not config.settings.workers and type(config.torchserve.get("minWorkers")) is int:
+            config = config.with_settings({"workers": max(1, config.torchserve["minWorkers"])})
         # A worker is never told the timeout in effect, only what its own config asked for.
         asked = config.torchserve.get("responseTimeout")
         if type(asked) is int and asked > 0:
@@ -108,7 +109,7 @@ def _read_config(context: Any) -> ModelConfig:
 
 
 def _open(
-    exchange: Exchange, model: Model, deadline: float
+    exchange: Exchange, model: Endpoint, deadline: float
 ) -> tuple[Call[Response], Job] | RequestError:
     try:
         call = exchange.decode(model)

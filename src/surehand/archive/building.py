@@ -14,7 +14,7 @@ import surehand
 from surehand.adapters.record import RECORD_FILE, Record
 from surehand.archive import requirements as requirements_file
 from surehand.archive.requirements import Requirements
-from surehand.config.torchserve import model_config_text
+from surehand.config.model_keys import model_config_text
 from surehand.errors import SetupError
 from surehand.model_config import FILE_NAME, ModelConfig
 

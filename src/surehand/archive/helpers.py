@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import ast
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from surehand.errors import SetupError
+
+_TAKES_A_PATH = re.compile("[Pp]ath|join|open|load|read|dir|import|with_name|from_pretrained")
 
 
 @dataclass
 class Needs:
     local: set[Path] = field(default_factory=set)
     """The files and folders beside the handler that its code imports or names."""
+    code: set[Path] = field(default_factory=set)
+    """The Python files among those, in packages too."""
     modules: set[str] = field(default_factory=set)
     """The other top-level modules that it imports."""
     names: set[str] = field(default_factory=set)
@@ -24,6 +30,7 @@ def needs_of(handler: Path, model_dir: Path) -> Needs:
     needs = Needs({handler})
     unread = [handler]
     while unread:
+        needs.code.add(unread[-1])
         imported, named = _scan(unread.pop(), needs, must_parse=len(needs.local) == 1)
         found: set[Path] = set()
         for module in imported - {"surehand"}:
@@ -51,7 +58,7 @@ def _provides(path: Path, module: str) -> bool:
 
 
 def _scan(file: Path, needs: Needs, must_parse: bool) -> tuple[set[str], set[str]]:
-    """The top-level modules that a file imports, and its short string literals."""
+    """The top-level modules that a file imports, and its strings that may be paths."""
     imported: set[str] = set()
     named: set[str] = set()
     try:
@@ -70,8 +77,22 @@ def _scan(file: Path, needs: Needs, must_parse: bool) -> tuple[set[str], set[str
             needs.names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.Attribute):
             needs.names.add(node.attr)
-        elif (
-            isinstance(node, ast.Constant) and isinstance(node.value, str) and len(node.value) < 256
-        ):
-            named.add(node.value)
+        named.update(_possible_paths(node))
     return imported, named
+
+
+def _possible_paths(node: ast.AST) -> list[str]:
+    """A bare word counts only where a path goes: `item["data"]` does not name the folder data."""
+    if isinstance(node, ast.Constant):
+        return [text for text in _texts([node]) if "." in text or "/" in text]
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
+        return _texts([node.right])
+    if isinstance(node, ast.Call):
+        function = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+        return _texts(node.args) if _TAKES_A_PATH.search(function) else []
+    return []
+
+
+def _texts(nodes: Sequence[ast.AST]) -> list[str]:
+    values = (node.value for node in nodes if isinstance(node, ast.Constant))
+    return [value for value in values if isinstance(value, str) and len(value) < 256]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +18,8 @@ from surehand.archive.reading import read_archive
 from surehand.archive.requirements import requirements_of
 from surehand.archive.sources import Source, check_name
 from surehand.archive.trial import try_archive
-from surehand.config.torchserve import Listeners, is_unedited, properties_text, with_torchserve_keys
+from surehand.config.model_keys import with_torchserve_keys
+from surehand.config.properties import Listeners, is_unedited, properties_text
 from surehand.errors import SetupError
 
 _MOST_LISTED = 20
@@ -32,6 +33,7 @@ class Order:
     force: bool = False
     trial: bool = True
     install_requirements: bool = False
+    keep: Sequence[str] = ()
 
     @property
     def archive(self) -> Path:
@@ -44,18 +46,16 @@ class Order:
     def check(self) -> None:
         check_name(self.name)
         check_name(self.version, "version")
-        if self.force:
-            return
-        if self.archive.exists():
+        if self.archive.exists() and not self.force:
             raise SetupError(f"{self.archive} exists. Add --force to replace it.")
-        if self.properties.exists() and not is_unedited(self.properties.read_text("latin-1")):
-            raise SetupError(f"{self.properties} has your own edits. Add --force to replace it.")
 
 
 def pack(source: Source, order: Order, say: Callable[[str], None]) -> None:
     needs = needs_of(source.handler.path, source.model_dir)
     record, contents = _gather(source, needs, order)
-    requirements = requirements_of(needs, source.handler.path.parent)
+    requirements = requirements_of(
+        needs, source.root if source.archive else source.handler.path.parent
+    )
     config = with_torchserve_keys(source.config)
     if requirements.need_torch or order.install_requirements:
         # Without this, TorchServe's pip cannot see the server's torch, and fetches another.
@@ -80,23 +80,37 @@ def pack(source: Source, order: Order, say: Callable[[str], None]) -> None:
         install = order.install_requirements or (bool(served) and _installs(order.properties))
         properties = scratch / order.properties.name
         properties.write_text(properties_text([archive.served(), *served], Listeners(), install))
-        for made, target in ((built, order.archive), (properties, order.properties)):
+        for made, target in (
+            (built, order.archive),
+            (properties, _place_for_properties(order, say)),
+        ):
             target.parent.mkdir(exist_ok=True)
             made.replace(target)
 
 
+def _place_for_properties(order: Order, say: Callable[[str], None]) -> Path:
+    """The first of config.properties, .new, .new.new and so on that holds nobody's edits."""
+    path = order.properties
+    while path.exists() and not is_unedited(path.read_text("latin-1")):
+        path = path.with_name(f"{path.name}.new")
+    if path != order.properties:
+        say(f"Keeping {order.properties}, which has your edits. Compare it with {path.name}.")
+    return path
+
+
 def _gather(source: Source, needs: Needs, order: Order) -> tuple[Record, Contents]:
     """The model's files get a folder of their own, where they cannot shadow a module."""
-    code_dir, contents = source.handler.path.parent, Contents()
+    handler, model_dir = source.handler, source.model_dir
+    code_dir = handler.path.parent
     # The archive gets its own list of requirements, without pip's options and their passwords.
-    skipped = [order.out, order.archive.parent, order.properties, code_dir / "requirements.txt"]
-    code_home = "model" if code_dir == source.model_dir else "handler"
-    contents.add(source.model_dir.iterdir(), source.model_dir, "model", skip=skipped)
+    skipped = [order.archive.parent, order.properties, code_dir / "requirements.txt"]
+    keep = ["*"] if source.archive else order.keep
+    contents = Contents(needs.code, {path.resolve() for path in skipped}, keep)
+    contents.add(model_dir.iterdir(), model_dir, "model")
+    code_home = "model" if code_dir == model_dir else "handler"
     if code_home == "handler":
-        contents.add(needs.local, code_dir, code_home, skip=skipped)
-    return Record(
-        f"{code_home}/{source.handler.path.name}", source.handler.class_name, "model"
-    ), contents
+        contents.add(needs.local, code_dir, code_home)
+    return Record(f"{code_home}/{handler.path.name}", handler.class_name, "model"), contents
 
 
 def _summarize(contents: Contents, say: Callable[[str], None]) -> None:
@@ -105,6 +119,9 @@ def _summarize(contents: Contents, say: Callable[[str], None]) -> None:
         say(f"Leaving out {str(path)!r}: {reason}.")
     if len(left_out) > _MOST_LISTED:
         say(f"Leaving out {len(left_out) - _MOST_LISTED} more.")
+    beside = sorted({path.parts[1] for path in contents.files if path.parts[0] == "handler"})
+    if len(beside) > 1:
+        say(f"From the handler's folder: {', '.join(map(repr, beside))}.")
     megabytes = sum(file.stat().st_size for file in contents.files.values()) / 1e6
     count = len(contents.files)
     say(f"Packing {count} file{'s' * (count != 1)} ({megabytes:,.1f} MB).")

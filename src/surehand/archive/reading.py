@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from surehand.adapters.record import RECORD_FILE, Record, parse_record
-from surehand.config.torchserve import ServedArchive
+from surehand.config.properties import ServedArchive
 from surehand.errors import SetupError
 from surehand.model_config import MAX_FILE_BYTES, ModelConfig, parse_model_config
 

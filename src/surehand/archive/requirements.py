@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from dataclasses import dataclass
 from importlib import metadata
@@ -11,13 +12,16 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from surehand.archive.helpers import Needs
-from surehand.errors import InvalidInput, SetupError
+from surehand.errors import InvalidInput, SetupError, quote
 from surehand.models.catalog import CATALOG
 from surehand.schema.text import decode_text
 
 FILE_NAME = "requirements.txt"
 # The server has these. The last two pin their own torch, and so would bring a second one.
 _SERVERS_OWN = {"surehand", "torchserve", "kserve", "torch", "torchvision", "torchaudio"}
+_INCLUDE = re.compile(r"(?:-r|--requirement)[ =]*([^\0]+)")
+# Not one that pip fills in from the environment, as ${TOKEN}.
+_LOGIN = re.compile(r"(https?://)[^\s/@$]+@")
 
 
 @dataclass(frozen=True)
@@ -42,26 +46,29 @@ def requirements_of(needs: Needs, folder: Path) -> Requirements:
     return Requirements([_pinned(by_name[name]) for name in names], _lead_to_torch(list(names)))
 
 
-def _listed(path: Path) -> list[Requirement]:
+def _listed(path: Path, includers: tuple[Path, ...] = ()) -> list[Requirement]:
+    if path.resolve() in includers or not (includers or path.is_file()):
+        return []
     try:
-        lines = (
-            decode_text(path.read_bytes()).replace("\r\n", "\n").splitlines()
-            if path.is_file()
-            else []
-        )
+        lines = decode_text(path.read_bytes()).splitlines()
     except InvalidInput:
         raise SetupError(f"{path} is not text. Save it as UTF-8.") from None
+    except (OSError, ValueError):
+        raise SetupError(
+            f"{includers[-1] if includers else path}: cannot read {quote(path.name)}."
+        ) from None
     listed = []
     for number, line in enumerate(lines, 1):
-        text = line.partition(" #")[0].strip(" \t\\")
-        # pip's options stay behind: an index's address often holds a password.
-        if text and not text.startswith(("#", "-")):
+        text = _LOGIN.sub(r"\1", line.partition(" #")[0].strip(" \t\\"))
+        if included := _INCLUDE.fullmatch(text):
+            listed += _listed(path.parent / included[1], (*includers, path.resolve()))
+        # pip's other options stay behind: an index's address often holds a password.
+        elif text and not text.startswith(("#", "-")):
             try:
                 listed.append(Requirement(text.partition(" --")[0]))
             except InvalidRequirement:
-                raise SetupError(
-                    f"{path}, line {number}: write it as name, name==1.0 or name @ URL."
-                ) from None
+                cure = "write it as name, name==1.0 or name @ URL"
+                raise SetupError(f"{path}, line {number}: {cure}.") from None
     return listed
 
 

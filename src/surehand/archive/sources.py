@@ -8,6 +8,7 @@ from pathlib import Path
 
 from surehand.archive import hub
 from surehand.archive.reading import Archive, read_archive
+from surehand.config.model_keys import without_derived_keys
 from surehand.engine.discovery import HandlerFile
 from surehand.errors import SetupError, quote
 from surehand.model_config import FILE_NAME, ModelConfig, read_model_config
@@ -23,8 +24,12 @@ class Source:
     model_dir: Path
     config: ModelConfig
     archive: Archive | None = None
-    """Set if the files come from one. They exist only once it is unpacked into `root`."""
-    root: Path | None = None
+    """Set if the files come from one. They exist only after `unpack`."""
+    root: Path = Path()
+
+    def unpack(self) -> None:
+        if self.archive:
+            self.archive.unpack(self.root)
 
 
 def check_name(name: str, what: str = "name") -> str:
@@ -43,7 +48,7 @@ def open_source(
     config = read_model_config(config_file) if config_file else None
     file, colon, class_name = text.rpartition(".py:")
     path = Path(f"{file}.py" if colon else text).expanduser()
-    if path.is_dir() and (path / "handler.py").is_file() and not (path / "config.json").exists():
+    if _is_project(path):
         return replace(
             _from_file(path / "handler.py", None, model_dir, config), name=_name_of(path)
         )
@@ -55,6 +60,14 @@ def open_source(
     if archive:
         return _from_archive(read_archive(archive), config, scratch)
     return _from_model(text, config, scratch)
+
+
+def _is_project(folder: Path) -> bool:
+    """A model from Hugging Face may bring a handler.py that was written for another server."""
+    file = folder / "handler.py"
+    return file.is_file() and (
+        b"surehand" in file.read_bytes() or not (folder / "config.json").exists()
+    )
 
 
 def _from_file(
@@ -81,7 +94,8 @@ def _from_archive(archive: Archive, config: ModelConfig | None, scratch: Path) -
     root = scratch / "archive"
     root.mkdir()
     record = archive.record
-    config = archive.config.overridden_by(config) if config else archive.config
+    own = without_derived_keys(archive.config) if archive.is_packed else archive.config
+    config = own.overridden_by(config) if config else own
     return Source(
         archive.name, record.handler(root), root / record.model_dir, config, archive, root
     )

@@ -133,13 +133,17 @@ def pack(
     version: Annotated[str, typer.Option(help="The model's version.")] = "1.0",
     config: Config = None,
     assignments: Assignments = None,
+    keep: Annotated[
+        Optional[list[str]],
+        typer.Option(metavar="PATTERN", help="Files to pack that would be left out. Repeatable."),
+    ] = None,
     install_requirements: Annotated[
         bool,
         typer.Option("--install-requirements", help="Have TorchServe pip install them at start."),
     ] = False,
     trial: Annotated[bool, typer.Option(help="Load the archive and run its examples.")] = True,
     force: Annotated[
-        bool, typer.Option("--force", help="Replace an archive or an edited config.")
+        bool, typer.Option("--force", help="Replace the archive if it exists.")
     ] = False,
 ) -> None:
     """Make an archive that runs on TorchServe and on KServe."""
@@ -149,12 +153,11 @@ def pack(
     from surehand.archive import packing
     from surehand.archive.sources import open_source
 
-    order = packing.Order(name, out, version, force, trial, install_requirements)
+    order = packing.Order(name, out, version, force, trial, install_requirements, keep or ())
     order.check()
     with _scratch() as scratch:
         opened = open_source(source, model_dir, config, Path(scratch).resolve())
-        if opened.archive and opened.root:
-            opened.archive.unpack(opened.root)
+        opened.unpack()
         packing.pack(
             replace(opened, config=opened.config.with_assignments(assignments or [])), order, say
         )

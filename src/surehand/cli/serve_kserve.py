@@ -18,8 +18,7 @@ from surehand.server.pool import Pool
 
 def serve(source: Source, listener: socket.socket, grpc_port: int, scratch: Path) -> None:
     progress = Progress(source.name, "KServe")
-    if source.archive and source.root:
-        source.archive.unpack(source.root)
+    source.unpack()
     asyncio.run(_serve(source, listener, grpc_port, progress))
 
 
@@ -31,8 +30,7 @@ async def _serve(
         if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, _on_signal, stopping)
     spec = ModelSpec(source.handler, source.model_dir, source.config)
-    # TorchServe runs an archive from its own root, so the same relative paths work on both.
-    launch = in_processes(spec, source.root or Path.cwd())
+    launch = in_processes(spec, source.handler.path.parent)
     pool = Pool(source.name, launch, source.config.settings, hold_early=False)
     pool.start()
     stopped = asyncio.ensure_future(stopping.wait())

@@ -13,7 +13,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +22,8 @@ from surehand.archive.building import build_archive
 from surehand.archive.sources import Source
 from surehand.cli.console import Progress, announce
 from surehand.cli.ports import Address, address_of, free_ports
-from surehand.config.torchserve import (
-    Listeners,
-    ServedArchive,
-    model_config_text,
-    properties_text,
-    with_torchserve_keys,
-)
+from surehand.config.model_keys import model_config_text, with_torchserve_keys
+from surehand.config.properties import Listeners, ServedArchive, properties_text
 from surehand.devices.processes import adopt_orphans
 from surehand.devices.selection import default_workers
 from surehand.errors import SetupError
@@ -55,7 +49,8 @@ def check_java() -> None:
 
 def serve(source: Source, listener: socket.socket, grpc_port: int, scratch: Path) -> None:
     progress = Progress(source.name, "TorchServe")
-    config = _effective_config(source)
+    workers = source.config.settings.workers or default_workers(source.config.settings.device)
+    config = with_torchserve_keys(source.config.with_settings({"workers": workers}))
     http = address_of(listener)
     management, metrics, any_grpc, grpc_management = free_ports(4)
     ports = Listeners(
@@ -68,22 +63,9 @@ def serve(source: Source, listener: socket.socket, grpc_port: int, scratch: Path
     with _torchserve(scratch) as process, suppress(KeyboardInterrupt):
         summary = _await_workers(process, management, source.name, progress)
         grpc = Address(http.host, ports.grpc_inference)
-        announce(source.name, http, grpc, config.torchserve["minWorkers"], summary)
+        announce(source.name, http, grpc, workers, summary)
         process.wait()
         raise SetupError("TorchServe stopped by itself. Its last words are above.")
-
-
-def _effective_config(source: Source) -> ModelConfig:
-    settings = source.config.settings
-    config = source.config.with_settings(
-        {"workers": settings.workers or default_workers(settings.device)}
-    )
-    if source.archive and source.archive.is_packed:
-        # What `pack` derived from the archive's deadlines must follow the ones given now.
-        derived = with_torchserve_keys(ModelConfig(source.archive.config.chosen)).torchserve
-        own = {key: value for key, value in config.torchserve.items() if derived.get(key) != value}
-        config = replace(config, torchserve=own)
-    return with_torchserve_keys(config)
 
 
 def _stock_store(source: Source, config: ModelConfig, store: Path) -> ServedArchive:

@@ -58,8 +58,14 @@ def choose_device(wanted: str, slot: int | None) -> str:
     index = int(wanted.partition(":")[2] or (slot or 0) % gpus)
     if index >= gpus:
         raise SetupError(f"device is {wanted}, but the last visible GPU is cuda:{gpus - 1}.")
-    sys.modules["torch"].cuda.set_device(index)
+    make_current(f"cuda:{index}")
     return f"cuda:{index}"
+
+
+def make_current(device: str) -> None:
+    """Each thread has a current GPU of its own."""
+    if device.startswith("cuda:"):
+        sys.modules["torch"].cuda.set_device(int(device.partition(":")[2]))
 
 
 def _why_no_gpu() -> str:

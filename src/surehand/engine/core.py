@@ -8,16 +8,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from surehand.devices.memory import release_memory, without_gradients
+from surehand.devices.selection import make_current
 from surehand.engine.budget import Budget
 from surehand.engine.hooks import Hooks
 from surehand.engine.job import Job
 from surehand.engine.once import FORKED
 from surehand.engine.waiting import Entry, Lane, Task, Turns
-from surehand.errors import DeadlineExceeded, NotReady, OutOfMemory, RequestError
+from surehand.engine.watchdog import Watchdog
+from surehand.errors import TOO_LATE, DeadlineExceeded, NotReady, OutOfMemory, RequestError
 from surehand.logs import logger
 from surehand.schema.raw import SCALAR_TYPES
 from surehand.schema.signature import Signature
@@ -33,9 +34,8 @@ class Engine:
         self.handler = handler
         self.signature = signature
         self.settings = settings
-        self.watchdog: AbstractContextManager[object] = nullcontext()
-        """A host's guard around each step."""
-        self._hooks = Hooks(handler, signature)
+        self.watchdog = Watchdog()
+        self._hooks = Hooks(handler, signature, self.watchdog)
         self._budget = Budget(
             settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
         )
@@ -65,8 +65,12 @@ class Engine:
     def step(self) -> list[Job]:
         """Do a slice of work, with at most one call of `predict`. Returns the jobs that ended."""
         with self._lock:
-            with self.watchdog, without_gradients():
-                self._work()
+            make_current(getattr(self.handler, "device", "cpu"))
+            try:
+                with without_gradients():
+                    self._work()
+            finally:
+                self.watchdog.rest()
             finished, self._finished = self._finished, []
         return finished
 
@@ -82,7 +86,7 @@ class Engine:
             while not job.done:
                 started = time.monotonic()
                 if started + 1.5 * slowest_step >= cutoff:
-                    self.cancel(job, _late())
+                    self.cancel(job, DeadlineExceeded(TOO_LATE))
                     break
                 try:
                     self.step()
@@ -97,7 +101,7 @@ class Engine:
         while self._inbox and time.monotonic() < pause_at:
             self._admit(self._inbox.popleft())
         while self._turns and self._turns.oldest().job.deadline <= time.monotonic():
-            self._finish(self._turns.oldest().job, _late())
+            self._finish(self._turns.oldest().job, DeadlineExceeded(TOO_LATE))
         if self._turns and (chunk := self._next_retry() if self._retries else self._next_chunk()):
             self._run(chunk)
 
@@ -129,7 +133,7 @@ class Engine:
     def _next_chunk(self) -> list[Entry]:
         task = self._turns.take()
         if task.job.deadline <= time.monotonic():
-            self._finish(task.job, _late())
+            self._finish(task.job, DeadlineExceeded(TOO_LATE))
             return []
         lane = self._lanes[task.arguments.key]
         pause_at = time.monotonic() + _PREPARING_SECONDS
@@ -263,7 +267,3 @@ class Engine:
             job.error, job.answers = error, []
         job.done = True
         self._finished.append(job)
-
-
-def _late() -> DeadlineExceeded:
-    return DeadlineExceeded("the request ran out of time. Send fewer items, or raise timeout")

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from surehand.devices.memory import is_out_of_memory
+from surehand.engine.watchdog import Watchdog
 from surehand.errors import (
     InvalidInput,
     ModelFailed,
@@ -24,13 +25,15 @@ _LEAST_COST = 1e-9  # Halving a load of zero would never shrink a chunk.
 class Hooks:
     """Every method raises only `RequestError`, whatever the handler does."""
 
-    def __init__(self, handler: Any, signature: Signature) -> None:
+    def __init__(self, handler: Any, signature: Signature, watchdog: Watchdog) -> None:
+        self._begin_call = watchdog.begin_call
         self._handler = handler
         self._name = type(handler).__name__
         self._read_item = signature.read_item
         self._defined = signature.hooks
 
     def validate(self, item: Any) -> Any:
+        self._begin_call()
         try:
             return self._read_item(item)
         except BaseException as error:
@@ -52,9 +55,10 @@ class Hooks:
 
     def predict(self, values: list[Any], arguments: Arguments) -> list[Any]:
         count = len(values)
+        self._begin_call()
         try:
-            returned = self._handler.predict(values, **arguments.by_hook["predict"])
-            answers = _as_list(returned)
+            returned = self._handler.predict(values, **arguments.for_hook("predict"))
+            answers = _as_list(returned, count)
         except BaseException as error:
             raise self._blame(".predict", error) from error
         if answers is None or len(answers) != count:
@@ -81,8 +85,9 @@ class Hooks:
     def _call(self, hook: str, value: Any, arguments: Arguments) -> Any:
         if hook not in self._defined:
             return value
+        self._begin_call()
         try:
-            return getattr(self._handler, hook)(value, **arguments.by_hook[hook])
+            return getattr(self._handler, hook)(value, **arguments.for_hook(hook))
         except BaseException as error:  # sys.exit() in a library must not end the worker.
             raise self._blame("." + hook, error) from error
 
@@ -99,12 +104,19 @@ class Hooks:
         return ModelFailed(f"{self._name}{part} raised {summarize(error)}")
 
 
-def _as_list(returned: Any) -> list[Any] | None:
+def _as_list(returned: Any, count: int) -> list[Any] | None:
+    if isinstance(returned, tuple) and any(_is_column(each, count) for each in returned):
+        return None  # (labels, scores) for two callers would give one of them both labels.
     if hasattr(returned, "iloc") and hasattr(returned, "columns"):
         return list(returned.to_dict("records"))  # Iterating a DataFrame gives its column names.
     if isinstance(returned, (str, bytes, Mapping, Set)) or getattr(returned, "ndim", 1) == 0:
         return None
     return list(returned) if isinstance(returned, Iterable) else None
+
+
+def _is_column(value: Any, count: int) -> bool:
+    is_rows = isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+    return is_rows and len(value) == count
 
 
 def _count(number: int, noun: str) -> str:

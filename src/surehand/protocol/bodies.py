@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 import zlib
 from contextlib import suppress
-from typing import Any
+from typing import Any, Callable
+from urllib.parse import unquote_to_bytes
 
 from surehand.errors import InvalidInput, quote
 from surehand.protocol.limits import check_body_size
@@ -14,10 +15,13 @@ from surehand.schema.raw import LooseText, TextFile
 from surehand.schema.text import decode_text, parse_json
 from surehand.settings import Settings
 
+Parse = Callable[[str], Any]
+
 URL_ENCODED = "application/x-www-form-urlencoded"
 _CHARSET = re.compile(r""";\s*charset\s*=\s*["']?([^\s;"']+)""", re.IGNORECASE)
 # The class of bytes to skip covers each byte order mark, and the zeros of UTF-16 and UTF-32.
 _JSON_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*[\[{]")
+_FIRST_FIELD = re.compile(rb"([^\s=]{1,300})=")
 
 
 def media_type(content_type: str) -> str:
@@ -31,6 +35,16 @@ def _charset(content_type: str) -> str | None:
 
 def starts_like_json(content: bytes) -> bool:
     return _JSON_START.match(content) is not None
+
+
+def is_field_name(name: str) -> bool:
+    """False for the start of JSON or of a file, which `curl -d` labels as a form all the same."""
+    return name.isprintable() and "\ufffd" not in name and name.lstrip()[:1] not in ("{", "[")
+
+
+def starts_like_form(content: bytes) -> bool:
+    first = _FIRST_FIELD.match(content)
+    return bool(first and is_field_name(unquote_to_bytes(first[1]).decode(errors="replace")))
 
 
 def inflate(content: bytes, content_encoding: str, settings: Settings) -> bytes:
@@ -48,17 +62,17 @@ def inflate(content: bytes, content_encoding: str, settings: Settings) -> bytes:
     raise InvalidInput(f"the body is not one whole {encoding} stream, as Content-Encoding says")
 
 
-def read_json(part: Part) -> Any:
+def read_json(part: Part, parse: Parse = parse_json) -> Any:
     if not part.content or part.content.isspace():
         raise InvalidInput("the body is empty. Send JSON")
-    return parse_json(decode_text(part.content, _charset(part.content_type)))
+    return parse(decode_text(part.content, _charset(part.content_type)))
 
 
-def read_body(part: Part) -> Any:
+def read_body(part: Part, parse: Parse = parse_json) -> Any:
     """Parsed JSON, or the raw item that the handler's annotation will settle."""
     kind = media_type(part.content_type)
     if kind == "application/json" or kind.endswith("+json"):
-        return read_json(part)
+        return read_json(part, parse)
     if kind.startswith("text/"):
         return TextFile(part.content, _charset(part.content_type))
     if not part.content:
@@ -71,7 +85,7 @@ def read_body(part: Part) -> Any:
         return part.content
     if starts_like_json(part.content):
         try:
-            return parse_json(text)
+            return parse(text)
         except InvalidInput as error:
             cure = "If it is not meant as JSON, send its Content-Type, such as text/plain"
             raise InvalidInput(f"{error}. {cure}") from None

@@ -9,7 +9,7 @@ from surehand.settings import Settings
 def check_item_count(count: int, settings: Settings) -> None:
     if count > settings.max_items:
         raise TooLarge(
-            f"the request has {count:,} items and max_items is {settings.max_items:,}. "
+            f"the request has too many items: max_items is {settings.max_items:,}. "
             "Split it, or raise the setting"
         )
 

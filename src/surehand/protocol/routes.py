@@ -6,13 +6,15 @@ import enum
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from surehand.errors import InvalidInput, nearest, quote
 from surehand.protocol import bodies, v2_rest
 from surehand.protocol.limits import check_body_size, check_item_count
+from surehand.protocol.long_json import dump_answers, parse_request
 from surehand.protocol.messages import Call, Part, Response, dump_json
-from surehand.protocol.v2 import Model
+from surehand.protocol.v2 import Endpoint
 from surehand.schema.raw import LooseText
 
 _ENVELOPE = 'expected {"instances": [...]}'
@@ -35,7 +37,7 @@ class Request:
     """Under lower-case names."""
 
 
-def decode(request: Request, model: Model) -> Call[Response]:
+def decode(request: Request, model: Endpoint) -> Call[Response]:
     payload = request.payload
     parts = [payload] if isinstance(payload, Part) else payload.values()
     check_body_size(sum(len(part.content) for part in parts), model.settings)
@@ -45,7 +47,7 @@ def decode(request: Request, model: Model) -> Call[Response]:
             bodies.inflate(payload.content, encoding, model.settings), payload.content_type
         )
     if request.route is Route.PREDICTIONS:
-        call = _from_body(payload) if isinstance(payload, Part) else _from_form(payload)
+        call = _from_body(payload, model) if isinstance(payload, Part) else _from_form(payload)
     else:
         call = _from_protocol(request, payload, model)
     check_item_count(len(call.items), model.settings)
@@ -53,14 +55,14 @@ def decode(request: Request, model: Model) -> Call[Response]:
 
 
 def _from_protocol(
-    request: Request, payload: Part | Mapping[str, Part], model: Model
+    request: Request, payload: Part | Mapping[str, Part], model: Endpoint
 ) -> Call[Response]:
     body = payload if isinstance(payload, Part) else _sole_value(payload)
     if body is None:
         raise InvalidInput("expected JSON, got a form. Send Content-Type: application/json")
     if request.route is not Route.V1 and v2_rest.HEAD_LENGTH in request.headers:
         return v2_rest.decode_binary(body.content, request.headers[v2_rest.HEAD_LENGTH], model)
-    document = bodies.read_json(body)
+    document = bodies.read_json(body, _parser(model))
     if request.route is Route.V2:
         return v2_rest.decode(document, model)
     if _is_envelope(document):
@@ -87,14 +89,18 @@ def from_envelope(document: Any) -> Call[Response]:
         document["instances"],
         v2_rest.parameters_of(document),
         "instances[{}]",
-        lambda answers: Response(dump_json({"predictions": answers})),
+        lambda answers: Response(b'{"predictions":%b}' % dump_answers(answers)),
     )
 
 
-def _from_body(body: Part) -> Call[Response]:
-    value = bodies.read_body(body)
+def _parser(model: Endpoint) -> bodies.Parse:
+    return partial(parse_request, check_count=partial(check_item_count, settings=model.settings))
+
+
+def _from_body(body: Part, model: Endpoint) -> Call[Response]:
+    value = bodies.read_body(body, _parser(model))
     if isinstance(value, list):
-        return Call(value, {}, "instances[{}]", lambda answers: Response(dump_json(answers)))
+        return Call(value, {}, "instances[{}]", lambda answers: Response(dump_answers(answers)))
     return _from_value(value)
 
 

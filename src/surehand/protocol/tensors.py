@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+import operator
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
-from surehand.errors import InvalidInput, quote
+from surehand.errors import InvalidInput, TooLarge, quote
 from surehand.protocol.limits import check_item_count
 from surehand.schema.raw import STRUCT_CODES, LooseBytes, LooseText, TensorRow, unpack
 from surehand.settings import Settings
 
 MAX_RANK = 16
+_SPARE_LISTS = 10_000
 _LENGTH = struct.Struct("<I")
 
 
@@ -85,9 +87,10 @@ def _check_shape(shape: Sequence[Any], settings: Settings) -> None:
     if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
         raise InvalidInput("shape must hold whole numbers of 0 or more")
     check_item_count(shape[0], settings)
-    if shape[0] and 0 in shape:
-        # No data backs these sizes, yet each would become an empty list.
-        check_item_count(math.prod(shape[: list(shape).index(0)]), settings)
+    # Sizes of 0 and 1 cost a sender nothing, yet each becomes a list for every value before it.
+    *lists, values = accumulate(shape, operator.mul)
+    if sum(lists) > 2 * values + MAX_RANK * shape[0] + _SPARE_LISTS:
+        raise TooLarge("the shape is mostly sizes of 0 or 1. Leave those out")
 
 
 def _rows(tensor: Tensor) -> list[Any]:

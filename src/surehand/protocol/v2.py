@@ -22,7 +22,7 @@ _Reply = TypeVar("_Reply")
 
 
 @dataclass(frozen=True)
-class Model:
+class Endpoint:
     """What the wire formats need to know of the model that they serve."""
 
     name: str
@@ -34,7 +34,7 @@ def make_call(
     inputs: Sequence[Tensor],
     parameters: Mapping[str, Any],
     wanted: Sequence[str],
-    model: Model,
+    model: Endpoint,
     write: Callable[[list[Tensor]], _Reply],
 ) -> Call[_Reply]:
     ignored = _CLIENT_PARAMETERS - model.interface.parameters

@@ -11,20 +11,20 @@ from surehand.protocol.bodies import read_json
 from surehand.protocol.columns import json_tensor
 from surehand.protocol.messages import Call, Part, Response, dump_json
 from surehand.protocol.tensors import Tensor, whole
-from surehand.protocol.v2 import Model, make_call
+from surehand.protocol.v2 import Endpoint, make_call
 
 HEAD_LENGTH = "inference-header-content-length"
 _KINDS = {str: "text", list: "a list", dict: "an object", int: "a whole number"}
 
 
-def decode_binary(body: bytes, head_length: str, model: Model) -> Call[Response]:
+def decode_binary(body: bytes, head_length: str, model: Endpoint) -> Call[Response]:
     if not re.fullmatch(r"\s*[0-9]{1,12}\s*", head_length) or not 0 < int(head_length) <= len(body):
         raise InvalidInput("Inference-Header-Content-Length must count the bytes of the JSON head")
     head = read_json(Part(body[: int(head_length)]))
     return decode(head, model, memoryview(body)[int(head_length) :])
 
 
-def decode(document: Any, model: Model, binary: memoryview | None = None) -> Call[Response]:
+def decode(document: Any, model: Endpoint, binary: memoryview | None = None) -> Call[Response]:
     inputs = read_inputs(document, binary)
     parameters = parameters_of(document)
     all_binary = parameters.get("binary_data_output") is True

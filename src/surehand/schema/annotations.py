@@ -27,8 +27,11 @@ class _SpellOutUnions(ast.NodeTransformer):
         return ast.Subscript(ast.Name("__union__", ast.Load()), members, ast.Load())
 
 
-def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
-    """Evaluate an annotation written as text, and strip wrappers that do not change the type."""
+def resolve(annotation: Any, namespace: dict[str, Any], notes: list[Any] | None = None) -> Any:
+    """Evaluate an annotation written as text, and strip wrappers that do not change the type.
+
+    `notes` collects what `Annotated` held.
+    """
     while True:
         origin = typing.get_origin(annotation)
         if isinstance(annotation, typing.ForwardRef):
@@ -38,7 +41,9 @@ def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:
             code = compile(ast.fix_missing_locations(tree), "<annotation>", "eval")
             annotation = eval(code, namespace, {"__union__": typing.Union})
         elif getattr(origin, "_name", getattr(origin, "__name__", None)) in _WRAPPERS:
-            annotation = typing.get_args(annotation)[0]
+            annotation, *rest = typing.get_args(annotation)
+            if notes is not None:
+                notes += rest
         elif hasattr(annotation, "__supertype__"):
             annotation = annotation.__supertype__
         elif type(origin or annotation).__name__ == "TypeAliasType":
@@ -89,7 +94,7 @@ def array_dtype(annotation: Any) -> Any:
 
 
 def record_fields(annotation: Any) -> dict[str, Any] | None:
-    """The resolved field types of a TypedDict, dataclass or pydantic model."""
+    """The field types of a TypedDict, dataclass or pydantic model, as they were written."""
     if not isinstance(annotation, type):
         return None
     if is_subclass(annotation, "pydantic", "BaseModel"):
@@ -101,7 +106,7 @@ def record_fields(annotation: Any) -> dict[str, Any] | None:
         written = annotation.__annotations__
     else:
         return None
-    return {name: resolve(each, namespace_of(annotation)) for name, each in written.items()}
+    return written
 
 
 def namespace_of(cls: type) -> dict[str, Any]:

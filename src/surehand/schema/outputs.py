@@ -19,7 +19,9 @@ def declared_outputs(answer: Any, namespace: dict[str, Any]) -> dict[str, str]:
     """Datatypes by output name, for the annotation of one answer."""
     answer = ann.resolve(answer, namespace)
     fields = ann.record_fields(answer)
-    if fields is None:
+    if fields is not None:
+        namespace = ann.namespace_of(answer)
+    else:
         is_dict = ann.is_mapping(answer)
         fields = {ANY_OUTPUT: ann.argument(answer, 1)} if is_dict else {SOLE_OUTPUT: answer}
     datatypes = {name: _datatype(each, namespace) for name, each in fields.items()}

@@ -17,7 +17,8 @@ from typing import Any, Callable
 from surehand.errors import InvalidInput, shorten
 from surehand.schema import annotations as ann
 from surehand.schema import scalars
-from surehand.schema.raw import STRUCT_CODES, TensorRow, natural
+from surehand.schema.pydantic_models import model_reader, with_checks
+from surehand.schema.raw import STRUCT_CODES, LooseText, TensorRow, natural
 from surehand.schema.scalars import Mismatch, expected, parsed
 
 Reader = Callable[[Any], Any]
@@ -37,13 +38,18 @@ class UnreadableType(TypeError):
 
 
 def reader_for(annotation: Any, namespace: dict[str, Any]) -> Reader:
-    annotation = ann.resolve(annotation, namespace)
+    notes: list[Any] = []
+    annotation = ann.resolve(annotation, namespace, notes)
+    return with_checks(_reader_for_bare(annotation, namespace), annotation, notes)
+
+
+def _reader_for_bare(annotation: Any, namespace: dict[str, Any]) -> Reader:
     base, arguments = ann.base_of(annotation), typing.get_args(annotation)
     if ann.is_anything(annotation):
         return natural
     if ann.is_union(annotation):
-        members = [ann.resolve(each, namespace) for each in arguments]
-        return _union([(ann.base_of(each), reader_for(each, namespace)) for each in members])
+        bases = [ann.base_of(ann.resolve(each, namespace)) for each in arguments]
+        return _union(list(zip(bases, (reader_for(each, namespace) for each in arguments))))
     if base is typing.Literal:
         return _choice([(each, each) for each in arguments])
     if base in _SCALAR_READERS:
@@ -62,7 +68,7 @@ def _class_reader(annotation: Any) -> Reader:
     if ann.is_subclass(annotation, "numpy", "ndarray"):
         return _array(ann.array_dtype(annotation))
     if ann.is_subclass(annotation, "pydantic", "BaseModel"):
-        return _pydantic(annotation)
+        return model_reader(annotation)
     if ann.is_subclass(annotation, "enum", "Enum"):
         members: Sequence[enum.Enum] = list(annotation)
         return _choice([(member.value, member) for member in members])
@@ -137,16 +143,19 @@ def _dataclass(cls: Any, readers: Mapping[str, Reader]) -> Reader:
         if isinstance(value, cls):
             return dataclasses.replace(value)
         given = read_object(value)
-        return cls(**{field.name: given[field.name] for field in fields if field.name in given})
+        try:
+            return cls(**{field.name: given[field.name] for field in fields if field.name in given})
+        except ValueError as error:  # From its own __post_init__
+            raise Mismatch(shorten(str(error), 300)) from None
 
     return read
 
 
 def _union(members: list[tuple[Any, Reader]]) -> Reader:
     def read(value: Any) -> Any:
-        problems = []
+        problems, own = [], str if type(value) is LooseText else type(value)
         # The member of the value's own type goes first, so that `str | bytes` keeps each as it is.
-        for _, read_member in sorted(members, key=lambda member: member[0] is not type(value)):
+        for _, read_member in sorted(members, key=lambda member: member[0] is not own):
             try:
                 return read_member(value)
             except InvalidInput as problem:
@@ -206,19 +215,3 @@ def _only_numbers(value: Any) -> bool:
     if isinstance(value, (list, tuple)):
         return set(map(type, value)) <= {int, float, bool} or all(map(_only_numbers, value))
     return isinstance(value, (int, float)) or hasattr(value, "dtype")
-
-
-def _pydantic(model: Any) -> Reader:
-    pydantic = sys.modules["pydantic"]
-
-    def read(value: Any) -> Any:
-        if isinstance(value, model):
-            return value.model_copy(deep=True)
-        try:
-            return model.model_validate(natural(parsed(scalars.single(value))))
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            steps = (f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"])
-            raise Mismatch(shorten(first["msg"], 300), shorten("".join(steps), 200)) from None
-
-    return read

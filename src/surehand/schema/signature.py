@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import pickle
 from collections.abc import Hashable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Callable, TypeVar, Union
 
@@ -45,6 +46,14 @@ class Arguments:
     by_hook: Mapping[str, Mapping[str, Any]]
     key: Hashable
     """Equal only for requests that may share a call."""
+    changeable: frozenset[str]
+    """The names given as lists or objects, which one call must not change for the next."""
+
+    def for_hook(self, hook: str) -> Mapping[str, Any]:
+        if not self.changeable:
+            return self.by_hook[hook]
+        given = self.by_hook[hook].items()
+        return {name: deepcopy(each) if name in self.changeable else each for name, each in given}
 
 
 class _Hook:
@@ -61,6 +70,7 @@ class _Hook:
             what = "a list of items" if name == "predict" else "one item"
             raise SetupError(f"{self.title} must take {what} after self.")
         self.incoming = Any if arguments[0].annotation is _EMPTY else arguments[0].annotation
+        self.argument_names = set(signature.parameters)
         self.returns = signature.return_annotation
         self.takes_any = any(each.kind is each.VAR_KEYWORD for each in arguments)
         self.parameters = {
@@ -137,9 +147,10 @@ class Signature:
     def _bind(self, given: Mapping[str, Any]) -> Arguments:
         known = self.interface.parameters
         others = {name: natural(value) for name, value in given.items() if name not in known}
-        if others and not any(hook.takes_any for hook in self._hooks.values()):
-            name = next(iter(others))
-            raise InvalidInput(f"unknown parameter {quote(name)}. {suggest(name, known)}")
+        open_hooks = [hook for hook in self._hooks.values() if hook.takes_any]
+        for name in others:
+            if not open_hooks or any(name in hook.argument_names for hook in open_hooks):
+                raise InvalidInput(f"unknown parameter {quote(name)}. {suggest(name, known)}")
         by_hook: dict[str, dict[str, Any]] = {name: {} for name in HOOKS}
         key = [(name, _frozen(value)) for name, value in sorted(others.items())]
         for hook_name, hook in self._hooks.items():
@@ -149,7 +160,13 @@ class Signature:
                 by_hook[hook_name][name] = value
                 is_default = value is default and type(value) not in SCALAR_TYPES
                 key.append((name, None if is_default else _frozen(value)))
-        return Arguments(by_hook, tuple(key))
+        changeable = frozenset(
+            name
+            for values in by_hook.values()
+            for name, value in values.items()
+            if name in given and type(value) not in SCALAR_TYPES
+        )
+        return Arguments(by_hook, tuple(key), changeable)
 
 
 def _read_parameter(name: str, given: Mapping[str, Any], read: Reader, default: Any) -> Any:

@@ -51,7 +51,7 @@ def parse_json(text: str) -> Any:
     except RecursionError:
         raise too_deep() from None
     if text.count("[") + text.count("{") > MAX_NESTING:
-        _check_nesting(value)
+        check_nesting(value)
     return value
 
 
@@ -59,7 +59,7 @@ def too_deep() -> TooLarge:
     return TooLarge(f"the JSON is nested more than {MAX_NESTING} levels deep. Flatten it")
 
 
-def _check_nesting(value: Any) -> None:
+def check_nesting(value: Any) -> None:
     level = [value] if isinstance(value, (list, dict)) else []
     for _ in range(MAX_NESTING):
         level = [

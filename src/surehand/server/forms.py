@@ -21,12 +21,7 @@ def read_form(body: Part) -> dict[str, Part] | None:
     kind = bodies.media_type(body.content_type)
     if kind == "multipart/form-data":
         return _collect(_multipart_fields(body))
-    # `curl -d` gives this type to JSON and to plain text too.
-    if (
-        kind == bodies.URL_ENCODED
-        and b"=" in body.content
-        and not bodies.starts_like_json(body.content)
-    ):
+    if kind == bodies.URL_ENCODED and bodies.starts_like_form(body.content):
         return _collect(_url_encoded_fields(body.content))
     return None
 

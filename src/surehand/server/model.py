@@ -12,7 +12,7 @@ from surehand.protocol import routes
 from surehand.protocol.limits import check_item_count
 from surehand.protocol.messages import Call, Part, Response, as_request_error
 from surehand.protocol.routes import Request, Route
-from surehand.protocol.v2 import Model
+from surehand.protocol.v2 import Endpoint
 from surehand.server import rpc
 from surehand.server.pool import Pool
 
@@ -40,7 +40,7 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
             response = await rpc.infer(self._pool, payload.to_grpc(), parameters)
             return response if payload.from_grpc else kserve.InferResponse.from_grpc(response)
 
-        def decode(model: Model) -> Call[Response]:
+        def decode(model: Endpoint) -> Call[Response]:
             if isinstance(payload, bytes):
                 return routes.decode(Request(Route.V1, Part(payload)), model)
             call = routes.from_envelope(payload)
@@ -48,6 +48,6 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
             return call
 
         try:
-            return json.loads((await self._pool.answer(decode, time.monotonic())).body)
+            return json.loads((await self._pool.answer(decode, time.monotonic(), 0)).body)
         except Exception as error:
             raise rpc.Refusal(as_request_error(error)) from None

@@ -11,15 +11,17 @@ from typing import Any, TypeVar
 
 from surehand.engine.job import Job
 from surehand.engine.report import Report
-from surehand.errors import DeadlineExceeded, NotReady, QueueFull, SetupError
+from surehand.errors import TOO_LATE, DeadlineExceeded, NotReady, QueueFull, SetupError
 from surehand.logs import logger
+from surehand.protocol.long_json import LONG
 from surehand.protocol.messages import Call
-from surehand.protocol.v2 import Model
+from surehand.protocol.v2 import Endpoint
 from surehand.server.launch import Launch
 from surehand.server.link import Link
 from surehand.settings import Settings
 
 _LONGEST_PAUSE_SECONDS = 30
+_MANY = 128
 _Reply = TypeVar("_Reply")
 
 
@@ -57,26 +59,35 @@ class Pool:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
 
-    async def answer(self, decode: Callable[[Model], Call[_Reply]], arrival: float) -> _Reply:
+    async def answer(
+        self, decode: Callable[[Endpoint], Call[_Reply]], arrival: float, size: int
+    ) -> _Reply:
+        """`size` is in bytes. A long request is decoded on a thread, so that probes go on."""
         self.start()
         deadline = arrival + self.settings.timeout
         if not self.report and self._hold_early:
             await self._await_worker(deadline)
         if not self.report:
             raise NotReady("the model is still loading. Wait until /ping answers 200")
-        call = decode(Model(self.name, self.report.settings, self.report.interface))
-        size = len(call.items)
-        if self._items_queued and self._items_queued + size > self.settings.max_queue:
-            raise QueueFull(
-                f"the queue is full (max_queue is {self.settings.max_queue:,}). Try again"
-            )
-        self._items_queued += size
+        self._check_room(1)
+        model = Endpoint(self.name, self.report.settings, self.report.interface)
+        call = await asyncio.to_thread(decode, model) if size >= LONG else decode(model)
+        count = len(call.items)
+        self._check_room(count)
+        self._items_queued += count
         try:
             await self._await_worker(deadline)
-            answers = await self._run(call, deadline, self.report.settings.max_batch_size)
+            answers = await self._run(call, deadline, model.settings.max_batch_size)
         finally:
-            self._items_queued -= size
-        return call.reply(answers)
+            self._items_queued -= count
+        return (
+            await asyncio.to_thread(call.reply, answers) if count >= _MANY else call.reply(answers)
+        )
+
+    def _check_room(self, count: int) -> None:
+        limit = self.settings.max_queue
+        if self._items_queued and self._items_queued + count > limit:
+            raise QueueFull(f"the queue is full (max_queue is {limit:,}). Try again")
 
     async def _await_worker(self, deadline: float) -> None:
         if self.ready:
@@ -112,9 +123,7 @@ class Pool:
             if error:
                 raise error
         if late:
-            raise DeadlineExceeded(
-                "the request ran out of time. Send fewer items, or raise timeout"
-            )
+            raise DeadlineExceeded(TOO_LATE)
         return [answer for part in parts for answer in part.result()]
 
     def _grow(self, workers: int) -> None:

@@ -15,9 +15,10 @@ from starlette.responses import Response as HttpResponse
 from surehand.errors import NotReady
 from surehand.protocol import routes
 from surehand.protocol.limits import check_body_size
+from surehand.protocol.long_json import LONG
 from surehand.protocol.messages import Call, Part, Response, as_request_error, error_response
 from surehand.protocol.routes import Request, Route
-from surehand.protocol.v2 import Model
+from surehand.protocol.v2 import Endpoint
 from surehand.server.forms import read_form
 from surehand.server.pool import Pool
 
@@ -43,7 +44,9 @@ async def _infer(pool: Pool, route: Route, request: HttpRequest) -> HttpResponse
     try:
         body = await _read_body(request, pool)
         decode = partial(_decode, route, body, dict(request.headers))
-        return to_http(await _unless_caller_leaves(request, pool.answer(decode, arrival)))
+        # There is no telling how long a compressed body is.
+        size = LONG if "content-encoding" in request.headers else len(body)
+        return to_http(await _unless_caller_leaves(request, pool.answer(decode, arrival, size)))
     except ClientDisconnect:
         return to_http(error_response(NotReady("the caller has gone")))
     except Exception as error:
@@ -60,7 +63,9 @@ async def _read_body(request: HttpRequest, pool: Pool) -> bytes:
     return b"".join(pieces)
 
 
-def _decode(route: Route, content: bytes, headers: dict[str, str], model: Model) -> Call[Response]:
+def _decode(
+    route: Route, content: bytes, headers: dict[str, str], model: Endpoint
+) -> Call[Response]:
     body = Part(content, headers.get("content-type", ""))
     form = None if "content-encoding" in headers else read_form(body)
     return routes.decode(Request(route, form or body, headers), model)

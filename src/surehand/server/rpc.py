@@ -16,7 +16,7 @@ from surehand.errors import InvalidInput, RequestError, quote, shorten
 from surehand.protocol.limits import check_body_size
 from surehand.protocol.messages import Call, as_request_error
 from surehand.protocol.tensors import Tensor, element_bytes
-from surehand.protocol.v2 import Model, make_call
+from surehand.protocol.v2 import Endpoint, make_call
 from surehand.server.pool import Pool
 
 _STATUS_CODES = {
@@ -52,12 +52,14 @@ class Refusal(GrpcException):  # type: ignore[misc]
 async def infer(pool: Pool, request: Any, parameters: Mapping[str, Any]) -> Any:
     """From a `ModelInferRequest` to its `ModelInferResponse`."""
     try:
-        return await pool.answer(partial(_decode, request, parameters), time.monotonic())
+        return await pool.answer(
+            partial(_decode, request, parameters), time.monotonic(), request.ByteSize()
+        )
     except Exception as error:
         raise Refusal(as_request_error(error)) from None
 
 
-def _decode(request: Any, parameters: Mapping[str, Any], model: Model) -> Call[Any]:
+def _decode(request: Any, parameters: Mapping[str, Any], model: Endpoint) -> Call[Any]:
     check_body_size(request.ByteSize(), model.settings)
     raw = list(request.raw_input_contents)
     if raw and len(raw) != len(request.inputs):

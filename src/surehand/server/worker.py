@@ -15,7 +15,6 @@ from surehand.engine.core import Engine
 from surehand.engine.job import Job
 from surehand.engine.loading import Loader, log_load_failure
 from surehand.engine.report import report_on
-from surehand.engine.watchdog import Watchdog
 from surehand.errors import NotReady, SetupError
 from surehand.logs import log_to_stderr
 from surehand.server.channel import LENGTH, Done, Run, frame
@@ -44,7 +43,7 @@ def work(connection: socket.socket, loader: Loader, owns_process: bool) -> None:
             connection.sendall(frame(SetupError(str(error))))
             return
         if owns_process:
-            engine.watchdog = Watchdog(engine.settings.chunk_timeout)
+            engine.watchdog.enable(engine.settings.chunk_timeout)
         connection.sendall(frame(report_on(engine)))
         _serve(connection, engine)
 

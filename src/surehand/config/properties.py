@@ -1,19 +1,17 @@
-"""What TorchServe must be told to run a model the way its settings ask."""
+"""TorchServe's `config.properties`, for the archives in a store."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import javaproperties
-import yaml
 
-from surehand.errors import SetupError, quote
-from surehand.model_config import FILE_NAME, ModelConfig
+from surehand.config.model_keys import with_torchserve_keys
+from surehand.model_config import ModelConfig
 
 _SNAPSHOT_KEYS = (
     "minWorkers",
@@ -25,36 +23,6 @@ _SNAPSHOT_KEYS = (
 )
 _STAMP = "# Written by surehand, which replaces this file only while it is unedited: "
 _STOCK_MESSAGE_BYTES = 6_553_500
-
-
-def with_torchserve_keys(config: ModelConfig) -> ModelConfig:
-    """Fill in TorchServe's own keys. Those that the person wrote are kept."""
-    settings = config.settings
-    workers = settings.workers or 1
-    keys = {
-        # Requests, not items: the more that arrive together, the better they sort into chunks.
-        "batchSize": 64,
-        # Milliseconds. At 0 a batch never holds more than two requests.
-        "maxBatchDelay": 5,
-        "jobQueueSize": 1024,
-        # Above surehand's own deadlines, so that a late request gets a 504 and the worker lives.
-        "responseTimeout": math.ceil((settings.timeout + settings.chunk_timeout) * 1.25) + 10,
-        "startupTimeout": 24 * 3600,
-        **config.torchserve,
-        # TorchServe ignores either of these without the other.
-        "minWorkers": workers,
-        "maxWorkers": workers,
-    }
-    for key in (*_SNAPSHOT_KEYS, "jobQueueSize"):
-        if isinstance(keys[key], str) and keys[key].strip().isdecimal():
-            keys[key] = int(keys[key])  # TorchServe would skip a quoted number.
-        if type(keys[key]) is not int or not 0 <= keys[key] < 2**31:
-            raise SetupError(f"{FILE_NAME}: {key} must be a whole number, not {quote(keys[key])}.")
-    return ModelConfig(config.chosen, config.options, keys)
-
-
-def model_config_text(config: ModelConfig) -> str:
-    return yaml.safe_dump(config.to_document(), sort_keys=False)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,64 @@
+"""Readers that leave the checking to pydantic, where a handler has imported it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated, Any, Callable, get_args
+
+from surehand.errors import shorten
+from surehand.schema import annotations as ann
+from surehand.schema.raw import natural
+from surehand.schema.scalars import Mismatch, parsed, read_bytes, single
+
+_CHECKING_PACKAGES = ("pydantic", "annotated_types")
+
+
+def model_reader(model: Any) -> Callable[[Any], Any]:
+    def read(value: Any) -> Any:
+        if isinstance(value, model):
+            return value.model_copy(deep=True)
+        return _checked(model.model_validate, _with_bytes(model, parsed(single(value))))
+
+    return read
+
+
+def with_checks(
+    read: Callable[[Any], Any], annotation: Any, notes: list[Any]
+) -> Callable[[Any], Any]:
+    """Apply what `Annotated[int, Field(gt=0)]` says. Other notes are not checks."""
+    checks = [note for note in notes if type(note).__module__.startswith(_CHECKING_PACKAGES)]
+    if not checks:
+        return read
+    from pydantic import TypeAdapter
+
+    arguments: Any = (annotation, *checks)
+    adapter: Any = TypeAdapter(Annotated[arguments])
+    return lambda value: _checked(adapter.validate_python, read(value))
+
+
+def _checked(validate: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return validate(value)
+    except sys.modules["pydantic"].ValidationError as error:
+        first = error.errors()[0]
+        steps = (f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"])
+        raise Mismatch(shorten(first["msg"], 300), shorten("".join(steps), 200)) from None
+
+
+def _with_bytes(annotation: Any, value: Any) -> Any:
+    """pydantic would give a `bytes` field the letters of its base64."""
+    if ann.is_union(annotation) and value is not None:
+        members = [each for each in get_args(annotation) if each is not type(None)]
+        annotation = members[0] if len(members) == 1 else Any
+    if annotation is bytes:
+        return read_bytes(value)
+    if ann.is_sequence(annotation) and type(value) is list:
+        return [_with_bytes(ann.argument(annotation, 0), each) for each in value]
+    if ann.is_subclass(annotation, "pydantic", "BaseModel") and type(value) is dict:
+        fields = {
+            field.alias or name: field.annotation
+            for name, field in annotation.model_fields.items()
+            if not any(hasattr(note, "encoder") for note in field.metadata)  # Base64Bytes
+        }
+        return {key: _with_bytes(fields.get(key), each) for key, each in value.items()}
+    return natural(value)
