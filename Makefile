@@ -8,7 +8,7 @@ PIP_INSTALL := -m pip install --quiet
 
 install: .venv/.installed
 
-.venv/.installed: constraints.txt
+.venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP_INSTALL) 'pip>=25.1'
 	$(BIN)/python $(PIP_INSTALL) --constraint constraints.txt --editable '.[$(EXTRAS)]' --group dev
@@ -23,10 +23,13 @@ test: install
 test-slow: install
 	$(BIN)/python -m pytest -m slow
 
+# Only transformers 4 has a question-answering pipeline to compare with.
+test-transformers4: ALSO := tests/models/test_huggingface_question_answerer.py
+
 test-libraries: $(addprefix test-,$(ENVIRONMENTS))
 
 $(addprefix test-,$(ENVIRONMENTS)): test-%: .venv-%/.installed
-	.venv-$*/bin/python -m pytest tests/libraries/$*/test_*.py
+	.venv-$*/bin/python -m pytest tests/libraries/$*/test_*.py $(ALSO)
 
 # Each lies over .venv, so it installs only what it adds or replaces.
 .venv-%/.installed: environments/%.txt .venv/.installed

@@ -13,35 +13,24 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import datasets
-import torch
+from measuring import MODEL, cpu_name, read_texts
 from simpletransformers.classification import ClassificationModel
 
 from surehand import SimpleClassifier
 from surehand.testing import Client
 
-MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 POOL = "use_multiprocessing_for_evaluation"
 DEFAULTS = {POOL: True, "eval_batch_size": 100}
 CANDIDATES = [{POOL: pool, "eval_batch_size": size} for pool in (False, True) for size in (8, 32)]
 SAMPLE_SIZE = 32
-SINGLE_ROUNDS = 15
+SINGLES = 40
 
 Predict = Callable[[list[str]], list[str]]
-
-
-def read_texts(path: Path, count: int) -> list[str]:
-    """Repeated if there are too few. Neither side caches."""
-    lines = (line.partition("\t")[0].strip() for line in path.read_text().splitlines())
-    texts = [line for line in lines if line]
-    if not texts:
-        sys.exit(f"{path} has no texts.")
-    return list(islice(cycle(texts), count))
 
 
 def wrapper_with(wrapper: Any, args: dict[str, Any]) -> Predict:
@@ -65,31 +54,38 @@ def fastest_args(wrapper: Any, texts: list[str], rounds: int) -> dict[str, Any]:
     return min(CANDIDATES, key=seconds)
 
 
-def compare(title: str, handler: Predict, wrapper: Any, requests: list[list[str]]) -> None:
-    """Each request goes to the wrapper in both settings, and to the handler before each."""
+def compare(
+    title: str, handler: Predict, wrapper: Any, requests: list[list[str]], rounds: int
+) -> None:
+    """In each round, each contender answers every request.
+
+    They do not alternate by request: after the wrapper's fork, whoever runs next pays for the
+    page faults.
+    """
     tuned = fastest_args(wrapper, requests[0][:SAMPLE_SIZE], rounds=min(3, len(requests)))
     settings = {"defaults": DEFAULTS, "tuned": tuned}
-    seconds: dict[str, list[float]] = {name: [] for name in ("handler", *settings)}
-    for texts in requests:
-        for name, args in settings.items():
-            ours, our_labels = timed(handler, texts)
-            theirs, their_labels = timed(wrapper_with(wrapper, args), texts)
-            if our_labels != their_labels:
+    contenders = {
+        "handler": handler,
+        **{name: wrapper_with(wrapper, args) for name, args in settings.items()},
+    }
+    medians: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        labels = {}
+        for name, predict in contenders.items():
+            seconds, labels[name] = zip(*(timed(predict, texts) for texts in requests))
+            medians[name].append(median(seconds) * 1000)
+            if labels[name] != labels["handler"]:
                 sys.exit(f"The labels differ from the wrapper's ({name}).")
-            seconds["handler"].append(ours)
-            seconds[name].append(theirs)
-    own = median(seconds["handler"])
-    print(f"\n{title}, same labels\n  {'SimpleClassifier':18}{own * 1000:10,.1f} ms")
-    for name, args in settings.items():
-        other = median(seconds[name])
-        how = f"pool {'on' if args[POOL] else 'off'}, eval_batch_size {args['eval_batch_size']}"
-        print(f"  wrapper, {name:9}{other * 1000:10,.1f} ms {other / own:6.1f}x  ({how})")
+    print(f"\n{title}: the same labels; median and range of {rounds} rounds")
+    for name, each in medians.items():
+        ratio = median(each) / median(medians["handler"])
+        spread = f"({min(each):,.1f} to {max(each):,.1f})"
+        print(f"  {name:9}{median(each):10,.1f} ms {spread} {ratio:5.1f}x {settings.get(name, '')}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    default_texts = Path(__file__).resolve().parents[1] / "demo" / "sentences.txt"
-    parser.add_argument("--texts", type=Path, default=default_texts, help="one on each line")
+    parser.add_argument("--texts", type=Path, help="one on each line")
     parser.add_argument("--count", type=int, default=1000, help="texts in the large request")
     arguments = parser.parse_args()
     texts = read_texts(arguments.texts, arguments.count)
@@ -105,9 +101,10 @@ def main() -> None:
             return [answer["label"] for answer in client.predict(texts)]
 
         tokens = sum(map(len, wrapper.tokenizer(texts, truncation=True)["input_ids"]))
-        print(f"{torch.get_num_threads()} CPU threads, {tokens / len(texts):.1f} tokens a text")
-        compare("One text (median)", handler, wrapper, [[text] for text in texts[:SINGLE_ROUNDS]])
-        compare(f"{len(texts):,} texts", handler, wrapper, [texts])
+        print(f"{cpu_name()}; {tokens / len(texts):.1f} tokens a text")
+        singles = [[text] for text in texts[:SINGLES]]
+        compare("One text", handler, wrapper, singles, rounds=5)
+        compare(f"{len(texts):,} texts", handler, wrapper, [texts], rounds=1)
 
 
 if __name__ == "__main__":

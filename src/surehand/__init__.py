@@ -6,6 +6,7 @@ The public API is `__all__` and `surehand.testing`. Every other module is privat
 from __future__ import annotations
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from surehand.models.huggingface.question_answerer import QuestionAnswerer
     from surehand.models.huggingface.text_classifier import TextClassifier
     from surehand.models.huggingface.token_classifier import TokenClassifier
-    from surehand.models.keras import KerasModel
+    from surehand.models.keras.handler import KerasModel
     from surehand.models.sentence_transformers import Embedder, Reranker
     from surehand.models.simple_transformers.classifiers import SimpleClassifier, SimpleMultiLabel
     from surehand.models.simple_transformers.generators import (
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from surehand.models.simple_transformers.ner import SimpleNER
     from surehand.models.simple_transformers.question_answerer import SimpleQuestionAnswerer
     from surehand.models.simple_transformers.representation import SimpleRepresentation
-    from surehand.models.torch_module import TorchModule
+    from surehand.models.torch_module.handler import TorchModule
     from surehand.server.embedded import KServeModel
 
 __version__ = "0.1.0"
@@ -87,8 +88,8 @@ _HOMES = {
     "SimpleRepresentation": "models.simple_transformers.representation",
     "Embedder": "models.sentence_transformers",
     "Reranker": "models.sentence_transformers",
-    "TorchModule": "models.torch_module",
-    "KerasModel": "models.keras",
+    "TorchModule": "models.torch_module.handler",
+    "KerasModel": "models.keras.handler",
     "EasyOCRReader": "models.easyocr",
 }
 
@@ -96,6 +97,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'surehand' has no attribute {name!r}")
+    if name == "KServeModel" and not find_spec("surehand.server"):
+        raise ImportError("an archive has no KServeModel. Import it in a file of its own.")
     return getattr(import_module(f"surehand.{_HOMES[name]}"), name)
 
 

@@ -139,7 +139,12 @@ def test_torch_is_never_listed_and_what_depends_on_it_is_installed_beside_the_se
         "not-installed>=1",
         f"numpy=={metadata.version('numpy')}",
     ]
-    assert yaml.safe_load(files["model-config.yaml"])["useVenv"] is True
+    assert b"requirementsFile" not in files["MAR-INF/MANIFEST.json"]
+    asked = members(
+        pack(tmp_path / "echo.py", tmp_path / "out", "--install-requirements", "--force")
+    )
+    assert b"requirementsFile" in asked["MAR-INF/MANIFEST.json"]
+    assert yaml.safe_load(asked["model-config.yaml"])["useVenv"] is True
     assert not any(b"password@" in content for content in files.values())
 
 

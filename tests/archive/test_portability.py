@@ -45,7 +45,7 @@ for file in pathlib.Path("surehand").rglob("*.py"):
     try:
         module = importlib.import_module(".".join(file.with_suffix("").parts))
     except ModuleNotFoundError as error:
-        assert error.name == "numpy" and "models" in file.parts, error
+        assert error.name in ("numpy", "torch") and "models" in file.parts, error
         continue
     for name in set(surehand.__all__) & set(vars(module)) if "models" in file.parts else ():
         if hasattr(getattr(module, name), "predict") and name != "Handler":

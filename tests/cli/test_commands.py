@@ -130,6 +130,14 @@ def test_without_java_torchserve_says_so_and_kserve_works(echo):
         assert server.predict(["a"]) == ["a"]
 
 
+def test_a_torchserve_worker_that_cannot_even_start_is_reported(echo, tmp_path):
+    broken = write_tree(tmp_path / "lib", {"torch.py": "raise ImportError('a broken torch')"})
+    arguments = ["--server", "torchserve", "--port", "0", "--workers", "1"]
+    result = surehand("serve", echo, *arguments, env={"PYTHONPATH": str(broken)})
+    assert_plain_error(result, "worker died")
+    assert "a broken torch" in result.stdout
+
+
 def test_a_missing_extra_names_its_install_command(tmp_path):
     write_tree(tmp_path, {"config.json": '{"architectures": ["BertForSequenceClassification"]}'})
     hidden = "import sys; sys.modules['transformers'] = None; import surehand.__main__"

@@ -10,6 +10,7 @@ import torch
 
 import surehand
 from support.huggingface_models import edit_json, text_model, vision_model
+from surehand.archive.sources import open_source
 from surehand.models import huggingface
 from surehand.models.catalog import choose
 from surehand.models.huggingface.tasks import task_of
@@ -82,11 +83,17 @@ def test_an_odd_config_is_not_recognised(tmp_path, config):
     assert huggingface.recognise(tmp_path) is None
 
 
-def test_a_task_in_the_folders_own_config_chooses_the_general_handler():
+def test_a_task_among_the_options_chooses_the_general_handler(tmp_path_factory):
     folder = Path(text_model("BertModel"))
+
+    def chosen(*assignments):
+        scratch = tmp_path_factory.mktemp("scratch")
+        return open_source(str(folder), None, None, assignments, scratch).handler.class_name
+
     assert huggingface.recognise(folder) is None
+    assert chosen("handler.task=feature-extraction") == "AnyPipeline"
     (folder / "model-config.yaml").write_text("handler:\n  task: feature-extraction\n")
-    assert huggingface.recognise(folder).class_name == "AnyPipeline"
+    assert chosen() == "AnyPipeline"
 
 
 def test_choosing_and_importing_a_handler_loads_no_library():

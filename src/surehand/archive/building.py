@@ -64,8 +64,11 @@ def build_archive(
             "archive-format": "zip-store",
         }
         if requirements and requirements.lines:
-            (stage / requirements_file.FILE_NAME).write_text(requirements.to_text(), "utf-8")
-            arguments["requirements-file"] = requirements_file.FILE_NAME
+            # A server that installs what every manifest names must not fetch a second torch.
+            is_safe = not requirements.need_torch or config.torchserve.get("useVenv") is True
+            listing = Path("." if is_safe else "files", requirements_file.FILE_NAME)
+            (stage / listing).write_text(requirements.to_text(), "utf-8")
+            arguments.update({"requirements-file": str(listing)} if is_safe else {})
         _run_archiver(arguments, stage)
 
 

@@ -57,7 +57,7 @@ def pack(source: Source, order: Order, say: Callable[[str], None]) -> None:
         needs, source.root if source.archive else source.handler.path.parent
     )
     config = with_torchserve_keys(source.config)
-    if requirements.need_torch or order.install_requirements:
+    if order.install_requirements:
         # Without this, TorchServe's pip cannot see the server's torch, and fetches another.
         config = replace(config, torchserve={"useVenv": True, **config.torchserve})
     neighbours = [

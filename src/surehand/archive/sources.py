@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -42,9 +43,17 @@ def check_name(name: str, what: str = "name") -> str:
 
 
 def open_source(
-    text: str, model_dir: str | None, config_file: Path | None, scratch: Path
+    text: str,
+    model_dir: str | None,
+    config_file: Path | None,
+    assignments: Sequence[str],
+    scratch: Path,
 ) -> Source:
-    """`scratch` is a folder that outlives the result."""
+    """`assignments` are checked and can decide the handler, but are the caller's to apply.
+
+    `scratch` is a folder that outlives the result.
+    """
+    ModelConfig().with_assignments(assignments)  # A typo should not wait for a download.
     config = read_model_config(config_file) if config_file else None
     file, colon, class_name = text.rpartition(".py:")
     path = Path(f"{file}.py" if colon else text).expanduser()
@@ -59,7 +68,7 @@ def open_source(
         raise SetupError(f"--model-dir goes with a handler file, and {text} is not one.")
     if archive:
         return _from_archive(read_archive(archive), config, scratch)
-    return _from_model(text, config, scratch)
+    return _from_model(text, config, assignments, scratch)
 
 
 def _is_project(folder: Path) -> bool:
@@ -79,15 +88,18 @@ def _from_file(
     return Source(name, HandlerFile(path, class_name), folder, config or _config_in(path.parent))
 
 
-def _from_model(text: str, config: ModelConfig | None, scratch: Path) -> Source:
+def _from_model(
+    text: str, config: ModelConfig | None, assignments: Sequence[str], scratch: Path
+) -> Source:
     folder = _model_folder(text)
-    entry = catalog.choose(folder, text)
+    config = config or _config_in(folder)
+    entry = catalog.choose(folder, text, config.with_assignments(assignments).options)
     entry.check_installed()
     file = scratch / "ready-made" / "ready_made.py"
     file.parent.mkdir()
     file.write_text(f"from surehand import {entry.class_name}\n")
     handler = HandlerFile(file, entry.class_name)
-    return Source(_name_of(Path(text)), handler, folder, config or _config_in(folder))
+    return Source(_name_of(Path(text)), handler, folder, config)
 
 
 def _from_archive(archive: Archive, config: ModelConfig | None, scratch: Path) -> Source:

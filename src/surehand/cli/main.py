@@ -111,7 +111,7 @@ def serve(
     with listen(Address(host, port), "--port") as listener, _scratch() as scratch:
         if grpc_port:
             listen(Address(host, grpc_port), "--grpc-port").close()
-        opened = open_source(source, model_dir, config, Path(scratch).resolve())
+        opened = open_source(source, model_dir, config, assignments or [], Path(scratch).resolve())
         chosen = (
             opened.config.with_environment()
             .with_settings(flags)
@@ -156,7 +156,7 @@ def pack(
     order = packing.Order(name, out, version, force, trial, install_requirements, keep or ())
     order.check()
     with _scratch() as scratch:
-        opened = open_source(source, model_dir, config, Path(scratch).resolve())
+        opened = open_source(source, model_dir, config, assignments or [], Path(scratch).resolve())
         opened.unpack()
         packing.pack(
             replace(opened, config=opened.config.with_assignments(assignments or [])), order, say

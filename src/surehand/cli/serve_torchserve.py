@@ -61,7 +61,9 @@ def serve(source: Source, listener: socket.socket, grpc_port: int, scratch: Path
     (scratch / "config.properties").write_text(properties_text([served], ports))
     listener.close()
     with _torchserve(scratch) as process, suppress(KeyboardInterrupt):
-        summary = _await_workers(process, management, source.name, progress)
+        summary = _await_workers(
+            process, management, source.name, scratch / "restarts.log", progress
+        )
         grpc = Address(http.host, ports.grpc_inference)
         announce(source.name, http, grpc, workers, summary)
         process.wait()
@@ -120,20 +122,13 @@ def _end_group(process: subprocess.Popen[bytes]) -> None:
 
 
 def _await_workers(
-    process: subprocess.Popen[bytes], port: int, name: str, progress: Progress
+    process: subprocess.Popen[bytes], port: int, name: str, restarts: Path, progress: Progress
 ) -> dict[str, Any]:
     """TorchServe's /ping is 200 while workers load, so its management API is asked instead."""
-    first_pids: dict[str, int] = {}
     while process.poll() is None:
+        if restarts.exists() and restarts.stat().st_size:
+            raise SetupError("TorchServe's worker died while it loaded the model. See above.")
         workers = _describe(port, name).get("workers", [])
-        for worker in workers:
-            if (
-                worker["pid"] > 0
-                and first_pids.setdefault(worker["id"], worker["pid"]) != worker["pid"]
-            ):
-                raise SetupError(
-                    "TorchServe's worker died while it loaded the model. The cause is above."
-                )
         if workers and all(worker["status"] == "READY" for worker in workers):
             return _verdict(port, name)
         progress.tick()

@@ -12,7 +12,7 @@ import numpy as np
 from surehand.devices.memory import is_out_of_memory
 from surehand.errors import InvalidInput, ModelFailed, quote, shorten, suggest
 from surehand.models.base import ReadyMade
-from surehand.models.huggingface.grouping import in_groups
+from surehand.models.grouping import in_groups
 
 Rows = dict[str, np.ndarray]
 """One item: a row for each of the model's inputs."""

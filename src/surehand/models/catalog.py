@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from surehand.errors import SetupError
@@ -21,11 +23,15 @@ _LIBRARIES = (simple_transformers, sentence_transformers, huggingface, keras, ea
 CATALOG: tuple[Entry, ...] = tuple(entry for library in _LIBRARIES for entry in library.ENTRIES)
 
 
-def choose(folder: Path, title: str) -> Entry:
+def choose(folder: Path, title: str, options: Collection[str] = ()) -> Entry:
+    if "task" in options and (folder / "config.json").is_file():
+        return huggingface.ANY_PIPELINE
     for library in _LIBRARIES:
-        entry: Entry | None = library.recognise(folder)
-        if entry:
-            return entry
+        # A config.json may be anyone's, and hold anything under the names that a library uses.
+        with suppress(AttributeError, LookupError, TypeError):
+            entry: Entry | None = library.recognise(folder)
+            if entry:
+                return entry
     raise SetupError(
         f"No ready-made handler fits {title}: write one (surehand new NAME) and give it the "
         "model with --model-dir."

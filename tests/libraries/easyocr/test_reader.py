@@ -180,8 +180,6 @@ def test_a_folder_serves_with_no_code(weights_dir, reader):
 
 
 def test_a_folder_packs_and_serves_on_two_torchserve_workers(weights_dir, tmp_path):
-    # The venv that TorchServe would make cannot see through this environment to the one below.
-    (tmp_path / "config.yaml").write_text("useVenv: false\n")
-    archive = pack(weights_dir, tmp_path / "out", "--config", tmp_path / "config.yaml")
+    archive = pack(weights_dir, tmp_path / "out")
     with serve(archive, "--workers", "2", host="torchserve") as server:
         assert texts(server.post("/predictions/{}", content=HELLO).json()) == "Hello world 42"

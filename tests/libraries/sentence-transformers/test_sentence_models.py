@@ -256,9 +256,7 @@ def test_a_folder_serves_with_no_code(embedder_dir, encoder):
 
 def test_a_folder_packs_for_torchserve(reranker_dir, cross_encoder, tmp_path):
     pairs = {"name": "pairs", "datatype": "BYTES", "shape": [len(PAIRS), 2], "data": PAIRS}
-    # The venv that TorchServe would make cannot see through this environment to the one below.
-    (tmp_path / "config.yaml").write_text("useVenv: false\n")
-    archive = pack(reranker_dir, tmp_path / "out", "--config", tmp_path / "config.yaml")
+    archive = pack(reranker_dir, tmp_path / "out")
     with serve(archive, host="torchserve") as server:
         assert_as_alone(server.predict(TEXTS, query=QUERY), cross_encoder.predict, PAIRS)
         (output,) = server.post("/v2/models/{}/infer", json={"inputs": [pairs]}).json()["outputs"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from surehand.model_config import FILE_NAME, read_model_config
 from surehand.models.base import Entry
 from surehand.models.huggingface.tasks import task_of
 
@@ -26,11 +25,5 @@ ENTRIES = (*_BY_TASK.values(), ANY_PIPELINE)
 
 
 def recognise(folder: Path) -> Entry | None:
-    if (folder / "config.json").is_file() and _names_a_task(folder / FILE_NAME):
-        return ANY_PIPELINE
     task = task_of(folder)
     return _BY_TASK.get(task, ANY_PIPELINE) if task else None
-
-
-def _names_a_task(config: Path) -> bool:
-    return config.is_file() and "task" in read_model_config(config).options

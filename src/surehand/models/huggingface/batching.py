@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from surehand.logs import logger
-from surehand.models.huggingface.grouping import in_groups
+from surehand.models.grouping import in_groups
 from surehand.models.huggingface.text import TextModel, Tokens
 
 # Short enough for a convolution to reach the padding, and both odd and even for one that pools.

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from surehand.errors import InvalidInput, SetupError
+from surehand.models.grouping import in_groups
 from surehand.models.huggingface.batching import BatchedModel
-from surehand.models.huggingface.grouping import in_groups
 from surehand.models.huggingface.limits import within
 from surehand.models.huggingface.text import Tokens
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from surehand.models.huggingface.grouping import in_groups
+from surehand.models.grouping import in_groups
 from surehand.models.huggingface.labels import Activation, Label, best_labels, scores_of
 from surehand.models.huggingface.pictures import example_picture, read_picture
 from surehand.models.huggingface.pretrained import Pretrained, load_weights

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from surehand.errors import InvalidInput
 from surehand.models.huggingface.limits import CHARACTERS_PER_TOKEN, check_unicode, token_limit
 from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, load_weights
+from surehand.runtimes.packed_linear import pack_linear_layers
 
 Tokens = dict[str, list[int]]
 
@@ -24,6 +25,8 @@ class TextModel(Pretrained):
         check_tokenizer(self.tokenizer, model_dir)
         model = load_weights(getattr(transformers, self._auto_class), model_dir, **self._source)
         self.max_length = token_limit(model, self.tokenizer, self.options.get("max_length"))
+        if device == "cpu":
+            pack_linear_layers(model)
         return model
 
     def cost(self, tokens: Tokens) -> int:

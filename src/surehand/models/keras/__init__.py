@@ -4,12 +4,8 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from surehand.models.base import Entry
-
-if TYPE_CHECKING:
-    from surehand.models.keras.handler import KerasModel as KerasModel
 
 # Keras needs no back end in particular, but an archive must ask for what it was tried with.
 _COMPANIONS = tuple(filter(find_spec, ("tensorflow", "jax", "PIL")))
@@ -29,11 +25,3 @@ def saved_models(folder: Path) -> list[Path]:
         return [folder]
     older = [path for path in folder.glob("*.h5") if not path.name.endswith(_WEIGHTS_ALONE)]
     return sorted(folder.glob("*.keras")) or sorted(older)
-
-
-def __getattr__(name: str) -> Any:
-    if name != "KerasModel":
-        raise AttributeError(name)
-    from surehand.models.keras.handler import KerasModel
-
-    return KerasModel

@@ -5,12 +5,8 @@ from __future__ import annotations
 import zipfile
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from surehand.models.base import Entry
-
-if TYPE_CHECKING:
-    from surehand.models.torch_module.handler import TorchModule as TorchModule
 
 TORCH_MODULE = Entry("TorchModule", (), "")
 ENTRIES = (TORCH_MODULE,)
@@ -39,11 +35,3 @@ def _records(path: Path) -> set[str]:
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return {name.split("/", 1)[-1] for name in archive.namelist()}
     return set()
-
-
-def __getattr__(name: str) -> Any:
-    if name != "TorchModule":
-        raise AttributeError(name)
-    from surehand.models.torch_module.handler import TorchModule
-
-    return TorchModule

@@ -1,0 +1,1 @@
+"""Private. Ways to run a module faster without changing its answers."""

@@ -1,0 +1,80 @@
+"""float32 linear layers on a CPU, with their weights laid out once for oneDNN.
+
+torch gives these layers to a BLAS that rearranges the weights on every call, which is most of the
+time that a short text takes. The arithmetic stays float32.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable
+
+from surehand.logs import logger
+
+_LEAST_WEIGHTS = 2**16  # Below this, the call costs more than it saves.
+_MOST_BYTES = 2**29  # The layout is a second copy, so large models go without.
+_USUAL_ROWS = 64
+_TRIALS = 7
+
+
+def pack_linear_layers(model: Any) -> None:
+    """Does nothing unless a trial on this CPU gives the same numbers sooner."""
+    import torch
+
+    layers: list[Any] = [
+        layer
+        for layer in model.modules()
+        if type(layer) is torch.nn.Linear
+        and _is_plain(layer.weight, torch)
+        and layer.weight.numel() >= _LEAST_WEIGHTS
+        and "forward" not in vars(layer)
+    ]
+    if 0 < sum(layer.weight.nbytes for layer in layers) <= _MOST_BYTES and _gains(layers[0], torch):
+        for layer in layers:
+            layer.forward = PackedForward(layer, torch)
+        logger.info("Running %d linear layers through oneDNN, which is faster here.", len(layers))
+
+
+class PackedForward:
+    def __init__(self, layer: Any, torch: Any) -> None:
+        self._layer = layer
+        self._torch = torch
+        self._packed: Any = None
+        self._packed_from: object = None
+
+    def __call__(self, rows: Any) -> Any:
+        torch, weight, bias = self._torch, self._layer.weight, self._layer.bias
+        is_usual = _is_plain(rows, torch) and _is_plain(weight, torch) and rows.numel()
+        if not is_usual or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+            return torch.nn.functional.linear(rows, weight, bias)
+        # At the first call, and again if a subclass has changed or replaced the weights since.
+        state = (weight.data_ptr(), None if weight.is_inference() else weight._version)
+        if state != self._packed_from:
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)
+            self._packed_from = state
+        return torch.ops.mkldnn._linear_pointwise(rows, self._packed, bias, "none", [], "")
+
+
+def _is_plain(tensor: Any, torch: Any) -> bool:
+    return bool(tensor.is_cpu and tensor.dtype is torch.float32 and not tensor.is_nested)
+
+
+def _gains(layer: Any, torch: Any) -> bool:
+    rows = torch.linspace(-1, 1, _USUAL_ROWS * layer.in_features).reshape(_USUAL_ROWS, -1)
+    packed = PackedForward(layer, torch)
+    with torch.inference_mode():
+        try:
+            if not torch.allclose(packed(rows), layer(rows), rtol=1e-4, atol=1e-4):
+                return False
+        except (AttributeError, RuntimeError):  # These operators are not in every build.
+            return False
+        return _best_seconds(packed, rows) < _best_seconds(layer, rows)
+
+
+def _best_seconds(forward: Callable[[Any], Any], rows: Any) -> float:
+    def seconds() -> float:
+        started = time.perf_counter()
+        forward(rows)
+        return time.perf_counter() - started
+
+    return min(seconds() for _ in range(_TRIALS))

@@ -1,0 +1,61 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from surehand.runtimes import packed_linear
+from surehand.runtimes.packed_linear import PackedForward, pack_linear_layers
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+
+
+@pytest.fixture
+def network(monkeypatch):
+    """Packed whether or not that is faster on this CPU."""
+    monkeypatch.setattr(
+        packed_linear, "_best_seconds", lambda forward, _: isinstance(forward, nn.Module)
+    )
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Linear(256, 300), nn.GELU(), nn.Linear(300, 256, bias=False), nn.Linear(256, 2)
+    )
+
+
+def packed_layers(network):
+    return [isinstance(vars(layer).get("forward"), PackedForward) for layer in network]
+
+
+@pytest.mark.parametrize("shape", [(256,), (1, 256), (0, 256), (3, 70, 256), (2, 3, 5, 256)])
+def test_answers_are_the_layers_own(network, shape):
+    original, rows = copy.deepcopy(network), torch.randn(*shape, 2)[..., 0]  # not contiguous
+    pack_linear_layers(network)
+    assert packed_layers(network) == [True, False, True, False]
+    with torch.inference_mode():
+        torch.testing.assert_close(network(rows), original(rows))
+
+
+def test_later_changes_to_the_weights_are_followed(network):
+    pack_linear_layers(network)
+    layer, rows = network[2], torch.ones(1, 300)
+    with torch.no_grad():
+        before = layer(rows)
+        layer.weight *= 2
+        torch.testing.assert_close(layer(rows), before * 2)
+        assert layer.double()(rows.double()).dtype is torch.float64
+        assert layer.float().to("meta")(rows.to("meta")).is_meta
+
+
+def test_gradients_still_flow(network):
+    pack_linear_layers(network)
+    network(torch.ones(1, 256)).sum().backward()
+    assert network[0].weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("_MOST_BYTES", 1000), ("_best_seconds", lambda *_: 1)]
+)
+def test_a_large_model_or_a_cpu_that_does_not_gain_is_left_alone(network, monkeypatch, name, value):
+    monkeypatch.setattr(packed_linear, name, value)
+    pack_linear_layers(network)
+    assert not any(packed_layers(network))
