@@ -99,7 +99,7 @@ def test_a_load_error_is_the_last_line(echo, host, code, said):
         (["./missing"], "There is no file or folder at ./missing."),
         (["echo.py", "--model-dir", "./missing"], "There is no file or folder at ./missing."),
         (["echo.py", "--config", "missing.yaml"], "Cannot read the config missing.yaml"),
-        (["."], "No ready-made handler fits ."),
+        (["."], "To serve a handler, name its file, as in echo.py"),
         (["echo.py", "--set", "worker=2"], 'Did you mean "workers"?'),
         (["echo.py", "--workers", "0"], "--workers: workers must be a whole number"),
         (["echo.py", "--name", "a/b"], "cannot be a model's name"),

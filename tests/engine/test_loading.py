@@ -217,3 +217,10 @@ def test_a_file_named_like_a_loaded_module_does_not_replace_it(handler_in):
 def test_a_closed_file_named_handle_does_not_hide_the_entry_point(handler_in, tmp_path):
     handler_in("with open(__file__) as handle: ...\nclass News(Handler): predict = predict")
     assert callable(sys.modules[tmp_path.name].handle)
+
+
+def test_a_name_that_nearly_is_a_hook_gets_a_warning(caplog):
+    Client(type("Near", (counting(),), {"pre_process": str, "max_batchsize": 2, "costs": []}))
+    assert "Near.pre_process is not used. Did you mean preprocess?" in caplog.text
+    assert "Did you mean max_batch_size?" in caplog.text
+    assert "costs" not in caplog.text

@@ -195,3 +195,8 @@ def test_kserve_model_reports_a_failed_load_tries_again_and_pickles_unloaded():
     assert asyncio.run(use())[0] == {"predictions": [1]}
     assert pickle.loads(pickle.dumps(model)).name == "flaky"
     assert Flaky.loads == 2
+
+
+def test_a_get_or_a_parameter_in_the_url_is_told_the_cure(kserve):
+    assert "no GET route" in kserve.get("/predictions/model").json()["error"]
+    assert 'under "parameters"' in kserve.post("/predictions/{}?pause=0", json=[1]).json()["error"]

@@ -170,3 +170,9 @@ def test_errors_have_a_status_a_code_and_a_cause(server, instances, parameters, 
 
 def test_an_unknown_model_is_a_404(server):
     assert server.post("/v1/models/other:predict", json={"instances": [1]}).status_code == 404
+
+
+def test_a_parameter_beside_instances_is_not_ignored(server):
+    response = server.post("/predictions/{}", json={"instances": [1], "pause": 0, "id": 1})
+    assert response.status_code == 400
+    assert '"pause" under "parameters"' in response.json()["error"]

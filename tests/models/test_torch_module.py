@@ -132,7 +132,7 @@ def test_rows_of_one_shape_share_a_call(tmp_path):
         ({"ids": [1], "weight": [1, 2, 3]}, 'Did you mean "weights"'),
         ({"ids": [], "weights": [1, 2, 3]}, "is empty"),
         ({"ids": [[1], [2, 3]], "weights": [1, 2, 3]}, "differ in length"),
-        ({"ids": ["\ud800"], "weights": [1, 2, 3]}, "expected an array"),
+        ({"ids": ["\ud800"], "weights": [1, 2, 3]}, ".ids[0]: expected a number"),
         ({"ids": [1] * 2000, "weights": [1, 2, 3]}, "max_elements is 1,000"),
         ({"ids": [1, 99], "weights": [1, 2, 3]}, "index out of range"),
         ({"ids": [1, 2], "weights": [1, 2]}, "[2]"),
@@ -341,3 +341,32 @@ class TestOnRealServers:
 def test_an_exported_module_packs_and_serves(folders, tmp_path):
     with serve(pack(folders["exported"], tmp_path), host="torchserve") as server:
         assert_tagged_as_alone(server.predict(TAGGED))
+
+
+def test_bare_numbers_never_become_one_vector(tmp_path):
+    assert Client(TorchModule, script(nn.Softmax(-1), tmp_path)).predict([1.0, 2.0]) == [1, 1]
+    client = Client(TorchModule, script(nn.Linear(3, 3), tmp_path))
+    with pytest.raises(RequestError, match=r"one vector is \[\[1, 2, 3\]\]"):
+        client.predict([1, 2, 3])
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(0.5))
+
+    def forward(self, x):
+        return x - self.mean.type_as(x)
+
+
+def test_1_and_1_point_0_get_one_answer(tmp_path):
+    assert Client(TorchModule, script(Centred(), tmp_path)).predict([[1], [1.0]]) == [[0.5]] * 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_module_recorded_with_dropout_on_is_refused(tmp_path):
+    export(nn.Dropout(), tmp_path, torch.ones(2, 3))
+    trace(nn.Dropout(), tmp_path)
+    for file in ("model.pt", "model.pt2"):
+        with pytest.raises(SetupError, match="training mode"):
+            Client(TorchModule, tmp_path, options={"file": file})

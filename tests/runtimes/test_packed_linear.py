@@ -59,3 +59,13 @@ def test_a_large_model_or_a_cpu_that_does_not_gain_is_left_alone(network, monkey
     monkeypatch.setattr(packed_linear, name, value)
     pack_linear_layers(network)
     assert not any(packed_layers(network))
+
+
+def test_a_packed_model_can_be_copied_and_changed_through_data(network):
+    pack_linear_layers(network)
+    rows = torch.ones(1, 300)
+    with torch.no_grad():
+        before, twin = network[2](rows), copy.deepcopy(network)
+        network[2].weight.data.mul_(3)
+        torch.testing.assert_close(network[2](rows), before * 3)
+        torch.testing.assert_close(twin[2](rows), before)

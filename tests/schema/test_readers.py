@@ -124,7 +124,9 @@ def test_arrays(annotation, value, result):
         (Review, {"text": "a", "stars": ["x"]}, ".stars[0]: Input should be a valid integer"),
         (Literal["a", "b"], "c", ': expected one of "a", "b"'),
         (np.ndarray, [[1], [1, 2]], ": expected an array, but its rows differ"),
-        (np.ndarray, ["1"], ": expected an array of numbers"),
+        (np.ndarray, "1", ": expected an array of numbers"),
+        (np.ndarray, [[1], [None]], "[1][0]: expected a number, got null"),
+        (NDArray[np.float32], [1e40], ": expected an array of float32, but some values do not fit"),
         (NDArray[np.uint8], [256], ": expected an array of uint8, but some values do not fit"),
     ],
 )
@@ -176,6 +178,9 @@ def test_bytes_in_a_pydantic_model_are_read_like_any_others():
     page = read(
         Book, {"page": {"scans": ["aGk=", b"hi"], "Cover": {"b64": "aGk="}, "stamp": "aGk="}}
     ).page
+    with pytest.raises(InvalidInput) as refusal:
+        read(Book, {"page": {"scans": ["a.png"]}})
+    assert refusal.value.path == ".page.scans[0]"
     assert [*page.scans, page.cover, page.stamp] == [b"hi"] * 4
 
 

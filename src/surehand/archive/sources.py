@@ -12,6 +12,7 @@ from surehand.archive.reading import Archive, read_archive
 from surehand.config.model_keys import without_derived_keys
 from surehand.engine.discovery import HandlerFile
 from surehand.errors import SetupError, quote
+from surehand.logs import logger
 from surehand.model_config import FILE_NAME, ModelConfig, read_model_config
 from surehand.models import catalog
 
@@ -141,9 +142,11 @@ def _model_folder(text: str) -> Path:
 
 
 def _config_in(folder: Path) -> ModelConfig:
-    for path in (folder / FILE_NAME, (folder / FILE_NAME).with_suffix(".yml")):
+    for path in (folder / name for name in (FILE_NAME, "model-config.yml")):
         if path.is_file():
             return read_model_config(path)
+    if (folder / "model_config.yaml").is_file():  # Some libraries save their own under this name.
+        logger.warning("Not reading model_config.yaml. surehand's file is %s.", FILE_NAME)
     return ModelConfig()
 
 

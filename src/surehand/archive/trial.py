@@ -17,7 +17,8 @@ from surehand.settings import is_setting_variable
 
 # `-c` puts the unpacked archive first on the path, so the carried copy of surehand is what runs.
 _SCRIPT = f"""
-import os, sys, yaml
+import os, signal, sys, yaml
+signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback.
 from ts.context import Context, RequestProcessor
 from {ENTRY_MODULE} import handle
 

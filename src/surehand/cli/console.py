@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import signal
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,12 @@ _LONGEST_SAMPLE = 4000
 
 def say(text: str) -> None:
     print(text, flush=True)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """SIGINT even where a shell's `&` has ignored it, but not SIGHUP under nohup."""
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
 
 
 class Progress:
@@ -43,8 +50,9 @@ def announce(
     if len(body) > _LONGEST_SAMPLE:
         body = '{"instances":[]}'
     curl = ["curl", *["-g"] * ("[" in url), url, "-H", "Content-Type: application/json", "-d", body]
+    note = "" if summary["examples"] else "The handler has no examples, so put in your own item.\n"
     crew = f"1 worker on {summary['device']}" if workers == 1 else f"{workers} workers"
     say(
         f"\nServing {name} at http://{http} ({summary['handler']}, {crew}, gRPC at {grpc}).\n\n"
-        f"  {shlex.join(curl)}\n\nPress Ctrl-C to stop."
+        f"  {shlex.join(curl)}\n\n{note}Press Ctrl-C to stop."
     )

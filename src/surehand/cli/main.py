@@ -10,7 +10,7 @@ from typing import Annotated, Optional
 import typer
 
 from surehand import __version__
-from surehand.cli.console import say
+from surehand.cli.console import say, stop_signals
 from surehand.errors import SetupError
 from surehand.logs import log_to_stderr
 
@@ -175,9 +175,8 @@ def _scratch() -> "tempfile.TemporaryDirectory[str]":
 
 def main() -> None:
     log_to_stderr()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # nohup
-            signal.signal(number, signal.default_int_handler)  # So that clean-ups run.
+    for number in stop_signals():
+        signal.signal(number, signal.default_int_handler)  # So that clean-ups run.
     try:
         app(prog_name="surehand")
     except SetupError as error:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import signal
 import socket
 import sys
 from pathlib import Path
 
 from surehand.archive.sources import Source
-from surehand.cli.console import Progress, announce, say
+from surehand.cli.console import Progress, announce, say, stop_signals
 from surehand.cli.ports import Address, address_of
 from surehand.engine.loading import ModelSpec
 from surehand.server.launch import in_processes
@@ -26,9 +25,8 @@ async def _serve(
     source: Source, listener: socket.socket, grpc_port: int, progress: Progress
 ) -> None:
     stopping = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(number, _on_signal, stopping)
+    for number in stop_signals():
+        asyncio.get_running_loop().add_signal_handler(number, _on_signal, stopping)
     spec = ModelSpec(source.handler, source.model_dir, source.config)
     launch = in_processes(spec, source.handler.path.parent)
     pool = Pool(source.name, launch, source.config.settings, hold_early=False)

@@ -23,6 +23,13 @@ from surehand.model_config import ModelConfig
 from surehand.schema.signature import Signature
 from surehand.settings import Settings, check_settings
 
+_NEAR_MISSES = {
+    "preprocess": "preprocess",
+    "postprocess": "postprocess",
+    "maxbatchsize": "max_batch_size",
+    "maxbatchcost": "max_batch_cost",
+    "example": "examples",
+}
 _PLUMBING = ("surehand.engine.", "contextlib", "importlib", "_frozen_importlib")
 
 
@@ -66,6 +73,7 @@ class Loader:
             found = self._spec.handler()
         cls = found if isinstance(found, type) else type(found)
         signature = Signature(cls)
+        _warn_of_near_misses(cls)
         with _explained(f"{cls.__name__}()"):
             handler = cls() if found is cls else found
             handler.device = device
@@ -91,6 +99,20 @@ class Loader:
             if job.error:
                 raise SetupError(f"{name} failed on its own examples: {job.error}")
         return engine
+
+
+def _warn_of_near_misses(cls: type) -> None:
+    """Only a warning, since every other name is the person's own."""
+    own = {
+        name
+        for base in cls.__mro__
+        if not base.__module__.startswith("surehand.")
+        for name in vars(base)
+    }
+    for name in sorted(own):
+        meant = _NEAR_MISSES.get(name.lower().replace("_", ""))
+        if meant and meant not in own and not name.startswith("_"):
+            logger.warning("%s.%s is not used. Did you mean %s?", cls.__name__, name, meant)
 
 
 def log_load_failure(error: SetupError) -> None:
@@ -124,4 +146,6 @@ def _explained(doing: str) -> Iterator[None]:
             cure = (
                 ". Install it where the server runs or, if it is yours, put it beside the handler."
             )
+        elif isinstance(error, ImportError) and "relative import" in str(error):
+            cure = ". Import the modules beside the handler without the dot."
         raise SetupError(f"{doing} failed: {summarize(error)}{cure}") from error

@@ -14,7 +14,7 @@ from surehand.schema.signature import Interface
 from surehand.settings import Settings
 
 # Tried in turn on a handler without examples, to find a request that its annotation accepts.
-_STAND_INS: tuple[Any, ...] = ("Hello there!", 1, [1, 2, 3], ["Hello", "there!"], {}, b"Hello")
+_STAND_INS: tuple[Any, ...] = ("Hello there!", [1, 2, 3], 1, ["Hello", "there!"], {}, b"Hello")
 
 
 @dataclass(frozen=True)

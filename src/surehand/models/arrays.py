@@ -60,6 +60,10 @@ def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
     )
 
 
+def _is_bare(rows: Rows) -> bool:
+    return not any(row.ndim for row in rows.values())
+
+
 class ArrayModel(ReadyMade):
     """Stacks rows of one shape into one call. Nothing is padded: that would change the answers."""
 
@@ -72,8 +76,12 @@ class ArrayModel(ReadyMade):
         return sum(row.size for row in rows.values())
 
     def predict(self, batch: list[Rows]) -> list[Any]:
+        # Bare numbers run alone: stacked, those of several callers would be read as one vector.
         forms = (
-            tuple((name, row.shape, row.dtype) for name, row in rows.items()) for rows in batch
+            index
+            if _is_bare(rows)
+            else tuple((name, row.shape, row.dtype) for name, row in rows.items())
+            for index, rows in enumerate(batch)
         )
         return in_groups(self._answer_alike, batch, forms)
 
@@ -86,8 +94,9 @@ class ArrayModel(ReadyMade):
             if reason is None or is_out_of_memory(error) or _DEVICE_FAULT.search(str(error)):
                 raise
             given = ", ".join(f"{row.dtype} {list(row.shape)}" for row in alike[0].values())
+            cure = ". A list is many items: one vector is [[1, 2, 3]]" if _is_bare(alike[0]) else ""
             raise InvalidInput(
-                f"the model refused rows of {given}: {shorten(reason, 300)}"
+                f"the model refused rows of {given}: {shorten(reason, 300)}{cure}"
             ) from error
 
     def _run(self, stacked: dict[str, np.ndarray], count: int) -> list[Any]:

@@ -19,6 +19,7 @@ from surehand.models.base import Entry
 
 # A wrapper's folder is also a transformers folder, so wrappers are asked first.
 _LIBRARIES = (simple_transformers, sentence_transformers, huggingface, keras, easyocr, torch_module)
+_OWN_HANDLER = "Write a handler (surehand new NAME) and give it the model with --model-dir."
 
 CATALOG: tuple[Entry, ...] = tuple(entry for library in _LIBRARIES for entry in library.ENTRIES)
 
@@ -32,7 +33,12 @@ def choose(folder: Path, title: str, options: Collection[str] = ()) -> Entry:
             entry: Entry | None = library.recognise(folder)
             if entry:
                 return entry
-    raise SetupError(
-        f"No ready-made handler fits {title}: write one (surehand new NAME) and give it the "
-        "model with --model-dir."
-    )
+    raise SetupError(f"No ready-made handler fits {title}. {_cure(folder, title)}")
+
+
+def _cure(folder: Path, title: str) -> str:
+    if weights := sorted([*folder.glob("*.pt"), *folder.glob("*.pth")]):
+        return f"{weights[0].name} is neither TorchScript nor torch.export's. {_OWN_HANDLER}"
+    if (code := sorted(folder.glob("*.py"))) and not (folder / "config.json").exists():
+        return f"To serve a handler, name its file, as in {Path(title, code[0].name)}."
+    return _OWN_HANDLER

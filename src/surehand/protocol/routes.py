@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -47,7 +47,9 @@ def decode(request: Request, model: Endpoint) -> Call[Response]:
             bodies.inflate(payload.content, encoding, model.settings), payload.content_type
         )
     if request.route is Route.PREDICTIONS:
-        call = _from_body(payload, model) if isinstance(payload, Part) else _from_form(payload)
+        call = (
+            _from_body(payload, model) if isinstance(payload, Part) else _from_form(payload, model)
+        )
     else:
         call = _from_protocol(request, payload, model)
     check_item_count(len(call.items), model.settings)
@@ -66,7 +68,7 @@ def _from_protocol(
     if request.route is Route.V2:
         return v2_rest.decode(document, model)
     if _is_envelope(document):
-        return from_envelope(document)
+        return from_envelope(document, model)
     if request.route is Route.V1:
         raise InvalidInput(_ENVELOPE)
     if isinstance(document, dict) and "inputs" in document:
@@ -78,9 +80,16 @@ def _is_envelope(document: Any) -> bool:
     return isinstance(document, dict) and "instances" in document
 
 
-def from_envelope(document: Any) -> Call[Response]:
+def check_no_parameter_among(names: Collection[str], model: Endpoint) -> None:
+    for name in sorted(model.interface.parameters):
+        if name in names:
+            raise InvalidInput(f'put "{name}" under "parameters", beside "instances" in the body')
+
+
+def from_envelope(document: Any, model: Endpoint) -> Call[Response]:
     if not _is_envelope(document) or not isinstance(document["instances"], list):
         raise InvalidInput(f"{_ENVELOPE}. Put even a single item in a list")
+    check_no_parameter_among(document.keys() - {"instances", "parameters"}, model)
     if "parameters" not in document:
         for key in list(document)[:100]:
             if key == "params" or nearest(key, ["parameters"], cutoff=0.8):
@@ -101,30 +110,30 @@ def _from_body(body: Part, model: Endpoint) -> Call[Response]:
     value = bodies.read_body(body, _parser(model))
     if isinstance(value, list):
         return Call(value, {}, "instances[{}]", lambda answers: Response(dump_answers(answers)))
-    return _from_value(value)
+    return _from_value(value, model)
 
 
-def _from_form(fields: Mapping[str, Part]) -> Call[Response]:
+def _from_form(fields: Mapping[str, Part], model: Endpoint) -> Call[Response]:
     sole = _sole_value(fields)
     if sole is None:
-        return _single({name: bodies.read_field(part) for name, part in fields.items()})
+        return _single({name: bodies.read_field(part) for name, part in fields.items()}, "form")
     value = bodies.read_field(sole)
     if isinstance(value, (LooseText, bytes)) and bodies.starts_like_json(sole.content):
         document = None
         with suppress(InvalidInput):
             document = bodies.read_json(sole)
         if _is_envelope(document):
-            return from_envelope(document)
-    return _from_value(value)
+            return from_envelope(document, model)
+    return _from_value(value, model)
 
 
 def _sole_value(fields: Mapping[str, Part]) -> Part | None:
     return next(iter(fields.values())) if list(fields) in (["data"], ["body"]) else None
 
 
-def _from_value(value: Any) -> Call[Response]:
-    return from_envelope(value) if _is_envelope(value) else _single(value)
+def _from_value(value: Any, model: Endpoint) -> Call[Response]:
+    return from_envelope(value, model) if _is_envelope(value) else _single(value)
 
 
-def _single(item: Any) -> Call[Response]:
-    return Call([item], {}, "input", lambda answers: Response(dump_json(answers[0])))
+def _single(item: Any, label: str = "input") -> Call[Response]:
+    return Call([item], {}, label, lambda answers: Response(dump_json(answers[0])))

@@ -6,6 +6,7 @@ time that a short text takes. The arithmetic stays float32.
 
 from __future__ import annotations
 
+import sys
 import time
 from typing import Any, Callable
 
@@ -15,6 +16,7 @@ _LEAST_WEIGHTS = 2**16  # Below this, the call costs more than it saves.
 _MOST_BYTES = 2**29  # The layout is a second copy, so large models go without.
 _USUAL_ROWS = 64
 _TRIALS = 7
+_SAMPLED_WEIGHTS = 8
 
 
 def pack_linear_layers(model: Any) -> None:
@@ -31,24 +33,29 @@ def pack_linear_layers(model: Any) -> None:
     ]
     if 0 < sum(layer.weight.nbytes for layer in layers) <= _MOST_BYTES and _gains(layers[0], torch):
         for layer in layers:
-            layer.forward = PackedForward(layer, torch)
+            layer.forward = PackedForward(layer)
         logger.info("Running %d linear layers through oneDNN, which is faster here.", len(layers))
 
 
 class PackedForward:
-    def __init__(self, layer: Any, torch: Any) -> None:
+    def __init__(self, layer: Any) -> None:
         self._layer = layer
-        self._torch = torch
         self._packed: Any = None
         self._packed_from: object = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A packed tensor cannot be copied or pickled, and a copy packs its own."""
+        return PackedForward, (self._layer,)
+
     def __call__(self, rows: Any) -> Any:
-        torch, weight, bias = self._torch, self._layer.weight, self._layer.bias
+        torch, weight, bias = sys.modules["torch"], self._layer.weight, self._layer.bias
         is_usual = _is_plain(rows, torch) and _is_plain(weight, torch) and rows.numel()
         if not is_usual or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
             return torch.nn.functional.linear(rows, weight, bias)
-        # At the first call, and again if a subclass has changed or replaced the weights since.
-        state = (weight.data_ptr(), None if weight.is_inference() else weight._version)
+        # Packed again if the weights change. torch counts no change made through `.data`, as a
+        # LoRA merge is, so a few of the values are compared too.
+        version = None if weight.is_inference() else weight._version
+        state = (weight.data_ptr(), version, weight.diagonal()[:_SAMPLED_WEIGHTS].tolist())
         if state != self._packed_from:
             self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)
             self._packed_from = state
@@ -61,7 +68,7 @@ def _is_plain(tensor: Any, torch: Any) -> bool:
 
 def _gains(layer: Any, torch: Any) -> bool:
     rows = torch.linspace(-1, 1, _USUAL_ROWS * layer.in_features).reshape(_USUAL_ROWS, -1)
-    packed = PackedForward(layer, torch)
+    packed = PackedForward(layer)
     with torch.inference_mode():
         try:
             if not torch.allclose(packed(rows), layer(rows), rtol=1e-4, atol=1e-4):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from typing import Annotated, Any, Callable, get_args
 
 from surehand.errors import shorten
 from surehand.schema import annotations as ann
 from surehand.schema.raw import natural
-from surehand.schema.scalars import Mismatch, parsed, read_bytes, single
+from surehand.schema.scalars import Mismatch, at, parsed, read_bytes, single
 
 _CHECKING_PACKAGES = ("pydantic", "annotated_types")
 
@@ -41,7 +42,7 @@ def _checked(validate: Callable[[Any], Any], value: Any) -> Any:
         return validate(value)
     except sys.modules["pydantic"].ValidationError as error:
         first = error.errors()[0]
-        steps = (f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"])
+        steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
         raise Mismatch(shorten(first["msg"], 300), shorten("".join(steps), 200)) from None
 
 
@@ -53,12 +54,15 @@ def _with_bytes(annotation: Any, value: Any) -> Any:
     if annotation is bytes:
         return read_bytes(value)
     if ann.is_sequence(annotation) and type(value) is list:
-        return [_with_bytes(ann.argument(annotation, 0), each) for each in value]
+        read = partial(_with_bytes, ann.argument(annotation, 0))
+        return [at(index, read, each) for index, each in enumerate(value)]
     if ann.is_subclass(annotation, "pydantic", "BaseModel") and type(value) is dict:
         fields = {
             field.alias or name: field.annotation
             for name, field in annotation.model_fields.items()
             if not any(hasattr(note, "encoder") for note in field.metadata)  # Base64Bytes
         }
-        return {key: _with_bytes(fields.get(key), each) for key, each in value.items()}
+        return {
+            key: at(key, partial(_with_bytes, fields.get(key)), each) for key, each in value.items()
+        }
     return natural(value)

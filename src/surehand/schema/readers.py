@@ -19,7 +19,7 @@ from surehand.schema import annotations as ann
 from surehand.schema import scalars
 from surehand.schema.pydantic_models import model_reader, with_checks
 from surehand.schema.raw import STRUCT_CODES, LooseText, TensorRow, natural
-from surehand.schema.scalars import Mismatch, expected, parsed
+from surehand.schema.scalars import Mismatch, at, expected, parsed
 
 Reader = Callable[[Any], Any]
 
@@ -87,14 +87,6 @@ def _class_reader(annotation: Any) -> Reader:
     return _object(readers, natural, required)
 
 
-def _at(step: int | str, read: Reader, value: Any) -> Any:
-    try:
-        return read(value)
-    except InvalidInput as error:
-        here = f"[{step}]" if isinstance(step, int) else "." + shorten(step)
-        raise Mismatch(str(error), here + getattr(error, "path", "")) from None
-
-
 def _elements(value: Any) -> Sequence[Any]:
     value = parsed(value)
     if isinstance(value, TensorRow):
@@ -107,7 +99,7 @@ def _elements(value: Any) -> Sequence[Any]:
 
 
 def _list(read: Reader) -> Reader:
-    return lambda value: [_at(index, read, each) for index, each in enumerate(_elements(value))]
+    return lambda value: [at(index, read, each) for index, each in enumerate(_elements(value))]
 
 
 def _fixed_tuple(readers: list[Reader]) -> Reader:
@@ -115,7 +107,7 @@ def _fixed_tuple(readers: list[Reader]) -> Reader:
         elements = _elements(value)
         if len(elements) != len(readers):
             raise expected(f"a list of {len(readers)}", elements)
-        return tuple(_at(index, each, elements[index]) for index, each in enumerate(readers))
+        return tuple(at(index, each, elements[index]) for index, each in enumerate(readers))
 
     return read
 
@@ -128,7 +120,7 @@ def _object(readers: Mapping[str, Reader], read_other: Reader, required: Sequenc
         missing = sorted(key for key in required if key not in value)
         if missing:
             raise Mismatch(f'the key "{missing[0]}" is missing')
-        return {key: _at(key, readers.get(key, read_other), each) for key, each in value.items()}
+        return {key: at(key, readers.get(key, read_other), each) for key, each in value.items()}
 
     return read
 
@@ -193,25 +185,34 @@ def _array(dtype: Any) -> Reader:
             array = flat.reshape(value.shape).copy()
         else:
             value = parsed(scalars.single(value) if isinstance(value, TensorRow) else value)
+            _check_numbers(value, "an array of numbers")
             try:
-                # Strings are refused first: numpy would widen every element to the longest.
-                array = numpy.array(value) if _only_numbers(value) else None
+                array = numpy.array(value)
             except ValueError:
                 raise Mismatch("expected an array, but its rows differ in length") from None
-        if array is None or array.dtype.kind not in "biuf":
+        if array.dtype.kind not in "biuf":
             raise expected("an array of numbers", value)
         if dtype is None:
             return array
         with numpy.errstate(all="ignore"):
             converted = array.astype(dtype, copy=False)
-        if dtype.kind != "f" and not numpy.array_equal(converted, array):
+        kept = (
+            numpy.isinf(converted) == numpy.isinf(array)
+            if dtype.kind == "f"
+            else converted == array
+        )
+        if not kept.all():
             raise Mismatch(f"expected an array of {dtype.name}, but some values do not fit")
         return converted
 
     return read
 
 
-def _only_numbers(value: Any) -> bool:
+def _check_numbers(value: Any, wanted: str = "a number") -> None:
+    """Before numpy sees a string, and widens every element to the longest."""
     if isinstance(value, (list, tuple)):
-        return set(map(type, value)) <= {int, float, bool} or all(map(_only_numbers, value))
-    return isinstance(value, (int, float)) or hasattr(value, "dtype")
+        if not set(map(type, value)) <= {int, float, bool}:
+            for index, each in enumerate(value):
+                at(index, _check_numbers, each)
+    elif not isinstance(value, (int, float)) and not hasattr(value, "dtype"):
+        raise expected(wanted, value)

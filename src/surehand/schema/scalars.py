@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import math
 import re
-from typing import Any
+from typing import Any, Callable
 
 from surehand.errors import InvalidInput, quote, shorten
 from surehand.schema.raw import LooseText, TensorRow, TextFile
@@ -22,6 +22,15 @@ class Mismatch(InvalidInput):
         super().__init__(problem)
         self.path = path
         self.wanted = wanted
+
+
+def at(step: int | str, read: Callable[[Any], Any], value: Any) -> Any:
+    """Read one part of a value, and add its place to any mismatch."""
+    try:
+        return read(value)
+    except InvalidInput as error:
+        here = f"[{step}]" if isinstance(step, int) else "." + shorten(step)
+        raise Mismatch(str(error), here + getattr(error, "path", "")) from None
 
 
 def expected(wanted: str, value: Any) -> Mismatch:

@@ -118,7 +118,7 @@ class _Uvicorn(uvicorn.Server):
 
 def _http_server(plane: _DataPlane, extension: Any, pool: Pool) -> uvicorn.Server:
     async def not_found(request: Request, *_: object) -> Response:
-        return _refuse(_no_such(f"route {quote(request.url.path)}", pool))
+        return _refuse(_no_such(f"{request.method} route {quote(request.url.path)}", pool))
 
     async def not_ready(*_: object) -> Response:
         return _refuse(NotReady("no worker has loaded the model yet"))

@@ -43,7 +43,7 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
         def decode(model: Endpoint) -> Call[Response]:
             if isinstance(payload, bytes):
                 return routes.decode(Request(Route.V1, Part(payload)), model)
-            call = routes.from_envelope(payload)
+            call = routes.from_envelope(payload, model)
             check_item_count(len(call.items), model.settings)
             return call
 

@@ -43,7 +43,7 @@ async def _infer(pool: Pool, route: Route, request: HttpRequest) -> HttpResponse
     arrival = time.monotonic()
     try:
         body = await _read_body(request, pool)
-        decode = partial(_decode, route, body, dict(request.headers))
+        decode = partial(_decode, route, body, request)
         # There is no telling how long a compressed body is.
         size = LONG if "content-encoding" in request.headers else len(body)
         return to_http(await _unless_caller_leaves(request, pool.answer(decode, arrival, size)))
@@ -63,9 +63,9 @@ async def _read_body(request: HttpRequest, pool: Pool) -> bytes:
     return b"".join(pieces)
 
 
-def _decode(
-    route: Route, content: bytes, headers: dict[str, str], model: Endpoint
-) -> Call[Response]:
+def _decode(route: Route, content: bytes, request: HttpRequest, model: Endpoint) -> Call[Response]:
+    routes.check_no_parameter_among(request.query_params, model)
+    headers = dict(request.headers)
     body = Part(content, headers.get("content-type", ""))
     form = None if "content-encoding" in headers else read_form(body)
     return routes.decode(Request(route, form or body, headers), model)

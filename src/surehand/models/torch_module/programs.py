@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,12 @@ from torch.utils import _pytree as pytree
 from surehand.errors import SetupError, quote, suggest
 from surehand.models.arrays import Input, Rows
 from surehand.schema.raw import STRUCT_CODES
+
+_TRAINING_FLAGS = {
+    **dict.fromkeys(["batch_norm", "_native_batch_norm_legit_functional"], 5),
+    **dict.fromkeys(["dropout", "dropout_", "feature_dropout", "alpha_dropout"], 2),
+}
+"""Where in its arguments each operator is told to train."""
 
 
 class Scripted:
@@ -31,8 +37,10 @@ class Scripted:
             self.module = torch.jit.load(path, map_location=device)  # type: ignore[no-untyped-call]
         # Tracing writes the mode into the graph, where `eval` cannot change it.
         graph = self.module.inlined_graph
-        if any(node.inputsAt(5).toIValue() for node in graph.findAllNodes("aten::batch_norm")):
-            raise _in_training_mode(path)
+        for operator, position in _TRAINING_FLAGS.items():
+            for node in graph.findAllNodes(f"aten::{operator}"):
+                if _is_training(operator, position, [each.toIValue() for each in node.inputs()]):
+                    raise _in_training_mode(path)
         arguments = self.module.forward.schema.arguments[1:]
         tensors = [each for each in arguments if str(each.type) in ("Tensor", "Optional[Tensor]")]
         for each in arguments:
@@ -45,22 +53,25 @@ class Scripted:
         ]
         self._untyped = {each.name for each in self.inputs if each.dtype is None}
         weights = chain(self.module.parameters(), self.module.buffers())
-        self._float = next((w.dtype for w in weights if w.is_floating_point()), torch.float32)
+        self._float = next((w.dtype for w in weights if w.is_floating_point()), None)
 
     def call(self, module: Any, tensors: dict[str, torch.Tensor]) -> Any:
         untyped = self._untyped.intersection(tensors)
         floats = {name for name in untyped if tensors[name].is_floating_point()}
         # JSON writes 1.0 as 1, so whole numbers may be indices or may be measurements.
         whole = {name for name in untyped if tensors[name].dtype == torch.int64}
+        # Floats go first where the weights are floats: an index refuses them, but a cast does not.
+        first, second = (floats | whole, floats) if self._float else (floats, floats | whole)
         try:
-            return module(**self._as_floats(tensors, floats))
-        except RuntimeError as error:
-            if not whole or not re.search("type|Long", last_line(error)):
+            return module(**self._as_floats(tensors, first))
+        except (RuntimeError, IndexError) as error:
+            if not whole or not re.search("type|long|indices", last_line(error), re.IGNORECASE):
                 raise
-        return module(**self._as_floats(tensors, floats | whole))
+        return module(**self._as_floats(tensors, second))
 
     def _as_floats(self, tensors: dict[str, torch.Tensor], names: set[str]) -> dict[str, Any]:
-        return {**tensors, **{name: tensors[name].to(self._float) for name in names}}
+        dtype = self._float or torch.float32
+        return {**tensors, **{name: tensors[name].to(dtype) for name in names}}
 
 
 class Exported:
@@ -71,7 +82,7 @@ class Exported:
 
         with path.open("rb") as file:  # Given a path, torch insists on the suffix .pt2.
             program = torch.export.load(file)
-        if any(map(_normalises_by_batch, program.graph.nodes)):
+        if any(map(_trains, program.graph.nodes)):
             raise _in_training_mode(path)
         signature = program.graph_signature
         names = {spec.arg.name for spec in signature.input_specs if spec.kind.name == "USER_INPUT"}
@@ -113,7 +124,7 @@ def last_line(error: Exception) -> str:
 
 def _in_training_mode(path: Path) -> SetupError:
     return SetupError(
-        f"{path.name} was recorded in training mode, so batch norm would make an answer depend on "
+        f"{path.name} was recorded in training mode, so its answers would depend on chance or on "
         "other requests. Call model.eval(), then trace or export it again."
     )
 
@@ -148,7 +159,13 @@ def _size_range(size: Any, program: Any) -> tuple[int, int]:
     return (least if least > 2 else 1), most  # torch records 2 for a size that may also be 1.
 
 
-def _normalises_by_batch(node: Any) -> bool:
-    aten = torch.ops.aten
-    norms = (aten.batch_norm.default, aten._native_batch_norm_legit_functional.default)
-    return node.target in norms and node.args[5] is True
+def _is_training(operator: str, position: int, arguments: Sequence[Any]) -> bool:
+    drops_nothing = "dropout" in operator and arguments[1] == 0
+    return arguments[position] is True and not drops_nothing
+
+
+def _trains(node: Any) -> bool:
+    operator = getattr(node.target, "__name__", "").partition(".")[0]
+    return operator in _TRAINING_FLAGS and _is_training(
+        operator, _TRAINING_FLAGS[operator], node.args
+    )
