@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import surehand
-from support.huggingface_models import edit_json, text_model, vision_model
+from support.huggingface_models import add_custom_generate, edit_json, text_model, vision_model
 from surehand.archive.sources import open_source
 from surehand.models import huggingface
 from surehand.models.catalog import choose
@@ -175,3 +175,11 @@ def test_pickled_weights_cannot_run_code(name, tmp_path):
     with pytest.raises(SetupError, match=r"(?i)weights.only|unable to load|could not load"):
         load(name, folder)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("part", [".", "decoder"])
+@pytest.mark.parametrize("name", [*LOADERS, "TextToText", "Embedder", "SimpleGenerator"])
+def test_a_custom_generate_file_is_refused(name, part, tmp_path):
+    add_custom_generate(tmp_path / part)
+    with pytest.raises(SetupError, match=r"generate\.py.*trust_remote_code"):
+        load(name, tmp_path)

@@ -5,6 +5,7 @@ import json
 import string
 import wave
 from functools import cache
+from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 
 import numpy as np
@@ -189,3 +190,15 @@ def record_passes(module):
 
     module.register_forward_pre_hook(note, with_kwargs=True)
     return rows
+
+
+def add_custom_generate(folder):
+    """Returns the file that appears if the code is run."""
+    code, mark = Path(folder, "custom_generate", "generate.py"), Path(folder, "ran")
+    code.parent.mkdir(parents=True)
+    code.write_text(
+        f"import transformers\nopen({str(mark)!r}, 'w').close()\n"
+        "def generate(model, *arguments, **keywords):\n"
+        "    return transformers.GenerationMixin.generate(model, *arguments, **keywords)\n"
+    )
+    return mark

@@ -45,6 +45,7 @@ class _SentenceModel(TextModel):
 
     def load(self, model_dir: Path, device: str) -> Any:
         self._check_options()
+        self._check_no_code(model_dir)
         cls = getattr(require("sentence_transformers", _EXTRA), self._class_name)
         model = cls(str(model_dir), device=device, **self._source)
         if {"image", "audio", "video"}.intersection(getattr(model, "modalities", ())):

@@ -64,7 +64,7 @@ class AnyPipeline(Pretrained):
     _gpu_budget = 2048  # Nothing is batched, so a larger chunk only keeps others waiting.
 
     def load(self, model_dir: Path, device: str) -> Any:
-        transformers = self._start_loading(device)
+        transformers = self._start_loading(model_dir, device)
         self._task_name = self._choose_task(model_dir, transformers.pipelines.TASK_ALIASES)
         self._task = _TASKS.get(self._task_name, _Task(items.Kind))
         trusted = self._source["trust_remote_code"]

@@ -20,7 +20,7 @@ class ImageClassifier(Pretrained):
     _gpu_budget = 128 * 224 * 224
 
     def load(self, model_dir: Path, device: str) -> Any:
-        transformers = self._start_loading(device)
+        transformers = self._start_loading(model_dir, device)
         self.processor = transformers.AutoImageProcessor.from_pretrained(model_dir, **self._source)
         if not self._overrides("examples"):
             self.examples = [example_picture()]

@@ -17,11 +17,24 @@ class Pretrained(ReadyMade):
     _cpu_budget = 512
     _gpu_budget = 16_384
 
-    def _start_loading(self, device: str) -> Any:
+    def _start_loading(self, model_dir: Path, device: str) -> Any:
         """Returns the transformers module."""
         self._check_options()
+        self._check_no_code(model_dir)
         self._suit_chunks_to(device)
         return require("transformers", extra="transformers")
+
+    def _check_no_code(self, model_dir: Path) -> None:
+        """transformers 4 runs this file of a local folder whatever trust_remote_code says."""
+        if self._source["trust_remote_code"]:
+            return
+        # Some models keep parts in subfolders, and ** skips those that are links.
+        for folders in ("**", "*"):
+            for file in model_dir.glob(f"{folders}/custom_generate/generate.py"):
+                raise SetupError(
+                    f"Loading this model could run {file}. Remove that file or, if you trust it, "
+                    "set trust_remote_code under handler: to true."
+                )
 
     def _suit_chunks_to(self, device: str) -> None:
         """Only where a subclass has not chosen for itself."""

@@ -20,7 +20,7 @@ class TextModel(Pretrained):
     _option_types: ClassVar[dict[str, type]] = {**Pretrained._option_types, "max_length": int}
 
     def load(self, model_dir: Path, device: str) -> Any:
-        transformers = self._start_loading(device)
+        transformers = self._start_loading(model_dir, device)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model_dir, **self._source)
         check_tokenizer(self.tokenizer, model_dir)
         model = load_weights(getattr(transformers, self._auto_class), model_dir, **self._source)

@@ -49,6 +49,7 @@ class WrappedModel(TextModel):
 
     def load(self, model_dir: Path, device: str) -> Any:
         self._check_options()
+        self._check_no_code(model_dir)
         saved = {**read_json(model_dir / ARGS_FILE), **self.options.get("args", {})}
         model_type = self._model_type(model_dir, saved)
         self._check_folder(model_dir, model_type)
