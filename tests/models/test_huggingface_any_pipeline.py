@@ -350,3 +350,17 @@ def test_place_moves_a_pipeline_and_its_idea_of_its_device(folder_for):
     moved = place(transformers.pipeline("fill-mask", folder_for("fill-mask"), device="cpu"), "meta")
     assert {weight.device for weight in moved.model.parameters()} == {torch.device("meta")}
     assert moved.device == torch.device("meta")
+
+
+def test_a_folder_that_names_a_head_but_lacks_its_weights_is_refused():
+    folder = tiny.text_model("BertForMaskedLM")
+    tiny.drop_weights(folder, "cls.")
+    with pytest.raises(SetupError, match=r"no weights for cls\."):
+        Client(AnyPipeline, folder)
+
+
+def test_weights_that_only_training_uses_may_be_missing():
+    folder = listener("Wav2Vec2ForSequenceClassification")
+    expected = Client(AnyPipeline, folder).predict(SOUNDS)
+    tiny.drop_weights(folder, "wav2vec2.masked_spec_embed")
+    assert Client(AnyPipeline, folder).predict(SOUNDS) == close_to(expected)

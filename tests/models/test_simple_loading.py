@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import surehand
+from support.huggingface_models import drop_weights
 from support.simple_models import (
     change_saved_args,
     classifier,
@@ -145,3 +146,11 @@ def test_a_folder_s_code_runs_only_when_asked(tmp_path, monkeypatch):
     assert not mark.exists()
     with pytest.raises(SetupError, match="it ran"):
         Client(surehand.SimpleClassifier, folder, options={"trust_remote_code": True})
+
+
+@pytest.mark.parametrize("name", ["SimpleClassifier", "SimpleMultiLabel", "SimpleNER"])
+def test_a_folder_that_names_a_head_but_lacks_its_weights_is_refused(name):
+    _, folder = MODELS[name]()
+    drop_weights(folder, "classifier.")
+    with pytest.raises(SetupError, match="no weights for classifier"):
+        Client(getattr(surehand, name), folder)

@@ -14,6 +14,7 @@ import tokenizers
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load, save_file
 
 from support.servers import REPO
 from surehand.engine.discovery import HandlerFile
@@ -202,3 +203,12 @@ def add_custom_generate(folder):
         "    return transformers.GenerationMixin.generate(model, *arguments, **keywords)\n"
     )
     return mark
+
+
+def drop_weights(folder, prefix):
+    path = Path(folder, "model.safetensors")
+    weights = load(path.read_bytes())
+    kept = {name: weight for name, weight in weights.items() if not name.startswith(prefix)}
+    assert len(kept) < len(weights)
+    path.unlink()  # Another model may have it mapped.
+    save_file(kept, path, {"format": "pt"})

@@ -10,8 +10,9 @@ from surehand.errors import InvalidInput, SetupError, quote, suggest
 from surehand.models.huggingface import pipeline_items as items
 from surehand.models.huggingface.generation import MAX_NEW_TOKENS
 from surehand.models.huggingface.limits import within
+from surehand.models.huggingface.missing_weights import refuse_missing, refusing_random_heads
 from surehand.models.huggingface.pictures import to_png
-from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, load_weights
+from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer
 from surehand.models.huggingface.tasks import task_of
 
 _MAX_LABELS = 100
@@ -68,15 +69,17 @@ class AnyPipeline(Pretrained):
         self._task_name = self._choose_task(model_dir, transformers.pipelines.TASK_ALIASES)
         self._task = _TASKS.get(self._task_name, _Task(items.Kind))
         trusted = self._source["trust_remote_code"]
-        pipeline = transformers.pipeline(
-            self._task_name, str(model_dir), device=device, trust_remote_code=trusted
-        )
+        with refusing_random_heads(model_dir) as missing:
+            pipeline = transformers.pipeline(
+                self._task_name, str(model_dir), device=device, trust_remote_code=trusted
+            )
         if pipeline.tokenizer is not None:
             check_tokenizer(pipeline.tokenizer, model_dir)
-        model_class = type(pipeline.model)
-        if model_class.__name__ not in (pipeline.model.config.architectures or ()):
-            # It was saved with another head, and a pipeline never says which weights it lacked.
-            load_weights(model_class, model_dir, unused="pooler", **self._source)
+        model = pipeline.model
+        if type(model).__name__ not in (model.config.architectures or ()):
+            # It was saved as another class, so even its body may not fit.
+            keys = [key for key in missing.get(model, ()) if "pooler" not in key.split(".")]
+            refuse_missing(keys, model, model_dir)
         self._kind = self._task.kind(pipeline, self.options)
         self._defaults = {**dict(self._task.fixed), **self.options.get("parameters", {})}
         if not self._overrides("examples") and not self._lacks_labels(self._defaults):

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from surehand.errors import SetupError
 from surehand.models.base import ReadyMade, require
+from surehand.models.huggingface.missing_weights import refuse_missing
 
 _GPU_BATCH_SIZE = 256
 
@@ -50,15 +51,10 @@ class Pretrained(ReadyMade):
         return {"local_files_only": True, "trust_remote_code": trusted}
 
 
-def load_weights(auto_class: Any, model_dir: Path, unused: str | None = None, **source: Any) -> Any:
-    """The model, unless transformers filled a part other than `unused` with random numbers."""
+def load_weights(auto_class: Any, model_dir: Path, **source: Any) -> Any:
+    """The model, unless transformers filled a part of it with random numbers."""
     model, loading = auto_class.from_pretrained(model_dir, output_loading_info=True, **source)
-    missing = [key for key in loading["missing_keys"] if unused not in key.split(".")]
-    if missing:
-        raise SetupError(
-            f"{model_dir} has no weights for {min(missing)}, so the answers would "
-            f"be random. Use a model that was trained as {type(model).__name__}."
-        )
+    refuse_missing(loading["missing_keys"], model, model_dir)
     return model
 
 

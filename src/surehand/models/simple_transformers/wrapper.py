@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from surehand.errors import InvalidInput, SetupError, quote, suggest
 from surehand.models.base import read_json, require
 from surehand.models.huggingface.limits import check_unicode
+from surehand.models.huggingface.missing_weights import refusing_random_heads
 from surehand.models.huggingface.pretrained import check_tokenizer
 from surehand.models.huggingface.text import TextModel
 from surehand.models.simple_transformers import ARGS_FILE, EXTRA, architecture_of
@@ -54,7 +55,9 @@ class WrappedModel(TextModel):
         model_type = self._model_type(model_dir, saved)
         self._check_folder(model_dir, model_type)
         _check_runnable(saved, model_type, device)
-        wrapper = self._build(self._import_wrapper(), model_dir, model_type, self._args(saved))
+        cls = self._import_wrapper()
+        with refusing_random_heads(model_dir):
+            wrapper = self._build(cls, model_dir, model_type, self._args(saved))
         self._check_arg_names(wrapper.args)
         self.tokenizer = getattr(wrapper, "encoder_tokenizer", None) or wrapper.tokenizer
         check_tokenizer(self.tokenizer, model_dir)
