@@ -1,6 +1,7 @@
 import base64
 import json
 import threading
+import weakref
 from functools import cache
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from support import huggingface_models as tiny
 from support.huggingface_models import close_to, opened, picture, pipeline, refusal, wav
@@ -364,3 +366,18 @@ def test_weights_that_only_training_uses_may_be_missing():
     expected = Client(AnyPipeline, folder).predict(SOUNDS)
     tiny.drop_weights(folder, "wav2vec2.masked_spec_embed")
     assert Client(AnyPipeline, folder).predict(SOUNDS) == close_to(expected)
+
+
+def test_few_large_pictures_are_held_at_once(folder_for):
+    decoded, held = [], []
+
+    class Counting(AnyPipeline):
+        def preprocess(self, item):
+            call = super().preprocess(item)
+            decoded.append(weakref.ref(call.argument))
+            held.append(sum(image() is not None for image in decoded))
+            return call
+
+    client = Client(Counting, folder_for("image-classification"))
+    client.predict([to_png(Image.new("1", (2000, 1500)))] * 12)
+    assert max(held) <= 6

@@ -26,6 +26,7 @@ from surehand.schema.scalars import read_bytes, read_text
 
 # Costs are in tokens, or roughly what a transformer would make of the item.
 _PICTURE_TOKENS = 256
+_PIXELS_A_TOKEN = 256
 _AUDIO_TOKENS_A_SECOND = 50
 _MAX_AUDIO_SECONDS = 60
 _MAX_MAPPED_PIXELS = 1920 * 1200
@@ -103,9 +104,15 @@ class MaskedText(Text):
         return [f"The film was {self.tokenizer.mask_token}."]
 
 
+def _picture_cost(image: Any) -> float:
+    """It waits at its full size, and cost is what bounds how many items wait."""
+    return float(max(_PICTURE_TOKENS, image.width * image.height / _PIXELS_A_TOKEN))
+
+
 class Picture(Kind):
     def read(self, item: Any) -> Call:
-        return Call(read_picture(read_bytes(item)), {}, _PICTURE_TOKENS)
+        image = read_picture(read_bytes(item))
+        return Call(image, {}, _picture_cost(image))
 
     def examples(self) -> list[Any]:
         return [example_picture()]
@@ -147,7 +154,7 @@ class PictureAndText(Kind):
     def read(self, item: Any) -> Call:
         fields = self._fields(item if isinstance(item, dict) and "image" in item else _bare(item))
         image, text = read_picture(fields["image"]), fields["text"]
-        cost = _PICTURE_TOKENS + (self.count(text) if text else 0)
+        cost = _picture_cost(image) + (self.count(text) if text else 0)
         greedy = {"generate_kwargs": {"do_sample": False}}
         if not getattr(self._pipeline.processor, "chat_template", None):
             return Call(image, {"text": text, **greedy}, cost)
@@ -195,12 +202,13 @@ class Document(Kind):
         # The question is repeated in each window, and half of a window is overlap.
         longest = self.tokenizer.model_max_length // 4
         count_tokens(self.tokenizer, fields["question"], longest, "question")
+        image = read_picture(read_bytes(fields["image"])) if "image" in fields else None
         page = {
-            "image": read_picture(read_bytes(fields["image"])) if "image" in fields else None,
+            "image": image,
             "question": fields["question"],
             "word_boxes": [(word, list(box)) for word, box in words],
         }
-        return Call(page, {}, len(words))
+        return Call(page, {}, len(words) + (0 if image is None else _picture_cost(image)))
 
     def examples(self) -> list[Any]:
         words = [["good", [0, 0, 90, 20]], ["film", [100, 0, 190, 20]]]
