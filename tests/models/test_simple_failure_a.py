@@ -76,13 +76,25 @@ def answers(server, count):
     return response.json()
 
 
-@pytest.mark.slow
-def test_a_stock_handler_hangs_at_nine_and_leaves_an_orphan(model, expected, tmp_path):
-    (tmp_path / "stock.py").write_text(STOCK_HANDLER)
+def serve_stock(source, model, tmp_path):
+    (tmp_path / "stock.py").write_text(source)
     (tmp_path / "model-config.yaml").write_text("responseTimeout: 12\nminWorkers: 1\n")
     flags = ["--extra-files", model[1], "--config-file", tmp_path / "model-config.yaml"]
     store = plain_archive(tmp_path / "stock.py", tmp_path / "store", *flags).parent
-    with stock_torchserve(store, "model", "load_models=all", env=TWO_THREADS) as server:
+    return stock_torchserve(store, "model", "load_models=all", env=TWO_THREADS)
+
+
+@pytest.mark.slow
+def test_the_stock_handler_answers_once_guarded(model, expected, tmp_path):
+    decorated = "from surehand import guarded\n\n@guarded\nclass Stock"
+    with serve_stock(STOCK_HANDLER.replace("class Stock", decorated), model, tmp_path) as server:
+        for count in (1, 8, 9, 64):
+            assert answers(server, count) == expected[0][:count]
+
+
+@pytest.mark.slow
+def test_a_stock_handler_hangs_at_nine_and_leaves_an_orphan(model, expected, tmp_path):
+    with serve_stock(STOCK_HANDLER, model, tmp_path) as server:
         assert answers(server, 1) == expected[0][:1]
         assert answers(server, 8) == expected[0][:8]
         before = set(server.descendants())
