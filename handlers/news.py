@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 from simpletransformers.classification import ClassificationModel
 
-from surehand import Handler
+from surehand import Handler, InvalidInput
 
 
 class Article(TypedDict):
@@ -27,6 +27,11 @@ class News(Handler):
         args = {"silent": True, "no_cache": True}
         return ClassificationModel("roberta", str(model_dir), args=args, use_cuda=False)
 
-    def predict(self, articles: list[Article]) -> list[str]:
-        labels, _ = self.model.predict([article["main"] for article in articles])
+    def preprocess(self, article: Article) -> str:
+        if any("\ud800" <= character <= "\udfff" for character in article["main"]):
+            raise InvalidInput("main holds half of a surrogate pair")  # No tokenizer takes it.
+        return article["main"]
+
+    def predict(self, texts: list[str]) -> list[str]:
+        labels, _ = self.model.predict(texts)
         return [str(label) for label in labels]

@@ -9,7 +9,14 @@ import pytest
 import torch
 
 import surehand
-from support.huggingface_models import add_custom_generate, edit_json, text_model, vision_model
+from support.huggingface_models import (
+    add_custom_generate,
+    edit_json,
+    refusal,
+    text_model,
+    tokenizer,
+    vision_model,
+)
 from surehand.archive.sources import open_source
 from surehand.models import huggingface
 from surehand.models.catalog import choose
@@ -183,3 +190,12 @@ def test_a_custom_generate_file_is_refused(name, part, tmp_path):
     add_custom_generate(tmp_path / part)
     with pytest.raises(SetupError, match=r"generate\.py.*trust_remote_code"):
         load(name, tmp_path)
+
+
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name not in LOADERS[1:]])
+def test_a_token_without_an_embedding_is_refused(name):
+    words = tokenizer()
+    words.add_tokens(["<new>"])
+    client = load(name, text_model(ARCHITECTURES[name], words))
+    item = {"question": "who", "context": "a <new>"} if name == "QuestionAnswerer" else "a <new>"
+    assert 'no embedding for the token "<new>"' in refusal(client, item)

@@ -11,8 +11,10 @@ import torch
 import surehand
 from support.huggingface_models import drop_weights
 from support.simple_models import (
+    assert_refused,
     change_saved_args,
     classifier,
+    handler_in,
     pretrained,
     sentences,
     tagger,
@@ -154,3 +156,15 @@ def test_a_folder_that_names_a_head_but_lacks_its_weights_is_refused(name):
     drop_weights(folder, "classifier.")
     with pytest.raises(SetupError, match="no weights for classifier"):
         Client(getattr(surehand, name), folder)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_token_without_an_embedding_is_refused(name):
+    client = Client(getattr(surehand, name), MODELS[name]()[1])
+    client.handler.tokenizer.add_tokens(["<new>"])
+    assert_refused(client, "rain <new>", "no embedding")
+
+
+def test_the_news_handler_refuses_half_of_a_surrogate_pair():
+    client = Client(handler_in("news.py"), classifier("roberta")[1])
+    assert_refused(client, {"main": "ada \ud800"}, "surrogate")

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypedDict
 from surehand.errors import InvalidInput, summarize
 from surehand.models.huggingface.generation import Generated, Generator, Prompt
 from surehand.models.huggingface.limits import CHARACTERS_PER_TOKEN, check_unicode, too_long
-from surehand.models.huggingface.text import Tokens, check_not_empty
+from surehand.models.huggingface.text import Tokens
 
 
 class Message(TypedDict):
@@ -55,7 +55,7 @@ class TextGenerator(Generator):
         ids = self._prompt_ids(source)
         if len(ids) > longest:
             raise too_long("prompt", longest)
-        return Prompt(check_not_empty({"input_ids": ids, "attention_mask": [1] * len(ids)}), source)
+        return Prompt(self._readable({"input_ids": ids, "attention_mask": [1] * len(ids)}), source)
 
     def postprocess(self, result: Generated, return_full_text: bool = True) -> list[dict[str, Any]]:
         import torch

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, ClassVar
 
-from surehand.errors import InvalidInput
+from surehand.errors import InvalidInput, quote
 from surehand.models.huggingface.limits import CHARACTERS_PER_TOKEN, check_unicode, token_limit
 from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, load_weights
 from surehand.runtimes.packed_linear import pack_linear_layers
@@ -18,6 +18,7 @@ class TextModel(Pretrained):
 
     _auto_class: ClassVar[str]
     _option_types: ClassVar[dict[str, type]] = {**Pretrained._option_types, "max_length": int}
+    _embedding_rows: int | None = None
 
     def load(self, model_dir: Path, device: str) -> Any:
         transformers = self._start_loading(model_dir, device)
@@ -25,6 +26,7 @@ class TextModel(Pretrained):
         check_tokenizer(self.tokenizer, model_dir)
         model = load_weights(getattr(transformers, self._auto_class), model_dir, **self._source)
         self.max_length = token_limit(model, self.tokenizer, self.options.get("max_length"))
+        self._embedding_rows = embedding_rows(model)
         if device == "cpu":
             pack_linear_layers(model)
         return model
@@ -40,7 +42,20 @@ class TextModel(Pretrained):
     def _tokenize(self, *texts: str) -> Tokens:
         clipped = map(self._clip, texts)
         tokens = self.tokenizer(*clipped, truncation=True, max_length=self.max_length)
-        return check_not_empty(dict(tokens))
+        return self._readable(dict(tokens))
+
+    def _readable(self, tokens: Tokens) -> Tokens:
+        if not tokens["input_ids"]:
+            raise InvalidInput("the text is empty, and this model needs at least one token")
+        self._check_ids(tokens["input_ids"])
+        return tokens
+
+    def _check_ids(self, ids: list[int]) -> None:
+        """A token can be added to a tokenizer and not to its model."""
+        highest = max(ids, default=0)
+        if self._embedding_rows and highest >= self._embedding_rows:
+            token = self.tokenizer.convert_ids_to_tokens(highest)
+            raise InvalidInput(f"the model has no embedding for the token {quote(token)}")
 
     def _pad(self, batch: list[Tokens]) -> dict[str, Any]:
         import torch
@@ -61,7 +76,8 @@ class TextModel(Pretrained):
         return token_id
 
 
-def check_not_empty(tokens: Tokens) -> Tokens:
-    if not tokens["input_ids"]:
-        raise InvalidInput("the text is empty, and this model needs at least one token")
-    return tokens
+def embedding_rows(network: Any) -> int | None:
+    try:
+        return getattr(network.get_input_embeddings(), "num_embeddings", None)
+    except NotImplementedError:  # CANINE hashes characters, and has no table.
+        return None

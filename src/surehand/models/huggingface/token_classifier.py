@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from surehand.errors import InvalidInput
 from surehand.models.huggingface.limits import within
-from surehand.models.huggingface.text import check_not_empty
 from surehand.models.huggingface.windows import Passage, Window, WindowedModel
 
 Aggregation = Literal["none", "simple", "first", "average", "max"]
@@ -37,7 +36,7 @@ class TokenClassifier(WindowedModel):
         if stride is None:
             cut = self.tokenizer(self._clip(text), truncation=True, max_length=self.max_length)
             encoding = cut.encodings[0] if self.tokenizer.is_fast else None
-            return Passage(text, [Window(check_not_empty(dict(cut)), encoding)])
+            return Passage(text, [Window(self._readable(dict(cut)), encoding)])
         self._need_offsets("stride")
         room = self.max_length - self.tokenizer.num_special_tokens_to_add()
         self._check_fits(text, room, within("stride", stride, 0, room - 1), "text")

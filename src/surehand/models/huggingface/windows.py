@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from surehand.errors import InvalidInput
 from surehand.models.huggingface.batching import BatchedModel
 from surehand.models.huggingface.limits import count_tokens
-from surehand.models.huggingface.text import Tokens, check_not_empty
+from surehand.models.huggingface.text import Tokens
 
 _MAX_WINDOWS = 64
 # Prose has about four. This only spares tokenising a text that could never fit.
@@ -54,7 +54,7 @@ class WindowedModel(BatchedModel):
         )
         del cut["overflow_to_sample_mapping"]
         return [
-            Window(check_not_empty({name: rows[index] for name, rows in cut.items()}), encoding)
+            Window(self._readable({name: rows[index] for name, rows in cut.items()}), encoding)
             for index, encoding in enumerate(cut.encodings)
         ]
 

@@ -43,6 +43,7 @@ class WrappedEncoder(WrappedModel):
 
     def _framed(self, ids: list[int], separators: int = 1) -> Tokens:
         """With the special tokens that the library adds itself, rather than the tokenizer's."""
+        self._check_ids(ids)
         cls, ids = self.tokenizer.cls_token_id, ids + [self.tokenizer.sep_token_id] * separators
         if self.model.args.model_type == "xlnet":
             segments = [0] * len(ids) + [_XLNET_CLS_SEGMENT]

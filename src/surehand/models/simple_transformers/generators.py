@@ -165,6 +165,7 @@ class SimpleSeq2Seq(_TextToText):
         if is_length_given and not args.model_type.startswith("mbart"):
             args.max_length += 1  # For these types it counts the decoder's first token too.
         self._check_positions(args.max_length)
+        self._tokenize(text)  # Refuses what the network cannot read.
         # The wrapper gives the network no mask, so padding is part of the input and must stay.
         return Prompt(self._clip(text), self.max_length, args)
 
@@ -197,6 +198,7 @@ class SimpleGenerator(_Generator):
 
     def _prompt(self, text: str, args: Any, is_length_given: bool) -> Prompt:
         length = count_tokens(self.tokenizer, checked(text), _MOST_PROMPT_TOKENS, "prompt")
+        self._check_ids(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
         self._check_positions(length + args.max_length)
         return Prompt(text, length, args)
 

@@ -81,6 +81,8 @@ class SimpleQuestionAnswerer(WrappedEncoder):
         )
         names = self.tokenizer.model_input_names
         windows = [{name: getattr(each, name) for name in names} for each in features]
+        for window in windows:
+            self._check_ids(window["input_ids"])
         return Reading(example, features, windows)
 
     def cost(self, reading: Reading) -> int:  # type: ignore[override]

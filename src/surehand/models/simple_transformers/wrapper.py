@@ -11,7 +11,7 @@ from surehand.models.base import read_json, require
 from surehand.models.huggingface.limits import check_unicode
 from surehand.models.huggingface.missing_weights import refusing_random_heads
 from surehand.models.huggingface.pretrained import check_tokenizer
-from surehand.models.huggingface.text import TextModel
+from surehand.models.huggingface.text import TextModel, embedding_rows
 from surehand.models.simple_transformers import ARGS_FILE, EXTRA, architecture_of
 
 # A folder remembers how it was trained. None of that may reach a server.
@@ -62,6 +62,7 @@ class WrappedModel(TextModel):
         self.tokenizer = getattr(wrapper, "encoder_tokenizer", None) or wrapper.tokenizer
         check_tokenizer(self.tokenizer, model_dir)
         self.max_length = wrapper.args.max_seq_length
+        self._embedding_rows = embedding_rows(wrapper.model)
         self._adapt_to(wrapper)
         self._suit_chunks_to(device)
         return wrapper
