@@ -91,8 +91,8 @@ def test_max_length_cuts_a_text_shorter(folder):
     ("item", "parameters", "message"),
     [
         (None, {}, "got null"),
-        (["a", "b"], {}, "got a list"),
-        ({"text": "a"}, {}, "text_pair"),
+        (["a", "b", "c"], {}, "2"),
+        ({"text_pair": "a"}, {}, '"text" is missing'),
         ("a\ud800", {}, "surrogate"),
         ("a", {"top_k": -1}, "top_k"),
         ("a", {"function_to_apply": "relu"}, "softmax"),
@@ -121,3 +121,8 @@ def test_a_gpu_gives_the_cpu_s_answers(folder):
     assert client.handler.model.device.type == placed.model.device.type == "cuda"
     assert client.predict(TEXTS) == alone(folder, TEXTS)
     assert placed(TEXTS) == alone(folder, TEXTS)
+
+
+def test_a_pair_may_be_a_list_and_a_text_may_be_a_record(client, folder):
+    expected = alone(folder, [{"text": "a good film", "text_pair": "it was not"}, {"text": "bad"}])
+    assert client.predict([["a good film", "it was not"], {"text": "bad"}]) == expected

@@ -17,6 +17,14 @@ class TextPair(TypedDict):
     text_pair: str
 
 
+class _Text(TypedDict):
+    text: str
+
+
+class TextOrPair(_Text, total=False):
+    text_pair: str
+
+
 class TextClassifier(BatchedModel):
     """Answers as the text-classification pipeline does: `{"label": "POSITIVE", "score": 0.99}`.
 
@@ -26,10 +34,14 @@ class TextClassifier(BatchedModel):
     examples: Sequence[Any] = ("A warm, sharp and very funny film.",)
     _auto_class = "AutoModelForSequenceClassification"
 
-    def preprocess(self, item: str | TextPair) -> Tokens:
+    def preprocess(self, item: str | tuple[str, str] | TextOrPair) -> Tokens:
         if isinstance(item, str):
             return self._tokenize(item)
-        return self._tokenize(item["text"], item["text_pair"])
+        if not isinstance(item, dict):
+            return self._tokenize(*item)
+        if "text_pair" in item:
+            return self._tokenize(item["text"], item["text_pair"])
+        return self._tokenize(item["text"])
 
     def predict(
         self, batch: list[Tokens], function_to_apply: Activation | None = None
