@@ -15,6 +15,25 @@ from surehand.models.huggingface.text import Tokens
 MAX_NEW_TOKENS = 1024
 _USUAL_NEW_TOKENS = 256  # As in the pipelines.
 _MAX_SEQUENCES = 8
+_RANGES = {
+    "num_beams": (1, _MAX_SEQUENCES),
+    "num_return_sequences": (1, _MAX_SEQUENCES),
+    "repetition_penalty": (0.01, 100),
+    "temperature": (0.01, 100),
+    "top_k": (0, 1_000_000),
+    "top_p": (0, 1),
+}
+
+
+def in_range(**parameters: Any) -> dict[str, Any]:
+    """The generation parameters that are set, once each is known to be within its range."""
+    given = {name: value for name, value in parameters.items() if value is not None}
+    return {name: within(name, value, *_RANGES[name]) for name, value in given.items()}
+
+
+def check_sequences(count: int, beams: int, do_sample: bool) -> None:
+    if count > beams and (beams > 1 or not do_sample):
+        raise InvalidInput("num_return_sequences needs as many beams, or do_sample and one")
 
 
 class Prompt(NamedTuple):
@@ -74,17 +93,14 @@ class Generator(BatchedModel):
         top_p: float | None = None,
     ) -> list[Generated]:
         beams = self._beams(num_beams)
-        if num_return_sequences > beams and (beams > 1 or not do_sample):
-            raise InvalidInput("num_return_sequences needs as many beams, or do_sample and one")
-        bounded = [("repetition_penalty", repetition_penalty, 0.01, 100.0)]
-        if do_sample:
-            bounded += [("temperature", temperature, 0.01, 100.0), ("top_p", top_p, 0.0, 1.0)]
-            bounded += [("top_k", top_k, 0, 1_000_000)]
+        check_sequences(num_return_sequences, beams, do_sample)
+        sampling = in_range(temperature=temperature, top_k=top_k, top_p=top_p)
         settings = {
             "do_sample": do_sample,
             "num_beams": beams,
             "num_return_sequences": num_return_sequences,
-            **{name: within(name, got, *ends) for name, got, *ends in bounded if got is not None},
+            **in_range(repetition_penalty=repetition_penalty),
+            **(sampling if do_sample else {}),
         }
 
         def run(group: list[Prompt]) -> list[Generated]:

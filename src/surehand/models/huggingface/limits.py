@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from surehand.errors import InvalidInput, SetupError
 
-# No token is longer, so text past this many characters for each token need not be tokenised.
+# Bounds the work of tokenising. Words never come near it, but a run of spaces, which may make no
+# token, can: a text is then cut or refused although its tokens would have fitted.
 CHARACTERS_PER_TOKEN = 200
 
 _Number = TypeVar("_Number", int, float)
