@@ -13,6 +13,6 @@ from surehand import SimpleQuestionAnswerer
 
 
 class BestGuess(SimpleQuestionAnswerer):
-    def postprocess(self, answers: list[Any], top_k: int | None = None) -> Any:
+    def postprocess(self, answers: list[Any], top_k: int = 1) -> Any:
         spans = [each for each in answers if each["answer"]]
         return super().postprocess(spans or answers, top_k)

@@ -34,7 +34,7 @@ def test_the_folder_is_recognised(model):
 
 def test_greedy_text_is_the_library_s(model, client):
     args = {"do_sample": False, "max_length": 7, "repetition_penalty": 1.3}
-    expected = [{"generated_text": model[0].generate(prompt, args)[0]} for prompt in PROMPTS]
+    expected = [[{"generated_text": model[0].generate(prompt, args)[0]}] for prompt in PROMPTS]
     parameters = {"do_sample": False, "max_new_tokens": 7, "repetition_penalty": 1.3}
     assert client.predict(PROMPTS, **parameters) == expected
 
@@ -54,7 +54,7 @@ def test_bad_items_and_parameters_are_refused(client):
     assert_refused(client, "rain " * 1_000_000, "tokens")
     assert_refused(client, "rain", "temperature", temperature=0)
     assert_refused(client, "rain", "no use for num_beams", num_beams=2)
-    assert_refused(client, "rain", "needs do_sample", do_sample=False, num_return_sequences=2)
+    assert_refused(client, "rain", "or do_sample", do_sample=False, num_return_sequences=2)
 
 
 def test_the_file_is_greedy(model, client):

@@ -41,7 +41,7 @@ def test_answers_are_the_library_s_for_each_question_alone(model, client, monkey
         capfd.readouterr()
         ranked, best = client.predict(ITEMS, top_k=30), client.predict(ITEMS)
         assert capfd.readouterr() == ("", "")
-    assert best == [answers[0] for answers in ranked]
+    assert best == [answers[0] for answers in ranked] == client.predict(ITEMS, top_k=1)
     for item, answers in zip(ITEMS, ranked):
         asked = {"context": item["context"], "qas": [{"id": 0, "question": item["question"]}]}
         (texts,), (scores,) = predict_alone(model[0], [asked])

@@ -31,9 +31,13 @@ def _usual_activation(config: Any) -> Activation:
     return "sigmoid" if is_independent or config.num_labels == 1 else "softmax"
 
 
-def best_labels(scores: list[float], config: Any, top_k: int | None) -> list[Label]:
+def check_label_count(top_k: int | None) -> None:
     if top_k is not None and top_k < 1:
         raise InvalidInput("top_k must be 1 or more, or null for every label")
+
+
+def best_labels(scores: list[float], config: Any, top_k: int | None) -> list[Label]:
+    check_label_count(top_k)
     ranked = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
     names = config.id2label
     return [Label(label=str(names[index]), score=scores[index]) for index in ranked[:top_k]]

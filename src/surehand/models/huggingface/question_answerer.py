@@ -30,6 +30,10 @@ class Answer(TypedDict):
     answer: str
 
 
+def check_answer_count(top_k: int) -> None:
+    within("top_k", top_k, 1, _MAX_ANSWERS)
+
+
 class QuestionAnswerer(WindowedModel):
     """Answers as transformers 4's question-answering pipeline does, with part of the context.
 
@@ -75,7 +79,7 @@ class QuestionAnswerer(WindowedModel):
         handle_impossible_answer: bool = False,
         align_to_words: bool = True,
     ) -> list[Answer | list[Answer]]:
-        within("top_k", top_k, 1, _MAX_ANSWERS)
+        check_answer_count(top_k)
         within("max_answer_len", max_answer_len, 1, max(self.max_length, _WINDOW_TOKENS))
         # Spans that widen to the same words will merge, so more are taken than were asked for.
         count = 2 * top_k + 10 if align_to_words else top_k

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any, ClassVar, Union
 
 from surehand.errors import InvalidInput, SetupError
-from surehand.models.huggingface.labels import Label
+from surehand.models.huggingface.labels import Label, check_label_count
 from surehand.models.huggingface.limits import within
 from surehand.models.huggingface.text import Tokens
 from surehand.models.simple_transformers import records
@@ -70,8 +70,7 @@ class _Classifier(WrappedEncoder):
         return [torch.stack(rows) for rows in self._forward(batch)]
 
     def _named(self, ranking: Ranking, top_k: int | None) -> list[Label]:
-        if top_k is not None and top_k < 1:
-            raise InvalidInput("top_k must be 1 or more, or null for every label")
+        check_label_count(top_k)
         return [Label(label=self._labels[index], score=score) for index, score in ranking[:top_k]]
 
 

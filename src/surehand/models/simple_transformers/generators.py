@@ -10,30 +10,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict, Union
+from typing import Any, ClassVar, Union
 
 from surehand.errors import InvalidInput, SetupError
+from surehand.models.huggingface.generation import MAX_NEW_TOKENS, check_sequences, in_range
+from surehand.models.huggingface.generators import GeneratedText
 from surehand.models.huggingface.limits import count_tokens, within
 from surehand.models.simple_transformers.wrapper import WrappedModel, checked
 
-_RANGES = {
-    "max_new_tokens": (1, 1024),
-    "num_beams": (1, 16),
-    "num_return_sequences": (1, 16),
-    "top_k": (0, 1_000_000),
-    "top_p": (0.01, 1),
-    "temperature": (0.01, 100),
-    "repetition_penalty": (0.01, 100),
-}
 _MOST_PROMPT_TOKENS = 4096
 _ONE_NETWORK = ("bart", "marian", "mbart", "mbart50")
 
 
-class Generated(TypedDict):
-    generated_text: str
-
-
-Answer = Union[Generated, list[Generated]]
+Answer = Union[GeneratedText, list[GeneratedText]]
 
 
 @dataclass(frozen=True)
@@ -86,13 +75,13 @@ class _Generator(WrappedModel):
                 continue
             if name == self._ignored_arg:
                 raise InvalidInput(f"{type(self.model).__name__} has no use for {name}")
-            if name in _RANGES:
-                within(name, value, *_RANGES[name])
-            setattr(args, "max_length" if name == "max_new_tokens" else name, value)
-        if args.num_return_sequences > args.num_beams and (
-            args.num_beams > 1 or not args.do_sample
-        ):
-            raise InvalidInput("num_return_sequences needs do_sample, or at least as many beams")
+            if name == "max_new_tokens":
+                args.max_length = within(name, value, 1, MAX_NEW_TOKENS)
+            elif name == "do_sample":
+                args.do_sample = value
+            else:
+                vars(args).update(in_range(**{name: value}))
+        check_sequences(args.num_return_sequences, args.num_beams, args.do_sample)
         return args
 
     def _check_positions(self, needed: int) -> None:
@@ -112,10 +101,12 @@ class _Generator(WrappedModel):
             self.model.args = own
 
 
+def _listed(texts: list[str]) -> list[GeneratedText]:
+    return [GeneratedText(generated_text=text) for text in texts]
+
+
 def _answer(texts: str | list[str]) -> Answer:
-    answers = [
-        Generated(generated_text=each) for each in ([texts] if isinstance(texts, str) else texts)
-    ]
+    answers = _listed([texts] if isinstance(texts, str) else texts)
     return answers if len(answers) > 1 else answers[0]
 
 
@@ -171,7 +162,7 @@ class SimpleSeq2Seq(_TextToText):
 
 
 class SimpleGenerator(_Generator):
-    """A `LanguageGenerationModel`. Answers `{"generated_text": ...}`, the prompt included.
+    """A `LanguageGenerationModel`. Answers `[{"generated_text": ...}]`, the prompt included.
 
     It samples unless `do_sample` is false, as the wrapper does.
     """
@@ -202,6 +193,6 @@ class SimpleGenerator(_Generator):
         self._check_positions(length + args.max_length)
         return Prompt(text, length, args)
 
-    def predict(self, batch: list[Prompt]) -> list[Answer]:
+    def predict(self, batch: list[Prompt]) -> list[list[GeneratedText]]:
         with self._using(copy.copy(batch[0].args)):
-            return [_answer(self.model.generate(each.text, verbose=False)) for each in batch]
+            return [_listed(self.model.generate(each.text, verbose=False)) for each in batch]

@@ -9,23 +9,12 @@ from dataclasses import dataclass
 from importlib import import_module
 from math import inf
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar
 
 from surehand.errors import InvalidInput, SetupError
+from surehand.models.huggingface.question_answerer import Answer, Question, check_answer_count
 from surehand.models.huggingface.text import Tokens
 from surehand.models.simple_transformers.encoder import WrappedEncoder, cost_of
-
-
-class Question(TypedDict):
-    question: str
-    context: str
-
-
-class Answer(TypedDict):
-    answer: str
-    score: float
-    start: int
-    end: int
 
 
 @dataclass(frozen=True)
@@ -40,7 +29,7 @@ class Reading:
 class SimpleQuestionAnswerer(WrappedEncoder):
     """Answers `{"question", "context"}` with `{"answer", "score", "start", "end"}`.
 
-    The answer is "" where the model finds none. With `top_k`, it is a list, the best first.
+    The answer is "" where the model finds none. With `top_k` over 1, it is a list, the best first.
     """
 
     examples: Sequence[Any] = ({"question": "Who wrote it?", "context": "Ada wrote it in 1843."},)
@@ -92,10 +81,9 @@ class SimpleQuestionAnswerer(WrappedEncoder):
         outputs = self._forward([reading.windows for reading in batch])
         return [self._answers(reading, logits) for reading, logits in zip(batch, outputs)]
 
-    def postprocess(self, answers: list[Answer], top_k: int | None = None) -> Answer | list[Answer]:
-        if top_k is not None and top_k < 1:
-            raise InvalidInput("top_k must be 1 or more")
-        return answers[:top_k] if top_k else answers[0]
+    def postprocess(self, answers: list[Answer], top_k: int = 1) -> Answer | list[Answer]:
+        check_answer_count(top_k)
+        return answers[0] if top_k == 1 else answers[:top_k]
 
     def _read(self, output: Any) -> Iterator[Any]:
         return zip(output.start_logits.tolist(), output.end_logits.tolist())
