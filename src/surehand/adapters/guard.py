@@ -64,13 +64,13 @@ def _wrap(cls: type, name: str, guard: Callable[[_Method], _Method]) -> None:
 
 def _handler_guard(handler: Any) -> _Guard:
     """A TorchServe worker has one model, so every instance of its handler shares a guard."""
-    return _guards.setdefault(type(handler), _Guard())
+    return _guards.get(type(handler)) or _guards.setdefault(type(handler), _Guard())
 
 
 def _model_guard(model: Any) -> _Guard:
     if id(model) not in _guards:
         weakref.finalize(model, _guards.pop, id(model), None)
-    return _guards.setdefault(id(model), _Guard())
+    return _guards.get(id(model)) or _guards.setdefault(id(model), _Guard())
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 
 import javaproperties
 
+from surehand.adapters.torchserve_wire import MAX_MESSAGE_BYTES
 from surehand.config.model_keys import with_torchserve_keys
 from surehand.model_config import ModelConfig
 
@@ -22,7 +23,6 @@ _SNAPSHOT_KEYS = (
     "startupTimeout",
 )
 _STAMP = "# Written by surehand, which replaces this file only while it is unedited: "
-_STOCK_MESSAGE_BYTES = 6_553_500
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def properties_text(
             "ts_open_inference_protocol": True
         },
         "Follows max_body_bytes, with room for surehand to send its own, clearer 413.": {
-            "max_request_size": min(body_bytes + _STOCK_MESSAGE_BYTES, 2**31 - 1)
+            "max_request_size": min(body_bytes + MAX_MESSAGE_BYTES, 2**31 - 1)
         },
         "surehand decodes bodies itself. Other handlers need this to be true.": {
             "decode_input_request": not all(archive.is_surehand for archive in archives)

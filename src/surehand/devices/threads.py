@@ -45,12 +45,11 @@ def _cgroup_quotas(root: Path) -> Iterator[float]:
                     yield quota / period
 
 
-def limit_threads(wanted: int | None, workers: int) -> int | None:
-    """Cap the math libraries, whether they are imported yet or not. Returns the cap, if any."""
+def limit_threads(wanted: int | None, workers: int) -> None:
+    """Cap the math libraries, whether they are imported yet or not."""
     threads = wanted or max(1, usable_cores() // workers)
     if not wanted and ("OMP_NUM_THREADS" in os.environ or threads == os.cpu_count()):
-        return None  # The person's own choice, or torch's, which leaves out hyperthreads.
+        return  # The person's own choice, or torch's, which leaves out hyperthreads.
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(threads)
-    return threads

@@ -13,6 +13,7 @@ from surehand.devices.memory import is_out_of_memory
 from surehand.errors import InvalidInput, ModelFailed, quote, shorten, suggest
 from surehand.models.base import ReadyMade
 from surehand.models.grouping import in_groups
+from surehand.schema.raw import cast_if_it_fits
 
 Rows = dict[str, np.ndarray]
 """One item: a row for each of the model's inputs."""
@@ -44,12 +45,8 @@ class Input:
         return row if self.dtype is None else self._convert(row, self.dtype)
 
     def _convert(self, row: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
-        if row.dtype == dtype:
-            return row
-        with np.errstate(all="ignore"):
-            converted = row.astype(dtype)
-        kept = np.isinf(converted) == np.isinf(row) if dtype.kind == "f" else converted == row
-        if not kept.all():
+        converted: np.ndarray | None = cast_if_it_fits(row, dtype)
+        if converted is None:
             raise InvalidInput(f"input {quote(self.name)} is {dtype}, and some values do not fit")
         return converted
 

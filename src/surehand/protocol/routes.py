@@ -89,9 +89,10 @@ def check_no_parameter_among(names: Collection[str], model: Endpoint) -> None:
 def from_envelope(document: Any, model: Endpoint) -> Call[Response]:
     if not _is_envelope(document) or not isinstance(document["instances"], list):
         raise InvalidInput(f"{_ENVELOPE}. Put even a single item in a list")
-    check_no_parameter_among(document.keys() - {"instances", "parameters"}, model)
+    strays = [key for key in document if key not in ("instances", "parameters")]
+    check_no_parameter_among(strays, model)
     if "parameters" not in document:
-        for key in list(document)[:100]:
+        for key in strays[:100]:
             if key == "params" or nearest(key, ["parameters"], cutoff=0.8):
                 raise InvalidInput(f'unknown key {quote(key)}. Did you mean "parameters"?')
     return Call(

@@ -12,6 +12,7 @@
 from __future__ import annotations
 
 import struct
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -83,6 +84,17 @@ def datatype_of(dtype: Any) -> str | None:
         return "BOOL"
     name = {"i": "INT", "u": "UINT", "f": "FP"}.get(dtype.kind, "") + str(dtype.itemsize * 8)
     return name if name in STRUCT_CODES else None
+
+
+def cast_if_it_fits(array: Any, dtype: Any) -> Any:
+    """The array as `dtype`, or None if that would overflow a float or change another number."""
+    if array.dtype == dtype:
+        return array
+    numpy = sys.modules["numpy"]
+    with numpy.errstate(all="ignore"):
+        cast = array.astype(dtype)
+    kept = numpy.isinf(cast) == numpy.isinf(array) if dtype.kind == "f" else cast == array
+    return cast if kept.all() else None
 
 
 def _nest(flat: list[Any], shape: Sequence[int]) -> Any:

@@ -18,7 +18,7 @@ from surehand.errors import InvalidInput, shorten
 from surehand.schema import annotations as ann
 from surehand.schema import scalars
 from surehand.schema.pydantic_models import model_reader, with_checks
-from surehand.schema.raw import STRUCT_CODES, LooseText, TensorRow, natural
+from surehand.schema.raw import STRUCT_CODES, LooseText, TensorRow, cast_if_it_fits, natural
 from surehand.schema.scalars import Mismatch, at, expected, parsed
 
 Reader = Callable[[Any], Any]
@@ -194,14 +194,8 @@ def _array(dtype: Any) -> Reader:
             raise expected("an array of numbers", value)
         if dtype is None:
             return array
-        with numpy.errstate(all="ignore"):
-            converted = array.astype(dtype, copy=False)
-        kept = (
-            numpy.isinf(converted) == numpy.isinf(array)
-            if dtype.kind == "f"
-            else converted == array
-        )
-        if not kept.all():
+        converted = cast_if_it_fits(array, dtype)
+        if converted is None:
             raise Mismatch(f"expected an array of {dtype.name}, but some values do not fit")
         return converted
 
