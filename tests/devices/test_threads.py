@@ -1,12 +1,21 @@
 import os
 import sys
 
+import psutil
 import pytest
 
 from support.servers import surehand
-from surehand.devices.threads import usable_cores
+from surehand.devices.capacity import usable_cores, usable_memory
 
 V1 = "4:cpu,cpuacct:/pod\n3:cpuset:/pod"
+
+
+def with_cgroups(root, membership, files):
+    tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {**tree, "proc/self/cgroup": membership}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
 
 
 @pytest.mark.parametrize(
@@ -27,11 +36,23 @@ V1 = "4:cpu,cpuacct:/pod\n3:cpuset:/pod"
 )
 def test_cores_follow_the_quota_and_the_affinity(tmp_path, monkeypatch, membership, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {**tree, "proc/self/cgroup": membership}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert usable_cores(tmp_path) == cores
+    assert usable_cores(with_cgroups(tmp_path, membership, files)) == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("", {}, None),
+        ("0::/", {"memory.max": "max\n"}, None),
+        ("0::/", {"memory.max": ""}, None),
+        ("0::/pod/box", {"pod/memory.max": "5000000\n", "pod/box/memory.max": "9000000"}, 5000000),
+        ("5:memory:/pod", {"memory/pod/memory.limit_in_bytes": "7000000"}, 7000000),
+        ("5:memory:/pod", {"memory/memory.limit_in_bytes": "9223372036854771712"}, None),
+    ],
+)
+def test_memory_follows_the_limit(tmp_path, membership, files, limit):
+    expected = limit or psutil.virtual_memory().total
+    assert usable_memory(with_cgroups(tmp_path, membership, files)) == expected
 
 
 SCRIPT = """
