@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable
 
+from surehand.adapters.torchserve_peers import count_workers
 from surehand.adapters.torchserve_wire import Exchange
 from surehand.engine.core import Engine
 from surehand.engine.job import Job
@@ -88,7 +89,9 @@ class Worker:
         properties = context.system_properties
         handler, model_dir = self._locate(Path(properties["model_dir"]))
         config = _read_config(context).with_environment()
-        if not config.settings.workers and type(config.torchserve.get("minWorkers")) is int:
+        if running := count_workers(Path(properties["model_dir"])):
+            config = config.with_settings({"workers": running})
+        elif not config.settings.workers and type(config.torchserve.get("minWorkers")) is int:
             config = config.with_settings({"workers": max(1, config.torchserve["minWorkers"])})
         # A worker is never told the timeout in effect, only what its own config asked for.
         asked = config.torchserve.get("responseTimeout")
