@@ -5,7 +5,7 @@
 # The model's files land at the archive's root, which is the folder that `load` gets.
 ARCHIVER ?= torch-model-archiver
 VERSION ?= 1.0
-CONFIG ?= model-config.yaml
+CONFIG ?= ../config/cpu/model-config.yaml
 OUT ?= .
 
 # The archiver deletes $TMPDIR/NAME to stage there, so it gets a folder of its own.

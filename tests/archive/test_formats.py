@@ -98,5 +98,5 @@ def test_any_requirements_file_is_read_or_refused(tmp_path_factory, content):
 
 
 def test_the_plain_recipe_gives_torchserve_what_pack_does():
-    recipe = read_model_config(REPO / "archives/model-config.yaml")
-    assert recipe.torchserve == with_torchserve_keys(ModelConfig()).torchserve
+    recipe = read_model_config(REPO / "config/cpu/model-config.yaml")
+    assert recipe.torchserve == with_torchserve_keys(ModelConfig()).torchserve["derivedByPack"]

@@ -23,7 +23,16 @@ _ENTRY_TEXT = (
     f"# TorchServe starts here. {RECORD_FILE} names the handler.\n"
     "from surehand.adapters.torchserve import handle\n"
 )
-_NOT_CARRIED = ("archive", "cli", "config", "server", "__main__.py", "testing.py")
+_NOT_CARRIED = (
+    "archive",
+    "check",
+    "cli",
+    "cluster",
+    "config",
+    "server",
+    "__main__.py",
+    "testing.py",
+)
 _EARLIEST_ZIP_TIME = 315_705_600  # The first days of 1980, in any time zone
 
 

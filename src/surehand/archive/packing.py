@@ -19,7 +19,15 @@ from surehand.archive.requirements import requirements_of
 from surehand.archive.sources import Source, check_name
 from surehand.archive.trial import try_archive
 from surehand.config.model_keys import with_torchserve_keys
-from surehand.config.properties import Listeners, is_unedited, properties_text
+from surehand.config.profiles import Profile, find_target
+from surehand.config.properties import (
+    is_unedited,
+    profile_of,
+    properties_text,
+    stamped,
+    warnings_in,
+)
+from surehand.config.store import read_served, read_store
 from surehand.errors import SetupError
 
 _MOST_LISTED = 20
@@ -34,6 +42,8 @@ class Order:
     trial: bool = True
     install_requirements: bool = False
     keep: Sequence[str] = ()
+    profile: Profile | None = None
+    """None keeps the one that the folder's config has, if any."""
 
     @property
     def archive(self) -> Path:
@@ -56,36 +66,39 @@ def pack(source: Source, order: Order, say: Callable[[str], None]) -> None:
     requirements = requirements_of(
         needs, source.root if source.archive else source.handler.path.parent
     )
-    config = with_torchserve_keys(source.config)
+    earlier = order.properties.read_text("latin-1") if order.properties.exists() else ""
+    target = find_target(order.profile or profile_of(earlier))
+    model_bytes = sum(file.stat().st_size for file in contents.files.values())
+    config = with_torchserve_keys(source.config, target, model_bytes)
     if order.install_requirements:
         # Without this, TorchServe's pip cannot see the server's torch, and fetches another.
         config = replace(config, torchserve={"useVenv": True, **config.torchserve})
-    neighbours = [
-        each for each in sorted(order.archive.parent.glob("*.mar")) if each != order.archive
-    ]
-    served = [read_archive(each).served() for each in neighbours]
-    _summarize(contents, say)
+    store = order.archive.parent
+    served = read_store(store, skip=[order.archive]) if store.is_dir() else []
+    _summarize(contents, model_bytes, say)
     with _scratch_in(order.out) as scratch:
         built = scratch / order.archive.name
         build_archive(built, order.version, record, config, contents.files, requirements)
-        archive = read_archive(built)
+        install = order.install_requirements or (bool(served) and _installs(earlier))
+        text = properties_text([read_served(built), *served], None, install, target)
+        for warning in warnings_in(text):
+            say(f"Warning: {warning}")
         if order.trial:
             say("Trying the archive in a clean process.")
-            description = try_archive(archive, scratch)
+            description = try_archive(read_archive(built), scratch)
             tried = description["examples"]
             outcome = (
                 f"answered {tried} of {tried} examples" if tried else "loaded, but ran no examples"
             )
             say(f"{description['handler']} {outcome}.")
-        install = order.install_requirements or (bool(served) and _installs(order.properties))
         properties = scratch / order.properties.name
-        properties.write_text(properties_text([archive.served(), *served], Listeners(), install))
-        for made, target in (
+        properties.write_text(stamped(text))
+        for made, place in (
             (built, order.archive),
             (properties, _place_for_properties(order, say)),
         ):
-            target.parent.mkdir(exist_ok=True)
-            made.replace(target)
+            place.parent.mkdir(exist_ok=True)
+            made.replace(place)
 
 
 def _place_for_properties(order: Order, say: Callable[[str], None]) -> Path:
@@ -113,7 +126,7 @@ def _gather(source: Source, needs: Needs, order: Order) -> tuple[Record, Content
     return Record(f"{code_home}/{handler.path.name}", handler.class_name, "model"), contents
 
 
-def _summarize(contents: Contents, say: Callable[[str], None]) -> None:
+def _summarize(contents: Contents, model_bytes: int, say: Callable[[str], None]) -> None:
     left_out = sorted(each for each in contents.left_out.items() if each[0].name != "__pycache__")
     for path, reason in left_out[:_MOST_LISTED]:
         say(f"Leaving out {str(path)!r}: {reason}.")
@@ -122,14 +135,12 @@ def _summarize(contents: Contents, say: Callable[[str], None]) -> None:
     beside = sorted({path.parts[1] for path in contents.files if path.parts[0] == "handler"})
     if len(beside) > 1:
         say(f"From the handler's folder: {', '.join(map(repr, beside))}.")
-    megabytes = sum(file.stat().st_size for file in contents.files.values()) / 1e6
     count = len(contents.files)
-    say(f"Packing {count} file{'s' * (count != 1)} ({megabytes:,.1f} MB).")
+    say(f"Packing {count} file{'s' * (count != 1)} ({model_bytes / 1e6:,.1f} MB).")
 
 
-def _installs(properties: Path) -> bool:
-    entries = javaproperties.loads(properties.read_bytes()) if properties.exists() else {}
-    return entries.get("install_py_dep_per_model") == "true"
+def _installs(properties: str) -> bool:
+    return javaproperties.loads(properties).get("install_py_dep_per_model") == "true"
 
 
 @contextmanager

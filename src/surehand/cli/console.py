@@ -41,7 +41,13 @@ class Progress:
 
 
 def announce(
-    name: str, http: Address, grpc: Address, workers: int, summary: dict[str, Any]
+    name: str,
+    http: Address,
+    grpc: Address,
+    workers: int,
+    summary: dict[str, Any],
+    headers: dict[str, str] | None = None,
+    advice: str = "",
 ) -> None:
     from surehand.protocol.messages import dump_json
 
@@ -50,9 +56,11 @@ def announce(
     if len(body) > _LONGEST_SAMPLE:
         body = '{"instances":[]}'
     curl = ["curl", *["-g"] * ("[" in url), url, "-H", "Content-Type: application/json", "-d", body]
+    for header, value in (headers or {}).items():
+        curl += ["-H", f"{header}: {value}"]
     note = "" if summary["examples"] else "The handler has no examples, so put in your own item.\n"
     crew = f"1 worker on {summary['device']}" if workers == 1 else f"{workers} workers"
     say(
         f"\nServing {name} at http://{http} ({summary['handler']}, {crew}, gRPC at {grpc}).\n\n"
-        f"  {shlex.join(curl)}\n\n{note}Press Ctrl-C to stop."
+        f"  {shlex.join(curl)}\n\n{note}{advice}Press Ctrl-C to stop."
     )

@@ -22,8 +22,11 @@ from surehand.archive.building import build_archive
 from surehand.archive.sources import Source
 from surehand.cli.console import Progress, announce
 from surehand.cli.ports import Address, address_of, free_ports
+from surehand.cli.tokens import Tokens
+from surehand.config.listeners import Listeners
 from surehand.config.model_keys import model_config_text, with_torchserve_keys
-from surehand.config.properties import Listeners, ServedArchive, properties_text
+from surehand.config.properties import properties_text
+from surehand.config.store import ServedArchive
 from surehand.devices.processes import adopt_orphans
 from surehand.devices.selection import default_workers
 from surehand.errors import SetupError
@@ -60,12 +63,13 @@ def serve(source: Source, listener: socket.socket, grpc_port: int, scratch: Path
     (scratch / FILE_NAME).write_text(model_config_text(config))
     (scratch / "config.properties").write_text(properties_text([served], ports))
     listener.close()
+    tokens = Tokens(scratch, management)
     with _torchserve(scratch) as process, suppress(KeyboardInterrupt):
-        summary = _await_workers(
-            process, management, source.name, scratch / "restarts.log", progress
-        )
+        summary = _await_workers(process, tokens, source.name, scratch / "restarts.log", progress)
         grpc = Address(http.host, ports.grpc_inference)
-        announce(source.name, http, grpc, workers, summary)
+        announce(
+            source.name, http, grpc, workers, summary, tokens.header("inference"), tokens.advice()
+        )
         process.wait()
         raise SetupError("TorchServe stopped by itself. Its last words are above.")
 
@@ -122,22 +126,22 @@ def _end_group(process: subprocess.Popen[bytes]) -> None:
 
 
 def _await_workers(
-    process: subprocess.Popen[bytes], port: int, name: str, restarts: Path, progress: Progress
+    process: subprocess.Popen[bytes], tokens: Tokens, name: str, restarts: Path, progress: Progress
 ) -> dict[str, Any]:
     """TorchServe's /ping is 200 while workers load, so its management API is asked instead."""
     while process.poll() is None:
         if restarts.exists() and restarts.stat().st_size:
             raise SetupError("TorchServe's worker died while it loaded the model. See above.")
-        workers = _describe(port, name).get("workers", [])
+        workers = _describe(tokens, name).get("workers", [])
         if workers and all(worker["status"] == "READY" for worker in workers):
-            return _verdict(port, name)
+            return _verdict(tokens, name)
         progress.tick()
         time.sleep(_POLL_SECONDS)
     raise SetupError("TorchServe did not start. The cause is above.")
 
 
-def _verdict(port: int, name: str) -> dict[str, Any]:
-    summary = _describe(port, f"{name}?customized=true").get("customizedMetadata")
+def _verdict(tokens: Tokens, name: str) -> dict[str, Any]:
+    summary = _describe(tokens, f"{name}?customized=true").get("customizedMetadata")
     if not isinstance(summary, dict) or "loaded" not in summary:
         raise SetupError(f"{name} has no surehand handler. Subclass surehand.Handler.")
     if not summary["loaded"]:
@@ -146,10 +150,10 @@ def _verdict(port: int, name: str) -> dict[str, Any]:
     return summary
 
 
-def _describe(port: int, target: str) -> dict[str, Any]:
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+def _describe(tokens: Tokens, target: str) -> dict[str, Any]:
+    connection = http.client.HTTPConnection("127.0.0.1", tokens.management_port, timeout=60)
     try:
-        connection.request("GET", f"/models/{target}")
+        connection.request("GET", f"/models/{target}", headers=tokens.header("management"))
         response = connection.getresponse()
         return dict(json.loads(response.read())[0]) if response.status == 200 else {}
     except (OSError, http.client.HTTPException):

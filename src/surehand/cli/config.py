@@ -1,0 +1,84 @@
+"""`surehand config`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Optional
+
+import typer
+
+from surehand.config.profiles import Profile, find_target
+from surehand.errors import SetupError
+
+
+def config(
+    profile: Annotated[
+        Optional[Profile],
+        typer.Option(case_sensitive=False, help="Default: gpu if there is one, or else cpu."),
+    ] = None,
+    model_store: Annotated[
+        Optional[Path], typer.Option(help="The folder of archives, or the one that pack wrote.")
+    ] = None,
+    yaml: Annotated[
+        bool, typer.Option("--yaml", help="Print a model-config.yaml instead. It needs no store.")
+    ] = False,
+    host: Annotated[
+        Optional[str], typer.Option(help="For inference. Off loopback, tokens are on.")
+    ] = None,
+    cores: Annotated[
+        Optional[int], typer.Option(min=1, max=4096, help="Default: this machine's.")
+    ] = None,
+    gpus: Annotated[
+        Optional[int], typer.Option(min=0, max=4096, help="Default: this machine's.")
+    ] = None,
+    memory: Annotated[
+        Optional[str], typer.Option(metavar="SIZE", help="Such as 16GB. Default: this machine's.")
+    ] = None,
+    model_size: Annotated[
+        Optional[str], typer.Option(metavar="SIZE", help="Default: each archive's, unpacked.")
+    ] = None,
+) -> None:
+    """Print a tuned config.properties for TorchServe."""
+    from dataclasses import replace
+
+    from surehand.config.listeners import Listeners
+    from surehand.config.model_keys import explained_config_text
+    from surehand.config.profiles import parse_size
+    from surehand.config.properties import properties_text, warnings_in
+    from surehand.config.store import ServedArchive, find_store, read_store
+    from surehand.devices.selection import count_gpus
+    from surehand.model_config import ModelConfig
+
+    _check_flags(profile, gpus, host, yaml)
+    profile = profile or (Profile.gpu if (count_gpus() if gpus is None else gpus) else Profile.cpu)
+    target = find_target(profile, cores, gpus, parse_size(memory, "--memory"))
+    model_bytes = parse_size(model_size, "--model-size")
+    if model_store:
+        model_store = find_store(model_store)
+        archives = read_store(model_store)
+    elif yaml:
+        archives = [ServedArchive("", "", "", ModelConfig())]
+    else:
+        raise SetupError("Give --model-store: the models' names come from its archives.")
+    archives = [replace(each, size=model_bytes or each.size) for each in archives]
+    if not yaml:
+        listeners = Listeners(host) if host else None
+        text = properties_text(archives, listeners, target=target, store=str(model_store))
+    elif len(archives) == 1:
+        (only,) = archives
+        text = explained_config_text(only.config, target, only.size, only.is_surehand)
+    else:
+        raise SetupError(f"--yaml is for one model, and {model_store} holds {len(archives)}.")
+    sys.stdout.write(text)
+    for warning in warnings_in(text):
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+def _check_flags(
+    profile: Optional[Profile], gpus: Optional[int], host: Optional[str], yaml: bool
+) -> None:
+    if (profile is Profile.gpu and gpus == 0) or (profile is Profile.cpu and gpus):
+        raise SetupError(f"--gpus {gpus} contradicts the profile. Leave out one of them.")
+    if host and profile is Profile.kserve:
+        raise SetupError("Leave out --host: in a pod, KServe's wrapper is what listens.")
+    if host and yaml:
+        raise SetupError("Leave out --host: model-config.yaml holds no address.")
