@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from surehand.adapters.record import RECORD_FILE, Record, parse_record
-from surehand.config.properties import ServedArchive
 from surehand.errors import SetupError
 from surehand.model_config import MAX_FILE_BYTES, ModelConfig, parse_model_config
 
@@ -28,9 +27,6 @@ class Archive:
     config: ModelConfig
     is_packed: bool
     """Whether `surehand pack` made it."""
-
-    def served(self) -> ServedArchive:
-        return ServedArchive(self.name, self.version, self.path.name, self.config, self.is_packed)
 
     def unpack(self, folder: Path) -> None:
         with _opened(self.path) as archive:
