@@ -1,0 +1,27 @@
+# surehand for the CPU. Build it from the root of a clone:
+#   docker build -f plugins/Dockerfile -t REGISTRY/surehand:cpu .
+FROM python:3.11-slim
+
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+ENV PATH=/opt/surehand/bin:$PATH
+WORKDIR /src
+
+# torch has a layer of its own, which a change to the code leaves cached. Its index may lack the
+# pinned versions of its dependencies, so the next step brings those.
+COPY constraints.txt ./
+RUN python -m venv /opt/surehand \
+    && pip install --no-cache-dir --constraint constraints.txt --no-deps --index-url "$TORCH_INDEX" torch
+
+# The extras of pyproject.toml that your models need, with commas between.
+ARG EXTRAS=transformers
+COPY pyproject.toml README.md LICENSE ./
+COPY src src
+RUN pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
+
+# A cluster may choose any user id: one with no home, and no name for libraries to look up.
+ENV HOME=/tmp USER=surehand
+USER 10001:10001
+WORKDIR /tmp
+EXPOSE 8080 8081
+ENTRYPOINT ["surehand", "serve"]
+CMD ["/mnt/models", "--host=0.0.0.0", "--port=8080", "--grpc-port=8081"]

@@ -1,0 +1,113 @@
+"""`surehand manifest`."""
+
+from enum import Enum
+from typing import Annotated, Any, Optional
+
+import typer
+
+from surehand.errors import SetupError
+
+
+class Kind(str, Enum):
+    service = "service"
+    runtime = "runtime"
+    cluster_runtime = "cluster-runtime"
+
+
+class Runtime(str, Enum):
+    surehand = "surehand"
+    torchserve = "torchserve"
+
+
+class Protocol(str, Enum):
+    v1 = "v1"
+    v2 = "v2"
+    grpc_v2 = "grpc-v2"
+
+
+class Mode(str, Enum):
+    standard = "standard"
+    knative = "knative"
+
+
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
+
+def _choice(text: str) -> Any:
+    return typer.Option(case_sensitive=False, help=text)
+
+
+def manifest(
+    storage: Annotated[
+        Optional[str], typer.Argument(help="Where the model is, such as s3://models/news.")
+    ] = None,
+    name: Annotated[Optional[str], _option("TEXT", "The service's name, and the model's.")] = None,
+    kind: Annotated[Kind, _choice("A runtime takes only --image.")] = Kind.service,
+    image: Annotated[
+        Optional[str], _option("TEXT", "Your build of plugins/Dockerfile. Default: the runtime's.")
+    ] = None,
+    runtime: Annotated[
+        Optional[Runtime], _choice("Default: surehand. torchserve is KServe's stock one.")
+    ] = None,
+    protocol: Annotated[Optional[Protocol], _choice("Default: v1.")] = None,
+    mode: Annotated[Optional[Mode], _choice("KServe's deployment mode. Default: standard.")] = None,
+    cpu: Annotated[
+        Optional[str], _option("CORES", "For each pod. Default: 2, or 1 for TorchServe.")
+    ] = None,
+    memory: Annotated[
+        Optional[str], _option("SIZE", "For each pod. Default: 4Gi, or 2Gi for TorchServe.")
+    ] = None,
+    gpus: Annotated[
+        Optional[int], typer.Option(min=0, max=1000, metavar="COUNT", help="For each pod.")
+    ] = None,
+    replicas: Annotated[
+        Optional[str], _option("COUNT|MIN-MAX", "A range scales with the load. Default: 1.")
+    ] = None,
+    assignments: Annotated[
+        Optional[list[str]],
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="A setting, or handler.KEY for an option. Repeatable.",
+        ),
+    ] = None,
+    api_key_secret: Annotated[
+        Optional[str], _option("NAME", "A Secret whose entry api-key callers must send.")
+    ] = None,
+) -> None:
+    """Print a KServe InferenceService, or the runtime that it needs."""
+    from surehand.cluster.order import Order
+    from surehand.cluster.runtime import serving_runtime
+    from surehand.cluster.service import inference_service
+    from surehand.cluster.writing import to_yaml
+
+    for_service: dict[str, Any] = {
+        "storage": storage,
+        "name": name,
+        "runtime": runtime and runtime.value,
+        "protocol": protocol and protocol.value,
+        "mode": mode and mode.value,
+        "cpu": cpu,
+        "memory": memory,
+        "gpus": gpus,
+        "replicas": replicas,
+        "assignments": assignments or None,
+        "api_key_secret": api_key_secret,
+    }
+    given = {key: value for key, value in for_service.items() if value is not None}
+    if kind is Kind.service:
+        if storage is None or name is None:
+            raise SetupError(
+                "A service needs the model's place and a name, as in: "
+                "surehand manifest s3://models/news --name news"
+            )
+        document = inference_service(Order(image=image, **given))
+    elif given or image is None:
+        raise SetupError(
+            f"--kind {kind.value} takes --image, your build of plugins/Dockerfile, and nothing "
+            "else. The rest belongs to each service."
+        )
+    else:
+        document = serving_runtime(image, cluster_wide=kind is Kind.cluster_runtime)
+    print(to_yaml(document), end="")

@@ -1,0 +1,1 @@
+"""Private. The manifests that run a model on KServe."""
