@@ -4,7 +4,7 @@ EXTRAS := transformers,simpletransformers
 ENVIRONMENTS := $(basename $(notdir $(wildcard environments/*.txt)))
 PIP_INSTALL := -m pip install --quiet
 
-.PHONY: install demo test test-slow test-libraries lint bench constraints
+.PHONY: install demo test test-slow test-cluster test-libraries lint bench constraints
 
 install: .venv/.installed
 
@@ -18,10 +18,18 @@ demo: install
 	$(BIN)/python demo/demo.py
 
 test: install
-	$(BIN)/python -m pytest -m 'not slow'
+	$(BIN)/python -m pytest -m 'not slow and not cluster'
 
 test-slow: install
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m pytest -m 'slow and not cluster'
+
+test-cluster: install .venv-cluster/bin/kube-apiserver
+	@test -d '$(CRDS)' || { echo "Give CRDS=FOLDER, with KServe's CRDs: see docs/kubernetes.md."; exit 2; }
+	$(BIN)/python -m pytest tests/cluster -m cluster --crds='$(CRDS)'
+
+.venv-cluster/bin/kube-apiserver:
+	micromamba create --quiet --yes --prefix '$(CURDIR)/.venv-cluster' --channel conda-forge \
+		kubernetes-server=1.34 kubernetes-client=1.34 etcd
 
 # Only transformers 4 has a question-answering pipeline to compare with.
 test-transformers4: ALSO := tests/models/test_huggingface_question_answerer.py

@@ -22,9 +22,19 @@ for variable in [name for name in os.environ if name.startswith("SUREHAND_")]:
 
 def pytest_addoption(parser):
     parser.addoption("--texts", type=Path, help="sentences for tests/test_real_model.py")
+    parser.addoption("--crds", type=Path, help="the folder of KServe's CRDs, for tests/cluster")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "cluster: needs Kubernetes' programs; `make test-cluster` runs these"
+    )
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("cluster") and not item.config.getoption("--crds"):
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("needs KServe's CRDs: make test-cluster CRDS=FOLDER")
     if item.get_closest_marker("gpu"):
         import torch
 

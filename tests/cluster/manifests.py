@@ -1,0 +1,48 @@
+"""What `surehand manifest` prints, without the cost of a process."""
+
+import re
+import shlex
+
+import typer
+import yaml
+from typer.testing import CliRunner
+
+from support.servers import REPO
+from surehand.cli.manifest import manifest
+
+PLUGINS = REPO / "plugins"
+NEWS = ("s3://models/news", "--name", "news")
+EXAMPLES = {
+    file: shlex.split(arguments)
+    for file, arguments in re.findall(
+        r"^\| `(\S+)` \| `(.*)` \|$", (PLUGINS / "README.md").read_text(), re.MULTILINE
+    )
+}
+# Words that one YAML reader or another takes for something else.
+TREACHEROUS = ("y", "n", "no", "on", "null", "1e3", "0o7", "0x1f", "007", "1.5", "2026-01-01")
+
+_app = typer.Typer(add_completion=False)
+_app.command()(manifest)
+
+
+def printed(*arguments):
+    result = CliRunner().invoke(_app, list(arguments), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def document(*arguments):
+    return yaml.safe_load(printed(*arguments))
+
+
+def predictor(*flags):
+    return document(*NEWS, *flags)["spec"]["predictor"]
+
+
+def variables(container):
+    return {each["name"]: each.get("value") for each in container.get("env", [])}
+
+
+def expanded(argument):
+    """As a kubelet reads it, where every variable has a value."""
+    return re.sub(r"\$\$|\$\([^)]*\)", lambda m: "$" if m[0] == "$$" else "VALUE", argument)
