@@ -10,7 +10,10 @@ from typing import Annotated, Optional
 import typer
 
 from surehand import __version__
+from surehand.cli.config import config
 from surehand.cli.console import say, stop_signals
+from surehand.cli.manifest import manifest
+from surehand.config.profiles import Profile
 from surehand.errors import SetupError
 from surehand.logs import log_to_stderr
 
@@ -133,6 +136,10 @@ def pack(
     version: Annotated[str, typer.Option(help="The model's version.")] = "1.0",
     config: Config = None,
     assignments: Assignments = None,
+    profile: Annotated[
+        Optional[Profile],
+        typer.Option(case_sensitive=False, help="Tune TorchServe's config, as `config` does."),
+    ] = None,
     keep: Annotated[
         Optional[list[str]],
         typer.Option(metavar="PATTERN", help="Files to pack that would be left out. Repeatable."),
@@ -153,7 +160,7 @@ def pack(
     from surehand.archive import packing
     from surehand.archive.sources import open_source
 
-    order = packing.Order(name, out, version, force, trial, install_requirements, keep or ())
+    order = packing.Order(name, out, version, force, trial, install_requirements, keep or (), profile)
     order.check()
     with _scratch() as scratch:
         opened = open_source(source, model_dir, config, assignments or [], Path(scratch).resolve())
@@ -167,6 +174,10 @@ def pack(
     say(f"Wrote {archive} and {properties}. Serve them with either of:\n")
     say(f"  surehand serve {archive}")
     say(f"  torchserve --start --foreground --ncs --ts-config {properties} --model-store {store}")
+
+
+for _command in (config, manifest):
+    app.command()(_command)
 
 
 def _scratch() -> "tempfile.TemporaryDirectory[str]":
