@@ -11,6 +11,7 @@ from support.servers import at_once
 JSON = {"content-type": "application/json"}
 ENVELOPE = b'{"instances": ["\xc3\xa9", 2]}'
 ECHOED = {"predictions": ["é", 2]}
+TWO_MEMBERS = gzip.compress(ENVELOPE[:9]) + gzip.compress(ENVELOPE[9:])
 BINARY = {"b64": "/wA="}
 
 
@@ -29,6 +30,14 @@ def typed(content, content_type, **headers):
             typed(gzip.compress(ENVELOPE), "application/json", **{"Content-Encoding": "gzip"}),
             ECHOED,
         ),
+        (typed(ENVELOPE.decode().encode("utf-16-le"), "application/json"), ECHOED),
+        (typed(ENVELOPE.decode().encode("cp1252"), "application/json; charset=cp1252"), ECHOED),
+        (typed(ENVELOPE, "application/octet-stream"), ECHOED),
+        (typed(TWO_MEMBERS, "application/json", **{"Content-Encoding": "gzip"}), ECHOED),
+        (typed(b'["a\nb"]', "application/json"), ["a\nb"]),
+        (typed("hé".encode("utf-16-be"), "text/plain"), "hé"),
+        (typed(b"data=%E9", "application/x-www-form-urlencoded; charset=ISO-8859-1"), "é"),
+        ({"files": {"data": ("f", b"[1" + b" " * 9000 + b"]", "application/json")}}, [1]),
         ({"json": [[1, 2, 3]]}, [[1, 2, 3]]),
         ({"json": []}, []),
         ({"json": {"inputs": "a"}}, {"inputs": "a"}),
@@ -55,6 +64,35 @@ def test_predictions(server, request_, answer):
     response = server.post("/predictions/{}", **request_)
     assert (response.status_code, response.json()) == (200, answer)
     assert response.headers["content-type"] == "application/json"
+
+
+@pytest.mark.parametrize(
+    ("request_", "text"),
+    [
+        (typed(gzip.compress(ENVELOPE), "application/json"), "Content-Encoding: gzip"),
+        (typed(ENVELOPE.decode().encode("cp1252"), "application/json"), "charset=windows-1252"),
+        ({"content": b"'{instances:[a]}'"}, "cmd.exe"),
+        ({"files": [("data", ("f", bytes(9000))), ("data", ("g", b"a"))]}, "twice"),
+    ],
+)
+def test_a_request_that_cannot_be_read_is_told_the_cure(server, request_, text):
+    response = server.post("/predictions/{}", **request_)
+    assert response.status_code == 400
+    assert text in response.json()["error"]
+
+
+def test_no_items_get_no_answers(server):
+    assert server.predict([]) == []
+    assert server.post("/predictions/{}", json={"instances": []}).json() == {"predictions": []}
+    tensor = {"name": "predictions", "shape": [0], "datatype": "BYTES", "data": []}
+    assert server.post("/v2/models/{}/infer", json={"inputs": [tensor]}).json()["outputs"] == [
+        tensor
+    ]
+    for path, key in [("/v1/models/{}:predict", "instances"), ("/v2/models/{}/infer", "inputs")]:
+        for body in ([], {"inputs": []}):
+            response = server.post(path, json=body)
+            assert response.status_code == 400
+            assert key in response.json()["error"] or "is empty" in response.json()["error"]
 
 
 @pytest.mark.parametrize("headers", [{}, JSON, {"content-type": "text/plain"}])

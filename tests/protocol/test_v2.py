@@ -46,6 +46,16 @@ def test_binary_elements_come_back(elements):
     assert items_of([Tensor("x", "BYTES", [len(elements)], framed)], MODEL.settings) == elements
 
 
+@pytest.mark.parametrize("datatype", ["UINT8", "INT64", "FP32"])
+def test_a_long_tensor_is_read_and_written_whole(datatype):
+    values = [float(n % 251) for n in range(70_001)]
+    call = v2_rest.decode({"inputs": [tensor(values, [1, 70_001], datatype)]}, MODEL)
+    response = call.reply([reader_for(np.ndarray, {})(call.items[0])])
+    assert json.loads(response.body)["outputs"] == [
+        tensor(values, [1, 70_001], datatype, "predictions")
+    ]
+
+
 def test_whole_numbers_may_have_a_point():
     call = v2_rest.decode({"inputs": [tensor([1.0, 2], [2.0], "INT8")]}, MODEL)
     assert natural(call.items) == [1, 2]

@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal, Optional, TypedDict, Union
 import numpy as np
 import pydantic
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from numpy.typing import NDArray
 
 from support.strategies import json_values
 from surehand import Handler, InvalidInput
-from surehand.schema.raw import LooseBytes, LooseText, TensorRow, TextFile
+from surehand.schema.raw import Form, LooseBytes, LooseText, TensorRow, TextFile
 from surehand.schema.readers import reader_for
 from surehand.testing import Client
 
@@ -52,6 +52,12 @@ ACCEPTED = [
     (bytes, {"b64": "aGk"}, b"hi"),
     (bytes, "data:image/png;base64,aG\r\nk=\n", b"hi"),
     (bytes, "-_8=", b"\xfb\xff"),
+    (bytes, "aGVs bG8h aGk=", b"hello!hi"),
+    (bytes, " aGVsbG\n  8h ", b"hello!"),
+    (str, "hé".encode("utf-16-le"), "hé"),
+    (str, TextFile("一一".encode("utf-16-le"), "utf-16le"), "一一"),
+    (dict, Form(a=LooseText("1")), {"a": "1"}),
+    (Any, Form(a=LooseText("1")), {"a": "1"}),
     (int, 3.0, 3),
     (int, LooseText(" 3 "), 3),
     (float, 3, 3.0),
@@ -113,6 +119,12 @@ def test_arrays(annotation, value, result):
         (str, b"\xff", ": expected text, but byte 0 is not valid utf-8"),
         (bytes, "/etc/os-release.", ": expected base64"),
         (bytes, "a plain sentence", ": expected base64"),
+        (bytes, "aGk ", ": expected base64, but this text has spaces"),
+        (bytes, "cat.png", ': expected base64, but this text has "."'),
+        (bytes, "aGké", ': expected base64, but this text has "é"'),
+        (str, Form(file=b"a"), ': expected text, got a form with "file". Send one field'),
+        (dict, b'{"a": 1,', ": not valid JSON"),
+        (dict, b"[{}]", ": expected an object, got a file that holds a list"),
         (int, True, ": expected a whole number, got true"),
         (int, 1.5, ": expected a whole number"),
         (float, "1", ': expected a number, got the text "1"'),
@@ -162,6 +174,15 @@ def test_any_item_is_converted_or_refused_and_never_changed(item):
 def test_every_spelling_of_base64_gives_the_bytes(content):
     for encode in (base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes):
         assert read(bytes, encode(content).decode()) == content
+    assert read(bytes, base64.encodebytes(content).decode().replace("\n", " ")) == content
+
+
+@given(st.text("a+", max_size=12).map(lambda text: text + "a" * (-len(text) % 4)))
+def test_base64_whose_plus_signs_became_spaces_is_never_misread(text):
+    # A whole group of them at either end cannot be told from an indent.
+    assume(text.count("+") < 4)
+    with suppress(InvalidInput):
+        assert read(bytes, text.replace("+", " ")) == base64.b64decode(text)
 
 
 class Page(pydantic.BaseModel):

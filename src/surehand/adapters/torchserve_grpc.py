@@ -16,7 +16,7 @@ from surehand.protocol import bodies, v2_rest
 from surehand.protocol.messages import JSON, Call, Part, Response, dump_json, error_document
 from surehand.protocol.tensors import Tensor
 from surehand.protocol.v2 import Endpoint, make_call
-from surehand.schema.text import parse_json
+from surehand.schema.text import parse_json, starts_like_json
 
 _JAVA_FLOATS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _UNSIGNED_BITS = {"UINT32": 32, "UINT64": 64}
@@ -25,9 +25,7 @@ _UNSIGNED_BITS = {"UINT32": 32, "UINT64": 64}
 def is_v2_json(body: Part) -> bool:
     """KServe's stock wrapper sends v2 requests through `Predictions`, as JSON."""
     try:
-        return bodies.starts_like_json(body.content) and bool(
-            v2_rest.read_inputs(bodies.read_json(body))
-        )
+        return starts_like_json(body.content) and bool(v2_rest.read_inputs(bodies.read_json(body)))
     except InvalidInput:
         return False
 

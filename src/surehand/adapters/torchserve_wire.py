@@ -20,8 +20,10 @@ MAX_MESSAGE_BYTES = 6_553_500
 
 _BODY_LOST = (
     "TorchServe read the body as a form and dropped it. "
-    "Send the header Content-Type: application/json, or text/plain for text"
+    "Send the header Content-Type: application/json, or text/plain for text, "
+    "or application/octet-stream for a file"
 )
+_PART_HEAD_BYTES = 2048  # More than a boundary, a name and a file name come to
 
 
 class Exchange:
@@ -52,9 +54,7 @@ class Exchange:
         kind = bodies.media_type(content_type)
         payload: Part | dict[str, Part]
         if kind == bodies.URL_ENCODED or kind.startswith("multipart/form-data"):
-            if not self._row or not all(map(bodies.is_field_name, self._row)):
-                raise InvalidInput(_BODY_LOST)
-            payload = {name: self._part(name) for name in self._row}
+            payload = self._form(kind)
         else:
             name = "body" if "body" in self._row else next(iter(self._row), "body")
             payload = Part(self._part(name).content, content_type or self._field_type(name))
@@ -62,6 +62,29 @@ class Exchange:
         is_protocol = "explain" in self._headers and "url_path" not in self._headers
         route = Route.V1_OR_V2 if is_protocol else Route.PREDICTIONS
         return routes.decode(Request(route, payload, self._headers), model)
+
+    def _form(self, kind: str) -> dict[str, Part]:
+        if self._headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
+            raise InvalidInput(f"{_BODY_LOST}. A real form must not be compressed")
+        if not self._row or not all(map(bodies.is_field_name, self._row)):
+            raise InvalidInput(_BODY_LOST)
+        fields = {name: self._part(name) for name in self._row}
+        # Of files under one name, the front end keeps the last. Only the length shows it, and
+        # not once a JSON file has been parsed.
+        if kind != bodies.URL_ENCODED and not any(map(self._is_parsed, fields)):
+            sent = self._headers.get("content-length", "")
+            kept = sum(len(part.content) + _PART_HEAD_BYTES for part in fields.values())
+            if sent.isdecimal() and int(sent) > kept:
+                raise InvalidInput(
+                    "the form has a name twice, and TorchServe kept only the last. "
+                    'Send several items as "instances"'
+                )
+        return fields
+
+    def _is_parsed(self, name: str) -> bool:
+        return self._field_type(name) == JSON and not isinstance(
+            self._row[name], (bytes, bytearray)
+        )
 
     def _grpc_predictions(self) -> Request:
         fields = {name: self._part(name) for name in self._row}

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import re
-import zlib
 from contextlib import suppress
 from typing import Any, Callable
 from urllib.parse import unquote_to_bytes
 
-from surehand.errors import InvalidInput, quote
-from surehand.protocol.limits import check_body_size
+from surehand.errors import InvalidInput
+from surehand.protocol.compression import inflate as inflate
 from surehand.protocol.messages import Part
 from surehand.schema.raw import LooseText, TextFile
-from surehand.schema.text import decode_text, parse_json
-from surehand.settings import Settings
+from surehand.schema.text import decode_text, parse_json, starts_like_json
 
 Parse = Callable[[str], Any]
 
 URL_ENCODED = "application/x-www-form-urlencoded"
 _CHARSET = re.compile(r""";\s*charset\s*=\s*["']?([^\s;"']+)""", re.IGNORECASE)
-# The class of bytes to skip covers each byte order mark, and the zeros of UTF-16 and UTF-32.
-_JSON_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*[\[{]")
 _FIRST_FIELD = re.compile(rb"([^\s=]{1,300})=")
 
 
@@ -33,33 +29,15 @@ def _charset(content_type: str) -> str | None:
     return match[1] if match else None
 
 
-def starts_like_json(content: bytes) -> bool:
-    return _JSON_START.match(content) is not None
-
-
 def is_field_name(name: str) -> bool:
     """False for the start of JSON or of a file, which `curl -d` labels as a form all the same."""
-    return name.isprintable() and "\ufffd" not in name and name.lstrip()[:1] not in ("{", "[")
+    is_json = name.lstrip().startswith(("{", "[", '"', "'{", "'["))
+    return name.isprintable() and "\ufffd" not in name and not is_json
 
 
 def starts_like_form(content: bytes) -> bool:
     first = _FIRST_FIELD.match(content)
     return bool(first and is_field_name(unquote_to_bytes(first[1]).decode(errors="replace")))
-
-
-def inflate(content: bytes, content_encoding: str, settings: Settings) -> bytes:
-    encoding = content_encoding.strip().lower()
-    if encoding in ("", "identity"):
-        return content
-    if encoding not in ("gzip", "x-gzip", "deflate"):
-        raise InvalidInput(f"cannot read Content-Encoding {quote(encoding)}. Use gzip, or none")
-    inflater = zlib.decompressobj(wbits=zlib.MAX_WBITS | 32)  # With a gzip or a zlib header
-    with suppress(zlib.error):
-        inflated = inflater.decompress(content, settings.max_body_bytes + 1)
-        check_body_size(len(inflated), settings)
-        if inflater.eof and not inflater.unused_data:
-            return inflated
-    raise InvalidInput(f"the body is not one whole {encoding} stream, as Content-Encoding says")
 
 
 def read_json(part: Part, parse: Parse = parse_json) -> Any:
@@ -91,14 +69,20 @@ def read_body(part: Part, parse: Parse = parse_json) -> Any:
             raise InvalidInput(f"{error}. {cure}") from None
     if text.lstrip().startswith('"'):
         with suppress(InvalidInput):
-            return parse_json(text)
+            return parse(text)
     return part.content
 
 
-def read_field(part: Part) -> Any:
+def read_field(part: Part, parse: Parse, form_type: str) -> Any:
     if part.content_type:
-        return read_body(part) if part.content else b""
+        return read_body(part, parse) if part.content else b""
+    # A multipart field may be binary, whatever charset the form names.
+    charset = _charset(form_type) if form_type.lower().startswith(URL_ENCODED) else None
+    if not charset and b"\0" in part.content[:2]:  # A file, or UTF-16 with no mark
+        return part.content
     try:
-        return LooseText(part.content.decode("utf-8-sig"))
-    except UnicodeDecodeError:
+        return LooseText(
+            decode_text(part.content, charset) if charset else part.content.decode("utf-8-sig")
+        )
+    except ValueError:
         return part.content

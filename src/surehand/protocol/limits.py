@@ -5,6 +5,13 @@ from __future__ import annotations
 from surehand.errors import TooLarge
 from surehand.settings import Settings
 
+_MOST = {"inputs": 10_000, "outputs": 10_000, "parameters": 1000}
+
+
+def check_count(key: str, count: int) -> None:
+    if count > _MOST[key]:
+        raise TooLarge(f"the request has more than {_MOST[key]:,} {key}. Send fewer")
+
 
 def check_item_count(count: int, settings: Settings) -> None:
     if count > settings.max_items:

@@ -6,16 +6,16 @@ import enum
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from surehand.errors import InvalidInput, nearest, quote
 from surehand.protocol import bodies, v2_rest
-from surehand.protocol.limits import check_body_size, check_item_count
-from surehand.protocol.long_json import dump_answers, parse_request
+from surehand.protocol.limits import check_body_size, check_count, check_item_count
+from surehand.protocol.long_json import Place, dump_answers, parse_request
 from surehand.protocol.messages import Call, Part, Response, dump_json
 from surehand.protocol.v2 import Endpoint
-from surehand.schema.raw import LooseText
+from surehand.schema.raw import Form, LooseText
+from surehand.schema.text import decode_text, starts_like_json
 
 _ENVELOPE = 'expected {"instances": [...]}'
 
@@ -47,9 +47,10 @@ def decode(request: Request, model: Endpoint) -> Call[Response]:
             bodies.inflate(payload.content, encoding, model.settings), payload.content_type
         )
     if request.route is Route.PREDICTIONS:
-        call = (
-            _from_body(payload, model) if isinstance(payload, Part) else _from_form(payload, model)
-        )
+        if isinstance(payload, Part):
+            call = _from_body(payload, model)
+        else:
+            call = _from_form(payload, request.headers.get("content-type", ""), model)
     else:
         call = _from_protocol(request, payload, model)
     check_item_count(len(call.items), model.settings)
@@ -64,7 +65,7 @@ def _from_protocol(
         raise InvalidInput("expected JSON, got a form. Send Content-Type: application/json")
     if request.route is not Route.V1 and v2_rest.HEAD_LENGTH in request.headers:
         return v2_rest.decode_binary(body.content, request.headers[v2_rest.HEAD_LENGTH], model)
-    document = bodies.read_json(body, _parser(model))
+    document = bodies.read_json(body, _parser(model, is_protocol=True))
     if request.route is Route.V2:
         return v2_rest.decode(document, model)
     if _is_envelope(document):
@@ -95,37 +96,62 @@ def from_envelope(document: Any, model: Endpoint) -> Call[Response]:
         for key in strays[:100]:
             if key == "params" or nearest(key, ["parameters"], cutoff=0.8):
                 raise InvalidInput(f'unknown key {quote(key)}. Did you mean "parameters"?')
+    parameters = v2_rest.parameters_of(document)
+    check_count("parameters", len(parameters))
     return Call(
         document["instances"],
-        v2_rest.parameters_of(document),
+        parameters,
         "instances[{}]",
         lambda answers: Response(b'{"predictions":%b}' % dump_answers(answers)),
     )
 
 
-def _parser(model: Endpoint) -> bodies.Parse:
-    return partial(parse_request, check_count=partial(check_item_count, settings=model.settings))
+def _parser(model: Endpoint, is_protocol: bool = False) -> bodies.Parse:
+    def check(place: Place, length: int, holder: Any) -> None:
+        if place in ((None,), ("instances", None)):
+            check_item_count(length, model.settings)
+        elif is_protocol:  # Elsewhere, "inputs" may be a key of the one item.
+            v2_rest.check_growth(place, length, holder)
+
+    return lambda text: parse_request(text, check)
 
 
 def _from_body(body: Part, model: Endpoint) -> Call[Response]:
     value = bodies.read_body(body, _parser(model))
     if isinstance(value, list):
         return Call(value, {}, "instances[{}]", lambda answers: Response(dump_answers(answers)))
+    if type(value) is bytes and starts_like_json(value):
+        is_unlabelled = bodies.media_type(body.content_type) == "application/octet-stream"
+        value = _envelope_or_itself(value, model) if is_unlabelled else value
     return _from_value(value, model)
 
 
-def _from_form(fields: Mapping[str, Part], model: Endpoint) -> Call[Response]:
+def _from_form(fields: Mapping[str, Part], form_type: str, model: Endpoint) -> Call[Response]:
     sole = _sole_value(fields)
     if sole is None:
-        return _single({name: bodies.read_field(part) for name, part in fields.items()}, "form")
-    value = bodies.read_field(sole)
-    if isinstance(value, (LooseText, bytes)) and bodies.starts_like_json(sole.content):
-        document = None
-        with suppress(InvalidInput):
-            document = bodies.read_json(sole)
-        if _is_envelope(document):
-            return from_envelope(document, model)
+        form = {
+            name: bodies.read_field(part, _parse_item, form_type) for name, part in fields.items()
+        }
+        return _single(Form(form), "form")
+    value = bodies.read_field(sole, _parse_item, form_type)
+    if isinstance(value, (LooseText, bytes)) and starts_like_json(sole.content):
+        value = _envelope_or_itself(value, model)
     return _from_value(value, model)
+
+
+def _parse_item(text: str) -> Any:
+    """A list in a form is one item, so max_items does not count it."""
+    return parse_request(text, lambda *_: None)
+
+
+def _envelope_or_itself(value: str | bytes, model: Endpoint) -> Any:
+    """Clients label a JSON file as they do any other."""
+    with suppress(InvalidInput):
+        text = decode_text(value) if isinstance(value, bytes) else value
+        if '"instances"' in text and text.lstrip().startswith("{"):
+            document = _parser(model)(text)
+            return document if _is_envelope(document) else value
+    return value
 
 
 def _sole_value(fields: Mapping[str, Part]) -> Part | None:

@@ -8,6 +8,7 @@ from typing import Any, Callable, TypeVar
 
 from surehand.errors import InvalidInput, quote, suggest
 from surehand.protocol.columns import outputs_of
+from surehand.protocol.limits import check_count
 from surehand.protocol.messages import Call
 from surehand.protocol.tensors import Tensor, items_of
 from surehand.schema.signature import Interface
@@ -37,6 +38,8 @@ def make_call(
     model: Endpoint,
     write: Callable[[list[Tensor]], _Reply],
 ) -> Call[_Reply]:
+    check_count("outputs", len(wanted))
+    check_count("parameters", len(parameters))
     ignored = _CLIENT_PARAMETERS - model.interface.parameters
 
     def reply(answers: list[Any]) -> _Reply:

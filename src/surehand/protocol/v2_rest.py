@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import re
 import uuid
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from surehand.errors import InvalidInput, quote
 from surehand.protocol.bodies import read_json
 from surehand.protocol.columns import json_tensor
+from surehand.protocol.limits import check_count
+from surehand.protocol.long_json import Place, dump_pieces, parse_request
 from surehand.protocol.messages import Call, Part, Response, dump_json
-from surehand.protocol.tensors import Tensor, whole
+from surehand.protocol.tensors import MAX_RANK, PIECE, Tensor, check_rank, is_size, whole
 from surehand.protocol.v2 import Endpoint, make_call
+from surehand.schema.raw import unpack
 
 HEAD_LENGTH = "inference-header-content-length"
 _KINDS = {str: "text", list: "a list", dict: "an object", int: "a whole number"}
@@ -20,8 +26,21 @@ _KINDS = {str: "text", list: "a list", dict: "an object", int: "a whole number"}
 def decode_binary(body: bytes, head_length: str, model: Endpoint) -> Call[Response]:
     if not re.fullmatch(r"\s*[0-9]{1,12}\s*", head_length) or not 0 < int(head_length) <= len(body):
         raise InvalidInput("Inference-Header-Content-Length must count the bytes of the JSON head")
-    head = read_json(Part(body[: int(head_length)]))
+    head = read_json(Part(body[: int(head_length)]), partial(parse_request, check=check_growth))
     return decode(head, model, memoryview(body)[int(head_length) :])
+
+
+def check_growth(place: Place, length: int, holder: Any) -> None:
+    """Refuses, while a long request is still being read, what `decode` would refuse."""
+    if place in (("inputs", None), ("outputs", None), ("parameters", ...)):
+        check_count(place[0], length)
+    elif place == ("inputs", None, "shape", None):
+        check_rank(length)
+    elif place == ("inputs", None, "data", None) and type(holder.get("shape")) is list:
+        shape = holder["shape"][:MAX_RANK]
+        if all(map(is_size, shape)) and length > math.prod(filter(None, shape)):
+            owner = f"input {quote(holder.get('name', ''))}"
+            raise InvalidInput(f"{owner}: data has more values than its shape needs")
 
 
 def decode(document: Any, model: Endpoint, binary: memoryview | None = None) -> Call[Response]:
@@ -40,11 +59,19 @@ def decode(document: Any, model: Endpoint, binary: memoryview | None = None) -> 
         blobs = {
             each.name: each.binary() for each in outputs if wants_binary.get(each.name, all_binary)
         }
-        described = [
-            _binary_head(each, len(blobs[each.name])) if each.name in blobs else as_json(each)
-            for each in outputs
-        ]
-        head = dump_json({"model_name": model.name, "id": request_id, "outputs": described})
+        described = b",".join(
+            [
+                dump_json(_binary_head(each, len(blobs[each.name])))
+                if each.name in blobs
+                else _dump_tensor(each)
+                for each in outputs
+            ]
+        )
+        head = b'{"model_name":%b,"id":%b,"outputs":[%b]}' % (
+            dump_json(model.name),
+            dump_json(request_id),
+            described,
+        )
         if not blobs:
             return Response(head)
         headers = {"content-type": "application/octet-stream", HEAD_LENGTH: str(len(head))}
@@ -55,7 +82,9 @@ def decode(document: Any, model: Endpoint, binary: memoryview | None = None) -> 
 
 def read_inputs(document: Any, binary: memoryview | None = None) -> list[Tensor]:
     tensors, start = [], 0
-    for entry in _field(document, "inputs", list, "a v2 request"):
+    entries = _field(document, "inputs", list, "a v2 request")
+    check_count("inputs", len(entries))
+    for entry in entries:
         name = _field(entry, "name", str, "an input")
         owner = f"input {quote(name)}"
         size = _field(parameters_of(entry), "binary_data_size", int, owner, -1)
@@ -66,7 +95,7 @@ def read_inputs(document: Any, binary: memoryview | None = None) -> list[Tensor]
         else:
             data, start = bytes(binary[start : start + size]), start + size
         datatype = _field(entry, "datatype", str, owner).strip().upper()
-        shape = list(map(whole, _field(entry, "shape", list, owner)))
+        shape = list(map(whole, _field(entry, "shape", list, owner)[: MAX_RANK + 1]))
         tensors.append(Tensor(name, datatype, shape, data))
     if binary is not None and start != len(binary):
         raise InvalidInput("more bytes follow the JSON head than binary_data_size accounts for")
@@ -93,6 +122,16 @@ def as_json(tensor: Tensor) -> dict[str, Any]:
     described = {"name": tensor.name, "shape": list(tensor.shape), "datatype": tensor.datatype}
     parameters = {"parameters": tensor.parameters} if tensor.parameters else {}
     return {**described, **parameters, "data": tensor.values()}
+
+
+def _dump_tensor(tensor: Tensor) -> bytes:
+    data, step = tensor.data, 8 * PIECE  # A whole number of values of any datatype
+    if not isinstance(data, bytes) or len(data) <= step:
+        return dump_json(as_json(tensor))
+    described = as_json(replace(tensor, data=b""))
+    del described["data"]
+    pieces = (unpack(tensor.datatype, data[at : at + step]) for at in range(0, len(data), step))
+    return b'%b,"data":%b}' % (dump_json(described)[:-1], dump_pieces(pieces))
 
 
 def _binary_head(tensor: Tensor, size: int) -> dict[str, Any]:

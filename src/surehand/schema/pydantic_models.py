@@ -9,7 +9,7 @@ from typing import Annotated, Any, Callable, get_args
 from surehand.errors import shorten
 from surehand.schema import annotations as ann
 from surehand.schema.raw import natural
-from surehand.schema.scalars import Mismatch, at, parsed, read_bytes, single
+from surehand.schema.scalars import Mismatch, at, parsed_container, read_bytes, single
 
 _CHECKING_PACKAGES = ("pydantic", "annotated_types")
 
@@ -18,7 +18,7 @@ def model_reader(model: Any) -> Callable[[Any], Any]:
     def read(value: Any) -> Any:
         if isinstance(value, model):
             return value.model_copy(deep=True)
-        return _checked(model.model_validate, _with_bytes(model, parsed(single(value))))
+        return _checked(model.model_validate, _with_bytes(model, parsed_container(single(value))))
 
     return read
 
@@ -56,7 +56,7 @@ def _with_bytes(annotation: Any, value: Any) -> Any:
     if ann.is_sequence(annotation) and type(value) is list:
         read = partial(_with_bytes, ann.argument(annotation, 0))
         return [at(index, read, each) for index, each in enumerate(value)]
-    if ann.is_subclass(annotation, "pydantic", "BaseModel") and type(value) is dict:
+    if ann.is_subclass(annotation, "pydantic", "BaseModel") and isinstance(value, dict):
         fields = {
             field.alias or name: field.annotation
             for name, field in annotation.model_fields.items()

@@ -50,6 +50,12 @@ class LooseBytes(bytes):
     __slots__ = ()
 
 
+class Form(dict[str, Any]):
+    """A form's fields. It reads as any dict does, and a mismatch can say what was sent."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True)
 class TextFile:
     """A body or upload labelled `text/*`."""
@@ -113,7 +119,7 @@ def natural(item: Any) -> Any:
         return item
     if kind is list:
         return [each if type(each) in SCALAR_TYPES else natural(each) for each in item]
-    if kind is dict:
+    if kind is dict or kind is Form:
         return {key: natural(each) for key, each in item.items()}
     if kind is LooseText:
         return str(item)

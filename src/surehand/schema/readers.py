@@ -18,8 +18,8 @@ from surehand.errors import InvalidInput, shorten
 from surehand.schema import annotations as ann
 from surehand.schema import scalars
 from surehand.schema.pydantic_models import model_reader, with_checks
-from surehand.schema.raw import STRUCT_CODES, LooseText, TensorRow, cast_if_it_fits, natural
-from surehand.schema.scalars import Mismatch, at, expected, parsed
+from surehand.schema.raw import STRUCT_CODES, Form, LooseText, TensorRow, cast_if_it_fits, natural
+from surehand.schema.scalars import Mismatch, at, expected, parsed, parsed_container
 
 Reader = Callable[[Any], Any]
 
@@ -31,6 +31,7 @@ _SCALAR_READERS: dict[Any, Reader] = {
     float: scalars.read_float,
     type(None): scalars.read_null,
 }
+_PLAIN_TYPES: dict[type, type] = {LooseText: str, Form: dict}
 
 
 class UnreadableType(TypeError):
@@ -88,7 +89,7 @@ def _class_reader(annotation: Any) -> Reader:
 
 
 def _elements(value: Any) -> Sequence[Any]:
-    value = parsed(value)
+    value = parsed_container(value)
     if isinstance(value, TensorRow):
         value = value.nested()
     elif hasattr(value, "tolist"):
@@ -114,7 +115,13 @@ def _fixed_tuple(readers: list[Reader]) -> Reader:
 
 def _object(readers: Mapping[str, Reader], read_other: Reader, required: Sequence[str]) -> Reader:
     def read(value: Any) -> dict[str, Any]:
-        value = parsed(scalars.single(value))
+        sent = scalars.single(value)
+        value = parsed_container(sent)
+        if isinstance(value, list) and type(sent) is bytes:
+            raise Mismatch(
+                "expected an object, got a file that holds a list. A file is one item: "
+                "send several as the body, with Content-Type: application/json"
+            )
         if not isinstance(value, dict):
             raise expected("an object", value)
         missing = sorted(key for key in required if key not in value)
@@ -145,7 +152,7 @@ def _dataclass(cls: Any, readers: Mapping[str, Reader]) -> Reader:
 
 def _union(members: list[tuple[Any, Reader]]) -> Reader:
     def read(value: Any) -> Any:
-        problems, own = [], str if type(value) is LooseText else type(value)
+        problems, own = [], _PLAIN_TYPES.get(type(value), type(value))
         # The member of the value's own type goes first, so that `str | bytes` keeps each as it is.
         for _, read_member in sorted(members, key=lambda member: member[0] is not own):
             try:
@@ -184,7 +191,8 @@ def _array(dtype: Any) -> Reader:
             flat = numpy.frombuffer(value.data, "<" + STRUCT_CODES[value.datatype])
             array = flat.reshape(value.shape).copy()
         else:
-            value = parsed(scalars.single(value) if isinstance(value, TensorRow) else value)
+            value = scalars.single(value) if isinstance(value, TensorRow) else value
+            value = parsed_container(value)
             _check_numbers(value, "an array of numbers")
             try:
                 array = numpy.array(value)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import base64
 import math
 import re
 from typing import Any, Callable
 
 from surehand.errors import InvalidInput, quote, shorten
-from surehand.schema.raw import LooseText, TensorRow, TextFile
-from surehand.schema.text import decode_text, parse_json
+from surehand.schema.base64_text import decode_base64
+from surehand.schema.raw import Form, LooseText, TensorRow, TextFile
+from surehand.schema.text import GZIP_MARK, decode_text, parse_json, starts_like_json
 
-_DATA_URL_PREFIX = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
@@ -48,6 +47,12 @@ def _describe(value: Any) -> str:
         return f"the text {quote(value)}"
     if isinstance(value, TextFile):
         return "text, which is never parsed. Send JSON with Content-Type: application/json"
+    if isinstance(value, Form):
+        names = ", ".join(map(quote, list(value)[:3])) + (", ..." if len(value) > 3 else "")
+        return (
+            f'a form with {names}. Send one field, named "data", or a body with its Content-Type. '
+            'Several items go in JSON, as "instances"'
+        )
     if isinstance(value, TensorRow):
         return f"a {value.datatype} row of shape {list(value.shape)}"
     if isinstance(value, bytes):
@@ -62,12 +67,29 @@ def parsed(value: Any) -> Any:
     if not isinstance(value, (LooseText, bytes)):
         return value
     try:
-        text = (decode_text(value) if isinstance(value, bytes) else value).strip()
-        if text[:6].lower() in _WORDS:
-            return _WORDS[text.lower()]
-        return float(text) if re.fullmatch(r"[+-]?\.[0-9]+|\+[0-9.]+", text) else parse_json(text)
+        return _parse_loosely(value)
     except ValueError:
         return value
+
+
+def parsed_container(value: Any) -> Any:
+    """As `parsed`, where a list or an object is wanted: one that is miswritten says how."""
+    if not isinstance(value, (LooseText, bytes)):
+        return value
+    try:
+        return _parse_loosely(value)
+    except ValueError:
+        start = value if isinstance(value, bytes) else value[:100].encode(errors="replace")
+        if starts_like_json(start) or start.startswith(GZIP_MARK):
+            raise
+        return value
+
+
+def _parse_loosely(value: str | bytes) -> Any:
+    text = (decode_text(value) if isinstance(value, bytes) else value).strip()
+    if text[:6].lower() in _WORDS:
+        return _WORDS[text.lower()]
+    return float(text) if re.fullmatch(r"[+-]?\.[0-9]+|\+[0-9.]+", text) else parse_json(text)
 
 
 def single(value: Any) -> Any:
@@ -101,15 +123,7 @@ def read_bytes(value: Any) -> bytes:
     text = value["b64"] if isinstance(value, dict) and list(value) == ["b64"] else value
     if not isinstance(text, str):
         raise expected('an upload, base64 text or {"b64": ...}', value)
-    prefix = _DATA_URL_PREFIX.match(text)
-    digits = "".join(text[prefix.end() if prefix else 0 :].splitlines()).strip().rstrip("=")
-    try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
-    except ValueError:
-        raise Mismatch(
-            "expected base64, but this text is not. "
-            "Send the file's content: paths and URLs are never opened"
-        ) from None
+    return decode_base64(text)
 
 
 def read_bool(value: Any) -> bool:

@@ -14,6 +14,7 @@ from surehand.protocol import bodies
 from surehand.protocol.messages import Part
 
 MAX_FIELDS = 1000
+_WINDOW = 1 << 16
 
 
 def read_form(body: Part) -> dict[str, Part] | None:
@@ -49,7 +50,19 @@ def _url_encoded_fields(content: bytes) -> Iterator[tuple[bytes, Part]]:
     _check_field_count(content.count(b"&") + 1)
     for pair in filter(None, content.replace(b"+", b" ").split(b"&")):
         name, _, value = pair.partition(b"=")
-        yield unquote_to_bytes(name), Part(unquote_to_bytes(value))
+        yield _unquote(name), Part(_unquote(value))
+
+
+def _unquote(content: bytes) -> bytes:
+    """In pieces, because `unquote_to_bytes` makes an object of each escape."""
+    pieces, start = [], 0
+    while start < len(content):
+        end = start + _WINDOW
+        escape = content.rfind(b"%", end - 2, end)
+        end = end if escape < 0 else escape
+        pieces.append(unquote_to_bytes(content[start:end]))
+        start = end
+    return b"".join(pieces)
 
 
 def _multipart_fields(body: Part) -> list[tuple[bytes, Part]]:
