@@ -4,7 +4,8 @@ EXTRAS := transformers,simpletransformers
 ENVIRONMENTS := $(basename $(notdir $(wildcard environments/*.txt)))
 PIP_INSTALL := -m pip install --quiet
 
-.PHONY: install demo test test-slow test-cluster test-libraries lint bench constraints
+.PHONY: install demo test test-slow test-cluster test-libraries lint constraints
+.PHONY: bench bench-parts test-bench
 
 install: .venv/.installed
 
@@ -40,17 +41,30 @@ $(addprefix test-,$(ENVIRONMENTS)): test-%: .venv-%/.installed
 	.venv-$*/bin/python -m pytest tests/libraries/$*/test_*.py $(ALSO)
 
 # Each lies over .venv, so it installs only what it adds or replaces.
-.venv-%/.installed: environments/%.txt .venv/.installed
-	$(PYTHON) -m venv --clear --without-pip .venv-$*
+define overlay
+	$(PYTHON) -m venv --clear --without-pip $(@D)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-		> "$$(.venv-$*/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
-	.venv-$*/bin/python $(PIP_INSTALL) --no-warn-conflicts --requirement $<
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	$(@D)/bin/python $(PIP_INSTALL) --no-warn-conflicts --requirement $<
 	touch $@
+endef
 
-bench: install
+.venv-%/.installed: environments/%.txt .venv/.installed
+	$(overlay)
+
+.venv-bench/.installed: benchmarks/requirements.txt .venv/.installed
+	$(overlay)
+
+bench: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks.compare $(if $(TEXTS),--texts '$(TEXTS)') $(FLAGS)
+
+test-bench: .venv-bench/.installed
+	.venv-bench/bin/python -m pytest tests/benchmarks
+
+bench-parts: install
 	$(BIN)/python benchmarks/engine_cost.py
-	$(BIN)/python benchmarks/one_large_request.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/simpletransformers_speed.py $(if $(TEXTS),--texts '$(TEXTS)')
+	$(BIN)/python benchmarks/torchserve_profiles.py $(if $(TEXTS),--texts '$(TEXTS)')
 
 lint: install
 	$(BIN)/ruff check .

@@ -17,14 +17,15 @@ def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     text = info.read_text() if info.exists() else ""
     name = re.search(r"model name\s*: (.*)", text)
-    features = [flag for flag in ("avx2", "avx512_vnni", "avx512_bf16") if f" {flag}" in text]
+    flags = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16")
+    features = [flag for flag in flags if f" {flag}" in text]
     return (
         f"{name[1] if name else platform.machine()} ({', '.join(features)}), {usable_cores()} cores"
     )
 
 
-def read_texts(file: Path | None, count: int) -> list[str]:
-    """One text on each line, up to any tab. A short file is repeated."""
+def read_texts(file: Path | None, count: int | None = None) -> list[str]:
+    """One text on each line, up to any tab. A short file is repeated to reach `count`."""
     lines = (file or REPO / "demo/sentences.txt").read_text("utf-8-sig").splitlines()
     texts = [line.partition("\t")[0] for line in lines if line.strip()]
-    return list(itertools.islice(itertools.cycle(texts), count))
+    return list(itertools.islice(itertools.cycle(texts), count or len(texts)))

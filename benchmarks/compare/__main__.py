@@ -1,0 +1,4 @@
+from benchmarks.compare.main import main
+
+if __name__ == "__main__":
+    main()

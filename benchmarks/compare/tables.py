@@ -1,0 +1,112 @@
+"""The report, as Markdown."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Iterator
+
+from benchmarks.compare.results import Results, Section
+from benchmarks.compare.rows import WORKLOADS
+from benchmarks.compare.targets import targets
+from benchmarks.compare.workloads import SCALES
+
+_COLUMNS = {
+    **{name: f"{measure.title}, {measure.unit}" for name, measure in WORKLOADS.items()},
+    "start_s": "Start-up, s",
+    "ready_mb": "MB when ready",
+    "after_mb": "MB after",
+}
+_NO_OP_COLUMNS = {"crowd": "Requests/s", "client_us": "The client's CPU, µs a request"}
+
+
+def report(results: Results) -> str:
+    versions = ", ".join(f"{name} {number}" for name, number in results.versions.items())
+    parts = [
+        f"Texts: {results.texts}. Versions: {versions}.",
+        "A figure is the median of interleaved rounds, with their range. "
+        "One without a range is of a single round.",
+        "## Targets",
+        _targets(results),
+    ]
+    for section in results.sections.values():
+        parts += _section(section)
+    return "\n\n".join(parts) + "\n"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}"
+
+
+def _table(head: list[str], lines: Iterable[list[str]]) -> str:
+    first, *rest = (f"| {' | '.join(cells)} |" for cells in (head, *lines))
+    return "\n".join([first, "|---" * len(head) + "|", *rest])
+
+
+def _targets(results: Results) -> str:
+    lines = [
+        [
+            target.what,
+            target.against,
+            f"{'≤' if target.is_ceiling else '≥'} {target.form.format(target.goal)}",
+            "" if target.measured is None else target.form.format(target.measured),
+            target.verdict,
+        ]
+        for target in targets(results)
+    ]
+    return _table(["The classifier on KServe, on the CPU", "Against", "Goal", "Got", ""], lines)
+
+
+def _spread(values: list[float]) -> str:
+    if len(values) < 2:
+        return "".join(map(number, values))
+    return f"{number(statistics.median(values))} ({number(min(values))} to {number(max(values))})"
+
+
+def _section(section: Section) -> Iterator[str]:
+    yield f"## {section.task.capitalize()}{f': {section.model}' if section.model else ''}"
+    yield f"On {section.hardware}."
+    columns = {
+        name: title
+        for name, title in (_NO_OP_COLUMNS if section.task == "no-op" else _COLUMNS).items()
+        if any(section.values(row, name) for row in section.rows)
+    }
+    check, form = (
+        ("Mean cosine", "{:.5f}") if section.task == "embedder" else ("Agreement", "{:.2%}")
+    )
+    lines = [
+        [
+            section.title(name),
+            *(_spread(section.values(name, column)) for column in columns),
+            f"{form.format(row.agreement)} of {row.texts_checked}",
+        ]
+        for name, row in section.rows.items()
+        if row.agreement is not None
+    ]
+    yield _table(["", *columns.values(), check], lines)
+    for arithmetic, search in section.searches.items():
+        heat, final = (
+            ", ".join(f"{size}: {number(speed)}" for size, speed in search[stage].items())
+            for stage in ("heat", "final")
+        )
+        yield (
+            f"The peers' batch size for {arithmetic} is {search['best']}. "
+            f"Texts/s by size: {heat}; and in the final, {final}."
+        )
+    if section.tuned_settings:
+        settings = (f"`{name}: {value}`" for name, value in section.tuned_settings.items())
+        yield f"Tuned settings: {', '.join(settings)}."
+    yield from _scale(section)
+
+
+def _scale(section: Section) -> Iterator[str]:
+    for row in section.rows:
+        if section.values(row, f"peak_mb_{SCALES[0]}"):
+            lines = [
+                [
+                    f"{count:,} texts in one request",
+                    f"{section.median(row, f'ms_a_text_{count}'):.2f}",
+                    _spread(section.values(row, f"peak_mb_{count}")),
+                ]
+                for count in SCALES
+            ]
+            yield _table([section.title(row), "ms a text", "Peak RSS, MB"], lines)
