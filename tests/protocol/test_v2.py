@@ -93,7 +93,9 @@ def test_a_malformed_tensor_is_told_why(inputs, message):
         v2_rest.decode({"inputs": inputs}, MODEL)
 
 
-@pytest.mark.parametrize("shape", [[10**12], [10**12, 0], [1, 10**12, 0]])
+@pytest.mark.parametrize(
+    "shape", [[10**12], [10**12, 0], [1, 10**12, 0], [1, 0, 2**62], [1, 0, 2**31, 2**31]]
+)
 def test_a_shape_that_no_data_backs_is_refused_before_anything_is_built(shape):
     with pytest.raises(TooLarge):
         v2_rest.decode({"inputs": [tensor([], shape)]}, MODEL)

@@ -121,6 +121,9 @@ def _check_shape(shape: Sequence[Any], settings: Settings) -> None:
     if not all(map(is_size, shape)):
         raise InvalidInput("shape must hold whole numbers of 0 or more")
     check_item_count(shape[0], settings)
+    # No data backs the other sizes of an empty tensor, and numpy still multiplies them.
+    if 0 in shape and math.prod(filter(None, shape)) > 2**48:
+        raise TooLarge("the shape is too large for an array, even an empty one. Send smaller sizes")
 
 
 def _check_objects_implied(inputs: Sequence[Tensor], settings: Settings) -> None:
