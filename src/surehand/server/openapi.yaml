@@ -1,0 +1,253 @@
+openapi: 3.1.0
+info:
+  title: surehand
+  version: "1"
+  description: >-
+    Inference and probes. What an item and an answer hold is up to the model's handler.
+    A request's body may have `Content-Encoding: gzip`.
+security: [{}, {apiKey: []}]
+
+paths:
+  /predictions/{model}:
+    post:
+      operationId: predictions
+      summary: Answer one item, a list of items, or a v1 request
+      parameters: &inference
+        - $ref: "#/components/parameters/model"
+        - $ref: "#/components/parameters/requestId"
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              anyOf:
+                - $ref: "#/components/schemas/V1Request"
+                - {type: array, items: {}, description: Many items}
+                - {description: One item, not: {anyOf: [{type: array}, {type: object, required: [instances]}]}}
+          text/plain:
+            schema: {type: string, description: "One item, never parsed"}
+          application/octet-stream:
+            schema: {type: string, format: binary}
+          multipart/form-data:
+            schema:
+              type: object
+              description: A lone `data` or `body` is the item. Any other form is one dict.
+              properties: {data: {type: string, format: binary}}
+          application/x-www-form-urlencoded:
+            schema:
+              type: object
+              properties: {data: {type: string}}
+      responses:
+        "200":
+          description: The one answer, a list of answers, or a v1 response, to match the request
+          headers: &traced
+            x-request-id: {$ref: "#/components/headers/requestId"}
+            server-timing: {$ref: "#/components/headers/serverTiming"}
+          content: {application/json: {schema: {}}}
+        <<: &failures
+          "400": {$ref: "#/components/responses/Error"}
+          "401": {$ref: "#/components/responses/Error"}
+          "404": {$ref: "#/components/responses/Error"}
+          "413": {$ref: "#/components/responses/Error"}
+          "429": {$ref: "#/components/responses/TryAgain"}
+          "500": {$ref: "#/components/responses/Error"}
+          "503": {$ref: "#/components/responses/TryAgain"}
+          "504": {$ref: "#/components/responses/Error"}
+
+  /v1/models/{model}:predict:
+    post:
+      operationId: predict
+      summary: KServe's v1 protocol
+      parameters: *inference
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/V1Request"}}}
+      responses:
+        "200":
+          description: One answer for each item, in order
+          headers: *traced
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [predictions]
+                properties: {predictions: {type: array, items: {}}}
+        <<: *failures
+
+  /v2/models/{model}/infer:
+    post:
+      operationId: infer
+      summary: The Open Inference Protocol
+      description: >-
+        Item i is row i of the input or, with several inputs, a dict of their rows by name. With the
+        binary tensor extension, `Inference-Header-Content-Length` counts the bytes of JSON that
+        come before the tensors.
+      parameters: *inference
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/V2Request"}}}
+      responses:
+        "200":
+          description: One output for each key of dict answers, else one named `predictions`
+          headers: *traced
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/V2Response"}}
+            application/octet-stream: {schema: {type: string, format: binary}}
+        <<: *failures
+
+  /v2/health/live:
+    get:
+      operationId: live
+      summary: Fails only when a restart is the cure
+      security: []
+      responses:
+        "200":
+          description: Live
+          content:
+            application/json:
+              schema: {type: object, required: [live], properties: {live: {const: true}}}
+        "503": {$ref: "#/components/responses/TryAgain"}
+
+  /v2/health/ready:
+    get:
+      operationId: ready
+      summary: Whether the server can take requests
+      security: []
+      responses:
+        "200": {$ref: "#/components/responses/Ready"}
+        "503": {$ref: "#/components/responses/TryAgain"}
+
+  /ping:
+    get:
+      operationId: ping
+      summary: Readiness, in TorchServe's words
+      security: []
+      responses:
+        "200":
+          description: Ready
+          content:
+            application/json:
+              schema: {type: object, required: [status], properties: {status: {const: Healthy}}}
+        "503": {$ref: "#/components/responses/TryAgain"}
+
+  /v2/models/{model}/ready:
+    get:
+      operationId: modelReady
+      <<: &modelProbe
+        summary: Whether one model can take requests
+        security: []
+        parameters: [{$ref: "#/components/parameters/model"}]
+        responses:
+          "200": {$ref: "#/components/responses/Ready"}
+          "404": {$ref: "#/components/responses/Error"}
+          "503": {$ref: "#/components/responses/TryAgain"}
+
+  /v1/models/{model}:
+    get:
+      operationId: modelReadyV1
+      <<: *modelProbe
+
+components:
+  securitySchemes:
+    apiKey: {type: http, scheme: bearer, description: Only if the server was given a key}
+  parameters:
+    model: {name: model, in: path, required: true, schema: {type: string}}
+    requestId:
+      name: x-request-id
+      in: header
+      description: Names the request in the log. The server makes one up otherwise.
+      schema: {type: string}
+  headers:
+    requestId: {description: The request's name in the log, schema: {type: string}}
+    serverTiming: {description: Where the request's time went, schema: {type: string}}
+  responses:
+    Ready:
+      description: Ready
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [ready]
+            properties: {name: {type: string}, ready: {const: true}}
+    Error:
+      description: The request failed
+      headers: *traced
+      content: &error {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
+    TryAgain:
+      description: The queue is full, or the model is not ready
+      headers:
+        <<: *traced
+        retry-after: {description: Seconds, schema: {type: integer}}
+      content: *error
+  schemas:
+    Error:
+      type: object
+      required: [error, code]
+      properties:
+        error: {type: string, description: "The cause and the cure, in words that may change"}
+        code:
+          enum:
+            - invalid_input
+            - unauthorized
+            - not_found
+            - too_large
+            - queue_full
+            - model_failed
+            - out_of_memory
+            - worker_died
+            - internal_error
+            - not_ready
+            - deadline_exceeded
+    Parameters:
+      type: object
+      description: Keyword arguments of the handler's hooks
+      maxProperties: 1000
+    V1Request:
+      type: object
+      required: [instances]
+      properties:
+        instances: {type: array, items: {}}
+        parameters: {$ref: "#/components/schemas/Parameters"}
+      examples: [{instances: [a, b c]}]
+    V2Request:
+      type: object
+      required: [inputs]
+      properties:
+        id: {type: string}
+        parameters: {$ref: "#/components/schemas/Parameters"}
+        inputs:
+          type: array
+          minItems: 1
+          maxItems: 10000
+          items: {$ref: "#/components/schemas/Tensor"}
+        outputs:
+          type: array
+          maxItems: 10000
+          items:
+            type: object
+            required: [name]
+            properties:
+              name: {type: string}
+              parameters: {type: object, properties: {binary_data: {type: boolean}}}
+      examples: [{inputs: [{name: text, shape: [2], datatype: BYTES, data: [a, b c]}]}]
+    V2Response:
+      type: object
+      required: [model_name, id, outputs]
+      properties:
+        model_name: {type: string}
+        id: {type: string}
+        outputs: {type: array, items: {$ref: "#/components/schemas/Tensor"}}
+    Tensor:
+      type: object
+      required: [name, shape, datatype, data]
+      properties:
+        name: {type: string}
+        shape:
+          type: array
+          description: The first size counts the items. An input has up to 16.
+          minItems: 1
+          items: {type: integer, minimum: 0}
+        datatype:
+          enum: [BOOL, UINT8, UINT16, UINT32, UINT64, INT8, INT16, INT32, INT64, FP16, FP32, FP64, BYTES]
+        data: {type: array, items: {}, description: "Flat or nested, in row-major order"}
+        parameters: {type: object}

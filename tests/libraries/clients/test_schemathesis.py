@@ -1,0 +1,45 @@
+import re
+import sys
+
+import pytest
+
+from support.servers import REPO, surehand
+
+DESCRIPTION = REPO / "src/surehand/server/openapi.yaml"
+CHECKS = [
+    "not_a_server_error",
+    "status_code_conformance",
+    "content_type_conformance",
+    "response_headers_conformance",
+    "response_schema_conformance",
+]
+# TorchServe's front end has no probe for one model.
+ONLY_ON_KSERVE = ["modelReady", "modelReadyV1"]
+HOOKS = """
+import schemathesis
+
+@schemathesis.hook
+def filter_failure(context, failure, case, response):
+    "TorchServe's front end answers a form that it cannot read by itself, with a 500."
+    return b"ErrorDataDecoderException" not in response.content
+"""
+
+
+@pytest.mark.parametrize("host", ["kserve", "torchserve"])
+def test_generated_requests_get_no_500_and_the_answers_described(host, request, tmp_path):
+    server = request.getfixturevalue(host)
+    (tmp_path / "schemathesis.toml").write_text(f'[parameters]\n"path.model" = "{server.name}"\n')
+    (tmp_path / "hooks.py").write_text(HOOKS)
+    left_out = ONLY_ON_KSERVE if host == "torchserve" else []
+    result = surehand(
+        *("run", DESCRIPTION, "--url", server.url, "--checks", ",".join(CHECKS)),
+        *("--seed", 1, "--max-examples", 60, "--generation-database", "none", "--no-color"),
+        *("--phases", "examples,coverage,fuzzing", "--suppress-health-check", "all"),
+        *(f"--exclude-operation-id={name}" for name in left_out),
+        command=[sys.executable, "-m", "schemathesis.cli"],
+        cwd=tmp_path,
+        env={"NO_PROXY": "127.0.0.1", "SCHEMATHESIS_HOOKS": "hooks"},
+    )
+    assert result.returncode == 0, result.stdout
+    assert int(re.search(r"(\d+) generated", result.stdout)[1]) > 200
+    assert "Traceback" not in server.log

@@ -1,0 +1,118 @@
+import json
+
+import numpy as np
+import pytest
+import tritonclient.grpc
+import tritonclient.http
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+MATRIX = np.array([[1, 0], [0, 1], [1, 1]])
+
+
+class Caller:
+    def __init__(self, server, transport):
+        self.api = tritonclient.grpc if transport == "grpc" else tritonclient.http
+        address = server.grpc_address if transport == "grpc" else server.url.removeprefix("http://")
+        self.client, self.model = self.api.InferenceServerClient(address), server.name
+        self.how = {} if transport == "grpc" else {"binary_data": transport == "binary"}
+
+    def infer(self, arrays, wanted=None, model=None, **options):
+        inputs = []
+        for name, array in arrays.items():
+            tensor = self.api.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype))
+            inputs.append(tensor.set_data_from_numpy(array, **self.how))
+        outputs = wanted and [self.api.InferRequestedOutput(name, **self.how) for name in wanted]
+        return self.client.infer(model or self.model, inputs, outputs=outputs, **options)
+
+
+@pytest.fixture(params=["json", "binary", "grpc"])
+def caller(request, kserve):
+    caller = Caller(kserve, request.param)
+    yield caller
+    caller.client.close()
+
+
+def test_health_and_metadata(caller):
+    client, as_dict = caller.client, {} if caller.how else {"as_json": True}
+    assert client.is_server_live()
+    assert client.is_server_ready()
+    assert client.is_model_ready(caller.model)
+    assert client.get_server_metadata(**as_dict)["name"]
+    assert client.get_model_metadata(caller.model, **as_dict)["name"] == caller.model
+
+
+@pytest.mark.parametrize("wanted", [None, ["predictions"]])
+@pytest.mark.parametrize("dtype", ["?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f4", "f8"])
+def test_numbers(caller, dtype, wanted):
+    result = caller.infer({"x": MATRIX.astype(dtype)}, wanted)
+    np.testing.assert_array_equal(result.as_numpy("predictions"), MATRIX)
+
+
+def test_text_several_inputs_and_a_chosen_output(caller):
+    texts = np.array(["é", "", "a b"], object)
+    result = caller.infer({"text": texts, "x": MATRIX}, ["text"])
+    answers = [
+        each.decode() if isinstance(each, bytes) else each for each in result.as_numpy("text")
+    ]
+    assert answers == texts.tolist()
+    assert result.as_numpy("x") is None
+
+
+@pytest.mark.parametrize("transport", ["binary", "grpc"])
+def test_what_json_cannot_carry(kserve, transport):
+    arrays = {"file": np.array([b"\xff\x00", b"\x80"], object), "half": np.array([0.5, 2], "f2")}
+    caller = Caller(kserve, transport)
+    result = caller.infer(arrays)
+    caller.client.close()
+    for name, array in arrays.items():
+        assert result.as_numpy(name).tolist() == array.tolist()
+
+
+def test_parameters_and_the_clients_own_options(caller):
+    options = {"request_id": "7", "timeout": 10**7, "sequence_id": 3}
+    result = caller.infer({"x": np.array([4])}, parameters={"times": 2}, **options)
+    assert result.as_numpy("predictions").tolist() == [[4, 2]]
+    response = result.get_response()
+    assert (response["id"] if caller.how else response.id) == "7"
+
+
+@pytest.mark.parametrize("options", [{"priority": 1}, {"parameters": {"times": 1.0}}])
+def test_a_priority_and_a_float_parameter(caller, options, request):
+    if not caller.how:
+        reason = "KServe's InferParameter lacks Triton's double_param and uint64_param"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    assert caller.infer({"x": np.array([4])}, **options).as_numpy("predictions").tolist() == [4]
+
+
+@pytest.mark.parametrize("algorithm", ["gzip", "deflate"])
+def test_compression(caller, algorithm):
+    names = ["request_compression_algorithm", "response_compression_algorithm"]
+    options = dict.fromkeys(names if caller.how else ["compression_algorithm"], algorithm)
+    large = np.arange(60_000).reshape(3, -1)
+    result = caller.infer({"x": large}, ["predictions"], **options)
+    np.testing.assert_array_equal(result.as_numpy("predictions"), large)
+
+
+@pytest.mark.parametrize(
+    ("options", "statuses", "text"),
+    [
+        ({"parameters": {"refuse": True}}, ["400", "StatusCode.INVALID_ARGUMENT"], "not that"),
+        ({"wanted": ["other"]}, ["400", "StatusCode.INVALID_ARGUMENT"], 'unknown output "other"'),
+        ({"model": "other"}, ["404", "StatusCode.NOT_FOUND"], "other"),
+    ],
+)
+def test_errors(caller, options, statuses, text):
+    with pytest.raises(InferenceServerException) as refusal:
+        caller.infer({"x": MATRIX}, **options)
+    message = refusal.value.message()
+    assert refusal.value.status() in statuses
+    assert text in (message if caller.how else json.loads(message)["error"])
+
+
+@pytest.mark.parametrize("transport", ["json", "binary"])
+def test_over_http_on_torchserve(torchserve, transport):
+    caller = Caller(torchserve, transport)
+    assert caller.client.is_server_ready()
+    result = caller.infer({"x": MATRIX}, ["predictions"], request_compression_algorithm="gzip")
+    caller.client.close()
+    np.testing.assert_array_equal(result.as_numpy("predictions"), MATRIX)
