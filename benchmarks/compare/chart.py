@@ -19,7 +19,7 @@ _TITLES = {
     "lone": "One caller",
     "crowd": f"{CALLERS} callers",
     "bulk": f"{BULK} texts at once",
-    "mixed": "One caller beside those",
+    "mixed": f"One caller beside {BULK}",
 }
 _STYLE = {
     "font.size": 10,
@@ -40,6 +40,7 @@ def draw(results: Results, file: Path) -> None:
         # Its own background: no colour of text is easy to read on both white and black.
         size = (3 + 2 * max(3, len(names)), 1.5 + 0.3 * len(rows))
         figure = Figure(size, facecolor="white", layout="constrained")
+        figure.get_layout_engine().set(w_pad=0.1, h_pad=0.1)
         panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
         for panel, name in zip(panels, names):
             _bars(panel, section, rows, name)
