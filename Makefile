@@ -4,7 +4,7 @@ EXTRAS := transformers,simpletransformers
 ENVIRONMENTS := $(basename $(notdir $(wildcard environments/*.txt)))
 PIP_INSTALL := -m pip install --quiet
 
-.PHONY: install demo test test-slow test-cluster test-libraries lint constraints
+.PHONY: install demo test test-slow test-cluster test-libraries lint chaos constraints
 .PHONY: bench bench-parts test-bench
 
 install: .venv/.installed
@@ -65,6 +65,10 @@ bench-parts: install
 	$(BIN)/python benchmarks/engine_cost.py
 	$(BIN)/python benchmarks/simpletransformers_speed.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/torchserve_profiles.py $(if $(TEXTS),--texts '$(TEXTS)')
+
+chaos: install
+	$(BIN)/python benchmarks/chaos.py
+	$(BIN)/python benchmarks/overload.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -22,6 +22,11 @@ class InvalidInput(RequestError, ValueError):
     code = "invalid_input"
 
 
+class Unauthorized(RequestError):
+    status = 401
+    code = "unauthorized"
+
+
 class NotFound(RequestError):
     status = 404
     code = "not_found"
@@ -35,6 +40,13 @@ class TooLarge(RequestError):
 class QueueFull(RequestError):
     status = 429
     code = "queue_full"
+
+
+class CallerLeft(RequestError):
+    """Nobody is there to get this, so it shows only in logs and metrics."""
+
+    status = 499
+    code = "caller_left"
 
 
 class ModelFailed(RequestError):

@@ -1,32 +1,69 @@
-"""Private. surehand's logger."""
+"""Private. surehand's logger. A record's `fields` follow its message, or become JSON members."""
 
 from __future__ import annotations
 
+import json
 import logging
 import re
+from datetime import datetime, timezone
 
 logger = logging.getLogger("surehand")
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
-class _Formatter(logging.Formatter):
+class _Text(logging.Formatter):
     """Indents continuation lines, so that text from a request cannot pose as a record.
 
     TorchServe acts on worker output that starts with `[PID]` or `[METRICS]`.
     """
+
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(name)s[%(process)d] %(levelname)s %(message)s")
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        first, newline, rest = super().formatMessage(record).partition("\n")
+        fields = "".join(f" {name}={value}" for name, value in _fields(record).items())
+        return first + fields + newline + rest
 
     def format(self, record: logging.LogRecord) -> str:
         text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], super().format(record))
         return text.replace("\n", "\n    ")
 
 
-def log_to_stderr() -> None:
-    """For processes that surehand runs in as the server. Safe to call twice."""
-    if logger.handlers:
-        return
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s surehand[%(process)d] %(levelname)s %(message)s"))
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created, timezone.utc)
+        document = {
+            "time": moment.isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "pid": record.process,
+            "message": record.getMessage(),
+            **_fields(record),
+        }
+        if record.exc_info:
+            document["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(document, default=str)
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    fields = getattr(record, "fields", None)
+    return fields if isinstance(fields, dict) else {}
+
+
+def log_to_stderr(log_format: str = "text", level: str = "info") -> None:
+    """For processes that surehand runs in as the server. Call it again to change its choices."""
+    if not logger.handlers:
+        logger.addHandler(logging.StreamHandler())
+        logger.propagate = False
+    logger.handlers[0].setFormatter(_Json() if log_format == "json" else _Text())
+    logger.setLevel(level.upper())
+    # A collector expects the libraries' records and warnings in the same form.
+    if log_format == "json" and not logging.root.handlers:
+        logging.root.addHandler(logger.handlers[0])
+        logging.captureWarnings(True)
+
+
+def logs_json() -> bool:
+    return any(isinstance(handler.formatter, _Json) for handler in logger.handlers)

@@ -31,8 +31,11 @@ class Settings:
     max_items: int = 100_000
     max_body_bytes: int = 100_000_000
     max_queue: int = 100_000
+    max_queue_bytes: int = 250_000_000
     runtime: str = "eager"
     precision: str = "native"
+    log_format: str = "text"
+    log_level: str = "info"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "chunk_timeout", min(self.chunk_timeout, self.timeout))
@@ -112,8 +115,11 @@ _READERS: dict[str, Callable[[object], Any]] = {
     "max_items": _count,
     "max_body_bytes": _size,
     "max_queue": _count,
+    "max_queue_bytes": _size,
     "runtime": _one_of("eager", "eager"),
     "precision": _one_of("native", "native"),
+    "log_format": _one_of("text|json", "text or json"),
+    "log_level": _one_of("debug|info|warning|error", "debug, info, warning or error"),
 }
 SETTING_NAMES = tuple(_READERS)
 

@@ -1,18 +1,17 @@
 import asyncio
 import json
 import pickle
-import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import grpc
-import httpx
 import kserve as kserve_sdk
 import numpy as np
 import psutil
 import pytest
 
-from support.probes import PROBE, grpc_call, infer_request, loads_in, own_model_server, probe
-from support.servers import SUREHAND, at_once, running
+from support.probes import PROBE, grpc_call, infer_request, loads_in, marks, own_model_server
+from support.servers import SUREHAND, at_once, running, sending
 from surehand import Handler, KServeModel
 from surehand.cli.ports import free_ports
 
@@ -66,11 +65,6 @@ def test_grpc_errors(server, word, shape, status, code):
     assert (refusal.value.code(), json.loads(refusal.value.details())["code"]) == (status, code)
 
 
-def marks(server, name):
-    file = server.folder / name
-    return len(file.read_text().split()) if file.exists() else 0
-
-
 def test_probes_and_small_requests_are_answered_during_a_long_one(server):
     with ThreadPoolExecutor() as threads:
         long = threads.submit(server.predict, [0] * 320, pause=0.25, mark="long")
@@ -81,18 +75,24 @@ def test_probes_and_small_requests_are_answered_during_a_long_one(server):
         assert not long.done()
 
 
-def test_work_is_dropped_when_its_caller_leaves(server):
-    body = {"instances": [0] * 4800, "parameters": {"pause": 0.05, "mark": "left"}}
-    with pytest.raises(httpx.ReadTimeout):
-        server.post("/predictions/{}", json=body, timeout=0.5)
-    server.predict([0] * 4900)  # It would take turns with the other, were that still there.
-    assert 0 < marks(server, "left") < 100
+def test_the_model_is_idle_within_one_chunk_of_64_callers_leaving(server):
+    body = {"instances": [0] * 32, "parameters": {"pause": 0.3, "mark": "left"}}
+    with ExitStack() as callers:
+        for _ in range(64):
+            callers.enter_context(sending(server, json.dumps(body).encode()))
+        server.wait_for(lambda: server.metric("queue_items") > 63 * 32 - 200, "a full queue")
+        server.wait_for(lambda: marks(server, "left"), "the work to begin")
+    server.wait_for(lambda: server.metric("queue_bytes") == 0, "the front to notice")
+    begun = len(marks(server, "left"))
+    server.predict([0] * 4900)  # It would take turns with the others, were they still there.
+    assert len(marks(server, "left")) <= begun + 1 < 64
+    assert server.metric("requests_total", code="caller_left") > 32
 
 
 def test_the_front_has_no_torch_and_no_java_and_listens_on_loopback(kserve):
     front = psutil.Process(kserve.process.pid)
     assert not any("libtorch" in each.path for each in front.memory_maps())
-    assert [child.pid for child in kserve.descendants()] == loads_in(kserve.folder)
+    assert [child.pid for child in front.children()] == loads_in(kserve.folder)
     listening = [each.laddr.ip for each in front.connections() if each.status == "LISTEN"]
     assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 2
 
@@ -132,22 +132,6 @@ def test_ready_means_loaded(tmp_path):
         (tmp_path / "go").touch()
         server.wait_for(lambda: "Serving probe" in server.log, "the load")
         assert [server.get(path).status_code for path in probes] == [200] * 4
-
-
-def test_a_large_request_is_shared_a_full_queue_refuses_and_stopping_drains(tmp_path):
-    with probe(tmp_path, "--workers", "2", "--set", "max_queue=100") as server:
-        answers = server.predict(list(range(200)), tell=True)
-        assert [answer["item"] for answer in answers] == list(range(200))
-        assert {answer["pid"] for answer in answers} == set(loads_in(tmp_path))
-        assert server.v1([*range(150), "object"]).json()["error"].startswith("instances[150]: ")
-        with ThreadPoolExecutor() as threads:
-            accepted = threads.submit(server.predict, [0] * 100, pause=0.5, mark="busy")
-            server.wait_for(lambda: marks(server, "busy"), "the request to begin")
-            refused = server.v1([1])
-            server.process.send_signal(signal.SIGTERM)
-            assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-            assert accepted.result() == [0] * 100
-        assert server.process.wait(60) == 0
 
 
 def test_under_ones_own_server_with_two_workers_each_process_that_serves_loads_once(tmp_path):

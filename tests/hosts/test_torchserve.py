@@ -159,6 +159,11 @@ def test_a_504_comes_before_torchserve_would_kill_the_worker(troubled):
     assert troubled.predict([0], tell=True)[0]["pid"] == pid
 
 
+def test_a_hang_is_explained_even_where_torchserve_kills_before_chunk_timeout(troubled):
+    assert troubled.v1(["hang"]).status_code == 500
+    troubled.wait_for(lambda: "in wait_for_ever" in troubled.log, "the stack of the hang")
+
+
 def test_a_guarded_classic_handler_loads_once(troubled):
     for n in range(3):
         assert troubled.post("/predictions/classic", json={"n": n}).json() == {"n": n}

@@ -1,16 +1,17 @@
 """Loading, deadlines and death, on both servers."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from support.probes import loads_in, probe
-from support.servers import HOSTS, at_once
+from support.probes import loads_in, marks, probe
+from support.servers import HOSTS, at_once, is_running
 
 
 @pytest.fixture(scope="module", params=HOSTS)
 def impatient(request, tmp_path_factory):
-    flags = ["--workers", "2", "--timeout", "4", "--set", "chunk_timeout=2"]
+    flags = ["--workers", "2", "--timeout", "6", "--set", "chunk_timeout=2"]
     with probe(tmp_path_factory.mktemp("impatient"), *flags, host=request.param) as server:
-        server.host = request.param
         yield server
 
 
@@ -38,14 +39,32 @@ def test_a_late_request_gets_a_504_and_the_workers_live(impatient):
 @pytest.mark.parametrize(("word", "status"), [("die", 500), ("hang", 504)])
 def test_a_worker_that_dies_or_hangs_is_replaced(impatient, word, status):
     loads = len(loads_in(impatient.folder))
+    restarts = impatient.metric("restarts_total")
     response = impatient.v1([word])
     # TorchServe's front end answers for a dead worker by itself.
     assert response.status_code == (status if impatient.host == "kserve" else 500)
     if word == "hang":
         impatient.wait_for(lambda: "in wait_for_ever" in impatient.log, "the stack of the hang")
-    impatient.wait_for(lambda: len(loads_in(impatient.folder)) == loads + 1, "a new worker")
+    impatient.wait_for(lambda: len(loads_in(impatient.folder)) > loads, "a new worker")
     await_two_workers(impatient)
+    impatient.wait_for(lambda: impatient.metric("restarts_total") > restarts, "the metric")
 
 
 def test_chunk_timeout_limits_each_call_and_not_their_sum(impatient):
     assert impatient.predict(["dawdle"] * 10) == ["dawdle"] * 10
+
+
+def test_sigterm_finishes_what_was_accepted(impatient):
+    """The last in this file, since it ends the server."""
+    with ThreadPoolExecutor(6) as threads:
+        # Unequal parameters, so that they queue up instead of sharing a chunk.
+        accepted = [
+            threads.submit(impatient.predict, [n], pause=0.4 + n / 1000, mark="busy")
+            for n in range(6)
+        ]
+        impatient.wait_for(lambda: len(marks(impatient, "busy")) >= 3, "the work to be under way")
+        family = impatient.descendants()
+        impatient.process.terminate()
+        assert [each.result() for each in accepted] == [[n] for n in range(6)]
+    assert impatient.process.wait(60) == 0
+    assert not any(map(is_running, family))

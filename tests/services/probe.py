@@ -1,11 +1,15 @@
 """Echoes what it gets, misbehaves on request, and notes each load in a file."""
 
+import ctypes
 import os
+import signal
+import subprocess
 import sys
 import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 from surehand import Handler, InvalidInput
 
@@ -29,13 +33,24 @@ class Probe(Handler):
                 file.write(f"{os.getpid()}\n")
         while "gate" in self.options and not Path(self.options["gate"]).exists():
             time.sleep(0.02)
+        if Path(self.options.get("sabotage", "/nowhere")).exists():
+            raise OSError("the weights have gone")
         return {"lock": threading.Lock()}  # Like many models, it cannot be pickled.
+
+    def preprocess(self, item):
+        if isinstance(item, str) and item == "die early":
+            os._exit(7)
+        return item
 
     def predict(self, items, pause: float = 0.0, tell: bool = False, mark: str = ""):
         if mark:
             with Path(self.options["loads"]).with_name(mark).open("a") as file:
                 file.write(f"{len(items)}\n")
+        assert self.model["lock"].acquire(blocking=False), "the model was entered twice at once"
         time.sleep(pause)
+        self.model["lock"].release()
+        if len(items) > 4 and "greedy" in items:
+            os.kill(os.getpid(), signal.SIGKILL)
         if len(items) > 4 and "hungry" in items:
             raise MemoryError
         answers = [self.obey(item) if isinstance(item, str) else item for item in items]
@@ -54,12 +69,29 @@ class Probe(Handler):
             sys.exit(3)
         if word == "die":
             os._exit(7)
-        if word == "hang":
+        if word == "segfault":
+            ctypes.string_at(0)
+        if word == "break cuda":
+            break_cuda()
+        if word == "hang unheard":
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        if word.startswith("hang"):
             self.wait_for_ever()
         return ANSWERS[word]() if word in ANSWERS else word
 
     def wait_for_ever(self):
         sum(iter(int, 1))  # In C, holding the GIL
+
+
+def break_cuda():
+    """Stands in for a GPU after a device-side assert."""
+
+    def fail():
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    cuda = SimpleNamespace(is_initialized=lambda: True, synchronize=fail)
+    sys.modules["torch"] = SimpleNamespace(cuda=cuda)
+    fail()
 
 
 def circular():
@@ -74,5 +106,7 @@ ANSWERS = {
     "surrogate": lambda: "\ud800",
     "circular": circular,
     "object": object,
+    "child": lambda: subprocess.Popen(["sleep", "600"]).pid,
+    "environment": lambda: dict(os.environ),
     "huge": lambda: "0123456789" * 1_500_000,
 }

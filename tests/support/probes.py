@@ -18,10 +18,17 @@ def loads_in(folder):
     return [int(line) for line in file.read_text().split()] if file.exists() else []
 
 
+def marks(server, name):
+    """The size of each chunk that ran with this mark."""
+    file = server.folder / name
+    return [int(line) for line in file.read_text().split()] if file.exists() else []
+
+
 @contextmanager
-def probe(folder, *flags, host="kserve"):
-    with serve(PROBE, "--set", f"handler.loads={folder / 'loads'}", *flags, host=host) as server:
-        server.folder = folder
+def probe(folder, *flags, host="kserve", env=None):
+    loads = f"handler.loads={folder / 'loads'}"
+    with serve(PROBE, "--set", loads, *flags, host=host, env=env) as server:
+        server.folder, server.host = folder, host
         yield server
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 REPO = Path(__file__).parents[2]
 HOSTS = ("kserve", "torchserve")
@@ -65,7 +67,7 @@ class Server:
     def __init__(self, process, log_file):
         self.process = process
         self._log_file = log_file
-        self.name = self.url = self.grpc_address = self.management_url = None
+        self.name = self.url = self.grpc_address = self.management_url = self.metrics_url = None
         self.http = httpx.Client(
             timeout=300, trust_env=False, limits=httpx.Limits(max_connections=None)
         )
@@ -91,6 +93,18 @@ class Server:
     def get(self, path):
         return self.http.get(self.url + path)
 
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels."""
+        text = self.http.get(self.metrics_url or f"{self.url}/metrics").text
+        # TorchServe's client library names a counter and its samples alike.
+        families = text_string_to_metric_families(re.sub(r"(?m)^#.*\n", "", text))
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == f"surehand_{name}" and labels.items() <= sample.labels.items()
+        )
+
     def post(self, path, **request):
         """`{}` in the path stands for the model's name."""
         return self.http.post(self.url + path.format(self.name), **request)
@@ -105,6 +119,17 @@ class Server:
         response = self.v1(instances, **parameters)
         assert response.status_code == 200, response.text
         return response.json()["predictions"]
+
+
+@contextmanager
+def sending(server, content, length=None, head=""):
+    """A connection on which a request has been sent, or begun if it is shorter than `length`."""
+    host, port = server.url.removeprefix("http://").split(":")
+    head = head or f"Content-Length: {length or len(content)}"
+    with socket.create_connection((host, int(port)), timeout=60) as connection:
+        start = f"POST /predictions/{server.name} HTTP/1.1\r\nHost: {host}\r\n{head}\r\n\r\n"
+        connection.sendall(start.encode() + content)
+        yield connection
 
 
 @contextmanager
@@ -144,6 +169,9 @@ def serve(source, *flags, host="kserve", command=SUREHAND, cwd=None, env=None):
         pattern = r"(?s)Serving (\S+) at (\S+) .*gRPC at (\S+)\)\..*Press Ctrl-C"
         ready = server.wait_for(lambda: re.search(pattern, server.log), "the server to be ready")
         server.name, server.url, server.grpc_address = ready.groups()
+        server.metrics_url = next(
+            iter(re.findall(r"Metrics are at (\S+/metrics)", server.log)), None
+        )
         yield server
 
 
@@ -168,6 +196,7 @@ def stock_torchserve(store, name, properties, python=sys.executable, env=None):
             server.name, server.grpc_address = name, f"127.0.0.1:{grpc}"
             server.url = f"http://127.0.0.1:{inference}"
             server.management_url = f"http://127.0.0.1:{management}"
+            server.metrics_url = f"http://127.0.0.1:{metrics}/metrics"
             server.wait_for(lambda: _all_ready(describe(server)), "TorchServe's workers")
             yield server
 

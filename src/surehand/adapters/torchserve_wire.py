@@ -14,6 +14,7 @@ from surehand.protocol.messages import JSON, Call, Part, Response, error_respons
 from surehand.protocol.routes import Request, Route
 from surehand.protocol.v2 import Endpoint
 from surehand.schema.text import too_deep
+from surehand.telemetry.trace import Trace
 
 # The default `max_response_size`. One byte more kills the worker, which is not told the limit.
 MAX_MESSAGE_BYTES = 6_553_500
@@ -31,6 +32,8 @@ class Exchange:
         self._row = row
         self._context = context
         self._index = index
+        # The front end makes the id, and puts it in the answer in place of the caller's own.
+        self.trace = Trace(str((context.request_ids or {}).get(index, "")))
         # Besides the headers, this holds a dict under each field's name.
         self._properties = context.get_all_request_header(index)
         self._headers = {
@@ -125,7 +128,7 @@ class Exchange:
                 f"{MAX_MESSAGE_BYTES:,}. Send fewer items, or use HTTP"
             )
         context.set_response_status(response.status, HTTPStatus(response.status).phrase, index)
-        for name, value in response.headers.items():
+        for name, value in response.with_headers(self.trace.headers()).headers.items():
             context.set_response_header(index, name, value)
         start = 0
         while len(body) - start > MAX_MESSAGE_BYTES and getattr(context, "cl_socket", None):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Union
 
+from surehand.adapters.torchserve_metrics import Meters, is_replacement
 from surehand.adapters.torchserve_peers import count_workers
+from surehand.adapters.torchserve_run import run_folder
 from surehand.adapters.torchserve_wire import Exchange
 from surehand.engine.core import Engine
 from surehand.engine.job import Job
@@ -20,15 +22,17 @@ from surehand.logs import log_to_stderr, logger
 from surehand.model_config import FILE_NAME, ModelConfig, config_from_document, read_model_config
 from surehand.protocol.messages import Call, Response, as_request_error, dump_json
 from surehand.protocol.v2 import Endpoint
+from surehand.telemetry.metrics import Metric
 
 Locate = Callable[[Path], tuple[Callable[[], Any], Path]]
 """From the archive's root to its handler and its model folder."""
 
-CONFIG_OVERRIDE = "_SUREHAND_MODEL_CONFIG"
-"""`surehand serve` names a file here that stands in for the archive's own config."""
+_Opened = Union[tuple[Call[Response], Job], RequestError]
 
+_STOPPING = "the server is stopping"
 _DEFAULT_RESPONSE_TIMEOUT = 120
 _SHARE_FOR_WORK = 0.9  # Of the response timeout. The rest is for decoding and encoding.
+_SHARE_BEFORE_STACKS = 0.97
 _PAUSE_PER_FAILED_SECOND = 10
 
 
@@ -41,6 +45,8 @@ class Worker:
         self._response_timeout: float = _DEFAULT_RESPONSE_TIMEOUT
         self._failure = ""
         self._retry_at = 0.0
+        self._run = run_folder()
+        self._meters: Meters | None = None
 
     def load(self, context: Any) -> Engine:
         if not self._loader:
@@ -51,12 +57,21 @@ class Worker:
 
     def start(self, context: Any) -> None:
         """Load, and stay up if that fails: TorchServe would queue callers behind a dead worker."""
-        log_to_stderr()
+        if not self._meters:
+            log_to_stderr()
+            self._meters = Meters(context)
+            if is_replacement():
+                self._meters.measure(Metric.RESTARTS_TOTAL, 1, "unknown")
         started = time.monotonic()
         try:
-            self.load(context)
+            engine = self.load(context)
+            if engine.observer is not self._meters:
+                engine.observer = self._meters
+                self._meters.measure(Metric.LOADS_TOTAL, 1, "ok")
+                log_to_stderr(engine.settings.log_format, engine.settings.log_level)
             self._failure = ""
         except SetupError as error:
+            self._meters.measure(Metric.LOADS_TOTAL, 1, "failed")
             if str(error) != self._failure:
                 log_load_failure(error)
                 logger.error("%s cannot serve. %s", context.model_name, error)
@@ -69,21 +84,36 @@ class Worker:
         exchanges = [Exchange(row, context, index) for index, row in enumerate(batch)]
         if len(exchanges) == 1 and exchanges[0].asks_description:
             return [self._describe()]
-        if self._engine or arrival >= self._retry_at:
-            self.start(context)
-        engine = self._engine
-        if not engine:
-            error = NotReady(f"the model did not load. {self._failure}")
-            return [exchange.fail(error) for exchange in exchanges]
+        with self._run.batch() if self._run else nullcontext(True) as is_open:
+            if self._engine or arrival >= self._retry_at:
+                self.start(context)
+            opened: Sequence[_Opened]
+            if is_open and self._engine:
+                opened = self._work(self._engine, exchanges, context, arrival)
+            else:
+                why = f"the model did not load. {self._failure}" if is_open else _STOPPING
+                opened = [NotReady(why)] * len(exchanges)
+            closed = [_close(exchange, each) for exchange, each in zip(exchanges, opened)]
+        assert self._meters
+        for exchange, (_, error) in zip(exchanges, closed):
+            exchange.trace.end(context.model_name, error, self._meters.measure)
+        return [body for body, _ in closed]
+
+    def _work(
+        self, engine: Engine, exchanges: list[Exchange], context: Any, arrival: float
+    ) -> list[_Opened]:
+        settings, allowed = engine.settings, self._response_timeout
         if getattr(context, "cl_socket", None):
             with suppress(ValueError):  # Only the main thread can own a signal.
-                engine.watchdog.enable(engine.settings.chunk_timeout)
-        model = Endpoint(context.model_name, engine.settings, engine.signature.interface)
-        deadline = arrival + engine.settings.timeout
-        opened = [_open(exchange, model, deadline) for exchange in exchanges]
+                engine.watchdog.enable(settings.chunk_timeout)
+        model = Endpoint(context.model_name, settings, engine.signature.interface)
+        opened = [_open(exchange, model, arrival + settings.timeout) for exchange in exchanges]
         jobs = [each[1] for each in opened if not isinstance(each, RequestError)]
-        engine.run(jobs, cutoff=arrival + self._response_timeout * _SHARE_FOR_WORK)
-        return [_close(exchange, each) for exchange, each in zip(exchanges, opened)]
+        may_be_killed = allowed <= settings.timeout + settings.chunk_timeout
+        left = max(arrival + allowed * _SHARE_BEFORE_STACKS - time.monotonic(), 0.001)
+        with engine.watchdog.stacks_after(left) if may_be_killed else nullcontext():
+            engine.run(jobs, cutoff=arrival + allowed * _SHARE_FOR_WORK)
+        return opened
 
     def _make_loader(self, context: Any) -> Loader:
         properties = context.system_properties
@@ -106,26 +136,25 @@ class Worker:
 
 
 def _read_config(context: Any) -> ModelConfig:
-    if CONFIG_OVERRIDE in os.environ:
-        return read_model_config(Path(os.environ[CONFIG_OVERRIDE]))
+    if run := run_folder():
+        return read_model_config(run.config_file(context.model_name))
     return config_from_document(getattr(context, "model_yaml_config", None), FILE_NAME)
 
 
-def _open(
-    exchange: Exchange, model: Endpoint, deadline: float
-) -> tuple[Call[Response], Job] | RequestError:
+def _open(exchange: Exchange, model: Endpoint, deadline: float) -> _Opened:
     try:
         call = exchange.decode(model)
     except Exception as error:
         return as_request_error(error)
-    return call, Job(call.items, call.parameters, deadline, call.item_label)
+    exchange.trace.items = len(call.items)
+    return call, Job(call.items, call.parameters, deadline, call.item_label, exchange.trace)
 
 
-def _close(exchange: Exchange, opened: tuple[Call[Response], Job] | RequestError) -> bytes:
+def _close(exchange: Exchange, opened: _Opened) -> tuple[bytes, RequestError | None]:
     if isinstance(opened, RequestError):
-        return exchange.fail(opened)
+        return exchange.fail(opened), opened
     call, job = opened
     try:
-        return exchange.send(call.reply(job.result()))
+        return exchange.send(call.reply(job.result())), None
     except Exception as error:
-        return exchange.fail(as_request_error(error))
+        return _close(exchange, as_request_error(error))

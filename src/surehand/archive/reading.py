@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from surehand.adapters.record import RECORD_FILE, Record, parse_record
+from surehand.archive.unpacking import check_members, extract
 from surehand.errors import SetupError
 from surehand.model_config import MAX_FILE_BYTES, ModelConfig, parse_model_config
 
@@ -30,14 +30,7 @@ class Archive:
 
     def unpack(self, folder: Path) -> None:
         with _opened(self.path) as archive:
-            needed = sum(member.file_size for member in archive.infolist())
-            free = shutil.disk_usage(folder).free
-            if needed > free:
-                raise SetupError(
-                    f"{self.path} unpacks to {needed:,} bytes and {folder} has {free:,} free. "
-                    "Point TMPDIR at a larger disk."
-                )
-            archive.extractall(folder)  # It drops ".." and leading slashes, and makes no links.
+            extract(archive, self.path, folder)
 
 
 def read_archive(path: Path) -> Archive:
@@ -71,6 +64,7 @@ def _small_file(archive: zipfile.ZipFile, name: str) -> bytes:
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
+            check_members(archive, path)
             yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise SetupError(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from surehand.archive import hub
 from surehand.archive.reading import Archive, read_archive
+from surehand.archive.unpacking import is_inside
 from surehand.config.model_keys import without_derived_keys
 from surehand.engine.discovery import HandlerFile
 from surehand.errors import SetupError, quote
@@ -16,6 +17,7 @@ from surehand.logs import logger
 from surehand.model_config import FILE_NAME, ModelConfig, read_model_config
 from surehand.models import catalog
 
+CONFIG_NAMES = (FILE_NAME, "model-config.yml")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
 
@@ -25,12 +27,18 @@ class Source:
     handler: HandlerFile
     model_dir: Path
     config: ModelConfig
+    scratch: Path
+    """A private folder, which must outlive any use of the model."""
     archive: Archive | None = None
     """Set if the files come from one. They exist only after `unpack`."""
-    root: Path = Path()
+
+    @property
+    def root(self) -> Path:
+        return self.scratch / "archive"
 
     def unpack(self) -> None:
         if self.archive:
+            self.root.mkdir(exist_ok=True)
             self.archive.unpack(self.root)
 
 
@@ -50,20 +58,16 @@ def open_source(
     assignments: Sequence[str],
     scratch: Path,
 ) -> Source:
-    """`assignments` are checked and can decide the handler, but are the caller's to apply.
-
-    `scratch` is a folder that outlives the result.
-    """
+    """`assignments` are checked and can decide the handler, but are the caller's to apply."""
     ModelConfig().with_assignments(assignments)  # A typo should not wait for a download.
     config = read_model_config(config_file) if config_file else None
     file, colon, class_name = text.rpartition(".py:")
     path = Path(f"{file}.py" if colon else text).expanduser()
     if _is_project(path):
-        return replace(
-            _from_file(path / "handler.py", None, model_dir, config), name=_name_of(path)
-        )
+        source = _from_file(path / "handler.py", None, model_dir, config, scratch)
+        return replace(source, name=_name_of(path))
     if path.is_file() and path.suffix == ".py":
-        return _from_file(path, class_name if colon else None, model_dir, config)
+        return _from_file(path, class_name if colon else None, model_dir, config, scratch)
     archive = _archive_at(path)
     if model_dir and (path.exists() or hub.could_be_id(text)):
         raise SetupError(f"--model-dir goes with a handler file, and {text} is not one.")
@@ -81,12 +85,17 @@ def _is_project(folder: Path) -> bool:
 
 
 def _from_file(
-    path: Path, class_name: str | None, model_dir: str | None, config: ModelConfig | None
+    path: Path,
+    class_name: str | None,
+    model_dir: str | None,
+    config: ModelConfig | None,
+    scratch: Path,
 ) -> Source:
     path = path.parent.resolve() / path.name
     name = _name_of(path.parent if path.stem == "handler" else Path(path.stem))
     folder = _model_folder(model_dir) if model_dir else path.parent
-    return Source(name, HandlerFile(path, class_name), folder, config or _config_in(path.parent))
+    config = config or _config_in(path.parent)
+    return Source(name, HandlerFile(path, class_name), folder, config, scratch)
 
 
 def _from_model(
@@ -100,17 +109,18 @@ def _from_model(
     file.parent.mkdir()
     file.write_text(f"from surehand import {entry.class_name}\n")
     handler = HandlerFile(file, entry.class_name)
-    return Source(_name_of(Path(text)), handler, folder, config)
+    return Source(_name_of(Path(text)), handler, folder, config, scratch)
 
 
 def _from_archive(archive: Archive, config: ModelConfig | None, scratch: Path) -> Source:
     root = scratch / "archive"
-    root.mkdir()
     record = archive.record
+    if not (is_inside(record.handler_file) and is_inside(record.model_dir)):
+        raise SetupError(f"{archive.path} names a handler or model outside itself. Pack it again.")
     own = without_derived_keys(archive.config) if archive.is_packed else archive.config
     config = own.overridden_by(config) if config else own
     return Source(
-        archive.name, record.handler(root), root / record.model_dir, config, archive, root
+        archive.name, record.handler(root), root / record.model_dir, config, scratch, archive
     )
 
 
@@ -122,12 +132,17 @@ def _archive_at(path: Path) -> Path | None:
                 f"{path} is not a handler (.py) or an archive (.mar). For a model, give its folder."
             )
         return path.resolve()
-    if (path / "config.json").exists():
-        return None
-    archives = sorted([*path.glob("*.mar"), *path.glob("model-store/*.mar")])
+    archives = archives_at(path)
     if len(archives) > 1:
         raise SetupError(f"{path} holds {len(archives)} archives. Name one, such as {archives[0]}.")
     return archives[0].resolve() if archives else None
+
+
+def archives_at(folder: Path) -> list[Path]:
+    """Empty unless it is a store, or the folder that `pack` wrote."""
+    if _is_project(folder) or (folder / "config.json").exists():
+        return []
+    return sorted([*folder.glob("[!.]*.mar"), *folder.glob("model-store/[!.]*.mar")])
 
 
 def _model_folder(text: str) -> Path:
@@ -142,7 +157,7 @@ def _model_folder(text: str) -> Path:
 
 
 def _config_in(folder: Path) -> ModelConfig:
-    for path in (folder / name for name in (FILE_NAME, "model-config.yml")):
+    for path in (folder / name for name in CONFIG_NAMES):
         if path.is_file():
             return read_model_config(path)
     if (folder / "model_config.yaml").is_file():  # Some libraries save their own under this name.

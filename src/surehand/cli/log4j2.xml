@@ -11,9 +11,9 @@
       <!-- The first is about the model API, which is off. The second comes from polling. -->
       <RegexFilter onMatch="DENY" onMismatch="NEUTRAL" regex="(Your torchserve instance can access any URL|worker pid is not available).*"/>
     </Console>
-    <!-- A worker's death shows nowhere in the management API, so serve watches this file. -->
+    <!-- A worker's death shows nowhere in the management API, so serve watches for its thread here. -->
     <File name="restarts" fileName="restarts.log">
-      <PatternLayout pattern="%m%n"/>
+      <PatternLayout pattern="%t%n" charset="UTF-8"/>
       <RegexFilter onMatch="ACCEPT" onMismatch="DENY" regex="Retry worker.*"/>
     </File>
   </Appenders>

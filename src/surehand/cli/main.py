@@ -97,32 +97,31 @@ def serve(
     ] = None,
     config: Config = None,
     assignments: Assignments = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Swap in a changed handler or archive, on KServe.")
+    ] = False,
 ) -> None:
-    """Serve a model in the foreground."""
-    from dataclasses import replace
+    """Serve a model, or all of a store's, in the foreground.
 
-    from surehand.archive.sources import check_name, open_source
-    from surehand.cli import serve_kserve, serve_torchserve
-    from surehand.cli.ports import Address, listen
-    from surehand.settings import check_settings
+    On KServe, callers must send the key in SUREHAND_API_KEY, if that is set.
+    """
+    from surehand.cli.ports import Address
+    from surehand.cli.serving import Serving
 
-    if server is Server.torchserve:
-        serve_torchserve.check_java()
-    flags = {}
-    for key, value in {"workers": workers, "timeout": timeout}.items():
-        flags.update(check_settings({key: value}, f"--{key}") if value is not None else {})
-    with listen(Address(host, port), "--port") as listener, _scratch() as scratch:
-        if grpc_port:
-            listen(Address(host, grpc_port), "--grpc-port").close()
-        opened = open_source(source, model_dir, config, assignments or [], Path(scratch).resolve())
-        chosen = (
-            opened.config.with_environment()
-            .with_settings(flags)
-            .with_assignments(assignments or [])
-        )
-        opened = replace(opened, name=check_name(name or opened.name), config=chosen)
-        runner = serve_torchserve if server is Server.torchserve else serve_kserve
-        runner.serve(opened, listener, grpc_port, Path(scratch).resolve())
+    serving = Serving(
+        source=source,
+        on_torchserve=server is Server.torchserve,
+        model_dir=model_dir,
+        name=name,
+        http=Address(host, port),
+        grpc_port=grpc_port,
+        config_file=config,
+        flags={"workers": workers, "timeout": timeout},
+        assignments=assignments or [],
+        is_watched=watch,
+    )
+    with _scratch() as scratch:
+        serving.run(Path(scratch).resolve())
 
 
 @app.command()
@@ -160,7 +159,9 @@ def pack(
     from surehand.archive import packing
     from surehand.archive.sources import open_source
 
-    order = packing.Order(name, out, version, force, trial, install_requirements, keep or (), profile)
+    order = packing.Order(
+        name, out, version, force, trial, install_requirements, keep or (), profile
+    )
     order.check()
     with _scratch() as scratch:
         opened = open_source(source, model_dir, config, assignments or [], Path(scratch).resolve())

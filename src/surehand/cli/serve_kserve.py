@@ -3,64 +3,84 @@
 from __future__ import annotations
 
 import asyncio
+import importlib
 import socket
 import sys
-from pathlib import Path
+from collections.abc import Awaitable, Sequence
+from typing import Callable
 
 from surehand.archive.sources import Source
-from surehand.cli.console import Progress, announce, say, stop_signals
+from surehand.cli.announcer import Announcer
+from surehand.cli.console import STOPPING, say, stop_signals
 from surehand.cli.ports import Address, address_of
-from surehand.engine.loading import ModelSpec
-from surehand.server.launch import in_processes
+from surehand.errors import SetupError
+from surehand.server.api_key import VARIABLE, ApiKey
+from surehand.server.fleet import Fleet
 from surehand.server.pool import Pool
 
-
-def serve(source: Source, listener: socket.socket, grpc_port: int, scratch: Path) -> None:
-    progress = Progress(source.name, "KServe")
-    source.unpack()
-    asyncio.run(_serve(source, listener, grpc_port, progress))
+Watch = Callable[[Fleet], Awaitable[None]]
 
 
-async def _serve(
-    source: Source, listener: socket.socket, grpc_port: int, progress: Progress
+async def serve(
+    sources: Sequence[Source],
+    listener: socket.socket,
+    grpc_port: int,
+    key: ApiKey | None,
+    watch: Watch | None,
 ) -> None:
     stopping = asyncio.Event()
     for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, _on_signal, stopping)
-    spec = ModelSpec(source.handler, source.model_dir, source.config)
-    launch = in_processes(spec, source.handler.path.parent)
-    pool = Pool(source.name, launch, source.config.settings, hold_early=False)
-    pool.start()
-    stopped = asyncio.ensure_future(stopping.wait())
-    loaded = asyncio.ensure_future(pool.loaded())
+    announcer = Announcer([source.name for source in sources], "KServe")
+    fleet = Fleet()
+    pools = [fleet.add(source) for source in sources]
     try:
-        await asyncio.sleep(0.05)  # Lets the workers start, so that they load while kserve imports.
         del sys.argv[1:]  # Importing kserve parses the command line as its own.
+        # On a thread, so that the workers start and load meanwhile.
+        await asyncio.to_thread(importlib.import_module, "surehand.server.front")
         from surehand.server.front import front
 
         http = address_of(listener)
-        async with front(pool, listener, str(Address(http.host, grpc_port))) as grpc_port:
-            while not loaded.done() and not stopped.done():
-                progress.tick()
-                await asyncio.wait(
-                    [loaded, stopped], timeout=1, return_when=asyncio.FIRST_COMPLETED
-                )
-            if not stopped.done():
-                report = loaded.result()
-                announce(
-                    source.name,
-                    http,
-                    Address(http.host, grpc_port),
-                    report.workers,
-                    report.summary(),
-                )
-            await stopped
+        async with front(fleet, listener, str(Address(http.host, grpc_port)), key) as grpc_port:
+            announcer.addresses = (http, Address(http.host, grpc_port))
+            announcer.authorization = f"Bearer ${VARIABLE}" if key else ""
+            chores = [stopping.wait(), _run(fleet, pools, announcer, watch)]
+            done, pending = await asyncio.wait(
+                map(asyncio.ensure_future, chores), return_when=asyncio.FIRST_COMPLETED
+            )
+            for task in pending:
+                task.cancel()
+            for task in done:
+                task.result()
     finally:
-        await pool.stop()
+        await fleet.stop()
+
+
+async def _run(
+    fleet: Fleet, pools: Sequence[Pool], announcer: Announcer, watch: Watch | None
+) -> None:
+    """Ends only by raising the error that leaves nothing to serve."""
+    chores = [_announce(pool, announcer) for pool in pools]
+    await asyncio.gather(*chores, _tick(announcer), *([watch(fleet)] if watch else []))
+
+
+async def _announce(pool: Pool, announcer: Announcer) -> None:
+    try:
+        report = await pool.loaded()
+    except SetupError as error:
+        announcer.failed(pool.name, error)
+    else:
+        announcer.loaded(pool.name, report.workers, report.summary())
+
+
+async def _tick(announcer: Announcer) -> None:
+    while True:
+        await asyncio.sleep(1)
+        announcer.tick()
 
 
 def _on_signal(stopping: asyncio.Event) -> None:
     if stopping.is_set():
         raise KeyboardInterrupt
-    say("Stopping once the open requests are answered. Press Ctrl-C again to stop now.")
+    say(STOPPING)
     stopping.set()

@@ -2,40 +2,37 @@
 
 from __future__ import annotations
 
-import http.client
-import json
 import os
+import re
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+from surehand.adapters import torchserve_run
 from surehand.adapters.record import Record
-from surehand.adapters.torchserve_worker import CONFIG_OVERRIDE
+from surehand.adapters.torchserve_run import RunFolder
 from surehand.archive.building import build_archive
 from surehand.archive.sources import Source
-from surehand.cli.console import Progress, announce
+from surehand.cli.announcer import Announcer
+from surehand.cli.console import STOPPING, say
+from surehand.cli.management import Management
 from surehand.cli.ports import Address, address_of, free_ports
-from surehand.cli.tokens import Tokens
 from surehand.config.listeners import Listeners
 from surehand.config.model_keys import model_config_text, with_torchserve_keys
 from surehand.config.properties import properties_text
 from surehand.config.store import ServedArchive
-from surehand.devices.processes import adopt_orphans
+from surehand.devices.processes import adopt_orphans, kill_group, reap_group, tethered
 from surehand.devices.selection import default_workers
 from surehand.errors import SetupError
-from surehand.model_config import FILE_NAME, ModelConfig
 from surehand.settings import is_setting_variable
 
 _POLL_SECONDS = 0.2
-# It outlives this process, so that even after SIGKILL the pipe's end takes TorchServe's group down.
-_REAPER = 'exec 3<&0 </dev/null; (read _ <&3; kill -9 0) & exec "$@" 3<&-'
+_HANDOVER_SECONDS = 0.5  # For the front end to pass a batch to a worker, or its answers to callers.
 
 
 def check_java() -> None:
@@ -50,33 +47,47 @@ def check_java() -> None:
         )
 
 
-def serve(source: Source, listener: socket.socket, grpc_port: int, scratch: Path) -> None:
-    progress = Progress(source.name, "TorchServe")
+def serve(
+    sources: Sequence[Source], listener: socket.socket, grpc_port: int, scratch: Path
+) -> None:
+    announcer = Announcer([source.name for source in sources], "TorchServe")
+    http = address_of(listener)
+    management_port, metrics, any_grpc, grpc_management = free_ports(4)
+    ports = Listeners(
+        http.host, http.port, management_port, metrics, grpc_port or any_grpc, grpc_management
+    )
+    announcer.addresses = (http, Address(http.host, ports.grpc_inference))
+    run = RunFolder(scratch)
+    served = {source.name: _add_to_store(source, run) for source in sources}
+    (scratch / "config.properties").write_text(properties_text(list(served.values()), ports))
+    listener.close()
+    management = Management(scratch, management_port)
+    with _torchserve(scratch) as process:
+        try:
+            while announcer.loading:
+                if process.poll() is not None:
+                    raise SetupError("TorchServe did not start. The cause is above.")
+                announcer.authorization = management.authorization("inference")
+                announcer.advice = (
+                    f"Metrics are at http://127.0.0.1:{metrics}/metrics.\n{management.advice()}"
+                )
+                for name in list(announcer.loading):
+                    _announce_if_settled(served[name], management, announcer)
+                announcer.tick()
+                time.sleep(_POLL_SECONDS)
+            process.wait()
+            raise SetupError("TorchServe stopped by itself. Its last words are above.")
+        except KeyboardInterrupt:
+            if announcer.serving:
+                _drain([served[name] for name in announcer.serving], management, run)
+
+
+def _add_to_store(source: Source, run: RunFolder) -> ServedArchive:
     workers = source.config.settings.workers or default_workers(source.config.settings.device)
     config = with_torchserve_keys(source.config.with_settings({"workers": workers}))
-    http = address_of(listener)
-    management, metrics, any_grpc, grpc_management = free_ports(4)
-    ports = Listeners(
-        http.host, http.port, management, metrics, grpc_port or any_grpc, grpc_management
-    )
-    served = _stock_store(source, config, scratch / "model-store")
-    (scratch / FILE_NAME).write_text(model_config_text(config))
-    (scratch / "config.properties").write_text(properties_text([served], ports))
-    listener.close()
-    tokens = Tokens(scratch, management)
-    with _torchserve(scratch) as process, suppress(KeyboardInterrupt):
-        summary = _await_workers(process, tokens, source.name, scratch / "restarts.log", progress)
-        grpc = Address(http.host, ports.grpc_inference)
-        announce(
-            source.name, http, grpc, workers, summary, tokens.header("inference"), tokens.advice()
-        )
-        process.wait()
-        raise SetupError("TorchServe stopped by itself. Its last words are above.")
-
-
-def _stock_store(source: Source, config: ModelConfig, store: Path) -> ServedArchive:
-    store.mkdir()
-    target = store / f"{source.name}.mar"
+    run.config_file(source.name).write_text(model_config_text(config))
+    target = run.path / "model-store" / f"{source.name}.mar"
+    target.parent.mkdir(exist_ok=True)
     if source.archive:
         target.symlink_to(source.archive.path)
         return ServedArchive(source.name, source.archive.version, target.name, config)
@@ -96,13 +107,13 @@ def _torchserve(scratch: Path) -> Iterator[subprocess.Popen[bytes]]:
     }
     # The pid file and the workers' sockets go here, so a second server meets neither.
     environment.update(TEMP=str(scratch), TMPDIR=str(scratch), PYTHONUNBUFFERED="1")
-    environment[CONFIG_OVERRIDE] = str(scratch / FILE_NAME)
+    environment[torchserve_run.VARIABLE] = str(scratch)
     log_config = Path(__file__).with_name("log4j2.xml")
     command = [sys.executable, "-m", "ts.model_server", "--start", "--foreground", "--ncs"]
     command += ["--ts-config", "config.properties", "--log-config", str(log_config)]
     adopt_orphans()
     with subprocess.Popen(
-        ["/bin/sh", "-c", _REAPER, "surehand", *command],
+        tethered(command),
         cwd=scratch,
         env=environment,
         stdin=subprocess.PIPE,
@@ -112,51 +123,45 @@ def _torchserve(scratch: Path) -> Iterator[subprocess.Popen[bytes]]:
         try:
             yield process
         finally:
-            _end_group(process)
+            kill_group(process.pid)  # On SIGTERM it would neither drain nor warn its workers.
+            process.wait()
+            while not reap_group(process.pid):
+                time.sleep(0.01)
 
 
-def _end_group(process: subprocess.Popen[bytes]) -> None:
-    """TorchServe neither drains nor warns its workers on SIGTERM, so there is no gentler way."""
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-    with suppress(ChildProcessError):
-        while True:
-            os.waitpid(-process.pid, 0)
-
-
-def _await_workers(
-    process: subprocess.Popen[bytes], tokens: Tokens, name: str, restarts: Path, progress: Progress
-) -> dict[str, Any]:
+def _announce_if_settled(
+    archive: ServedArchive, management: Management, announcer: Announcer
+) -> None:
     """TorchServe's /ping is 200 while workers load, so its management API is asked instead."""
-    while process.poll() is None:
-        if restarts.exists() and restarts.stat().st_size:
-            raise SetupError("TorchServe's worker died while it loaded the model. See above.")
-        workers = _describe(tokens, name).get("workers", [])
-        if workers and all(worker["status"] == "READY" for worker in workers):
-            return _verdict(tokens, name)
-        progress.tick()
-        time.sleep(_POLL_SECONDS)
-    raise SetupError("TorchServe did not start. The cause is above.")
-
-
-def _verdict(tokens: Tokens, name: str) -> dict[str, Any]:
-    summary = _describe(tokens, f"{name}?customized=true").get("customizedMetadata")
-    if not isinstance(summary, dict) or "loaded" not in summary:
-        raise SetupError(f"{name} has no surehand handler. Subclass surehand.Handler.")
+    name, restarts = archive.name, management.folder / "restarts.log"
+    threads = restarts.read_text(errors="replace") if restarts.exists() else ""
+    if re.search(rf"^W-\d+-{re.escape(f'{name}_{archive.version}')}$", threads, re.MULTILINE):
+        died = SetupError("TorchServe's worker died while it loaded the model. See above.")
+        return announcer.failed(name, died)
+    workers = management.describe(name).get("workers", [])
+    if not workers or any(worker["status"] != "READY" for worker in workers):
+        return None
+    summary = management.ask_worker(name, seconds=60)
+    if "loaded" not in summary:
+        foreign = SetupError(f"{name} has no surehand handler. Subclass surehand.Handler.")
+        return announcer.failed(name, foreign)
     if not summary["loaded"]:
         time.sleep(_POLL_SECONDS)  # The traceback is still on its way through TorchServe's log.
-        raise SetupError(summary["error"])
-    return summary
+        return announcer.failed(name, SetupError(summary["error"]))
+    return announcer.loaded(name, len(workers), summary)
 
 
-def _describe(tokens: Tokens, target: str) -> dict[str, Any]:
-    connection = http.client.HTTPConnection("127.0.0.1", tokens.management_port, timeout=60)
-    try:
-        connection.request("GET", f"/models/{target}", headers=tokens.header("management"))
-        response = connection.getresponse()
-        return dict(json.loads(response.read())[0]) if response.status == 200 else {}
-    except (OSError, http.client.HTTPException):
-        return {}
-    finally:
-        connection.close()
+def _drain(archives: Sequence[ServedArchive], management: Management, run: RunFolder) -> None:
+    """The front end cannot close its port, so its workers turn away whoever comes later."""
+    say(STOPPING)
+    management.renew_own_key()  # It lasts only an hour.
+    for archive in archives:
+        # The question waits in the same queue as the requests, and fails if that is full.
+        give_up_at = time.monotonic() + archive.config.settings.timeout
+        while (left := give_up_at - time.monotonic()) > 0 and management.describe(archive.name):
+            if management.ask_worker(archive.name, left):
+                break
+            time.sleep(_POLL_SECONDS)
+    time.sleep(_HANDOVER_SECONDS)
+    run.close()
+    time.sleep(_HANDOVER_SECONDS)

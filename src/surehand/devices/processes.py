@@ -9,6 +9,8 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -16,6 +18,7 @@ _PARENT_POLL_SECONDS = 0.2
 # Looked up now, because the dynamic linker's lock may be held at the moment of a fork.
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 _forker = threading.local()
+_TETHER = 'exec 3<&0 </dev/null; (read _ <&3; kill -9 0) & exec "$@" 3<&-'
 
 
 @functools.cache
@@ -58,6 +61,29 @@ def _watch(parent: int) -> None:
 def _end_if_orphaned(parent: int) -> None:
     if os.getppid() != parent:
         os._exit(1)
+
+
+def tethered(command: Sequence[str]) -> list[str]:
+    """The command, made to end with its whole process group once its standard input is closed.
+
+    Give it a pipe and a session of its own. The kernel closes the pipe even after SIGKILL.
+    """
+    return ["/bin/sh", "-c", _TETHER, "surehand", *command]
+
+
+def kill_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def reap_group(leader: int) -> bool:
+    """Collect the group's dead, which no init does in a container. True once none is left."""
+    try:
+        while os.waitpid(-leader, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return True
+    return False
 
 
 def adopt_orphans() -> None:

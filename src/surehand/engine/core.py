@@ -15,6 +15,7 @@ from surehand.devices.selection import make_current
 from surehand.engine.budget import Budget
 from surehand.engine.hooks import Hooks
 from surehand.engine.job import Job
+from surehand.engine.observer import Observer, measure_chunk
 from surehand.engine.once import FORKED
 from surehand.engine.waiting import Entry, Lane, Task, Turns
 from surehand.engine.watchdog import Watchdog
@@ -23,6 +24,7 @@ from surehand.logs import logger
 from surehand.schema.raw import SCALAR_TYPES
 from surehand.schema.signature import Signature
 from surehand.settings import Settings
+from surehand.telemetry.metrics import Metric
 
 _PREPARING_SECONDS = 0.1  # The longest that preprocessing keeps other requests from their turn.
 
@@ -35,6 +37,8 @@ class Engine:
         self.signature = signature
         self.settings = settings
         self.watchdog = Watchdog()
+        self.observer = Observer()
+        self.items_answered = 0
         self._hooks = Hooks(handler, signature, self.watchdog)
         self._budget = Budget(
             settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
@@ -43,7 +47,7 @@ class Engine:
         self._lock = threading.Lock()
         self._inbox: deque[Job] = deque()
         self._tasks: dict[Job, Task] = {}
-        self._turns = Turns()
+        self._turns = Turns(settings.max_batch_size)
         self._lanes: dict[Hashable, Lane] = {}
         self._retries: list[list[Entry]] = []
         self._finished: list[Job] = []
@@ -61,6 +65,11 @@ class Engine:
     def cancel(self, job: Job, error: RequestError) -> None:
         with self._lock:
             self._finish(job, error)
+
+    def lower_budget(self, failed_load: float) -> None:
+        """A chunk of this many items times its largest cost did not fit in memory."""
+        self._budget.lower(failed_load)
+        self.observer.measure(Metric.MEMORY_BACKOFFS_TOTAL)
 
     def step(self) -> list[Job]:
         """Do a slice of work, with at most one call of `predict`. Returns the jobs that ended."""
@@ -116,7 +125,9 @@ class Engine:
             return
         values: list[Any] = []
         try:
-            values.extend(map(self._hooks.validate, job.items))
+            for index, item in enumerate(job.items):
+                self.observer.entering_hook(job, index)
+                values.append(self._hooks.validate(item))
         except RequestError as error:
             self._fail(job, error, len(values))
             return
@@ -126,16 +137,16 @@ class Engine:
         job.answers = [None] * len(values)
         task = self._tasks[job] = Task(job, next(self._turns.serials), values, arguments)
         self._turns.add(task)
-        if arguments.key not in self._lanes:
-            self._lanes[arguments.key] = Lane()
-        self._lanes[arguments.key].add(task)
+        if task.lane_key not in self._lanes:
+            self._lanes[task.lane_key] = Lane()
+        self._lanes[task.lane_key].add(task)
 
     def _next_chunk(self) -> list[Entry]:
         task = self._turns.take()
         if task.job.deadline <= time.monotonic():
             self._finish(task.job, DeadlineExceeded(TOO_LATE))
             return []
-        lane = self._lanes[task.arguments.key]
+        lane = self._lanes[task.lane_key]
         pause_at = time.monotonic() + _PREPARING_SECONDS
         if not task.in_lane:
             self._prepare(task, lane, pause_at)
@@ -152,6 +163,7 @@ class Engine:
         hooks, budget, arguments = self._hooks, self._budget, task.arguments
         while True:
             index = task.next_index
+            self.observer.entering_hook(task.job, index)
             try:
                 value = hooks.preprocess(task.values[index], arguments)
                 cost = hooks.cost(value, arguments)
@@ -172,9 +184,8 @@ class Engine:
                 return
 
     def _run(self, chunk: list[Entry]) -> None:
-        arguments = chunk[0].task.arguments
         try:
-            answers = self._hooks.predict([entry.value for entry in chunk], arguments)
+            answers = self._predict(chunk)
         except RequestError as error:
             out_of_memory = isinstance(error, OutOfMemory)
             self._isolate(chunk, error)
@@ -185,15 +196,26 @@ class Engine:
         if out_of_memory:
             release_memory()  # Only now, as the traceback held the chunk's tensors.
 
+    def _predict(self, chunk: list[Entry]) -> list[Any]:
+        self.observer.entering_predict(chunk)
+        started = time.monotonic()
+        try:
+            return self._hooks.predict([entry.value for entry in chunk], chunk[0].task.arguments)
+        finally:
+            measure_chunk(self.observer, chunk, started)
+
     def _deliver(self, chunk: list[Entry], answers: list[Any]) -> None:
         for (_, _, index, task, _), answer in zip(chunk, answers):
             if task.job.done:
                 continue
+            self.observer.entering_hook(task.job, index)
             try:
                 task.job.answers[index] = self._hooks.postprocess(answer, task.arguments)
             except RequestError as error:
                 self._fail(task.job, error, index)
                 continue
+            task.job.answered.append(index)
+            self.items_answered += 1
             task.unanswered -= 1
             if not task.unanswered:
                 self._finish(task.job)
@@ -203,11 +225,11 @@ class Engine:
         tasks = list(dict.fromkeys(entry.task for entry in chunk))
         if isinstance(error, OutOfMemory) and len(chunk) > 1:
             logger.warning("Out of memory on %d items. Running smaller chunks.", len(chunk))
-            self._budget.lower(len(chunk) * chunk[0].cost)
+            self.lower_budget(len(chunk) * chunk[0].cost)
             middle = len(chunk) // 2
             self._retries += [chunk[middle:], chunk[:middle]]
         elif len(tasks) > 1:
-            logger.warning("Halving a chunk of %d requests: %s", len(tasks), error)
+            logger.warning("Halving a chunk of %d requests after %s.", len(tasks), error.code)
             first = set(tasks[: len(tasks) // 2])
             self._retries.append([entry for entry in chunk if entry.task not in first])
             self._retries.append([entry for entry in chunk if entry.task in first])
@@ -236,6 +258,7 @@ class Engine:
         job = entry.task.job
         if type(entry.value) in SCALAR_TYPES or job.done:
             return entry
+        self.observer.entering_hook(job, entry.position)
         try:
             value = self._hooks.validate(job.items[entry.position])
             return entry._replace(value=self._hooks.preprocess(value, entry.task.arguments))
@@ -248,7 +271,8 @@ class Engine:
             "" if index is None else f"{job.label(index)}{getattr(error.__cause__, 'path', '')}: "
         )
         if error.status >= 500:
-            logger.error("%s%s", where, error, exc_info=error.__cause__)
+            fields = {"request_id": job.trace.id} if job.trace.id else {}
+            logger.error("%s%s", where, error, exc_info=error.__cause__, extra={"fields": fields})
         self._finish(job, type(error)(f"{where}{error}"))
 
     def _finish(self, job: Job, error: RequestError | None = None) -> None:
@@ -257,13 +281,13 @@ class Engine:
         task = self._tasks.pop(job, None)
         if task:
             self._turns.remove(task)
-            lane = self._lanes[task.arguments.key]
+            lane = self._lanes[task.lane_key]
             lane.remove(task)
             if not lane.tasks:
-                del self._lanes[task.arguments.key]
+                del self._lanes[task.lane_key]
         if not self._tasks:
             self._retries.clear()
         if error:
-            job.error, job.answers = error, []
+            job.error, job.answers, job.answered = error, [], []
         job.done = True
         self._finished.append(job)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
+from surehand.engine.pinned_code import Sources, pin_imports, spec_for
 from surehand.errors import SetupError, quote, suggest
 from surehand.schema.signature import defines
 
@@ -16,15 +17,19 @@ from surehand.schema.signature import defines
 class HandlerFile:
     path: Path
     class_name: str | None = None
+    pinned: Sources = field(default_factory=dict)
+    """The text to import in place of these files', which may have been edited since."""
 
     def __call__(self) -> type:
-        return find_handler(_import_file(self.path), self.class_name)
+        if self.pinned:
+            pin_imports(self.path.parent, self.pinned)
+        return find_handler(_import_file(self.path, self.pinned), self.class_name)
 
     def __str__(self) -> str:
         return self.path.name
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, pinned: Sources) -> ModuleType:
     """Import under the file's own name, so that its helpers and pickles can find it."""
     name = path.stem
     if name in sys.modules and Path(getattr(sys.modules[name], "__file__", "") or "") != path:
@@ -34,7 +39,7 @@ def _import_file(path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
     importlib.invalidate_caches()
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = spec_for(name, path, pinned)
     if not spec or not spec.loader:
         raise SetupError(f"{path.name} is not a Python file.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

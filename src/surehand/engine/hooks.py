@@ -27,6 +27,7 @@ class Hooks:
 
     def __init__(self, handler: Any, signature: Signature, watchdog: Watchdog) -> None:
         self._begin_call = watchdog.begin_call
+        self._note_failure = watchdog.note_failure
         self._handler = handler
         self._name = type(handler).__name__
         self._read_item = signature.read_item
@@ -94,6 +95,7 @@ class Hooks:
     def _blame(self, part: str, error: BaseException) -> RequestError:
         if isinstance(error, KeyboardInterrupt):
             raise error
+        self._note_failure(error)
         if isinstance(error, InvalidInput):
             # A new one, because the front process could not unpickle a person's own subclass.
             return InvalidInput(shorten(str(error), 2000))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from surehand.errors import RequestError
+from surehand.telemetry.trace import Trace
 
 
 @dataclass(eq=False)
@@ -18,15 +19,20 @@ class Job:
     """On the clock of `time.monotonic`."""
     item_label: str = "instances[{}]"
     """How an error names an item."""
-    first_index: int = 0
-    """Where these items start, if they are only part of a request."""
+    trace: Trace = field(default_factory=Trace)
+    positions: Sequence[int] = ()
+    """Where these items stand in their request, if they are only part of it."""
+    alone: bool = False
+    """Whether to keep it out of other requests' chunks."""
 
     answers: list[Any] = field(default_factory=list, init=False)
+    answered: list[int] = field(default_factory=list, init=False)
+    """The index of each answer, as it comes."""
     error: RequestError | None = field(default=None, init=False)
     done: bool = field(default=False, init=False)
 
     def label(self, index: int) -> str:
-        return self.item_label.format(self.first_index + index)
+        return self.item_label.format(self.positions[index] if self.positions else index)
 
     def result(self) -> list[Any]:
         if self.error:

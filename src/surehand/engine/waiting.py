@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from surehand.engine.budget import Budget
@@ -21,6 +23,7 @@ class Task:
         self.serial = serial
         self.values = values
         self.arguments = arguments
+        self.lane_key: Hashable = job if job.alone else arguments.key
         self.unanswered = len(values)
         self.next_index = 0
         self.window: list[Entry] = []
@@ -94,9 +97,13 @@ class Lane:
 
 
 class Turns:
-    """The smallest and the oldest request take turns: small ones pass, and large ones go on."""
+    """The smallest and the oldest request take turns: small ones pass, and large ones go on.
 
-    def __init__(self) -> None:
+    Size counts whole chunks, so requests that fit in one go in the order that they came.
+    """
+
+    def __init__(self, chunk_items: int) -> None:
+        self._chunk_items = chunk_items
         self.serials = itertools.count()
         self._by_age: OrderedDict[int, Task] = OrderedDict()
         self._by_size: list[tuple[int, int]] = []
@@ -107,7 +114,8 @@ class Turns:
 
     def add(self, task: Task) -> None:
         self._by_age[task.serial] = task
-        heapq.heappush(self._by_size, (len(task.values), task.serial))
+        chunks = math.ceil(len(task.values) / self._chunk_items)
+        heapq.heappush(self._by_size, (chunks, task.serial))
 
     def remove(self, task: Task) -> None:
         del self._by_age[task.serial]

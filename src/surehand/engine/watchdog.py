@@ -1,12 +1,21 @@
-"""Ends a worker whose handler hangs, after logging where."""
+"""Ends a worker that can do no more good, after writing down where every thread was."""
 
 from __future__ import annotations
 
 import faulthandler
+import os
 import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from surehand.devices.selection import cuda_is_broken
+from surehand.logs import logger
 
 HANG_SIGNAL = signal.SIGALRM
+STALL_SIGNAL = signal.SIGVTALRM
+"""A supervisor sends this if the timer did not go off, as when a library has taken it over."""
+BROKEN_CUDA_EXIT_CODE = 86
 _SLACK_SECONDS = 0.01  # Calls that begin this close together share one setting of the timer.
 
 
@@ -17,19 +26,37 @@ class Watchdog:
         self._seconds = 0.0
         self._good_until = 0.0
 
-    def enable(self, seconds: float) -> None:
+    def enable(self, seconds: float, stacks_fd: int = 2) -> None:
         """For a host that owns the process, to call on the main thread."""
         if self._seconds:
             return
-        # `chain` passes the signal on to its default action, which ends the process.
-        signal.signal(HANG_SIGNAL, signal.SIG_DFL)
-        faulthandler.register(HANG_SIGNAL, file=2, all_threads=True, chain=True)
+        for number in (HANG_SIGNAL, STALL_SIGNAL):
+            # `chain` passes the signal on to its default action, which ends the process.
+            signal.signal(number, signal.SIG_DFL)
+            faulthandler.register(number, file=stacks_fd, all_threads=True, chain=True)
+        faulthandler.enable(stacks_fd, all_threads=True)  # For a crash in native code
         self._seconds = seconds
+
+    @contextmanager
+    def stacks_after(self, seconds: float) -> Iterator[None]:
+        """For a host that may kill the worker before the timer does."""
+        if self._seconds:
+            faulthandler.dump_traceback_later(seconds, file=2)
+        try:
+            yield
+        finally:
+            if self._seconds:
+                faulthandler.cancel_dump_traceback_later()
 
     def begin_call(self) -> None:
         if self._seconds and (now := time.monotonic()) >= self._good_until:
             self._good_until = now + _SLACK_SECONDS
             signal.setitimer(signal.ITIMER_REAL, self._seconds + _SLACK_SECONDS)
+
+    def note_failure(self, error: BaseException) -> None:
+        if self._seconds and cuda_is_broken():
+            logger.error("The CUDA context is broken, so this worker is ending.", exc_info=error)
+            os._exit(BROKEN_CUDA_EXIT_CODE)
 
     def rest(self) -> None:
         if self._good_until:

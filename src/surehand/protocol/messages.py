@@ -13,6 +13,11 @@ from surehand.errors import ModelFailed, RequestError
 from surehand.logs import logger
 
 JSON = "application/json"
+_ERROR_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
 _Reply = TypeVar("_Reply")
 
 
@@ -30,6 +35,9 @@ class Response:
     status: int = 200
     headers: Mapping[str, str] = field(default_factory=lambda: {"content-type": JSON})
 
+    def with_headers(self, more: Mapping[str, str]) -> Response:
+        return Response(self.body, self.status, {**self.headers, **more})
+
 
 @dataclass(frozen=True)
 class Call(Generic[_Reply]):
@@ -41,7 +49,7 @@ class Call(Generic[_Reply]):
     reply: Callable[[list[Any]], _Reply]
 
 
-def as_request_error(error: Exception) -> RequestError:
+def as_request_error(error: BaseException) -> RequestError:
     """An unforeseen error is logged in full and answered briefly."""
     if isinstance(error, RequestError):
         return error
@@ -54,8 +62,8 @@ def error_document(error: RequestError) -> dict[str, str]:
 
 
 def error_response(error: RequestError) -> Response:
-    retry = {"retry-after": "1"} if error.status in (429, 503) else {}
-    return Response(dump_json(error_document(error)), error.status, {"content-type": JSON, **retry})
+    headers = {"content-type": JSON, **_ERROR_HEADERS.get(error.status, {})}
+    return Response(dump_json(error_document(error)), error.status, headers)
 
 
 def dump_json(value: Any) -> bytes:

@@ -68,7 +68,8 @@ class KServeModel(PooledModel):
         return Pool(name, on_thread(self._loader), one_thread, hold_early=True)
 
     def start(self) -> None:
-        log_to_stderr()
+        log_to_stderr(self._pool.settings.log_format, self._pool.settings.log_level)
+        self._pool.show_gauges()
         app.add_exception_handler(rpc.Refusal, _answer_refusal)
         # A subclass's own KServe hooks run only behind KServe's own routes.
         if all(getattr(type(self), hook) is getattr(PooledModel, hook) for hook in _KSERVE_HOOKS):

@@ -5,59 +5,91 @@ from __future__ import annotations
 import asyncio
 import os
 import pickle
-import signal
 import socket
 import sys
+import tempfile
 import threading
+import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from pathlib import Path
+from typing import NamedTuple
 
+from surehand.devices.processes import adopt_orphans, kill_group, reap_group, tethered
 from surehand.engine.loading import Loader, ModelSpec
+from surehand.engine.once import Once
+from surehand.logs import logger
+from surehand.server.recorder import Recorder
 from surehand.server.worker import work
 
-Launch = Callable[[socket.socket, int], AbstractAsyncContextManager["asyncio.Future[int]"]]
-"""Takes the worker's end of a socket pair and its slot, and gives a future of its exit code."""
+
+class Running(NamedTuple):
+    exit_code: asyncio.Future[int]
+    recorder: Recorder
+    pid: int | None
+    """None for a thread, which cannot be ended."""
+
+
+Launch = Callable[[socket.socket, int], AbstractAsyncContextManager[Running]]
+"""Takes the worker's end of a socket pair, and its slot. Leaving the context ends the worker."""
 
 # The filter keeps files in the current folder from shadowing installed packages.
 _BOOT = (
     "import sys; sys.path[:] = filter(None, sys.path); "
     "from surehand.server.worker import main; main()"
 )
+_DYING_SECONDS = 30
 
 
-def in_processes(spec: ModelSpec, folder: Path) -> Launch:
+def in_processes(spec: ModelSpec, folder: Path, unpack: Callable[[], None]) -> Launch:
     """Fresh interpreters: nothing is forked, and unlike a thread they can be stopped."""
+    adopt_orphans()
+    unpacked: Once[None] = Once()
 
     @asynccontextmanager
-    async def launch(connection: socket.socket, slot: int) -> AsyncIterator[asyncio.Future[int]]:
-        with connection:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-u", "-c", _BOOT, str(connection.fileno())),
-                stdin=asyncio.subprocess.PIPE,
-                pass_fds=[connection.fileno()],
-                # Its own group: Ctrl-C must not reach it, and its children must end with it.
-                start_new_session=True,
-            )
-        assert process.stdin
-        process.stdin.write(pickle.dumps((spec, slot, folder)))
-        process.stdin.close()
-        exited = asyncio.ensure_future(process.wait())
-        try:
-            yield exited
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await exited
+    async def launch(connection: socket.socket, slot: int) -> AsyncIterator[Running]:
+        with ExitStack() as ours:
+            with connection, tempfile.TemporaryFile() as orders, ExitStack() as theirs:
+                await asyncio.to_thread(unpacked.run, unpack)
+                pickle.dump((spec, slot, folder), orders)
+                orders.seek(0)
+                recorder = Recorder(ours.enter_context(tempfile.TemporaryFile()).fileno())
+                tether, our_end = os.pipe()
+                theirs.callback(os.close, tether)
+                ours.callback(os.close, our_end)
+                fds = [connection.fileno(), recorder.fd, orders.fileno()]
+                process = await asyncio.create_subprocess_exec(
+                    *tethered([sys.executable, "-u", "-c", _BOOT, *map(str, fds)]),
+                    stdin=tether,
+                    pass_fds=fds,
+                    # Its own group: Ctrl-C must not reach it, and its children must end with it.
+                    start_new_session=True,
+                )
+            exit_code = asyncio.ensure_future(process.wait())
+            try:
+                yield Running(exit_code, recorder, process.pid)
+            finally:
+                await _end_group(process.pid, exit_code)
 
     return launch
 
 
+async def _end_group(leader: int, exit_code: asyncio.Future[int]) -> None:
+    kill_group(leader)
+    give_up_at = time.monotonic() + _DYING_SECONDS
+    while not (exit_code.done() and reap_group(leader)):
+        if time.monotonic() > give_up_at:
+            logger.error("Process group %d is stuck in the kernel, most often in a driver.", leader)
+            return
+        await asyncio.sleep(0.01)
+
+
 def on_thread(loader: Loader) -> Launch:
     @asynccontextmanager
-    async def launch(connection: socket.socket, slot: int) -> AsyncIterator[asyncio.Future[int]]:
-        arguments = (connection, loader, False)
+    async def launch(connection: socket.socket, slot: int) -> AsyncIterator[Running]:
+        recorder = Recorder()
+        arguments = (connection, loader, recorder, False)
         threading.Thread(target=work, args=arguments, name="surehand", daemon=True).start()
-        yield asyncio.get_running_loop().create_future()
+        yield Running(asyncio.get_running_loop().create_future(), recorder, None)
 
     return launch

@@ -4,107 +4,132 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import os
 import signal
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-from surehand.engine.job import Job
 from surehand.engine.report import Report
-from surehand.engine.watchdog import HANG_SIGNAL
-from surehand.errors import DeadlineExceeded, NotReady, RequestError, SetupError, WorkerDied
-from surehand.server.channel import Cancel, Run, frame, receive
-from surehand.server.launch import Launch
+from surehand.engine.watchdog import STALL_SIGNAL
+from surehand.errors import SetupError
+from surehand.server.channel import Cancel, Run, Update, frame, receive
+from surehand.server.inquest import STALL, Death, ending_of
+from surehand.server.launch import Launch, Running
+from surehand.server.order import Piece
 
 _EXIT_WAIT_SECONDS = 2
+_STALL_SLACK_SECONDS = 3  # The worker's own timer goes first, since it knows a hang for certain.
 _STREAM_BUFFER_BYTES = 1 << 20
 
 
 class Link:
-    def __init__(self) -> None:
-        self.items_in_flight = 0
-        self._tickets = itertools.count()
-        self._waiting: dict[int, asyncio.Future[list[Any]]] = {}
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+        self.items_held = 0
+        self.suspects_held = 0
+        self.has_answered = False
+        self._next_ticket = itertools.count()
+        self._pieces: dict[int, Piece] = {}
+        self._tickets: dict[Piece, int] = {}
+        self._was_sent_something = False
+        self._has_stalled = False
         self._writer: asyncio.StreamWriter
 
     async def live(
-        self, launch: Launch, slot: int, on_ready: Callable[[Report], None]
-    ) -> RequestError:
-        """The worker's whole life. Returns why it ended; a failed load raises `SetupError`."""
+        self,
+        launch: Launch,
+        on_ready: Callable[[Report], None],
+        on_update: Callable[[Update], None],
+    ) -> Death:
+        """The worker's whole life. A failed load raises `SetupError`."""
         ours, theirs = socket.socketpair()
         reader, self._writer = await asyncio.open_connection(sock=ours, limit=_STREAM_BUFFER_BYTES)
-        end: RequestError = NotReady("the server is stopping")
         try:
-            async with launch(theirs, slot) as exited:
+            async with launch(theirs, self.slot) as worker:
                 # A child that the handler forked may hold the socket open after the worker dies.
-                exited.add_done_callback(lambda _: _stop_reading(ours))
+                worker.exit_code.add_done_callback(lambda _: _stop_reading(ours))
                 report = await receive(reader)
                 if isinstance(report, SetupError):
                     raise report
                 if report:
                     on_ready(report)
-                    while replies := await receive(reader):
-                        for reply in replies:
-                            self._settle(*reply)
-                await asyncio.wait([exited], timeout=_EXIT_WAIT_SECONDS)
-                code = exited.result() if exited.done() else None
+                    watch = asyncio.ensure_future(self._watch(worker, report, ours))
+                    try:
+                        while update := await receive(reader):
+                            on_update(update)
+                            self._take(update)
+                    finally:
+                        watch.cancel()
+                self._writer.close()
+                await asyncio.wait([worker.exit_code], timeout=_EXIT_WAIT_SECONDS)
+                ending = ending_of(worker.exit_code.result() if worker.exit_code.done() else None)
                 if not report:
-                    raise SetupError(f"The worker {_how_it_ended(code)} while it loaded the model.")
-                end = _explain(code)
+                    raise SetupError(f"The worker {ending.story} while it loaded the model.")
+                last_call, stacks = worker.recorder.last_call(), worker.recorder.stacks()
+                ending = STALL if self._has_stalled else ending
+                return Death(self.slot, ending, last_call, stacks, self._pieces)
         finally:
-            self._writer.close()
-            for ticket in list(self._waiting):
-                self._settle(ticket, [], type(end)(str(end)))
-        return end
+            self._writer.transport.abort()
 
     @property
     def is_open(self) -> bool:
         return not self._writer.is_closing()
 
-    def submit(self, job: Job) -> asyncio.Future[list[Any]]:
-        """Cancelling the future drops the job's remaining work."""
-        ticket, size = next(self._tickets), len(job.items)
-        self._writer.write(frame(Run(ticket, job)))
-        future = self._waiting[ticket] = asyncio.get_running_loop().create_future()
-        self.items_in_flight += size
+    def send(self, message: object) -> None:
+        if self.is_open:
+            self._was_sent_something = True
+            self._writer.write(frame(message))
 
-        def forget(_: object) -> None:
-            self.items_in_flight -= size
-            if self._waiting.pop(ticket, None) and self.is_open:
-                self._writer.write(frame(Cancel(ticket)))
+    def give(self, piece: Piece) -> None:
+        ticket = next(self._next_ticket)
+        self.send(Run(ticket, piece.job()))
+        self._pieces[ticket], self._tickets[piece] = piece, ticket
+        self._count(piece, 1)
 
-        future.add_done_callback(forget)
-        return future
+    def withdraw(self, piece: Piece) -> None:
+        """Drop the piece's remaining work, if this worker holds it."""
+        if piece in self._tickets:
+            self.send(Cancel(self._tickets[piece]))
+            self._forget(piece)
 
-    def _settle(self, ticket: int, answers: list[Any], error: RequestError | None) -> None:
-        future = self._waiting.pop(ticket, None)
-        if not future or future.done():
+    def _take(self, update: Update) -> None:
+        for reply in update.replies:
+            self.has_answered = self.has_answered or bool(reply.answers)
+            if piece := self._pieces.get(reply.ticket):
+                piece.order.take(piece, reply)
+                if reply.done:
+                    self._forget(piece)
+
+    def _forget(self, piece: Piece) -> None:
+        del self._pieces[self._tickets.pop(piece)]
+        self._count(piece, -1)
+
+    def _count(self, piece: Piece, sign: int) -> None:
+        self.items_held += sign * len(piece.positions)
+        self.suspects_held += sign * (piece.suspected_at is not None)
+
+    async def _watch(self, worker: Running, report: Report, connection: socket.socket) -> None:
+        """For a worker that is frozen, or stuck where its own timer is not set or not heard."""
+        if not worker.pid:
             return
-        if error:
-            future.set_exception(error)
-        else:
-            future.set_result(answers)
+        limit = report.settings.chunk_timeout + _STALL_SLACK_SECONDS
+        pulse, still_since = -1, time.monotonic()
+        while time.monotonic() - still_since < limit:
+            await asyncio.sleep(0.5)
+            has_work = self._pieces or self._was_sent_something or worker.recorder.last_call().items
+            if pulse != worker.recorder.pulse() or not has_work:
+                pulse, still_since = worker.recorder.pulse(), time.monotonic()
+                self._was_sent_something = False
+        self._has_stalled = True
+        with suppress(ProcessLookupError):
+            os.kill(worker.pid, STALL_SIGNAL)
+            os.kill(worker.pid, signal.SIGCONT)
+        await asyncio.sleep(_EXIT_WAIT_SECONDS)
+        _stop_reading(connection)
 
 
 def _stop_reading(connection: socket.socket) -> None:
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RD)
-
-
-def _explain(code: int | None) -> RequestError:
-    if code == -HANG_SIGNAL:
-        return DeadlineExceeded(
-            "the model ran past chunk_timeout, so its worker was ended. The log shows where it hung"
-        )
-    return WorkerDied(f"the worker {_how_it_ended(code)}")
-
-
-def _how_it_ended(code: int | None) -> str:
-    if code is None:
-        return "stopped answering"
-    if code == -signal.SIGKILL:
-        return "was killed (most often for want of memory)"
-    return (
-        f"ended on a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-    )

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import json
-import time
 from typing import Any
 
 import kserve
 
+from surehand.errors import RequestError
 from surehand.protocol import routes
 from surehand.protocol.limits import check_item_count
-from surehand.protocol.messages import Call, Part, Response, as_request_error
+from surehand.protocol.messages import Call, Part, Response
 from surehand.protocol.routes import Request, Route
 from surehand.protocol.v2 import Endpoint
 from surehand.server import rpc
 from surehand.server.pool import Pool
+from surehand.telemetry.trace import ID_HEADER, Trace, request_id
 
 
 class PooledModel(kserve.Model):  # type: ignore[misc]
@@ -34,10 +35,11 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
 
     async def predict(self, payload: Any, headers: dict[str, str] | None = None) -> Any:
         """For requests that KServe has decoded itself."""
+        trace = Trace(request_id((headers or {}).get(ID_HEADER)))
         if isinstance(payload, kserve.InferRequest):
             # Apart from the message, because gRPC has no float parameter.
             parameters, payload.parameters = payload.parameters or {}, None
-            response = await rpc.infer(self._pool, payload.to_grpc(), parameters)
+            response = await rpc.infer(self._pool, payload.to_grpc(), parameters, trace)
             return response if payload.from_grpc else kserve.InferResponse.from_grpc(response)
 
         def decode(model: Endpoint) -> Call[Response]:
@@ -48,6 +50,8 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
             return call
 
         try:
-            return json.loads((await self._pool.answer(decode, time.monotonic(), 0)).body)
-        except Exception as error:
-            raise rpc.Refusal(as_request_error(error)) from None
+            with self._pool.visit(trace) as visit:
+                self._pool.check_room()
+                return json.loads((await self._pool.answer(visit, decode)).body)
+        except RequestError as error:
+            raise rpc.Refusal(error) from None

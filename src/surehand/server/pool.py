@@ -1,26 +1,29 @@
-"""A model's workers: keeping them alive, and dealing requests to them."""
+"""One model: letting requests in, and dealing them to its workers."""
 
 from __future__ import annotations
 
 import asyncio
 import math
-import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
-from surehand.engine.job import Job
 from surehand.engine.report import Report
-from surehand.errors import TOO_LATE, DeadlineExceeded, NotReady, QueueFull, SetupError
-from surehand.logs import logger
+from surehand.errors import NotReady, SetupError
 from surehand.protocol.long_json import LONG
 from surehand.protocol.messages import Call
 from surehand.protocol.v2 import Endpoint
+from surehand.server.backlog import Backlog
+from surehand.server.channel import Update
 from surehand.server.launch import Launch
 from surehand.server.link import Link
+from surehand.server.meters import Meters
+from surehand.server.order import Order, Piece
+from surehand.server.supervisor import Supervisor
+from surehand.server.visit import Visit
 from surehand.settings import Settings
+from surehand.telemetry.metrics import Metric
+from surehand.telemetry.trace import Trace
 
-_LONGEST_PAUSE_SECONDS = 30
 _MANY = 128
 _Reply = TypeVar("_Reply")
 
@@ -30,132 +33,146 @@ class Pool:
         """With `hold_early`, requests wait for the first load instead of getting a 503."""
         self.name = name
         self.settings = settings
-        self.report: Report | None = None
-        self._launch = launch
         self._hold_early = hold_early
-        self._links: list[Link] = []
-        self._keepers: list[asyncio.Task[None]] = []
+        self._backlog = Backlog(settings)
+        self._meters = Meters(name)
+        self._crew = Supervisor(
+            launch, settings.workers, self._meters, self._on_change, self._on_update
+        )
         self._changed = asyncio.Event()
-        self._failure: SetupError | None = None
-        self._items_queued = 0
+        self._visits: set[Visit] = set()
+        self._parked: dict[Piece, None] = {}
+        """Work that waits for a worker, in order."""
 
     @property
     def ready(self) -> bool:
-        return any(link.is_open for link in self._links)
+        return bool(self._open_links())
+
+    @property
+    def is_starting(self) -> bool:
+        return not self._crew.report and not self._crew.has_given_up
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether it has served, and now cannot load."""
+        return bool(self._crew.report) and self._crew.has_given_up
 
     def start(self) -> None:
-        """Safe to call again. With no `workers` setting, the first worker says how many to add."""
-        self._grow(self.settings.workers or 1)
+        """Safe to call again."""
+        self._crew.start()
+
+    def show_gauges(self) -> None:
+        self._meters.show(
+            queue_items=lambda: self._backlog.items,
+            queue_bytes=lambda: self._backlog.bytes,
+            workers_ready=lambda: len(self._open_links()),
+        )
 
     async def loaded(self) -> Report:
         """Wait for every worker, or raise the error that stopped one from loading."""
-        await self._until(lambda: bool(self._failure) or len(self._links) == len(self._keepers))
-        if self._failure or not self.report:
-            raise SetupError(str(self._failure))
-        return self.report
+        crew = self._crew
+        await self._until(lambda: bool(crew.failure) or len(crew.links) == crew.slots)
+        if crew.failure or not crew.report:
+            raise SetupError(str(crew.failure))
+        return crew.report
+
+    async def drained(self) -> None:
+        """Wait for the open requests, each of which ends by its deadline."""
+        while self._visits:
+            await asyncio.sleep(0.05)
 
     async def stop(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        await self._crew.stop()
 
-    async def answer(
-        self, decode: Callable[[Endpoint], Call[_Reply]], arrival: float, size: int
-    ) -> _Reply:
-        """`size` is in bytes. A long request is decoded on a thread, so that probes go on."""
+    def visit(self, trace: Trace) -> Visit:
+        return Visit(trace, self._backlog, self._meters, self._visits)
+
+    def check_room(self) -> None:
+        """Refuse what cannot get in, before any time goes into reading it."""
         self.start()
-        deadline = arrival + self.settings.timeout
-        if not self.report and self._hold_early:
-            await self._await_worker(deadline)
-        if not self.report:
-            raise NotReady("the model is still loading. Wait until /ping answers 200")
-        self._check_room(1)
-        model = Endpoint(self.name, self.report.settings, self.report.interface)
-        call = await asyncio.to_thread(decode, model) if size >= LONG else decode(model)
-        count = len(call.items)
-        self._check_room(count)
-        self._items_queued += count
-        try:
-            await self._await_worker(deadline)
-            answers = await self._run(call, deadline, model.settings.max_batch_size)
-        finally:
-            self._items_queued -= count
+        if self._crew.has_given_up or not (self._crew.report or self._hold_early):
+            raise self._not_ready()
+        self._backlog.check_items(1)
+
+    async def answer(self, visit: Visit, decode: Callable[[Endpoint], Call[_Reply]]) -> _Reply:
+        """A long request is decoded and encoded on a thread, so that probes go on."""
+        await self._until(lambda: not self.is_starting)
+        report = self._crew.report
+        if not report:
+            raise self._not_ready()
+        model = Endpoint(self.name, report.settings, report.interface)
+        call = await asyncio.to_thread(decode, model) if visit.bytes >= LONG else decode(model)
+        count = visit.trace.items = len(call.items)
+        self._backlog.check_items(count)
+        answers = await self._run(Order(call, visit, self._backlog))
         return (
             await asyncio.to_thread(call.reply, answers) if count >= _MANY else call.reply(answers)
         )
 
-    def _check_room(self, count: int) -> None:
-        limit = self.settings.max_queue
-        if self._items_queued and self._items_queued + count > limit:
-            raise QueueFull(f"the queue is full (max_queue is {limit:,}). Try again")
-
-    async def _await_worker(self, deadline: float) -> None:
-        if self.ready:
-            return
+    async def _run(self, order: Order) -> list[Any]:
         try:
-            settled = self._until(lambda: self.ready or bool(self._failure))
-            await asyncio.wait_for(settled, deadline - time.monotonic())
-        except asyncio.TimeoutError:
-            raise DeadlineExceeded("the request ran out of time while the model loaded") from None
-        if not self.ready:
-            raise NotReady(f"the model did not load. {self._failure}")
-
-    async def _run(self, call: Call[Any], deadline: float, least_share: int) -> list[Any]:
-        """A large request is shared among the workers, the least busy first."""
-        links = sorted(
-            (each for each in self._links if each.is_open), key=lambda each: each.items_in_flight
-        )
-        share = max(least_share, math.ceil(len(call.items) / len(links)))
-        parts = [
-            link.submit(
-                Job(call.items[at : at + share], call.parameters, deadline, call.item_label, at)
-            )
-            for link, at in zip(links, range(0, len(call.items) or 1, share))
-        ]
-        try:
-            done, late = await asyncio.wait(
-                parts, timeout=deadline - time.monotonic(), return_when=asyncio.FIRST_EXCEPTION
-            )
+            self._deal(Piece(order, range(len(order.call.items))))
+            return await order.outcome
         finally:
-            for part in parts:
-                part.cancel()
-        for error in [part.exception() for part in parts if part in done]:
-            if error:
-                raise error
-        if late:
-            raise DeadlineExceeded(TOO_LATE)
-        return [answer for part in parts for answer in part.result()]
+            for piece in order.pieces:
+                self._parked.pop(piece, None)
+                for link in self._crew.links.values():
+                    link.withdraw(piece)
+            order.close()
 
-    def _grow(self, workers: int) -> None:
-        while len(self._keepers) < workers:
-            self._keepers.append(asyncio.ensure_future(self._keep(len(self._keepers))))
+    def _deal(self, piece: Piece) -> None:
+        """A large piece is shared among the workers, the least busy first."""
+        links = self._links_for(piece)
+        if not links:
+            self._parked[piece] = None
+            if self._crew.has_given_up:
+                piece.order.fail(self._not_ready())
+            return
+        count = len(piece.positions)
+        share = max(self._backlog.settings.max_batch_size, math.ceil(count / len(links)))
+        parts = [piece]
+        if share < count:
+            parts = piece.divide(
+                [piece.positions[at : at + share] for at in range(0, count, share)]
+            )
+        for link, part in zip(links, parts):
+            link.give(part)
 
-    async def _keep(self, slot: int) -> None:
-        pause = 0.5
-        while True:
-            link = Link()
-            try:
-                end = await link.live(self._launch, slot, partial(self._welcome, link))
-            except (SetupError, OSError) as error:
-                self._failure = SetupError(str(error))
-                self._changed.set()
-                pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
-                await asyncio.sleep(pause)
-                logger.error("%s did not load, and is trying again. %s", self.name, error)
-            else:
-                logger.error("Replacing worker %d of %s: %s.", slot, self.name, end)
-                pause = 0.5
-            finally:
-                if link in self._links:
-                    self._links.remove(link)
+    def _links_for(self, piece: Piece) -> list[Link]:
+        links = sorted(self._open_links(), key=lambda link: link.items_held)
+        slot = piece.suspected_at
+        if slot is not None and not self._crew.failed_loads[slot]:
+            # It waits for the new worker there, so that one input never ends a healthy second one.
+            return [link for link in links if link.slot == slot]
+        return [link for link in links if not link.suspects_held] or links
 
-    def _welcome(self, link: Link, report: Report) -> None:
-        self.report, self._failure = report, None
-        self._links.append(link)
-        self._grow(self.settings.workers or report.workers)
+    def _open_links(self) -> list[Link]:
+        return [link for link in self._crew.links.values() if link.is_open]
+
+    def _on_change(self, to_run_again: list[Piece]) -> None:
+        if self._crew.report:
+            self._backlog.settings = self._crew.report.settings
+        waiting, self._parked = [*to_run_again, *self._parked], {}
+        # Suspects go last, since one of them may end the worker again.
+        for piece in sorted(waiting, key=_place_in_line):
+            self._deal(piece)
         self._changed.set()
+
+    def _on_update(self, update: Update) -> None:
+        self._backlog.seconds_per_item = update.seconds_per_item / len(self._crew.links)
+        for name, value in update.measurements:
+            self._meters.measure(Metric[name], value)
+
+    def _not_ready(self) -> NotReady:
+        if self._crew.failure:
+            return NotReady(f"the model did not load. {self._crew.failure}")
+        return NotReady("the model is still loading. Wait until /ping answers 200")
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             self._changed.clear()
             await self._changed.wait()
+
+
+def _place_in_line(piece: Piece) -> tuple[bool, float]:
+    return piece.suspected_at is not None, piece.order.deadline

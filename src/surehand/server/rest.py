@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import time
-from collections.abc import Awaitable
+import re
 from functools import partial
 
 from starlette.applications import Starlette
@@ -12,73 +11,91 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response as HttpResponse
 
-from surehand.errors import NotReady
-from surehand.protocol import routes
+from surehand.errors import CallerLeft, RequestError
+from surehand.protocol import bodies, routes
 from surehand.protocol.limits import check_body_size
-from surehand.protocol.long_json import LONG
-from surehand.protocol.messages import Call, Part, Response, as_request_error, error_response
+from surehand.protocol.messages import Call, Part, Response, error_response
 from surehand.protocol.routes import Request, Route
 from surehand.protocol.v2 import Endpoint
 from surehand.server.forms import read_form
 from surehand.server.pool import Pool
+from surehand.server.visit import Visit
+from surehand.telemetry.trace import ID_HEADER, Trace, request_id
 
+_METHODS = ["POST", "PUT"]
 _PATHS = {
-    "/predictions/{}": Route.PREDICTIONS,
-    "/v1/models/{}:predict": Route.V1,
-    "/v2/models/{}/infer": Route.V2,
+    Route.PREDICTIONS: "/predictions/{}",
+    Route.V1: "/v1/models/{}:predict",
+    Route.V2: "/v2/models/{}/infer",
 }
+_PATTERNS = {route: re.compile(path.format("([^/]+)") + "/?") for route, path in _PATHS.items()}
+
+
+def match_route(method: str, path: str) -> tuple[Route, str] | None:
+    """The inference route and the model's name, if this is a call to one."""
+    for route, pattern in _PATTERNS.items():
+        if method in _METHODS and (match := pattern.fullmatch(path)):
+            return route, match[1]
+    return None
 
 
 def add_inference_routes(app: Starlette, pool: Pool) -> None:
     """Call this before KServe adds its routes: the earlier one wins."""
-    for path, route in _PATHS.items():
-        app.add_route(path.format(pool.name), partial(_infer, pool, route), methods=["POST", "PUT"])
+    for route, path in _PATHS.items():
+        app.add_route(path.format(pool.name), partial(infer, pool, route), methods=_METHODS)
+
+
+def trace_of(request: HttpRequest) -> Trace:
+    return Trace(request_id(request.headers.get(ID_HEADER)))
 
 
 def to_http(response: Response) -> HttpResponse:
     return HttpResponse(response.body, response.status, response.headers)
 
 
-async def _infer(pool: Pool, route: Route, request: HttpRequest) -> HttpResponse:
-    arrival = time.monotonic()
+async def infer(pool: Pool, route: Route, request: HttpRequest) -> HttpResponse:
+    trace = trace_of(request)
     try:
-        body = await _read_body(request, pool)
-        decode = partial(_decode, route, body, request)
-        # There is no telling how long a compressed body is.
-        size = LONG if "content-encoding" in request.headers else len(body)
-        return to_http(await _unless_caller_leaves(request, pool.answer(decode, arrival, size)))
+        with pool.visit(trace) as visit:
+            response = await _answer(pool, route, request, visit)
+    except RequestError as error:
+        response = error_response(error)
+    return to_http(response.with_headers(trace.headers()))
+
+
+async def _answer(pool: Pool, route: Route, request: HttpRequest, visit: Visit) -> Response:
+    headers = dict(request.headers)
+    declared = int(headers.get("content-length", 0))
+    check_body_size(declared, pool.settings)
+    pool.check_room()
+    visit.expect_bytes(declared)
+    content = await _read_body(request, pool, visit)
+    if encoding := headers.pop("content-encoding", ""):
+        content = await asyncio.to_thread(bodies.inflate, content, encoding, pool.settings)
+        visit.hold_bytes(len(content) - visit.bytes)
+    leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect comes.
+    leaving.add_done_callback(lambda _: visit.cut_short(CallerLeft()))
+    try:
+        return await pool.answer(visit, partial(_decode, route, content, headers, request))
+    finally:
+        leaving.cancel()
+
+
+async def _read_body(request: HttpRequest, pool: Pool, visit: Visit) -> bytes:
+    pieces = []
+    try:
+        async for piece in request.stream():
+            check_body_size(visit.bytes + len(piece), pool.settings)
+            visit.hold_bytes(len(piece))
+            pieces.append(piece)
     except ClientDisconnect:
-        return to_http(error_response(NotReady("the caller has gone")))
-    except Exception as error:
-        return to_http(error_response(as_request_error(error)))
-
-
-async def _read_body(request: HttpRequest, pool: Pool) -> bytes:
-    check_body_size(int(request.headers.get("content-length", 0)), pool.settings)
-    pieces, size = [], 0
-    async for piece in request.stream():
-        pieces.append(piece)
-        size += len(piece)
-        check_body_size(size, pool.settings)
+        raise CallerLeft from None
     return b"".join(pieces)
 
 
-def _decode(route: Route, content: bytes, request: HttpRequest, model: Endpoint) -> Call[Response]:
+def _decode(
+    route: Route, content: bytes, headers: dict[str, str], request: HttpRequest, model: Endpoint
+) -> Call[Response]:
     routes.check_no_parameter_among(request.query_params, model)
-    headers = dict(request.headers)
     body = Part(content, headers.get("content-type", ""))
-    form = None if "content-encoding" in headers else read_form(body)
-    return routes.decode(Request(route, form or body, headers), model)
-
-
-async def _unless_caller_leaves(request: HttpRequest, work: Awaitable[Response]) -> Response:
-    working = asyncio.ensure_future(work)
-    leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect comes.
-    try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise ClientDisconnect
-        return working.result()
-    finally:
-        working.cancel()
-        leaving.cancel()
+    return routes.decode(Request(route, read_form(body) or body, headers), model)

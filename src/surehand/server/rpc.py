@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -14,13 +13,15 @@ from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 
 from surehand.errors import InvalidInput, RequestError, quote, shorten
 from surehand.protocol.limits import check_body_size
-from surehand.protocol.messages import Call, as_request_error
+from surehand.protocol.messages import Call
 from surehand.protocol.tensors import Tensor, element_bytes
 from surehand.protocol.v2 import Endpoint, make_call
 from surehand.server.pool import Pool
+from surehand.telemetry.trace import Trace
 
 _STATUS_CODES = {
     400: StatusCode.INVALID_ARGUMENT,
+    401: StatusCode.UNAUTHENTICATED,
     404: StatusCode.NOT_FOUND,
     413: StatusCode.RESOURCE_EXHAUSTED,
     429: StatusCode.RESOURCE_EXHAUSTED,
@@ -49,18 +50,20 @@ class Refusal(GrpcException):  # type: ignore[misc]
         super().__init__(details, _STATUS_CODES.get(error.status, StatusCode.INTERNAL))
 
 
-async def infer(pool: Pool, request: Any, parameters: Mapping[str, Any]) -> Any:
+async def infer(pool: Pool, request: Any, parameters: Mapping[str, Any], trace: Trace) -> Any:
     """From a `ModelInferRequest` to its `ModelInferResponse`."""
     try:
-        return await pool.answer(
-            partial(_decode, request, parameters), time.monotonic(), request.ByteSize()
-        )
-    except Exception as error:
-        raise Refusal(as_request_error(error)) from None
+        with pool.visit(trace) as visit:
+            size = request.ByteSize()
+            check_body_size(size, pool.settings)
+            pool.check_room()
+            visit.hold_bytes(size)
+            return await pool.answer(visit, partial(_decode, request, parameters))
+    except RequestError as error:
+        raise Refusal(error) from None
 
 
 def _decode(request: Any, parameters: Mapping[str, Any], model: Endpoint) -> Call[Any]:
-    check_body_size(request.ByteSize(), model.settings)
     raw = list(request.raw_input_contents)
     if raw and len(raw) != len(request.inputs):
         raise InvalidInput("raw_input_contents must have one entry for each input")

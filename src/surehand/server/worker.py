@@ -6,34 +6,42 @@ import os
 import pickle
 import socket
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from surehand.devices.processes import end_with_parent
 from surehand.engine.core import Engine
 from surehand.engine.job import Job
 from surehand.engine.loading import Loader, log_load_failure
+from surehand.engine.observer import Observer
 from surehand.engine.report import report_on
-from surehand.errors import NotReady, SetupError
+from surehand.engine.waiting import Entry
+from surehand.errors import CallerLeft, SetupError
 from surehand.logs import log_to_stderr
-from surehand.server.channel import LENGTH, Done, Run, frame
+from surehand.server.channel import Cancel, Inbox, LowerBudget, Reply, Run, Update, frame
+from surehand.server.pace import Pace
+from surehand.server.recorder import Recorder
+from surehand.telemetry.metrics import Metric
 
-_READ_BYTES = 1 << 18
+_PROGRESS_SECONDS = 0.2
 
 
 def main() -> None:
-    """Run as a process. The socket is the one argument, and the model comes on standard input."""
+    """Run as a process. The arguments are the socket, the recorder's file, and what to load."""
     end_with_parent(os.getppid())
-    log_to_stderr()
-    connection = socket.socket(fileno=int(sys.argv.pop()))
-    connection.set_inheritable(False)
-    spec, slot, folder = pickle.load(sys.stdin.buffer)
+    connection_fd, recorder_fd, orders_fd = map(int, sys.argv[1:])
+    del sys.argv[1:]
+    for fd in (connection_fd, recorder_fd):
+        os.set_inheritable(fd, False)
+    with os.fdopen(orders_fd, "rb") as orders:
+        spec, slot, folder = pickle.load(orders)
+    log_to_stderr(spec.config.settings.log_format, spec.config.settings.log_level)
     os.chdir(folder)
-    work(connection, Loader(spec, slot), owns_process=True)
+    work(socket.socket(fileno=connection_fd), Loader(spec, slot), Recorder(recorder_fd), True)
 
 
-def work(connection: socket.socket, loader: Loader, owns_process: bool) -> None:
+def work(connection: socket.socket, loader: Loader, recorder: Recorder, owns_process: bool) -> None:
     """Returns when the front has gone, or the load has failed."""
     with connection, suppress(ConnectionError):
         try:
@@ -43,54 +51,77 @@ def work(connection: socket.socket, loader: Loader, owns_process: bool) -> None:
             connection.sendall(frame(SetupError(str(error))))
             return
         if owns_process:
-            engine.watchdog.enable(engine.settings.chunk_timeout)
+            engine.watchdog.enable(engine.settings.chunk_timeout, recorder.fd)
         connection.sendall(frame(report_on(engine)))
-        _serve(connection, engine)
+        _Shift(connection, engine, recorder).serve()
 
 
-def _serve(connection: socket.socket, engine: Engine) -> None:
-    inbox = _Inbox(connection)
-    jobs: dict[int, Job] = {}
-    tickets: dict[Job, int] = {}
-    while True:
-        for message in inbox.take(wait=not engine.busy):
-            if isinstance(message, Run):
-                jobs[message.ticket], tickets[message.job] = message.job, message.ticket
-                engine.submit(message.job)
-            elif message.ticket in jobs:
-                engine.cancel(jobs[message.ticket], NotReady("the caller has gone"))
-        replies = [Done(tickets.pop(job), job.answers, job.error) for job in engine.step()]
-        for reply in replies:
-            del jobs[reply.ticket]
-        if replies:
-            connection.sendall(frame(replies))
-
-
-class _Inbox:
-    def __init__(self, connection: socket.socket) -> None:
+class _Shift(Observer):
+    def __init__(self, connection: socket.socket, engine: Engine, recorder: Recorder) -> None:
+        engine.observer = self
         self._connection = connection
-        self._buffer = bytearray()
+        self._engine = engine
+        self._recorder = recorder
+        self._pace = Pace(engine.settings.max_batch_size)
+        self._jobs: dict[int, Job] = {}
+        self._tickets: dict[Job, int] = {}
+        self._measurements: list[tuple[str, float]] = []
+        self._progress_at = 0.0
 
-    def take(self, wait: bool) -> Iterator[Any]:
-        """Every message that has arrived. One that has begun to arrive is waited for."""
-        while self._buffer or self._fill(wait):
-            wait = False
-            (length,) = LENGTH.unpack(self._read(LENGTH.size))
-            yield pickle.loads(self._read(length))
+    def serve(self) -> None:
+        engine, inbox = self._engine, Inbox(self._connection)
+        while True:
+            inbox.wait()
+            self._step(inbox)
+            while engine.busy:
+                self._step(inbox)
 
-    def _read(self, count: int) -> bytearray:
-        while len(self._buffer) < count:
-            self._fill(wait=True)
-        content = self._buffer[:count]
-        del self._buffer[:count]
-        return content
+    def _step(self, inbox: Inbox) -> None:
+        engine = self._engine
+        began, answered = time.monotonic(), engine.items_answered
+        for message in inbox.take():
+            self._obey(message)
+        ended = engine.step()
+        self._recorder.note_rest()
+        now = time.monotonic()
+        self._pace.note_step(now - began, engine.items_answered - answered, engine.busy)
+        replies = [self._reply(job) for job in ended]
+        if now >= self._progress_at:
+            self._progress_at = now + _PROGRESS_SECONDS
+            replies += [self._reply(job) for job in self._tickets if job.answered]
+        if replies:
+            update = Update(replies, self._measurements, self._pace.seconds_per_item)
+            self._connection.sendall(frame(update))
+            self._measurements = []
 
-    def _fill(self, wait: bool) -> bool:
-        try:
-            received = self._connection.recv(_READ_BYTES, 0 if wait else socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return False
-        if not received:
-            raise ConnectionResetError
-        self._buffer += received
-        return True
+    def _obey(self, message: Run | Cancel | LowerBudget) -> None:
+        if isinstance(message, Run):
+            self._jobs[message.ticket], self._tickets[message.job] = message.job, message.ticket
+            self._engine.submit(message.job)
+        elif isinstance(message, LowerBudget):
+            self._engine.lower_budget(message.failed_load)
+        elif message.ticket in self._jobs:
+            self._engine.cancel(self._jobs[message.ticket], CallerLeft())
+
+    def _reply(self, job: Job) -> Reply:
+        """Takes out what is new, so that the worker need not hold a long job's answers."""
+        ticket, trace, answers = self._tickets[job], job.trace, {}
+        for index in job.answered:
+            answers[job.positions[index]], job.answers[index] = job.answers[index], None
+        reply = Reply(ticket, answers, job.done, job.error, trace.started, trace.model_seconds)
+        job.answered, trace.model_seconds = [], 0.0
+        if job.done:
+            del self._tickets[job], self._jobs[ticket]
+        return reply
+
+    def entering_hook(self, job: Job, index: int) -> None:
+        self._recorder.note_item(self._tickets[job], job.positions[index])
+
+    def entering_predict(self, chunk: Sequence[Entry]) -> None:
+        items = [
+            (self._tickets[task.job], task.job.positions[index]) for _, _, index, task, _ in chunk
+        ]
+        self._recorder.note_chunk(items, len(chunk) * chunk[0].cost)
+
+    def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
+        self._measurements.append((metric.name, value))

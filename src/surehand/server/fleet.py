@@ -1,0 +1,97 @@
+"""The models that one server has, and putting a new version in the place of an old one."""
+
+from __future__ import annotations
+
+import asyncio
+import shutil
+from collections.abc import Coroutine
+from typing import Any
+
+from surehand.archive.sources import Source
+from surehand.engine.loading import ModelSpec
+from surehand.engine.report import Report
+from surehand.errors import NotFound, quote
+from surehand.server.launch import in_processes
+from surehand.server.pool import Pool
+
+_MOST_NAMED = 10
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.pools: dict[str, Pool] = {}
+        """The version of each model that new requests go to."""
+        self._sources: dict[Pool, Source] = {}
+        """Those, and the versions that are loading or finishing their last requests."""
+        self._chores: set[asyncio.Task[None]] = set()
+        self._has_been_ready = False
+
+    @property
+    def ready(self) -> bool:
+        """At the start, every model gets its try. After that, one that can answer is enough."""
+        pools = self.pools.values()
+        if not self._has_been_ready and any(pool.is_starting for pool in pools):
+            return False
+        ready = any(pool.ready for pool in pools)
+        self._has_been_ready = self._has_been_ready or ready
+        return ready
+
+    @property
+    def alive(self) -> bool:
+        """False only if a model that once loaded no longer does, and a restart harms no other."""
+        pools = self.pools.values()
+        return any(pool.ready for pool in pools) or not any(pool.is_broken for pool in pools)
+
+    def pool(self, name: str) -> Pool:
+        if name not in self.pools:
+            raise self.no_such(f"model {quote(name)}")
+        return self.pools[name]
+
+    def no_such(self, what: str) -> NotFound:
+        names = sorted(self.pools)[:_MOST_NAMED]
+        listed = ", ".join(map(quote, names)) + ", ..." * (len(self.pools) > _MOST_NAMED)
+        return NotFound(f"no {what}. This server has {listed}: POST to /predictions/{names[0]}")
+
+    def add(self, source: Source) -> Pool:
+        """It answers 503 until it has loaded, and keeps trying if it cannot."""
+        pool = self._start(source)
+        self._put_in_service(pool)
+        return pool
+
+    async def swap_in(self, source: Source) -> Report:
+        """Load beside what serves under that name, if anything, and take over only once warm."""
+        pool = self._start(source)
+        try:
+            report = await pool.loaded()
+        except BaseException:
+            self._later(self._retire(pool))
+            raise
+        self._put_in_service(pool)
+        return report
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(pool.stop() for pool in self._sources))
+
+    def _start(self, source: Source) -> Pool:
+        spec = ModelSpec(source.handler, source.model_dir, source.config)
+        launch = in_processes(spec, source.handler.path.parent, source.unpack)
+        pool = Pool(source.name, launch, source.config.settings, hold_early=False)
+        self._sources[pool] = source
+        pool.start()
+        return pool
+
+    def _put_in_service(self, pool: Pool) -> None:
+        if pool.name in self.pools:
+            self._later(self._retire(self.pools[pool.name]))
+        self.pools[pool.name] = pool
+        pool.show_gauges()
+
+    async def _retire(self, pool: Pool) -> None:
+        await pool.drained()
+        await pool.stop()
+        await asyncio.to_thread(shutil.rmtree, self._sources.pop(pool).scratch, ignore_errors=True)
+
+    def _later(self, chore: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.ensure_future(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)

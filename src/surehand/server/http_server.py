@@ -1,0 +1,115 @@
+"""The front's HTTP side: the key, the inference routes, and KServe's application for the rest."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+import yaml
+from kserve import errors as kserve_errors
+from kserve.model_server import app
+from kserve.protocol.rest.server import RESTServer
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from surehand.errors import NotReady, RequestError, quote
+from surehand.protocol.messages import error_response
+from surehand.server import rest
+from surehand.server.api_key import ApiKey
+from surehand.server.fleet import Fleet
+from surehand.server.meters import NO_MODEL
+
+MAX_HEAD_BYTES = 65_536
+_OPEN_PATHS = re.compile(
+    r"/(|ping|metrics|v2/health/(live|ready)|v2/models/[^/]+/ready|v1/models/[^/]+)"
+)
+
+
+def http_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) -> uvicorn.Server:
+    async def not_found(request: Request, *_: object) -> Response:
+        return _refuse(request, fleet.no_such(f"{request.method} route {quote(request.url.path)}"))
+
+    async def not_ready(*_: object) -> Response:
+        return rest.to_http(error_response(NotReady("no worker has the model loaded")))
+
+    async def ping(_: Request) -> Response:
+        return JSONResponse({"status": "Healthy"}) if fleet.ready else await not_ready()
+
+    app.add_route("/ping", ping, methods=["GET"])
+    # KServe's unload needs no credentials and cannot be undone. Its other POST route explains.
+    app.add_route("/{path:path}", not_found, methods=["POST"])
+    server = RESTServer("kserve.model_server:app", plane, extension, 0)
+    server.create_application()
+    app.openapi = lambda: yaml.safe_load(Path(__file__).with_name("openapi.yaml").read_bytes())
+    for missing in (404, 405, kserve_errors.ModelNotFound):
+        app.add_exception_handler(missing, not_found)
+    for unready in ("ModelNotReady", "ServerNotReady", "ServerNotLive"):
+        app.add_exception_handler(getattr(kserve_errors, unready), not_ready)
+    config = server.config
+    config.app, config.http, config.ws = _Door(fleet, key), _BoundedHeads, "none"
+    config.access_log = config.proxy_headers = False
+    return _Uvicorn(config)
+
+
+def _refuse(request: Request, error: RequestError) -> Response:
+    trace = rest.trace_of(request)
+    trace.end(NO_MODEL.model, error, NO_MODEL.measure)
+    return rest.to_http(error_response(error).with_headers(trace.headers()))
+
+
+class _Door:
+    def __init__(self, fleet: Fleet, key: ApiKey | None) -> None:
+        self._fleet = fleet
+        self._key = key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = await self._answer(Request(scope, receive)) if scope["type"] == "http" else None
+        await (response or app)(scope, receive, send)
+
+    async def _answer(self, request: Request) -> Response | None:
+        method, path = request.method, request.scope["path"]
+        try:
+            if self._key and not (method == "GET" and _OPEN_PATHS.fullmatch(path)):
+                self._key.check(request.headers)
+            if found := rest.match_route(method, path):
+                route, name = found
+                return await rest.infer(self._fleet.pool(name), route, request)
+        except RequestError as error:
+            return _refuse(request, error)
+        return None
+
+
+class _BoundedHeads(HttpToolsProtocol):
+    """uvicorn's own would keep any amount of URL and headers."""
+
+    _head_bytes: int | None = 0
+    """None once the head is whole."""
+
+    def data_received(self, data: bytes) -> None:
+        was_in_head, cycle = self._head_bytes is not None, self.cycle
+        super().data_received(data)
+        if was_in_head and self._head_bytes is not None and self.cycle is cycle:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The URL and headers are over {MAX_HEAD_BYTES:,} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The command line owns the signals, because gRPC and the workers must stop too."""
+        yield

@@ -1,0 +1,70 @@
+"""One request's stay in the front, from its first byte to its answer."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import Any
+
+from surehand.errors import TOO_LATE, CallerLeft, DeadlineExceeded, RequestError
+from surehand.protocol.messages import as_request_error
+from surehand.server.backlog import Backlog
+from surehand.server.meters import Meters
+from surehand.telemetry.trace import Trace
+
+
+class Visit:
+    """While it is open, the request has a deadline and a place in the queue.
+
+    Whatever goes wrong inside comes out as a `RequestError`.
+    """
+
+    def __init__(self, trace: Trace, backlog: Backlog, meters: Meters, others: set[Visit]) -> None:
+        self.trace = trace
+        self.deadline = trace.arrival + backlog.settings.timeout
+        self.bytes = 0
+        self._backlog = backlog
+        self._meters = meters
+        self._others = others
+        self._task: Any = None
+        self._cut_short: RequestError | None = None
+
+    def __enter__(self) -> Visit:
+        self._task = asyncio.current_task()
+        self._timer = asyncio.get_running_loop().call_later(
+            self.deadline - time.monotonic(), self._expire
+        )
+        self._others.add(self)
+        return self
+
+    def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
+        task, self._task = self._task, None
+        self._timer.cancel()
+        self._others.remove(self)
+        self._backlog.bytes -= self.bytes
+        is_cancelled = isinstance(raised, asyncio.CancelledError)
+        error = None
+        if raised:
+            error = (self._cut_short or CallerLeft()) if is_cancelled else as_request_error(raised)
+        self.trace.end(self._meters.model, error, self._meters.measure)
+        if self._cut_short and hasattr(task, "uncancel"):
+            task.uncancel()
+        if error and error is not raised and (self._cut_short or not is_cancelled):
+            raise error from None
+
+    def expect_bytes(self, count: int) -> None:
+        self._backlog.check_bytes(count, self.bytes)
+
+    def hold_bytes(self, count: int) -> None:
+        self.expect_bytes(count)
+        self.bytes += count
+        self._backlog.bytes += count
+
+    def cut_short(self, error: RequestError) -> None:
+        """Drop the request's remaining work, and end the visit with this error."""
+        if self._task and not self._cut_short:
+            self._cut_short = error
+            self._task.cancel()
+
+    def _expire(self) -> None:
+        self.cut_short(DeadlineExceeded(TOO_LATE))

@@ -1,0 +1,50 @@
+"""`serve --watch`: a new version takes over once it has loaded and warmed up."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+
+from surehand.archive.lineup import Entry, Lineup, Stamp
+from surehand.archive.sources import Source
+from surehand.errors import SetupError
+from surehand.logs import logger
+from surehand.server.fleet import Fleet
+
+# Polling, because network volumes send no events.
+_POLL_SECONDS = 0.5
+
+
+async def watch(lineup: Lineup, started_with: Mapping[Entry, Source], fleet: Fleet) -> None:
+    tried = {source.name: entry for entry, source in started_with.items()}
+    loading: dict[str, asyncio.Task[None]] = {}
+    previous: Stamp | None = None
+    handled: Stamp | None = None
+    try:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            stamp = await asyncio.to_thread(lineup.stamp)
+            is_still_changing, previous = stamp != previous, stamp
+            if is_still_changing or stamp == handled:
+                continue
+            handled = stamp
+            for name, entry in (await asyncio.to_thread(lineup.entries)).items():
+                if entry != tried.get(name):
+                    tried[name] = entry
+                    if name in loading:
+                        loading[name].cancel()
+                    loading[name] = asyncio.ensure_future(_swap(lineup, fleet, name, entry))
+    finally:
+        for task in loading.values():
+            task.cancel()
+
+
+async def _swap(lineup: Lineup, fleet: Fleet, name: str, entry: Entry) -> None:
+    logger.info("Loading a new version of %s.", name)
+    try:
+        await fleet.swap_in(await asyncio.to_thread(lineup.open, name, entry))
+    except (SetupError, OSError) as error:
+        kept = ", so the old one goes on" if name in fleet.pools else ""
+        logger.error("The new version of %s did not load%s. %s", name, kept, error)
+    else:
+        logger.info("Serving the new version of %s.", name)

@@ -1,0 +1,1 @@
+"""Private. What an operator can see: metrics, and the trace of each request."""

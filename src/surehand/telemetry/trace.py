@@ -1,0 +1,69 @@
+"""One request's id and times, for its answer's headers, the log and the metrics."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import time
+from dataclasses import dataclass, field
+
+from surehand.errors import QueueFull, RequestError
+from surehand.logs import logger
+from surehand.telemetry.metrics import Measure, Metric
+
+ID_HEADER = "x-request-id"
+_PLAIN_ID = re.compile(r"[!-~]{1,128}")
+_SLOW_SECONDS = 10
+
+
+def request_id(offered: str | None) -> str:
+    """The caller's own id if it can stand in a header and a log line, or else a new one."""
+    return offered if offered and _PLAIN_ID.fullmatch(offered) else os.urandom(16).hex()
+
+
+@dataclass
+class Trace:
+    id: str = ""
+    arrival: float = field(default_factory=time.monotonic)
+    items: int = 0
+    started: float | None = None
+    """When its first chunk began."""
+    model_seconds: float = 0.0
+    """Spent in the calls of `predict` that held any of its items."""
+
+    def headers(self) -> dict[str, str]:
+        times = ", ".join(f"{name};dur={ms}" for name, ms in self._milliseconds().items())
+        return {ID_HEADER: self.id, "server-timing": times}
+
+    def end(self, model: str, error: RequestError | None, measure: Measure) -> None:
+        code, seconds = error.code if error else "ok", time.monotonic() - self.arrival
+        measure(Metric.REQUESTS_TOTAL, 1, code)
+        if self.started is not None:  # Quick refusals would make an overloaded server look fast.
+            measure(Metric.REQUEST_SECONDS, seconds)
+            measure(Metric.QUEUE_SECONDS, self.started - self.arrival)
+        level = _level(error, seconds)
+        if not logger.isEnabledFor(level):
+            return
+        times = {f"{name}_ms": ms for name, ms in self._milliseconds().items()}
+        fields = {"request_id": self.id, "model": model, "code": code, "items": self.items, **times}
+        # Never the error's text, which may quote the input.
+        outcome = "failed" if error else "was answered"
+        logger.log(level, "A request %s.", outcome, extra={"fields": fields})
+
+    def _milliseconds(self) -> dict[str, float]:
+        now = time.monotonic()
+        seconds = {
+            "queue": (now if self.started is None else self.started) - self.arrival,
+            "model": self.model_seconds,
+            "total": now - self.arrival,
+        }
+        return {name: round(each * 1000, 1) for name, each in seconds.items()}
+
+
+def _level(error: RequestError | None, seconds: float) -> int:
+    if not error:
+        return logging.INFO if seconds >= _SLOW_SECONDS else logging.DEBUG
+    if isinstance(error, QueueFull):
+        return logging.DEBUG  # A line for each would add to the overload.
+    return logging.WARNING if error.status >= 500 else logging.INFO

@@ -1,0 +1,165 @@
+"""Crashes and hangs on KServe."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from support.probes import loads_in, marks, probe
+from support.projects import write_tree
+from support.servers import at_once, is_running, serve, wait_for
+
+LIVE, READY = "/v2/health/live", "/v2/health/ready"
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("supervised")
+    options = [f"--set=handler.{name}={folder / name}" for name in ("gate", "sabotage")]
+    (folder / "gate").touch()
+    with probe(folder, "--set", "chunk_timeout=1.5", *options) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared):
+    """With a worker that has answered, so that no pause is due, and whose budget has recovered."""
+    shared.predict([0] * 2000)
+    return shared
+
+
+def worker_of(server):
+    return server.predict([0], tell=True)[0]["pid"]
+
+
+@contextmanager
+def between_workers(server):
+    """Whatever is sent meanwhile reaches the next worker at once, and so shares a chunk."""
+    (server.folder / "gate").unlink()
+    os.kill(worker_of(server), signal.SIGKILL)
+    server.wait_for(lambda: server.get(READY).status_code == 503, "the front to notice")
+    yield
+    (server.folder / "gate").touch()
+
+
+@pytest.mark.parametrize(
+    ("poison", "status", "cause", "deaths", "logged"),
+    [
+        ("die", 500, "crash", 2, "exited with code 7"),
+        ("die early", 500, "crash", 2, "exited with code 7"),
+        ("segfault", 500, "crash", 2, "in string_at"),
+        ("hang", 504, "hang", 2, "in wait_for_ever"),
+        ("break cuda", 500, "cuda", 2, "device-side assert"),
+    ],
+)
+def test_the_item_that_ends_workers_is_found_and_fails_alone(
+    server, poison, status, cause, deaths, logged
+):
+    requests = [[n] for n in range(12)] + [[0, 1, poison, 3]]
+    restarts, log_length = server.metric("restarts_total", cause=cause), len(server.log)
+    with ThreadPoolExecutor(len(requests)) as threads:
+        with between_workers(server):
+            calls = [threads.submit(server.v1, items) for items in requests]
+            server.wait_for(lambda: server.metric("queue_items") == 16, "every request")
+            assert server.get(LIVE).is_success
+        *innocent, guilty = [call.result() for call in calls]
+    assert [each.json() for each in innocent] == [{"predictions": [n]} for n in range(12)]
+    assert guilty.status_code == status
+    assert guilty.json()["error"].startswith("instances[2]: the worker ")
+    assert server.metric("restarts_total", cause=cause) == restarts + deaths
+    assert logged in server.log[log_length:]
+    assert f"instances[2] of request {guilty.headers['x-request-id']}" in server.log
+
+
+def test_a_long_request_outlives_any_number_of_kills_and_keeps_its_answers(server):
+    items = list(range(300))
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(server.predict, items, pause=0.03, tell=True, mark="long")
+        for _ in range(4):
+            goal = sum(marks(server, "long")) + 50
+            server.wait_for(lambda goal=goal: sum(marks(server, "long")) > goal, "some progress")
+            os.kill(loads_in(server.folder)[-1], signal.SIGKILL)
+        answers = call.result()
+    assert [answer["item"] for answer in answers] == items
+    assert len({answer["pid"] for answer in answers}) > 2
+
+
+def test_a_chunk_that_gets_its_worker_killed_for_its_size_runs_in_smaller_ones(server):
+    backoffs = server.metric("memory_backoffs_total")
+    assert server.predict(["greedy"] * 64) == ["greedy"] * 64
+    assert 1 <= server.metric("memory_backoffs_total") - backoffs <= 3
+
+
+def test_a_workers_children_end_with_it(server):
+    child = psutil.Process(server.predict(["child"])[0])
+    os.kill(worker_of(server), signal.SIGKILL)
+    wait_for(lambda: not child.is_running(), "the child to be ended and reaped", 20)
+
+
+def test_a_frozen_worker_is_replaced_and_loses_nothing(server):
+    os.kill(worker_of(server), signal.SIGSTOP)
+    assert at_once(server.predict, [[1], [2]]) == [[1], [2]]
+    assert "did nothing for longer than chunk_timeout" in server.log
+
+
+@pytest.mark.slow
+def test_a_hang_is_ended_and_explained_when_the_handler_has_taken_over_the_alarm(server):
+    log_length = len(server.log)
+    assert server.v1(["hang unheard"]).status_code == 504
+    assert "in wait_for_ever" in server.log[log_length:]
+
+
+def test_liveness_fails_only_once_reloading_has_failed_again_and_again(server):
+    failures = server.metric("loads_total", outcome="failed")
+    pid = worker_of(server)
+    (server.folder / "sabotage").touch()
+    os.kill(pid, signal.SIGKILL)
+    server.wait_for(lambda: server.metric("loads_total", outcome="failed") > failures, "a failure")
+    assert (server.get(LIVE).status_code, server.get(READY).status_code) == (200, 503)
+    held = server.v1([1])
+    assert (held.status_code, server.get(LIVE).status_code) == (503, 503)
+    assert "the weights have gone" in held.json()["error"]
+    assert server.metric("loads_total", outcome="failed") == failures + 3
+    (server.folder / "sabotage").unlink()
+    server.wait_for(lambda: server.get(READY).is_success, "a load that works")
+    assert server.get(LIVE).is_success
+
+
+def test_a_bad_input_spares_the_other_worker_and_all_end_with_the_front(tmp_path):
+    with probe(tmp_path, "--workers", "2") as server:
+        answers = server.predict(list(range(200)), tell=True)
+        assert [answer["item"] for answer in answers] == list(range(200))
+        first = {answer["pid"] for answer in answers}
+        assert first == set(loads_in(tmp_path))
+        for poison in ("object", "die"):
+            assert server.v1([*range(150), poison]).json()["error"].startswith("instances[150]: ")
+        assert sum(map(psutil.pid_exists, first)) == 1
+        server.predict(["child"])
+        family = server.descendants()
+        assert "sleep" in [each.name() for each in family]
+        server.process.kill()
+        wait_for(lambda: not any(map(is_running, family)), "its processes to end", 20)
+
+
+ON_A_GPU = """
+import torch
+from surehand import Handler
+
+class Lookup(Handler):
+    def load(self, model_dir, device):
+        return torch.nn.Embedding(4, 2)
+
+    def predict(self, rows: list[int]):
+        return self.model(torch.tensor(rows, device=self.device)).cpu()
+"""
+
+
+@pytest.mark.gpu
+def test_a_real_device_side_assert_replaces_the_worker(tmp_path):
+    with serve(write_tree(tmp_path, {"lookup.py": ON_A_GPU}) / "lookup.py") as server:
+        assert server.v1([99]).json()["code"] == "worker_died"
+        assert len(server.predict([1])[0]) == 2
+        assert server.metric("restarts_total", cause="cuda") == 2

@@ -1,0 +1,111 @@
+"""Metrics, request ids and logs, on both servers."""
+
+import json
+import re
+
+import grpc
+import pytest
+from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import GRPCInferenceServiceStub
+
+from support.probes import PROBE, infer_request
+from support.servers import REPO, SUREHAND, running
+from surehand.cli.ports import free_ports
+from surehand.telemetry.metrics import Metric
+
+
+@pytest.fixture(params=["kserve", "torchserve", "own_kserve"])
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_the_same_metrics_on_each_server(server):
+    def read():
+        return {
+            "items": server.metric("chunk_items_sum", model="model"),
+            "chunks": server.metric("chunk_items_count"),
+            "padded": server.metric("padding_share_count"),
+            "model": server.metric("model_seconds_sum"),
+            "queued": server.metric("queue_seconds_count"),
+            "timed": server.metric("request_seconds_count"),
+            "backoffs": server.metric("memory_backoffs_total"),
+            **{code: server.metric("requests_total", code=code) for code in codes},
+        }
+
+    def refused():
+        return server.metric("requests_total", code="too_large")
+
+    codes = ("ok", "invalid_input", "model_failed")
+    for _ in range(2):  # TorchServe gets metrics in rounds, so the second has no earlier test's.
+        count = refused()
+        server.v1([0] * 5001)
+        server.wait_for(lambda count=count: refused() > count, "a round of metrics")
+    before = read()
+    server.predict([0] * 20, pause=0.05)
+    server.v1(["refuse"])
+    server.v1(["raise"])
+    expected = {"items": 22, "chunks": 4, "padded": 4, "queued": 3, "timed": 3}
+    expected.update(dict.fromkeys(codes, 1))
+
+    def change():
+        return {name: value - before[name] for name, value in read().items()}
+
+    server.wait_for(lambda: change().items() >= expected.items(), f"{expected}")
+    assert change()["model"] >= 0.1
+    server.predict(["hungry"] * 8)
+    server.wait_for(lambda: change()["backoffs"] == 1, "the back-off")
+    server.predict([0] * 2000)  # The budget recovers, for the tests that follow.
+    assert server.metric("loads_total", outcome="ok") == 1
+
+
+def test_an_answer_has_its_id_and_times_and_the_log_has_the_id_but_no_input(server):
+    times = server.v1(["private words"], pause=0.05).headers["server-timing"]
+    queue, model, total = map(float, re.findall(r"dur=([\d.]+)", times))
+    assert 50 <= model <= total - queue + 0.2
+    server.v1([0], pause="private words")
+    failed = server.v1(["private words", "raise"])
+    request_id = failed.headers["x-request-id"]
+    line = f"A request failed. request_id={request_id} model=model code=model_failed items=2"
+    server.wait_for(lambda: line in server.log, "the request's line")
+    assert re.search(f"Probe.predict raised RuntimeError.* request_id={request_id}", server.log)
+    assert "private words" not in server.log
+
+
+def test_a_callers_own_id_is_kept_unless_it_could_forge_a_log_line(kserve):
+    def id_for(offered, path="/predictions/{}"):
+        response = kserve.post(path, json=[1], headers={"X-Request-ID": offered})
+        return response.headers["x-request-id"]
+
+    assert id_for("abc-1") == id_for("abc-1", "/predictions/nobody") == "abc-1"
+    for offered in ("a code=ok", "é".encode(), "a" * 200):
+        assert re.fullmatch("[0-9a-f]{32}", id_for(offered))
+    with grpc.insecure_channel(kserve.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
+        infer = GRPCInferenceServiceStub(channel).ModelInfer
+        _, call = infer.with_call(infer_request(kserve, "BYTES", [1], bytes_contents=[b"a"]))
+        assert dict(call.trailing_metadata())["x-request-id"] == "id-1"
+        with pytest.raises(grpc.RpcError) as refusal:
+            infer(infer_request(kserve, "BYTES", [2]), metadata=[("x-request-id", "abc-2")])
+        assert dict(refusal.value.trailing_metadata())["x-request-id"] == "abc-2"
+
+
+def test_with_json_logs_every_line_is_json_even_a_hangs_stack():
+    (port,) = free_ports(1)
+    flags = ["--port", port, "--set", "chunk_timeout=0.5", "--set", "log_level=debug"]
+    with running(
+        [*SUREHAND, "serve", PROBE, *flags], env={"SUREHAND_LOG_FORMAT": "JSON"}
+    ) as server:
+        server.name, server.url = "probe", f"http://127.0.0.1:{port}"
+        server.wait_for(lambda: "Press Ctrl-C" in server.log, "the server")
+        ids = [server.v1([word]).headers["x-request-id"] for word in ("fine", "raise", "hang")]
+        records = [json.loads(line) for line in server.log.splitlines()]
+    codes = {each["request_id"]: each["code"] for each in records if "code" in each}
+    assert [codes[each] for each in ids] == ["ok", "model_failed", "deadline_exceeded"]
+    assert any("in obey" in each.get("traceback", "") for each in records)
+    assert any("in wait_for_ever" in each["message"] for each in records)
+
+
+def test_the_manual_lists_every_metric(kserve):
+    listed = set(re.findall(r"^\| `(surehand_\w+)", (REPO / "docs/operating.md").read_text(), re.M))
+    gauges = re.findall(
+        r"^# TYPE (surehand_\w+)(?<!_created) gauge", kserve.get("/metrics").text, re.M
+    )
+    assert listed == {metric.full_name for metric in Metric} | set(gauges)
