@@ -8,7 +8,6 @@ from typing import Any, Callable
 from urllib.parse import unquote_to_bytes
 
 from surehand.errors import InvalidInput
-from surehand.protocol.compression import inflate as inflate
 from surehand.protocol.messages import Part
 from surehand.schema.raw import LooseText, TextFile
 from surehand.schema.text import decode_text, parse_json, starts_like_json

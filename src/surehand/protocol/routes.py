@@ -10,6 +10,7 @@ from typing import Any
 
 from surehand.errors import InvalidInput, nearest, quote
 from surehand.protocol import bodies, v2_rest
+from surehand.protocol.compression import inflate
 from surehand.protocol.limits import check_body_size, check_count, check_item_count
 from surehand.protocol.long_json import Place, dump_answers, parse_request
 from surehand.protocol.messages import Call, Part, Response, dump_json
@@ -43,9 +44,7 @@ def decode(request: Request, model: Endpoint) -> Call[Response]:
     check_body_size(sum(len(part.content) for part in parts), model.settings)
     if isinstance(payload, Part):
         encoding = request.headers.get("content-encoding", "")
-        payload = Part(
-            bodies.inflate(payload.content, encoding, model.settings), payload.content_type
-        )
+        payload = Part(inflate(payload.content, encoding, model.settings), payload.content_type)
     if request.route is Route.PREDICTIONS:
         if isinstance(payload, Part):
             call = _from_body(payload, model)

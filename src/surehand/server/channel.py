@@ -54,11 +54,11 @@ def frame(message: object) -> bytes:
     return _LENGTH.pack(len(content)) + content
 
 
-async def receive(reader: asyncio.StreamReader) -> Any:
-    """The next message, or None once the other end has gone."""
+async def receive(reader: asyncio.StreamReader) -> tuple[Any, int] | None:
+    """The next message and its size, or None once the other end has gone."""
     try:
         (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
-        return pickle.loads(await reader.readexactly(length))
+        return pickle.loads(await reader.readexactly(length)), length
     except (asyncio.IncompleteReadError, ConnectionError):
         return None
 

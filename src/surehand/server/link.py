@@ -50,16 +50,16 @@ class Link:
             async with launch(theirs, self.slot) as worker:
                 # A child that the handler forked may hold the socket open after the worker dies.
                 worker.exit_code.add_done_callback(lambda _: _stop_reading(ours))
-                report = await receive(reader)
+                report, _ = await receive(reader) or (None, 0)
                 if isinstance(report, SetupError):
                     raise report
                 if report:
                     on_ready(report)
                     watch = asyncio.ensure_future(self._watch(worker, report, ours))
                     try:
-                        while update := await receive(reader):
-                            on_update(update)
-                            self._take(update)
+                        while received := await receive(reader):
+                            on_update(received[0])
+                            self._take(*received)
                     finally:
                         watch.cancel()
                 self._writer.close()
@@ -94,10 +94,11 @@ class Link:
             self.send(Cancel(self._tickets[piece]))
             self._forget(piece)
 
-    def _take(self, update: Update) -> None:
+    def _take(self, update: Update, size: int) -> None:
         for reply in update.replies:
             self.has_answered = self.has_answered or bool(reply.answers)
             if piece := self._pieces.get(reply.ticket):
+                piece.order.answer_bytes += size // len(update.replies)
                 piece.order.take(piece, reply)
                 if reply.done:
                     self._forget(piece)

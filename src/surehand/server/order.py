@@ -26,6 +26,7 @@ class Order:
         self.trace = visit.trace
         self.deadline = visit.deadline
         self.size = visit.bytes
+        self.answer_bytes = 0
         self.pieces: set[Piece] = set()
         self.outcome: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
         self._answers: list[Any] = [_UNANSWERED] * len(call.items)

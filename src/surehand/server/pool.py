@@ -24,7 +24,6 @@ from surehand.settings import Settings
 from surehand.telemetry.metrics import Metric
 from surehand.telemetry.trace import Trace
 
-_MANY = 128
 _Reply = TypeVar("_Reply")
 
 
@@ -95,19 +94,16 @@ class Pool:
         self._backlog.check_items(1)
 
     async def answer(self, visit: Visit, decode: Callable[[Endpoint], Call[_Reply]]) -> _Reply:
-        """A long request is decoded and encoded on a thread, so that probes go on."""
         await self._until(lambda: not self.is_starting)
         report = self._crew.report
         if not report:
             raise self._not_ready()
         model = Endpoint(self.name, report.settings, report.interface)
-        call = await asyncio.to_thread(decode, model) if visit.bytes >= LONG else decode(model)
+        call = await _apply(decode, model, visit.bytes)
         count = visit.trace.items = len(call.items)
         self._backlog.check_items(count)
-        answers = await self._run(Order(call, visit, self._backlog))
-        return (
-            await asyncio.to_thread(call.reply, answers) if count >= _MANY else call.reply(answers)
-        )
+        order = Order(call, visit, self._backlog)
+        return await _apply(call.reply, await self._run(order), order.answer_bytes)
 
     async def _run(self, order: Order) -> list[Any]:
         try:
@@ -172,6 +168,11 @@ class Pool:
         while not condition():
             self._changed.clear()
             await self._changed.wait()
+
+
+async def _apply(function: Callable[[Any], _Reply], argument: object, size: int) -> _Reply:
+    """On a thread if there are many bytes to go through, so that probes go on."""
+    return await asyncio.to_thread(function, argument) if size >= LONG else function(argument)
 
 
 def _place_in_line(piece: Piece) -> tuple[bool, float]:

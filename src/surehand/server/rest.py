@@ -12,7 +12,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response as HttpResponse
 
 from surehand.errors import CallerLeft, RequestError
-from surehand.protocol import bodies, routes
+from surehand.protocol import routes
+from surehand.protocol.compression import inflate
 from surehand.protocol.limits import check_body_size
 from surehand.protocol.messages import Call, Part, Response, error_response
 from surehand.protocol.routes import Request, Route
@@ -71,7 +72,7 @@ async def _answer(pool: Pool, route: Route, request: HttpRequest, visit: Visit) 
     visit.expect_bytes(declared)
     content = await _read_body(request, pool, visit)
     if encoding := headers.pop("content-encoding", ""):
-        content = await asyncio.to_thread(bodies.inflate, content, encoding, pool.settings)
+        content = await asyncio.to_thread(inflate, content, encoding, pool.settings)
         visit.hold_bytes(len(content) - visit.bytes)
     leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect comes.
     leaving.add_done_callback(lambda _: visit.cut_short(CallerLeft()))

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
+import struct
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc import StatusCode
 from grpc_interceptor.exceptions import GrpcException
 from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 
 from surehand.errors import InvalidInput, RequestError, quote, shorten
-from surehand.protocol.limits import check_body_size
+from surehand.protocol.limits import check_body_size, check_count
 from surehand.protocol.messages import Call
 from surehand.protocol.tensors import Tensor, element_bytes
 from surehand.protocol.v2 import Endpoint, make_call
@@ -38,6 +40,8 @@ _CONTENTS = {
     "FP64": "fp64_contents",
     "BYTES": "bytes_contents",
 }
+# The number and wire type of the two kinds of parameter that KServe's definition lacks.
+_TRITON_DOUBLE, _TRITON_UINT64 = (4, 1), (5, 0)
 
 
 class Refusal(GrpcException):  # type: ignore[misc]
@@ -64,6 +68,9 @@ async def infer(pool: Pool, request: Any, parameters: Mapping[str, Any], trace: 
 
 
 def _decode(request: Any, parameters: Mapping[str, Any], model: Endpoint) -> Call[Any]:
+    for key, listed in (("inputs", request.inputs), ("outputs", request.outputs)):
+        check_count(key, len(listed))
+    check_count("parameters", len(parameters))
     raw = list(request.raw_input_contents)
     if raw and len(raw) != len(request.inputs):
         raise InvalidInput("raw_input_contents must have one entry for each input")
@@ -88,10 +95,14 @@ def _contents(tensor: Any) -> list[Any]:
 def _value(name: str, parameter: Any) -> Any:
     if not isinstance(parameter, pb.InferParameter):
         return parameter
-    choice = parameter.WhichOneof("parameter_choice")
-    if not choice:  # Triton's clients have a double, which KServe's definition lacks.
-        raise InvalidInput(f"the parameter {quote(name)} has no value. Send a float as a string")
-    return getattr(parameter, choice)
+    if choice := parameter.WhichOneof("parameter_choice"):
+        return getattr(parameter, choice)
+    for field in UnknownFieldSet(parameter):
+        if (field.field_number, field.wire_type) == _TRITON_DOUBLE:
+            return struct.unpack("<d", struct.pack("<Q", field.data))[0]
+        if (field.field_number, field.wire_type) == _TRITON_UINT64:
+            return field.data
+    raise InvalidInput(f"the parameter {quote(name)} has no value. Send a float as a string")
 
 
 def _write(request_id: str, name: str, as_raw: bool, outputs: list[Tensor]) -> Any:

@@ -77,10 +77,7 @@ def test_parameters_and_the_clients_own_options(caller):
 
 
 @pytest.mark.parametrize("options", [{"priority": 1}, {"parameters": {"times": 1.0}}])
-def test_a_priority_and_a_float_parameter(caller, options, request):
-    if not caller.how:
-        reason = "KServe's InferParameter lacks Triton's double_param and uint64_param"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_a_priority_and_a_float_parameter(caller, options):
     assert caller.infer({"x": np.array([4])}, **options).as_numpy("predictions").tolist() == [4]
 
 
