@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from surehand.errors import SetupError, nearest, quote
 from surehand.settings import (
@@ -19,9 +19,20 @@ from surehand.settings import (
     settings_from_environment,
 )
 
+if TYPE_CHECKING:
+    import yaml
+
 FILE_NAME = "model-config.yaml"
 MAX_FILE_BYTES = 1_000_000
+_MOST_VALUES = 1_000_000
 _SECTIONS = ("surehand", "handler")
+
+
+class YamlError(SetupError):
+    def __init__(self, origin: str, problem: str, mark: Any = None) -> None:
+        super().__init__(f"{origin}{f', line {mark.line + 1}' if mark else ''}: {problem}")
+        self.problem = problem
+        self.offset: int | None = mark.index if mark else None
 
 
 @dataclass(frozen=True)
@@ -141,29 +152,74 @@ def _mapping(value: object, origin: str) -> dict[str, Any]:
 def _parse_yaml(content: bytes, origin: str) -> Any:
     import yaml
 
-    class Loader(yaml.SafeLoader):
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-            seen = set()
-            for key, _ in node.value:
-                if isinstance(key, yaml.ScalarNode):
-                    if key.value in seen:
-                        problem = f"{quote(key.value)} is given twice"
-                        raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                    seen.add(key.value)
-            return super().construct_mapping(node, deep)
+    with yaml_errors(content, origin):
+        root = compose_yaml(content)
+        for _, key in repeated_keys(root):
+            problem = f"{quote(key.value)} is given twice"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        return root and yaml.SafeLoader("").construct_document(root)
+
+
+def compose_yaml(content: bytes | str) -> yaml.Node | None:
+    """The nodes, which know their places. It refuses aliases that multiply past any real need."""
+    import yaml
+
+    sizes: dict[yaml.Node, int] = {}
+
+    def size(node: yaml.Node) -> int:
+        if node not in sizes:
+            sizes[node] = _MOST_VALUES  # What it counts for inside itself
+            sizes[node] = 1 + sum(map(size, _children(node)))
+        if sizes[node] > _MOST_VALUES:
+            problem = f"its aliases expand to over {_MOST_VALUES:,} values"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return sizes[node]
+
+    root: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
+    if root:
+        size(root)
+    return root
+
+
+def repeated_keys(root: yaml.Node | None) -> Iterator[tuple[yaml.Node, yaml.Node]]:
+    """Each key that its mapping gives again, with the later one."""
+    waiting = [root] if root else []
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        keys: dict[str, yaml.Node] = {}
+        for key, _ in node.value if node.id == "mapping" else ():  # type: ignore[attr-defined]
+            if isinstance(key.value, str):
+                if key.value in keys:
+                    yield keys[key.value], key
+                keys[key.value] = key
+        waiting += [child for child in _children(node) if child not in seen]
+        seen.update(_children(node))
+
+
+def _children(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node.value, str):
+        return []
+    return [part for each in node.value for part in (each if isinstance(each, tuple) else [each])]
+
+
+@contextmanager
+def yaml_errors(content: bytes, origin: str) -> Iterator[None]:
+    """Turn whatever PyYAML raises into an error that names the cause."""
+    import yaml
 
     try:
-        return yaml.load(content, Loader)
+        yield
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cure = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         if "\N{NO-BREAK SPACE}".encode() in content:
             cure = " The file has a no-break space, which YAML does not count as a space."
-        raise SetupError(f"{origin}{line}: not valid YAML: {error.problem}.{cure}") from None
+        problem = f"not valid YAML: {error.problem}.{cure}"
+        raise YamlError(origin, problem, error.problem_mark) from None
     except yaml.reader.ReaderError as error:
-        raise SetupError(f"{origin} is not text ({error.reason}). Save it as UTF-8.") from None
+        raise YamlError(origin, f"it is not text ({error.reason}). Save it as UTF-8.") from None
     except RecursionError:
-        raise SetupError(f"{origin} is nested too deeply to read.") from None
-    except (ValueError, LookupError, AttributeError) as error:
+        raise YamlError(origin, "it is nested too deeply to read.") from None
+    except (ValueError, LookupError, AttributeError, OverflowError, TypeError) as error:
         # PyYAML lets these through for a date such as 2024-13-45, or a tag on the wrong text.
-        raise SetupError(f"{origin}: not valid YAML: {error}. Quote the value.") from None
+        raise YamlError(origin, f"not valid YAML: {error}. Quote the value.") from None
