@@ -31,11 +31,11 @@ _LEFT_OUT = {
     ),
 }
 # A private key, or a password in one of pip's addresses.
-_SECRET_TEXT = re.compile(
+SECRET_TEXT = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\\n|\s)+[A-Za-z0-9+/:]{4}"
     rb"|(index-url[ =]+|git\+)https?://[^\s/@$]+@"
 )
-_SMALL_FILE_BYTES = 16_384
+SMALL_FILE_BYTES = 16_384
 
 
 @dataclass
@@ -74,17 +74,27 @@ class Contents:
         return path in self.code or any(relative.match(pattern) for pattern in self.keep if pattern)
 
 
-def _reason_to_leave_out(path: Path) -> str | None:
-    name = path.name.lower()
+def is_named_like_a_secret(name: str) -> bool:
+    return _reason_for_name(name.lower()) == "a secret"
+
+
+def _reason_for_name(name: str) -> str | None:
     for reason, patterns in _LEFT_OUT.items():
         if any(fnmatch(name, pattern) for pattern in patterns):
             return reason
+    return None
+
+
+def _reason_to_leave_out(path: Path) -> str | None:
+    name = path.name.lower()
+    if reason := _reason_for_name(name):
+        return reason
     if name == "scaler.pt" and any(path.parent.glob("optimizer.*")):
         return "training state"
     if path.is_dir():
         return _reason_to_leave_out_folder(path)
-    is_small = path.is_file() and path.stat().st_size <= _SMALL_FILE_BYTES
-    return "a secret" if is_small and _SECRET_TEXT.search(path.read_bytes()) else None
+    is_small = path.is_file() and path.stat().st_size <= SMALL_FILE_BYTES
+    return "a secret" if is_small and SECRET_TEXT.search(path.read_bytes()) else None
 
 
 def _reason_to_leave_out_folder(path: Path) -> str | None:

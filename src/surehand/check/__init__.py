@@ -1,0 +1,1 @@
+"""Private. `surehand check`: read the files, work out what TorchServe does, apply the rules."""

@@ -1,0 +1,51 @@
+"""What a rule reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from surehand.check.reading.source import Place
+
+# `--fix` goes in this order, since each kind of fault can hide the later ones.
+CODES = (
+    *("encoding", "syntax", "empty-yaml", "stray-text", "multi-line-json", "bad-json"),
+    *("missing-archive", "unknown-model", "ignored-key", "bad-value", "missing-field"),
+    *("model-count", "duplicate-model", "unset-variable", "overridden", "old-snapshot"),
+    *("worker-count", "memory", "port-clash", "open-management", "envelope", "kserve-wrapper"),
+    *("bad-archive", "missing-file", "bad-handler", "missing-module", "flattened-file"),
+    *("clashing-file", "secret", "first-request-only"),
+)
+
+
+@dataclass(frozen=True)
+class Fix:
+    summary: str
+    """In the past tense."""
+    place: Place
+    text: str
+    """What takes the place's place."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    place: Place
+    message: str
+    effect: str
+    """What TorchServe will really do."""
+    help: str
+    fix: Fix | None = None
+    is_error: bool = False
+    is_fatal: bool = False
+    """Whether it keeps the server from starting."""
+
+    def __post_init__(self) -> None:
+        assert self.code in CODES
+
+    @property
+    def severity(self) -> str:
+        return "error" if self.is_error or self.is_fatal else "warning"
+
+    @property
+    def is_fixable(self) -> bool:
+        return bool(self.fix and self.fix.place.source.path)

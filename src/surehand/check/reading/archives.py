@@ -1,0 +1,136 @@
+"""A model archive, and a store of them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from surehand.adapters.record import RECORD_FILE, Record, parse_record
+from surehand.check.reading.code import Code
+from surehand.check.reading.gson import BadJson, parse_json
+from surehand.check.reading.members import Damaged, Members, read_members
+from surehand.check.reading.model_yaml import ModelYaml, parse_model_yaml
+from surehand.check.reading.source import Node, Place, Source
+from surehand.errors import SetupError
+
+MANIFEST = "MAR-INF/MANIFEST.json"
+ENDINGS = (".mar", ".tar.gz", ".model")
+
+
+@dataclass(eq=False)
+class Archive:
+    path: Path
+    members: Members = field(default_factory=Members)
+    manifest: Node | None = None
+    damage: str | None = None
+
+    @property
+    def place(self) -> Place:
+        return Place(Source(str(self.path)))
+
+    def place_of(self, member: str) -> Place:
+        return Place(Source(f"{self.path}/{member}"))
+
+    def declared(self, name: str) -> Node | None:
+        """A field that the manifest gives for the model."""
+        model = self.manifest.fields.get("model") if self.manifest else None
+        node = model.fields.get(name) if model else None
+        return node if node and node.value not in (None, "") else None
+
+    def text(self, name: str) -> str:
+        node = self.declared(name)
+        return "" if not node else node.value if isinstance(node.value, str) else node.place.text
+
+    @property
+    def name(self) -> str:
+        file = self.path.name
+        stem = file.rpartition(".")[0] if ".mar" in file or ".model" in file else file
+        return self.text("modelName") or re.sub(r"(?a)\W", "_", stem)
+
+    @property
+    def version(self) -> str:
+        return self.text("modelVersion") or "1.0"
+
+    @cached_property
+    def yaml(self) -> ModelYaml | None:
+        name = self.text("configFile")
+        content = self.members.texts.get(name)
+        if content is None and name in self.members.sizes:
+            raise SetupError(f"{self.path}/{name} is too large for a config.")
+        return None if content is None else parse_model_yaml(content, f"{self.path}/{name}")
+
+    @cached_property
+    def record(self) -> Record | None:
+        """What `surehand pack` says of it."""
+        content = self.members.texts.get(RECORD_FILE)
+        return None if content is None else parse_record(content, str(self.path))
+
+    @property
+    def handler_module(self) -> str:
+        return self.text("handler").partition(":")[0].rpartition("/")[2].removesuffix(".py")
+
+    @cached_property
+    def code(self) -> Code:
+        handler = self.record.handler_file if self.record else f"{self.handler_module}.py"
+        return Code(str(self.path), self.members, handler)
+
+    @property
+    def is_surehand(self) -> bool:
+        return bool(self.record) or self.code.has_surehand_handler
+
+
+def open_archive(path: Path) -> Archive:
+    try:
+        archive = Archive(path, read_members(path))
+    except Damaged as error:
+        return Archive(path, damage=str(error))
+    if MANIFEST in archive.members.sizes:
+        text = archive.members.texts.get(MANIFEST, b"").decode("utf-8-sig", "replace")
+        source = Source(f"{path}/{MANIFEST}", text)
+        try:
+            archive.manifest = parse_json(text, lambda start, end: Place(source, start, end)).root
+        except BadJson as error:
+            archive.damage = f"{MANIFEST} is not valid JSON: {error}"
+    return archive
+
+
+def is_unpacked_archive(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+@dataclass
+class Store:
+    path: Path
+    opened: dict[Path, Archive] = field(default_factory=dict)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """What `load_models=all` loads."""
+        return sorted(
+            each.name
+            for each in self.path.iterdir()
+            if not each.name.startswith(".")
+            and (each.is_dir() or (each.is_file() and each.name.endswith(ENDINGS)))
+        )
+
+    def archives(self) -> list[Archive]:
+        """Without the folders that hold no model."""
+        paths = (self.path / name for name in self.names)
+        return [self.open(path) for path in paths if path.is_file() or is_unpacked_archive(path)]
+
+    def find(self, url: str) -> Archive | None:
+        """The archive that TorchServe takes a name in a config for."""
+        if not url or ".." in url or "\0" in url or len(url.encode(errors="replace")) > 255:
+            return None
+        inside = self.path / re.split(r"[/\\]", url)[-1]
+        if Path(url).is_absolute() and not inside.is_file() and Path(url).is_dir():
+            return self.open(Path(url))
+        is_there = inside != self.path and (inside.is_file() or inside.is_dir())
+        return self.open(inside) if is_there else None
+
+    def open(self, path: Path) -> Archive:
+        if path not in self.opened:
+            self.opened[path] = open_archive(path)
+        return self.opened[path]

@@ -1,0 +1,31 @@
+"""Private. The rules. Importing a module registers those that it holds."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+from surehand.check.findings import Finding
+from surehand.check.rules import (  # noqa: F401
+    archives,
+    batching,
+    handlers,
+    ignored_keys,
+    json_shape,
+    model_yaml,
+    names,
+    network,
+    settings,
+    text,
+    values,
+)
+from surehand.check.rules.registry import RULES
+from surehand.check.subject import Subject
+
+_MOST_OF_A_RULE = 100
+
+
+def findings_for(subject: Subject) -> list[Finding]:
+    found = [list(islice(rule(subject), _MOST_OF_A_RULE + 1)) for rule in RULES]
+    if any(len(each) > _MOST_OF_A_RULE for each in found):
+        subject.notes += [f"Only the first {_MOST_OF_A_RULE} findings of a kind are shown."]
+    return list(dict.fromkeys(finding for each in found for finding in each[:_MOST_OF_A_RULE]))

@@ -1,0 +1,109 @@
+"""Keys that TorchServe passes over without a word, and where each setting really goes."""
+
+from __future__ import annotations
+
+import re
+
+from surehand.check import edits, server
+from surehand.check.findings import Finding, Fix
+from surehand.check.keys import INT, MODEL_NUMBERS, PROPERTIES, YAML_KEYS, same_name
+from surehand.check.reading.config import Config
+from surehand.check.reading.properties import Entry
+from surehand.check.rules.registry import Findings, config_rule
+from surehand.check.secrecy import shown
+from surehand.check.subject import Subject
+from surehand.errors import nearest
+from surehand.settings import SETTING_NAMES
+
+_VARIABLE_NAME = re.compile(
+    r"(OMP|MKL|KMP|CUDA|NCCL|PYTHON|HF_|LD_)\w{0,30}|\w{1,30}_(THREADS|LOCATION)"
+)
+_RETIRED = ("snapshot_store", "preload_model")
+# A fix never opens a port, turns off a guard or runs pip.
+_TOO_WEIGHTY = re.compile("address|token|model_api|install_py|envvars|env_allowed|debug")
+_IGNORED = "TorchServe ignores it without a word"
+
+
+@config_rule
+def ignored_keys(config: Config, subject: Subject) -> Findings:
+    spilled = {entry for entries in config.spilled.values() for entry in entries}
+    for entry in config.entries:
+        is_marked = entry.key.start == 0 and entry.name.startswith("\xef\xbb\xbf")
+        if entry.name not in PROPERTIES and entry not in spilled and not is_marked:
+            help, fix = _real_place(entry, subject)
+            message = f"TorchServe has no key {shown(entry.name)}"
+            place = entry.key if entry.name else entry.whole
+            yield Finding("ignored-key", place, message, _IGNORED, help, fix)
+
+
+def _real_place(entry: Entry, subject: Subject) -> tuple[str, Fix | None]:
+    name, config = entry.name, subject.config
+    is_prometheus = name == "metrics_format" and entry.value.strip() == "prometheus"
+    if meant := same_name(name, PROPERTIES) or ("metrics_mode" if is_prometheus else None):
+        if meant in config.in_effect:
+            return f"remove it, since {meant} is set too", _silence(entry, f"{meant} is set")
+        fix = Fix(f"renamed {shown(name)} to {meant}", entry.key, meant)
+        return f"write {meant}", None if _TOO_WEIGHTY.search(meant) else fix
+    if field := same_name(name, MODEL_NUMBERS):
+        home = "model_snapshot" if "model_snapshot" in config.in_effect else "models"
+        others = " or the archive's model-config.yaml" * (home == "models")
+        fields = "minWorkers and maxWorkers" if field == "minWorkers" else field
+        help = f"each model has its own: set {fields} in {home}{others}"
+        if subject.models and all(model.settings[field].place for model in subject.models):
+            help = f"remove it: {_stated(field, subject)}, which is where to change it"
+        return help, _move(entry, field, subject)
+    if field := same_name(name, YAML_KEYS):
+        return f"set {field} in the archive's model-config.yaml", None
+    if name in SETTING_NAMES:
+        return f'set {name} under "surehand:" in model-config.yaml', None
+    if _VARIABLE_NAME.fullmatch(name):
+        help = (
+            f"a key never becomes an environment variable: export {name} before TorchServe starts"
+        )
+        return help, _silence(entry, "export it instead")
+    if name in (*_RETIRED, "metrics_format"):
+        return "remove it: TorchServe 0.12 does not have it", _silence(entry, "it has no effect")
+    if name.startswith((";", "//")):
+        return "a comment starts with #", _silence(entry, "it was meant as a comment")
+    if near := nearest(name, PROPERTIES, cutoff=0.75):
+        return f"did you mean {near}?", None
+    return "remove it, unless a plugin reads it", None
+
+
+def _silence(entry: Entry, reason: str) -> Fix:
+    return edits.comment_out(entry.whole, f"commented out {shown(entry.name)}: {reason}")
+
+
+def _move(entry: Entry, field: str, subject: Subject) -> Fix | None:
+    """Give the value to a model that states none. Once every model states one, the key goes."""
+    config, models, text = subject.config, subject.models, entry.value.strip()
+    if not (INT.accepts(text) and int(text) > 0 and models and len(models) == len(subject.loads)):
+        return None
+    for model in models:
+        if not model.settings[field].place:
+            fields = {field: int(text)}
+            if field == "minWorkers" and not model.settings["maxWorkers"].place:
+                fields["maxWorkers"] = int(text)
+            return _give(model, fields, entry, config)
+    return _silence(entry, _stated(field, subject))
+
+
+def _stated(field: str, subject: Subject) -> str:
+    settings = (model.settings[field] for model in subject.models)
+    return f"{field} is " + " and ".join(sorted({f"{s.value} in {s.origin}" for s in settings})[:3])
+
+
+def _give(model: server.Model, fields: dict[str, int], entry: Entry, config: Config) -> Fix | None:
+    values = " and ".join(f"{name} {value}" for name, value in fields.items())
+    summary = f"gave {shown(model.name)} {values}, from {shown(entry.name)}"
+    path = [] if model.load.in_snapshot else [model.name, model.version]
+    node = model.load.in_snapshot or config.root("models")
+    while node and path and path[0] in node.fields:
+        node = node.fields[path.pop(0)]
+    nested: dict[str, object] = dict(fields)
+    for name in reversed(path):
+        nested = {name: nested}
+    if not node and "models" not in config.in_effect:
+        return edits.add_line(entry.whole, f"models={edits.as_json(nested)}", summary)
+    is_open = node and isinstance(node.value, dict) and not nested.keys() & node.fields.keys()
+    return edits.add_fields(node, nested, summary) if node and is_open else None

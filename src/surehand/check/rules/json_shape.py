@@ -1,0 +1,225 @@
+"""The JSON in `models` and `model_snapshot`: whether it is whole, and its fields."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+
+from surehand.check import edits, keys, server
+from surehand.check.findings import Finding, Fix
+from surehand.check.reading.config import Config
+from surehand.check.reading.gson import BadJson, Document, parse_json
+from surehand.check.reading.properties import BadEscape, Entry, parse_properties
+from surehand.check.reading.source import LINE_END, Node, Place, Source
+from surehand.check.rules.registry import Findings, config_rule
+from surehand.check.secrecy import shown
+from surehand.check.subject import Subject
+from surehand.errors import nearest
+
+_STOPS = "TorchServe stops as it starts"
+_SLIPS = {
+    "no-break spaces": ("\xc2\xa0", " "),
+    'comma before "}"': (r",(?=(?:\s|\\[\r\n])*\})", ""),
+}
+_ENTRY = '{"NAME": {"VERSION": {...}}}'
+
+
+@config_rule
+def broken_json(config: Config, _: Subject) -> Findings:
+    for key, error in config.json.items():
+        if not isinstance(error, BadJson):
+            continue
+        entry, spilled = config.in_effect[key], config.spilled[key]
+        whole = Place(config.source, entry.key.start, [entry, *spilled][-1].place.end)
+        if spilled:
+            yield Finding(
+                "multi-line-json",
+                entry.key,
+                f"{key} goes on past the end of its line",
+                f"Java takes each further line for a key of its own, and {_STOPS}",
+                "put it on one line, or end its lines in a backslash with no space after it",
+                on_one_line(whole, key),
+                is_fatal=True,
+            )
+        else:
+            place = error.place if error.place.end > error.place.start else entry.key
+            message = f"{key} is not valid JSON: {error}"
+            help, fix = _mend(entry, error)
+            yield Finding("bad-json", place, message, _STOPS, help, fix, is_fatal=True)
+
+
+def on_one_line(whole: Place, key: str) -> Fix | None:
+    lines = [line.strip(" \t\f") for line in LINE_END.split(whole.text)]
+    comments = [line for line in lines if line.startswith(("#", "!"))]
+    joined = "".join(
+        line.removesuffix("\\").rstrip(" \t") for line in lines if line not in comments
+    )
+    text = whole.source.line_end.join([*comments, joined])
+    return Fix(f"put {key} on one line", whole, text) if _is_whole(joined, key) else None
+
+
+def _is_whole(line: str, key: str) -> bool:
+    try:
+        [entry] = parse_properties(Source("", line))
+        return entry.name == key and bool(parse_json(entry.value, entry.locate).root.fields)
+    except (BadJson, BadEscape, ValueError):
+        return False
+
+
+def _mend(entry: Entry, error: BadJson) -> tuple[str, Fix | None]:
+    head, tail = (
+        Place(entry.key.source, *span)
+        for span in ((entry.key.start, error.place.start), (error.place.start, entry.place.end))
+    )
+    if tail.text.startswith(("#", "//")) and not LINE_END.search(tail.text):
+        text = f"# {tail.text.lstrip('#/ ')}{head.source.line_end}{head.text.rstrip(' ')}"
+        return "give the comment a line of its own", Fix("moved a comment up", entry.whole, text)
+    if not entry.value:
+        return "remove the line", edits.comment_out(entry.whole, f"commented out {entry.name}")
+    text, slips = entry.whole.text, []
+    for slip, (pattern, plain) in _SLIPS.items():
+        text, count = re.subn(pattern, plain, text)
+        slips += [slip] * bool(count)
+    if slips and _is_whole(text, entry.name):
+        what = " and ".join(slips)
+        return f"take out the {what}", Fix(
+            f"took the {what} out of {entry.name}", entry.whole, text
+        )
+    return "mend it at the mark", None
+
+
+def _bad_shape(node: Node, message: str, help: str) -> Finding:
+    return Finding("bad-json", node.key, message, _STOPS, help, is_fatal=True)
+
+
+@config_rule
+def shape(config: Config, _: Subject) -> Findings:
+    snapshot, tables = config.root("model_snapshot"), [config.root("models")]
+    if snapshot and "models" not in snapshot.fields:
+        help = f'write {{"name": "startup.cfg", "modelCount": 1, "models": {_ENTRY}}}, unquoted'
+        yield _bad_shape(snapshot, 'model_snapshot has no "models"', help)
+    tables += [server.snapshot_models(config)]
+    for table in filter(None, tables):
+        for node in (table, *table.fields.values()):
+            if not all(isinstance(each.value, dict) for each in (node, *node.fields.values())):
+                message = "models must have a level for the name and one for the version"
+                yield _bad_shape(node, message, f"write {_ENTRY}, with no quotes around it")
+                break
+
+
+@config_rule
+def repeated_names(config: Config, _: Subject) -> Findings:
+    for key, document in config.json.items():
+        table = config.root(key) if key == "models" else server.snapshot_models(config)
+        maps = [table, *table.fields.values()] if table else []
+        for mapping, earlier in document.repeated if isinstance(document, Document) else ():
+            message = f"{shown(earlier.key.text.strip(chr(34)))} is given twice in {key}"
+            if mapping in maps:
+                yield _bad_shape(earlier, message, "keep one, with every version in it")
+            else:
+                yield Finding("overridden", earlier.key, message, "the last one wins", "keep one")
+
+
+@config_rule
+def fields(config: Config, _: Subject) -> Findings:
+    for *_name, node in server.versions_in(config.root("models")):
+        # TorchServe's own manual has these two here, though nothing reads them.
+        known = {**keys.MODELS_FIELDS, "marName": keys.TEXT, "defaultVersion": keys.TEXT}
+        yield from _fields_of(node, known, "models")
+    if snapshot := config.root("model_snapshot"):
+        yield from _fields_of(snapshot, keys.SNAPSHOT_TOP, "model_snapshot")
+    for *_name, node in server.versions_in(server.snapshot_models(config)):
+        yield from _fields_of(node, keys.SNAPSHOT_FIELDS, "model_snapshot")
+
+
+def _fields_of(mapping: Node, known: Mapping[str, keys.Kind], key: str) -> Findings:
+    for name, node in mapping.fields.items():
+        if name not in known:
+            help, fix = _real_field(name, node, mapping, known)
+            message = f"{key} has no field {shown(name)}"
+            yield Finding("ignored-key", node.key, message, "TorchServe ignores it", help, fix)
+        elif not _is_readable(name, node, known[name], key):
+            yield Finding(
+                "bad-value",
+                node.place,
+                f"{name} must be {known[name].wanted}, not {shown(node.place.text.strip(chr(34)))}",
+                known[name].otherwise or _STOPS,
+                f"make it {known[name].wanted}",
+                is_error=True,
+                is_fatal=known[name] is not keys.BOOL,
+            )
+
+
+def _is_readable(name: str, node: Node, kind: keys.Kind, key: str) -> bool:
+    if kind is keys.JSON or (name != "marName" and kind is keys.TEXT):
+        return True
+    if node.value is None:
+        return key == "model_snapshot" and name.endswith("Timeout")
+    if kind is keys.INT:
+        return server.json_number(node) is not None
+    text = node.value if isinstance(node.value, str) else node.place.text
+    is_scalar = not isinstance(node.value, (dict, list))
+    return is_scalar and (kind.accepts(text) or bool(server.VARIABLE.search(text)))
+
+
+def _real_field(
+    name: str, node: Node, mapping: Node, known: Mapping[str, keys.Kind]
+) -> tuple[str, Fix | None]:
+    if meant := keys.same_name(name, known):
+        fix = Fix(f"renamed {shown(name)} to {meant}", node.key, json.dumps(meant))
+        is_taken = sum(keys.same_name(each, [meant]) == meant for each in mapping.fields) > 1
+        return f"write {meant}", None if is_taken else fix
+    if meant := keys.same_name(name, keys.YAML_KEYS):
+        return f"set {meant} in the archive's model-config.yaml", None
+    by_lower = {each.lower(): each for each in known}
+    near = nearest(name, by_lower)
+    return f"did you mean {by_lower[near]}?" if near else f"the fields are {', '.join(known)}", None
+
+
+@config_rule
+def required_fields(config: Config, subject: Subject) -> Findings:
+    yamls = {load.in_snapshot: load.archive.yaml for load in subject.loads if load.archive}
+    table = server.snapshot_models(config)
+    for name, _, node in server.versions_in(table):
+        if table and (missing := [f for f in keys.SNAPSHOT_REQUIRED if f not in node.fields]):
+            usual = server.settings_of(config, node, yamls.get(node), server.Machine(1, 0, 0))
+            values: dict[str, object] = {field: usual[field].value for field in usual}
+            values["maxWorkers"] = (
+                server.json_number(node.fields.get("minWorkers")) or values["maxWorkers"]
+            )
+            values["defaultVersion"] = len(table.fields[name].fields) == 1
+            added = {field: values[field] for field in missing if field in values}
+            summary = f"gave {shown(name)} {edits.as_json(added)}"
+            yield Finding(
+                "missing-field",
+                node.key,
+                f"{shown(name)} in model_snapshot lacks {', '.join(missing)}",
+                "TorchServe stops with a NullPointerException",
+                f"add {'it' if len(missing) == 1 else 'them'}",
+                edits.add_fields(node, added, summary) if "marName" not in missing else None,
+                is_fatal=True,
+            )
+
+
+@config_rule
+def model_count(config: Config, _: Subject) -> Findings:
+    snapshot, table = config.root("model_snapshot"), server.snapshot_models(config)
+    count = len(list(server.versions_in(table)))
+    if not (snapshot and table and count):
+        return
+    node = snapshot.fields.get("modelCount")
+    stated = server.json_number(node) if node else 0
+    if isinstance(stated, int) and stated not in (count, len(table.fields)):
+        summary = f"set modelCount to {count}"
+        yield Finding(
+            "model-count",
+            node.place if node else config.in_effect["model_snapshot"].key,
+            f"modelCount is {stated if node else 'missing'}, and the snapshot lists {count}",
+            "TorchServe loads those listed" if stated > 0 else "TorchServe loads no model at all",
+            f"make it {count}",
+            Fix(summary, node.place, str(count))
+            if node
+            else edits.add_fields(snapshot, {"modelCount": count}, summary),
+            is_error=stated <= 0,
+        )

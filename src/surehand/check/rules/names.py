@@ -1,0 +1,168 @@
+"""Names in the config that match no archive, or no manifest."""
+
+from __future__ import annotations
+
+from surehand.check import edits, server
+from surehand.check.findings import Finding, Fix
+from surehand.check.reading.archives import Archive, Store
+from surehand.check.reading.config import Config
+from surehand.check.reading.source import Node
+from surehand.check.rules.registry import Findings, config_rule, fleet_rule, model_rule
+from surehand.check.rules.values import without_strays
+from surehand.check.secrecy import shown
+from surehand.check.server import Load, Model
+from surehand.check.subject import Subject
+
+_MOST_LISTED = 5
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(shown, names[:_MOST_LISTED])) + ", ..." * (len(names) > _MOST_LISTED)
+
+
+@config_rule
+def missing_archives(config: Config, subject: Subject) -> Findings:
+    listing = config.in_effect.get("load_models")
+    if listing and without_strays(listing)[2] and "model_snapshot" not in config.in_effect:
+        return  # That has a finding of its own, and is the cause.
+    # TorchServe's own examples write "standalone" for no model.
+    loads = [load for load in subject.loads if load.is_local and load.url != "standalone"]
+    missing = [load for load in loads if not load.archive]
+    for load in missing if subject.store else ():
+        assert subject.store
+        meant = _meant_archive(load, subject.store, subject.loads, len(missing) == 1)
+        help, fix = f"it holds {_listed(subject.store.names) or 'no archive'}", None
+        if meant:
+            text = edits.as_json(meant.path.name)
+            help = f"write {shown(meant.path.name)}, or pack the model as {shown(load.url)}"
+            summary = f"replaced {shown(load.url)} with {shown(meant.path.name)}"
+            fix = Fix(
+                summary, load.place, text if load.in_snapshot else text[1:-1].replace("\\\\", "\\")
+            )
+        yield Finding(
+            "missing-archive",
+            load.place,
+            f"there is no {shown(load.url)} in {subject.store.path}",
+            "TorchServe stops with an InvalidSnapshotException"
+            if load.in_snapshot
+            else "TorchServe starts without this model, and reports itself healthy",
+            help,
+            fix,
+            is_error=True,
+            is_fatal=bool(load.in_snapshot),
+        )
+
+
+def _meant_archive(load: Load, store: Store, loads: list[Load], is_alone: bool) -> Archive | None:
+    """Only where there is no choice to make."""
+    taken = {each.archive for each in loads}
+    free = [each for each in store.archives() if each not in taken and not each.damage]
+    stem = load.url.strip().lower().removesuffix(".mar")
+    alike = [
+        each
+        for each in free
+        if each.name == load.alias
+        or stem in (each.name.lower(), each.path.name.lower().removesuffix(".mar"))
+    ]
+    candidates = alike or (free if is_alone else [])
+    return candidates[0] if len(candidates) == 1 and "," not in candidates[0].path.name else None
+
+
+@config_rule
+def spaced_alias(_: Config, subject: Subject) -> Findings:
+    for load in subject.loads:
+        if not load.in_snapshot and load.alias != load.alias.strip():
+            message = f"the name {shown(load.alias)} in load_models has a space in it"
+            effect = "TorchServe registers the model under that name, space and all"
+            yield Finding("stray-text", load.place, message, effect, "remove it", is_error=True)
+
+
+@config_rule
+def unknown_models(config: Config, subject: Subject) -> Findings:
+    """The commonest cause of a worker for each CPU."""
+    table = config.root("models")
+    if not table or "model_snapshot" in config.in_effect:
+        return
+    if not subject.store or not all(load.name for load in subject.loads):
+        yield from _unlike_their_files(table, subject)
+        return
+    entries = {(name, version): node for name, version, node in server.versions_in(table)}
+    loaded = {(model.name, model.version) for model in subject.models}
+    unread = {load.alias for load in subject.loads if not load.archive}
+    strays = [key for key in entries if key not in loaded and key[0] not in unread]
+    bare = [model for model in subject.models if (model.name, model.version) not in entries]
+    for name, version in strays:
+        file = entries[name, version].fields.get("marName")
+        by_file = [m for m in bare if file and m.load.url == file.value]
+        by_name = [m for m in bare if m.name == name]
+        candidates = by_file or by_name or (bare if len(strays) == 1 else [])
+        meant = candidates[0] if len(candidates) == 1 else None
+        yield _unknown_model(table, name, version, meant, bare, config.loads_models)
+
+
+def _unknown_model(
+    table: Node, name: str, version: str, meant: Model | None, bare: list[Model], is_sure: bool
+) -> Finding:
+    node, kind, wanted, fix = table.fields[name], "name", meant.name if meant else "", None
+    message = f"no model that is loaded is named {shown(name)}"
+    if meant and meant.name == name:
+        node, kind, wanted = node.fields[version], "version", meant.version
+        message = f"{shown(name)} is not loaded in version {shown(version)}"
+    effect, help = "TorchServe ignores these settings", "remove them, or load the model"
+    if meant:
+        workers, batch = meant.settings["minWorkers"], meant.settings["batchSize"]
+        effect += (
+            f": {shown(meant.name)} gets minWorkers {workers.value} ({workers.origin}) "
+            f"and batchSize {batch.value}"
+        )
+        help = f"write {shown(wanted)}, the {kind} that {shown(meant.load.url)} is registered under"
+        if is_sure and (kind == "version" or wanted not in table.fields):
+            fix = Fix(f"set the {kind} to {shown(wanted)}", node.key, edits.as_json(wanted))
+    elif bare:
+        help = f"the models without settings are {_listed([model.name for model in bare])}"
+    return Finding("unknown-model", node.key, message, effect, help, fix, is_sure and bool(bare))
+
+
+def _unlike_their_files(table: Node, subject: Subject) -> Findings:
+    """The best that can be said without the manifests."""
+    names = {load.name for load in subject.loads}
+    for name, _, node in server.versions_in(table):
+        file = node.fields.get("marName")
+        if file and name not in names and not str(file.value).startswith(name):
+            yield Finding(
+                "unknown-model",
+                table.fields[name].key,
+                f"{shown(name)} may not be the name in the manifest of {shown(file.value)}",
+                "TorchServe looks settings up by that name, and ignores them under any other",
+                "add --model-store DIR to find out",
+            )
+
+
+@model_rule
+def other_version(model: Model, _: Subject) -> Findings:
+    node, written = model.load.in_snapshot, model.load.written_version
+    if node and written != model.version:
+        yield Finding(
+            "unknown-model",
+            node.key,
+            f"{shown(model.load.url)} has version {shown(model.version)}, not {shown(written)}",
+            "TorchServe serves it under the manifest's version",
+            f"write {shown(model.version)}",
+        )
+
+
+@fleet_rule
+def duplicate_models(models: list[Model], subject: Subject) -> Findings:
+    first: dict[tuple[str, str], Model] = {}
+    for model in models:
+        twin = first.setdefault((model.name, model.version), model)
+        if twin is not model:
+            files = _listed([twin.load.url, model.load.url])
+            yield Finding(
+                "duplicate-model",
+                model.load.place,
+                f"{shown(model.name)} {shown(model.version)} comes twice: {files}",
+                "TorchServe serves whichever it meets first",
+                "keep one, or give each its own name or version",
+                is_error=subject.config.loads_models,
+            )

@@ -1,0 +1,149 @@
+"""Who can reach which port, and what KServe's wrapper needs."""
+
+from __future__ import annotations
+
+import ipaddress
+import json
+import re
+from dataclasses import dataclass
+from itertools import combinations
+
+from surehand.check import keys
+from surehand.check.findings import Finding
+from surehand.check.reading.config import Config
+from surehand.check.reading.source import LINE_END, Place
+from surehand.check.rules.json_shape import on_one_line
+from surehand.check.rules.registry import Findings, config_rule
+from surehand.check.subject import Subject
+
+# The port with no address, with an http address that has none, and with an https one.
+_HTTP_PORTS = {
+    "inference": (8080, 80, 443),
+    "management": (8081, 8081, 8444),
+    "metrics": (8082, 8082, 8445),
+}
+_GRPC_PORTS = {"inference": "7070", "management": "7071"}
+_EVERYWHERE = ("0.0.0.0", "::", "[::]")
+
+
+@dataclass(frozen=True)
+class _Listener:
+    host: str
+    port: int
+    place: Place | None
+
+    @property
+    def is_public(self) -> bool:
+        try:
+            return not ipaddress.ip_address(self.host.strip("[]")).is_loopback
+        except ValueError:
+            return self.host.lower() not in ("localhost", "") and "$$" not in self.host
+
+    def overlaps(self, other: _Listener) -> bool:
+        hosts = {each.host.lower().replace("localhost", "127.0.0.1") for each in (self, other)}
+        return self.port == other.port != 0 and (len(hosts) == 1 or bool(hosts & {*_EVERYWHERE}))
+
+
+def _listeners(config: Config) -> dict[str, _Listener]:
+    def place(*names: str) -> Place | None:
+        return next((config.in_effect[n].place for n in names if n in config.in_effect), None)
+
+    found = {}
+    for api, (usual, http, https) in _HTTP_PORTS.items():
+        address = config.text(f"{api}_address", f"http://127.0.0.1:{usual}")
+        match = re.fullmatch(keys.ADDRESS.pattern, address)
+        if (
+            match
+            and match["host"]
+            and (api != "metrics" or config.is_on("enable_metrics_api", True))
+        ):
+            port = int(match["number"] or (https if address.lower().startswith("https") else http))
+            found[api] = _Listener(match["host"], port, place(f"{api}_address"))
+    for api, default in _GRPC_PORTS.items():
+        port_key, host_key = f"grpc_{api}_port", f"grpc_{api}_address"
+        number, host = config.text(port_key, default), config.text(host_key, "127.0.0.1")
+        if keys.PORT.accepts(number) and keys.HOST.accepts(host):
+            found[f"gRPC {api}"] = _Listener(host, int(number), place(host_key, port_key))
+    return found
+
+
+@config_rule
+def port_clashes(config: Config, _: Subject) -> Findings:
+    for (first, one), (second, other) in combinations(_listeners(config).items(), 2):
+        is_shared = (first, second) == ("inference", "management") and one.host == other.host
+        place = other.place or one.place
+        if place and one.overlaps(other) and not is_shared:
+            yield Finding(
+                "port-clash",
+                place,
+                f"{first} and {second} both listen on port {one.port}",
+                'TorchServe stops with "Address already in use"',
+                "give each a port of its own",
+                is_fatal=True,
+            )
+
+
+@config_rule
+def open_management(config: Config, _: Subject) -> Findings:
+    listeners = _listeners(config)
+    inference, cure = listeners.get("inference"), "http://127.0.0.1:8081"
+    for name, loopback in (("management", cure), ("gRPC management", "127.0.0.1")):
+        listener = listeners.get(name)
+        if not (listener and listener.place and listener.is_public):
+            continue
+        is_shared = name == "management" and inference and inference.overlaps(listener)
+        shared = f", on the same port as inference ({listener.port})" if is_shared else ""
+        message, help = f"{name} is open to the network{shared}", f"move it to {loopback}"
+        if config.is_on("disable_token_authorization"):
+            power = "stop every worker"
+            if config.is_on("enable_model_api"):
+                power = "register an archive, and so run their own code here"
+            effect = f"tokens are off, so whoever reaches it can {power}"
+            help += ", or turn tokens on"
+            yield Finding("open-management", listener.place, message, effect, help, is_error=True)
+        elif is_shared:
+            effect = "no firewall can tell the two apart, so only the token guards management"
+            yield Finding("open-management", listener.place, message, effect, help)
+
+
+@config_rule
+def kserve_wrapper(config: Config, _: Subject) -> Findings:
+    """It reads the file line by line, and takes the models' names from `model_snapshot`."""
+    entry = config.in_effect.get("model_snapshot")
+    if entry and config.root("model_snapshot"):
+        effect = "TorchServe reads it, but KServe's wrapper stops"
+        if LINE_END.search(entry.whole.text):
+            message, fix = (
+                "model_snapshot takes several lines",
+                on_one_line(entry.whole, entry.name),
+            )
+            help = "put it on one line, if this is for KServe"
+            yield Finding(
+                "multi-line-json", entry.key, message, effect, help, fix, config.is_for_kserve
+            )
+        elif config.is_for_kserve and not _is_plain_json(entry.whole.text.partition("=")[2]):
+            message = "model_snapshot is not plain JSON"
+            help = "write model_snapshot={...} with double quotes and no escapes"
+            yield Finding("kserve-wrapper", entry.key, message, effect, help, is_error=True)
+    if not config.is_for_kserve:
+        return
+    store = config.in_effect["model_store"].key
+    if not entry:
+        effect = 'KServe\'s wrapper then expects one model, named "model"'
+        help = "add one: `surehand config --profile kserve` writes it"
+        yield Finding("kserve-wrapper", store, "there is no model_snapshot", effect, help)
+    if not config.is_on("disable_token_authorization"):
+        effect = "KServe's wrapper sends none, so TorchServe 0.12 refuses its requests"
+        help = "set disable_token_authorization=true, with management on loopback"
+        yield Finding("kserve-wrapper", store, "tokens are on", effect, help)
+    if (inference := _listeners(config).get("inference")) and inference.port == 8080:
+        message, effect = "inference listens on port 8080", "KServe's wrapper needs that port"
+        yield Finding("port-clash", inference.place or store, message, effect, "use 8085")
+
+
+def _is_plain_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,50 @@
+"""A rule is a generator of findings. Its decorator says what it is given, beside the subject."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from surehand.check.findings import Finding
+from surehand.check.reading.archives import Archive
+from surehand.check.reading.config import Config
+from surehand.check.reading.model_yaml import ModelYaml
+from surehand.check.server import Model
+from surehand.check.subject import Subject
+
+Findings = Iterator[Finding]
+Part = TypeVar("Part")
+Rule = Callable[[Part, Subject], Findings]
+
+RULES: list[Callable[[Subject], Findings]] = []
+
+
+def _rules_for(parts: Callable[[Subject], Iterable[Part]]) -> Callable[[Rule[Part]], Rule[Part]]:
+    def register(rule: Rule[Part]) -> Rule[Part]:
+        RULES.append(lambda subject: (f for part in parts(subject) for f in rule(part, subject)))
+        return rule
+
+    return register
+
+
+def _configs(subject: Subject) -> list[Config]:
+    return [subject.config] if subject.config.source.path else []
+
+
+def _yamls(subject: Subject) -> Iterator[ModelYaml]:
+    return filter(None, [subject.loose_yaml, *(archive.yaml for archive in subject.archives)])
+
+
+def _archives(subject: Subject) -> list[Archive]:
+    return subject.archives
+
+
+def _models(subject: Subject) -> list[Model]:
+    return [model for model in subject.models if model.load.url]
+
+
+config_rule = _rules_for(_configs)
+yaml_rule = _rules_for(_yamls)
+archive_rule = _rules_for(_archives)
+model_rule = _rules_for(_models)
+fleet_rule = _rules_for(lambda subject: [_models(subject)])

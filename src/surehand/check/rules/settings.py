@@ -1,0 +1,113 @@
+"""What the settings come to, once TorchServe has chosen among them."""
+
+from __future__ import annotations
+
+from surehand.check.findings import Finding
+from surehand.check.reading.config import Config
+from surehand.check.reading.source import Place
+from surehand.check.rules.registry import Findings, config_rule, fleet_rule, model_rule
+from surehand.check.secrecy import shown
+from surehand.check.server import Model, Setting
+from surehand.check.subject import Subject
+
+
+def _place(model: Model, name: str) -> Place:
+    return model.settings[name].place or model.load.place
+
+
+@config_rule
+def beside_a_snapshot(config: Config, _: Subject) -> Findings:
+    for key in ("load_models", "models") if "model_snapshot" in config.in_effect else ():
+        if config.text(key):
+            yield Finding(
+                "overridden",
+                config.in_effect[key].key,
+                f"{key} has no effect beside model_snapshot",
+                "TorchServe starts only the snapshot's models, with the snapshot's settings",
+                "move what you need into model_snapshot, and remove this",
+            )
+
+
+@fleet_rule
+def overridden(models: list[Model], _: Subject) -> Findings:
+    in_use = {setting.place for model in models for setting in model.settings.values()}
+    for model in models:
+        for name, winner in model.settings.items():
+            for loser in winner.beats:
+                if loser.place and _is_a_surprise(model, name, loser, loser.place in in_use):
+                    key = loser.place.text.strip("\"'")
+                    yield Finding(
+                        "overridden",
+                        loser.place,
+                        f"{key} does not reach {shown(model.name)}",
+                        f"TorchServe gives it {name} {winner.value} ({winner.origin})",
+                        f"set {name} in {winner.origin.rpartition(' ')[2]}",
+                    )
+
+
+def _is_a_surprise(model: Model, name: str, loser: Setting, reaches_others: bool) -> bool:
+    winner = model.settings[name]
+    if loser.value == winner.value:
+        return False
+    if loser.is_server_wide:  # It is there to be overridden, but not for all, nor by silence.
+        return not winner.place or not (reaches_others or name in ("maxWorkers", "jobQueueSize"))
+    # `pack` fills in its YAML for when no config says otherwise.
+    return loser.origin == "models" or not (model.load.archive and model.load.archive.record)
+
+
+@model_rule
+def worker_count(model: Model, subject: Subject) -> Findings:
+    least, most = model.settings["minWorkers"], model.settings["maxWorkers"]
+    name, place = shown(model.name), _place(model, "minWorkers")
+    if "models" in subject.config.spilled:
+        return  # The count may be in the JSON that could not be read.
+    if least.origin.startswith("one for each"):
+        yield Finding(
+            "worker-count",
+            place,
+            f"nothing says how many workers {name} gets",
+            f"TorchServe starts {least.origin}, {least.value} here, and each loads the model",
+            "set minWorkers and maxWorkers in model-config.yaml or in models",
+        )
+    elif least.place and least.number <= 0:
+        effect = "TorchServe starts none, and answers 503 until it is scaled"
+        yield Finding("worker-count", place, f"{name} has no workers", effect, "make it 1 or more")
+    elif least.place and most.place and isinstance(most.value, int) and least.number > most.value:
+        message = f"{name} has minWorkers {least.value} and maxWorkers {most.value}"
+        effect = f"TorchServe starts {least.value}, whatever maxWorkers says"
+        yield Finding("worker-count", place, message, effect, "make the two equal")
+
+
+@model_rule
+def too_small(model: Model, _: Subject) -> Findings:
+    """A snapshot's zeros are taken literally, and so are those of the server's defaults."""
+    for name in ("batchSize", "responseTimeout", "startupTimeout", "jobQueueSize"):
+        setting = model.settings[name]
+        if setting.number <= 0:
+            message = f"{name} is {setting.value}"
+            effect = "TorchServe takes it literally, not as the default or as no limit"
+            yield Finding("bad-value", _place(model, name), message, effect, "make it 1 or more")
+
+
+@fleet_rule
+def memory(models: list[Model], subject: Subject) -> Findings:
+    def needed(model: Model) -> int:
+        size = model.load.archive.members.total_size if model.load.archive else 0
+        return size * max(0, model.settings["minWorkers"].number)
+
+    total, machine = sum(map(needed, models)), subject.machine
+    if total > machine.memory and not machine.gpus:
+        model = max(models, key=needed)
+        workers = model.settings["minWorkers"].number
+        others = f", and all models {_gigabytes(total)}" * (total > needed(model))
+        yield Finding(
+            "memory",
+            _place(model, "minWorkers"),
+            f"{shown(model.name)} needs {workers} x {_gigabytes(needed(model) / workers)}{others}",
+            f"each worker loads its own copy, and this machine has {_gigabytes(machine.memory)}",
+            "use fewer workers, or a larger machine",
+        )
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"

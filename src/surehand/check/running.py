@@ -1,0 +1,53 @@
+"""A whole check, with or without `--fix`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from surehand.check.findings import Finding
+from surehand.check.fixing import Drafts, Mended
+from surehand.check.reading.source import Place
+from surehand.check.rules import findings_for
+from surehand.check.server import Machine, Model
+from surehand.check.subject import Finder
+from surehand.devices.capacity import usable_cores, usable_memory
+from surehand.devices.selection import count_gpus
+
+_MOST_ROUNDS = 40
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: list[Finding]
+    """What is left, by file and line."""
+    fixed: list[Mended]
+    models: list[Model]
+    notes: list[str]
+
+    @property
+    def errors(self) -> int:
+        return sum(finding.severity == "error" for finding in self.findings)
+
+
+def check_path(
+    path: Path, store: Path | None = None, fix: bool = False, machine: Machine | None = None
+) -> Report:
+    drafts = Drafts()
+    machine = machine or Machine(usable_cores(), count_gpus(), usable_memory())
+    finder = Finder(path, store, machine, drafts.read)
+    for rounds_left in reversed(range(_MOST_ROUNDS)):
+        subject = finder.find()
+        findings = findings_for(subject)
+        if not (fix and rounds_left and drafts.apply(findings)):
+            break
+    drafts.save()
+    findings.sort(key=lambda each: _reading_order(each.place))
+    if any(finding.is_fatal for finding in findings):
+        subject.notes.insert(0, "TorchServe will not serve until the errors are mended.")
+    return Report(findings, drafts.mended, subject.models, subject.notes)
+
+
+def _reading_order(place: Place) -> tuple[bool, str, int]:
+    """The files that a person can edit come first."""
+    return not place.source.path, place.source.name, place.start

@@ -1,0 +1,149 @@
+"""What a path stands for: the config, the store and the archives that belong together."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from surehand.check import server
+from surehand.check.keys import PROPERTIES
+from surehand.check.reading.archives import ENDINGS, Archive, Store, is_unpacked_archive
+from surehand.check.reading.config import Config, parse_config
+from surehand.check.reading.model_yaml import ModelYaml, parse_model_yaml
+from surehand.check.reading.source import Place, Source, read_file
+from surehand.check.server import Load, Machine, Model, Setting
+from surehand.config.model_keys import with_torchserve_keys
+from surehand.errors import SetupError
+from surehand.model_config import FILE_NAME, config_from_document
+
+_CONFIG = "config.properties"
+_STORE_NAMES = ("model-store", "model_store")
+
+
+@dataclass
+class Subject:
+    machine: Machine
+    config: Config = field(default_factory=lambda: Config(Source(_CONFIG)))
+    """An empty one, if there is none."""
+    store: Store | None = None
+    loose_yaml: ModelYaml | None = None
+    """One that is in no archive yet."""
+    archives: list[Archive] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
+    models: list[Model] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What could not be checked, and what was assumed."""
+
+
+@dataclass
+class Finder:
+    """It opens each archive once, however often `--fix` has the configs read again."""
+
+    path: Path
+    store_path: Path | None
+    machine: Machine
+    read: Callable[[Path], bytes] = read_file
+    _stores: dict[Path, Store] = field(default_factory=dict)
+
+    def find(self) -> Subject:
+        path, subject = self.path, Subject(self.machine)
+        if not path.exists():
+            raise SetupError(f"{path} does not exist.")
+        if self.store_path and not self.store_path.is_dir():
+            raise SetupError(f"--model-store: {self.store_path} is not a folder.")
+        if is_unpacked_archive(path) or (path.is_file() and path.name.endswith(ENDINGS)):
+            subject.archives = [self._store(path.parent).open(path)]
+            subject.loads = [server.load_alone(subject.archives[0])]
+        elif path.is_dir():
+            self._add_folder(subject, path)
+        elif path.suffix.lower() in (".yaml", ".yml"):
+            subject.loose_yaml = parse_model_yaml(self.read(path), str(path), path)
+        else:
+            self._add_config(subject, path)
+        subject.loads = subject.loads or server.loads_of(subject.config, subject.store)
+        loaded = [load.archive for load in subject.loads if load.archive]
+        subject.archives = list(dict.fromkeys(loaded + subject.archives))
+        subject.models = server.models_of(subject.config, subject.loads, self.machine)
+        if subject.loose_yaml and subject.loose_yaml.fields and not subject.config.source.path:
+            subject.models += [_model_for(subject.loose_yaml, subject)]
+        subject.notes += _assumptions(subject)
+        return subject
+
+    def _add_folder(self, subject: Subject, folder: Path) -> None:
+        config = _first(Path.is_file, folder / "config" / _CONFIG, folder / _CONFIG)
+        store = _first(Path.is_dir, self.store_path, *(folder / name for name in _STORE_NAMES))
+        if not store and any(
+            each.name.endswith(ENDINGS) or is_unpacked_archive(each) for each in folder.iterdir()
+        ):
+            store = folder
+        if config:
+            self._add_config(subject, config, store)
+        elif store:
+            subject.store = self._store(store)
+        if (yaml := folder / FILE_NAME).is_file():
+            subject.loose_yaml = parse_model_yaml(self.read(yaml), str(yaml), yaml)
+        subject.archives = subject.store.archives() if subject.store else []
+        if not (config or subject.archives or subject.loose_yaml):
+            raise SetupError(f"{folder} holds no {_CONFIG}, no {FILE_NAME} and no model archive.")
+
+    def _add_config(self, subject: Subject, path: Path, store: Path | None = None) -> None:
+        config = subject.config = parse_config(self.read(path), path)
+        is_named_so = ".properties" in path.name.lower() or path.suffix == ".cfg"
+        if not (is_named_so or config.in_effect.keys() & PROPERTIES):
+            raise SetupError(f"{path} is not a {_CONFIG}, a {FILE_NAME} or a model archive.")
+        if store := store or self.store_path or _store_of(config, path):
+            subject.store = self._store(store)
+
+    def _store(self, path: Path) -> Store:
+        return self._stores.setdefault(path, Store(path))
+
+
+def homes_of(config: Path) -> list[Path]:
+    """Where TorchServe is likely to be started for this file."""
+    in_layout = config.absolute().parent.name == "config"
+    return [config.parent, *[Path(os.path.normpath(config.parent / ".."))] * in_layout]
+
+
+def _store_of(config: Config, path: Path) -> Path | None:
+    stated, homes = config.text("model_store").strip(), homes_of(path)
+    if stated and not config.is_for_kserve:
+        return _first(Path.is_dir, *(home / stated for home in (*homes, Path())))
+    beside = (home / name for home in homes for name in _STORE_NAMES)
+    return _first(Path.is_dir, *beside, Path(stated) if stated else None)
+
+
+def _first(test: Callable[[Path], bool], *paths: Path | None) -> Path | None:
+    for path in paths:
+        with suppress(OSError):  # A name that is too long, or a folder that is closed to us
+            if path and test(path):
+                return path
+    return None
+
+
+def _model_for(yaml: ModelYaml, subject: Subject) -> Model:
+    settings = server.settings_of(subject.config, None, yaml, subject.machine)
+    if "surehand" in yaml.fields:
+        with suppress(SetupError):
+            packed = with_torchserve_keys(config_from_document(yaml.document, "")).torchserve
+            for name, setting in settings.items():
+                if not setting.place or setting.value != packed[name]:
+                    settings[name] = Setting(packed[name], "surehand pack")
+    return Model(yaml.source.name, "", Load("", "", Place(yaml.source), None), settings)
+
+
+def _assumptions(subject: Subject) -> list[str]:
+    config = subject.config
+    if not config.source.path:
+        return [f"With no {_CONFIG} to check, its defaults are assumed."]
+    if not config.is_readable:
+        return ["The rest is checked once the file can be read."]
+    if not subject.store:
+        return ["No model store was found, so no archive was checked. Add --model-store DIR."]
+    if not config.loads_models:
+        return [f"{config.source.name} loads no model by itself, so --models all is assumed."]
+    if not all(load.is_local for load in subject.loads):
+        return ["Archives that a URL or a variable names were not checked."]
+    return []
