@@ -157,3 +157,10 @@ def test_a_body_that_stalls_is_given_up_at_the_deadline_and_grpc_deadlines_drop_
 def test_a_burst_that_fits_in_a_few_chunks_is_not_taken_for_overload(server):
     server.predict([0], pause=0.3)
     assert at_once(lambda n: server.predict([n], pause=0.3), range(48)) == [[n] for n in range(48)]
+
+
+def test_a_flood_that_got_in_before_its_pace_was_known_is_refused_and_not_left_to_expire(server):
+    server.predict([0] * 400)
+    # Unequal parameters share no chunk, so this is 15 seconds of work for a timeout of 5.
+    statuses = at_once(lambda n: server.v1([n], pause=0.25 + n / 1e6).status_code, range(60))
+    assert set(statuses) == {200, 429}

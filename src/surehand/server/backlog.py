@@ -27,10 +27,17 @@ class Backlog:
             raise QueueFull(f"the queue is full (max_queue_bytes is {limit:,}). Try again later")
 
     def check_items(self, count: int) -> None:
-        limit, timeout = self.settings.max_queue, self.settings.timeout
+        limit = self.settings.max_queue
         if self.items and self.items + count > limit:
             raise QueueFull(f"the queue is full (max_queue is {limit:,}). Try again later")
-        ahead = (self._small_items if self._is_small(count) else self.items) * self.seconds_per_item
+        self.check_time(count)
+
+    def check_time(self, count: int, counted: int = 0) -> None:
+        """`counted` of the request's items are in the backlog already."""
+        timeout, waiting = self.settings.timeout, self.items
+        if self._is_small(count):
+            waiting = self._small_items
+        ahead = (waiting - counted) * self.seconds_per_item
         needed = _TURNS * ahead + count * self.seconds_per_item
         if needed > timeout and ahead > _NEGLIGIBLE_SHARE * timeout:
             raise QueueFull(

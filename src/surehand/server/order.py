@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from surehand.engine.job import Job
-from surehand.errors import RequestError
+from surehand.errors import QueueFull, RequestError
 from surehand.protocol.messages import Call
 from surehand.server.backlog import Backlog
 from surehand.server.channel import Reply
@@ -52,6 +52,16 @@ class Order:
     def fail(self, error: RequestError) -> None:
         if not self.outcome.done():
             self.outcome.set_exception(error)
+            self._count(-self._waiting)
+
+    def is_still_in_time(self) -> bool:
+        """Refuses the request if not."""
+        try:
+            self._backlog.check_time(len(self._answers), self._waiting)
+        except QueueFull as error:
+            self.fail(error)
+            return False
+        return True
 
     def close(self) -> None:
         self._count(-self._waiting)

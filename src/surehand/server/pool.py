@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ from surehand.settings import Settings
 from surehand.telemetry.metrics import Metric
 from surehand.telemetry.trace import Trace
 
+_SECOND_THOUGHTS_SECONDS = 1
 _Reply = TypeVar("_Reply")
 
 
@@ -40,6 +42,7 @@ class Pool:
         )
         self._changed = asyncio.Event()
         self._visits: set[Visit] = set()
+        self._orders: dict[Order, None] = {}
         self._parked: dict[Piece, None] = {}
         """Work that waits for a worker, in order."""
 
@@ -106,6 +109,7 @@ class Pool:
         return await _apply(call.reply, await self._run(order), order.answer_bytes)
 
     async def _run(self, order: Order) -> list[Any]:
+        self._orders[order] = None
         try:
             self._deal(Piece(order, range(len(order.call.items))))
             return await order.outcome
@@ -115,6 +119,7 @@ class Pool:
                 for link in self._crew.links.values():
                     link.withdraw(piece)
             order.close()
+            del self._orders[order]
 
     def _deal(self, piece: Piece) -> None:
         """A large piece is shared among the workers, the least busy first."""
@@ -158,6 +163,13 @@ class Pool:
         self._backlog.seconds_per_item = update.seconds_per_item / len(self._crew.links)
         for name, value in update.measurements:
             self._meters.measure(Metric[name], value)
+        # A flood gets in before its first chunks show how slow the work is.
+        since = time.monotonic() - _SECOND_THOUGHTS_SECONDS
+        for order in reversed(self._orders):
+            if order.trace.arrival < since or order.trace.started:
+                break
+            if not order.outcome.done() and order.is_still_in_time():
+                break
 
     def _not_ready(self) -> NotReady:
         if self._crew.failure:
