@@ -10,9 +10,11 @@ from typing import Annotated, Optional
 import typer
 
 from surehand import __version__
+from surehand.cli.check import check
 from surehand.cli.config import config
 from surehand.cli.console import say, stop_signals
 from surehand.cli.manifest import manifest
+from surehand.cli.tune import tune
 from surehand.config.profiles import Profile
 from surehand.errors import SetupError
 from surehand.logs import log_to_stderr
@@ -177,7 +179,7 @@ def pack(
     say(f"  torchserve --start --foreground --ncs --ts-config {properties} --model-store {store}")
 
 
-for _command in (config, manifest):
+for _command in (config, check, manifest, tune):
     app.command()(_command)
 
 
