@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
 import sys
 import warnings
@@ -41,9 +40,8 @@ def stock_store(model_folder: str, store: Path) -> Path:
 def tune(source: Path, samples: list[str], device: str, out: Path) -> None:
     samples_file = out.with_suffix(".txt")
     samples_file.write_text("".join(f"{text}\n" for text in samples), "utf-8")
-    out.unlink(missing_ok=True)
-    command = [*SUREHAND, "tune", source, "--samples", samples_file, "--out", out]
-    subprocess.run(command, env={**os.environ, "SUREHAND_DEVICE": device}, check=True)
+    flags = ["--samples", samples_file, "--out", out, "--force", "--set", f"device={device}"]
+    subprocess.run([*SUREHAND, "tune", source, *flags], check=True)
 
 
 def read_settings(config: Path) -> dict[str, Any]:
