@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := transformers,simpletransformers
+EXTRAS := transformers,simpletransformers,onnx
 ENVIRONMENTS := $(basename $(notdir $(wildcard environments/*.txt)))
 PIP_INSTALL := -m pip install --quiet
 

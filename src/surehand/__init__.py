@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from surehand.models.simple_transformers.question_answerer import SimpleQuestionAnswerer
     from surehand.models.simple_transformers.representation import SimpleRepresentation
     from surehand.models.torch_module.handler import TorchModule
+    from surehand.runtimes.acceleration import accelerate
     from surehand.server.embedded import KServeModel
 
 __version__ = "0.1.0"
@@ -61,6 +62,7 @@ __all__ = [
     "TextToText",
     "TokenClassifier",
     "TorchModule",
+    "accelerate",
     "guarded",
     "place",
 ]
@@ -70,6 +72,7 @@ _HOMES = {
     "InvalidInput": "errors",
     "KServeModel": "server.embedded",
     "place": "devices.placement",
+    "accelerate": "runtimes.acceleration",
     "guarded": "adapters.guard",
     "TextClassifier": "models.huggingface.text_classifier",
     "TokenClassifier": "models.huggingface.token_classifier",

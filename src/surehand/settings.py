@@ -34,6 +34,7 @@ class Settings:
     max_queue_bytes: int = 250_000_000
     runtime: str = "eager"
     precision: str = "native"
+    close_calls: float | None = None
     log_format: str = "text"
     log_level: str = "info"
 
@@ -116,8 +117,11 @@ _READERS: dict[str, Callable[[object], Any]] = {
     "max_body_bytes": _size,
     "max_queue": _count,
     "max_queue_bytes": _size,
-    "runtime": _one_of("eager", "eager"),
-    "precision": _one_of("native", "native"),
+    "runtime": _one_of("eager|compile|onnx", "eager, compile or onnx"),
+    "precision": _one_of(
+        "native|float32|b?float16|int8", "native, float32, bfloat16, float16 or int8"
+    ),
+    "close_calls": _optional(_cost),
     "log_format": _one_of("text|json", "text or json"),
     "log_level": _one_of("debug|info|warning|error", "debug, info, warning or error"),
 }

@@ -30,6 +30,7 @@ _NOT_CARRIED = (
     "cluster",
     "config",
     "server",
+    "tuning",
     "__main__.py",
     "testing.py",
 )

@@ -17,7 +17,7 @@ from surehand.archive.helpers import Needs, needs_of
 from surehand.archive.reading import read_archive
 from surehand.archive.requirements import requirements_of
 from surehand.archive.sources import Source, check_name
-from surehand.archive.trial import try_archive
+from surehand.archive.trial import prepare, try_archive
 from surehand.config.model_keys import with_torchserve_keys
 from surehand.config.profiles import Profile, find_target
 from surehand.config.properties import (
@@ -28,7 +28,9 @@ from surehand.config.properties import (
     warnings_in,
 )
 from surehand.config.store import read_served, read_store
+from surehand.engine.loading import ModelSpec
 from surehand.errors import SetupError
+from surehand.runtimes.plan import PREPARED, Plan, needs_preparing
 
 _MOST_LISTED = 20
 
@@ -64,7 +66,9 @@ def pack(source: Source, order: Order, say: Callable[[str], None]) -> None:
     needs = needs_of(source.handler.path, source.model_dir)
     record, contents = _gather(source, needs, order)
     requirements = requirements_of(
-        needs, source.root if source.archive else source.handler.path.parent
+        needs,
+        source.root if source.archive else source.handler.path.parent,
+        source.config.settings.runtime,
     )
     earlier = order.properties.read_text("latin-1") if order.properties.exists() else ""
     target = find_target(order.profile or profile_of(earlier))
@@ -78,7 +82,8 @@ def pack(source: Source, order: Order, say: Callable[[str], None]) -> None:
     _summarize(contents, model_bytes, say)
     with _scratch_in(order.out) as scratch:
         built = scratch / order.archive.name
-        build_archive(built, order.version, record, config, contents.files, requirements)
+        files = {**contents.files, **_prepared(source, order, scratch / PREPARED, say)}
+        build_archive(built, order.version, record, config, files, requirements)
         install = order.install_requirements or (bool(served) and _installs(earlier))
         text = properties_text([read_served(built), *served], None, install, target)
         for warning in warnings_in(text):
@@ -101,6 +106,23 @@ def pack(source: Source, order: Order, say: Callable[[str], None]) -> None:
             made.replace(place)
 
 
+def _prepared(
+    source: Source, order: Order, folder: Path, say: Callable[[str], None]
+) -> dict[Path, Path]:
+    """What the runtime and precision need, by its path in the archive."""
+    plan = Plan(source.config.settings)
+    plan.check_possible()
+    if not needs_preparing(plan.settings):
+        return {}
+    if not order.trial:
+        say(f"Warning: with --no-trial the model is not loaded, so each start prepares {plan}.")
+        return {}
+    say(f"Preparing {plan}.")
+    prepare(ModelSpec(source.handler, source.model_dir, source.config, folder))
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {"model" / file.relative_to(folder.parent): file for file in files}
+
+
 def _place_for_properties(order: Order, say: Callable[[str], None]) -> Path:
     """The first of config.properties, .new, .new.new and so on that holds nobody's edits."""
     path = order.properties
@@ -117,6 +139,7 @@ def _gather(source: Source, needs: Needs, order: Order) -> tuple[Record, Content
     code_dir = handler.path.parent
     # The archive gets its own list of requirements, without pip's options and their passwords.
     skipped = [order.archive.parent, order.properties, code_dir / "requirements.txt"]
+    skipped.append(model_dir / PREPARED)  # It is made anew, for these settings.
     keep = ["*"] if source.archive else order.keep
     contents = Contents(needs.code, {path.resolve() for path in skipped}, keep)
     contents.add(model_dir.iterdir(), model_dir, "model")

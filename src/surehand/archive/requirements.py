@@ -34,13 +34,15 @@ class Requirements:
         return "".join(f"{line}\n" for line in self.lines)
 
 
-def requirements_of(needs: Needs, folder: Path) -> Requirements:
+def requirements_of(needs: Needs, folder: Path, runtime: str = "eager") -> Requirements:
     """What the code imports, and what a requirements.txt beside it names."""
     ready_made = (entry for entry in CATALOG if entry.class_name in needs.names)
     modules = needs.modules.union(*(entry.modules for entry in ready_made))
     modules -= sys.stdlib_module_names
     providers = metadata.packages_distributions() if modules else {}  # It is slow.
     wanted = [Requirement(name) for module in modules for name in providers.get(module, [])]
+    if runtime == "onnx":
+        wanted.append(Requirement("onnxruntime"))
     by_name = {canonicalize_name(each.name): each for each in wanted + _listed(folder / FILE_NAME)}
     names = sorted(set(by_name) - _SERVERS_OWN)
     return Requirements([_pinned(by_name[name]) for name in names], _lead_to_torch(list(names)))

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 import os
+import pickle
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from surehand.archive.building import ENTRY_MODULE
 from surehand.archive.reading import Archive
+from surehand.engine.loading import ModelSpec
 from surehand.errors import SetupError
 from surehand.model_config import FILE_NAME
 from surehand.settings import is_setting_variable
@@ -33,6 +36,42 @@ with open(verdict, "wb") as file:
 sys.stdout.flush()
 os._exit(0)  # A thread that the handler started must not keep this alive.
 """
+_PREPARING_SCRIPT = """
+import os, pickle, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+from surehand.engine.loading import Loader, log_load_failure
+from surehand.errors import SetupError
+from surehand.logs import log_to_stderr
+
+log_to_stderr()
+spec, verdict = pickle.load(sys.stdin.buffer)
+try:
+    os.chdir(spec.handler.path.parent)  # As on a server
+    Loader(spec).engine()
+    verdict.write_text("")
+except SetupError as error:
+    log_load_failure(error)
+    verdict.write_text(str(error), "utf-8", "replace")
+sys.stdout.flush()
+os._exit(0)
+"""
+
+
+def prepare(spec: ModelSpec) -> None:
+    """Load the model in a process of its own, which leaves its exports in `spec.prepare_in`."""
+    assert spec.prepare_in
+    verdict = spec.prepare_in.with_suffix(".txt")
+    if spec.config.settings.device != "cpu":
+        spec = replace(spec, config=spec.config.with_settings({"device": "auto"}))
+    code = subprocess.run(
+        [sys.executable, "-c", _PREPARING_SCRIPT],
+        input=pickle.dumps((spec, verdict)),
+        cwd=verdict.parent,  # Where nothing can shadow a module
+    ).returncode
+    if code or not verdict.exists():
+        raise SetupError(f"Preparing crashed with exit code {code}, so nothing was written.")
+    if cause := verdict.read_text("utf-8"):
+        raise SetupError(f"The model could not be prepared, so nothing was written. {cause}")
 
 
 def try_archive(archive: Archive, scratch: Path) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from surehand.engine.once import Once
 from surehand.errors import SetupError, summarize
 from surehand.logs import logger
 from surehand.model_config import ModelConfig
+from surehand.runtimes.plan import PREPARED, Plan, following
 from surehand.schema.signature import Signature
 from surehand.settings import Settings, check_settings
 
@@ -41,12 +42,16 @@ class ModelSpec:
     """Gives the handler: its class, or an instance that has not loaded."""
     model_dir: Path
     config: ModelConfig
+    prepare_in: Path | None = None
+    """Where to keep what is exported and quantised, if not just for this start."""
 
 
 class Loader:
     def __init__(self, spec: ModelSpec, slot: int | None = 0) -> None:
         self._spec = spec
         self._slot = slot
+        self.plan = Plan()
+        """What became of the settings for speed, once the handler has loaded."""
         # Two guards, so that trying a failed warm-up again does not load again.
         self._handler: Once[tuple[Any, Signature]] = Once()
         self._engine: Once[Engine] = Once()
@@ -64,6 +69,7 @@ class Loader:
 
     def _load(self) -> tuple[Any, Signature]:
         settings = self._spec.config.settings
+        Plan(settings).check_possible()
         make_forks_safe()
         with _explained("Choosing a device"):
             # Before the import, which may start a math library or call `.cuda()`.
@@ -78,8 +84,11 @@ class Loader:
             handler = cls() if found is cls else found
             handler.device = device
             handler.options = copy.deepcopy(self._spec.config.options)
-        with _explained(f"{cls.__name__}.load"):
+        folder = self._spec.prepare_in or self._spec.model_dir / PREPARED
+        self.plan = Plan(settings, device, folder, keeps=bool(self._spec.prepare_in))
+        with _explained(f"{cls.__name__}.load"), following(self.plan):
             model = handler.load(self._spec.model_dir, device)
+        self.plan.check_honoured(cls.__name__)
         if model is not None:
             with _explained(f"Placing the model on {device}"):
                 handler.model = place(model, device)

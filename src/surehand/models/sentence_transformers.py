@@ -12,7 +12,7 @@ from surehand.models.base import Entry, read_json, require
 from surehand.models.huggingface.labels import Activation
 from surehand.models.huggingface.limits import token_limit
 from surehand.models.huggingface.pretrained import check_tokenizer
-from surehand.models.huggingface.text import TextModel
+from surehand.models.huggingface.text import EncoderModel, Tokens
 from surehand.models.huggingface.text_classifier import TextPair
 
 _EXTRA = "sentence-transformers"
@@ -38,8 +38,18 @@ def recognise(folder: Path) -> Entry | None:
     return RERANKER if is_marked else None
 
 
-class _SentenceModel(TextModel):
-    """The library tokenises for itself, with its prompts and templates. Tokens here are cost."""
+class _Text(str):
+    """It keeps the tokens that `cost` counted, so that `predict` need not make them again."""
+
+    tokens: Tokens
+
+
+class _Pair(tuple[str, str]):
+    tokens: Tokens
+
+
+class _SentenceModel(EncoderModel):
+    """With a prompt or a template the library tokenises for itself, and tokens here are cost."""
 
     _class_name: ClassVar[str]
 
@@ -59,7 +69,42 @@ class _SentenceModel(TextModel):
         if "max_length" in self.options:
             self._set_max_length(model, self.options["max_length"])
         self._suit_chunks_to(device)
+        network = model.transformers_model
+        if network is not None and _is_plain(model):
+            self._speed_up(network)
         return model
+
+    def _count(self, item: Any, prompt: str | None, first: str, *others: str) -> int:
+        tokens = self._tokenize((prompt or "") + first, *others)
+        if isinstance(item, (_Text, _Pair)):
+            item.tokens = tokens
+        return len(tokens["input_ids"])
+
+    def _features(self, items: list[Any], *choices: str | None) -> dict[str, Any] | None:
+        """The library's input from the tokens at hand, if those are what it would make."""
+        is_usual = all(each is None for each in (self.model.default_prompt_name, *choices))
+        if is_usual and all(hasattr(item, "tokens") for item in items) and self._tokenizes_alike:
+            return self._pad([item.tokens for item in items])
+        return None
+
+    @cached_property
+    def _tokenizes_alike(self) -> bool:
+        if self.model.transformers_model is None or not _is_plain(self.model):
+            return False
+        texts = [" A Good FILM,  café\n", "It was long. " * self.max_length]
+        items = self._as_items(texts)
+        own = self.model.preprocess(items)
+        parts = [[item] if isinstance(item, str) else item for item in items]
+        ours = self._pad([self._tokenize(*each) for each in parts])
+        lists = [
+            {name: each.tolist() for name, each in features.items() if name != "modality"}
+            for features in (own, ours)
+            if all(hasattr(each, "tolist") or each == "text" for each in features.values())
+        ]
+        return len(lists) == 2 and lists[0] == lists[1] and self._pads_safely
+
+    def _as_items(self, texts: list[str]) -> list[Any]:
+        return texts
 
     def _set_max_length(self, model: Any, wanted: int) -> None:
         if model.transformers_model is None:
@@ -86,11 +131,22 @@ class _SentenceModel(TextModel):
         import torch
 
         alone, padded = (self._probe(texts)[0] for texts in (_PROBES[:1], _PROBES))
-        rounding = max(1e-4, 8 * torch.finfo(next(self.model.parameters()).dtype).eps)
+        rounding = max(self._rounding, 8 * torch.finfo(next(self.model.parameters()).dtype).eps)
         return bool(abs(padded - alone).max() <= rounding * max(1, abs(alone).max()))
 
     def _probe(self, texts: list[str]) -> Any:
         raise NotImplementedError
+
+
+def _is_plain(model: Any) -> bool:
+    """One encoder of text, and no chat template or routes."""
+    task = getattr(model[0], "transformer_task", None)
+    is_encoder = task in ("feature-extraction", "sequence-classification")
+    return is_encoder and list(model.modalities) == ["text"] and not _is_seq2seq(model)
+
+
+def _is_seq2seq(model: Any) -> bool:
+    return bool(getattr(model.transformers_model.config, "is_encoder_decoder", False))
 
 
 def _tokenizer_of(model: Any, model_dir: Path) -> Any:
@@ -112,10 +168,10 @@ class Embedder(_SentenceModel):
     _class_name = "SentenceTransformer"
 
     def preprocess(self, text: str) -> str:
-        return self._clip(text)
+        return _Text(self._clip(text))
 
     def cost(self, text: Any, prompt: str | None = None) -> int:
-        return super().cost(self._tokenize((prompt or "") + text))
+        return self._count(text, prompt, text)
 
     def predict(
         self,
@@ -128,6 +184,13 @@ class Embedder(_SentenceModel):
     ) -> list[Any]:
         if truncate_dim is not None and truncate_dim < 1:
             raise InvalidInput(f"truncate_dim must be 1 or more, not {truncate_dim}")
+        if features := self._features(texts, task, prompt, prompt_name):
+            from torch.nn.functional import normalize
+
+            vectors = self.model(features)["sentence_embedding"]
+            vectors = vectors[:, : truncate_dim or self.model.truncate_dim]
+            vectors = normalize(vectors) if normalize_embeddings else vectors
+            return list(vectors.float().cpu().numpy())
         return self._run(
             getattr(self.model, f"encode_{task}" if task else "encode"),
             texts,
@@ -164,11 +227,10 @@ class Reranker(_SentenceModel):
             raise InvalidInput("send [query, document], or documents with query as a parameter")
         else:
             first, second = (item["text"], item["text_pair"]) if isinstance(item, dict) else item
-        return self._clip(first), self._clip(second)
+        return _Pair((self._clip(first), self._clip(second)))
 
     def cost(self, pair: Any, prompt: str | None = None) -> int:
-        query, document = pair
-        return super().cost(self._tokenize((prompt or "") + query, document))
+        return self._count(pair, prompt, *pair)
 
     def predict(
         self,
@@ -180,16 +242,20 @@ class Reranker(_SentenceModel):
         from torch import nn
 
         activations = {"softmax": nn.Softmax(-1), "sigmoid": nn.Sigmoid(), "none": nn.Identity()}
-        return self._run(
-            self.model.predict,
-            pairs,
-            activation_fn=activations[function_to_apply] if function_to_apply else None,
-            **self._prompt(prompt, prompt_name),
-        )
+        activation = activations[function_to_apply] if function_to_apply else None
+        if features := self._features(pairs, prompt, prompt_name):
+            scores = self.model(features)["scores"].float()
+            scores = (activation or self.model.activation_fn or nn.Identity())(scores)
+            return list((scores.flatten() if self.model.num_labels == 1 else scores).cpu().numpy())
+        prompts = self._prompt(prompt, prompt_name)
+        return self._run(self.model.predict, pairs, activation_fn=activation, **prompts)
+
+    def _as_items(self, texts: list[str]) -> list[Any]:
+        return [(texts[0], text) for text in texts]
 
     def _probe(self, texts: list[str]) -> Any:
         from torch import nn
 
         # Logits, because a sigmoid that is nearly 0 or 1 would hide a difference.
-        pairs = [(texts[0], text) for text in texts]
+        pairs = self._as_items(texts)
         return self.model.predict(pairs, activation_fn=nn.Identity(), show_progress_bar=False)

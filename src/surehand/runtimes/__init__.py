@@ -1,1 +1,1 @@
-"""Private. Ways to run a module faster without changing its answers."""
+"""Private. Ways to run a module faster: with the same answers, or with answers that are checked."""

@@ -6,6 +6,8 @@ time that a short text takes. The arithmetic stays float32.
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import sys
 import time
 from typing import Any, Callable
@@ -15,8 +17,10 @@ from surehand.logs import logger
 _LEAST_WEIGHTS = 2**16  # Below this, the call costs more than it saves.
 _MOST_BYTES = 2**29  # The layout is a second copy, so large models go without.
 _USUAL_ROWS = 64
+_TRIAL_ROWS = 24  # A short text, where the two differ most.
 _TRIALS = 7
 _SAMPLED_WEIGHTS = 8
+_MADV_PAGEOUT = 21
 
 
 def pack_linear_layers(model: Any) -> None:
@@ -31,7 +35,8 @@ def pack_linear_layers(model: Any) -> None:
         and layer.weight.numel() >= _LEAST_WEIGHTS
         and "forward" not in vars(layer)
     ]
-    if 0 < sum(layer.weight.nbytes for layer in layers) <= _MOST_BYTES and _gains(layers[0], torch):
+    layers.sort(key=lambda layer: layer.weight.nbytes)
+    if 0 < sum(each.weight.nbytes for each in layers) <= _MOST_BYTES and _gains(layers[-1], torch):
         for layer in layers:
             layer.forward = PackedForward(layer)
         logger.info("Running %d linear layers through oneDNN, which is faster here.", len(layers))
@@ -59,7 +64,16 @@ class PackedForward:
         if state != self._packed_from:
             self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)
             self._packed_from = state
+            _page_out(weight)
         return torch.ops.mkldnn._linear_pointwise(rows, self._packed, bias, "none", [], "")
+
+
+def _page_out(weight: Any) -> None:
+    """Weights that are mapped from their file need no memory now. A read brings them back."""
+    if sys.platform == "linux":
+        start = weight.data_ptr() - weight.data_ptr() % mmap.PAGESIZE
+        span = ctypes.c_void_p(start), ctypes.c_size_t(weight.nbytes)
+        ctypes.CDLL(None).madvise(*span, _MADV_PAGEOUT)
 
 
 def _is_plain(tensor: Any, torch: Any) -> bool:
@@ -67,7 +81,7 @@ def _is_plain(tensor: Any, torch: Any) -> bool:
 
 
 def _gains(layer: Any, torch: Any) -> bool:
-    rows = torch.linspace(-1, 1, _USUAL_ROWS * layer.in_features).reshape(_USUAL_ROWS, -1)
+    rows = torch.linspace(-1, 1, _TRIAL_ROWS * layer.in_features).reshape(_TRIAL_ROWS, -1)
     packed = PackedForward(layer)
     with torch.inference_mode():
         try:
@@ -75,13 +89,19 @@ def _gains(layer: Any, torch: Any) -> bool:
                 return False
         except (AttributeError, RuntimeError):  # These operators are not in every build.
             return False
-        return _best_seconds(packed, rows) < _best_seconds(layer, rows)
+        # On one thread and its own clock, which workers that load side by side cannot disturb.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return _best_seconds(packed, rows) < _best_seconds(layer, rows)
+        finally:
+            torch.set_num_threads(threads)
 
 
 def _best_seconds(forward: Callable[[Any], Any], rows: Any) -> float:
     def seconds() -> float:
-        started = time.perf_counter()
+        started = time.thread_time()
         forward(rows)
-        return time.perf_counter() - started
+        return time.thread_time() - started
 
     return min(seconds() for _ in range(_TRIALS))

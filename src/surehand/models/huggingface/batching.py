@@ -8,14 +8,14 @@ from typing import Any
 
 from surehand.logs import logger
 from surehand.models.grouping import in_groups
-from surehand.models.huggingface.text import TextModel, Tokens
+from surehand.models.huggingface.text import EncoderModel, Tokens
 
 # Short enough for a convolution to reach the padding, and both odd and even for one that pools.
 _SHORT_PROBES = ("a", "a film")
 _LONG_PROBE = "the film was not good, but it was long. " * 3
 
 
-class BatchedModel(TextModel):
+class BatchedModel(EncoderModel):
     def _logits(self, batch: list[Tokens]) -> Any:
         """One pass through the model: a row for each item, in float32 on the CPU."""
         return self.model(**self._pad(batch)).logits.float().cpu()
@@ -47,5 +47,6 @@ class BatchedModel(TextModel):
         import torch
 
         padded = padded[: len(alone)]
-        rounding = max(1e-4, 8 * torch.finfo(self.model.dtype).eps) * max(1, alone.abs().max())
+        rounding = max(self._rounding, 8 * torch.finfo(self.model.dtype).eps)
+        rounding *= max(1, alone.abs().max())
         return padded.shape == alone.shape and bool((padded - alone).abs().max() <= rounding)

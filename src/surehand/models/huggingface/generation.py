@@ -10,7 +10,7 @@ from surehand.errors import InvalidInput, SetupError
 from surehand.models.grouping import in_groups
 from surehand.models.huggingface.batching import BatchedModel
 from surehand.models.huggingface.limits import within
-from surehand.models.huggingface.text import Tokens
+from surehand.models.huggingface.text import TextModel, Tokens
 
 MAX_NEW_TOKENS = 1024
 _USUAL_NEW_TOKENS = 256  # As in the pipelines.
@@ -56,6 +56,7 @@ class Generator(BatchedModel):
     # Each step reads all the weights for one token a row, so even a CPU gains from many rows.
     _cpu_budget = 4096
     _gpu_budget = 32_768
+    _speed_up = TextModel._speed_up  # `generate` runs many passes, with a cache between them.
     _sees_padding: ClassVar[tuple[str, ...]]
     """Generation settings that read the prompt's tokens without their mask."""
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, ClassVar
 
+from surehand.devices.placement import place
 from surehand.errors import InvalidInput, quote
 from surehand.models.huggingface.limits import CHARACTERS_PER_TOKEN, check_unicode, token_limit
 from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, load_weights
 from surehand.runtimes.packed_linear import pack_linear_layers
+from surehand.runtimes.plan import current_plan, needs_preparing
 
 Tokens = dict[str, list[int]]
+
+_COARSE_ROUNDING = 0.06
 
 
 class TextModel(Pretrained):
@@ -27,9 +31,12 @@ class TextModel(Pretrained):
         model = load_weights(getattr(transformers, self._auto_class), model_dir, **self._source)
         self.max_length = token_limit(model, self.tokenizer, self.options.get("max_length"))
         self._embedding_rows = embedding_rows(model)
-        if device == "cpu":
-            pack_linear_layers(model)
+        self._speed_up(model)
         return model
+
+    def _speed_up(self, network: Any) -> None:
+        if self.device == "cpu":
+            pack_linear_layers(network)
 
     def cost(self, tokens: Tokens) -> int:
         return len(tokens["input_ids"])
@@ -62,9 +69,11 @@ class TextModel(Pretrained):
 
         longest = max(len(tokens["input_ids"]) for tokens in batch)
         rows = [self._lengthen(tokens, longest - len(tokens["input_ids"])) for tokens in batch]
-        return {
-            name: torch.tensor([row[name] for row in rows], device=self.device) for name in rows[0]
-        }
+        columns = [[row[name] for row in rows] for name in rows[0]]
+        # One copy, from pinned memory, which the CPU need not wait for.
+        is_cuda = self.device.startswith("cuda")
+        block = torch.tensor(columns, pin_memory=is_cuda).to(self.device, non_blocking=is_cuda)
+        return dict(zip(rows[0], block))
 
     def _lengthen(self, tokens: Tokens, count: int) -> Tokens:
         """On the right, where padding moves no token's position."""
@@ -74,6 +83,29 @@ class TextModel(Pretrained):
     def _pad_token_id(self) -> int | None:
         token_id: int | None = getattr(self.model.config, "pad_token_id", None)
         return token_id
+
+
+class EncoderModel(TextModel):
+    """Reads each text in one pass, so it can skip padding and take any runtime and precision."""
+
+    # Larger chunks gain nothing on a CPU, and a small request may wait for two of them.
+    _cpu_budget = 256
+    _rounding = 1e-4
+    """How far apart two runs of one text may be, as a share of its logits."""
+
+    def _speed_up(self, network: Any) -> None:
+        from surehand.runtimes.encoders import speed_up
+
+        settings = current_plan().settings
+        if needs_preparing(settings):
+            place(network, self.device)
+        if settings.precision not in ("native", "float32"):
+            self._rounding = _COARSE_ROUNDING
+        speed_up(network, self.tokenizer, self.max_length, self._decides(network))
+
+    def _decides(self, network: Any) -> str | None:
+        """For a classifier, as `speed_up` takes it."""
+        return None
 
 
 def embedding_rows(network: Any) -> int | None:

@@ -34,6 +34,10 @@ class TextClassifier(BatchedModel):
     examples: Sequence[Any] = ("A warm, sharp and very funny film.",)
     _auto_class = "AutoModelForSequenceClassification"
 
+    def _decides(self, network: Any) -> str | None:
+        by_problem = {"regression": None, "multi_label_classification": "each"}
+        return by_problem.get(network.config.problem_type, "best")
+
     def preprocess(self, item: str | tuple[str, str] | TextOrPair) -> Tokens:
         if isinstance(item, str):
             return self._tokenize(item)

@@ -29,6 +29,7 @@ class _Classifier(WrappedEncoder):
     }
 
     def _adapt_to(self, wrapper: Any) -> None:
+        self._is_regression = getattr(wrapper.args, "regression", False)
         super()._adapt_to(wrapper)
         self._records = records.RecordReader(self.options)
         self._labels = _label_names(wrapper, self.options.get("labels"))
@@ -82,6 +83,9 @@ class SimpleClassifier(_Classifier):
 
     _wrapper_class = "classification.ClassificationModel"
     _head = "ForSequenceClassification"
+
+    def _decides(self, network: Any) -> str | None:
+        return None if self._is_regression else "best"
 
     def predict(self, batch: list[list[Tokens]]) -> list[Ranking]:
         return [self._rank(logits) for logits in self._logits(batch)]

@@ -7,9 +7,8 @@ from itertools import islice
 from typing import Any
 
 from surehand.errors import InvalidInput
-from surehand.models.huggingface.text import Tokens
+from surehand.models.huggingface.text import EncoderModel, Tokens
 from surehand.models.simple_transformers.wrapper import WrappedModel, checked
-from surehand.runtimes.packed_linear import pack_linear_layers
 
 # The library pads every text to max_seq_length. These architectures answer the same without that.
 # Others may not: MobileBERT looks at the next token, and BigBird's attention follows the length.
@@ -23,7 +22,7 @@ _MOST_CHARACTERS_PER_TOKEN = 30
 _XLNET_CLS_SEGMENT = 2
 
 
-class WrappedEncoder(WrappedModel):
+class WrappedEncoder(WrappedModel, EncoderModel):
     """An item is one or more windows of tokens, each a row of the network's input."""
 
     def _adapt_to(self, wrapper: Any) -> None:
@@ -32,8 +31,8 @@ class WrappedEncoder(WrappedModel):
         self._is_quantised = wrapper.args.dynamic_quantize
         ignores_padding = wrapper.config.model_type in _IGNORES_PADDING
         self._keeps_padding = self._is_quantised or not ignores_padding
-        if self.device == "cpu":
-            pack_linear_layers(wrapper.model)
+        if not self._is_quantised:
+            self._speed_up(wrapper.model)
 
     def _filled(self, tokens: Tokens) -> Tokens:
         """Padded as the library pads, if the network can tell."""

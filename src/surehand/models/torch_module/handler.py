@@ -14,6 +14,9 @@ from surehand.models.arrays import ArrayModel, Rows, split_rows
 from surehand.models.model_files import choose_file
 from surehand.models.torch_module import is_exported, module_files
 from surehand.models.torch_module.programs import Exported, Scripted, last_line
+from surehand.runtimes.acceleration import accelerate_for
+from surehand.runtimes.flat import Call
+from surehand.runtimes.plan import current_plan, needs_preparing
 
 # An exported program checks its sizes with assertions, and `raise` in TorchScript is a jit.Error.
 _REFUSALS = (RuntimeError, IndexError, AssertionError, torch.jit.Error)
@@ -40,7 +43,39 @@ class TorchModule(ArrayModel):
         self._inputs = self._program.inputs
         if self._program.example:
             self._offer_example(self._program.example)
-        return self._program.module
+        return self._accelerated(self._program.module)
+
+    def _accelerated(self, module: Any) -> Any:
+        if not needs_preparing(current_plan().settings):
+            return accelerate_for(module, [])
+        if not self.examples or self._overrides("preprocess"):
+            rows = self._program.example
+        else:
+            item = self.examples[0]
+            named = item if isinstance(item, dict) else {self._inputs[0].name: item}
+            rows = {name: np.asarray(row) for name, row in named.items()}
+        if not rows:
+            raise SetupError(
+                f"For {current_plan()}, this file needs an example of its input. "
+                "Subclass TorchModule, and give it examples."
+            )
+        checked = {each.name: each.check(row) for each, row in self._by_input(rows)}
+        least, most = self._program.batch_sizes
+        sizes = (min(max(least, 2), most), least)
+        return accelerate_for(module, [self._call_for(module, checked, size) for size in sizes])
+
+    def _call_for(self, module: Any, rows: Rows, size: int) -> Call:
+        """The arguments with which the module answers a batch of this item."""
+        calls = []
+
+        def note(*args: Any, **kwargs: Any) -> Any:
+            calls.append((args, kwargs))
+            return module(*args, **kwargs)
+
+        batch = {name: torch.from_numpy(np.stack([row] * size)) for name, row in rows.items()}
+        with torch.no_grad():
+            self._program.call(note, {name: each.to(self.device) for name, each in batch.items()})
+        return calls[-1]
 
     def preprocess(self, item: np.ndarray | dict[str, np.ndarray]) -> Rows:
         rows = {each.name: each.check(row) for each, row in self._by_input(item)}

@@ -1,0 +1,187 @@
+"""A transformers encoder that skips needless work, in the runtime and precision asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from surehand.errors import summarize
+from surehand.logs import logger
+from surehand.runtimes import unpadded
+from surehand.runtimes.acceleration import Accelerated, accelerate_for
+from surehand.runtimes.packed_linear import pack_linear_layers
+from surehand.runtimes.plan import current_plan
+
+Inputs = dict[str, Any]
+
+_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_PROBES = (
+    ("A warm, sharp and very funny film.", "No.", "It was not good, and it was far too long."),
+    ("Ada Lovelace was born in London in 1815, and wrote what many call the first program.",),
+    ("why", "The parcel never came. Who do I ask?"),
+)
+
+
+def speed_up(network: Any, tokenizer: Any, max_length: int, decides: str | None = None) -> None:
+    """Changes the network's forward in place. Any unusual call still gets the library's own.
+
+    `decides` is how a classifier's logits become labels: by the "best", or "each" by its sign.
+    """
+    plan = current_plan()
+    if plan.settings.precision != "native":
+        network.float()
+    probes = [_probe(texts, tokenizer, max_length, network.device) for texts in _PROBES]
+    forward = _Forward(network.eval(), probes[0])
+    with torch.no_grad():
+        forward.skip_padding(probes[0])
+    forward.accelerate(probes)
+    if decides:
+        plan.classifies = True
+        forward.decides, forward.margin = decides, plan.settings.close_calls
+    network.forward = forward
+    if plan.device == "cpu" and (plan.settings.runtime != "compile" or plan.fallbacks):
+        pack_linear_layers(network)
+
+
+def _probe(texts: Sequence[str], tokenizer: Any, max_length: int, device: Any) -> Inputs:
+    tokens = tokenizer(list(texts), truncation=True, max_length=max_length)
+    longest = max(map(len, tokens["input_ids"]))
+    fill = {"input_ids": tokenizer.pad_token_id or 0}
+    return {
+        name: torch.tensor(
+            [row + [fill.get(name, 0)] * (longest - len(row)) for row in rows], device=device
+        )
+        for name, rows in tokens.items()
+        if name in _INPUTS
+    }
+
+
+class _Library(torch.nn.Module):
+    """The network by its class's forward, with the tensors of its output."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, **inputs: Any) -> Any:
+        output = type(self.network).forward(self.network, **inputs)
+        if isinstance(output, Mapping):
+            return type(output)(**{k: v for k, v in output.items() if torch.is_tensor(v)})
+        return tuple(each for each in output if torch.is_tensor(each))
+
+
+class _Forward:
+    def __init__(self, network: Any, example: Inputs) -> None:
+        self.decides: str | None = None
+        self.margin: float | None = None
+        self._network, self._names = network, list(example)
+        self._library = _Library(network)
+        self._layers: Any = None
+        self._fast: Any = None
+        """The layers or, without them, the whole network, if either is accelerated."""
+        self._torch_stands_aside = False
+
+    def skip_padding(self, probe: Inputs) -> None:
+        network, base = self._network, self._network.base_model
+        if not unpadded.is_in_family(base):
+            return
+        problem = unpadded.misfit(base)
+        try:
+            if not problem:
+                layers = unpadded.Layers(
+                    base, type(network).__name__.endswith("SequenceClassification")
+                )
+                own, ours = self._library(**probe)[0], self._through(layers, probe)[0]
+                if own.ndim == 3:
+                    own, ours = (each[probe["attention_mask"] != 0] for each in (own, ours))
+                rounding = max(1e-4, 8 * torch.finfo(own.dtype).eps) * max(1, own.abs().max())
+                if own.shape == ours.shape and (own - ours).abs().max() <= rounding:
+                    self._layers = layers
+                    return
+        except Exception as error:  # Another version of the library may be built another way.
+            problem = summarize(error)
+        logger.info("Computing on padding too: %s.", problem or "the answers would differ without")
+
+    def accelerate(self, probes: list[Inputs]) -> None:
+        if self._layers:
+            with torch.no_grad():
+                rows = [unpadded.unpad(self._network.base_model, probe) for probe in probes]
+            fast = accelerate_for(self._layers, [(each, {}) for each in rows])
+        else:
+            fast = accelerate_for(self._library, [((), probe) for probe in probes])
+        if isinstance(fast, Accelerated):
+            self._fast = fast
+            self._torch_stands_aside = current_plan().settings.runtime == "onnx"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = None if args or torch.is_grad_enabled() else self._usual(kwargs)
+        if inputs is None or self._network.training or not (self._layers or self._fast):
+            return type(self._network).forward(self._network, *args, **kwargs)
+        if not self._fast:
+            return self._exactly(inputs)
+        with _one_thread(self._torch_stands_aside):
+            output = self._through(self._fast, inputs) if self._layers else self._fast(**inputs)
+        if self.margin:
+            close = (_margins(output[0], self.decides) < self.margin).nonzero().squeeze(1)
+            if len(close):
+                output[0][close] = self._exactly({k: v[close] for k, v in inputs.items()})[0]
+        return output
+
+    def _usual(self, given: Inputs) -> Inputs | None:
+        inputs = {name: given[name] for name in _INPUTS if given.get(name) is not None}
+        asks_for_more = not given.get("return_dict", True) or any(
+            torch.is_tensor(value) or (name.startswith("output_") and value)
+            for name, value in given.items()
+            if name not in inputs
+        )
+        if asks_for_more or any(getattr(inputs.get(n), "ndim", 0) != 2 for n in _INPUTS[:2]):
+            return None
+        if "token_type_ids" in self._names and "token_type_ids" not in inputs:
+            inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+        return inputs
+
+    def _exactly(self, inputs: Inputs) -> Any:
+        return self._through(self._layers, inputs) if self._layers else self._library(**inputs)
+
+    def _through(self, layers: Any, inputs: Inputs) -> Any:
+        """The library's own head, on our layers."""
+        from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
+
+        base = self._network.base_model
+        rows, slots, places, bias = unpadded.unpad(base, inputs)
+        rows = layers(rows, slots, places, bias)
+        hidden = rows[:, None] if layers.first_only else rows[slots]
+        pooler = getattr(base, "pooler", None)
+        output = BaseModelOutputWithPoolingAndCrossAttentions(
+            last_hidden_state=hidden, pooler_output=pooler and pooler(hidden)
+        )
+        if base is self._network:
+            return output
+        base.forward = lambda *_, **__: output
+        try:
+            return type(self._network).forward(self._network, **inputs)
+        finally:
+            del base.forward
+
+
+def _margins(logits: Any, decides: str | None) -> Any:
+    if decides == "each" or logits.shape[-1] == 1:
+        return logits.abs().amin(-1)
+    best = logits.topk(2).values
+    return best[:, 0] - best[:, 1]
+
+
+@contextmanager
+def _one_thread(is_wanted: bool) -> Iterator[None]:
+    """After an operation torch's threads spin, on the cores that ONNX Runtime's then need."""
+    threads = torch.get_num_threads() if is_wanted else 1
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)

@@ -1,0 +1,93 @@
+"""The BERT family's layers without padding, on the transformers model's own weights.
+
+Linear layers run on the real tokens alone. Only attention sees a padded view.
+"""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+# Looked up at each call, so that a part that is swapped later, as by an adapter, is the one used.
+_BERT = attrgetter(
+    *("attention.self.query", "attention.self.key", "attention.self.value"),
+    *("attention.output.dense", "attention.output.LayerNorm"),
+    *("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense", "output.LayerNorm"),
+)
+_DISTILBERT = attrgetter(
+    *("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+    *("attention.out_lin", "sa_layer_norm"),
+    *("ffn.lin1", "ffn.activation", "ffn.lin2", "output_layer_norm"),
+)
+_FAMILY = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
+_MASKED = -30_000.0  # Finite in float16 too.
+
+
+def is_in_family(base: Any) -> bool:
+    return base.config.model_type in _FAMILY
+
+
+def misfit(base: Any) -> str | None:
+    """Why a model of the family must keep the library's own forward."""
+    config = base.config
+    if not type(base).__module__.startswith("transformers.models."):
+        return "it has code of its own"
+    if getattr(config, "is_decoder", False):
+        return "it is a decoder"
+    if getattr(config, "position_embedding_type", "absolute") != "absolute":
+        return "its positions are relative"
+    if config.output_hidden_states or config.output_attentions:
+        return "its config asks for every layer's output"
+    return None
+
+
+class Layers(torch.nn.Module):
+    """With `first_only`, the last layer computes just the row that a classifier reads."""
+
+    def __init__(self, base: Any, first_only: bool) -> None:
+        super().__init__()
+        self.is_distilled = base.config.model_type == "distilbert"
+        self.blocks = (base.transformer if self.is_distilled else base.encoder).layer
+        self.heads = base.config.num_attention_heads
+        self.head_size = base.config.hidden_size // self.heads
+        self.first_only = first_only
+
+    def forward(self, rows: Any, slots: Any, places: Any, bias: Any) -> Any:
+        """`slots` is the row at each padded place, and `places` the padded place of each row."""
+        for number, block in enumerate(self.blocks, 1):
+            parts = (_DISTILBERT if self.is_distilled else _BERT)(block)
+            query, key, value, mix, first_norm, widen, activate, narrow, second_norm = parts
+            keys, values = self._by_head(key(rows), slots), self._by_head(value(rows), slots)
+            is_last = self.first_only and number == len(self.blocks)
+            if is_last:
+                rows = rows.index_select(0, slots[:, 0])
+                queries = query(rows).reshape(-1, self.heads, 1, self.head_size)
+            else:
+                queries = self._by_head(query(rows), slots)
+            seen = scaled_dot_product_attention(queries, keys, values, bias)
+            seen = seen.transpose(1, 2).reshape(-1, self.heads * self.head_size)
+            rows = first_norm(mix(seen if is_last else seen.index_select(0, places)) + rows)
+            rows = second_norm(narrow(activate(widen(rows))) + rows)
+        return rows
+
+    def _by_head(self, rows: Any, slots: Any) -> Any:
+        padded = rows.index_select(0, slots.reshape(-1))
+        return padded.reshape(-1, slots.shape[1], self.heads, self.head_size).transpose(1, 2)
+
+
+def unpad(base: Any, inputs: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
+    """The arguments of `Layers`, from the library's own embeddings."""
+    takes = ["input_ids"] + ["token_type_ids"] * hasattr(base.embeddings, "token_type_embeddings")
+    hidden = base.embeddings(**{name: inputs[name] for name in takes if name in inputs})
+    if hasattr(base, "embeddings_project"):
+        hidden = base.embeddings_project(hidden)
+    is_real = inputs["attention_mask"] != 0
+    bias = (~is_real).to(hidden.dtype)[:, None, None, :] * _MASKED
+    # The first place always has a row, because the pooler reads it even where it is padding.
+    has_row = pad(is_real[:, 1:], (1, 0), value=True).reshape(-1)
+    places = has_row.nonzero().squeeze(1)
+    slots = (has_row.cumsum(0) - 1).reshape(is_real.shape)
+    return hidden.flatten(0, 1).index_select(0, places), slots, places, bias
