@@ -1,0 +1,84 @@
+"""`surehand tune`."""
+
+from pathlib import Path
+from typing import Annotated, Optional
+
+import typer
+
+from surehand.cli.console import say
+from surehand.errors import SetupError, quote
+
+
+def tune(
+    source: Annotated[
+        str, typer.Argument(help="A handler file, model folder, Hugging Face id or .mar.")
+    ],
+    samples: Annotated[
+        Path, typer.Option(help="Your own inputs: a text on each line, or JSON Lines.")
+    ],
+    out: Annotated[Path, typer.Option(help="The model-config.yaml to write, for --config.")],
+    model_dir: Annotated[
+        Optional[str], typer.Option(help="The folder or Hugging Face id that `load` gets.")
+    ] = None,
+    agreement: Annotated[
+        str, typer.Option(metavar="PERCENT", help="How often answers must agree with float32's.")
+    ] = "99.5",
+    time: Annotated[str, typer.Option(metavar="SECONDS", help="The time to search for.")] = "180",
+    max_latency: Annotated[
+        Optional[str],
+        typer.Option(metavar="TIME", help="For 95% of items sent alone, such as 50ms."),
+    ] = None,
+    config: Annotated[
+        Optional[Path], typer.Option(help="To start from. Default: the one beside the handler.")
+    ] = None,
+    assignments: Annotated[
+        Optional[list[str]],
+        typer.Option("--set", metavar="KEY=VALUE", help="A setting not to search. Repeatable."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace --out if it exists.")] = False,
+) -> None:
+    """Find the fastest settings whose answers still agree."""
+    import shlex
+    import tempfile
+    from dataclasses import replace
+
+    from surehand.archive.sources import open_source
+    from surehand.model_config import ModelConfig
+    from surehand.tuning import tuning
+    from surehand.tuning.samples import read_samples
+    from surehand.tuning.search import Goal
+
+    given = assignments or []
+    latency = None if max_latency is None else _seconds(max_latency, "--max-latency")
+    goal = Goal(_share(agreement), latency, ModelConfig().with_assignments(given).chosen)
+    order = tuning.Order(out, _seconds(time, "--time"), goal, force)
+    order.check()
+    items = read_samples(samples)
+    with tempfile.TemporaryDirectory(prefix="surehand-", ignore_cleanup_errors=True) as folder:
+        scratch = Path(folder).resolve()
+        opened = open_source(source, model_dir, config, given, scratch)
+        opened.unpack()
+        opened = replace(opened, config=opened.config.with_assignments(given))
+        tuning.tune(opened, items, order, scratch)
+    say(f"Wrote {out}. Give it to serve or pack with --config {shlex.quote(str(out))}.")
+
+
+def _seconds(text: str, flag: str) -> float:
+    from surehand.settings import check_settings
+
+    try:
+        return float(check_settings({"timeout": text}, flag)["timeout"])
+    except SetupError:
+        raise SetupError(
+            f"{flag} takes a time such as 50ms, 30 or 2min, not {quote(text)}."
+        ) from None
+
+
+def _share(text: str) -> float:
+    try:
+        percent = float(text.strip().removesuffix("%"))
+    except ValueError:
+        percent = 0
+    if not 1 < percent <= 100:
+        raise SetupError(f"--agreement takes a percentage such as 99.5, not {quote(text)}.")
+    return percent / 100

@@ -1,0 +1,1 @@
+"""Private. `surehand tune`: the fastest settings whose answers still agree."""

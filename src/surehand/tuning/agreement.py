@@ -1,0 +1,92 @@
+"""Whether two answers are the same to a caller, and how much a sample can tell of that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+_LEAST_COSINE = 0.99
+_TOLERANCE = 0.02
+_SHORTEST_EMBEDDING = 32  # A shorter vector is more likely a score for each class.
+_DOUBT = 0.05
+
+
+def agree(expected: Any, got: Any) -> bool:
+    """Labels must be equal, and then their scores may differ. Embeddings go by their cosine."""
+    expected, got = (x.tolist() if hasattr(x, "tolist") else x for x in (expected, got))
+    if isinstance(expected, dict) and isinstance(got, dict):
+        is_labelled = any(isinstance(value, str) for value in expected.values())
+        return expected.keys() == got.keys() and all(
+            agree(value, got[key])
+            for key, value in expected.items()
+            if not (is_labelled and key == "score" and _is_probability(expected))
+        )
+    if isinstance(expected, list) and isinstance(got, list):
+        if len(expected) != len(got):
+            return False
+        if len(got) > 1 and all(isinstance(each, float) for each in (*expected, *got)):
+            return _vectors_agree(expected, got)
+        return all(map(agree, expected, got))
+    if isinstance(expected, float) and isinstance(got, float):
+        are_nan = math.isnan(expected) and math.isnan(got)
+        return are_nan or math.isclose(expected, got, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
+    return bool(expected == got)
+
+
+def _is_probability(answer: dict[str, Any]) -> bool:
+    return isinstance(answer["score"], float) and 0 <= answer["score"] <= 1
+
+
+def _vectors_agree(expected: list[float], got: list[float]) -> bool:
+    sizes = math.hypot(*expected) * math.hypot(*got)
+    if not 0 < sizes < math.inf:
+        return all(map(agree, expected, got))
+    is_same_best = expected.index(max(expected)) == got.index(max(got))
+    cosine = sum(a * b for a, b in zip(expected, got)) / sizes
+    return cosine >= _LEAST_COSINE and (len(got) >= _SHORTEST_EMBEDDING or is_same_best)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    misses: int
+    count: int
+
+    @classmethod
+    def between(cls, expected: Sequence[Any], got: Sequence[Any]) -> Agreement:
+        return cls(len(expected) - sum(map(agree, expected, got)), len(expected))
+
+    def reaches(self, wanted: float) -> bool:
+        return self.misses <= (1 - wanted) * self.count + 1e-9
+
+    @property
+    def least(self) -> float:
+        """What the true share is above, with 95% confidence (Clopper and Pearson's bound)."""
+        low, high = 0.0, 1.0
+        for _ in range(30):
+            share = (low + high) / 2
+            low, high = (share, high) if self._chance_at(share) < _DOUBT else (low, share)
+        return low
+
+    def _chance_at(self, share: float) -> float:
+        """Of as few misses as these."""
+        count, log_factorial = self.count, lambda number: math.lgamma(number + 1)
+        return sum(
+            math.exp(
+                log_factorial(count)
+                - log_factorial(misses)
+                - log_factorial(count - misses)
+                + misses * math.log1p(-share)
+                + (count - misses) * math.log(share)
+            )
+            for misses in range(self.misses + 1)
+        )
+
+    def __str__(self) -> str:
+        return f"{1 - self.misses / self.count:.2%} of {self.count:,}"
+
+
+def items_to_show(wanted: float) -> int | None:
+    """The fewest, all agreeing, that show this share. No number shows 100%."""
+    return math.ceil(math.log(_DOUBT) / math.log(wanted)) if wanted < 1 else None

@@ -1,0 +1,77 @@
+import itertools
+
+import pytest
+import yaml
+
+from support.huggingface_models import text_model
+from support.projects import assert_plain_error, write_tree
+from support.servers import surehand
+from surehand import TextClassifier
+from surehand.testing import Client
+
+HANDLER = """
+import os, time
+from surehand import Handler, InvalidInput
+
+class Slow(Handler):
+    max_batch_size = 4
+
+    def predict(self, texts: list[str]):
+        if len(texts) > 8:
+            os._exit(9)
+        time.sleep(0.01)
+        return [text + self.options["ending"] for text in texts]
+"""
+CONFIG = "surehand: {timeout: 77}\nhandler: {ending: '!'}\nbatchSize: 3\n"
+
+
+@pytest.fixture
+def project(tmp_path):
+    lines = "".join(f"text {number}\r\n" for number in range(200))
+    files = {"handler.py": HANDLER, "model-config.yaml": CONFIG, "in.txt": lines.encode("utf-16")}
+    return write_tree(tmp_path, files)
+
+
+def tune(project, *flags, source=None):
+    files = ("--samples", project / "in.txt", "--out", project / "out.yaml")
+    return surehand("tune", source or project, *files, *flags)
+
+
+def test_any_handler_gets_its_chunks_tuned_and_a_crash_costs_one_candidate(project):
+    result = tune(project, "--time", "20", "--set", "workers=1")
+    assert result.returncode == 0, result.stdout
+    assert "size=16: its process crashed" in result.stdout
+    assert "too small to tell" in result.stdout
+    written = yaml.safe_load((project / "out.yaml").read_text())
+    assert written["surehand"].items() >= {"timeout": 77, "max_batch_size": 8}.items()
+    assert (written["handler"], written["batchSize"]) == ({"ending": "!"}, 3)
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "message"),
+    [
+        ({"out.yaml": "mine"}, [], "Add --force"),
+        ({}, ["--agreement", "0.995"], "percentage"),
+        ({"in.txt": '"a"\n"b"\n\n{"c": 1}\n'}, [], "line 4: expected text"),
+        ({}, ["--time", "9", "--max-latency", "1ms", "--set", "workers=1"], "nothing was written"),
+    ],
+)
+def test_a_failure_writes_nothing(project, files, flags, message):
+    assert_plain_error(tune(write_tree(project, files), *flags), message)
+    out = project / "out.yaml"
+    assert (out.read_text() if out.exists() else None) == files.get("out.yaml")
+
+
+@pytest.mark.slow
+def test_a_classifier_is_tried_in_int8_and_its_config_loads(tmp_path):
+    texts = [" ".join(each) for each in itertools.product(["good", "bad", "a", "film"], repeat=4)]
+    write_tree(tmp_path, {"in.txt": "\n".join(texts)})
+    folder = text_model("BertForSequenceClassification", initializer_range=0.2)
+    result = tune(tmp_path, "--time", "90", "--set", "precision=int8", source=folder)
+    assert result.returncode == 0, result.stdout
+    assert "onnx int8 close_calls=1.5" in result.stdout
+    assert "Failed" not in result.stdout
+    assert yaml.safe_load((tmp_path / "out.yaml").read_text())["surehand"]["precision"] == "int8"
+    tuned = Client(TextClassifier, folder, config=tmp_path / "out.yaml").predict(texts)
+    plain = Client(TextClassifier, folder).predict(texts)
+    assert [each["label"] for each in tuned] == [each["label"] for each in plain]
