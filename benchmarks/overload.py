@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import json
+import math
 import resource
 import statistics
 import sys
@@ -79,7 +80,7 @@ def try_case(case: Case, seconds: float) -> tuple[list[str], bool]:
             resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
             idle = psutil.Process(server.process.pid).memory_info().rss
             times, peak = asyncio.run(asyncio.wait_for(flood(server, case, seconds), seconds + 60))
-    answered, refused = times.pop(200), times.pop(429, [0.0])
+    answered, refused = times.pop(200), times.pop(429, [math.inf] * 2)
     row = [
         f"{len(answered):,}",
         f"{max(answered):.1f} s",
@@ -88,7 +89,9 @@ def try_case(case: Case, seconds: float) -> tuple[list[str], bool]:
         f"{sum(map(len, times.values())):,}",
         f"{(peak - idle) / 1e6:.0f} MB",
     ]
-    return row, not times
+    # Beside the queue's own wait, so that the verdict holds on a machine of any speed.
+    is_prompt = statistics.median(refused) < max(answered) / 10
+    return row, is_prompt and not times
 
 
 def main() -> None:
@@ -103,7 +106,9 @@ def main() -> None:
         row, passed = try_case(case, seconds)
         print(f"| {name} | {' | '.join(row)} |", flush=True)
         verdicts.append(passed)
-    sys.exit(0 if all(verdicts) else "\nFailed: a request was neither answered nor refused.")
+    sys.exit(
+        0 if all(verdicts) else "\nFailed: a request was neither answered nor promptly refused."
+    )
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
-TOO_LATE = "the request ran out of time. Send fewer items, or raise timeout"
+TOO_LATE = "the request ran out of time. Unless the model hung, send fewer items or raise timeout"
 
 
 class RequestError(Exception):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import resource
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -14,7 +15,7 @@ from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import GRPCInferenceServiceSt
 
 from support.probes import PROBE, infer_request, marks, probe
 from support.projects import assert_plain_error
-from support.servers import at_once, sending, surehand
+from support.servers import at_once, sending, surehand, wait_for
 
 KEY = "s3cret/key"
 BEARER = f"Authorization: Bearer {KEY}"
@@ -131,10 +132,39 @@ def test_a_body_past_the_limit_is_refused_before_it_is_all_there(server):
     assert response.status_code == 413
 
 
-def test_headers_without_end_are_cut_off(server):
-    with pytest.raises(ConnectionError), sending(server, b"", head="X: " + "a" * 50_000_000):
-        pass
+def test_headers_or_trailers_without_end_are_cut_off(server):
+    endless = "X: " + "a" * 50_000_000
+    for content, head in [("", endless), (f"0\r\n{endless}", "Transfer-Encoding: chunked")]:
+        with pytest.raises(ConnectionError), sending(server, content.encode(), head=head):
+            pass
     assert server.predict([1]) == [1]
+
+
+def test_an_answer_that_is_not_read_stays_in_the_queue(server):
+    with sending(server, b'["huge"]', head=f"{BEARER}\r\nContent-Length: 8") as connection:
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        assert server.v1([1]).status_code == 429
+    server.wait_for(lambda: server.metric("queue_bytes") == 0, "its room to be given back")
+
+
+def test_grpc_reads_few_messages_at_once_and_slow_senders_hold_nobody_up(server):
+    release, key = threading.Event(), [("x-api-key", KEY)]
+
+    def late_message():
+        release.wait()
+        yield one_number(server).SerializeToString()
+
+    with grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
+        method = channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")
+        slow = [method.future(late_message(), metadata=key) for _ in range(6)]
+        try:
+            wait_for(lambda: sum(call.done() for call in slow) == 2, "two to be refused", 20)
+            stub = GRPCInferenceServiceStub(channel)
+            assert stub.ModelInfer(one_number(server), metadata=key).outputs
+        finally:
+            release.set()
+        assert sorted(call.code().name for call in slow) == ["OK"] * 4 + ["RESOURCE_EXHAUSTED"] * 2
+        assert method.future(iter([b"\xff"]), metadata=key).code().name == "INVALID_ARGUMENT"
 
 
 def test_a_compressed_form(server):

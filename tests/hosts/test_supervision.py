@@ -1,6 +1,7 @@
 """Crashes and hangs on KServe."""
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import pytest
 
 from support.probes import loads_in, marks, probe
 from support.projects import write_tree
-from support.servers import at_once, is_running, serve, wait_for
+from support.servers import at_once, is_running, sending, serve, wait_for
 
 LIVE, READY = "/v2/health/live", "/v2/health/ready"
 
@@ -97,6 +98,49 @@ def test_a_workers_children_end_with_it(server):
     child = psutil.Process(server.predict(["child"])[0])
     os.kill(worker_of(server), signal.SIGKILL)
     wait_for(lambda: not child.is_running(), "the child to be ended and reaped", 20)
+
+
+def test_a_process_that_the_handler_abandons_is_reaped(server):
+    orphan = int(server.predict(["orphan"])[0])
+    wait_for(lambda: not psutil.pid_exists(orphan), "the zombie to go", 10)
+
+
+@pytest.mark.slow
+def test_a_reload_that_hangs_says_where_and_is_given_up(tmp_path):
+    gate = write_tree(tmp_path, {"gate": ""}) / "gate"
+    with probe(
+        tmp_path, "--timeout=6", "--set=chunk_timeout=1", f"--set=handler.gate={gate}"
+    ) as server:
+        gate.unlink()
+        os.kill(worker_of(server), signal.SIGKILL)
+        wait_for(lambda: "The load had not ended" in server.log, "the load to be ended", 90)
+        assert re.search(r"Still loading after \d+ s, at:(.|\n)*probe.py.*in load", server.log)
+        gate.touch()
+        server.wait_for(lambda: server.get(READY).is_success, "a load that ends")
+
+
+def test_new_requests_go_past_a_worker_that_has_hung(tmp_path):
+    with probe(tmp_path, "--workers", "2") as server:
+        with sending(server, b'{"instances": ["hang"], "parameters": {"mark": "hung"}}'):
+            server.wait_for(lambda: marks(server, "hung"), "the hang")
+            for _ in range(20):  # One at a time, these go to the idle worker in any case.
+                server.predict([0], pause=0.1)
+            answers = at_once(lambda n: server.predict([n], pause=0.1), range(8))
+        assert answers == [[n] for n in range(8)]
+        assert server.metric("restarts_total") == 0
+        line = r"code=caller_left items=1 queue_ms=\S+ model_ms=\d{4}"
+        server.wait_for(lambda: re.search(line, server.log), "the time to be put down to the model")
+
+
+def test_a_second_signal_stops_at_once_and_tells_the_callers(tmp_path):
+    with probe(tmp_path) as server, ThreadPoolExecutor() as threads:
+        call = threads.submit(server.v1, [0], pause=500, mark="slow")
+        server.wait_for(lambda: marks(server, "slow"), "the request to begin")
+        server.process.terminate()
+        server.wait_for(lambda: "Stopping once" in server.log, "the first signal")
+        server.process.terminate()
+        assert (call.result().json()["code"], server.process.wait(30)) == ("not_ready", 0)
+        assert "Traceback" not in server.log
 
 
 def test_a_frozen_worker_is_replaced_and_loses_nothing(server):

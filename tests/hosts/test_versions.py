@@ -12,9 +12,10 @@ import psutil
 import pytest
 
 from support.projects import assert_plain_error, write_tree
-from support.servers import HOSTS, SUREHAND, serve, surehand
+from support.servers import HOSTS, SUREHAND, running, serve, surehand
 from surehand.adapters.record import Record
 from surehand.archive.building import build_archive
+from surehand.cli.ports import free_ports
 from surehand.model_config import ModelConfig
 
 HANDLER = """
@@ -24,9 +25,9 @@ from surehand import Handler
 class Versioned(Handler):
     examples = [0]
 
-    def predict(self, items, pause: float = 0.005):
+    def predict(self, items, gate: str = "/"):
         from helper import VERSION
-        time.sleep(pause)
+        time.sleep(0.005 if os.path.exists(gate) else 0.5)
         return [[item, VERSION, os.getpid()] for item in items]
 """
 
@@ -102,11 +103,12 @@ def test_a_changed_handler_takes_over_with_no_failed_request_and_a_bad_one_does_
     with serve(project, "--watch", "--name", "m") as server, steady_traffic(server):
         with ThreadPoolExecutor() as threads:
             old = psutil.Process(server.predict([0])[0][2])
-            # Half of its chunks would be answered by each version, were it handed over.
-            spanning = threads.submit(server.predict, [0] * 32 * 20, pause=0.2)
-            server.wait_for(lambda: server.metric("queue_items") > 100, "the long request")
+            spanning = threads.submit(server.predict, [0] * 3200, gate=str(tmp_path / "go"))
+            server.wait_for(lambda: server.metric("queue_items") > 3000, "the long request")
             (project / "helper.py").write_text("VERSION = 2")
             server.wait_for(lambda: version_of(server, "m") == 2, "the new version")
+            assert not spanning.done()
+            (tmp_path / "go").touch()
             assert {answer[1] for answer in spanning.result()} == {1}
         server.wait_for(lambda: not old.is_running(), "the old worker to end")
         for tries, (file, text) in enumerate(
@@ -134,12 +136,32 @@ def test_a_watched_store_takes_new_and_changed_archives(tmp_path, build):
     with serve(store, "--watch", env={"TMPDIR": str(scratch)}) as server, steady_traffic(server):
         (store / "a.mar").write_bytes(b"half a copy")
         server.wait_for(lambda: "Leaving out a.mar" in server.log, "the refusal")
+        with zipfile.ZipFile(tmp_path / "odd.zip", "w") as odd:
+            odd.writestr("é", b"")
+        (store / "odd.mar").write_bytes(
+            (tmp_path / "odd.zip").read_bytes().replace(b"\xc3", b"\xff")
+        )
+        server.wait_for(lambda: "Leaving out odd.mar" in server.log, "the second refusal")
         build(store / "a.mar", "a", "VERSION = 2")
         build(store / "b.mar", "b", "VERSION = 'b'")
         server.wait_for(lambda: [version_of(server, n) for n in "ab"] == [2, "b"], "both")
         server.wait_for(
             lambda: len(list(scratch.glob("*/*/archive"))) == 2, "the old to be removed"
         )
+
+
+def test_a_load_that_hangs_keeps_neither_the_others_from_traffic_nor_its_successor(tmp_path, build):
+    store, (port,) = tmp_path / "store", free_ports(1)
+    build(store / "a.mar", "a", "VERSION = 1")
+    build(store / "b.mar", "b", "import threading; threading.Event().wait()")
+    flags = ["--port", port, "--watch", "--set", "chunk_timeout=1"]
+    with running([*SUREHAND, "serve", store, *flags]) as server:
+        server.url = f"http://127.0.0.1:{port}"
+        server.wait_for(lambda: server.get("/v2/health/ready").is_success, "readiness")
+        assert [version_of(server, name) for name in "ab"] == [1, 503]
+        build(store / "b.mar", "b", "VERSION = 2")
+        server.wait_for(lambda: "Press Ctrl-C" in server.log, "both to be announced")
+        assert version_of(server, "b") == 2
 
 
 def rewritten(source, target, changes, **how):

@@ -40,6 +40,9 @@ def test_a_late_request_gets_a_504_and_the_workers_live(impatient):
 def test_a_worker_that_dies_or_hangs_is_replaced(impatient, word, status):
     loads = len(loads_in(impatient.folder))
     restarts = impatient.metric("restarts_total")
+    refusals = impatient.metric("requests_total", code="invalid_input")
+    for _ in range(4):  # TorchServe goes round its workers, so the one that dies has had some.
+        impatient.v1(["refuse"])
     response = impatient.v1([word])
     # TorchServe's front end answers for a dead worker by itself.
     assert response.status_code == (status if impatient.host == "kserve" else 500)
@@ -48,6 +51,7 @@ def test_a_worker_that_dies_or_hangs_is_replaced(impatient, word, status):
     impatient.wait_for(lambda: len(loads_in(impatient.folder)) > loads, "a new worker")
     await_two_workers(impatient)
     impatient.wait_for(lambda: impatient.metric("restarts_total") > restarts, "the metric")
+    assert impatient.metric("requests_total", code="invalid_input") == refusals + 4
 
 
 def test_chunk_timeout_limits_each_call_and_not_their_sum(impatient):

@@ -107,6 +107,7 @@ ANSWERS = {
     "circular": circular,
     "object": object,
     "child": lambda: subprocess.Popen(["sleep", "600"]).pid,
+    "orphan": lambda: subprocess.check_output("sleep 0.3 >&2 & echo $!", shell=True, text=True),
     "environment": lambda: dict(os.environ),
     "huge": lambda: "0123456789" * 1_500_000,
 }

@@ -25,6 +25,7 @@ class Meters(Observer):
         self._cache: Any = getattr(context, "metrics", None)
         self._model = context.model_name
         self._lock = threading.Lock()
+        self._is_due = False
         self._totals: defaultdict[tuple[str, str, str], float] = defaultdict(float)
         self._series: dict[str, Any] = {}
 
@@ -32,8 +33,9 @@ class Meters(Observer):
         if self._cache is None:
             return
         with self._lock:
-            if not self._totals:
-                timer = threading.Timer(_GATHERING_SECONDS, self._send)
+            if not self._is_due:
+                self._is_due = True
+                timer = threading.Timer(_GATHERING_SECONDS, self._send_when_due)
                 timer.daemon = True
                 timer.start()
             if metric.buckets:
@@ -42,14 +44,19 @@ class Meters(Observer):
             else:
                 self._totals[metric.full_name, metric.label, label] += value
 
-    def _send(self) -> None:
+    def _send_when_due(self) -> None:
+        self._is_due = False
+        self.send()
+
+    def send(self) -> None:
+        """Call it after anything rare, since what is not yet sent dies with the worker."""
         with self._lock:
             totals, self._totals = self._totals, defaultdict(float)
-        for (name, label_name, label), value in totals.items():
-            if name not in self._series:
-                names = ["model", *filter(None, [label_name])]
-                self._series[name] = self._cache.add_metric_to_cache(name, "count", names)
-            self._series[name].add_or_update(value, [self._model, *filter(None, [label])])
+            for (name, label_name, label), value in totals.items():
+                if name not in self._series:
+                    names = ["model", *filter(None, [label_name])]
+                    self._series[name] = self._cache.add_metric_to_cache(name, "count", names)
+                self._series[name].add_or_update(value, [self._model, *filter(None, [label])])
 
 
 def is_replacement() -> bool:

@@ -68,7 +68,7 @@ class Worker:
             if engine.observer is not self._meters:
                 engine.observer = self._meters
                 self._meters.measure(Metric.LOADS_TOTAL, 1, "ok")
-                log_to_stderr(engine.settings.log_format, engine.settings.log_level)
+                self._meters.send()
             self._failure = ""
         except SetupError as error:
             self._meters.measure(Metric.LOADS_TOTAL, 1, "failed")
@@ -97,6 +97,8 @@ class Worker:
         assert self._meters
         for exchange, (_, error) in zip(exchanges, closed):
             exchange.trace.end(context.model_name, error, self._meters.measure)
+        if any(error for _, error in closed):
+            self._meters.send()
         return [body for body, _ in closed]
 
     def _work(
@@ -123,6 +125,8 @@ class Worker:
             config = config.with_settings({"workers": running})
         elif not config.settings.workers and type(config.torchserve.get("minWorkers")) is int:
             config = config.with_settings({"workers": max(1, config.torchserve["minWorkers"])})
+        if self._meters:
+            log_to_stderr(config.settings.log_format, config.settings.log_level)
         # A worker is never told the timeout in effect, only what its own config asked for.
         asked = config.torchserve.get("responseTimeout")
         if type(asked) is int and asked > 0:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
@@ -14,6 +13,7 @@ from typing import NamedTuple
 from surehand.archive.helpers import needs_of
 from surehand.archive.reading import Archive, read_archive
 from surehand.archive.sources import CONFIG_NAMES, Source, archives_at, check_name
+from surehand.config.manifest import version_order
 from surehand.errors import SetupError
 from surehand.logs import logger
 
@@ -87,7 +87,8 @@ class Lineup:
         if self._sole:
             return {self._sole.name: Entry(self._text, self.stamp())}
         chosen: dict[str, Archive] = {}
-        for archive in sorted(self._readable_archives(), key=_version_order, reverse=True):
+        archives = self._readable_archives()
+        for archive in sorted(archives, key=lambda each: version_order(each.version), reverse=True):
             name = self._renamed.get(archive.name, archive.name)
             if chosen.setdefault(name, archive) is not archive:
                 logger.info(
@@ -102,7 +103,7 @@ class Lineup:
         for path in archives_at(self._path):
             try:
                 yield read_archive(path)
-            except (SetupError, OSError) as error:
+            except Exception as error:  # Whatever is wrong with one, the others go on.
                 logger.error("Leaving out %s. %s", path.name, error)
 
     def _open(self, text: str) -> Source:
@@ -133,10 +134,6 @@ class Lineup:
             with suppress(SetupError, OSError):  # Opening it will say what is wrong.
                 self._code = needs_of(handler, source.model_dir).code
         return [handler, *self._code, *(handler.with_name(name) for name in CONFIG_NAMES)]
-
-
-def _version_order(archive: Archive) -> list[tuple[int, str]]:
-    return [(len(digits), digits) for digits in re.findall(r"[1-9]\d*|0\b", archive.version)]
 
 
 def _stamp(paths: Iterable[Path]) -> Stamp:

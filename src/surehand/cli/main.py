@@ -17,7 +17,7 @@ from surehand.cli.manifest import manifest
 from surehand.cli.tune import tune
 from surehand.config.profiles import Profile
 from surehand.errors import SetupError
-from surehand.logs import log_to_stderr
+from surehand.logs import log_to_stderr, logger, logs_json
 
 app = typer.Typer(
     add_completion=False,
@@ -187,6 +187,12 @@ def _scratch() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="surehand-", ignore_cleanup_errors=True)
 
 
+def _fail(cause: str) -> None:
+    if logs_json():
+        logger.error("%s", cause)
+    sys.exit(1 if logs_json() else f"error: {cause}")
+
+
 def main() -> None:
     log_to_stderr()
     for number in stop_signals():
@@ -194,6 +200,6 @@ def main() -> None:
     try:
         app(prog_name="surehand")
     except SetupError as error:
-        sys.exit(f"error: {error}")
+        _fail(str(error))
     except OSError as error:
-        sys.exit(f"error: {error.filename or 'The system says'}: {error.strerror or error}.")
+        _fail(f"{error.filename or 'The system says'}: {error.strerror or error}.")

@@ -16,7 +16,7 @@ from surehand.cli.ports import Address, address_of
 from surehand.errors import SetupError
 from surehand.server.api_key import VARIABLE, ApiKey
 from surehand.server.fleet import Fleet
-from surehand.server.pool import Pool
+from surehand.server.launch import reap_orphans_for_ever
 
 Watch = Callable[[Fleet], Awaitable[None]]
 
@@ -28,12 +28,12 @@ async def serve(
     key: ApiKey | None,
     watch: Watch | None,
 ) -> None:
-    stopping = asyncio.Event()
+    stopping, fleet = asyncio.Event(), Fleet()
     for number in stop_signals():
-        asyncio.get_running_loop().add_signal_handler(number, _on_signal, stopping)
+        asyncio.get_running_loop().add_signal_handler(number, _on_signal, stopping, fleet)
     announcer = Announcer([source.name for source in sources], "KServe")
-    fleet = Fleet()
-    pools = [fleet.add(source) for source in sources]
+    for source in sources:
+        fleet.add(source)
     try:
         del sys.argv[1:]  # Importing kserve parses the command line as its own.
         # On a thread, so that the workers start and load meanwhile.
@@ -44,7 +44,7 @@ async def serve(
         async with front(fleet, listener, str(Address(http.host, grpc_port)), key) as grpc_port:
             announcer.addresses = (http, Address(http.host, grpc_port))
             announcer.authorization = f"Bearer ${VARIABLE}" if key else ""
-            chores = [stopping.wait(), _run(fleet, pools, announcer, watch)]
+            chores = [stopping.wait(), _run(fleet, announcer, watch)]
             done, pending = await asyncio.wait(
                 map(asyncio.ensure_future, chores), return_when=asyncio.FIRST_COMPLETED
             )
@@ -56,21 +56,23 @@ async def serve(
         await fleet.stop()
 
 
-async def _run(
-    fleet: Fleet, pools: Sequence[Pool], announcer: Announcer, watch: Watch | None
-) -> None:
+async def _run(fleet: Fleet, announcer: Announcer, watch: Watch | None) -> None:
     """Ends only by raising the error that leaves nothing to serve."""
-    chores = [_announce(pool, announcer) for pool in pools]
-    await asyncio.gather(*chores, _tick(announcer), *([watch(fleet)] if watch else []))
+    chores = [_announce(name, fleet, announcer) for name in fleet.pools]
+    await asyncio.gather(
+        *chores, _tick(announcer), reap_orphans_for_ever(), *([watch(fleet)] if watch else [])
+    )
 
 
-async def _announce(pool: Pool, announcer: Announcer) -> None:
+async def _announce(name: str, fleet: Fleet, announcer: Announcer) -> None:
+    pool = fleet.pools[name]
     try:
         report = await pool.loaded()
     except SetupError as error:
-        announcer.failed(pool.name, error)
-    else:
-        announcer.loaded(pool.name, report.workers, report.summary())
+        if fleet.pools[name] is not pool:  # A newer version loaded first.
+            return await _announce(name, fleet, announcer)
+        return announcer.failed(name, error)
+    return announcer.loaded(name, report.workers, report.summary())
 
 
 async def _tick(announcer: Announcer) -> None:
@@ -79,8 +81,9 @@ async def _tick(announcer: Announcer) -> None:
         announcer.tick()
 
 
-def _on_signal(stopping: asyncio.Event) -> None:
+def _on_signal(stopping: asyncio.Event, fleet: Fleet) -> None:
     if stopping.is_set():
-        raise KeyboardInterrupt
-    say(STOPPING)
+        fleet.abandon()
+    else:
+        say(STOPPING)
     stopping.set()

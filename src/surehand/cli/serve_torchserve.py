@@ -26,7 +26,7 @@ from surehand.config.listeners import Listeners
 from surehand.config.model_keys import model_config_text, with_torchserve_keys
 from surehand.config.properties import properties_text
 from surehand.config.store import ServedArchive
-from surehand.devices.processes import adopt_orphans, kill_group, reap_group, tethered
+from surehand.devices.processes import adopt_orphans, kill_group, reap_group, reap_orphans, tethered
 from surehand.devices.selection import default_workers
 from surehand.errors import SetupError
 from surehand.settings import is_setting_variable
@@ -75,7 +75,9 @@ def serve(
                     _announce_if_settled(served[name], management, announcer)
                 announcer.tick()
                 time.sleep(_POLL_SECONDS)
-            process.wait()
+            while process.poll() is None:
+                reap_orphans([process.pid])
+                time.sleep(_POLL_SECONDS)
             raise SetupError("TorchServe stopped by itself. Its last words are above.")
         except KeyboardInterrupt:
             if announcer.serving:

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
@@ -84,6 +84,15 @@ def reap_group(leader: int) -> bool:
     except ChildProcessError:
         return True
     return False
+
+
+def reap_orphans(own_children: Container[int]) -> None:
+    """Collect the dead that `adopt_orphans` brought, and leave those that others wait for."""
+    with suppress(ChildProcessError):
+        while _prctl and (dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+            if dead.si_pid in own_children:
+                return
+            os.waitpid(dead.si_pid, 0)
 
 
 def adopt_orphans() -> None:

@@ -17,6 +17,7 @@ from surehand.devices.threads import limit_threads
 from surehand.engine.core import Engine
 from surehand.engine.job import Job
 from surehand.engine.once import Once
+from surehand.engine.watchdog import telling_of_delay
 from surehand.errors import SetupError, summarize
 from surehand.logs import logger
 from surehand.model_config import ModelConfig
@@ -62,7 +63,8 @@ class Loader:
 
     def _start(self) -> Engine:
         started = time.monotonic()
-        engine = self._warm_up(*self._handler.run(self._load))
+        with telling_of_delay(self._spec.config.settings.chunk_timeout):
+            engine = self._warm_up(*self._handler.run(self._load))
         handler, seconds = engine.handler, time.monotonic() - started
         logger.info("Loaded %s on %s in %.1f s.", type(handler).__name__, handler.device, seconds)
         return engine

@@ -5,7 +5,10 @@ from __future__ import annotations
 import faulthandler
 import os
 import signal
+import sys
+import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,6 +19,7 @@ HANG_SIGNAL = signal.SIGALRM
 STALL_SIGNAL = signal.SIGVTALRM
 """A supervisor sends this if the timer did not go off, as when a library has taken it over."""
 BROKEN_CUDA_EXIT_CODE = 86
+_LEAST_DELAY_SECONDS = 5
 _SLACK_SECONDS = 0.01  # Calls that begin this close together share one setting of the timer.
 
 
@@ -62,3 +66,22 @@ class Watchdog:
         if self._good_until:
             self._good_until = 0.0
             signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+@contextmanager
+def telling_of_delay(seconds: float) -> Iterator[None]:
+    """Nothing limits a load, so a long one says where it is, at growing intervals."""
+    loader, started, finished = threading.get_ident(), time.monotonic(), threading.Event()
+
+    def tell() -> None:
+        while not finished.wait(max(seconds, _LEAST_DELAY_SECONDS, time.monotonic() - started)):
+            stack = "".join(traceback.format_stack(sys._current_frames()[loader], 20)).rstrip()
+            logger.warning("Still loading after %.0f s, at:\n%s", time.monotonic() - started, stack)
+
+    teller = threading.Thread(target=tell, name="load-watch", daemon=True)
+    teller.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        teller.join()

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import shutil
+import time
 from collections.abc import Coroutine
 from typing import Any
 
 from surehand.archive.sources import Source
 from surehand.engine.loading import ModelSpec
-from surehand.engine.report import Report
-from surehand.errors import NotFound, quote
+from surehand.errors import NotFound, nearest, quote
 from surehand.server.launch import in_processes
 from surehand.server.pool import Pool
 
@@ -24,13 +24,15 @@ class Fleet:
         self._sources: dict[Pool, Source] = {}
         """Those, and the versions that are loading or finishing their last requests."""
         self._chores: set[asyncio.Task[None]] = set()
+        self._born = time.monotonic()
         self._has_been_ready = False
 
     @property
     def ready(self) -> bool:
-        """At the start, every model gets its try. After that, one that can answer is enough."""
-        pools = self.pools.values()
-        if not self._has_been_ready and any(pool.is_starting for pool in pools):
+        """At the start, each model gets its chunk_timeout to load. Then any one is enough."""
+        pools, age = self.pools.values(), time.monotonic() - self._born
+        awaited = (pool.is_starting and age < pool.settings.chunk_timeout for pool in pools)
+        if not self._has_been_ready and any(awaited):
             return False
         ready = any(pool.ready for pool in pools)
         self._has_been_ready = self._has_been_ready or ready
@@ -44,30 +46,33 @@ class Fleet:
 
     def pool(self, name: str) -> Pool:
         if name not in self.pools:
-            raise self.no_such(f"model {quote(name)}")
+            raise self.no_such(f"model {quote(name)}", name)
         return self.pools[name]
 
-    def no_such(self, what: str) -> NotFound:
+    def no_such(self, what: str, meant: str = "") -> NotFound:
         names = sorted(self.pools)[:_MOST_NAMED]
         listed = ", ".join(map(quote, names)) + ", ..." * (len(self.pools) > _MOST_NAMED)
-        return NotFound(f"no {what}. This server has {listed}: POST to /predictions/{names[0]}")
+        example = nearest(meant, self.pools) or (names[0] if len(names) == 1 else "NAME")
+        return NotFound(f"no {what}. This server has {listed}: POST to /predictions/{example}")
 
-    def add(self, source: Source) -> Pool:
+    def add(self, source: Source) -> None:
         """It answers 503 until it has loaded, and keeps trying if it cannot."""
-        pool = self._start(source)
-        self._put_in_service(pool)
-        return pool
+        self._put_in_service(self._start(source))
 
-    async def swap_in(self, source: Source) -> Report:
+    async def swap_in(self, source: Source) -> None:
         """Load beside what serves under that name, if anything, and take over only once warm."""
         pool = self._start(source)
         try:
-            report = await pool.loaded()
+            await pool.loaded()
         except BaseException:
             self._later(self._retire(pool))
             raise
         self._put_in_service(pool)
-        return report
+
+    def abandon(self) -> None:
+        """Fail every open request."""
+        for pool in self._sources:
+            pool.abandon()
 
     async def stop(self) -> None:
         await asyncio.gather(*(pool.stop() for pool in self._sources))

@@ -15,7 +15,7 @@ from kserve.model_server import app
 from kserve.protocol.rest.server import RESTServer
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from surehand.errors import NotReady, RequestError, quote
@@ -27,7 +27,7 @@ from surehand.server.meters import NO_MODEL
 
 MAX_HEAD_BYTES = 65_536
 _OPEN_PATHS = re.compile(
-    r"/(|ping|metrics|v2/health/(live|ready)|v2/models/[^/]+/ready|v1/models/[^/]+)"
+    r"/(|ping|metrics|v2/health/(live|ready)|v2/models/[^/]+/ready|v1/models/[^/]+)/?"
 )
 
 
@@ -59,7 +59,7 @@ def http_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) ->
 
 def _refuse(request: Request, error: RequestError) -> Response:
     trace = rest.trace_of(request)
-    trace.end(NO_MODEL.model, error, NO_MODEL.measure)
+    trace.end(NO_MODEL.model, error, NO_MODEL.measure, path=quote(request.scope["path"]))
     return rest.to_http(error_response(error).with_headers(trace.headers()))
 
 
@@ -69,43 +69,41 @@ class _Door:
         self._key = key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response = await self._answer(Request(scope, receive)) if scope["type"] == "http" else None
-        await (response or app)(scope, receive, send)
+        chosen = self._choose(Request(scope)) if scope["type"] == "http" else None
+        await (chosen or app)(scope, receive, send)
 
-    async def _answer(self, request: Request) -> Response | None:
+    def _choose(self, request: Request) -> ASGIApp | None:
         method, path = request.method, request.scope["path"]
         try:
-            if self._key and not (method == "GET" and _OPEN_PATHS.fullmatch(path)):
+            if self._key and not (method in ("GET", "HEAD") and _OPEN_PATHS.fullmatch(path)):
                 self._key.check(request.headers)
             if found := rest.match_route(method, path):
                 route, name = found
-                return await rest.infer(self._fleet.pool(name), route, request)
+                return rest.Inference(self._fleet.pool(name), route)
         except RequestError as error:
             return _refuse(request, error)
         return None
 
 
 class _BoundedHeads(HttpToolsProtocol):
-    """uvicorn's own would keep any amount of URL and headers."""
+    """uvicorn's own would keep any amount of URL, headers and trailers."""
 
-    _head_bytes: int | None = 0
-    """None once the head is whole."""
+    _head_bytes = 0
+    """Those of the reads in a row that brought neither the end of a head nor any body."""
 
     def data_received(self, data: bytes) -> None:
-        was_in_head, cycle = self._head_bytes is not None, self.cycle
+        self._head_bytes += len(data)
         super().data_received(data)
-        if was_in_head and self._head_bytes is not None and self.cycle is cycle:
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The URL and headers are over {MAX_HEAD_BYTES:,} bytes.")
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The URL and headers are over {MAX_HEAD_BYTES:,} bytes.")
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        self._head_bytes = 0
         super().on_headers_complete()
 
-    def on_message_complete(self) -> None:
+    def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
-        super().on_message_complete()
+        super().on_body(body)
 
 
 class _Uvicorn(uvicorn.Server):

@@ -15,7 +15,7 @@ from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanag
 from pathlib import Path
 from typing import NamedTuple
 
-from surehand.devices.processes import adopt_orphans, kill_group, reap_group, tethered
+from surehand.devices.processes import adopt_orphans, kill_group, reap_group, reap_orphans, tethered
 from surehand.engine.loading import Loader, ModelSpec
 from surehand.engine.once import Once
 from surehand.logs import logger
@@ -39,18 +39,23 @@ _BOOT = (
     "from surehand.server.worker import main; main()"
 )
 _DYING_SECONDS = 30
+_workers: set[int] = set()
 
 
 def in_processes(spec: ModelSpec, folder: Path, unpack: Callable[[], None]) -> Launch:
     """Fresh interpreters: nothing is forked, and unlike a thread they can be stopped."""
     adopt_orphans()
-    unpacked: Once[None] = Once()
+    unpacking: Once[None] = Once()
+    is_unpacked = False
 
     @asynccontextmanager
     async def launch(connection: socket.socket, slot: int) -> AsyncIterator[Running]:
+        nonlocal is_unpacked
         with ExitStack() as ours:
             with connection, tempfile.TemporaryFile() as orders, ExitStack() as theirs:
-                await asyncio.to_thread(unpacked.run, unpack)
+                if not is_unpacked:  # A restart must not wait for a thread that requests keep busy.
+                    await asyncio.to_thread(unpacking.run, unpack)
+                    is_unpacked = True
                 pickle.dump((spec, slot, folder), orders)
                 orders.seek(0)
                 recorder = Recorder(ours.enter_context(tempfile.TemporaryFile()).fileno())
@@ -65,6 +70,8 @@ def in_processes(spec: ModelSpec, folder: Path, unpack: Callable[[], None]) -> L
                     # Its own group: Ctrl-C must not reach it, and its children must end with it.
                     start_new_session=True,
                 )
+            _workers.add(process.pid)
+            ours.callback(_workers.discard, process.pid)
             exit_code = asyncio.ensure_future(process.wait())
             try:
                 yield Running(exit_code, recorder, process.pid)
@@ -82,6 +89,12 @@ async def _end_group(leader: int, exit_code: asyncio.Future[int]) -> None:
             logger.error("Process group %d is stuck in the kernel, most often in a driver.", leader)
             return
         await asyncio.sleep(0.01)
+
+
+async def reap_orphans_for_ever() -> None:
+    while True:
+        await asyncio.sleep(1)
+        reap_orphans(_workers)
 
 
 def on_thread(loader: Loader) -> Launch:

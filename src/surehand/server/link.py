@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from surehand.engine.report import Report
@@ -18,6 +18,7 @@ from surehand.server.channel import Cancel, Run, Update, frame, receive
 from surehand.server.inquest import STALL, Death, ending_of
 from surehand.server.launch import Launch, Running
 from surehand.server.order import Piece
+from surehand.server.recorder import Recorder
 
 _EXIT_WAIT_SECONDS = 2
 _STALL_SLACK_SECONDS = 3  # The worker's own timer goes first, since it knows a hang for certain.
@@ -27,6 +28,9 @@ _STREAM_BUFFER_BYTES = 1 << 20
 class Link:
     def __init__(self, slot: int) -> None:
         self.slot = slot
+        self.born = time.monotonic()
+        self.still_seconds = 0.0
+        """For how long it has had work and shown no sign of getting on."""
         self.items_held = 0
         self.suspects_held = 0
         self.has_answered = False
@@ -35,6 +39,7 @@ class Link:
         self._tickets: dict[Piece, int] = {}
         self._was_sent_something = False
         self._has_stalled = False
+        self._recorder: Recorder | None = None
         self._writer: asyncio.StreamWriter
 
     async def live(
@@ -42,6 +47,7 @@ class Link:
         launch: Launch,
         on_ready: Callable[[Report], None],
         on_update: Callable[[Update], None],
+        load_limit: float | None,
     ) -> Death:
         """The worker's whole life. A failed load raises `SetupError`."""
         ours, theirs = socket.socketpair()
@@ -50,10 +56,9 @@ class Link:
             async with launch(theirs, self.slot) as worker:
                 # A child that the handler forked may hold the socket open after the worker dies.
                 worker.exit_code.add_done_callback(lambda _: _stop_reading(ours))
-                report, _ = await receive(reader) or (None, 0)
-                if isinstance(report, SetupError):
-                    raise report
+                report = await _await_report(reader, load_limit)
                 if report:
+                    self._recorder = worker.recorder
                     on_ready(report)
                     watch = asyncio.ensure_future(self._watch(worker, report, ours))
                     try:
@@ -68,6 +73,7 @@ class Link:
                 if not report:
                     raise SetupError(f"The worker {ending.story} while it loaded the model.")
                 last_call, stacks = worker.recorder.last_call(), worker.recorder.stacks()
+                self._add_time_inside(self._pieces)
                 ending = STALL if self._has_stalled else ending
                 return Death(self.slot, ending, last_call, stacks, self._pieces)
         finally:
@@ -91,8 +97,19 @@ class Link:
     def withdraw(self, piece: Piece) -> None:
         """Drop the piece's remaining work, if this worker holds it."""
         if piece in self._tickets:
+            self._add_time_inside([self._tickets[piece]])
             self.send(Cancel(self._tickets[piece]))
             self._forget(piece)
+
+    def _add_time_inside(self, tickets: Iterable[int]) -> None:
+        """A call that has not ended is in no report, and would pass for time in the queue."""
+        if not self._recorder or not self.still_seconds:
+            return
+        inside = {ticket for ticket, _ in self._recorder.last_call().items}
+        for ticket in inside.intersection(tickets):
+            trace = self._pieces[ticket].order.trace
+            trace.started = trace.started or time.monotonic() - self.still_seconds
+            trace.model_seconds += self.still_seconds
 
     def _take(self, update: Update, size: int) -> None:
         for reply in update.replies:
@@ -117,18 +134,33 @@ class Link:
             return
         limit = report.settings.chunk_timeout + _STALL_SLACK_SECONDS
         pulse, still_since = -1, time.monotonic()
-        while time.monotonic() - still_since < limit:
-            await asyncio.sleep(0.5)
+        while self.still_seconds < limit:
+            await asyncio.sleep(0.25)
             has_work = self._pieces or self._was_sent_something or worker.recorder.last_call().items
             if pulse != worker.recorder.pulse() or not has_work:
                 pulse, still_since = worker.recorder.pulse(), time.monotonic()
                 self._was_sent_something = False
+                self.still_seconds = 0.0
+            else:
+                self.still_seconds = time.monotonic() - still_since
         self._has_stalled = True
         with suppress(ProcessLookupError):
             os.kill(worker.pid, STALL_SIGNAL)
             os.kill(worker.pid, signal.SIGCONT)
         await asyncio.sleep(_EXIT_WAIT_SECONDS)
         _stop_reading(connection)
+
+
+async def _await_report(reader: asyncio.StreamReader, limit: float | None) -> Report | None:
+    try:
+        received = await asyncio.wait_for(receive(reader), limit)
+    except asyncio.TimeoutError:
+        raise SetupError(
+            f"The load had not ended after {limit:.0f} s. The log shows where."
+        ) from None
+    if received and isinstance(received[0], SetupError):
+        raise received[0]
+    return received[0] if received else None
 
 
 def _stop_reading(connection: socket.socket) -> None:

@@ -26,6 +26,7 @@ from surehand.telemetry.metrics import Metric
 from surehand.telemetry.trace import Trace
 
 _SECOND_THOUGHTS_SECONDS = 1
+_LEAST_PATIENCE_SECONDS = 1  # With a worker that may have hung, before new work goes elsewhere.
 _Reply = TypeVar("_Reply")
 
 
@@ -83,8 +84,14 @@ class Pool:
         while self._visits:
             await asyncio.sleep(0.05)
 
+    def abandon(self) -> None:
+        for visit in self._visits:
+            visit.cut_short(NotReady("the server was told to stop at once"))
+
     async def stop(self) -> None:
         await self._crew.stop()
+        self._crew.failure = SetupError("It was stopped.")
+        self._changed.set()
 
     def visit(self, trace: Trace) -> Visit:
         return Visit(trace, self._backlog, self._meters, self._visits)
@@ -145,7 +152,10 @@ class Pool:
         if slot is not None and not self._crew.failed_loads[slot]:
             # It waits for the new worker there, so that one input never ends a healthy second one.
             return [link for link in links if link.slot == slot]
-        return [link for link in links if not link.suspects_held] or links
+        chunk_seconds = self._backlog.seconds_per_item * self._backlog.settings.max_batch_size
+        patience = max(_LEAST_PATIENCE_SECONDS, 2 * chunk_seconds * len(links))
+        sound = [each for each in links if not each.suspects_held and each.still_seconds < patience]
+        return sound or links
 
     def _open_links(self) -> list[Link]:
         return [link for link in self._crew.links.values() if link.is_open]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response as HttpResponse
+from starlette.types import Receive, Scope, Send
 
 from surehand.errors import CallerLeft, RequestError
 from surehand.protocol import routes
@@ -23,6 +25,9 @@ from surehand.server.pool import Pool
 from surehand.server.visit import Visit
 from surehand.telemetry.trace import ID_HEADER, Trace, request_id
 
+# One thread, since a body counts against the queue only once it is inflated.
+_INFLATER = ThreadPoolExecutor(1, "inflate")
+_PIECE_BYTES = 1 << 18
 _METHODS = ["POST", "PUT"]
 _PATHS = {
     Route.PREDICTIONS: "/predictions/{}",
@@ -43,7 +48,7 @@ def match_route(method: str, path: str) -> tuple[Route, str] | None:
 def add_inference_routes(app: Starlette, pool: Pool) -> None:
     """Call this before KServe adds its routes: the earlier one wins."""
     for route, path in _PATHS.items():
-        app.add_route(path.format(pool.name), partial(infer, pool, route), methods=_METHODS)
+        app.add_route(path.format(pool.name), Inference(pool, route), methods=_METHODS)
 
 
 def trace_of(request: HttpRequest) -> Trace:
@@ -54,14 +59,37 @@ def to_http(response: Response) -> HttpResponse:
     return HttpResponse(response.body, response.status, response.headers)
 
 
-async def infer(pool: Pool, route: Route, request: HttpRequest) -> HttpResponse:
-    trace = trace_of(request)
-    try:
-        with pool.visit(trace) as visit:
-            response = await _answer(pool, route, request, visit)
-    except RequestError as error:
-        response = error_response(error)
-    return to_http(response.with_headers(trace.headers()))
+class Inference:
+    """The ASGI application for one route of one model."""
+
+    def __init__(self, pool: Pool, route: Route) -> None:
+        self._pool = pool
+        self._route = route
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = HttpRequest(scope, receive)
+        trace, has_begun = trace_of(request), False
+        try:
+            with self._pool.visit(trace) as visit:
+                response = await _answer(self._pool, self._route, request, visit)
+                has_begun = True
+                await _send(response.with_headers(trace.headers()), send, visit)
+        except RequestError as error:
+            if not has_begun:
+                await to_http(error_response(error).with_headers(trace.headers()))(
+                    scope, receive, send
+                )
+
+
+async def _send(response: Response, send: Send, visit: Visit) -> None:
+    """In pieces, so that an unread answer stays in the queue, and ends at its deadline."""
+    body, headers = response.body, to_http(response).raw_headers
+    visit.hold_answer(len(body))
+    await send({"type": "http.response.start", "status": response.status, "headers": headers})
+    for start in range(0, len(body), _PIECE_BYTES):
+        end = start + _PIECE_BYTES
+        piece = {"body": body[start:end], "more_body": end < len(body)}
+        await send({"type": "http.response.body", **piece})
 
 
 async def _answer(pool: Pool, route: Route, request: HttpRequest, visit: Visit) -> Response:
@@ -72,10 +100,11 @@ async def _answer(pool: Pool, route: Route, request: HttpRequest, visit: Visit) 
     visit.expect_bytes(declared)
     content = await _read_body(request, pool, visit)
     if encoding := headers.pop("content-encoding", ""):
-        content = await asyncio.to_thread(inflate, content, encoding, pool.settings)
+        loop = asyncio.get_running_loop()
+        content = await loop.run_in_executor(_INFLATER, inflate, content, encoding, pool.settings)
         visit.hold_bytes(len(content) - visit.bytes)
     leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect comes.
-    leaving.add_done_callback(lambda _: visit.cut_short(CallerLeft()))
+    leaving.add_done_callback(lambda _: leaving.cancelled() or visit.cut_short(CallerLeft()))
     try:
         return await pool.answer(visit, partial(_decode, route, content, headers, request))
     finally:

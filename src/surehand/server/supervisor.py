@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +23,7 @@ _TRIES_AT_RELOADING = 3  # In a row, before callers are told rather than kept wa
 # The first pause and the longest, in seconds. Each doubles until a worker answers again.
 _AFTER_A_DEATH = (0.1, 5)
 _AFTER_A_FAILED_LOAD = (1, 60)
-_LOADING_NEWS_SECONDS = 60
+_SLOWER = 10
 
 
 class Supervisor:
@@ -51,6 +52,7 @@ class Supervisor:
         self._on_update = on_update
         self._keepers: list[asyncio.Task[None]] = []
         self._lethal_loads: dict[int, float] = {}
+        self._load_seconds = 0.0
 
     @property
     def slots(self) -> int:
@@ -79,45 +81,42 @@ class Supervisor:
     async def _keep(self, slot: int) -> None:
         idle_deaths = 0
         while True:
-            link = Link(slot)
             try:
-                death = await self._live(link)
+                has_answered = await self._live(Link(slot))
             except Exception as error:
-                self._note_failed_load(link, error)
+                self._note_failed_load(slot, error)
                 await asyncio.sleep(_pause(self.failed_loads[slot], *_AFTER_A_FAILED_LOAD))
                 logger.error("%s did not load, and is trying again. %s", self._meters.model, error)
             else:
-                self._note_death(death)
-                idle_deaths = 0 if link.has_answered else idle_deaths + 1
+                idle_deaths = 0 if has_answered else idle_deaths + 1
                 await asyncio.sleep(_pause(idle_deaths, *_AFTER_A_DEATH))
 
-    async def _live(self, link: Link) -> Death:
-        news = asyncio.ensure_future(self._tell_of_slow_reload(link))
+    async def _live(self, link: Link) -> bool:
+        """One worker's life. Returns whether it answered anything."""
+        # A first load may take any time. One that takes far longer than before has hung.
+        limit = self.report and max(self.report.settings.timeout, _SLOWER * self._load_seconds)
         try:
-            return await link.live(self._launch, partial(self._welcome, link), self._on_update)
+            death = await link.live(
+                self._launch, partial(self._welcome, link), self._on_update, limit
+            )
         finally:
-            news.cancel()
             self.links.pop(link.slot, None)
-
-    async def _tell_of_slow_reload(self, link: Link) -> None:
-        while self.report:
-            await asyncio.sleep(_LOADING_NEWS_SECONDS)
-            if link.slot in self.links:
-                return
-            logger.warning("Worker %d of %s is still loading.", link.slot, self._meters.model)
+        self._note_death(death)
+        return link.has_answered
 
     def _welcome(self, link: Link, report: Report) -> None:
         self.report, self.failure, self.failed_loads[link.slot] = report, None, 0
         self.links[link.slot] = link
+        self._load_seconds = time.monotonic() - link.born
         if link.slot in self._lethal_loads:
             link.send(LowerBudget(self._lethal_loads.pop(link.slot)))
         self._meters.measure(Metric.LOADS_TOTAL, 1, "ok")
         self._grow(self._workers or report.workers)
         self._on_change([])
 
-    def _note_failed_load(self, link: Link, error: Exception) -> None:
+    def _note_failed_load(self, slot: int, error: Exception) -> None:
         self.failure = SetupError(str(error) if isinstance(error, SetupError) else summarize(error))
-        self.failed_loads[link.slot] += 1
+        self.failed_loads[slot] += 1
         self._meters.measure(Metric.LOADS_TOTAL, 1, "failed")
         self._on_change([])
 

@@ -60,6 +60,11 @@ class Visit:
         self.bytes += count
         self._backlog.bytes += count
 
+    def hold_answer(self, count: int) -> None:
+        """It takes the place of the request, and is never refused."""
+        self._backlog.bytes += count - self.bytes
+        self.bytes = count
+
     def cut_short(self, error: RequestError) -> None:
         """Drop the request's remaining work, and end the visit with this error."""
         if self._task and not self._cut_short:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 
 from surehand.archive.lineup import Entry, Lineup, Stamp
 from surehand.archive.sources import Source
-from surehand.errors import SetupError
 from surehand.logs import logger
 from surehand.server.fleet import Fleet
 
@@ -23,7 +22,10 @@ async def watch(lineup: Lineup, started_with: Mapping[Entry, Source], fleet: Fle
     try:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            stamp = await asyncio.to_thread(lineup.stamp)
+            try:
+                stamp = await asyncio.to_thread(lineup.stamp)
+            except OSError:  # A volume has gone for the moment, and what has loaded goes on.
+                continue
             is_still_changing, previous = stamp != previous, stamp
             if is_still_changing or stamp == handled:
                 continue
@@ -40,10 +42,10 @@ async def watch(lineup: Lineup, started_with: Mapping[Entry, Source], fleet: Fle
 
 
 async def _swap(lineup: Lineup, fleet: Fleet, name: str, entry: Entry) -> None:
-    logger.info("Loading a new version of %s.", name)
+    logger.info("Loading %s from %s.", name, entry.source)
     try:
         await fleet.swap_in(await asyncio.to_thread(lineup.open, name, entry))
-    except (SetupError, OSError) as error:
+    except Exception as error:
         kept = ", so the old one goes on" if name in fleet.pools else ""
         logger.error("The new version of %s did not load%s. %s", name, kept, error)
     else:

@@ -36,7 +36,7 @@ class Trace:
         times = ", ".join(f"{name};dur={ms}" for name, ms in self._milliseconds().items())
         return {ID_HEADER: self.id, "server-timing": times}
 
-    def end(self, model: str, error: RequestError | None, measure: Measure) -> None:
+    def end(self, model: str, error: RequestError | None, measure: Measure, **more: str) -> None:
         code, seconds = error.code if error else "ok", time.monotonic() - self.arrival
         measure(Metric.REQUESTS_TOTAL, 1, code)
         if self.started is not None:  # Quick refusals would make an overloaded server look fast.
@@ -49,7 +49,7 @@ class Trace:
         fields = {"request_id": self.id, "model": model, "code": code, "items": self.items, **times}
         # Never the error's text, which may quote the input.
         outcome = "failed" if error else "was answered"
-        logger.log(level, "A request %s.", outcome, extra={"fields": fields})
+        logger.log(level, "A request %s.", outcome, extra={"fields": {**fields, **more}})
 
     def _milliseconds(self) -> dict[str, float]:
         now = time.monotonic()
