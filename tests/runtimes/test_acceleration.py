@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from support.huggingface_models import TEXTS, text_model
+from support import simple_models
+from support.huggingface_models import TEXTS, close_to, text_model
 from support.servers import pack, serve
 from surehand import (
     Handler,
+    SimpleClassifier,
     TextClassifier,
     TextGenerator,
     TokenClassifier,
@@ -88,6 +90,20 @@ def test_a_persons_module_in_each_runtime_and_precision(settings, least, most, c
     assert isinstance(client.handler.model, Accelerated)
     assert least <= abs(client.predict(ROWS) - EXPECTED).max() <= most
     assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("settings", [INT8, ONNX | INT8])
+def test_in_int8_one_large_input_leaves_bits_for_the_others(settings):
+    rows, module = torch.tensor(ROWS), network()
+    rows[:, 0], module[0].weight.data[:, 0] = 200, 0.001
+
+    class Lopsided(Own):
+        def load(self, model_dir, device):
+            return accelerate(module, rows[:2])
+
+    client = Client(Lopsided, device="cpu", **settings)
+    assert isinstance(client.handler.model, Accelerated)
+    np.testing.assert_allclose(client.predict(rows.tolist()), module(rows).detach(), atol=0.03)
 
 
 @pytest.mark.parametrize("settings", [INT8, ONNX | INT8])
@@ -221,3 +237,14 @@ def test_an_archive_carries_its_export_to_both_servers(classifier, tmp_path):
         with serve(archive, host=host) as server:
             np.testing.assert_allclose(logits(server.predict), expected, atol=1e-5)
             assert "Preparing" not in server.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["roberta", "mobilebert"])
+def test_a_simpletransformers_classifier_on_onnx_runtime(architecture, caplog):
+    folder, texts = simple_models.classifier(architecture)[1], simple_models.sentences(2, 5, 20)
+    with caplog.at_level(logging.INFO, "surehand"):
+        answers = Client(SimpleClassifier, folder, device="cpu", **ONNX).predict(texts)
+    assert answers == close_to(Client(SimpleClassifier, folder).predict(texts))
+    assert "matches the reference answers" in caplog.text
+    assert "eager float32" not in caplog.text

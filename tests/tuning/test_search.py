@@ -53,8 +53,8 @@ def kept(script, latency=None, **fixed):
     ("plain", "with_close_calls", "expected"),
     [
         ((30, 0, 0), (29, 0, 0), ("int8", None)),
-        ((30, 0, 9), (20, 0, 0), ("int8", 1.5)),  # Only the held-out items show it.
-        ((30, 0, 4), (28, 0, 0), ("int8", 1.5)),  # Too near to tell, and certainty is cheap.
+        ((30, 0, 9), (20, 0, 0), ("int8", 1)),  # Only the held-out items show it.
+        ((30, 0, 4), (28, 0, 0), ("int8", 1)),  # Too near to tell, and certainty is cheap.
         ((30, 0, 4), (20, 0, 0), ("int8", None)),
         ((30, 0, 9), (28, 0, 9), ("float32", None)),
     ],

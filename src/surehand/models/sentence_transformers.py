@@ -76,7 +76,8 @@ class _SentenceModel(EncoderModel):
 
     def _count(self, item: Any, prompt: str | None, first: str, *others: str) -> int:
         tokens = self._tokenize((prompt or "") + first, *others)
-        if isinstance(item, (_Text, _Pair)):
+        # Outside a batch, a tokenizer takes an empty second text for none.
+        if isinstance(item, (_Text, _Pair)) and all(others):
             item.tokens = tokens
         return len(tokens["input_ids"])
 

@@ -24,17 +24,20 @@ _OPSET = 17
 
 def make(module: torch.nn.Module, example: Tensors, settings: Settings, folder: Path) -> None:
     """Export and quantise. The files suit any machine."""
+    if settings.precision == "int8":
+        factors = int8.balances(module, example)
+        module = int8.balanced(module, factors)
     if settings.runtime == "onnx":
         _export(module, example, settings.precision, folder / _GRAPH)
     elif settings.precision == "int8":
-        torch.save(int8.quantise_layers(module), folder / _INT8_LAYERS)
+        torch.save((int8.quantise_layers(module), factors), folder / _INT8_LAYERS)
 
 
 def start(module: torch.nn.Module, settings: Settings, folder: Path) -> Run:
     if settings.runtime == "onnx":
         return _session(folder / _GRAPH)
     if settings.precision == "int8":
-        return int8.with_int8_layers(module, torch.load(folder / _INT8_LAYERS, weights_only=True))
+        return int8.with_int8_layers(module, *torch.load(folder / _INT8_LAYERS, weights_only=True))
     if settings.precision in ("bfloat16", "float16"):
         module = _Halved(module, getattr(torch, settings.precision))
     if settings.runtime == "eager":

@@ -71,12 +71,12 @@ class Agreement:
 
     def _chance_at(self, share: float) -> float:
         """Of as few misses as these."""
-        count, log_factorial = self.count, lambda number: math.lgamma(number + 1)
+        count = self.count
         return sum(
             math.exp(
-                log_factorial(count)
-                - log_factorial(misses)
-                - log_factorial(count - misses)
+                math.lgamma(count + 1)
+                - math.lgamma(misses + 1)
+                - math.lgamma(count - misses + 1)
                 + misses * math.log1p(-share)
                 + (count - misses) * math.log(share)
             )

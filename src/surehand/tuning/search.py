@@ -11,7 +11,7 @@ from surehand.devices.capacity import usable_cores, usable_memory
 from surehand.tuning.trials import Candidate, Trials
 
 LATENCY_QUANTILE = 0.95
-_CLOSE_CALLS = (1.5, 3)
+_CLOSE_CALLS = (1, 2.5)
 _SCALES = (0.5, 2, 4)
 _LEAST_GAIN = 1.05  # Less is noise.
 _LEAST_GAIN_BY_WORKERS = 1.15  # They cost memory, and a lone request gets fewer threads.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import resource
 import signal
@@ -49,6 +50,7 @@ def work(connection: Connection, spec: ModelSpec, slot: int, folder: Path, log: 
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.chdir(folder)
+    multiprocessing.set_start_method(None, force=True)  # A handler's pools start as on a server.
     with suppress(EOFError):
         try:
             loader = Loader(spec, slot)

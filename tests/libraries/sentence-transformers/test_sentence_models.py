@@ -261,3 +261,18 @@ def test_a_folder_packs_for_torchserve(reranker_dir, cross_encoder, tmp_path):
         assert_as_alone(server.predict(TEXTS, query=QUERY), cross_encoder.predict, PAIRS)
         (output,) = server.post("/v2/models/{}/infer", json={"inputs": [pairs]}).json()["outputs"]
     assert_as_alone(output["data"], cross_encoder.predict, PAIRS)
+
+
+def test_a_text_is_tokenised_once(embedder, reranker, monkeypatch):
+    for client, items in ((embedder, TEXTS), (reranker, PAIRS[:2])):
+        expected = client.predict(items)
+        monkeypatch.setattr(client.handler.model, "preprocess", None)
+        assert client.predict(items) == expected
+
+
+@pytest.mark.parametrize(("precision", "least_cosine"), [("float32", 0.99999), ("int8", 0.97)])
+def test_an_embedder_on_onnx_runtime(embedder_dir, encoder, precision, least_cosine, caplog):
+    client = Client(Embedder, embedder_dir, device="cpu", runtime="onnx", precision=precision)
+    vectors = np.array(client.predict(TEXTS))
+    assert (vectors * encoder.encode(TEXTS)).sum(1).min() > least_cosine
+    assert "Falling back" not in caplog.text
