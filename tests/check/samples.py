@@ -14,7 +14,7 @@ from surehand.check.running import check_path
 from surehand.check.server import Machine
 
 JAR = Path(ts.__file__).parent / "frontend" / "model-server.jar"
-MACHINE = Machine(cores=12, gpus=0, memory=10**9)
+MACHINE = Machine(cores=12, gpus=0, memory=16 * 10**9)
 LOOPS = "def handle(data, context):\n    return data and ['ok' for _ in data]\n"
 SUREHAND = "from surehand import Handler\n\nclass A: ...\n\nclass Echo(Handler): ...\n"
 ONE_WORKER = "minWorkers: 1\nmaxWorkers: 1\n"

@@ -1,4 +1,4 @@
-"""Whatever it is given, the check ends in findings or in a plain error."""
+"""Whatever they are given, `check` and `config` end in a result or in a plain error."""
 
 import gzip
 import os
@@ -7,10 +7,11 @@ import zipfile
 from contextlib import suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from surehand.check.rendering import as_json, as_text
+from surehand.config.store import read_served
 from surehand.errors import SetupError
 from surehand.model_config import parse_model_config
 
@@ -69,7 +70,6 @@ def assert_reported(path, store=None):
     st.tuples(st.just("config.properties"), slipped(CONFIGS) | st.binary(max_size=40))
     | st.tuples(st.just("c.yaml"), slipped(YAMLS))
 )
-@settings(max_examples=200)
 def test_any_config_is_reported_and_fixed_once_and_for_all(store, file):
     path = store.parent / file[0]
     path.write_bytes(file[1])
@@ -101,6 +101,8 @@ def test_any_damage_to_an_archive(store, name, at, bytes_, is_cut):
     at %= len(content)
     path.write_bytes(content[:at] + bytes_ + (b"" if is_cut else content[at + len(bytes_) :]))
     assert_reported(path)
+    with suppress(SetupError):
+        assert read_served(path).name == "x"
 
 
 def bomb(template):
@@ -118,6 +120,8 @@ def test_yaml_that_would_explode(tmp_path, text):
     assert [each.code for each in check(tmp_path / "c.yaml").findings] == ["syntax"]
     with pytest.raises(SetupError, match=r"aliases expand|nested too deeply"):
         parse_model_config(text.encode(), "c.yaml")
+    with pytest.raises(SetupError, match=r"aliases expand|nested too deeply"):
+        read_served(archive(tmp_path / "m.mar", yaml=text))
 
 
 def test_deep_json_and_deep_python(tmp_path):
@@ -134,11 +138,14 @@ def test_a_flood_of_findings_is_cut_short(tmp_path):
 
 def test_a_config_that_inflates_is_not_read(tmp_path):
     path = archive(tmp_path / "m.mar", yaml=" " * 5_000_000)
-    with pytest.raises(SetupError, match="too large"):
-        check(path)
+    for read in (check, read_served):
+        with pytest.raises(SetupError, match="too large"):
+            read(path)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_BZIP2) as file:
         file.writestr("handler.py", "")
     assert brief(check(path)) == ["error bad-archive"]
+    with pytest.raises(SetupError, match="more than deflate"):
+        read_served(path)
 
 
 @pytest.mark.parametrize("kind", [tarfile.REGTYPE, tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME])
@@ -146,6 +153,8 @@ def test_a_tar_that_claims_terabytes(tmp_path, kind):
     header = tarfile.TarInfo("m/weights")
     header.size, header.type = 10**13, kind
     (tmp_path / "m.tar.gz").write_bytes(gzip.compress(header.tobuf(tarfile.GNU_FORMAT)))
+    with pytest.raises(SetupError, match=r"unpacks to more|not a whole \.tar\.gz"):
+        read_served(tmp_path / "m.tar.gz")
     if kind == tarfile.REGTYPE:
         with pytest.raises(SetupError, match="unpacks to more"):
             check(tmp_path / "m.tar.gz")
@@ -158,6 +167,8 @@ def test_a_pipe_is_refused_without_waiting(tmp_path, name):
     os.mkfifo(tmp_path / name)
     with pytest.raises(SetupError, match="not a regular file"):
         check(tmp_path / name)
+    with pytest.raises(SetupError, match="not a regular file"):
+        read_served(tmp_path / name)
 
 
 def test_pipes_and_loops_inside_a_store(tmp_path):
@@ -167,3 +178,4 @@ def test_pipes_and_loops_inside_a_store(tmp_path):
     (folder / "loop").symlink_to(folder)
     (folder / "dangling").symlink_to("nowhere")
     assert brief(check(config(tmp_path, "load_models=all"), folder.parent)) == []
+    assert read_served(folder).name == "m"

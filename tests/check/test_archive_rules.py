@@ -4,10 +4,14 @@ import zipfile
 import pytest
 
 from support.projects import ECHO, write_tree
-from support.servers import REPO, pack, plain_archive, surehand
-from surehand.config.profiles import Profile
+from support.servers import REPO, pack, plain_archive
+from surehand.check.running import check_path
+from surehand.check.server import Machine
+from surehand.config.profiles import Profile, Target
+from surehand.config.properties import properties_text, warnings_in
+from surehand.config.store import read_store
 
-from .samples import LOOPS, ONE_WORKER, SUREHAND, archive, brief, check
+from .samples import LOOPS, ONE_WORKER, SUREHAND, archive, brief, check, config
 
 BASE = "from ts.torch_handler.base_handler import BaseHandler\n"
 ONE_CLASS = BASE + "class A(BaseHandler): ...\n"
@@ -163,14 +167,37 @@ def test_what_pack_writes_is_clean(packed, part):
     assert (brief(report), [model.name for model in report.models]) == ([], ["model"])
 
 
-@pytest.mark.parametrize("profile", [each.value for each in Profile])
+@pytest.mark.parametrize("profile", Profile)
 def test_each_generated_profile_is_clean(packed, tmp_path, profile):
-    store = packed / "model-store"
-    result = surehand("config", "--profile", profile, "--model-store", store)
-    assert result.returncode == 0, result.stdout
-    (tmp_path / "config.properties").write_text(result.stdout)
-    report = check(tmp_path / "config.properties", store)
+    store, target = packed / "model-store", Target(profile, 8, 2, 16 * 10**9)
+    report = check(config(tmp_path, properties_text(read_store(store), target=target)), store)
     assert (brief(report), len(report.models)) == ([], 1)
+
+
+@pytest.mark.parametrize("gpus", [0, 4])
+@pytest.mark.parametrize(("gigabytes", "fits"), [(5, False), (9, True), (20, True), (64, True)])
+def test_check_and_config_agree_on_memory(tmp_path, gpus, gigabytes, fits):
+    store, machine = tmp_path / "store", (16, gpus, gigabytes * 10**9)
+    for name, size in (("a", 10**9), ("b", 2 * 10**9)):
+        with (archive(store / name) / "weights.bin").open("wb") as file:
+            file.truncate(size)
+    text = properties_text(read_store(store), target=Target(Profile.throughput, *machine))
+    findings = check_path(config(tmp_path, text), store, machine=Machine(*machine)).findings
+    said = [*warnings_in(text), *(each.message for each in findings)]
+    assert ["7.5 GB" in each for each in said] == ([] if fits else [True, True])
+
+
+@pytest.mark.parametrize("name", ["m.mar", "m.tar.gz", "m"])
+def test_a_long_config_is_read_whatever_its_name(tmp_path, name):
+    files = {"tuning.conf": ONE_WORKER + "batchSize: 3\n#" + "-" * 50_000}
+    archive(tmp_path / name, files=files, configFile="tuning.conf")
+    assert check(tmp_path / name).models[0].settings["batchSize"].value == 3
+    assert read_store(tmp_path)[0].config.torchserve["batchSize"] == 3
+
+
+def test_a_store_with_a_model_one_folder_down(tmp_path):
+    archive(tmp_path / "model-store" / "outer" / "m", yaml=ONE_WORKER)
+    assert [model.name for model in check(tmp_path).models] == ["m"]
 
 
 def test_weights_are_never_read(tmp_path):

@@ -240,9 +240,38 @@ def test_an_old_snapshot(tmp_path, store):
 @pytest.mark.parametrize(("workers", "found"), [(3, []), (4, ["warning memory:2"])])
 def test_workers_times_size(tmp_path, workers, found):
     with (archive(tmp_path / "store" / "m") / "weights.bin").open("wb") as file:
-        file.truncate(300_000_000)
+        file.truncate(2_000_000_000)
     path = config(tmp_path, models(minWorkers=workers, maxWorkers=workers))
     assert brief(check(path, tmp_path / "store")) == found
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "disable_token_authorization=true # for now",
+        'disable_token_authorization="true"',
+        "\ufeffdisable_token_authorization=true",
+        "keystore=a\\\ndisable_token_authorization=true",
+        "enable_model_api=true ",
+        "install_py_dep_per_model='true'",
+        "TS_ENABLE_ENVVARS_CONFIG=true",
+        "MANAGEMENT_ADDRESS=http://0.0.0.0:8081",
+        "\ufeffmanagement_address=http://0.0.0.0:8081",
+        "grpc_management_address=0.0.0.0 # all",
+    ],
+)
+def test_no_fix_lowers_a_guard_or_opens_a_port(tmp_path, store, line):
+    path = config(tmp_path, f"{line}\n{models()}")
+    report = check(path, store, fix=True)
+    assert (report.fixed, path.read_text()) == ([], f"{line}\n{models()}")
+    assert not report.findings[0].is_fixable
+
+
+def test_a_fix_is_made_beside_what_is_open_already(tmp_path, store):
+    rest = f"{NO_TOKENS}metrics_address=http://127.0.0.1:9000"
+    path = config(tmp_path, f"io_ratio=5 \n{rest} \n{models()}")
+    assert brief(check(path, store, fix=True)) == []
+    assert path.read_text() == f"io_ratio=5\n{rest}\n{models()}"
 
 
 def test_any_envelope_before_a_surehand_handler(tmp_path):

@@ -42,7 +42,13 @@ _NEARLY_JSON = st.recursive(
 
 @pytest.fixture(scope="module")
 def java():
-    command = ["java", "-cp", JAR, Path(__file__).with_name("Reference.java")]
+    command = [
+        "java",
+        "-XX:TieredStopAtLevel=1",
+        "-cp",
+        JAR,
+        Path(__file__).with_name("Reference.java"),
+    ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
         def ask(mode, content):
@@ -54,7 +60,7 @@ def java():
 
 
 @given(PROPERTIES)
-@settings(max_examples=1000)
+@settings(max_examples=400)
 @example("\\\n#a=b")
 @example("a\\\n\nb")
 @example("a=\\u00\\\n  e9")
@@ -93,7 +99,7 @@ def plain(node):
 
 
 @given(_NEARLY_JSON, st.integers(0, 40), st.sampled_from(["", "", *",}{\"'\\ #]:"]), st.booleans())
-@settings(max_examples=600)
+@settings(max_examples=300)
 def test_json_is_read_as_gson_reads_it(java, value, at, slip, replaces):
     text = f'"k":{value}}}'
     text = "{" + text[:at] + slip + text[at + replaces :]

@@ -193,7 +193,7 @@ def test_a_store_that_cannot_start_is_refused(config, stock, tmp_path):
     with pytest.raises(SetupError, match="both hold classic"):
         config("--model-store", store)
     (store / "a.tar.gz").write_bytes(b"\x1f\x8b")
-    with pytest.raises(SetupError, match="not a whole archive"):
+    with pytest.raises(SetupError, match=r"not a whole \.tar\.gz archive"):
         config("--model-store", store)
 
 

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import json
-import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from surehand.adapters.record import RECORD_FILE, Record, parse_record
-from surehand.archive.unpacking import check_members, extract
+from surehand.archive.unpacking import extract, members_to_unpack
+from surehand.config.manifest import module_of, read_config_file, read_manifest
 from surehand.errors import SetupError
-from surehand.model_config import MAX_FILE_BYTES, ModelConfig, parse_model_config
-
-_MANIFEST = "MAR-INF/MANIFEST.json"
+from surehand.model_config import ModelConfig, parse_model_config
 
 
 @dataclass(frozen=True)
@@ -29,44 +23,19 @@ class Archive:
     """Whether `surehand pack` made it."""
 
     def unpack(self, folder: Path) -> None:
-        with _opened(self.path) as archive:
-            extract(archive, self.path, folder)
+        extract(self.path, folder)
 
 
 def read_archive(path: Path) -> Archive:
     """Reads the small files only."""
-    with _opened(path) as archive:
-        try:
-            model = json.loads(_small_file(archive, _MANIFEST))["model"]
-            name, version, handler = model["modelName"], model["modelVersion"], model["handler"]
-            config_file = model.get("configFile")
-            config_text = _small_file(archive, config_file) if config_file else b""
-        except (LookupError, ValueError, TypeError, RecursionError):
-            raise SetupError(
-                f"{path} has no usable {_MANIFEST}, so it is not a model archive."
-            ) from None
-        is_packed = RECORD_FILE in archive.namelist()
-        if is_packed:
-            record = parse_record(_small_file(archive, RECORD_FILE), str(path))
-        else:
-            module = str(handler).partition(":")[0].rpartition("/")[2].removesuffix(".py")
-            record = Record(f"{module}.py", None, ".")
-    config = parse_model_config(config_text, f"{path}: {config_file}")
-    return Archive(path, str(name), str(version), record, config, is_packed)
-
-
-def _small_file(archive: zipfile.ZipFile, name: str) -> bytes:
-    with archive.open(name) as file:
-        return file.read(MAX_FILE_BYTES + 1)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            check_members(archive, path)
-            yield archive
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-        raise SetupError(
-            f"{path} is not a whole zip archive ({error}). Copy or pack it again."
-        ) from None
+    members = members_to_unpack(path)
+    manifest, packed = read_manifest(members), members.read(RECORD_FILE)
+    if packed is not None:
+        record = parse_record(packed, str(path))
+    elif manifest.handler:
+        record = Record(f"{module_of(manifest.handler)}.py", None, ".")
+    else:
+        raise SetupError(f"{path} names no handler in its manifest. Pack it again.")
+    content = read_config_file(members, manifest)
+    config = parse_model_config(content, f"{path}: {manifest.config_file}")
+    return Archive(path, manifest.name, manifest.version, record, config, packed is not None)

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import shutil
 import zipfile
+import zlib
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from surehand.errors import SetupError, quote
+from surehand.config.members import (
+    Damaged,
+    Member,
+    Members,
+    lands_outside,
+    read_members,
+    zip_entries,
+)
+from surehand.errors import SetupError
 
-MAX_FILES = 100_000
 MAX_GROWTH = 100  # Weights hardly compress, and text by a factor of ten.
 ALWAYS_ALLOWED_BYTES = 1_000_000_000
-# zipfile inflates the others in memory with no limit, and TorchServe cannot read them.
-_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 
 def is_inside(name: str) -> bool:
@@ -20,37 +27,35 @@ def is_inside(name: str) -> bool:
     return not path.is_absolute() and ".." not in path.parts
 
 
-def check_members(archive: zipfile.ZipFile, path: Path) -> None:
-    members = archive.infolist()
-    if len(members) > MAX_FILES:
-        raise SetupError(f"{path} has over {MAX_FILES:,} files. Pack only what the model needs.")
-    for member in members:
+def _plainly_inside(path: Path) -> Iterator[Member]:
+    """Stricter than TorchServe, which drops a leading slash."""
+    for member, read in zip_entries(path):
         if not is_inside(member.filename):
-            raise SetupError(
-                f"{path} would write {quote(member.filename)} outside its folder. Pack it again."
-            )
-        if member.compress_type not in _METHODS:
-            raise SetupError(f"{path} is compressed with more than deflate. Pack it again.")
-    size = _unpacked_size(archive)
-    if size > max(ALWAYS_ALLOWED_BYTES, MAX_GROWTH * path.stat().st_size):
+            raise lands_outside(path, member.filename)
+        yield member.filename, member.file_size, read
+
+
+def members_to_unpack(path: Path) -> Members:
+    members = read_members(path, listing=_plainly_inside)
+    if members.total_size > max(ALWAYS_ALLOWED_BYTES, MAX_GROWTH * path.stat().st_size):
         raise SetupError(
-            f"{path} unpacks to {size:,} bytes, over {MAX_GROWTH} times its size. "
+            f"{path} unpacks to {members.total_size:,} bytes, over {MAX_GROWTH} times its size. "
             "If that is right, pack it without compression."
         )
+    return members
 
 
-def extract(archive: zipfile.ZipFile, path: Path, folder: Path) -> None:
-    needed, free = _unpacked_size(archive), shutil.disk_usage(folder).free
+def extract(path: Path, folder: Path) -> None:
+    needed, free = members_to_unpack(path).total_size, shutil.disk_usage(folder).free
     if needed > free:
         raise SetupError(
             f"{path} unpacks to {needed:,} bytes and {folder} has {free:,} free. "
             "Point TMPDIR at a larger disk."
         )
     try:
-        archive.extractall(folder)  # It makes no links, and stops at each member's stated size.
+        with zipfile.ZipFile(path) as archive:
+            archive.extractall(folder)  # It makes no links, and stops at each member's stated size.
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise Damaged(path, f"it is not a whole zip archive ({error})") from None
     except OSError as error:
         raise SetupError(f"Cannot unpack {path} into {folder}: {error.strerror}.") from None
-
-
-def _unpacked_size(archive: zipfile.ZipFile) -> int:
-    return sum(member.file_size for member in archive.infolist())

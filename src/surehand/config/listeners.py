@@ -11,6 +11,13 @@ from surehand.errors import SetupError, quote
 LOOPBACK = "127.0.0.1"
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 @dataclass(frozen=True)
 class Listeners:
     host: str = LOOPBACK
@@ -30,10 +37,7 @@ class Listeners:
 
     @property
     def need_tokens(self) -> bool:
-        try:
-            return not ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host.lower() != "localhost"
+        return not is_loopback(self.host)
 
 
 # KServe's wrapper shares the container, and takes 8080 and 8081 itself.

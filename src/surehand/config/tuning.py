@@ -10,7 +10,7 @@ from surehand.config.profiles import Profile, Target, count, size
 from surehand.model_config import ModelConfig
 from surehand.settings import Settings
 
-FRONT_END_BYTES = 500_000_000
+_FRONT_END_BYTES = 500_000_000
 _PYTHON_AND_TORCH_BYTES = 500_000_000
 _SLOW_DISK_BYTES_A_SECOND = 10_000_000
 _CORES_A_WORKER = 2  # Two workers with a core each were no faster than one with both.
@@ -30,10 +30,10 @@ def worker_bytes(model_bytes: int) -> int:
 
 def share_of(target: Target, model_bytes: int, all_bytes: list[int]) -> Target:
     """One model's part of a machine that holds them all."""
-    spare = target.memory - FRONT_END_BYTES
+    spare = target.memory - _FRONT_END_BYTES
     memory = spare * worker_bytes(model_bytes) // sum(map(worker_bytes, all_bytes))
     cores = max(1, target.cores // len(all_bytes))
-    return replace(target, cores=cores, memory=FRONT_END_BYTES + memory)
+    return replace(target, cores=cores, memory=_FRONT_END_BYTES + memory)
 
 
 def choose_workers(config: ModelConfig, target: Target, model_bytes: int) -> Choice:
@@ -44,7 +44,7 @@ def choose_workers(config: ModelConfig, target: Target, model_bytes: int) -> Cho
     else:
         wanted = Choice(1, "One copy of the model, and every core for each batch.")
     each = worker_bytes(model_bytes)
-    room = max(1, (target.memory - FRONT_END_BYTES) // each)
+    room = max(1, (target.memory - _FRONT_END_BYTES) // each)
     if room < wanted.value:
         return Choice(room, f"Memory holds no more, at about {size(each)} each.")
     return wanted
@@ -98,9 +98,14 @@ def choose_timeouts(settings: Settings, model_bytes: int, is_surehand: bool) -> 
     return {"responseTimeout": response, "startupTimeout": startup}
 
 
+def memory_needed(workers_and_sizes: list[tuple[int, int]]) -> int:
+    """For TorchServe and all its workers. `check` judges a config by this too."""
+    return _FRONT_END_BYTES + sum(number * worker_bytes(each) for number, each in workers_and_sizes)
+
+
 def memory_warning(target: Target, workers_and_sizes: list[tuple[int, int]]) -> str | None:
     workers = sum(number for number, _ in workers_and_sizes)
-    need = FRONT_END_BYTES + sum(number * worker_bytes(each) for number, each in workers_and_sizes)
+    need = memory_needed(workers_and_sizes)
     if not target.profile or need <= target.memory:
         return None
     return (

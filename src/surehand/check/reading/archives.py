@@ -8,21 +8,28 @@ from functools import cached_property
 from pathlib import Path
 
 from surehand.adapters.record import RECORD_FILE, Record, parse_record
+from surehand.archive.contents import SMALL_FILE_BYTES
 from surehand.check.reading.code import Code
 from surehand.check.reading.gson import BadJson, parse_json
-from surehand.check.reading.members import Damaged, Members, read_members
 from surehand.check.reading.model_yaml import ModelYaml, parse_model_yaml
 from surehand.check.reading.source import Node, Place, Source
-from surehand.errors import SetupError
+from surehand.config.manifest import module_of
+from surehand.config.members import (
+    MANIFEST,
+    Damaged,
+    Members,
+    holds_a_model,
+    is_config,
+    read_members,
+)
 
-MANIFEST = "MAR-INF/MANIFEST.json"
 ENDINGS = (".mar", ".tar.gz", ".model")
 
 
 @dataclass(eq=False)
 class Archive:
     path: Path
-    members: Members = field(default_factory=Members)
+    members: Members
     manifest: Node | None = None
     damage: str | None = None
 
@@ -56,20 +63,18 @@ class Archive:
     @cached_property
     def yaml(self) -> ModelYaml | None:
         name = self.text("configFile")
-        content = self.members.texts.get(name)
-        if content is None and name in self.members.sizes:
-            raise SetupError(f"{self.path}/{name} is too large for a config.")
+        content = self.members.read(name)
         return None if content is None else parse_model_yaml(content, f"{self.path}/{name}")
 
     @cached_property
     def record(self) -> Record | None:
         """What `surehand pack` says of it."""
-        content = self.members.texts.get(RECORD_FILE)
+        content = self.members.read(RECORD_FILE)
         return None if content is None else parse_record(content, str(self.path))
 
     @property
     def handler_module(self) -> str:
-        return self.text("handler").partition(":")[0].rpartition("/")[2].removesuffix(".py")
+        return module_of(self.text("handler"))
 
     @cached_property
     def code(self) -> Code:
@@ -81,11 +86,16 @@ class Archive:
         return bool(self.record) or self.code.has_surehand_handler
 
 
+def _is_worth_reading(name: str, size: int) -> bool:
+    """Code, configs and whatever is small enough to be a key."""
+    return size <= SMALL_FILE_BYTES or name.endswith((".py", ".txt")) or is_config(name, size)
+
+
 def open_archive(path: Path) -> Archive:
     try:
-        archive = Archive(path, read_members(path))
+        archive = Archive(path, read_members(path, _is_worth_reading))
     except Damaged as error:
-        return Archive(path, damage=str(error))
+        return Archive(path, Members(path), damage=error.problem)
     if MANIFEST in archive.members.sizes:
         text = archive.members.texts.get(MANIFEST, b"").decode("utf-8-sig", "replace")
         source = Source(f"{path}/{MANIFEST}", text)
@@ -97,6 +107,7 @@ def open_archive(path: Path) -> Archive:
 
 
 def is_unpacked_archive(folder: Path) -> bool:
+    """Not one that is a level down, since a store of one model looks just the same."""
     return (folder / MANIFEST).is_file()
 
 
@@ -118,7 +129,7 @@ class Store:
     def archives(self) -> list[Archive]:
         """Without the folders that hold no model."""
         paths = (self.path / name for name in self.names)
-        return [self.open(path) for path in paths if path.is_file() or is_unpacked_archive(path)]
+        return [self.open(path) for path in paths if path.is_file() or holds_a_model(path)]
 
     def find(self, url: str) -> Archive | None:
         """The archive that TorchServe takes a name in a config for."""

@@ -11,8 +11,8 @@ from functools import cached_property
 from pathlib import PurePosixPath
 
 import surehand
-from surehand.check.reading.members import Members
 from surehand.check.reading.source import Place, Source
+from surehand.config.members import Members
 
 _MOST_MODULES = 300
 _NOT_HANDLERS = {"InvalidInput", "KServeModel", "guarded", "place"}

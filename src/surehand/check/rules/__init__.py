@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import islice
 
 from surehand.check.findings import Finding
+from surehand.check.guards import without_risky_fix
 from surehand.check.rules import (  # noqa: F401
     archives,
     batching,
@@ -28,4 +29,5 @@ def findings_for(subject: Subject) -> list[Finding]:
     found = [list(islice(rule(subject), _MOST_OF_A_RULE + 1)) for rule in RULES]
     if any(len(each) > _MOST_OF_A_RULE for each in found):
         subject.notes += [f"Only the first {_MOST_OF_A_RULE} findings of a kind are shown."]
-    return list(dict.fromkeys(finding for each in found for finding in each[:_MOST_OF_A_RULE]))
+    shown = dict.fromkeys(finding for each in found for finding in each[:_MOST_OF_A_RULE])
+    return [without_risky_fix(finding, subject.config) for finding in shown]

@@ -9,11 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 from surehand.check.findings import Finding
-from surehand.check.reading.archives import MANIFEST, Archive
+from surehand.check.reading.archives import Archive
 from surehand.check.reading.code import Import, Module
 from surehand.check.rules.registry import Findings, archive_rule
 from surehand.check.secrecy import shown
 from surehand.check.subject import Subject
+from surehand.config.members import MANIFEST
 
 BUILT_IN = """base_handler dali_handler dali_image_classifier densenet_handler image_classifier
     image_segmenter object_detector text_classifier text_handler trt_llm_handler vision_handler

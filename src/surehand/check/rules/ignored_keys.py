@@ -19,8 +19,6 @@ _VARIABLE_NAME = re.compile(
     r"(OMP|MKL|KMP|CUDA|NCCL|PYTHON|HF_|LD_)\w{0,30}|\w{1,30}_(THREADS|LOCATION)"
 )
 _RETIRED = ("snapshot_store", "preload_model")
-# A fix never opens a port, turns off a guard or runs pip.
-_TOO_WEIGHTY = re.compile("address|token|model_api|install_py|envvars|env_allowed|debug")
 _IGNORED = "TorchServe ignores it without a word"
 
 
@@ -43,7 +41,7 @@ def _real_place(entry: Entry, subject: Subject) -> tuple[str, Fix | None]:
         if meant in config.in_effect:
             return f"remove it, since {meant} is set too", _silence(entry, f"{meant} is set")
         fix = Fix(f"renamed {shown(name)} to {meant}", entry.key, meant)
-        return f"write {meant}", None if _TOO_WEIGHTY.search(meant) else fix
+        return f"write {meant}", None if meant == "debug" else fix  # DEBUG may be anyone's.
     if field := same_name(name, MODEL_NUMBERS):
         home = "model_snapshot" if "model_snapshot" in config.in_effect else "models"
         others = " or the archive's model-config.yaml" * (home == "models")

@@ -2,74 +2,21 @@
 
 from __future__ import annotations
 
-import ipaddress
 import json
-import re
-from dataclasses import dataclass
 from itertools import combinations
 
-from surehand.check import keys
 from surehand.check.findings import Finding
 from surehand.check.reading.config import Config
-from surehand.check.reading.source import LINE_END, Place
+from surehand.check.reading.listeners import listeners_of
+from surehand.check.reading.source import LINE_END
 from surehand.check.rules.json_shape import on_one_line
 from surehand.check.rules.registry import Findings, config_rule
 from surehand.check.subject import Subject
 
-# The port with no address, with an http address that has none, and with an https one.
-_HTTP_PORTS = {
-    "inference": (8080, 80, 443),
-    "management": (8081, 8081, 8444),
-    "metrics": (8082, 8082, 8445),
-}
-_GRPC_PORTS = {"inference": "7070", "management": "7071"}
-_EVERYWHERE = ("0.0.0.0", "::", "[::]")
-
-
-@dataclass(frozen=True)
-class _Listener:
-    host: str
-    port: int
-    place: Place | None
-
-    @property
-    def is_public(self) -> bool:
-        try:
-            return not ipaddress.ip_address(self.host.strip("[]")).is_loopback
-        except ValueError:
-            return self.host.lower() not in ("localhost", "") and "$$" not in self.host
-
-    def overlaps(self, other: _Listener) -> bool:
-        hosts = {each.host.lower().replace("localhost", "127.0.0.1") for each in (self, other)}
-        return self.port == other.port != 0 and (len(hosts) == 1 or bool(hosts & {*_EVERYWHERE}))
-
-
-def _listeners(config: Config) -> dict[str, _Listener]:
-    def place(*names: str) -> Place | None:
-        return next((config.in_effect[n].place for n in names if n in config.in_effect), None)
-
-    found = {}
-    for api, (usual, http, https) in _HTTP_PORTS.items():
-        address = config.text(f"{api}_address", f"http://127.0.0.1:{usual}")
-        match = re.fullmatch(keys.ADDRESS.pattern, address)
-        if (
-            match
-            and match["host"]
-            and (api != "metrics" or config.is_on("enable_metrics_api", True))
-        ):
-            port = int(match["number"] or (https if address.lower().startswith("https") else http))
-            found[api] = _Listener(match["host"], port, place(f"{api}_address"))
-    for api, default in _GRPC_PORTS.items():
-        port_key, host_key = f"grpc_{api}_port", f"grpc_{api}_address"
-        number, host = config.text(port_key, default), config.text(host_key, "127.0.0.1")
-        if keys.PORT.accepts(number) and keys.HOST.accepts(host):
-            found[f"gRPC {api}"] = _Listener(host, int(number), place(host_key, port_key))
-    return found
-
 
 @config_rule
 def port_clashes(config: Config, _: Subject) -> Findings:
-    for (first, one), (second, other) in combinations(_listeners(config).items(), 2):
+    for (first, one), (second, other) in combinations(listeners_of(config).items(), 2):
         is_shared = (first, second) == ("inference", "management") and one.host == other.host
         place = other.place or one.place
         if place and one.overlaps(other) and not is_shared:
@@ -85,7 +32,7 @@ def port_clashes(config: Config, _: Subject) -> Findings:
 
 @config_rule
 def open_management(config: Config, _: Subject) -> Findings:
-    listeners = _listeners(config)
+    listeners = listeners_of(config)
     inference, cure = listeners.get("inference"), "http://127.0.0.1:8081"
     for name, loopback in (("management", cure), ("gRPC management", "127.0.0.1")):
         listener = listeners.get(name)
@@ -136,7 +83,7 @@ def kserve_wrapper(config: Config, _: Subject) -> Findings:
         effect = "KServe's wrapper sends none, so TorchServe 0.12 refuses its requests"
         help = "set disable_token_authorization=true, with management on loopback"
         yield Finding("kserve-wrapper", store, "tokens are on", effect, help)
-    if (inference := _listeners(config).get("inference")) and inference.port == 8080:
+    if (inference := listeners_of(config).get("inference")) and inference.port == 8080:
         message, effect = "inference listens on port 8080", "KServe's wrapper needs that port"
         yield Finding("port-clash", inference.place or store, message, effect, "use 8085")
 

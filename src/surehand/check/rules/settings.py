@@ -9,6 +9,8 @@ from surehand.check.rules.registry import Findings, config_rule, fleet_rule, mod
 from surehand.check.secrecy import shown
 from surehand.check.server import Model, Setting
 from surehand.check.subject import Subject
+from surehand.config.profiles import size
+from surehand.config.tuning import memory_needed, worker_bytes
 
 
 def _place(model: Model, name: str) -> Place:
@@ -91,23 +93,21 @@ def too_small(model: Model, _: Subject) -> Findings:
 
 @fleet_rule
 def memory(models: list[Model], subject: Subject) -> Findings:
-    def needed(model: Model) -> int:
-        size = model.load.archive.members.total_size if model.load.archive else 0
-        return size * max(0, model.settings["minWorkers"].number)
-
-    total, machine = sum(map(needed, models)), subject.machine
-    if total > machine.memory and not machine.gpus:
-        model = max(models, key=needed)
-        workers = model.settings["minWorkers"].number
-        others = f", and all models {_gigabytes(total)}" * (total > needed(model))
+    total, there_is = memory_needed(list(map(_workers_and_size, models))), subject.machine.memory
+    if models and total > there_is:
+        model = max(models, key=lambda each: memory_needed([_workers_and_size(each)]))
+        workers, unpacked = _workers_and_size(model)
         yield Finding(
             "memory",
             _place(model, "minWorkers"),
-            f"{shown(model.name)} needs {workers} x {_gigabytes(needed(model) / workers)}{others}",
-            f"each worker loads its own copy, and this machine has {_gigabytes(machine.memory)}",
+            f"{shown(model.name)} may need {workers} x {size(worker_bytes(unpacked))}, "
+            f"and TorchServe in all {size(total)}",
+            f"each worker has its own Python and may hold the model's {size(unpacked)} twice, "
+            f"and this machine has {size(there_is)}",
             "use fewer workers, or a larger machine",
         )
 
 
-def _gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB"
+def _workers_and_size(model: Model) -> tuple[int, int]:
+    archive = model.load.archive
+    return max(0, model.settings["minWorkers"].number), archive.members.total_size if archive else 0
