@@ -27,6 +27,7 @@ def read(tmp_path_factory):
     [
         ("a.txt", "good\n\n  \nbad\ngood", ["good", "bad"]),
         ("a.txt", "good\t1\nbad\t0\n", ["good\t1", "bad\t0"]),
+        ("a.tsv", '"a\t""b"""\t1\n"c" d\t0', ['a\t"b"', '"c" d']),
         ("a.TSV", "good\t1\nbad\t0\n", ["good", "bad"]),
         ("a.txt", '"quoted"\n12\n[sic] no', ['"quoted"', "12", "[sic] no"]),
         ("a.txt", "a\u2028b\x0cc\nd", ["a\u2028b\x0cc", "d"]),

@@ -51,6 +51,7 @@ def test_any_handler_gets_its_chunks_tuned_and_a_crash_costs_one_candidate(proje
     ("files", "flags", "message"),
     [
         ({"out.yaml": "mine"}, [], "Add --force"),
+        ({}, ["--set", "precision=int8"], "cannot use"),
         ({}, ["--agreement", "0.995"], "percentage"),
         ({"in.txt": '"a"\n"b"\n\n{"c": 1}\n'}, [], "line 4: expected text"),
         ({}, ["--time", "9", "--max-latency", "1ms", "--set", "workers=1"], "nothing was written"),

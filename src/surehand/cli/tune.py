@@ -6,7 +6,7 @@ from typing import Annotated, Optional
 import typer
 
 from surehand.cli.console import say
-from surehand.errors import SetupError, quote
+from surehand.errors import SetupError, quote, shorten
 
 
 def tune(
@@ -54,6 +54,7 @@ def tune(
     order = tuning.Order(out, _seconds(time, "--time"), goal, force)
     order.check()
     items = read_samples(samples)
+    say(f"Read {len(items):,} different items. The first is {shorten(ascii(items[0].item))}.")
     with tempfile.TemporaryDirectory(prefix="surehand-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder).resolve()
         opened = open_source(source, model_dir, config, given, scratch)

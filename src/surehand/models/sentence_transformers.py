@@ -131,8 +131,11 @@ class _SentenceModel(EncoderModel):
         """Tried, since padding on the left or a convolution makes an answer depend on others."""
         import torch
 
-        alone, padded = (self._probe(texts)[0] for texts in (_PROBES[:1], _PROBES))
-        rounding = max(self._rounding, 8 * torch.finfo(next(self.model.parameters()).dtype).eps)
+        from surehand.runtimes.encoders import exactly
+
+        with exactly(self.model.transformers_model):
+            alone, padded = (self._probe(texts)[0] for texts in (_PROBES[:1], _PROBES))
+        rounding = max(1e-4, 8 * torch.finfo(next(self.model.parameters()).dtype).eps)
         return bool(abs(padded - alone).max() <= rounding * max(1, abs(alone).max()))
 
     def _probe(self, texts: list[str]) -> Any:

@@ -46,6 +46,20 @@ def speed_up(network: Any, tokenizer: Any, max_length: int, decides: str | None 
         pack_linear_layers(network)
 
 
+@contextmanager
+def exactly(network: Any) -> Iterator[None]:
+    """For a comparison that a lower precision's rounding would drown."""
+    forward = vars(network).get("forward") if network is not None else None
+    if not isinstance(forward, _Forward):
+        yield
+        return
+    forward.is_exact = True
+    try:
+        yield
+    finally:
+        forward.is_exact = False
+
+
 def _probe(texts: Sequence[str], tokenizer: Any, max_length: int, device: Any) -> Inputs:
     tokens = tokenizer(list(texts), truncation=True, max_length=max_length)
     longest = max(map(len, tokens["input_ids"]))
@@ -77,6 +91,7 @@ class _Forward:
     def __init__(self, network: Any, example: Inputs) -> None:
         self.decides: str | None = None
         self.margin: float | None = None
+        self.is_exact = False
         self._network, self._names = network, list(example)
         self._library = _Library(network)
         self._layers: Any = None
@@ -120,7 +135,7 @@ class _Forward:
         inputs = None if args or torch.is_grad_enabled() else self._usual(kwargs)
         if inputs is None or self._network.training or not (self._layers or self._fast):
             return type(self._network).forward(self._network, *args, **kwargs)
-        if not self._fast:
+        if self.is_exact or not self._fast:
             return self._exactly(inputs)
         with _one_thread(self._torch_stands_aside):
             output = self._through(self._fast, inputs) if self._layers else self._fast(**inputs)

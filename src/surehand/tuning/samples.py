@@ -15,6 +15,7 @@ MAX_ITEMS = 20_000
 """Later lines are not read. This many can show an agreement of 99.98%."""
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_QUOTED_CELL = re.compile(r'"([^"]*(?:""[^"]*)*)"(?:\t|$)')  # As spreadsheets write one
 _RECORD_START = re.compile(r'\s*(\{\s*"|\[\s*["\[{])')
 
 
@@ -58,10 +59,15 @@ def _lines(content: bytes, path: Path) -> list[Sample]:
     return lines
 
 
+def _first_cell(line: str) -> str:
+    quoted = _QUOTED_CELL.match(line)
+    return quoted[1].replace('""', '"') if quoted else line.partition("\t")[0]
+
+
 def _parsed(lines: list[Sample], path: Path) -> list[Sample]:
     suffix = path.suffix.lower()
     if suffix == ".tsv":
-        return [Sample(number, line.partition("\t")[0]) for number, line in lines]
+        return [Sample(number, _first_cell(line)) for number, line in lines]
     parsed = []
     for number, line in lines:
         try:

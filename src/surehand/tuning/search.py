@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from surehand.devices.capacity import usable_cores, usable_memory
+from surehand.errors import SetupError
 from surehand.tuning.trials import Candidate, Trials
 
 LATENCY_QUANTILE = 0.95
@@ -50,6 +51,10 @@ class Search:
     def _try_arithmetic(self) -> None:
         trials = self._trials
         choices = [each for each in trials.loaded.obstacles if self._is_allowed(*each)]
+        if not choices and not self._is_allowed("eager", "float32"):
+            raise SetupError(
+                "This handler cannot use the runtime or precision that --set gives. Remove it."
+            )
         for runtime, precision in choices:
             name = f"{runtime} {precision}"
             reserve = trials.seconds_to_measure * 3 + trials.seconds_to_judge(self._fastest()) * 3
@@ -79,11 +84,11 @@ class Search:
         if is_lossy and trials.loaded.classifies and not is_fixed:
             margins += _CLOSE_CALLS
         for margin in margins:
-            rivals = [each.speed for each in trials.candidates if self._agrees_in_search(each)]
+            rivals = [each.speed for each in self._hopefuls()]
             candidate = Candidate({**arithmetic, "close_calls": margin})
             trials.measure([candidate], stop)
             has_no_misses = candidate.in_search and not candidate.in_search.misses
-            is_beaten = candidate.speed * _WORTH_OF_CERTAINTY < max(rivals)
+            is_beaten = candidate.speed * _WORTH_OF_CERTAINTY < max(rivals, default=0)
             if is_beaten or (margin and has_no_misses) or time.monotonic() > stop:
                 return
 
@@ -93,6 +98,12 @@ class Search:
         if candidate is self._trials.reference or not found:
             return candidate is self._trials.reference
         return found.misses <= (1 - self._goal.agreement) * found.count + 1
+
+    def _hopefuls(self) -> list[Candidate]:
+        """The reference is among them unless --set rules it out."""
+        _, *others = candidates = self._trials.candidates
+        allowed = candidates if self._is_allowed("eager", "float32") else others
+        return list(filter(self._agrees_in_search, allowed))
 
     def _fastest(self) -> Candidate:
         return max(self._trials.candidates, key=lambda each: each.speed)
@@ -109,9 +120,7 @@ class Search:
             return self.is_quick(candidate), candidate.speed * lead
 
         best: Candidate | None = None
-        hopefuls = list(filter(self._agrees_in_search, trials.candidates))
-        is_pinned = {"runtime", "precision"} & set(self._goal.fixed) and len(hopefuls) > 1
-        for candidate in sorted(hopefuls[1:] if is_pinned else hopefuls, key=merit, reverse=True):
+        for candidate in sorted(self._hopefuls(), key=merit, reverse=True):
             if candidate is trials.reference:
                 break
             if best and merit(best) > (

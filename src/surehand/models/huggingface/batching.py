@@ -33,10 +33,14 @@ class BatchedModel(EncoderModel):
     @cached_property
     def _pads_safely(self) -> bool:
         """Tried, not looked up: FNet, ConvBERT and XLNet all see padding, each in its own way."""
+        from surehand.runtimes.encoders import exactly
+
         short = [self._tokenize(text) for text in _SHORT_PROBES]
         try:
-            padded = self._logits([*short, self._tokenize(_LONG_PROBE)])
-            if all(self._agree(self._logits([each])[0], row) for each, row in zip(short, padded)):
+            with exactly(self.model):
+                padded = self._logits([*short, self._tokenize(_LONG_PROBE)])
+                alone = [self._logits([each])[0] for each in short]
+            if all(map(self._agree, alone, padded)):
                 return True
         except (ValueError, AssertionError):  # A decoder with no pad token refuses any batch.
             pass
@@ -47,6 +51,5 @@ class BatchedModel(EncoderModel):
         import torch
 
         padded = padded[: len(alone)]
-        rounding = max(self._rounding, 8 * torch.finfo(self.model.dtype).eps)
-        rounding *= max(1, alone.abs().max())
+        rounding = max(1e-4, 8 * torch.finfo(self.model.dtype).eps) * max(1, alone.abs().max())
         return padded.shape == alone.shape and bool((padded - alone).abs().max() <= rounding)

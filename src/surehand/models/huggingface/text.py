@@ -14,8 +14,6 @@ from surehand.runtimes.plan import current_plan, needs_preparing
 
 Tokens = dict[str, list[int]]
 
-_COARSE_ROUNDING = 0.06
-
 
 class TextModel(Pretrained):
     """Tokenises each text once, counts its tokens as its cost, and pads only within a chunk."""
@@ -90,17 +88,12 @@ class EncoderModel(TextModel):
 
     # Larger chunks gain nothing on a CPU, and a small request may wait for two of them.
     _cpu_budget = 256
-    _rounding = 1e-4
-    """How far apart two runs of one text may be, as a share of its logits."""
 
     def _speed_up(self, network: Any) -> None:
         from surehand.runtimes.encoders import speed_up
 
-        settings = current_plan().settings
-        if needs_preparing(settings):
+        if needs_preparing(current_plan().settings):
             place(network, self.device)
-        if settings.precision not in ("native", "float32"):
-            self._rounding = _COARSE_ROUNDING
         speed_up(network, self.tokenizer, self.max_length, self._decides(network))
 
     def _decides(self, network: Any) -> str | None:
