@@ -14,6 +14,7 @@ from surehand.check.running import check_path
 from surehand.check.server import Machine
 
 JAR = Path(ts.__file__).parent / "frontend" / "model-server.jar"
+QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"  # For one that lives a few seconds.
 MACHINE = Machine(cores=12, gpus=0, memory=16 * 10**9)
 LOOPS = "def handle(data, context):\n    return data and ['ok' for _ in data]\n"
 SUREHAND = "from surehand import Handler\n\nclass A: ...\n\nclass Echo(Handler): ...\n"
@@ -89,7 +90,16 @@ def values(model):
 
 def javap(*classes, flags=("-c",)):
     names = [f"org.pytorch.serve.{name}" for name in classes]
-    command = ["javap", "-p", "-constants", *flags, "-cp", JAR, *names]
+    command = [
+        "javap",
+        *(f"-J{each}" for each in QUICK_JVM.split()),
+        "-p",
+        "-constants",
+        *flags,
+        "-cp",
+        JAR,
+        *names,
+    ]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 

@@ -13,7 +13,7 @@ from surehand.check.reading.gson import BadJson, parse_json
 from surehand.check.reading.properties import BadEscape, parse_properties
 from surehand.check.reading.source import Place, Source
 
-from .samples import JAR
+from .samples import JAR, QUICK_JVM
 
 
 def texts_of(*pieces):
@@ -44,7 +44,7 @@ _NEARLY_JSON = st.recursive(
 def java():
     command = [
         "java",
-        "-XX:TieredStopAtLevel=1",
+        *QUICK_JVM.split(),
         "-cp",
         JAR,
         Path(__file__).with_name("Reference.java"),

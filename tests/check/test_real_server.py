@@ -14,6 +14,7 @@ from surehand.cli.ports import free_ports
 from .samples import (
     MANY_LOADS_REPORT,
     ONE_WORKER,
+    QUICK_JVM,
     SIMPLE_TRANSFORMERS_REPORT,
     archive,
     brief,
@@ -39,6 +40,11 @@ ENTRIES = (
     {"minWorkers": 1, "maxWorkers": 4, "batchSize": 9, "maxBatchDelay": 11, "responseTimeout": 44},
     {"minWorkers": "1", "batchSize": 2.9, "maxBatchDelay": 0, "startupTimeout": 500},
 )
+
+
+@pytest.fixture(autouse=True)
+def _quick_jvm(monkeypatch):
+    monkeypatch.setenv("JAVA_TOOL_OPTIONS", QUICK_JVM)
 
 
 @pytest.fixture

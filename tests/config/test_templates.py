@@ -10,6 +10,7 @@ import sys
 import javaproperties
 import pytest
 import yaml
+from check.samples import QUICK_JVM
 
 from support.projects import ECHO, write_tree
 from support.servers import (
@@ -52,6 +53,11 @@ def assert_runs_as_stated(server, name, stated, queue):
     model = describe(server)
     assert {key: model[key] for key in REPORTED} == {key: stated[key] for key in REPORTED}
     assert model["jobQueueStatus"]["remainingCapacity"] == queue
+
+
+@pytest.fixture(autouse=True)
+def _quick_jvm(monkeypatch):
+    monkeypatch.setenv("JAVA_TOOL_OPTIONS", QUICK_JVM)
 
 
 @pytest.fixture
