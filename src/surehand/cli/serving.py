@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+
+import uvloop
 
 from surehand.archive.lineup import Lineup
 from surehand.archive.sources import Source, open_source
@@ -61,7 +62,8 @@ class Serving:
                 serve_torchserve.serve(sources, listener, self.grpc_port, scratch)
             else:
                 watching = partial(watch, lineup, opened) if self.is_watched else None
-                asyncio.run(serve_kserve.serve(sources, listener, self.grpc_port, key, watching))
+                # It sends all of a turn's writes to a socket at once, unlike asyncio's own loop.
+                uvloop.run(serve_kserve.serve(sources, listener, self.grpc_port, key, watching))
 
     def _overrides(self) -> ModelConfig:
         config = ModelConfig().with_environment()

@@ -6,11 +6,13 @@ import asyncio
 import os
 import pickle
 import socket
+import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -63,8 +65,9 @@ def in_processes(spec: ModelSpec, folder: Path, unpack: Callable[[], None]) -> L
                 theirs.callback(os.close, tether)
                 ours.callback(os.close, our_end)
                 fds = [connection.fileno(), recorder.fd, orders.fileno()]
-                process = await asyncio.create_subprocess_exec(
-                    *tethered([sys.executable, "-u", "-c", _BOOT, *map(str, fds)]),
+                # Not the event loop's way, which in uvloop is a full fork under gRPC's threads.
+                process = subprocess.Popen(
+                    tethered([sys.executable, "-u", "-c", _BOOT, *map(str, fds)]),
                     stdin=tether,
                     pass_fds=fds,
                     # Its own group: Ctrl-C must not reach it, and its children must end with it.
@@ -72,13 +75,20 @@ def in_processes(spec: ModelSpec, folder: Path, unpack: Callable[[], None]) -> L
                 )
             _workers.add(process.pid)
             ours.callback(_workers.discard, process.pid)
-            exit_code = asyncio.ensure_future(process.wait())
+            exit_code = _exit_code_of(process)
             try:
                 yield Running(exit_code, recorder, process.pid)
             finally:
                 await _end_group(process.pid, exit_code)
 
     return launch
+
+
+def _exit_code_of(process: subprocess.Popen[bytes]) -> asyncio.Future[int]:
+    waiter = ThreadPoolExecutor(1, "waiter")  # Its own, since it waits for a worker's whole life.
+    code = asyncio.wrap_future(waiter.submit(process.wait))
+    waiter.shutdown(wait=False)
+    return code
 
 
 async def _end_group(leader: int, exit_code: asyncio.Future[int]) -> None:
