@@ -71,6 +71,10 @@ def surehand(archive: Path, host: str, device: str) -> Iterator[HttpServer]:
         serve(archive, "--set", f"device={device}", host=host) as server,
         _contender(server, _V1) as contender,
     ):
+        if "Falling back" in server.log:
+            raise RuntimeError(
+                f"This row would not run in the arithmetic that it names:\n{server.log}"
+            )
         yield contender
 
 

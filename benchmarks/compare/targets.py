@@ -56,6 +56,9 @@ def targets(results: Results) -> Iterator[Target]:
     yield against_best("Default, the small caller's p99", "surehand", "mixed", 50)
     share = section.gain("surehand", "bare", "bulk")
     yield Target("Default: bulk", "the bare loop", share, 0.9, "{:.1%}")
+    if "bare-tuned" in section.rows:
+        share = section.gain("tuned", "bare-tuned", "bulk")
+        yield Target("Tuned: bulk", "the bare loop", share, 0.9, "{:.1%}")
     no_op = results.on_cpu("no-op").gain("surehand", "kserve", "crowd")
     yield Target("No-op", PEERS["kserve"], no_op, 1)
     for workload, goal in _ON_TORCHSERVE.items():

@@ -248,3 +248,16 @@ def test_a_simpletransformers_classifier_on_onnx_runtime(architecture, caplog):
     assert answers == close_to(Client(SimpleClassifier, folder).predict(texts))
     assert "matches the reference answers" in caplog.text
     assert "eager float32" not in caplog.text
+
+
+def test_files_that_were_prepared_from_other_weights_are_not_served(tmp_path, caplog):
+    class Retrained(Own):
+        def load(self, model_dir, device):
+            module = network()
+            module[2].weight.data *= -1
+            return accelerate(module, torch.linspace(-2, 2, 96).reshape(3, 32))
+
+    prepare(tmp_path, **INT8)
+    answers = Client(Retrained, tmp_path, **INT8).predict(ROWS)
+    np.testing.assert_allclose(answers, -EXPECTED, atol=0.05)
+    assert "other weights" in caplog.text

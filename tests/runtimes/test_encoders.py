@@ -1,12 +1,14 @@
+import copy
 import logging
 
 import pytest
 import torch
 
 from support.huggingface_models import TEXTS, close_to, pipeline, text_model
+from support.servers import at_once
 from surehand import TextClassifier, TokenClassifier
-from surehand.runtimes import unpadded
-from surehand.testing import Client
+from surehand.runtimes import packed_linear, unpadded
+from surehand.testing import Client, SetupError
 
 BERT = "BertForSequenceClassification"
 ITEMS = [*TEXTS, {"text": "a good film", "text_pair": "it was not"}]
@@ -73,8 +75,67 @@ def test_a_subclass_can_still_ask_the_model_for_more():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["native", "float16"])
-def test_on_a_gpu(precision):
+def test_on_a_gpu(precision, caplog):
     folder = text_model(BERT, initializer_range=0.1)
     client = Client(TextClassifier, folder, device="cuda", precision=precision)
     expected = [each["score"] for each in pipeline("text-classification", folder)(TEXTS)]
     assert [each["score"] for each in client.predict(TEXTS)] == pytest.approx(expected, abs=0.01)
+    assert "Falling back" not in caplog.text
+
+
+def drop_a_layer(model):
+    model.bert.encoder.layer = model.bert.encoder.layer[:1]
+
+
+def hook_a_block(model):
+    model.bert.encoder.layer[0].output.register_forward_hook(lambda *call: call[-1] * 2)
+
+
+def pool_every_token(model):
+    model.bert.pooler.forward = lambda hidden: hidden[:, 0] + hidden[:, 1:2].sum(1)
+
+
+def mask_rows_after_a_pass(model):
+    with torch.no_grad():
+        model(input_ids=torch.ones(1, 3).long(), attention_mask=torch.ones(1, 3).long())
+    model.bert.encoder.layer[0].intermediate.dense.weight.data[64:] = 0
+
+
+def changed_by(change):
+    class Changed(TextClassifier):
+        def load(self, model_dir, device):
+            model = super().load(model_dir, device)
+            change(model)
+            return model
+
+    return Changed
+
+
+@pytest.mark.parametrize(
+    "change", [drop_a_layer, hook_a_block, pool_every_token, mask_rows_after_a_pass]
+)
+def test_what_a_subclass_does_to_the_model_in_load_counts(change, monkeypatch):
+    monkeypatch.setattr(packed_linear, "_gains", lambda *_: True)
+    monkeypatch.setattr(packed_linear, "_LEAST_WEIGHTS", 1)
+    folder = text_model(BERT, num_hidden_layers=2, initializer_range=0.2, intermediate_size=128)
+    library = copy.copy(pipeline("text-classification", folder))
+    library.model = copy.deepcopy(library.model)
+    change(library.model)
+    assert Client(changed_by(change), folder).predict(TEXTS) == close_to(library(TEXTS))
+
+
+def test_a_change_that_a_prepared_copy_would_miss_is_an_error():
+    folder = text_model(BERT, num_hidden_layers=2, initializer_range=0.2)
+    with pytest.raises(SetupError, match="changed the model after"):
+        Client(changed_by(drop_a_layer), folder, precision="int8")
+
+
+def test_a_handlers_own_threads_may_call_the_model_at_once():
+    model = Client(TextClassifier, text_model(BERT, initializer_range=0.2)).handler.model
+
+    @torch.no_grad()
+    def logits(token):
+        ids = torch.full((1, 4), token)
+        return [model(input_ids=ids, attention_mask=ids * 0 + 1).logits.tolist() for _ in range(60)]
+
+    assert at_once(logits, range(4, 10)) == [logits(token) for token in range(4, 10)]

@@ -17,6 +17,7 @@ VECTOR = np.random.default_rng(0).normal(size=64)
         ({"embedding": VECTOR}, {"embedding": VECTOR + 0.05}, True),
         ({"embedding": VECTOR}, {"embedding": VECTOR + 0.5}, False),
         ([0.49, 0.51], [0.51, 0.49], False),
+        ([10.0, 20.0], [100.0, 200.0], False),
         ([0.0, 0.0], [0.0, 0.0], True),
         ([1.0, 2.0], [1.0, float("nan")], False),
         (5.0, 5.01, True),
@@ -40,3 +41,12 @@ def test_the_edges_of_the_default_share():
     assert Agreement(0, fewest - 1).least < 0.995 <= Agreement(0, fewest).least
     assert Agreement(1, 200).reaches(0.995)
     assert not Agreement(1, 199).reaches(0.995)
+
+
+def test_where_the_label_never_varies_the_score_is_the_answer():
+    low, high = ({"label": "LABEL_0", "score": score} for score in (0.02, 0.98))
+    assert Agreement.between([low, high], [high, high]).misses == 1
+
+
+def test_the_best_of_several_shows_less_than_one_alone():
+    assert Agreement(0, 600).least_among(4) < 0.995 < Agreement(0, 600).least

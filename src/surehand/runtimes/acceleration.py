@@ -24,6 +24,7 @@ _REFERENCES = "references.pt"
 # As a share of the answers' size. These tell a fault from rounding; `tune` judges the rounding.
 _TOLERANCES = {"int8": 0.2, "bfloat16": 0.1, "float16": 0.02}
 _FLOAT32_TOLERANCE = 1e-3
+_SAME_WEIGHTS_TOLERANCE = 3e-3  # A GPU may run float32 convolutions as TF32.
 
 
 def accelerate(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> torch.nn.Module:
@@ -52,7 +53,7 @@ def accelerate_for(module: torch.nn.Module, calls: Sequence[Call]) -> torch.nn.M
     """The first call is traced, and all are checked."""
     plan = current_plan()
     plan.modules += 1
-    if plan.settings.precision != "native":
+    if plan.settings.precision != "native" or plan.settings.runtime == "onnx":
         module.float()
     if not needs_preparing(plan.settings):
         return module
@@ -88,7 +89,7 @@ def _evaluating(module: torch.nn.Module) -> torch.nn.Module:
 def _prepared(flat: Flat, calls: Sequence[Call], plan: Plan) -> Iterator[Path]:
     settings = plan.settings
     kept = plan.folder and plan.folder / f"{plan.modules}-{settings.runtime}-{settings.precision}"
-    if kept and (kept / _REFERENCES).exists():
+    if kept and (kept / _REFERENCES).exists() and _is_fresh(flat, kept, plan):
         yield kept
     elif kept and plan.keeps:
         shutil.rmtree(kept, ignore_errors=True)  # What an interrupted run left
@@ -100,6 +101,22 @@ def _prepared(flat: Flat, calls: Sequence[Call], plan: Plan) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="surehand-") as scratch:
             _make(flat, calls, plan, Path(scratch))
             yield Path(scratch)
+
+
+def _is_fresh(flat: Flat, folder: Path, plan: Plan) -> bool:
+    """Whether the module that has loaded is the one that the files were made from."""
+    with suppress(Exception):
+        if _worst_error(flat, folder, plan) <= _SAME_WEIGHTS_TOLERANCE:
+            return True
+    logger.warning("Passing over %s, which was prepared from other weights.", folder)
+    return False
+
+
+def _worst_error(run: Run, folder: Path, plan: Plan) -> float:
+    references = torch.load(folder / _REFERENCES, plan.device, weights_only=True)
+    with torch.inference_mode():  # As in serving, or torch.compile would compile again.
+        errors = [_error(run(*inputs), expected) for inputs, expected in references]
+    return float(torch.tensor(errors).max())  # Unlike Python's, this max keeps a NaN.
 
 
 def _make(flat: Flat, calls: Sequence[Call], plan: Plan, folder: Path) -> None:
@@ -119,13 +136,10 @@ class _Disagreement(Exception):
 def _checked(flat: Flat, folder: Path, plan: Plan) -> Run:
     run = backends.start(flat, plan.settings, folder)
     tolerance = _TOLERANCES.get(plan.settings.precision, _FLOAT32_TOLERANCE)
-    with torch.inference_mode():  # As in serving, or torch.compile would compile again.
-        for inputs, expected in torch.load(folder / _REFERENCES, plan.device, weights_only=True):
-            error = _error(run(*inputs), expected)
-            if not error <= tolerance:
-                raise _Disagreement(
-                    f"on this machine its answers are {error:.1%} away from the reference answers"
-                )
+    if not (error := _worst_error(run, folder, plan)) <= tolerance:
+        raise _Disagreement(
+            f"on this machine its answers are {error:.1%} away from the reference answers"
+        )
     if plan.keeps:
         backends.keep_kernels(plan.settings, folder)
     logger.info("Using %s, which matches the reference answers.", plan)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
-from surehand.errors import summarize
+from surehand.errors import SetupError, summarize
 from surehand.logs import logger
 from surehand.runtimes import unpadded
 from surehand.runtimes.acceleration import Accelerated, accelerate_for
 from surehand.runtimes.packed_linear import pack_linear_layers
-from surehand.runtimes.plan import current_plan
+from surehand.runtimes.plan import after_load, current_plan
 
 Inputs = dict[str, Any]
 
@@ -35,15 +37,15 @@ def speed_up(network: Any, tokenizer: Any, max_length: int, decides: str | None 
         network.float()
     probes = [_probe(texts, tokenizer, max_length, network.device) for texts in _PROBES]
     forward = _Forward(network.eval(), probes[0])
-    with torch.no_grad():
-        forward.skip_padding(probes[0])
+    forward.skip_padding(probes[0])
     forward.accelerate(probes)
     if decides:
         plan.classifies = True
         forward.decides, forward.margin = decides, plan.settings.close_calls
     network.forward = forward
+    after_load(partial(forward.check_again, probes[0], forward.prepared_part(probes[0])))
     if plan.device == "cpu" and (plan.settings.runtime != "compile" or plan.fallbacks):
-        pack_linear_layers(network)
+        after_load(partial(pack_linear_layers, network))
 
 
 @contextmanager
@@ -99,8 +101,10 @@ class _Forward:
         """The layers or, without them, the whole network, if either is accelerated."""
         self._torch_stands_aside = False
 
+    @torch.no_grad()
     def skip_padding(self, probe: Inputs) -> None:
         network, base = self._network, self._network.base_model
+        self._layers = None
         if not unpadded.is_in_family(base):
             return
         problem = unpadded.misfit(base)
@@ -130,6 +134,29 @@ class _Forward:
         if isinstance(fast, Accelerated):
             self._fast = fast
             self._torch_stands_aside = current_plan().settings.runtime == "onnx"
+
+    @torch.no_grad()
+    def prepared_part(self, probe: Inputs) -> Any:
+        """What the model itself now gives, where a prepared copy stands in for it."""
+        if not self._fast:
+            return None
+        if self._layers:
+            return self._layers(*unpadded.unpad(self._network.base_model, probe))
+        return self._library(**probe)[0]
+
+    def check_again(self, probe: Inputs, prepared: Any) -> None:
+        """A subclass's `load` may have changed the model since."""
+        probe = {name: each.to(self._network.device) for name, each in probe.items()}
+        if self._layers:
+            self.skip_padding(probe)
+        if not self._fast:
+            return
+        now = self.prepared_part(probe)
+        if now.shape != prepared.shape or not torch.allclose(now, prepared, atol=1e-4):
+            raise SetupError(
+                f"load changed the model after it was prepared for {current_plan()}. "
+                "Save the changed model and serve that, or remove those settings."
+            )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = None if args or torch.is_grad_enabled() else self._usual(kwargs)
@@ -175,11 +202,11 @@ class _Forward:
         )
         if base is self._network:
             return output
-        base.forward = lambda *_, **__: output
-        try:
-            return type(self._network).forward(self._network, **inputs)
-        finally:
-            del base.forward
+        # On shallow copies, since another thread may be in the model.
+        head, stand_in = copy.copy(self._network), copy.copy(base)
+        stand_in.forward = lambda *_, **__: output
+        head._modules = {**head._modules, head.base_model_prefix: stand_in}
+        return type(head).forward(head, **inputs)
 
 
 def _margins(logits: Any, decides: str | None) -> Any:

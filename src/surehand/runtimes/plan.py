@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -40,6 +40,8 @@ class Plan:
     """Whether one of them can run its close calls again."""
     fallbacks: list[str] = field(default_factory=list, init=False)
     """For each that runs in float32 after all, the reason."""
+    last_steps: list[Callable[[], None]] = field(default_factory=list, init=False)
+    """For when `load` has returned, since until then it may still change the model."""
 
     def __str__(self) -> str:
         return f"runtime {self.settings.runtime} with precision {self.settings.precision}"
@@ -78,10 +80,19 @@ def is_loading() -> bool:
     return _current.get(None) is not None
 
 
+def after_load(step: Callable[[], None]) -> None:
+    if is_loading():
+        current_plan().last_steps.append(step)
+    else:
+        step()
+
+
 @contextmanager
 def following(plan: Plan) -> Iterator[None]:
     token = _current.set(plan)
     try:
         yield
+        while plan.last_steps:
+            plan.last_steps.pop(0)()
     finally:
         _current.reset(token)

@@ -41,6 +41,8 @@ def misfit(base: Any) -> str | None:
         return "its positions are relative"
     if config.output_hidden_states or config.output_attentions:
         return "its config asks for every layer's output"
+    if any(part._forward_hooks or part._forward_pre_hooks for part in base.modules()):
+        return "it has hooks"
     return None
 
 

@@ -9,15 +9,16 @@ from typing import Any
 
 _LEAST_COSINE = 0.99
 _TOLERANCE = 0.02
+_SIZE_TOLERANCE = 0.1
 _SHORTEST_EMBEDDING = 32  # A shorter vector is more likely a score for each class.
 _DOUBT = 0.05
 
 
-def agree(expected: Any, got: Any) -> bool:
+def agree(expected: Any, got: Any, labels_vary: bool = True) -> bool:
     """Labels must be equal, and then their scores may differ. Embeddings go by their cosine."""
     expected, got = (x.tolist() if hasattr(x, "tolist") else x for x in (expected, got))
     if isinstance(expected, dict) and isinstance(got, dict):
-        is_labelled = any(isinstance(value, str) for value in expected.values())
+        is_labelled = labels_vary and any(isinstance(value, str) for value in expected.values())
         return expected.keys() == got.keys() and all(
             agree(value, got[key])
             for key, value in expected.items()
@@ -45,7 +46,12 @@ def _vectors_agree(expected: list[float], got: list[float]) -> bool:
         return all(map(agree, expected, got))
     is_same_best = expected.index(max(expected)) == got.index(max(got))
     cosine = sum(a * b for a, b in zip(expected, got)) / sizes
-    return cosine >= _LEAST_COSINE and (len(got) >= _SHORTEST_EMBEDDING or is_same_best)
+    is_same_size = math.isclose(math.hypot(*expected), math.hypot(*got), rel_tol=_SIZE_TOLERANCE)
+    return (
+        cosine >= _LEAST_COSINE
+        and is_same_size
+        and (len(got) >= _SHORTEST_EMBEDDING or is_same_best)
+    )
 
 
 @dataclass(frozen=True)
@@ -55,18 +61,28 @@ class Agreement:
 
     @classmethod
     def between(cls, expected: Sequence[Any], got: Sequence[Any]) -> Agreement:
-        return cls(len(expected) - sum(map(agree, expected, got)), len(expected))
+        # A model with one logit gives every item the same label, and its score is the answer.
+        labels = {str(each.get("label")) for each in expected if isinstance(each, dict)}
+        labels_vary = len(labels) != 1 or labels == {"None"}
+        hits = sum(agree(*pair, labels_vary) for pair in zip(expected, got))
+        return cls(len(expected) - hits, len(expected))
 
     def reaches(self, wanted: float) -> bool:
         return self.misses <= (1 - wanted) * self.count + 1e-9
 
     @property
     def least(self) -> float:
-        """What the true share is above, with 95% confidence (Clopper and Pearson's bound)."""
+        return self.least_among(1)
+
+    def least_among(self, rivals: int) -> float:
+        """What the true share is above, with 95% confidence (Clopper and Pearson's bound).
+
+        The best of several that were judged on the same items may owe that to luck.
+        """
         low, high = 0.0, 1.0
         for _ in range(30):
             share = (low + high) / 2
-            low, high = (share, high) if self._chance_at(share) < _DOUBT else (low, share)
+            low, high = (share, high) if self._chance_at(share) < _DOUBT / rivals else (low, share)
         return low
 
     def _chance_at(self, share: float) -> float:

@@ -80,16 +80,17 @@ def notes(candidates: list[Candidate], skipped: dict[str, str]) -> Iterator[str]
         yield f"Not tried: {names}: {reason}."
 
 
-def verdict(kept: Candidate, reference: Candidate, wanted: float, unread: int) -> Iterator[str]:
-    found = kept.held_out
+def verdict(kept: Candidate, tried: list[Candidate], wanted: float, unread: int) -> Iterator[str]:
+    found, reference = kept.held_out, tried[0]
     if not found:
-        yield f"Kept {name_of(kept)}: no candidate that agrees was clearly faster."
+        yield f"Kept {name_of(kept)}: no faster candidate was shown to agree."
         return
+    least = found.least_among(sum(each.held_out is not None for each in tried))
     yield (
         f"Kept {name_of(kept)}: {kept.speed / reference.speed:.2f} times the reference's speed. "
-        f"It agrees on {found} held-out items: at least {found.least:.2%}, with 95% confidence."
+        f"It agrees on {found} held-out items: at least {least:.2%}, with 95% confidence."
     )
-    if found.least < wanted:
+    if least < wanted:
         fewest = items_to_show(wanted)
         need = (
             f"That takes {fewest:,} held-out items with no miss, and more with any."

@@ -34,6 +34,7 @@ class Candidate:
     in_search: Agreement | None = None
     held_out: Agreement | None = None
     problem: str | None = None
+    load_seconds: float = 0
 
     def latency(self, quantile: float) -> float:
         return self.latencies[math.ceil(quantile * len(self.latencies)) - 1]
@@ -92,11 +93,14 @@ class Trials:
         """These differ only in their chunk budget, so they share their processes."""
         self.candidates += alike
         self._announce(alike[0], "Trying")
+        started = time.monotonic()
         with self._noting_failure(alike), self._launcher.crew(alike[0].settings, deadline) as crew:
             crew.loaded()
+            loaded = time.monotonic()
             crew.together(self._search[: _WARM_UP_ITEMS * len(crew.connections)], {})
             for candidate in alike:
                 self._announce(candidate, "Trying")
+                candidate.load_seconds = loaded - started
                 candidate.in_search = Agreement.between(self._expected, self._time(candidate, crew))
 
     def judge(self, candidate: Candidate) -> None:
@@ -110,7 +114,8 @@ class Trials:
             candidate.problem = str(error)
 
     def seconds_to_judge(self, candidate: Candidate) -> float:
-        return self.load_seconds + 1.3 * len(self._held_out) / candidate.speed
+        loading = max(self.load_seconds, candidate.load_seconds)
+        return loading + 1.3 * len(self._held_out) / candidate.speed
 
     @property
     def seconds_to_measure(self) -> float:

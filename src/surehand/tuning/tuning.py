@@ -57,7 +57,7 @@ def tune(source: Source, samples: list[Sample], order: Order, scratch: Path) -> 
             "No candidate that agrees is within --max-latency, so nothing was written. "
             f"The best takes {kept.latency(LATENCY_QUANTILE) * 1000:.1f} ms."
         )
-    for line in report.verdict(kept, trials.reference, order.goal.agreement, trials.unread):
+    for line in report.verdict(kept, trials.candidates, order.goal.agreement, trials.unread):
         console.print(line, soft_wrap=True)
     order.check()
     _write(order.out, model_config_text(_with(source.config, kept)))
