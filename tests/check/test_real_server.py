@@ -47,14 +47,6 @@ def _quick_jvm(monkeypatch):
     monkeypatch.setenv("JAVA_TOOL_OPTIONS", QUICK_JVM)
 
 
-@pytest.fixture
-def light_workers(tmp_path):
-    """The worker imports torch only to know a tensor, and dozens of real imports take minutes."""
-    (tmp_path / "stub").mkdir()
-    (tmp_path / "stub" / "torch.py").write_text("class Tensor: ...\n")
-    return {"PYTHONPATH": str(tmp_path / "stub")}
-
-
 @contextmanager
 def as_predicted(path, store, env):
     report = check_path(path, store)
@@ -71,7 +63,7 @@ def as_predicted(path, store, env):
         yield server, report
 
 
-def test_load_models_with_every_source_of_settings(tmp_path, light_workers):
+def test_load_models_with_every_source_of_settings(tmp_path, without_torch):
     store, table = tmp_path / "store", {}
     endings = itertools.cycle([".mar", ".tar.gz", "", ".mar"])
     for number, (yaml, fields) in enumerate(itertools.product(YAMLS, ENTRIES)):
@@ -83,11 +75,11 @@ def test_load_models_with_every_source_of_settings(tmp_path, light_workers):
     text = f"load_models : ALL\r\nmodels={json.dumps(table)}\r\ndefault_response_timeout 77\r\n"
     text += "default_startup_timeout=\\\n  6\\u00300\njob_queue_size=5\njob_queue_size=21\n"
     text += "default_workers_per_model=1\n"
-    with as_predicted(config(tmp_path, text), store, light_workers) as (_, report):
+    with as_predicted(config(tmp_path, text), store, without_torch) as (_, report):
         assert len(report.models) == 20
 
 
-def test_aliases_variables_and_a_worker_for_each_cpu(tmp_path, light_workers, monkeypatch):
+def test_aliases_variables_and_a_worker_for_each_cpu(tmp_path, without_torch, monkeypatch):
     store = tmp_path / "store"
     for name in "abc":
         archive(store / f"{name}.mar")
@@ -97,11 +89,11 @@ def test_aliases_variables_and_a_worker_for_each_cpu(tmp_path, light_workers, mo
         "models={x:{'1.0':{minWorkers=1;batchSize:3}}, /* b */ b:{1.0:{batchSize:4}}}\n"
     )
     monkeypatch.setenv("TS_DEFAULT_RESPONSE_TIMEOUT", "55")
-    with as_predicted(config(tmp_path, text), store, light_workers) as (_, report):
+    with as_predicted(config(tmp_path, text), store, without_torch) as (_, report):
         assert [model.name for model in report.models] == ["x", "y", "unnamed_1"]
 
 
-def test_a_snapshot(tmp_path, light_workers):
+def test_a_snapshot(tmp_path, without_torch):
     store, table = tmp_path / "store", {}
     for number, yaml in enumerate(YAMLS):
         archive(store / f"m{number}.mar", version="2.0", yaml=yaml)
@@ -110,7 +102,7 @@ def test_a_snapshot(tmp_path, light_workers):
         )
         table[f"full{number}"] = entry(f"m{number}.mar", **ENTRIES[1], startupTimeout="300")
     text = snapshot(table, count=1) + models("plain0", batchSize=8) + "default_response_timeout=9\n"
-    with as_predicted(config(tmp_path, text), store, light_workers) as (_, report):
+    with as_predicted(config(tmp_path, text), store, without_torch) as (_, report):
         assert len(report.models) == 12
 
 
@@ -123,11 +115,11 @@ def test_a_snapshot(tmp_path, light_workers):
     ],
 )
 def test_reported_configs_run_as_meant_once_fixed(
-    tmp_path, light_workers, text, file, name, batch_size
+    tmp_path, without_torch, text, file, name, batch_size
 ):
     path, store = config(tmp_path, text), archive(tmp_path / "store" / file).parent
     assert check_path(path, store, fix=True).errors == 0
-    with as_predicted(path, store, light_workers) as (server, report):
+    with as_predicted(path, store, without_torch) as (server, report):
         [model] = report.models
         assert (model.name, values(model)["minWorkers"]) == (name, 1)
         assert values(model)["batchSize"] == batch_size

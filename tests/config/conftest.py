@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from support.projects import write_tree
 from support.servers import pack
+from support.stub_torch import without_torch  # noqa: F401
 from surehand.cli.main import app
 
 THREADS = """

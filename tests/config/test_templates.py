@@ -60,12 +60,6 @@ def _quick_jvm(monkeypatch):
     monkeypatch.setenv("JAVA_TOOL_OPTIONS", QUICK_JVM)
 
 
-@pytest.fixture
-def without_torch(tmp_path):
-    """TorchServe's worker imports torch for one class, which takes most of its start."""
-    return {"PYTHONPATH": str(write_tree(tmp_path / "lib", {"torch.py": "class Tensor: ..."}))}
-
-
 @pytest.mark.parametrize("profile", PROFILES)
 def test_the_templates_are_what_the_command_prints(config, packed, monkeypatch, profile):
     monkeypatch.chdir(packed.parents[1])

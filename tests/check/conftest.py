@@ -1,0 +1,1 @@
+from support.stub_torch import without_torch  # noqa: F401
