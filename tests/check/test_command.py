@@ -94,7 +94,15 @@ def test_the_store_is_found_from_the_config(tmp_path, stated):
 def test_a_store_that_is_elsewhere_is_no_error(tmp_path):
     result = run(config(tmp_path, "model_store=/no/such/store\n" + snapshot()))
     assert result.exit_code == 0
-    assert "Add --model-store DIR" in result.stdout
+    assert "warning[missing-archive]: there is no folder /no/such/store\n" in result.stdout
+    assert "correct model_store, or add --model-store DIR" in result.stdout
+
+
+def test_no_model_is_said_to_run_on_a_server_that_stops(tmp_path):
+    archive(tmp_path / "model-store" / "m.mar")
+    output = run(config(tmp_path, "job_queue_size=ten\n" + models())).stdout
+    assert "will not serve" in output
+    assert "runs with" not in output
 
 
 @pytest.mark.parametrize("form", ["text", "json"])

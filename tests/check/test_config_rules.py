@@ -304,3 +304,22 @@ def test_fix_keeps_comments_inside_json_that_it_joins(tmp_path, store):
     path = config(tmp_path, "models=" + table.replace("\n", "\n  # why\n", 1) + "\n" + ALL)
     assert brief(check(path, store, fix=True)) == []
     assert path.read_text() == '# why\nmodels={"m": {"1.0": {"minWorkers": 1}}}\n' + ALL
+
+
+def test_json_over_several_lines_with_a_last_comma(tmp_path, store):
+    path = config(tmp_path, ALL + 'models={\n  "m": {"1.0": {\n    "minWorkers": 1,\n  }},\n}\n')
+    assert "comma" in check(path, store).findings[-1].help
+    assert brief(check(path, store, fix=True)) == []
+    assert path.read_text() == ALL + 'models={"m": {"1.0": {"minWorkers": 1}}}\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "help"),
+    [
+        (models(responseTimeout=9), "remove it, or change responseTimeout in models, which wins"),
+        (snapshot(), "set responseTimeout in model_snapshot"),
+    ],
+)
+def test_nobody_is_told_to_set_what_is_set(tmp_path, store, text, help):
+    [finding] = check(config(tmp_path, text + "default_response_timeout=600"), store).findings
+    assert finding.help == help

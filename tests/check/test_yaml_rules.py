@@ -77,4 +77,6 @@ def test_the_projects_own_files_are_clean(tmp_path):
     assert brief(check(loose(tmp_path, scaffolded.read_text()))) == []
     templates = sorted(REPO.glob("config/*/*.*[sl]"))
     assert len(templates) >= 10
-    assert [brief(check(each)) for each in templates] == [[]] * len(templates)
+    for each in templates:  # Their store is the user's to fill.
+        found = [finding.message for finding in check(each).findings]
+        assert [text for text in found if not text.startswith("there is no folder")] == []

@@ -30,6 +30,9 @@ class Drafts:
     def read(self, path: Path) -> bytes:
         return self._contents[path] if path in self._contents else read_file(path)
 
+    def fork(self) -> Drafts:
+        return Drafts(_contents=dict(self._contents))
+
     def apply(self, findings: list[Finding]) -> bool:
         """Make the first kind of fix, in one file. What follows depends on reading it again."""
         fixable = [(each, each.fix) for each in findings if each.fix and each.is_fixable]

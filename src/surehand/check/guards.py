@@ -29,9 +29,12 @@ def without_risky_fix(finding: Finding, config: Config) -> Finding:
     lines = Place(source, fix.place.start, min(end, len(source.text))).whole_lines
     head, tail = source.text[lines.start : fix.place.start], source.text[fix.place.end : lines.end]
     if opened := _opened_by(head + fix.text + tail) - _opened_by(lines.text):
-        help = f"{finding.help}; by hand, since that {min(opened)}"
-        return replace(finding, fix=None, help=help)
+        return left_to_a_person(finding, min(opened))
     return finding
+
+
+def left_to_a_person(finding: Finding, harm: str) -> Finding:
+    return replace(finding, fix=None, help=f"{finding.help}; by hand, since that {harm}")
 
 
 def _opened_by(lines: str) -> set[str]:

@@ -59,7 +59,7 @@ def as_text(report: Report) -> str:
         ],
         *(list(_finding(finding)) for finding in report.findings),
         [_totals(report), *map(printable, report.notes)],
-        *(list(_model(model)) for model in report.models),
+        *(list(_model(model)) for model in report.models if not report.is_fatal),
     ]
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 

@@ -11,6 +11,7 @@ from surehand.check.reading.source import Place
 from surehand.check.rules import findings_for
 from surehand.check.server import Machine, Model
 from surehand.check.subject import Finder
+from surehand.check.trials import Trials
 from surehand.devices.capacity import usable_cores, usable_memory
 from surehand.devices.selection import count_gpus
 
@@ -29,6 +30,10 @@ class Report:
     def errors(self) -> int:
         return sum(finding.severity == "error" for finding in self.findings)
 
+    @property
+    def is_fatal(self) -> bool:
+        return any(finding.is_fatal for finding in self.findings)
+
 
 def check_path(
     path: Path, store: Path | None = None, fix: bool = False, machine: Machine | None = None
@@ -38,14 +43,15 @@ def check_path(
     finder = Finder(path, store, machine, drafts.read)
     for rounds_left in reversed(range(_MOST_ROUNDS)):
         subject = finder.find()
-        findings = findings_for(subject)
+        findings = Trials(finder, drafts, subject, findings_for(subject)).without_harmful_fixes()
         if not (fix and rounds_left and drafts.apply(findings)):
             break
     drafts.save()
     findings.sort(key=lambda each: _reading_order(each.place))
-    if any(finding.is_fatal for finding in findings):
-        subject.notes.insert(0, "TorchServe will not serve until the errors are mended.")
-    return Report(findings, drafts.mended, subject.models, subject.notes)
+    report = Report(findings, drafts.mended, subject.models, subject.notes)
+    if report.is_fatal:
+        report.notes.insert(0, "TorchServe will not serve until the errors are mended.")
+    return report
 
 
 def _reading_order(place: Place) -> tuple[bool, str, int]:

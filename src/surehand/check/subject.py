@@ -107,10 +107,15 @@ def homes_of(config: Path) -> list[Path]:
     return [config.parent, *[Path(os.path.normpath(config.parent / ".."))] * in_layout]
 
 
+def stores_named(stated: str, config: Path) -> list[Path]:
+    """The folders that a `model_store` may mean."""
+    return [home / stated for home in (*homes_of(config), Path())]
+
+
 def _store_of(config: Config, path: Path) -> Path | None:
     stated, homes = config.text("model_store").strip(), homes_of(path)
     if stated and not config.is_for_kserve:
-        return _first(Path.is_dir, *(home / stated for home in (*homes, Path())))
+        return _first(Path.is_dir, *stores_named(stated, path))
     beside = (home / name for home in homes for name in _STORE_NAMES)
     return _first(Path.is_dir, *beside, Path(stated) if stated else None)
 

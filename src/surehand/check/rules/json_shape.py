@@ -33,12 +33,15 @@ def broken_json(config: Config, _: Subject) -> Findings:
         entry, spilled = config.in_effect[key], config.spilled[key]
         whole = Place(config.source, entry.key.start, [entry, *spilled][-1].place.end)
         if spilled:
+            help = "put it on one line, or end its lines in a backslash with no space after it"
+            if slips := _without_slips(_joined(whole)[1])[1]:
+                help += f", and take out the {slips}"
             yield Finding(
                 "multi-line-json",
                 entry.key,
                 f"{key} goes on past the end of its line",
                 f"Java takes each further line for a key of its own, and {_STOPS}",
-                "put it on one line, or end its lines in a backslash with no space after it",
+                help,
                 on_one_line(whole, key),
                 is_fatal=True,
             )
@@ -50,13 +53,32 @@ def broken_json(config: Config, _: Subject) -> Findings:
 
 
 def on_one_line(whole: Place, key: str) -> Fix | None:
+    comments, joined = _joined(whole)
+    summary = f"put {key} on one line"
+    if not _is_whole(joined, key):
+        joined, slips = _without_slips(joined)
+        summary += f", without the {slips}"
+    text = whole.source.line_end.join([*comments, joined])
+    return Fix(summary, whole, text) if _is_whole(joined, key) else None
+
+
+def _joined(whole: Place) -> tuple[list[str], str]:
+    """Its comments, and the rest as one line."""
     lines = [line.strip(" \t\f") for line in LINE_END.split(whole.text)]
     comments = [line for line in lines if line.startswith(("#", "!"))]
     joined = "".join(
         line.removesuffix("\\").rstrip(" \t") for line in lines if line not in comments
     )
-    text = whole.source.line_end.join([*comments, joined])
-    return Fix(f"put {key} on one line", whole, text) if _is_whole(joined, key) else None
+    return comments, joined
+
+
+def _without_slips(text: str) -> tuple[str, str]:
+    """The text, and what was taken out of it."""
+    slips = []
+    for slip, (pattern, plain) in _SLIPS.items():
+        text, count = re.subn(pattern, plain, text)
+        slips += [slip] * bool(count)
+    return text, " and ".join(slips)
 
 
 def _is_whole(line: str, key: str) -> bool:
@@ -77,12 +99,8 @@ def _mend(entry: Entry, error: BadJson) -> tuple[str, Fix | None]:
         return "give the comment a line of its own", Fix("moved a comment up", entry.whole, text)
     if not entry.value:
         return "remove the line", edits.comment_out(entry.whole, f"commented out {entry.name}")
-    text, slips = entry.whole.text, []
-    for slip, (pattern, plain) in _SLIPS.items():
-        text, count = re.subn(pattern, plain, text)
-        slips += [slip] * bool(count)
-    if slips and _is_whole(text, entry.name):
-        what = " and ".join(slips)
+    text, what = _without_slips(entry.whole.text)
+    if what and _is_whole(text, entry.name):
         return f"take out the {what}", Fix(
             f"took the {what} out of {entry.name}", entry.whole, text
         )

@@ -9,15 +9,32 @@ from surehand.check.reading.config import Config
 from surehand.check.reading.source import Node
 from surehand.check.rules.registry import Findings, config_rule, fleet_rule, model_rule
 from surehand.check.rules.values import without_strays
-from surehand.check.secrecy import shown
+from surehand.check.secrecy import masked, shown
 from surehand.check.server import Load, Model
-from surehand.check.subject import Subject
+from surehand.check.subject import Subject, stores_named
 
 _MOST_LISTED = 5
 
 
 def _listed(names: list[str]) -> str:
     return ", ".join(map(shown, names[:_MOST_LISTED])) + ", ..." * (len(names) > _MOST_LISTED)
+
+
+@config_rule
+def missing_store(config: Config, subject: Subject) -> Findings:
+    """Only a warning, since it may be there on the machine that serves."""
+    stated, path = config.text("model_store").strip(), config.source.path
+    if subject.store or not (stated and path) or config.is_for_kserve:
+        return
+    if not server.VARIABLE.search(stated):
+        tried = dict.fromkeys(masked(str(each.absolute())) for each in stores_named(stated, path))
+        yield Finding(
+            "missing-archive",
+            config.in_effect["model_store"].place,
+            f"there is no folder {' or '.join(tried)}",
+            "TorchServe finds no archive, unless the folder is there on the machine that serves",
+            "correct model_store, or add --model-store DIR to check against a copy",
+        )
 
 
 @config_rule

@@ -43,7 +43,9 @@ def overridden(models: list[Model], _: Subject) -> Findings:
                         loser.place,
                         f"{key} does not reach {shown(model.name)}",
                         f"TorchServe gives it {name} {winner.value} ({winner.origin})",
-                        f"set {name} in {winner.origin.rpartition(' ')[2]}",
+                        f"remove it, or change {name} in {winner.origin}, which wins"
+                        if winner.place
+                        else f"set {name} in {winner.origin.rpartition(' ')[2]}",
                     )
 
 
