@@ -8,12 +8,14 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
 from support.projects import ECHO, assert_plain_error, write_tree
 from support.servers import surehand
 from support.strategies import json_values
 from surehand.archive import packing
 from surehand.archive.sources import open_source
+from surehand.cli.main import app
 from surehand.config.model_keys import model_config_text, with_torchserve_keys, without_derived_keys
 from surehand.config.profiles import Profile, find_target, parse_size
 from surehand.config.properties import properties_text
@@ -228,3 +230,17 @@ def test_any_size_is_positive_or_refused(text):
 
 def test_sizes_have_both_kinds_of_unit():
     assert [parse_size(text, "") for text in ("2Gi", "1.5 gb")] == [2**31, 1_500_000_000]
+
+
+def test_a_queue_that_the_archive_beats_gets_a_warning(packed, stock):
+    def warnings(store, profile):
+        flags = ["--profile", profile, "--gpus", "0", "--memory", "16GB"]
+        result = CliRunner().invoke(app, ["config", "--model-store", str(store), *flags])
+        assert result.exit_code == 0
+        return result.stderr
+
+    assert "jobQueueSize 1024" in warnings(packed.parent, "latency")
+    assert "pack --profile latency" in warnings(packed.parent, "latency")
+    assert (
+        warnings(packed.parent, "cpu") == warnings(stock(yaml="jobQueueSize: 7"), "latency") == ""
+    )

@@ -43,7 +43,7 @@ def config(
     from surehand.config.listeners import Listeners
     from surehand.config.model_keys import explained_config_text
     from surehand.config.profiles import parse_size
-    from surehand.config.properties import properties_text, warnings_in
+    from surehand.config.properties import properties_text, queue_warnings, warnings_in
     from surehand.config.store import ServedArchive, find_store, read_store
     from surehand.devices.selection import count_gpus
     from surehand.model_config import ModelConfig
@@ -69,7 +69,7 @@ def config(
     else:
         raise SetupError(f"--yaml is for one model, and {model_store} holds {len(archives)}.")
     sys.stdout.write(text)
-    for warning in warnings_in(text):
+    for warning in (*warnings_in(text), *(() if yaml else queue_warnings(archives, target))):
         print(f"warning: {warning}", file=sys.stderr)
 
 

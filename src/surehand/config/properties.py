@@ -17,7 +17,7 @@ from surehand.config.profiles import Profile, Target, find_target
 from surehand.config.snapshot import Entry, plan_entries, snapshot_of
 from surehand.config.store import ServedArchive
 from surehand.config.tuning import memory_warning
-from surehand.errors import SetupError
+from surehand.errors import SetupError, quote
 
 _STAMP = "# Written by surehand, which replaces this file only while it is unedited: "
 _WARNING = "# Warning: "
@@ -177,3 +177,15 @@ def profile_of(text: str) -> Profile | None:
 
 def warnings_in(text: str) -> list[str]:
     return re.findall(rf"^{_WARNING}(.*)", text, re.MULTILINE)
+
+
+def queue_warnings(archives: Sequence[ServedArchive], target: Target) -> Iterator[str]:
+    """For each archive that was packed with another queue than the profile would give it."""
+    for entry in plan_entries(archives, target):
+        packed, wanted = entry.archive.packed_queue, entry.keys["jobQueueSize"].value
+        if target.profile and packed and packed != wanted:
+            yield (
+                f"{quote(entry.archive.file_name)} has jobQueueSize {packed}, which beats this "
+                f"profile's {wanted}. Pack it again with `surehand pack --profile "
+                f"{target.profile.value}`, or with jobQueueSize: {wanted} in its model-config.yaml."
+            )

@@ -32,6 +32,8 @@ class ServedArchive:
     size: int = 0
     """Unpacked, in bytes."""
     runtime: str = "python"
+    packed_queue: object = None
+    """The `jobQueueSize` that `pack` wrote, which TorchServe takes over any config's."""
 
 
 def find_store(folder: Path) -> Path:
@@ -76,7 +78,8 @@ def read_served(path: Path) -> ServedArchive:
         config = parse_model_config(content, origin)
     else:  # Another handler's own keys need not follow surehand's rules.
         config = ModelConfig(torchserve=document)
-    return ServedArchive(name, version, path.name, config, is_packed, members.total_size, runtime)
+    size, queue = members.total_size, document.get("jobQueueSize") if is_packed else None
+    return ServedArchive(name, version, path.name, config, is_packed, size, runtime, queue)
 
 
 def _parse_yaml(content: bytes, origin: str) -> dict[str, Any]:
