@@ -22,6 +22,8 @@ spec:
       env:
         - name: SUREHAND_TIMEOUT
           value: "60"
+        - name: SUREHAND_CHUNK_TIMEOUT
+          value: "15.0"
       securityContext:
         runAsNonRoot: true
         allowPrivilegeEscalation: false

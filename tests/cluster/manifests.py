@@ -25,10 +25,14 @@ _app = typer.Typer(add_completion=False)
 _app.command()(manifest)
 
 
-def printed(*arguments):
+def run(*arguments):
     result = CliRunner().invoke(_app, list(arguments), catch_exceptions=False)
     assert result.exit_code == 0, result.output
-    return result.stdout
+    return result
+
+
+def printed(*arguments):
+    return run(*arguments).stdout
 
 
 def document(*arguments):

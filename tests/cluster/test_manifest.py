@@ -14,6 +14,7 @@ from cluster.manifests import (
     expanded,
     predictor,
     printed,
+    run,
     variables,
 )
 from support.projects import assert_plain_error
@@ -80,9 +81,36 @@ def test_settings_come_back_out_of_the_variables(monkeypatch):
         "workers": None,
         "max_batch_cost": 1e17,
         "timeout": 0.001,
+        "chunk_timeout": 0.00025,
         "device": "cuda",
     }
     assert model["resources"]["limits"]["nvidia.com/gpu"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("flags", "seconds"),
+    [
+        ("", None),
+        ("--set timeout=360", None),
+        ("--set timeout=358", "89.5"),
+        ("--set timeout=60", "15.0"),
+        ("--set timeout=60 --set chunk_timeout=50", "50"),
+    ],
+)
+def test_a_short_timeout_leaves_time_to_name_a_hanging_input(flags, seconds):
+    assert variables(predictor(*flags.split())["model"]).get("SUREHAND_CHUNK_TIMEOUT") == seconds
+
+
+@pytest.mark.parametrize(("old", "new"), [("Serverless", "knative"), ("rawdeployment", "standard")])
+def test_kserves_older_names_for_the_modes(old, new):
+    assert printed(*NEWS, "--mode", old) == printed(*NEWS, "--mode", new)
+
+
+def test_a_gpu_on_the_runtimes_image_gets_a_hint():
+    [hint] = run(*NEWS, "--gpus", "1").stderr.splitlines()
+    assert "Dockerfile.cuda" in hint
+    for flags in ((), ("--gpus", "1", "--image", "a"), ("--gpus", "1", *TORCHSERVE)):
+        assert run(*NEWS, *flags).stderr == ""
 
 
 def test_the_key_comes_from_a_secret():
@@ -169,6 +197,7 @@ def test_stock_torchserve_gets_the_pod_that_its_profile_assumes():
         ((*NEWS, *TORCHSERVE, "--api-key-secret", "keys"), "--runtime surehand"),
         ((*NEWS, *TORCHSERVE, "--gpus", "1", "--image", "mine:1"), "ends in -gpu"),
         (("s3://models/news.mar", *NEWS[1:], *TORCHSERVE), "model-store/"),
+        (("hf://owner/model", *NEWS[1:], *TORCHSERVE), "surehand pack"),
         (("dist", *NEWS[1:]), "Upload the model"),
         (("file:///models", *NEWS[1:]), "Upload the model"),
         (("gcs://models/news", *NEWS[1:]), 'Did you mean "gs"'),

@@ -1,5 +1,6 @@
 """`surehand manifest`."""
 
+import sys
 from enum import Enum
 from typing import Annotated, Any, Optional
 
@@ -28,6 +29,11 @@ class Protocol(str, Enum):
 class Mode(str, Enum):
     standard = "standard"
     knative = "knative"
+    rawdeployment = "rawdeployment"
+    serverless = "serverless"
+
+
+_OLDER_MODES = {Mode.rawdeployment: Mode.standard, Mode.serverless: Mode.knative}
 
 
 def _option(metavar: str, text: str) -> Any:
@@ -87,7 +93,7 @@ def manifest(
         "name": name,
         "runtime": runtime and runtime.value,
         "protocol": protocol and protocol.value,
-        "mode": mode and mode.value,
+        "mode": mode and _OLDER_MODES.get(mode, mode).value,
         "cpu": cpu,
         "memory": memory,
         "gpus": gpus,
@@ -103,6 +109,12 @@ def manifest(
                 "surehand manifest s3://models/news --name news"
             )
         document = inference_service(Order(image=image, **given))
+        if gpus and not image and runtime is not Runtime.torchserve:
+            print(
+                "note: with no --image, the runtime's image must be built from "
+                "plugins/Dockerfile.cuda, or the model will not load.",
+                file=sys.stderr,
+            )
     elif given or image is None:
         raise SetupError(
             f"--kind {kind.value} takes --image, your build of plugins/Dockerfile, and nothing "

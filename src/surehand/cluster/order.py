@@ -95,6 +95,11 @@ class Order:
             )
         if self.api_key_secret:
             raise SetupError("TorchServe's runtime cannot check a key. Use --runtime surehand.")
+        if self.storage.startswith("hf://"):
+            raise SetupError(
+                "TorchServe's runtime cannot serve a model's own files. Upload the folder that "
+                "`surehand pack` writes and give its URI, or use --runtime surehand."
+            )
         if self.storage.endswith(".mar"):
             raise SetupError(
                 "TorchServe's runtime needs more than the archive. Give the folder that holds "

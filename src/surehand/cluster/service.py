@@ -79,7 +79,10 @@ def _surehand_model(order: Order) -> Document:
 
 def _variables(order: Order) -> list[Document]:
     # The timeout is always stated: an archive's own might outlast the grace period.
-    settings: Document = {"timeout": order.config.settings.timeout}
+    timeout = order.config.settings.timeout
+    settings: Document = {"timeout": timeout}
+    if timeout < 3 * order.config.settings.chunk_timeout:
+        settings["chunk_timeout"] = timeout / 4  # Naming a hanging input takes two of these.
     if order.gpus:
         settings["device"] = "cuda"  # With auto, an image without CUDA would run on the CPU.
     variables: list[Document] = [
