@@ -26,13 +26,6 @@ from support.servers import describe, stock_torchserve
 
 CALLERS = 64
 LONE_TEXTS = 12
-# Workers that load side by side disturb each other's timed trial of oneDNN, so its result is fixed.
-HANDLER = """
-from surehand import TextClassifier
-from surehand.runtimes import packed_linear
-
-packed_linear._best_seconds = lambda forward, _: type(forward) is not packed_linear.PackedForward
-"""
 
 
 class Variant(NamedTuple):
@@ -54,8 +47,8 @@ def variants(cores: int) -> list[Variant]:
 
 def stock_store(folder: Path, every: list[Variant]) -> str:
     """An archive for each variant, all pointing at one copy of the weights. Returns the config."""
-    (folder / "pinned.py").write_text(HANDLER)
-    record = Record(str(folder / "pinned.py"), "TextClassifier", str(download(MODEL)))
+    (folder / "ready.py").write_text("from surehand import TextClassifier")
+    record = Record(str(folder / "ready.py"), "TextClassifier", str(download(MODEL)))
     models = {}
     for variant in every:
         archive = folder / f"{variant.name}.mar"

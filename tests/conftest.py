@@ -19,6 +19,9 @@ settings.load_profile("seeded")
 for variable in [name for name in os.environ if name.startswith("SUREHAND_")]:
     del os.environ[variable]
 
+# These JVMs live for seconds, in which an optimizing compiler costs more than it saves.
+os.environ.setdefault("_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
+
 
 def pytest_addoption(parser):
     parser.addoption("--texts", type=Path, help="sentences for tests/test_real_model.py")

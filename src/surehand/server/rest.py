@@ -11,6 +11,7 @@ from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response as HttpResponse
+from starlette.routing import Route as HttpRoute
 from starlette.types import Receive, Scope, Send
 
 from surehand.errors import CallerLeft, RequestError
@@ -48,7 +49,8 @@ def match_route(method: str, path: str) -> tuple[Route, str] | None:
 def add_inference_routes(app: Starlette, pool: Pool) -> None:
     """Call this before KServe adds its routes: the earlier one wins."""
     for route, path in _PATHS.items():
-        app.add_route(path.format(pool.name), Inference(pool, route), methods=_METHODS)
+        endpoint = Inference(pool, route)
+        app.router.routes.append(HttpRoute(path.format(pool.name), endpoint, methods=_METHODS))
 
 
 def trace_of(request: HttpRequest) -> Trace:
@@ -104,7 +106,9 @@ async def _answer(pool: Pool, route: Route, request: HttpRequest, visit: Visit) 
         content = await loop.run_in_executor(_INFLATER, inflate, content, encoding, pool.settings)
         visit.hold_bytes(len(content) - visit.bytes)
     leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect comes.
-    leaving.add_done_callback(lambda _: leaving.cancelled() or visit.cut_short(CallerLeft()))
+    leaving.add_done_callback(
+        lambda _: None if leaving.cancelled() else visit.cut_short(CallerLeft())
+    )
     try:
         return await pool.answer(visit, partial(_decode, route, content, headers, request))
     finally:

@@ -94,7 +94,8 @@ class Supervisor:
     async def _live(self, link: Link) -> bool:
         """One worker's life. Returns whether it answered anything."""
         # A first load may take any time. One that takes far longer than before has hung.
-        limit = self.report and max(self.report.settings.timeout, _SLOWER * self._load_seconds)
+        report = self.report
+        limit = max(report.settings.timeout, _SLOWER * self._load_seconds) if report else None
         try:
             death = await link.live(
                 self._launch, partial(self._welcome, link), self._on_update, limit
