@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from support.strategies import json_values
 from surehand.errors import InvalidInput, RequestError, TooLarge
 from surehand.protocol import long_json
-from surehand.protocol.bodies import URL_ENCODED, inflate
+from surehand.protocol.bodies import URL_ENCODED
+from surehand.protocol.compression import inflate
 from surehand.protocol.messages import Part
 from surehand.protocol.routes import Request, Route, decode
 from surehand.protocol.v2 import Endpoint
