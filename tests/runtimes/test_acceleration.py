@@ -130,7 +130,7 @@ def test_a_text_classifier_in_or_out_of_the_bert_family(architecture, settings, 
             logits(Client(TextClassifier, folder, device="cpu", **settings).predict) - expected
         )
     assert error.max() < 1e-4 if settings is ONNX else 1e-4 < error.max() < 0.1
-    assert "matches the reference answers" in caplog.text
+    assert "is near enough to the reference answers" in caplog.text
     assert "float32" not in caplog.text
     assert "one at a time" not in caplog.text
 
@@ -246,7 +246,7 @@ def test_a_simpletransformers_classifier_on_onnx_runtime(architecture, caplog):
     with caplog.at_level(logging.INFO, "surehand"):
         answers = Client(SimpleClassifier, folder, device="cpu", **ONNX).predict(texts)
     assert answers == close_to(Client(SimpleClassifier, folder).predict(texts))
-    assert "matches the reference answers" in caplog.text
+    assert "is near enough to the reference answers" in caplog.text
     assert "eager float32" not in caplog.text
 
 

@@ -19,6 +19,7 @@ class Slow(Handler):
     def predict(self, texts: list[str]):
         if len(texts) > 8:
             os._exit(9)
+        assert "bad" not in texts
         time.sleep(0.01)
         return [text + self.options["ending"] for text in texts]
 """
@@ -52,6 +53,8 @@ def test_any_handler_gets_its_chunks_tuned_and_a_crash_costs_one_candidate(proje
     [
         ({"out.yaml": "mine"}, [], "Add --force"),
         ({}, ["--set", "precision=int8"], "cannot use"),
+        ({}, ["--set", "runtime=compile", "--set", "precision=int8"], "There is no runtime"),
+        ({"in.txt": "a\nb\nbad\n" + "\n".join("cdefghij")}, [], "line 3: Slow.predict raised"),
         ({}, ["--agreement", "0.995"], "percentage"),
         ({"in.txt": '"a"\n"b"\n\n{"c": 1}\n'}, [], "line 4: expected text"),
         ({}, ["--time", "9", "--max-latency", "1ms", "--set", "workers=1"], "nothing was written"),
@@ -61,6 +64,14 @@ def test_a_failure_writes_nothing(project, files, flags, message):
     assert_plain_error(tune(write_tree(project, files), *flags), message)
     out = project / "out.yaml"
     assert (out.read_text() if out.exists() else None) == files.get("out.yaml")
+
+
+def test_not_even_force_writes_over_the_samples(project):
+    before = (project / "in.txt").read_bytes()
+    assert_plain_error(
+        tune(project, "--out", project / "in.txt", "--force", "--time", 5), "samples"
+    )
+    assert (project / "in.txt").read_bytes() == before
 
 
 @pytest.mark.slow

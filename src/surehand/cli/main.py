@@ -23,6 +23,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Its tables cut long flags short.
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 

@@ -54,7 +54,9 @@ def tune(
     order = tuning.Order(out, _seconds(time, "--time"), goal, force)
     order.check()
     items = read_samples(samples)
-    say(f"Read {len(items):,} different items. The first is {shorten(ascii(items[0].item))}.")
+    if out.exists() and out.samefile(samples):
+        raise SetupError(f"{out} holds the samples. Give --out another file, such as tuned.yaml.")
+    say(f"Read {len(items):,} different items. The first: {shorten(ascii(items[0].item))}")
     with tempfile.TemporaryDirectory(prefix="surehand-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder).resolve()
         opened = open_source(source, model_dir, config, given, scratch)

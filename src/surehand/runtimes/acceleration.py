@@ -142,7 +142,7 @@ def _checked(flat: Flat, folder: Path, plan: Plan) -> Run:
         )
     if plan.keeps:
         backends.keep_kernels(plan.settings, folder)
-    logger.info("Using %s, which matches the reference answers.", plan)
+    logger.info("Using %s, which is near enough to the reference answers.", plan)
     return run
 
 

@@ -90,6 +90,8 @@ def verdict(kept: Candidate, tried: list[Candidate], wanted: float, unread: int)
         f"Kept {name_of(kept)}: {kept.speed / reference.speed:.2f} times the reference's speed. "
         f"It agrees on {found} held-out items: at least {least:.2%}, with 95% confidence."
     )
+    if kept.speed < reference.speed:
+        yield "That is slower than float32. Unless you need its latency, leave out --set."
     if least < wanted:
         fewest = items_to_show(wanted)
         need = (

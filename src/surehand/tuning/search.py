@@ -19,6 +19,7 @@ _LEAST_GAIN_BY_WORKERS = 1.15  # They cost memory, and a lone request gets fewer
 _WORTH_OF_CERTAINTY = 1.15  # The speed to give up for fewer misses, where the sample cannot tell
 _LONGEST_CHUNK_SECONDS = 0.2  # A small request waits for the chunk that is running.
 _COMPILE_SECONDS = 60
+_NO_TIME = "the time that is left is kept for judging. Raise --time"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Search:
     def __init__(self, trials: Trials, goal: Goal, given: dict[str, Any]) -> None:
         self._trials, self._goal, self._given = trials, goal, given
         self.skipped: dict[str, str] = {}
-        """Why each runtime and precision was not tried."""
+        """Why each candidate was not tried."""
 
     def run(self) -> Candidate:
         """The best candidate. It is over the latency bound only if all that agree are."""
@@ -66,7 +67,7 @@ class Search:
             if obstacle := trials.loaded.obstacles[runtime, precision]:
                 self.skipped[name] = obstacle
             elif time.monotonic() + needed > stop:
-                self.skipped[name] = "there was not enough time (--time)"
+                self.skipped[name] = _NO_TIME
             else:
                 self._try_with_close_calls({"runtime": runtime, "precision": precision}, stop)
 
@@ -146,7 +147,10 @@ class Search:
         ):
             start = best
             for changes in variants(start):
-                if not changes or time.monotonic() + trials.seconds_to_measure > stop:
+                if not changes:
+                    continue
+                if time.monotonic() + trials.seconds_to_measure > stop:
+                    self.skipped[f"other {' and '.join(changes[0])}"] = _NO_TIME
                     continue
                 alike = [Candidate({**start.settings, **change}) for change in changes]
                 trials.measure(alike, stop)

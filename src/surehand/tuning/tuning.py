@@ -12,6 +12,7 @@ from surehand.archive.sources import Source
 from surehand.config.model_keys import model_config_text
 from surehand.errors import SetupError
 from surehand.model_config import ModelConfig
+from surehand.runtimes.plan import Plan
 from surehand.tuning import report
 from surehand.tuning.crew import Launcher
 from surehand.tuning.samples import Sample
@@ -41,6 +42,8 @@ class Order:
 
 
 def tune(source: Source, samples: list[Sample], order: Order, scratch: Path) -> None:
+    if {"runtime", "precision"} <= set(order.goal.fixed):
+        Plan(source.config.settings).check_possible()
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _WIDTH_IN_A_FILE
@@ -59,6 +62,9 @@ def tune(source: Source, samples: list[Sample], order: Order, scratch: Path) -> 
         )
     for line in report.verdict(kept, trials.candidates, order.goal.agreement, trials.unread):
         console.print(line, soft_wrap=True)
+    for name in sorted({"runtime", "precision"}.intersection(order.goal.fixed)):
+        if kept.settings[name] != source.config.chosen[name].replace("native", "float32"):
+            console.print(f"So the file has {name} {kept.settings[name]}, not what --set gave.")
     order.check()
     _write(order.out, model_config_text(_with(source.config, kept)))
 

@@ -88,22 +88,24 @@ class Reply:
     steps: int
 
 
-class _Lines(str):
-    """An item's label for errors, which names its line in the file."""
-
-    numbers: list[int]
-
-    def format(self, *index: Any, **_: Any) -> str:
-        return f"line {self.numbers[index[0]]}"
-
-
 def _answer(engine: Engine, samples: list[tuple[int, Any]]) -> Reply:
-    label = _Lines()
-    label.numbers = [line for line, _ in samples]
-    job = Job([item for _, item in samples], item_label=label)
+    job = Job([item for _, item in samples])
     started, steps = time.perf_counter(), 0
     engine.submit(job)
     while not job.done:
         engine.step()
         steps += 1
-    return Reply(job.result(), time.perf_counter() - started, steps)
+    if job.error:
+        raise _account_of(engine, samples) or job.error
+    return Reply(job.answers, time.perf_counter() - started, steps)
+
+
+def _account_of(engine: Engine, samples: list[tuple[int, Any]]) -> Failed | None:
+    """As requests of their own, so that the engine finds each item that fails."""
+    in_order = sorted(samples, key=lambda sample: sample[0])
+    jobs = [Job([item], item_label=f"the samples' line {line}") for line, item in in_order]
+    engine.run(jobs)
+    errors = [job.error for job in jobs if job.error]
+    if len(errors) == len(jobs):
+        return Failed(f"{errors[0]}. Every item tried fails: are they as a request sends them?")
+    return Failed(str(errors[0])) if errors else None
