@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := transformers,simpletransformers,onnx
 ENVIRONMENTS := $(basename $(notdir $(wildcard environments/*.txt)))
+# Two processes, each taking whole files, since a file's tests share servers and come in order.
+IN_PARALLEL := --numprocesses 2 --dist loadfile
 PIP_INSTALL := -m pip install --quiet
 
 .PHONY: install demo test test-slow test-cluster test-libraries lint chaos constraints
@@ -19,10 +21,10 @@ demo: install
 	$(BIN)/python demo/demo.py
 
 test: install
-	$(BIN)/python -m pytest -m 'not slow and not cluster'
+	$(BIN)/python -m pytest $(IN_PARALLEL) -m 'not slow and not cluster'
 
 test-slow: install
-	$(BIN)/python -m pytest -m 'slow and not cluster'
+	$(BIN)/python -m pytest $(IN_PARALLEL) -m 'slow and not cluster'
 
 test-cluster: install .venv-cluster/bin/kube-apiserver
 	@test -d '$(CRDS)' || { echo "Give CRDS=FOLDER, with KServe's CRDs: see docs/kubernetes.md."; exit 2; }

@@ -21,6 +21,8 @@ for variable in [name for name in os.environ if name.startswith("SUREHAND_")]:
 
 # These JVMs live for seconds, in which an optimizing compiler costs more than it saves.
 os.environ.setdefault("_JAVA_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
+# Tests share the cores, where threads that spin while they wait take turns from those that work.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_addoption(parser):
