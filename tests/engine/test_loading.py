@@ -2,6 +2,7 @@ import sys
 import textwrap
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,7 +38,7 @@ def counting(fail_loads=0, fail_calls=0):
 
 
 def loader_of(cls, folder="."):
-    return Loader(ModelSpec(lambda: cls, folder, ModelConfig({"device": "cpu"})))
+    return Loader(ModelSpec(lambda: cls, Path(folder), ModelConfig({"device": "cpu"})))
 
 
 def test_initialize_loads_once_whoever_calls_it_from_however_many_threads(tmp_path):
