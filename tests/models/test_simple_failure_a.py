@@ -123,7 +123,10 @@ def test_without_the_cure_surehand_hangs_too(model, expected, tmp_path):
     flags = ["--model-dir", model[1], "--set", "chunk_timeout=8"]
     with serve(tmp_path / "uncured.py", *flags, env=TWO_THREADS) as server:
         assert answers(server, 8) == expected[0][:8]
-        assert post(server, 9).status_code == 504
+        assert (
+            answers(server, 9) == expected[0][:9]
+        )  # Run again one at a time, they are few enough.
+        assert server.metric("restarts_total", cause="hang") == 1
 
 
 @pytest.mark.parametrize("host", ["torchserve", pytest.param("kserve", marks=pytest.mark.slow)])
