@@ -123,9 +123,8 @@ def test_without_the_cure_surehand_hangs_too(model, expected, tmp_path):
     flags = ["--model-dir", model[1], "--set", "chunk_timeout=8"]
     with serve(tmp_path / "uncured.py", *flags, env=TWO_THREADS) as server:
         assert answers(server, 8) == expected[0][:8]
-        assert (
-            answers(server, 9) == expected[0][:9]
-        )  # Run again one at a time, they are few enough.
+        # The chunk hangs, and its items then run again one at a time.
+        assert answers(server, 9) == expected[0][:9]
         assert server.metric("restarts_total", cause="hang") == 1
 
 

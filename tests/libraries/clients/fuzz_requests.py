@@ -105,7 +105,7 @@ def from_row(fields, headers, model):
             elif part.content_type.startswith("text"):
                 row[name] = part.content.decode()
     types = {name: {"content-type": part.content_type} for name, part in fields.items()}
-    context = SimpleNamespace(get_all_request_header=lambda _: {**types, **headers})
+    context = SimpleNamespace(request_ids={}, get_all_request_header=lambda _: {**types, **headers})
     return Exchange(row, context, 0).decode(model)
 
 
