@@ -78,3 +78,16 @@ def test_more_workers_must_respect_the_latency_bound_and_a_fixed_setting():
     assert "workers" not in kept(script, latency=0.06)
     assert "workers" not in kept(script, threads=2)
     assert kept(script, precision="float32")["precision"] == "float32"
+
+
+def test_of_two_that_are_alike_in_bulk_the_one_that_is_quicker_alone_is_kept():
+    class Uneven(ScriptedTrials):
+        def measure(self, alike, deadline):
+            super().measure(alike, deadline)
+            for each in alike:
+                each.latencies = [0.02 if each.settings["precision"] == "int8" else 0.04]
+
+    def script(precision, **_):
+        return (30 if precision == "int8" else 33), 0, 0
+
+    assert Search(Uneven(script), Goal(0.995), {}).run().settings["precision"] == "int8"

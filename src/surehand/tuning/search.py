@@ -118,7 +118,7 @@ class Search:
 
         def merit(candidate: Candidate) -> tuple[bool, float]:
             lead = _LEAST_GAIN if candidate is trials.reference else 1
-            return self.is_quick(candidate), candidate.speed * lead
+            return self.is_quick(candidate), candidate.merit * lead
 
         best: Candidate | None = None
         for candidate in sorted(self._hopefuls(), key=merit, reverse=True):
@@ -126,7 +126,7 @@ class Search:
                 break
             if best and merit(best) > (
                 self.is_quick(candidate),
-                candidate.speed * _WORTH_OF_CERTAINTY,
+                candidate.merit * _WORTH_OF_CERTAINTY,
             ):
                 break
             trials.judge(candidate)

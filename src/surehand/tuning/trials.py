@@ -40,6 +40,11 @@ class Candidate:
         return self.latencies[math.ceil(quantile * len(self.latencies)) - 1]
 
     @property
+    def merit(self) -> float:
+        """Items a second, in a geometric mean where bulk counts twice as much as a lone item."""
+        return float(self.speed ** (2 / 3) / self.latency(0.5) ** (1 / 3))
+
+    @property
     def budget(self) -> dict[str, Any]:
         return {name: self.settings[name] for name in BUDGET_NAMES if name in self.settings}
 
@@ -119,7 +124,7 @@ class Trials:
 
     @property
     def seconds_to_measure(self) -> float:
-        return self.load_seconds + 1.5 * len(self._search) / self.reference.speed
+        return self.load_seconds + 2 * len(self._search) / self.reference.speed
 
     @contextmanager
     def _noting_failure(self, candidates: list[Candidate]) -> Iterator[None]:
@@ -130,9 +135,9 @@ class Trials:
                 candidate.problem = None if candidate.in_search else str(error)
 
     def _time(self, candidate: Candidate, crew: Crew) -> list[Any]:
-        """Returns its answers. A quick run is repeated, since noise only ever slows one."""
+        """Returns its answers. It is repeated, since a cold start and noise only ever slow a run."""
         replies = [crew.together(self._search, candidate.budget)]
-        enough = self._seconds * _SEARCH_SHARE * 0.6
+        enough = self._seconds * _SEARCH_SHARE * 1.2
         while len(replies) < _MOST_REPEATS and sum(each.seconds for each in replies) < enough:
             replies.append(crew.together(self._search, candidate.budget))
         best = min(replies, key=lambda reply: reply.seconds)
