@@ -65,6 +65,7 @@ test-bench: .venv-bench/.installed
 
 bench-parts: install
 	$(BIN)/python benchmarks/engine_cost.py
+	$(BIN)/python benchmarks/arithmetic_limit.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/simpletransformers_speed.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/torchserve_profiles.py $(if $(TEXTS),--texts '$(TEXTS)')
 
