@@ -135,7 +135,7 @@ class Trials:
                 candidate.problem = None if candidate.in_search else str(error)
 
     def _time(self, candidate: Candidate, crew: Crew) -> list[Any]:
-        """Returns its answers. It is repeated, since a cold start and noise only ever slow a run."""
+        """Returns its answers. It is repeated, since a cold start and noise only slow a run."""
         replies = [crew.together(self._search, candidate.budget)]
         enough = self._seconds * _SEARCH_SHARE * 1.2
         while len(replies) < _MOST_REPEATS and sum(each.seconds for each in replies) < enough:
