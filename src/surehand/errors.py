@@ -79,6 +79,10 @@ def shorten(text: str, limit: int = 60) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def quote(value: object) -> str:
     """Someone's text, made short and safe to put in a one-line message."""
     return '"' + repr(shorten(str(value)))[1:-1] + '"'

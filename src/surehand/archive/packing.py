@@ -29,7 +29,7 @@ from surehand.config.properties import (
 )
 from surehand.config.store import read_served, read_store
 from surehand.engine.loading import ModelSpec
-from surehand.errors import SetupError
+from surehand.errors import SetupError, counted
 from surehand.runtimes.plan import PREPARED, Plan, needs_preparing
 
 _MOST_LISTED = 20
@@ -158,8 +158,7 @@ def _summarize(contents: Contents, model_bytes: int, say: Callable[[str], None])
     beside = sorted({path.parts[1] for path in contents.files if path.parts[0] == "handler"})
     if len(beside) > 1:
         say(f"From the handler's folder: {', '.join(map(repr, beside))}.")
-    count = len(contents.files)
-    say(f"Packing {count} file{'s' * (count != 1)} ({model_bytes / 1e6:,.1f} MB).")
+    say(f"Packing {counted(len(contents.files), 'file')} ({model_bytes / 1e6:,.1f} MB).")
 
 
 def _installs(properties: str) -> bool:

@@ -13,6 +13,7 @@ from surehand.check.reading.source import Place
 from surehand.check.running import Report
 from surehand.check.secrecy import as_typed, masked, printable
 from surehand.check.server import Model
+from surehand.errors import counted
 
 _BEFORE, _AFTER = 50, 40
 """How much of a long line to show around the place."""
@@ -91,7 +92,7 @@ def _excerpt(place: Place) -> list[str]:
 
 def _totals(report: Report) -> str:
     counts = {"error": report.errors, "warning": len(report.findings) - report.errors}
-    found = " and ".join(f"{n} {kind}{'s' * (n != 1)}" for kind, n in counts.items() if n)
+    found = " and ".join(counted(n, kind) for kind, n in counts.items() if n)
     fixable = sum(finding.is_fixable for finding in report.findings)
     offer = f" --fix mends {fixable}." if fixable else ""
     return _bold(f"Found {found or 'no faults'}.") + offer

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from surehand.devices.capacity import usable_cores, usable_memory
-from surehand.errors import SetupError, quote
+from surehand.errors import SetupError, counted, quote
 
 # What KServe's stock TorchServe runtime gives a pod.
 _POD_CORES = 1
@@ -33,7 +33,7 @@ class Target:
     def __str__(self) -> str:
         if not self.profile:
             return "No profile: for any machine."
-        machine = f"{count(self.cores, 'core')}, {count(self.gpus, 'GPU')}"
+        machine = f"{counted(self.cores, 'core')}, {counted(self.gpus, 'GPU')}"
         return f"The {self.profile.value} profile, for {machine} and {size(self.memory)} of memory."
 
 
@@ -53,10 +53,6 @@ def find_target(
 
         gpus = max(count_gpus(), int(profile is Profile.gpu))
     return Target(profile, cores or usable_cores(), gpus, memory or usable_memory())
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def size(amount: int) -> str:

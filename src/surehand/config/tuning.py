@@ -6,7 +6,8 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from surehand.config.profiles import Profile, Target, count, size
+from surehand.config.profiles import Profile, Target, size
+from surehand.errors import counted
 from surehand.model_config import ModelConfig
 from surehand.settings import Settings
 
@@ -109,6 +110,6 @@ def memory_warning(target: Target, workers_and_sizes: list[tuple[int, int]]) -> 
     if not target.profile or need <= target.memory:
         return None
     return (
-        f"TorchServe and {count(workers, 'worker')} may need {size(need)}, "
+        f"TorchServe and {counted(workers, 'worker')} may need {size(need)}, "
         f"and there is {size(target.memory)}. Give it more memory, or fewer workers."
     )

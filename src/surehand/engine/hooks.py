@@ -13,6 +13,7 @@ from surehand.errors import (
     ModelFailed,
     OutOfMemory,
     RequestError,
+    counted,
     shorten,
     summarize,
 )
@@ -65,8 +66,8 @@ class Hooks:
         if answers is None or len(answers) != count:
             what = f"a {type(returned).__name__}" if returned is not None else "None"
             raise ModelFailed(
-                f"{self._name}.predict got {_count(count, 'item')} and returned "
-                f"{what if answers is None else _count(len(answers), 'answer')}. "
+                f"{self._name}.predict got {counted(count, 'item')} and returned "
+                f"{what if answers is None else counted(len(answers), 'answer')}. "
                 "Return a list with one answer for each item."
             )
         return answers
@@ -119,7 +120,3 @@ def _as_list(returned: Any, count: int) -> list[Any] | None:
 def _is_column(value: Any, count: int) -> bool:
     is_rows = isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
     return is_rows and len(value) == count
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -25,18 +25,13 @@ class Fleet:
         """Those, and the versions that are loading or finishing their last requests."""
         self._chores: set[asyncio.Task[None]] = set()
         self._born = time.monotonic()
-        self._has_been_ready = False
 
     @property
     def ready(self) -> bool:
         """At the start, each model gets its chunk_timeout to load. Then any one is enough."""
         pools, age = self.pools.values(), time.monotonic() - self._born
         awaited = (pool.is_starting and age < pool.settings.chunk_timeout for pool in pools)
-        if not self._has_been_ready and any(awaited):
-            return False
-        ready = any(pool.ready for pool in pools)
-        self._has_been_ready = self._has_been_ready or ready
-        return ready
+        return not any(awaited) and any(pool.ready for pool in pools)
 
     @property
     def alive(self) -> bool:
