@@ -11,6 +11,7 @@ from surehand.archive import hub
 from surehand.archive.reading import Archive, read_archive
 from surehand.archive.unpacking import is_inside
 from surehand.config.model_keys import without_derived_keys
+from surehand.config.registration import Registration
 from surehand.engine.discovery import HandlerFile
 from surehand.errors import SetupError, quote
 from surehand.logs import logger
@@ -31,6 +32,19 @@ class Source:
     """A private folder, which must outlive any use of the model."""
     archive: Archive | None = None
     """Set if the files come from one. They exist only after `unpack`."""
+    classic: Registration | None = None
+    """Set if the handler was written for TorchServe, which makes `root` the model's folder."""
+    is_default: bool = True
+    """Whether this version answers the routes that name none."""
+
+    @property
+    def version(self) -> str:
+        return self.archive.version if self.archive else "1.0"
+
+    @property
+    def key(self) -> str:
+        """It tells this from every other model and version on one server."""
+        return self.name if self.is_default else f"{self.name}/{self.version}"
 
     @property
     def root(self) -> Path:

@@ -1,0 +1,26 @@
+"""How TorchServe would have run a classic archive: one whose handler is not surehand's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+BY_ROUTE = "auto"
+"""An envelope of surehand's own: `kserve` on the v1 routes and `kservev2` on the v2 routes."""
+
+
+@dataclass(frozen=True)
+class Registration:
+    """Only what no setting of surehand's holds. Workers, timeouts and limits become settings."""
+
+    handler: str
+    """As in the manifest: `module[.py][:function]`, or a built-in name."""
+    batch_size: int = 1
+    max_batch_delay: int = 100
+    """In milliseconds. It is reported, but never waited for."""
+    startup_timeout: int = 120
+    job_queue_size: int = 100
+    envelope: str = ""
+    decodes_input: bool = True
+    limits_image_pixels: bool = True
+    metrics_config: Path | None = None
