@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import ts
 
-from surehand.check import keys
 from surehand.check.rules.handlers import BUILT_IN
+from surehand.deployment import keys
 
 from .samples import javap
 

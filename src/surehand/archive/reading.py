@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from surehand.adapters.record import RECORD_FILE, Record, parse_record
+from surehand.adapters.record import Record
 from surehand.archive.unpacking import extract, members_to_unpack
 from surehand.config.manifest import module_of, read_config_file, read_manifest
-from surehand.errors import SetupError
-from surehand.model_config import ModelConfig, parse_model_config
+from surehand.config.members import Damaged
+from surehand.deployment import archives
+from surehand.errors import SetupError, quote
+from surehand.model_config import ModelConfig, config_from_document, parse_model_config
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class Archive:
     config: ModelConfig
     is_packed: bool
     """Whether `surehand pack` made it."""
+    contents: archives.Archive
+
+    @property
+    def is_classic(self) -> bool:
+        return not self.contents.is_surehand
 
     def unpack(self, folder: Path) -> None:
         extract(self.path, folder)
@@ -29,13 +36,26 @@ class Archive:
 def read_archive(path: Path) -> Archive:
     """Reads the small files only."""
     members = members_to_unpack(path)
-    manifest, packed = read_manifest(members), members.read(RECORD_FILE)
-    if packed is not None:
-        record = parse_record(packed, str(path))
-    elif manifest.handler:
-        record = Record(f"{module_of(manifest.handler)}.py", None, ".")
-    else:
-        raise SetupError(f"{path} names no handler in its manifest. Pack it again.")
+    contents = archives.archive_of(members)
+    if not contents.is_surehand:
+        return _classic(contents)
+    manifest, packed = read_manifest(members), contents.record
+    record = packed or Record(f"{module_of(manifest.handler)}.py", None, ".")
     content = read_config_file(members, manifest)
     config = parse_model_config(content, f"{path}: {manifest.config_file}")
-    return Archive(path, manifest.name, manifest.version, record, config, packed is not None)
+    return Archive(path, manifest.name, manifest.version, record, config, bool(packed), contents)
+
+
+def _classic(contents: archives.Archive) -> Archive:
+    """Its YAML is TorchServe's and its handler's, but for a `surehand:` section."""
+    path, yaml, file = contents.path, contents.yaml, contents.text("configFile")
+    if contents.damage:
+        raise Damaged(path, contents.damage)
+    if file and not yaml:
+        raise SetupError(f"{path} has no {quote(file)}. Pack it again.")
+    if yaml and yaml.error:
+        raise yaml.error
+    section = yaml.document["surehand"] if yaml and "surehand" in yaml.fields else None
+    config = config_from_document({"surehand": section}, f"{path}: {file}")
+    record = Record(f"{contents.handler_module}.py", None, ".")
+    return Archive(path, contents.name, contents.version, record, config, False, contents)

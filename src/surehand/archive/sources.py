@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from surehand.archive import hub
+from surehand.archive.classic import Terms, terms_alone
 from surehand.archive.reading import Archive, read_archive
 from surehand.archive.unpacking import is_inside
 from surehand.config.model_keys import without_derived_keys
@@ -86,7 +87,7 @@ def open_source(
     if model_dir and (path.exists() or hub.could_be_id(text)):
         raise SetupError(f"--model-dir goes with a handler file, and {text} is not one.")
     if archive:
-        return _from_archive(read_archive(archive), config, scratch)
+        return from_archive(read_archive(archive), config, scratch)
     return _from_model(text, config, assignments, scratch)
 
 
@@ -126,16 +127,21 @@ def _from_model(
     return Source(_name_of(Path(text)), handler, folder, config, scratch)
 
 
-def _from_archive(archive: Archive, config: ModelConfig | None, scratch: Path) -> Source:
+def from_archive(
+    archive: Archive, config: ModelConfig | None, scratch: Path, terms: Terms | None = None
+) -> Source:
+    """`terms` are for a classic one. With none, it runs as it would with no config.properties."""
     root = scratch / "archive"
     record = archive.record
     if not (is_inside(record.handler_file) and is_inside(record.model_dir)):
         raise SetupError(f"{archive.path} names a handler or model outside itself. Pack it again.")
     own = without_derived_keys(archive.config) if archive.is_packed else archive.config
     config = own.overridden_by(config) if config else own
-    return Source(
-        archive.name, record.handler(root), root / record.model_dir, config, scratch, archive
-    )
+    classic = None
+    if archive.is_classic:
+        classic, config = (terms or terms_alone(archive.contents)).overridden_by(config)
+    handler, model_dir = record.handler(root), root / record.model_dir
+    return Source(archive.name, handler, model_dir, config, scratch, archive, classic)
 
 
 def _archive_at(path: Path) -> Path | None:

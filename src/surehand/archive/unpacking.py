@@ -16,6 +16,7 @@ from surehand.config.members import (
     read_members,
     zip_entries,
 )
+from surehand.deployment.archives import is_code_or_config
 from surehand.errors import SetupError
 
 MAX_GROWTH = 100  # Weights hardly compress, and text by a factor of ten.
@@ -36,7 +37,7 @@ def _plainly_inside(path: Path) -> Iterator[Member]:
 
 
 def members_to_unpack(path: Path) -> Members:
-    members = read_members(path, listing=_plainly_inside)
+    members = read_members(path, is_code_or_config, _plainly_inside)
     if members.total_size > max(ALWAYS_ALLOWED_BYTES, MAX_GROWTH * path.stat().st_size):
         raise SetupError(
             f"{path} unpacks to {members.total_size:,} bytes, over {MAX_GROWTH} times its size. "

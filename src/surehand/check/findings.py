@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from surehand.check.reading.source import Place
+from surehand.deployment.source import Place
 
 # `--fix` goes in this order, since each kind of fault can hide the later ones.
 CODES = (

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from surehand.check.findings import CODES, Finding
-from surehand.check.reading.source import read_file
+from surehand.deployment.source import read_file
 from surehand.errors import SetupError
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from surehand.check.findings import Finding
-from surehand.check.reading.config import Config, parse_config
-from surehand.check.reading.listeners import listeners_of
-from surehand.check.reading.source import Place
+from surehand.check.listeners import listeners_of
+from surehand.deployment.config import Config, parse_config
+from surehand.deployment.source import Place
 
 _SWITCHES = (
     "disable_token_authorization",

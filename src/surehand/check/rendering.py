@@ -9,10 +9,10 @@ from dataclasses import asdict
 import typer
 
 from surehand.check.findings import Finding
-from surehand.check.reading.source import Place
 from surehand.check.running import Report
 from surehand.check.secrecy import as_typed, masked, printable
-from surehand.check.server import Model
+from surehand.deployment.server import Model
+from surehand.deployment.source import Place
 from surehand.errors import counted
 
 _BEFORE, _AFTER = 50, 40

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from surehand.check.findings import Finding
 from surehand.check.fixing import Drafts, Mended
-from surehand.check.reading.source import Place
 from surehand.check.rules import findings_for
-from surehand.check.server import Machine, Model
 from surehand.check.subject import Finder
 from surehand.check.trials import Trials
+from surehand.deployment.server import Machine, Model
+from surehand.deployment.source import Place
 from surehand.devices.capacity import usable_cores, usable_memory
 from surehand.devices.selection import count_gpus
 

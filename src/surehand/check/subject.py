@@ -2,31 +2,43 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from surehand.check import server
-from surehand.check.keys import PROPERTIES
-from surehand.check.reading.archives import ENDINGS, Archive, Store, is_unpacked_archive
-from surehand.check.reading.config import Config, parse_config
-from surehand.check.reading.model_yaml import ModelYaml, parse_model_yaml
-from surehand.check.reading.source import Place, Source, read_file
-from surehand.check.server import Load, Machine, Model, Setting
+from surehand.archive.contents import SMALL_FILE_BYTES
+from surehand.config.members import Damaged, Members, read_members
 from surehand.config.model_keys import with_torchserve_keys
+from surehand.deployment import server
+from surehand.deployment.archives import (
+    ENDINGS,
+    Archive,
+    Store,
+    archive_of,
+    is_code_or_config,
+    is_unpacked_archive,
+)
+from surehand.deployment.config import Config, parse_config
+from surehand.deployment.keys import PROPERTIES
+from surehand.deployment.layout import (
+    CONFIG_NAME,
+    config_in,
+    is_named_like_a_config,
+    store_in,
+    store_of,
+)
+from surehand.deployment.model_yaml import ModelYaml, parse_model_yaml
+from surehand.deployment.server import Load, Machine, Model, Setting
+from surehand.deployment.source import Place, Source, read_file
 from surehand.errors import SetupError
 from surehand.model_config import FILE_NAME, config_from_document
-
-_CONFIG = "config.properties"
-_STORE_NAMES = ("model-store", "model_store")
 
 
 @dataclass
 class Subject:
     machine: Machine
-    config: Config = field(default_factory=lambda: Config(Source(_CONFIG)))
+    config: Config = field(default_factory=lambda: Config(Source(CONFIG_NAME)))
     """An empty one, if there is none."""
     store: Store | None = None
     loose_yaml: ModelYaml | None = None
@@ -73,8 +85,7 @@ class Finder:
         return subject
 
     def _add_folder(self, subject: Subject, folder: Path) -> None:
-        config = _first(Path.is_file, folder / "config" / _CONFIG, folder / _CONFIG)
-        store = _first(Path.is_dir, self.store_path, *(folder / name for name in _STORE_NAMES))
+        config, store = config_in(folder), self.store_path or store_in(folder)
         if not store and any(
             each.name.endswith(ENDINGS) or is_unpacked_archive(each) for each in folder.iterdir()
         ):
@@ -87,45 +98,31 @@ class Finder:
             subject.loose_yaml = parse_model_yaml(self.read(yaml), str(yaml), yaml)
         subject.archives = subject.store.archives() if subject.store else []
         if not (config or subject.archives or subject.loose_yaml):
-            raise SetupError(f"{folder} holds no {_CONFIG}, no {FILE_NAME} and no model archive.")
+            raise SetupError(
+                f"{folder} holds no {CONFIG_NAME}, no {FILE_NAME} and no model archive."
+            )
 
     def _add_config(self, subject: Subject, path: Path, store: Path | None = None) -> None:
         config = subject.config = parse_config(self.read(path), path)
-        is_named_so = ".properties" in path.name.lower() or path.suffix == ".cfg"
-        if not (is_named_so or config.in_effect.keys() & PROPERTIES):
-            raise SetupError(f"{path} is not a {_CONFIG}, a {FILE_NAME} or a model archive.")
-        if store := store or self.store_path or _store_of(config, path):
+        if not (is_named_like_a_config(path) or config.in_effect.keys() & PROPERTIES):
+            raise SetupError(f"{path} is not a {CONFIG_NAME}, a {FILE_NAME} or a model archive.")
+        if store := store or self.store_path or store_of(config, path):
             subject.store = self._store(store)
 
     def _store(self, path: Path) -> Store:
-        return self._stores.setdefault(path, Store(path))
+        return self._stores.setdefault(path, Store(path, _open_archive))
 
 
-def homes_of(config: Path) -> list[Path]:
-    """Where TorchServe is likely to be started for this file."""
-    in_layout = config.absolute().parent.name == "config"
-    return [config.parent, *[Path(os.path.normpath(config.parent / ".."))] * in_layout]
+def _open_archive(path: Path) -> Archive:
+    """Also reads whatever is small enough to be a key."""
 
+    def keep(name: str, size: int) -> bool:
+        return size <= SMALL_FILE_BYTES or is_code_or_config(name, size)
 
-def stores_named(stated: str, config: Path) -> list[Path]:
-    """The folders that a `model_store` may mean."""
-    return [home / stated for home in (*homes_of(config), Path())]
-
-
-def _store_of(config: Config, path: Path) -> Path | None:
-    stated, homes = config.text("model_store").strip(), homes_of(path)
-    if stated and not config.is_for_kserve:
-        return _first(Path.is_dir, *stores_named(stated, path))
-    beside = (home / name for home in homes for name in _STORE_NAMES)
-    return _first(Path.is_dir, *beside, Path(stated) if stated else None)
-
-
-def _first(test: Callable[[Path], bool], *paths: Path | None) -> Path | None:
-    for path in paths:
-        with suppress(OSError):  # A name that is too long, or a folder that is closed to us
-            if path and test(path):
-                return path
-    return None
+    try:
+        return archive_of(read_members(path, keep))
+    except Damaged as error:
+        return Archive(path, Members(path), damage=error.problem)
 
 
 def _model_for(yaml: ModelYaml, subject: Subject) -> Model:
@@ -142,7 +139,7 @@ def _model_for(yaml: ModelYaml, subject: Subject) -> Model:
 def _assumptions(subject: Subject) -> list[str]:
     config = subject.config
     if not config.source.path:
-        return [f"With no {_CONFIG} to check, its defaults are assumed."]
+        return [f"With no {CONFIG_NAME} to check, its defaults are assumed."]
     if not config.is_readable:
         return ["The rest is checked once the file can be read."]
     if not subject.store:

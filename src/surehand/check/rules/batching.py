@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from surehand.check import edits
 from surehand.check.findings import Finding
-from surehand.check.keys import ENVELOPE
-from surehand.check.reading.archives import Archive
-from surehand.check.reading.code import Module
-from surehand.check.reading.source import Place
 from surehand.check.rules.registry import Findings, model_rule
 from surehand.check.secrecy import shown
-from surehand.check.server import Model
 from surehand.check.subject import Subject
+from surehand.deployment.archives import Archive
+from surehand.deployment.code import Module
+from surehand.deployment.keys import ENVELOPE
+from surehand.deployment.server import Model
+from surehand.deployment.source import Place
 
 _ONLY_LOOK = {"len", "isinstance", "type", "print", "debug", "info", "warning", "error", "format"}
 _DEEPEST_CALL = 4

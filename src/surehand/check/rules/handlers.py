@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 from surehand.check.findings import Finding
-from surehand.check.reading.archives import Archive
-from surehand.check.reading.code import Import, Module
 from surehand.check.rules.registry import Findings, archive_rule
 from surehand.check.secrecy import shown
 from surehand.check.subject import Subject
 from surehand.config.members import MANIFEST
+from surehand.deployment.archives import Archive
+from surehand.deployment.code import Import
 
 BUILT_IN = """base_handler dali_handler dali_image_classifier densenet_handler image_classifier
     image_segmenter object_detector text_classifier text_handler trt_llm_handler vision_handler
@@ -76,7 +76,7 @@ def entry_point(archive: Archive, _: Subject) -> Findings:
     if function in classes:
         message = f"{shown(function)} is a class, and TorchServe calls it as a function"
         help = "name the file alone as the handler"
-    elif _bound_names(module) & {function, "*"} or (classes and archive.is_surehand):
+    elif module.bound_names() & {function, "*"} or (classes and archive.is_surehand):
         return
     elif len(classes) != 1:
         listed = f"the classes {', '.join(classes)}" if classes else "no class of its own"
@@ -88,18 +88,6 @@ def entry_point(archive: Archive, _: Subject) -> Findings:
         place, help = module.place(*classes.values()), "add it, or subclass BaseHandler"
     if message:
         yield Finding("bad-handler", place, message, _DIES, help, is_error=True)
-
-
-def _bound_names(module: Module) -> set[str]:
-    names = set()
-    for node in module.statements():
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
-            names |= {each.asname or each.name for each in node.names}
-        elif isinstance(node, (ast.Assign, ast.AnnAssign)):
-            stored = (each for each in ast.walk(node) if isinstance(each, ast.Name))
-            names |= {each.id for each in stored if isinstance(each.ctx, ast.Store)}
-        names.add(getattr(node, "name", ""))
-    return names
 
 
 def _lacking_methods(cls: ast.ClassDef) -> str:

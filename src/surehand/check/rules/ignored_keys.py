@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 
-from surehand.check import edits, server
+from surehand.check import edits
 from surehand.check.findings import Finding, Fix
-from surehand.check.keys import INT, MODEL_NUMBERS, PROPERTIES, YAML_KEYS, same_name
-from surehand.check.reading.config import Config
-from surehand.check.reading.properties import Entry
 from surehand.check.rules.registry import Findings, config_rule
 from surehand.check.secrecy import shown
 from surehand.check.subject import Subject
+from surehand.deployment import server
+from surehand.deployment.config import Config
+from surehand.deployment.keys import INT, MODEL_NUMBERS, PROPERTIES, YAML_KEYS, same_name
+from surehand.deployment.properties import Entry
 from surehand.errors import nearest
 from surehand.settings import SETTING_NAMES
 

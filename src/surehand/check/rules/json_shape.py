@@ -6,15 +6,16 @@ import json
 import re
 from collections.abc import Mapping
 
-from surehand.check import edits, keys, server
+from surehand.check import edits
 from surehand.check.findings import Finding, Fix
-from surehand.check.reading.config import Config
-from surehand.check.reading.gson import BadJson, Document, parse_json
-from surehand.check.reading.properties import BadEscape, Entry, parse_properties
-from surehand.check.reading.source import LINE_END, Node, Place, Source
 from surehand.check.rules.registry import Findings, config_rule
 from surehand.check.secrecy import shown
 from surehand.check.subject import Subject
+from surehand.deployment import keys, server
+from surehand.deployment.config import Config
+from surehand.deployment.gson import BadJson, Document, parse_json
+from surehand.deployment.properties import BadEscape, Entry, parse_properties
+from surehand.deployment.source import LINE_END, Node, Place, Source
 from surehand.errors import nearest
 
 _STOPS = "TorchServe stops as it starts"

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator, Mapping
 
 from surehand.check.findings import Finding, Fix
-from surehand.check.keys import INT, PROPERTIES, TORCHRUN_KEYS, YAML_KEYS, same_name
-from surehand.check.reading.model_yaml import ModelYaml
-from surehand.check.reading.source import Node, Place
 from surehand.check.rules.registry import Findings, yaml_rule
 from surehand.check.secrecy import is_secret, masked, shown
 from surehand.check.subject import Subject
+from surehand.deployment.keys import INT, PROPERTIES, TORCHRUN_KEYS, YAML_KEYS, same_name
+from surehand.deployment.model_yaml import ModelYaml
+from surehand.deployment.source import Node, Place
 from surehand.errors import SetupError, nearest
 from surehand.model_config import MAX_FILE_BYTES, config_from_document
 from surehand.settings import normalize_name

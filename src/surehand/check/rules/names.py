@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from surehand.check import edits, server
+from surehand.check import edits
 from surehand.check.findings import Finding, Fix
-from surehand.check.reading.archives import Archive, Store
-from surehand.check.reading.config import Config
-from surehand.check.reading.source import Node
 from surehand.check.rules.registry import Findings, config_rule, fleet_rule, model_rule
 from surehand.check.rules.values import without_strays
 from surehand.check.secrecy import masked, shown
-from surehand.check.server import Load, Model
-from surehand.check.subject import Subject, stores_named
+from surehand.check.subject import Subject
+from surehand.deployment import server
+from surehand.deployment.archives import Archive, Store
+from surehand.deployment.config import Config
+from surehand.deployment.layout import stores_named
+from surehand.deployment.server import Load, Model
+from surehand.deployment.source import Node
 
 _MOST_LISTED = 5
 

@@ -6,12 +6,12 @@ import json
 from itertools import combinations
 
 from surehand.check.findings import Finding
-from surehand.check.reading.config import Config
-from surehand.check.reading.listeners import listeners_of
-from surehand.check.reading.source import LINE_END
+from surehand.check.listeners import listeners_of
 from surehand.check.rules.json_shape import on_one_line
 from surehand.check.rules.registry import Findings, config_rule
 from surehand.check.subject import Subject
+from surehand.deployment.config import Config
+from surehand.deployment.source import LINE_END
 
 
 @config_rule

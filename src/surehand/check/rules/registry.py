@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from surehand.check.findings import Finding
-from surehand.check.reading.archives import Archive
-from surehand.check.reading.config import Config
-from surehand.check.reading.model_yaml import ModelYaml
-from surehand.check.server import Model
 from surehand.check.subject import Subject
+from surehand.deployment.archives import Archive
+from surehand.deployment.config import Config
+from surehand.deployment.model_yaml import ModelYaml
+from surehand.deployment.server import Model
 
 Findings = Iterator[Finding]
 Part = TypeVar("Part")

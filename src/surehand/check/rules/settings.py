@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from surehand.check.findings import Finding
-from surehand.check.reading.config import Config
-from surehand.check.reading.source import Place
 from surehand.check.rules.registry import Findings, config_rule, fleet_rule, model_rule
 from surehand.check.secrecy import shown
-from surehand.check.server import Model, Setting
 from surehand.check.subject import Subject
 from surehand.config.profiles import size
 from surehand.config.tuning import memory_needed, worker_bytes
+from surehand.deployment.config import Config
+from surehand.deployment.server import Model, Setting
+from surehand.deployment.source import Place
 
 
 def _place(model: Model, name: str) -> Place:

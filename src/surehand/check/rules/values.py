@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 import re
 
-from surehand.check import edits, keys
+from surehand.check import edits
 from surehand.check.findings import Finding, Fix
-from surehand.check.keys import PROPERTIES, Kind
-from surehand.check.reading.config import Config
-from surehand.check.reading.properties import Entry
-from surehand.check.reading.source import Place
 from surehand.check.rules.registry import Findings, config_rule
 from surehand.check.secrecy import is_secret, shown
-from surehand.check.server import VARIABLE
-from surehand.check.subject import Subject, homes_of
+from surehand.check.subject import Subject
+from surehand.deployment import keys
+from surehand.deployment.config import Config
+from surehand.deployment.keys import PROPERTIES, Kind
+from surehand.deployment.layout import homes_of
+from surehand.deployment.properties import Entry
+from surehand.deployment.server import VARIABLE
+from surehand.deployment.source import Place
 
 _SPACE = r"(?:[ \t\f]|\xc2\xa0)"
 _COMMENT = re.compile(rf"(?<![ \t\f\xa0]){_SPACE}+(#|//|;)")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from surehand.check.reading.source import Place, Source
+from surehand.deployment.source import Place, Source
 
 _LINE = re.compile(r"[ \t\f]*([^\r\n]*)(?:\r\n|\r|\n|\Z)")
 _KEY = re.compile(r"((?:\\.|[^\\=: \t\f])*)[ \t\f]*[=:]?[ \t\f]*", re.DOTALL)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from surehand.check.reading.source import Node, Place
+from surehand.deployment.source import Node, Place
 
 _DEEPEST = 50
 _SPACE = re.compile(r"(?:[ \t\r\n]+|(?:#|//)[^\r\n]*|/\*.*?\*/)*", re.DOTALL)

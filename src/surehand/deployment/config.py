@@ -7,10 +7,10 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from surehand.check.keys import JSON_KEYS, PROPERTIES, variable_for
-from surehand.check.reading.gson import BadJson, Document, parse_json
-from surehand.check.reading.properties import BadEscape, Entry, parse_properties
-from surehand.check.reading.source import Node, Place, Source, wide_codec
+from surehand.deployment.gson import BadJson, Document, parse_json
+from surehand.deployment.keys import JSON_KEYS, PROPERTIES, variable_for
+from surehand.deployment.properties import BadEscape, Entry, parse_properties
+from surehand.deployment.source import Node, Place, Source, wide_codec
 from surehand.errors import SetupError
 
 _MOST_ENTRIES = 10_000

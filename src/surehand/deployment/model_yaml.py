@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from surehand.check.reading.source import Node, Place, Source, wide_codec
+from surehand.deployment.source import Node, Place, Source, wide_codec
 from surehand.model_config import YamlError, compose_yaml, repeated_keys, yaml_errors
 
 _LEVELS_PLACED = 2

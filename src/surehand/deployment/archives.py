@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from surehand.adapters.record import RECORD_FILE, Record, parse_record
-from surehand.archive.contents import SMALL_FILE_BYTES
-from surehand.check.reading.code import Code
-from surehand.check.reading.gson import BadJson, parse_json
-from surehand.check.reading.model_yaml import ModelYaml, parse_model_yaml
-from surehand.check.reading.source import Node, Place, Source
 from surehand.config.manifest import module_of
-from surehand.config.members import (
-    MANIFEST,
-    Damaged,
-    Members,
-    holds_a_model,
-    is_config,
-    read_members,
-)
+from surehand.config.members import MANIFEST, Members, holds_a_model, is_config
+from surehand.deployment.code import Code
+from surehand.deployment.gson import BadJson, parse_json
+from surehand.deployment.model_yaml import ModelYaml, parse_model_yaml
+from surehand.deployment.source import Node, Place, Source
 
 ENDINGS = (".mar", ".tar.gz", ".model")
 
@@ -83,19 +76,19 @@ class Archive:
 
     @property
     def is_surehand(self) -> bool:
-        return bool(self.record) or self.code.has_surehand_handler
+        """Otherwise it is classic: its handler was written for TorchServe."""
+        names_function = ":" in self.text("handler")
+        return bool(self.record) or (self.code.has_surehand_handler and not names_function)
 
 
-def _is_worth_reading(name: str, size: int) -> bool:
-    """Code, configs and whatever is small enough to be a key."""
-    return size <= SMALL_FILE_BYTES or name.endswith((".py", ".txt")) or is_config(name, size)
+def is_code_or_config(name: str, size: int) -> bool:
+    """The files that an `Archive` looks into."""
+    return name.endswith((".py", ".txt")) or is_config(name, size)
 
 
-def open_archive(path: Path) -> Archive:
-    try:
-        archive = Archive(path, read_members(path, _is_worth_reading))
-    except Damaged as error:
-        return Archive(path, Members(path), damage=error.problem)
+def archive_of(members: Members) -> Archive:
+    path = members.path
+    archive = Archive(path, members)
     if MANIFEST in archive.members.sizes:
         text = archive.members.texts.get(MANIFEST, b"").decode("utf-8-sig", "replace")
         source = Source(f"{path}/{MANIFEST}", text)
@@ -114,6 +107,7 @@ def is_unpacked_archive(folder: Path) -> bool:
 @dataclass
 class Store:
     path: Path
+    opener: Callable[[Path], Archive]
     opened: dict[Path, Archive] = field(default_factory=dict)
 
     @cached_property
@@ -143,5 +137,5 @@ class Store:
 
     def open(self, path: Path) -> Archive:
         if path not in self.opened:
-            self.opened[path] = open_archive(path)
+            self.opened[path] = self.opener(path)
         return self.opened[path]

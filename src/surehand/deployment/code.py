@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,11 +10,12 @@ from functools import cached_property
 from pathlib import PurePosixPath
 
 import surehand
-from surehand.check.reading.source import Place, Source
 from surehand.config.members import Members
+from surehand.deployment.source import Place, Source
 
 _MOST_MODULES = 300
-_NOT_HANDLERS = {"InvalidInput", "KServeModel", "guarded", "place"}
+_MOST_MODULES_SEARCHED = 100  # Each can be a level of recursion.
+_NOT_HANDLERS = {"InvalidInput", "KServeModel", "accelerate", "guarded", "place"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -54,17 +54,30 @@ class Module:
             if optional and not isinstance(statement, _SCOPES):
                 waiting += _inner_statements(statement)[::-1]
 
+    def bound_names(self) -> set[str]:
+        names = set()
+        for node in self.statements():
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                names |= {each.asname or each.name for each in node.names}
+            elif isinstance(node, (ast.Assign, ast.AnnAssign)):
+                stored = (each for each in ast.walk(node) if isinstance(each, ast.Name))
+                names |= {each.id for each in stored if isinstance(each.ctx, ast.Store)}
+            names.add(getattr(node, "name", ""))
+        return names
+
+    def source_of(self, node: ast.ImportFrom) -> str:
+        base = self.file.split("/")[: -node.level] if node.level else []
+        return ".".join(filter(None, [*base, node.module]))
+
     def imports(self) -> Iterator[Import]:
         """Those that are neither in a `try`, behind an `if`, nor in a function."""
         for node in self.statements(optional=False):
             if isinstance(node, ast.Import):
                 yield from (Import(each.name, [], self.place(node), False) for each in node.names)
             elif isinstance(node, ast.ImportFrom):
-                parts = self.file.split("/")
-                base = parts[: -node.level] if node.level else []
-                module = ".".join(filter(None, [*base, node.module]))
                 names = [each.name for each in node.names]
-                yield Import(module, names, self.place(node), node.level >= len(parts))
+                is_beyond_top = node.level > self.file.count("/")
+                yield Import(self.source_of(node), names, self.place(node), is_beyond_top)
 
 
 class Code:
@@ -75,6 +88,7 @@ class Code:
         self.files = {n.removeprefix(self._root) for n in members.sizes if n.startswith(self._root)}
         """What lies beside the handler and below it."""
         self.handler = self._parse(handler.stem)
+        self._handlers: dict[str, set[str]] = {}
 
     @cached_property
     def importable(self) -> set[str]:
@@ -102,7 +116,46 @@ class Code:
 
     @cached_property
     def has_surehand_handler(self) -> bool:
-        return any(_subclasses_a_handler(module) for module in self.modules)
+        """Whether what TorchServe would call is a `surehand.Handler`. In doubt it is not."""
+        if not self.handler or "handle" in self.handler.bound_names():
+            return False
+        handlers = self._handlers_in(self.handler)
+        classes = {n.name for n in self.handler.statements() if isinstance(n, ast.ClassDef)}
+        # With no class of its own, a file serves the one that it imports.
+        return bool(handlers & classes if classes else {n for n in handlers if "." not in n})
+
+    def _handlers_in(self, module: Module) -> set[str]:
+        """How the module can spell each surehand handler that it knows of."""
+        if module.file in self._handlers:
+            return self._handlers[module.file]
+        found = self._handlers[module.file] = set()
+        for node in module.statements():
+            if isinstance(node, ast.Import):
+                for each in node.names:
+                    found |= {f"{each.asname or each.name}.{n}" for n in self._offered(each.name)}
+            elif isinstance(node, ast.ImportFrom):
+                source = module.source_of(node)
+                offered = self._offered(source)
+                for each in node.names:
+                    name = each.asname or each.name
+                    found |= offered if name == "*" else {name} if each.name in offered else set()
+                    if self._file_of(inner := f"{source}.{each.name}"):
+                        found |= {f"{name}.{n}" for n in self._offered(inner)}
+            elif isinstance(node, ast.ClassDef) and found & set(map(_dotted, node.bases)):
+                found.add(node.name)
+        return found
+
+    def _offered(self, name: str) -> set[str]:
+        if name.partition(".")[0] == "surehand":
+            return set(surehand.__all__) - _NOT_HANDLERS
+        module = self._by_file.get(self._file_of(name) or "")
+        if not module or len(self._handlers) > _MOST_MODULES_SEARCHED:
+            return set()
+        return {each for each in self._handlers_in(module) if "." not in each}
+
+    @cached_property
+    def _by_file(self) -> dict[str, Module]:
+        return {module.file: module for module in self.modules}
 
     def _file_of(self, module: str) -> str | None:
         stem = module.replace(".", "/")
@@ -142,32 +195,9 @@ def _modules_run_by(imports: Iterable[Import]) -> Iterator[str]:
         yield from (f"{each.module}.{name}" for name in each.names)
 
 
-def _subclasses_a_handler(module: Module) -> bool:
-    handlers = set(surehand.__all__) - _NOT_HANDLERS
-    statements = list(module.statements())
-    imported = {
-        name
-        for node in statements
-        if isinstance(node, ast.ImportFrom) and re.match(r"surehand\b", node.module or "")
-        for each in node.names
-        for name in (handlers if each.name == "*" else [each.asname or each.name])
-        if each.name in {*handlers, "*"}
-    }
-    packages = {
-        each.asname or each.name
-        for node in statements
-        if isinstance(node, ast.Import)
-        for each in node.names
-        if each.name == "surehand"
-    }
-    return any(
-        getattr(base, "id", "") in imported
-        or (
-            isinstance(base, ast.Attribute)
-            and getattr(base.value, "id", "") in packages
-            and base.attr in handlers
-        )
-        for node in statements
-        if isinstance(node, ast.ClassDef)
-        for base in node.bases
-    )
+def _dotted(node: ast.expr) -> str:
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return ".".join([getattr(node, "id", ""), *parts[::-1]])

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from surehand.check import keys
-from surehand.check.reading.config import Config
-from surehand.check.reading.source import Place
 from surehand.config.listeners import is_loopback
+from surehand.deployment import keys
+from surehand.deployment.config import Config
+from surehand.deployment.source import Place
 
 # The port with no address, with an http address that has none, and with an https one.
 _HTTP_PORTS = {

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from surehand.check.keys import INT, MODEL_NUMBERS
-from surehand.check.reading.archives import Archive, Store
-from surehand.check.reading.config import Config
-from surehand.check.reading.model_yaml import ModelYaml
-from surehand.check.reading.source import Node, Place
+from surehand.deployment.archives import Archive, Store
+from surehand.deployment.config import Config
+from surehand.deployment.keys import INT, MODEL_NUMBERS
+from surehand.deployment.model_yaml import ModelYaml
+from surehand.deployment.source import Node, Place
 
 VARIABLE = re.compile(r"\$\$([^$]+[^$])\$\$")
 _URL = re.compile(r"(?i)(file?|https?)://")

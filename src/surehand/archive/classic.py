@@ -1,0 +1,116 @@
+"""From what TorchServe would do with a classic archive to surehand's own settings."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from surehand.config.members import MANIFEST
+from surehand.config.registration import BY_ROUTE, Registration
+from surehand.deployment import server
+from surehand.deployment.archives import Archive
+from surehand.deployment.config import Config
+from surehand.deployment.keys import ENVELOPE, INT
+from surehand.deployment.layout import CONFIG_NAME, file_named
+from surehand.deployment.server import Machine, Model
+from surehand.deployment.source import Source
+from surehand.devices.selection import default_workers
+from surehand.errors import SetupError, quote
+from surehand.model_config import ModelConfig
+from surehand.settings import Settings
+
+ANY_MACHINE = Machine(cores=1, gpus=0, memory=0)
+"""It decides only the workers that nobody stated, and those are left to surehand's default."""
+_MAX_REQUEST_SIZE = 6_553_500
+_WEEK = 7 * 24 * 3600
+
+
+@dataclass(frozen=True)
+class Terms:
+    registration: Registration
+    settings: tuple[tuple[str, Any], ...]
+
+    def overridden_by(self, config: ModelConfig) -> tuple[Registration, ModelConfig]:
+        """What follows from other settings is worked out last, so that it follows `--set` too."""
+        config = replace(config, chosen={**dict(self.settings), **config.chosen})
+        settings = config.settings
+        workers = settings.workers or default_workers(settings.device)
+        following = {
+            "max_queue": self.registration.job_queue_size + workers * settings.max_batch_size,
+            # TorchServe does not count the wait in the queue.
+            "timeout": max(Settings.timeout, min(_WEEK, 2 * config.chosen["chunk_timeout"])),
+        }
+        registration = replace(self.registration, batch_size=settings.max_batch_size)
+        return registration, replace(config, chosen={**following, **config.chosen})
+
+
+def terms_alone(archive: Archive) -> Terms:
+    config = Config(Source(CONFIG_NAME))
+    (model,) = server.models_of(config, [server.load_alone(archive)], ANY_MACHINE)
+    return terms_of(model, config)
+
+
+def terms_of(model: Model, config: Config) -> Terms:
+    archive = model.load.archive
+    assert archive
+    handler = archive.text("handler") or config.text("default_service_handler")
+    if not handler and not archive.manifest:
+        raise SetupError(f"{archive.path} has no {MANIFEST}, so it is not a model archive.")
+    if not handler:
+        raise SetupError(f"{archive.path} names no handler in its manifest. Pack it again.")
+
+    def number(name: str, default: int, least: int = 1) -> int:
+        """A snapshot can hold a zero with which TorchServe would answer nothing."""
+        value = model.settings[name].number
+        return value if value >= least else default
+
+    registration = Registration(
+        handler,
+        number("batchSize", Registration.batch_size),
+        number("maxBatchDelay", Registration.max_batch_delay, least=0),
+        number("startupTimeout", Registration.startup_timeout),
+        number("jobQueueSize", Registration.job_queue_size),
+        _envelope(config),
+        config.text("decode_input_request", "true") == "true",
+        config.is_on("limit_max_image_pixels", default=True),
+        _metrics_config(config),
+    )
+    settings: dict[str, Any] = {
+        "max_batch_size": registration.batch_size,
+        "chunk_timeout": min(_WEEK, number("responseTimeout", 120)),
+        "max_body_bytes": _max_request_size(config),
+    }
+    if (workers := model.settings["minWorkers"]).place and workers.number > 0:
+        settings["workers"] = workers.number
+    device = archive.yaml.fields.get("deviceType") if archive.yaml else None
+    if config.text("number_of_gpu") == "0" or (device and str(device.value).lower() == "cpu"):
+        settings["device"] = "cpu"
+    return Terms(registration, tuple(settings.items()))
+
+
+def _envelope(config: Config) -> str:
+    envelope = config.text("service_envelope")
+    if envelope != BY_ROUTE and not ENVELOPE.accepts(envelope):
+        raise _bad_value(config, "service_envelope", ENVELOPE.wanted)
+    return envelope
+
+
+def _max_request_size(config: Config) -> int:
+    text = config.text("max_request_size", str(_MAX_REQUEST_SIZE))
+    if not INT.accepts(text) or int(text) < 1:
+        raise _bad_value(config, "max_request_size", "a whole number of 1 or more")
+    return int(text)
+
+
+def _metrics_config(config: Config) -> Path | None:
+    stated, path = config.text("metrics_config"), config.source.path
+    found = file_named(stated, path) if stated and path else None
+    return found.resolve() if found else None
+
+
+def _bad_value(config: Config, key: str, wanted: str) -> SetupError:
+    entry = config.in_effect[key]
+    return SetupError(
+        f"{entry.key.source.name}: {entry.key.text} must be {wanted}, not {quote(entry.value)}."
+    )

@@ -1,1 +1,0 @@
-"""Private. Each file as TorchServe reads it, with the place of every value. Nothing here judges."""

@@ -1,0 +1,57 @@
+"""Where a config and its store lie, seen from each other."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from surehand.deployment.config import Config
+
+CONFIG_NAME = "config.properties"
+STORE_NAMES = ("model-store", "model_store")
+
+
+def is_named_like_a_config(path: Path) -> bool:
+    """TorchServe's own snapshots end in .cfg."""
+    return ".properties" in path.name.lower() or path.suffix == ".cfg"
+
+
+def config_in(folder: Path) -> Path | None:
+    return _first(Path.is_file, folder / "config" / CONFIG_NAME, folder / CONFIG_NAME)
+
+
+def store_in(folder: Path) -> Path | None:
+    return _first(Path.is_dir, *(folder / name for name in STORE_NAMES))
+
+
+def homes_of(config: Path) -> list[Path]:
+    """Where TorchServe is likely to be started for this file."""
+    in_layout = config.absolute().parent.name == "config"
+    return [config.parent, *[Path(os.path.normpath(config.parent / ".."))] * in_layout]
+
+
+def stores_named(stated: str, config: Path) -> list[Path]:
+    """The folders that a `model_store` may mean."""
+    return [home / stated for home in (*homes_of(config), Path())]
+
+
+def file_named(stated: str, config: Path) -> Path | None:
+    return _first(Path.is_file, *(home / stated for home in (*homes_of(config), Path())))
+
+
+def store_of(config: Config, path: Path) -> Path | None:
+    stated, homes = config.text("model_store").strip(), homes_of(path)
+    if stated and not config.is_for_kserve:
+        return _first(Path.is_dir, *stores_named(stated, path))
+    beside = (home / name for home in homes for name in STORE_NAMES)
+    return _first(Path.is_dir, *beside, Path(stated) if stated else None)
+
+
+def _first(test: Callable[[Path], bool], *paths: Path | None) -> Path | None:
+    for path in paths:
+        with suppress(OSError):  # A name that is too long, or a folder that is closed to us
+            if path and test(path):
+                return path
+    return None
