@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from surehand.errors import SetupError, nearest, quote
+from surehand.logs import logger
 from surehand.settings import (
     SETTING_NAMES,
     Settings,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     import yaml
 
 FILE_NAME = "model-config.yaml"
+CONFIG_NAMES = (FILE_NAME, "model-config.yml")
 MAX_FILE_BYTES = 1_000_000
 _MOST_VALUES = 1_000_000
 _SECTIONS = ("surehand", "handler")
@@ -101,6 +103,15 @@ def config_from_arguments(
     config = read_model_config(Path(file)) if file else ModelConfig()
     config = replace(config, options={**config.options, **(options or {})})
     return config.with_environment().with_settings(check_settings(settings, origin))
+
+
+def config_file_in(folder: Path) -> Path | None:
+    for path in (folder / name for name in CONFIG_NAMES):
+        if path.is_file():
+            return path
+    if (folder / "model_config.yaml").is_file():  # Some libraries save their own under this name.
+        logger.warning("Not reading model_config.yaml. surehand's file is %s.", FILE_NAME)
+    return None
 
 
 def read_model_config(path: Path) -> ModelConfig:

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from surehand.archive.helpers import needs_of
 from surehand.archive.reading import Archive, read_archive
-from surehand.archive.sources import CONFIG_NAMES, Source, archives_at, check_name
+from surehand.archive.sources import Source, archives_at, check_name
 from surehand.config.manifest import version_order
 from surehand.errors import SetupError
 from surehand.logs import logger
+from surehand.model_config import CONFIG_NAMES
 
 Stamp = frozenset[tuple[Path, int, int, int]]
 """Some files' times, sizes and inodes. It changes when they do."""

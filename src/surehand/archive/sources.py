@@ -15,11 +15,9 @@ from surehand.config.model_keys import without_derived_keys
 from surehand.config.registration import Registration
 from surehand.engine.discovery import HandlerFile
 from surehand.errors import SetupError, quote
-from surehand.logs import logger
-from surehand.model_config import FILE_NAME, ModelConfig, read_model_config
+from surehand.model_config import ModelConfig, config_file_in, read_model_config
 from surehand.models import catalog
 
-CONFIG_NAMES = (FILE_NAME, "model-config.yml")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
 
@@ -177,12 +175,8 @@ def _model_folder(text: str) -> Path:
 
 
 def _config_in(folder: Path) -> ModelConfig:
-    for path in (folder / name for name in CONFIG_NAMES):
-        if path.is_file():
-            return read_model_config(path)
-    if (folder / "model_config.yaml").is_file():  # Some libraries save their own under this name.
-        logger.warning("Not reading model_config.yaml. surehand's file is %s.", FILE_NAME)
-    return ModelConfig()
+    file = config_file_in(folder)
+    return read_model_config(file) if file else ModelConfig()
 
 
 def _name_of(path: Path) -> str:

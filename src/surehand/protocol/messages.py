@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Callable, Generic, TypeVar
 
-from surehand.errors import ModelFailed, RequestError
+from surehand.errors import ModelFailed, RequestError, shorten
 from surehand.logs import logger
 
 JSON = "application/json"
@@ -17,6 +17,15 @@ _ERROR_HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
     503: {"retry-after": "1"},
+}
+_GRPC_STATUSES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    404: "NOT_FOUND",
+    413: "RESOURCE_EXHAUSTED",
+    429: "RESOURCE_EXHAUSTED",
+    503: "UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
 }
 _Reply = TypeVar("_Reply")
 
@@ -64,6 +73,12 @@ def error_document(error: RequestError) -> dict[str, str]:
 def error_response(error: RequestError) -> Response:
     headers = {"content-type": JSON, **_ERROR_HEADERS.get(error.status, {})}
     return Response(dump_json(error_document(error)), error.status, headers)
+
+
+def grpc_status(error: RequestError) -> tuple[str, str]:
+    """The status's name and its details, which travel in a header that clients limit to 8 KB."""
+    details = json.dumps({"error": shorten(str(error), 600), "code": error.code})
+    return _GRPC_STATUSES.get(error.status, "INTERNAL"), details
 
 
 def dump_json(value: Any) -> bytes:

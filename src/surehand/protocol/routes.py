@@ -117,11 +117,16 @@ def _parser(model: Endpoint, is_protocol: bool = False) -> bodies.Parse:
 
 def _from_body(body: Part, model: Endpoint) -> Call[Response]:
     value = bodies.read_body(body, _parser(model))
-    if isinstance(value, list):
-        return Call(value, {}, "instances[{}]", lambda answers: Response(dump_answers(answers)))
     if type(value) is bytes and starts_like_json(value):
         is_unlabelled = bodies.media_type(body.content_type) == "application/octet-stream"
         value = _envelope_or_itself(value, model) if is_unlabelled else value
+    return from_json(value, model)
+
+
+def from_json(value: Any, model: Endpoint) -> Call[Response]:
+    """A list is many items, and anything but the envelope is one."""
+    if isinstance(value, list):
+        return Call(value, {}, "instances[{}]", lambda answers: Response(dump_answers(answers)))
     return _from_value(value, model)
 
 

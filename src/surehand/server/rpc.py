@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import struct
 from collections.abc import Mapping
 from functools import partial
@@ -13,23 +12,14 @@ from grpc import StatusCode
 from grpc_interceptor.exceptions import GrpcException
 from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 
-from surehand.errors import InvalidInput, RequestError, quote, shorten
+from surehand.errors import InvalidInput, RequestError, quote
 from surehand.protocol.limits import check_body_size, check_count
-from surehand.protocol.messages import Call
+from surehand.protocol.messages import Call, grpc_status
 from surehand.protocol.tensors import Tensor, element_bytes
 from surehand.protocol.v2 import Endpoint, make_call
 from surehand.server.pool import Pool
 from surehand.telemetry.trace import Trace
 
-_STATUS_CODES = {
-    400: StatusCode.INVALID_ARGUMENT,
-    401: StatusCode.UNAUTHENTICATED,
-    404: StatusCode.NOT_FOUND,
-    413: StatusCode.RESOURCE_EXHAUSTED,
-    429: StatusCode.RESOURCE_EXHAUSTED,
-    503: StatusCode.UNAVAILABLE,
-    504: StatusCode.DEADLINE_EXCEEDED,
-}
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
@@ -49,9 +39,8 @@ class Refusal(GrpcException):  # type: ignore[misc]
 
     def __init__(self, error: RequestError) -> None:
         self.error = error
-        # The details travel in a header, which clients limit to 8 KB.
-        details = json.dumps({"error": shorten(str(error), 600), "code": error.code})
-        super().__init__(details, _STATUS_CODES.get(error.status, StatusCode.INTERNAL))
+        name, details = grpc_status(error)
+        super().__init__(details, StatusCode[name])
 
 
 async def infer(pool: Pool, request: Any, parameters: Mapping[str, Any], trace: Trace) -> Any:
