@@ -65,5 +65,11 @@ def log_to_stderr(log_format: str = "text", level: str = "info") -> None:
         logging.captureWarnings(True)
 
 
+def share_with_libraries() -> None:
+    """Show every logger's records as surehand's own are shown."""
+    logging.root.handlers[:] = logger.handlers
+    logging.root.setLevel(logger.level)
+
+
 def logs_json() -> bool:
     return any(isinstance(handler.formatter, _Json) for handler in logger.handlers)

@@ -41,14 +41,26 @@ class Announcer:
             self._next_at = elapsed + max(_PROGRESS_SECONDS, elapsed / 4)
 
     def loaded(self, name: str, workers: int, summary: dict[str, Any]) -> None:
-        http, grpc = self.addresses
-        crew = f"1 worker on {summary['device']}" if workers == 1 else f"{workers} workers"
         note = (
             "" if summary["examples"] else "\nThe handler has no examples, so put in your own item."
         )
+        body = dump_json({"instances": summary["sample"]}).decode()
+        if len(body) > _LONGEST_SAMPLE:
+            body = '{"instances":[]}'
+        flags = ["-H", "Content-Type: application/json", "-d", body]
+        curl = self._curl(f"/v1/models/{name}:predict", flags)
+        self._serving(name, summary["handler"], workers, summary["device"], f"{curl}\n{note}")
+
+    def loaded_classic(self, name: str, workers: int, device: str, handler: str) -> None:
+        curl = self._curl(f"/predictions/{name}", ["-T", "FILE"])
+        note = "The handler is TorchServe's kind, so send what you sent to TorchServe."
+        self._serving(name, handler, workers, device, f"{curl}\n\n{note}")
+
+    def _serving(self, name: str, handler: str, workers: int, device: str, example: str) -> None:
+        http, grpc = self.addresses
+        crew = f"1 worker on {device}" if workers == 1 else f"{workers} workers"
         say(
-            f"\nServing {name} at http://{http} ({summary['handler']}, {crew}, gRPC at {grpc}).\n\n"
-            f"  {self._curl(name, summary['sample'])}\n{note}"
+            f"\nServing {name} at http://{http} ({handler}, {crew}, gRPC at {grpc}).\n\n  {example}"
         )
         self.serving.append(name)
         self._settle(name)
@@ -67,11 +79,7 @@ class Announcer:
         if not self.loading:
             say(f"{self.advice}Press Ctrl-C to stop.")
 
-    def _curl(self, name: str, sample: list[Any]) -> str:
-        url = f"http://{self.addresses[0].for_clients()}/v1/models/{name}:predict"
-        body = dump_json({"instances": sample}).decode()
-        if len(body) > _LONGEST_SAMPLE:
-            body = '{"instances":[]}'
-        words = ["curl", *["-g"] * ("[" in url), url, "-H", "Content-Type: application/json"]
+    def _curl(self, path: str, flags: list[str]) -> str:
+        url = f"http://{self.addresses[0].for_clients()}{path}"
         key = f' -H "Authorization: {self.authorization}"' if self.authorization else ""
-        return shlex.join([*words, "-d", body]) + key
+        return shlex.join(["curl", *["-g"] * ("[" in url), url, *flags]) + key

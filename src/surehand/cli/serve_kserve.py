@@ -31,7 +31,7 @@ async def serve(
     stopping, fleet = asyncio.Event(), Fleet()
     for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, _on_signal, stopping, fleet)
-    announcer = Announcer([source.name for source in sources], "KServe")
+    announcer = Announcer([source.key for source in sources], "KServe")
     for source in sources:
         fleet.add(source)
     try:
@@ -72,6 +72,8 @@ async def _announce(name: str, fleet: Fleet, announcer: Announcer) -> None:
         if fleet.pools[name] is not pool:  # A newer version loaded first.
             return await _announce(name, fleet, announcer)
         return announcer.failed(name, error)
+    if classic := fleet.source(pool).classic:
+        return announcer.loaded_classic(name, report.workers, report.device, classic.handler)
     return announcer.loaded(name, report.workers, report.summary())
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from surehand.engine.job import Job
 from surehand.errors import RequestError
+from surehand.telemetry.metrics import Sample
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 18
@@ -46,6 +47,7 @@ class Reply(NamedTuple):
 class Update(NamedTuple):
     replies: list[Reply]
     measurements: list[tuple[str, float]]
+    samples: list[Sample]
     seconds_per_item: float
 
 

@@ -21,6 +21,7 @@ from surehand.logs import log_to_stderr
 from surehand.model_config import config_from_arguments
 from surehand.protocol.messages import error_response
 from surehand.server import rest, rpc
+from surehand.server.asgi import to_http
 from surehand.server.launch import on_thread
 from surehand.server.model import PooledModel
 from surehand.server.pool import Pool
@@ -104,4 +105,4 @@ class KServeModel(PooledModel):
 
 
 async def _answer_refusal(_: object, refusal: rpc.Refusal) -> Any:
-    return rest.to_http(error_response(refusal.error))
+    return to_http(error_response(refusal.error))

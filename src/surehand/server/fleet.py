@@ -9,6 +9,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from surehand.archive.sources import Source
+from surehand.classic.spec import spec_for
 from surehand.engine.loading import ModelSpec
 from surehand.errors import NotFound, nearest, quote
 from surehand.server.launch import in_processes
@@ -20,10 +21,11 @@ _MOST_NAMED = 10
 class Fleet:
     def __init__(self) -> None:
         self.pools: dict[str, Pool] = {}
-        """The version of each model that new requests go to."""
+        """The version of each model that new requests go to, by its source's key."""
         self._sources: dict[Pool, Source] = {}
         """Those, and the versions that are loading or finishing their last requests."""
         self._chores: set[asyncio.Task[None]] = set()
+        self.has_classic = False
         self._born = time.monotonic()
 
     @property
@@ -39,15 +41,37 @@ class Fleet:
         pools = self.pools.values()
         return any(pool.ready for pool in pools) or not any(pool.is_broken for pool in pools)
 
-    def pool(self, name: str) -> Pool:
-        if name not in self.pools:
-            raise self.no_such(f"model {quote(name)}", name)
-        return self.pools[name]
+    @property
+    def names(self) -> list[str]:
+        return [key for key, pool in self.pools.items() if key == self.source(pool).name]
+
+    @property
+    def is_all_classic(self) -> bool:
+        """Then its clients know only TorchServe's errors."""
+        return all(self.source(pool).classic for pool in self.pools.values())
+
+    def source(self, pool: Pool) -> Source:
+        return self._sources[pool]
+
+    def versions(self, name: str) -> list[Pool]:
+        return [pool for pool in self.pools.values() if self._sources[pool].name == name]
+
+    def find(self, name: str, version: str | None = None) -> Pool | None:
+        if version is None:
+            return None if "/" in name else self.pools.get(name)
+        return next((p for p in self.versions(name) if self.source(p).version == version), None)
+
+    def pool(self, name: str, version: str | None = None) -> Pool:
+        if pool := self.find(name, version):
+            return pool
+        raise self.no_such(
+            f"version {quote(version)} of " * bool(version) + f"model {quote(name)}", name
+        )
 
     def no_such(self, what: str, meant: str = "") -> NotFound:
-        names = sorted(self.pools)[:_MOST_NAMED]
-        listed = ", ".join(map(quote, names)) + ", ..." * (len(self.pools) > _MOST_NAMED)
-        example = nearest(meant, self.pools) or (names[0] if len(names) == 1 else "NAME")
+        names = sorted(self.names)[:_MOST_NAMED]
+        listed = ", ".join(map(quote, names)) + ", ..." * (len(self.names) > _MOST_NAMED)
+        example = nearest(meant, self.names) or (names[0] if len(names) == 1 else "NAME")
         return NotFound(f"no {what}. This server has {listed}: POST to /predictions/{example}")
 
     def add(self, source: Source) -> None:
@@ -74,9 +98,16 @@ class Fleet:
 
     def _start(self, source: Source) -> Pool:
         spec = ModelSpec(source.handler, source.model_dir, source.config)
-        launch = in_processes(spec, source.handler.path.parent, source.unpack)
-        pool = Pool(source.name, launch, source.config.settings, hold_early=False)
+        folder = source.handler.path.parent
+        if source.classic:
+            spec, folder = (
+                spec_for(source.name, source.classic, source.root, source.config),
+                source.root,
+            )
+        launch = in_processes(spec, folder, source.unpack)
+        pool = Pool(source.key, launch, spec.config.settings, hold_early=False)
         self._sources[pool] = source
+        self.has_classic = self.has_classic or bool(source.classic)
         pool.start()
         return pool
 

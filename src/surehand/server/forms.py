@@ -21,7 +21,7 @@ def read_form(body: Part) -> dict[str, Part] | None:
     """The fields, or None if the body is not a form."""
     kind = bodies.media_type(body.content_type)
     if kind == "multipart/form-data":
-        return _collect(_multipart_fields(body))
+        return _collect(multipart_fields(body))
     if kind == bodies.URL_ENCODED and bodies.starts_like_form(body.content):
         return _collect(_url_encoded_fields(body.content))
     return None
@@ -41,19 +41,19 @@ def _collect(fields: Iterable[tuple[bytes, Part]]) -> dict[str, Part]:
     return form
 
 
-def _check_field_count(count: int) -> None:
+def check_field_count(count: int) -> None:
     if count > MAX_FIELDS:
         raise TooLarge(f"the form has more than {MAX_FIELDS:,} fields. Send JSON instead")
 
 
 def _url_encoded_fields(content: bytes) -> Iterator[tuple[bytes, Part]]:
-    _check_field_count(content.count(b"&") + 1)
+    check_field_count(content.count(b"&") + 1)
     for pair in filter(None, content.replace(b"+", b" ").split(b"&")):
         name, _, value = pair.partition(b"=")
-        yield _unquote(name), Part(_unquote(value))
+        yield unquote(name), Part(unquote(value))
 
 
-def _unquote(content: bytes) -> bytes:
+def unquote(content: bytes) -> bytes:
     """In pieces, because `unquote_to_bytes` makes an object of each escape."""
     pieces, start = [], 0
     while start < len(content):
@@ -65,7 +65,7 @@ def _unquote(content: bytes) -> bytes:
     return b"".join(pieces)
 
 
-def _multipart_fields(body: Part) -> list[tuple[bytes, Part]]:
+def multipart_fields(body: Part) -> list[tuple[bytes, Part]]:
     boundary = _options(body.content_type.encode("latin-1", "replace")).get(b"boundary")
     if not boundary:
         raise InvalidInput(
@@ -112,7 +112,7 @@ class _Parts:
         self._name, self._value = bytearray(), bytearray()
 
     def _end_part(self) -> None:
-        _check_field_count(len(self.fields) + 1)
+        check_field_count(len(self.fields) + 1)
         disposition = _options(self._headers.get(b"content-disposition", b""))
         if b"name" not in disposition:
             raise InvalidInput("a part of the multipart form has no name")

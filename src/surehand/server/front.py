@@ -74,7 +74,7 @@ class _Repository(ModelRepository):  # type: ignore[misc]
         return self.get_models().get(name)
 
     def get_models(self) -> dict[str, PooledModel]:
-        return {name: PooledModel(name, pool) for name, pool in self._fleet.pools.items()}
+        return {name: PooledModel(name, self._fleet.pools[name]) for name in self._fleet.names}
 
 
 class _DataPlane(DataPlane):  # type: ignore[misc]

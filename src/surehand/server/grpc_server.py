@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import grpc
@@ -12,7 +13,7 @@ from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import add_GRPCInferenceServi
 from kserve.protocol.grpc.servicer import InferenceServicer
 
 from surehand.errors import DeadlineExceeded, InvalidInput, NotFound, QueueFull, RequestError
-from surehand.server import rpc
+from surehand.server import classic_rpc, rpc
 from surehand.server.api_key import ApiKey
 from surehand.server.fleet import Fleet
 from surehand.server.meters import NO_MODEL
@@ -122,9 +123,11 @@ class _Servicer(InferenceServicer):  # type: ignore[misc]
         super().__init__(plane, extension)
         self._fleet = fleet
 
-    def _pool(self, name: str) -> Pool:
+    def _pool(self, name: str, version: str = "") -> Pool:
+        # Triton's clients ask for version 1 by habit.
+        has_choice = len(self._fleet.versions(name)) > 1
         try:
-            return self._fleet.pool(name)
+            return self._fleet.pool(name, version if version and has_choice else None)
         except NotFound as error:
             raise _refusal(error) from None
 
@@ -132,8 +135,11 @@ class _Servicer(InferenceServicer):  # type: ignore[misc]
         offered = dict(context.invocation_metadata()).get(ID_HEADER)
         trace = Trace(request_id(offered or request.id))
         try:
-            pool = self._pool(request.model_name)
-            return await rpc.infer(pool, request, request.parameters, trace)
+            pool = self._pool(request.model_name, request.model_version)
+            decode: rpc.Decode = partial(rpc.decode, request.parameters)
+            if classic := self._fleet.source(pool).classic:
+                decode = partial(classic_rpc.decode, classic)
+            return await rpc.infer(pool, request, decode, trace)
         finally:
             context.set_trailing_metadata(tuple(trace.headers().items()))
 

@@ -14,18 +14,22 @@ from kserve import errors as kserve_errors
 from kserve.model_server import app
 from kserve.protocol.rest.server import RESTServer
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from surehand.classic import replies
 from surehand.errors import NotReady, RequestError, quote
 from surehand.protocol.messages import error_response
-from surehand.server import rest
+from surehand.server import listing, rest
 from surehand.server.api_key import ApiKey
+from surehand.server.asgi import SPELLED_NAMES, headers_of, to_http
+from surehand.server.classic_rest import classic_route
 from surehand.server.fleet import Fleet
 from surehand.server.meters import NO_MODEL
 
 MAX_HEAD_BYTES = 65_536
+_HEALTHY = replies.document({"status": "Healthy"})
 _OPEN_PATHS = re.compile(
     r"/(|ping|metrics|v2/health/(live|ready)|v2/models/[^/]+/ready|v1/models/[^/]+)/?"
 )
@@ -33,15 +37,23 @@ _OPEN_PATHS = re.compile(
 
 def http_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) -> uvicorn.Server:
     async def not_found(request: Request, *_: object) -> Response:
-        return _refuse(request, fleet.no_such(f"{request.method} route {quote(request.url.path)}"))
+        what = f"{request.method} route {quote(request.url.path)}"
+        error = replies.no_route() if fleet.is_all_classic else fleet.no_such(what)
+        return _refuse(request.scope, error)
 
     async def not_ready(*_: object) -> Response:
-        return rest.to_http(error_response(NotReady("no worker has the model loaded")))
+        return to_http(error_response(NotReady("no worker has the model loaded")))
 
     async def ping(_: Request) -> Response:
-        return JSONResponse({"status": "Healthy"}) if fleet.ready else await not_ready()
+        return to_http(_HEALTHY) if fleet.ready else await not_ready()
 
-    app.add_route("/ping", ping, methods=["GET"])
+    async def models(request: Request) -> Response:
+        return to_http(await listing.answer(fleet, request))
+
+    app.add_route("/ping", ping, methods=["GET", "POST"])
+    for path in ("/models", "/models/{name}", "/models/{name}/{version}"):
+        app.add_route(path, models, methods=["GET"])
+        app.add_route(f"{path}/", models, methods=["GET"])
     # KServe's unload needs no credentials and cannot be undone. Its other POST route explains.
     app.add_route("/{path:path}", not_found, methods=["POST"])
     server = RESTServer("kserve.model_server:app", plane, extension, 0)
@@ -57,10 +69,11 @@ def http_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) ->
     return _Uvicorn(config)
 
 
-def _refuse(request: Request, error: RequestError) -> Response:
-    trace = rest.trace_of(request)
-    trace.end(NO_MODEL.model, error, NO_MODEL.measure, path=quote(request.scope["path"]))
-    return rest.to_http(error_response(error).with_headers(trace.headers()))
+def _refuse(scope: Scope, error: RequestError) -> Response:
+    trace = rest.trace_of(headers_of(scope))
+    trace.end(NO_MODEL.model, error, NO_MODEL.measure, path=quote(scope["path"]))
+    response = error.response if isinstance(error, replies.Answered) else error_response(error)
+    return to_http(response.with_headers(trace.headers()))
 
 
 class _Door:
@@ -69,19 +82,22 @@ class _Door:
         self._key = key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        chosen = self._choose(Request(scope)) if scope["type"] == "http" else None
+        chosen = self._choose(scope) if scope["type"] == "http" else None
         await (chosen or app)(scope, receive, send)
 
-    def _choose(self, request: Request) -> ASGIApp | None:
-        method, path = request.method, request.scope["path"]
+    def _choose(self, scope: Scope) -> ASGIApp | None:
+        method, path = scope["method"], scope["path"]
         try:
             if self._key and not (method in ("GET", "HEAD") and _OPEN_PATHS.fullmatch(path)):
-                self._key.check(request.headers)
+                self._key.check(headers_of(scope))
+            if self._fleet.has_classic and (classic := classic_route(self._fleet, scope)):
+                return classic
             if found := rest.match_route(method, path):
-                route, name = found
-                return rest.Inference(self._fleet.pool(name), route)
+                route, name, version = found
+                pool = self._fleet.pool(name, version)
+                return None if self._fleet.source(pool).classic else rest.Inference(pool, route)
         except RequestError as error:
-            return _refuse(request, error)
+            return _refuse(scope, error)
         return None
 
 
@@ -96,6 +112,10 @@ class _BoundedHeads(HttpToolsProtocol):
         super().data_received(data)
         if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The URL and headers are over {MAX_HEAD_BYTES:,} bytes.")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.scope.setdefault(SPELLED_NAMES, []).append(name)  # type: ignore[misc]
+        super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0

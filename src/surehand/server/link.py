@@ -28,6 +28,7 @@ _STREAM_BUFFER_BYTES = 1 << 20
 class Link:
     def __init__(self, slot: int) -> None:
         self.slot = slot
+        self.pid: int | None = None
         self.born = time.monotonic()
         self.still_seconds = 0.0
         """For how long it has had work and shown no sign of getting on."""
@@ -58,7 +59,7 @@ class Link:
                 worker.exit_code.add_done_callback(lambda _: _stop_reading(ours))
                 report = await _await_report(reader, load_limit)
                 if report:
-                    self._recorder = worker.recorder
+                    self._recorder, self.pid = worker.recorder, worker.pid
                     on_ready(report)
                     watch = asyncio.ensure_future(self._watch(worker, report, ours))
                     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from typing import Any
 
 import kserve
@@ -39,7 +40,8 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
         if isinstance(payload, kserve.InferRequest):
             # Apart from the message, because gRPC has no float parameter.
             parameters, payload.parameters = payload.parameters or {}, None
-            response = await rpc.infer(self._pool, payload.to_grpc(), parameters, trace)
+            read = partial(rpc.decode, parameters)
+            response = await rpc.infer(self._pool, payload.to_grpc(), read, trace)
             return response if payload.from_grpc else kserve.InferResponse.from_grpc(response)
 
         def decode(model: Endpoint) -> Call[Response]:

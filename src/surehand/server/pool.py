@@ -13,6 +13,7 @@ from surehand.errors import NotReady, SetupError
 from surehand.protocol.long_json import LONG
 from surehand.protocol.messages import Call
 from surehand.protocol.v2 import Endpoint
+from surehand.server import own_meters
 from surehand.server.backlog import Backlog
 from surehand.server.channel import Update
 from surehand.server.launch import Launch
@@ -49,7 +50,7 @@ class Pool:
 
     @property
     def ready(self) -> bool:
-        return bool(self._open_links())
+        return bool(self.open_links())
 
     @property
     def is_starting(self) -> bool:
@@ -60,6 +61,22 @@ class Pool:
         """Whether it has served, and now cannot load."""
         return bool(self._crew.report) and self._crew.has_given_up
 
+    @property
+    def effective_settings(self) -> Settings:
+        """With what the handler's class says, once it has loaded."""
+        return self._backlog.settings
+
+    @property
+    def device(self) -> str:
+        return self._crew.report.device if self._crew.report else ""
+
+    @property
+    def waiting_items(self) -> int:
+        return self._backlog.items
+
+    def open_links(self) -> list[Link]:
+        return [link for link in self._crew.links.values() if link.is_open]
+
     def start(self) -> None:
         """Safe to call again."""
         self._crew.start()
@@ -68,7 +85,7 @@ class Pool:
         self._meters.show(
             queue_items=lambda: self._backlog.items,
             queue_bytes=lambda: self._backlog.bytes,
-            workers_ready=lambda: len(self._open_links()),
+            workers_ready=lambda: len(self.open_links()),
         )
 
     async def loaded(self) -> Report:
@@ -147,7 +164,7 @@ class Pool:
             link.give(part)
 
     def _links_for(self, piece: Piece) -> list[Link]:
-        links = sorted(self._open_links(), key=lambda link: link.items_held)
+        links = sorted(self.open_links(), key=lambda link: link.items_held)
         slot = piece.suspected_at
         if slot is not None and not self._crew.failed_loads[slot]:
             # It waits for the new worker there, so that one input never ends a healthy second one.
@@ -156,9 +173,6 @@ class Pool:
         patience = max(_LEAST_PATIENCE_SECONDS, 2 * chunk_seconds * len(links))
         sound = [each for each in links if not each.suspects_held and each.still_seconds < patience]
         return sound or links
-
-    def _open_links(self) -> list[Link]:
-        return [link for link in self._crew.links.values() if link.is_open]
 
     def _on_change(self, to_run_again: list[Piece]) -> None:
         if self._crew.report:
@@ -173,6 +187,8 @@ class Pool:
         self._backlog.seconds_per_item = update.seconds_per_item / len(self._crew.links)
         for name, value in update.measurements:
             self._meters.measure(Metric[name], value)
+        for sample in update.samples:
+            own_meters.record(sample)
         # A flood gets in before its first chunks show how slow the work is.
         since = time.monotonic() - _SECOND_THOUGHTS_SECONDS
         for order in reversed(self._orders):

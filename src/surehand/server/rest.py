@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import re
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from starlette.applications import Starlette
-from starlette.requests import ClientDisconnect
-from starlette.requests import Request as HttpRequest
-from starlette.responses import Response as HttpResponse
+from starlette.datastructures import QueryParams
 from starlette.routing import Route as HttpRoute
 from starlette.types import Receive, Scope, Send
 
@@ -21,6 +20,7 @@ from surehand.protocol.limits import check_body_size
 from surehand.protocol.messages import Call, Part, Response, error_response
 from surehand.protocol.routes import Request, Route
 from surehand.protocol.v2 import Endpoint
+from surehand.server.asgi import headers_of, send_response
 from surehand.server.forms import read_form
 from surehand.server.pool import Pool
 from surehand.server.visit import Visit
@@ -28,21 +28,24 @@ from surehand.telemetry.trace import ID_HEADER, Trace, request_id
 
 # One thread, since a body counts against the queue only once it is inflated.
 _INFLATER = ThreadPoolExecutor(1, "inflate")
-_PIECE_BYTES = 1 << 18
 _METHODS = ["POST", "PUT"]
 _PATHS = {
     Route.PREDICTIONS: "/predictions/{}",
     Route.V1: "/v1/models/{}:predict",
     Route.V2: "/v2/models/{}/infer",
 }
-_PATTERNS = {route: re.compile(path.format("([^/]+)") + "/?") for route, path in _PATHS.items()}
+_PATTERNS = {
+    Route.PREDICTIONS: re.compile("/predictions/([^/]+)(?:/([^/]+))?/?"),
+    Route.V1: re.compile("/v1/models/([^/]+):predict()/?"),
+    Route.V2: re.compile("/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/?"),
+}
 
 
-def match_route(method: str, path: str) -> tuple[Route, str] | None:
-    """The inference route and the model's name, if this is a call to one."""
+def match_route(method: str, path: str) -> tuple[Route, str, str | None] | None:
+    """The inference route, the model's name and any version, if this is a call to one."""
     for route, pattern in _PATTERNS.items():
         if method in _METHODS and (match := pattern.fullmatch(path)):
-            return route, match[1]
+            return route, match[1], match[2] or None
     return None
 
 
@@ -53,83 +56,83 @@ def add_inference_routes(app: Starlette, pool: Pool) -> None:
         app.router.routes.append(HttpRoute(path.format(pool.name), endpoint, methods=_METHODS))
 
 
-def trace_of(request: HttpRequest) -> Trace:
-    return Trace(request_id(request.headers.get(ID_HEADER)))
+def trace_of(headers: Mapping[str, str]) -> Trace:
+    return Trace(request_id(headers.get(ID_HEADER)))
 
 
-def to_http(response: Response) -> HttpResponse:
-    return HttpResponse(response.body, response.status, response.headers)
+class Passage:
+    """An ASGI application that takes a request through a pool. A subclass gives the wire format."""
 
-
-class Inference:
-    """The ASGI application for one route of one model."""
-
-    def __init__(self, pool: Pool, route: Route) -> None:
+    def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._route = route
+
+    def trace(self, headers: Mapping[str, str]) -> Trace:
+        return trace_of(headers)
+
+    def encoding(self, headers: dict[str, str]) -> str:
+        return headers.pop("content-encoding", "")
+
+    def decode(
+        self, scope: Scope, headers: dict[str, str], body: bytes, trace: Trace, model: Endpoint
+    ) -> Call[Response]:
+        raise NotImplementedError
+
+    def refusal(self, error: RequestError) -> Response:
+        return error_response(error)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = HttpRequest(scope, receive)
-        trace, has_begun = trace_of(request), False
+        headers = headers_of(scope)
+        trace, has_begun = self.trace(headers), False
         try:
             with self._pool.visit(trace) as visit:
-                response = await _answer(self._pool, self._route, request, visit)
+                response = await self._answer(scope, headers, receive, visit)
                 has_begun = True
-                await _send(response.with_headers(trace.headers()), send, visit)
+                # Inside the visit, so that an unread answer stays in the queue until its deadline.
+                visit.hold_answer(len(response.body))
+                await send_response(response.with_headers(trace.headers()), send)
         except RequestError as error:
             if not has_begun:
-                await to_http(error_response(error).with_headers(trace.headers()))(
-                    scope, receive, send
-                )
+                await send_response(self.refusal(error).with_headers(trace.headers()), send)
 
+    async def _answer(
+        self, scope: Scope, headers: dict[str, str], receive: Receive, visit: Visit
+    ) -> Response:
+        pool, declared = self._pool, int(headers.get("content-length", 0))
+        check_body_size(declared, pool.settings)
+        pool.check_room()
+        visit.expect_bytes(declared)
+        body = await self._read_body(receive, visit)
+        if encoding := self.encoding(headers):
+            loop = asyncio.get_running_loop()
+            body = await loop.run_in_executor(_INFLATER, inflate, body, encoding, pool.settings)
+            visit.hold_bytes(len(body) - visit.bytes)
+        visit.end_with(receive)  # After the body, only a disconnect comes.
+        return await pool.answer(visit, partial(self.decode, scope, headers, body, visit.trace))
 
-async def _send(response: Response, send: Send, visit: Visit) -> None:
-    """In pieces, so that an unread answer stays in the queue, and ends at its deadline."""
-    body, headers = response.body, to_http(response).raw_headers
-    visit.hold_answer(len(body))
-    await send({"type": "http.response.start", "status": response.status, "headers": headers})
-    for start in range(0, len(body), _PIECE_BYTES):
-        end = start + _PIECE_BYTES
-        piece = {"body": body[start:end], "more_body": end < len(body)}
-        await send({"type": "http.response.body", **piece})
-
-
-async def _answer(pool: Pool, route: Route, request: HttpRequest, visit: Visit) -> Response:
-    headers = dict(request.headers)
-    declared = int(headers.get("content-length", 0))
-    check_body_size(declared, pool.settings)
-    pool.check_room()
-    visit.expect_bytes(declared)
-    content = await _read_body(request, pool, visit)
-    if encoding := headers.pop("content-encoding", ""):
-        loop = asyncio.get_running_loop()
-        content = await loop.run_in_executor(_INFLATER, inflate, content, encoding, pool.settings)
-        visit.hold_bytes(len(content) - visit.bytes)
-    leaving = asyncio.ensure_future(request.receive())  # After the body, only a disconnect comes.
-    leaving.add_done_callback(
-        lambda _: None if leaving.cancelled() else visit.cut_short(CallerLeft())
-    )
-    try:
-        return await pool.answer(visit, partial(_decode, route, content, headers, request))
-    finally:
-        leaving.cancel()
-
-
-async def _read_body(request: HttpRequest, pool: Pool, visit: Visit) -> bytes:
-    pieces = []
-    try:
-        async for piece in request.stream():
-            check_body_size(visit.bytes + len(piece), pool.settings)
+    async def _read_body(self, receive: Receive, visit: Visit) -> bytes:
+        pieces, has_more = [], True
+        while has_more:
+            message = await receive()
+            if message["type"] != "http.request":
+                raise CallerLeft
+            piece, has_more = message.get("body", b""), message.get("more_body", False)
+            check_body_size(visit.bytes + len(piece), self._pool.settings)
             visit.hold_bytes(len(piece))
             pieces.append(piece)
-    except ClientDisconnect:
-        raise CallerLeft from None
-    return b"".join(pieces)
+        return b"".join(pieces)
 
 
-def _decode(
-    route: Route, content: bytes, headers: dict[str, str], request: HttpRequest, model: Endpoint
-) -> Call[Response]:
-    routes.check_no_parameter_among(request.query_params, model)
-    body = Part(content, headers.get("content-type", ""))
-    return routes.decode(Request(route, read_form(body) or body, headers), model)
+class Inference(Passage):
+    """One route of one of surehand's own models."""
+
+    def __init__(self, pool: Pool, route: Route) -> None:
+        super().__init__(pool)
+        self._route = route
+
+    def decode(
+        self, scope: Scope, headers: dict[str, str], body: bytes, trace: Trace, model: Endpoint
+    ) -> Call[Response]:
+        if scope["query_string"]:
+            routes.check_no_parameter_among(QueryParams(scope["query_string"]), model)
+        part = Part(body, headers.get("content-type", ""))
+        return routes.decode(Request(self._route, read_form(part) or part, headers), model)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,8 @@ from surehand.protocol.tensors import Tensor, element_bytes
 from surehand.protocol.v2 import Endpoint, make_call
 from surehand.server.pool import Pool
 from surehand.telemetry.trace import Trace
+
+Decode = Callable[[Any, Endpoint], Call[Any]]
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -43,7 +45,7 @@ class Refusal(GrpcException):  # type: ignore[misc]
         super().__init__(details, StatusCode[name])
 
 
-async def infer(pool: Pool, request: Any, parameters: Mapping[str, Any], trace: Trace) -> Any:
+async def infer(pool: Pool, request: Any, decode: Decode, trace: Trace) -> Any:
     """From a `ModelInferRequest` to its `ModelInferResponse`."""
     try:
         with pool.visit(trace) as visit:
@@ -51,29 +53,32 @@ async def infer(pool: Pool, request: Any, parameters: Mapping[str, Any], trace: 
             check_body_size(size, pool.settings)
             pool.check_room()
             visit.hold_bytes(size)
-            return await pool.answer(visit, partial(_decode, request, parameters))
+            return await pool.answer(visit, partial(decode, request))
     except RequestError as error:
         raise Refusal(error) from None
 
 
-def _decode(request: Any, parameters: Mapping[str, Any], model: Endpoint) -> Call[Any]:
-    for key, listed in (("inputs", request.inputs), ("outputs", request.outputs)):
-        check_count(key, len(listed))
+def decode(parameters: Mapping[str, Any], request: Any, model: Endpoint) -> Call[Any]:
+    inputs = inputs_of(request)
+    check_count("outputs", len(request.outputs))
     check_count("parameters", len(parameters))
+    given = {name: _value(name, each) for name, each in parameters.items()}
+    wanted = [output.name for output in request.outputs]
+    reply = partial(write, request.id, model.name, bool(request.raw_input_contents))
+    return make_call(inputs, given, wanted, model, reply)
+
+
+def inputs_of(request: Any) -> list[Tensor]:
+    check_count("inputs", len(request.inputs))
     raw = list(request.raw_input_contents)
     if raw and len(raw) != len(request.inputs):
         raise InvalidInput("raw_input_contents must have one entry for each input")
-    inputs = [
+    return [
         Tensor(
             each.name, each.datatype.upper(), list(each.shape), raw[at] if raw else _contents(each)
         )
         for at, each in enumerate(request.inputs)
     ]
-    given = {name: _value(name, each) for name, each in parameters.items()}
-    wanted = [output.name for output in request.outputs]
-    return make_call(
-        inputs, given, wanted, model, partial(_write, request.id, model.name, bool(raw))
-    )
 
 
 def _contents(tensor: Any) -> list[Any]:
@@ -94,7 +99,7 @@ def _value(name: str, parameter: Any) -> Any:
     raise InvalidInput(f"the parameter {quote(name)} has no value. Send a float as a string")
 
 
-def _write(request_id: str, name: str, as_raw: bool, outputs: list[Tensor]) -> Any:
+def write(request_id: str, name: str, as_raw: bool, outputs: list[Tensor]) -> Any:
     response = pb.ModelInferResponse(id=request_id, model_name=name)
     as_raw = as_raw or any(tensor.datatype not in _CONTENTS for tensor in outputs)
     for tensor in outputs:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from surehand.errors import TOO_LATE, CallerLeft, DeadlineExceeded, RequestError
@@ -11,6 +12,8 @@ from surehand.protocol.messages import as_request_error
 from surehand.server.backlog import Backlog
 from surehand.server.meters import Meters
 from surehand.telemetry.trace import Trace
+
+_UNWATCHED_SECONDS = 0.02
 
 
 class Visit:
@@ -27,6 +30,7 @@ class Visit:
         self._meters = meters
         self._others = others
         self._task: Any = None
+        self._leaving: asyncio.Handle | asyncio.Future[Any] | None = None
         self._cut_short: RequestError | None = None
 
     def __enter__(self) -> Visit:
@@ -40,6 +44,8 @@ class Visit:
     def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
         task, self._task = self._task, None
         self._timer.cancel()
+        if self._leaving:
+            self._leaving.cancel()
         self._others.remove(self)
         self._backlog.bytes -= self.bytes
         is_cancelled = isinstance(raised, asyncio.CancelledError)
@@ -62,8 +68,22 @@ class Visit:
 
     def hold_answer(self, count: int) -> None:
         """It takes the place of the request, and is never refused."""
+        if self._leaving:  # The end of the answer would pass for a departure.
+            self._leaving.cancel()
         self._backlog.bytes += count - self.bytes
         self.bytes = count
+
+    def end_with(self, departure: Callable[[], Awaitable[object]]) -> None:
+        """Drop the work if this returns. The watch begins late, to cost a quick request nothing."""
+
+        async def watch() -> None:
+            await departure()
+            self.cut_short(CallerLeft())
+
+        def begin() -> None:
+            self._leaving = asyncio.ensure_future(watch())
+
+        self._leaving = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, begin)
 
     def cut_short(self, error: RequestError) -> None:
         """Drop the request's remaining work, and end the visit with this error."""

@@ -22,7 +22,7 @@ from surehand.logs import log_to_stderr
 from surehand.server.channel import Cancel, Inbox, LowerBudget, Reply, Run, Update, frame
 from surehand.server.pace import Pace
 from surehand.server.recorder import Recorder
-from surehand.telemetry.metrics import Metric
+from surehand.telemetry.metrics import OWN_SAMPLES, Metric
 
 _PROGRESS_SECONDS = 0.2
 
@@ -90,7 +90,8 @@ class _Shift(Observer):
             self._progress_at = now + _PROGRESS_SECONDS
             replies += [self._reply(job) for job in self._tickets if job.answered]
         if replies:
-            update = Update(replies, self._measurements, self._pace.seconds_per_item)
+            samples = [OWN_SAMPLES.popleft() for _ in range(len(OWN_SAMPLES))]
+            update = Update(replies, self._measurements, samples, self._pace.seconds_per_item)
             self._connection.sendall(frame(update))
             self._measurements = []
 

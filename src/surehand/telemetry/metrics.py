@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from typing import Protocol
+from collections import deque
+from typing import NamedTuple, Protocol
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600)
 _ITEMS = tuple(2**power for power in range(11))
@@ -31,6 +32,19 @@ class Metric(enum.Enum):
     @property
     def full_name(self) -> str:
         return f"surehand_{self.name.lower()}"
+
+
+class Sample(NamedTuple):
+    """One value of a metric that a handler has named itself."""
+
+    name: str
+    kind: str
+    labels: dict[str, str]
+    value: float
+
+
+OWN_SAMPLES: deque[Sample] = deque(maxlen=100_000)
+"""Those that this process has yet to pass on."""
 
 
 class Measure(Protocol):

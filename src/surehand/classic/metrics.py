@@ -1,0 +1,42 @@
+"""A classic handler's `context.metrics`. TorchServe's own logs each value for its JVM to parse."""
+
+from __future__ import annotations
+
+import socket
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ts
+from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
+
+from surehand.telemetry.metrics import OWN_SAMPLES, Sample
+
+_HOST = ("Hostname", socket.gethostname())
+
+
+class Metrics(MetricsCacheYamlImpl):  # type: ignore[misc]
+    def __init__(self, model: str, declared_in: Path | None) -> None:
+        super().__init__(str(declared_in or Path(ts.__file__).parent / "configs/metrics.yaml"))
+        self.initialize_cache()
+        self.model_name = model
+        self.request_ids = "load"  # Without one, a value would get no ModelName.
+
+    def add_metric_to_cache(self, *arguments: Any, **named: Any) -> Any:
+        metric = super().add_metric_to_cache(*arguments, **named)
+        metric.add_or_update = partial(_note, metric, metric.add_or_update)
+        return metric
+
+
+def _note(
+    metric: Any, complain: Any, value: Any, dimension_values: Any = (), request_id: str = ""
+) -> None:
+    kind, names = metric.metric_type.value, metric.dimension_names
+    if len(dimension_values or ()) != len(names) or (kind == "counter" and value < 0):
+        complain(value, dimension_values, request_id)
+        return
+    labels = dict([*zip(map(str, names), map(str, dimension_values or ())), _HOST])
+    try:
+        OWN_SAMPLES.append(Sample(metric.metric_name, kind, labels, float(value)))
+    except (TypeError, ValueError):
+        complain(value, dimension_values, request_id)

@@ -1,0 +1,69 @@
+"""The answers that TorchServe's front end makes by itself, byte for byte."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from surehand import errors
+from surehand.protocol.messages import JSON, Response, error_response
+
+_HTML_SAFE = {ord(each): f"\\u{ord(each):04x}" for each in "<>&='\u2028\u2029"}  # As Gson writes
+_INTERNAL = "InternalServerException"
+
+
+class Answered(errors.RequestError):
+    """A failure that has its response already. Logs and metrics still count it as one."""
+
+    def __init__(self, response: Response, code: str = "") -> None:
+        super().__init__(response.body[:600].decode(errors="replace"))
+        self.response = response
+        self.status = response.status
+        self.code = code or (errors.ModelFailed if self.status >= 500 else errors.InvalidInput).code
+
+
+def document(value: Any, status: int = 200) -> Response:
+    text = json.dumps(value, indent=2, ensure_ascii=False).translate(_HTML_SAFE)
+    return Response(f"{text}\n".encode(errors="replace"), status, {"content-type": JSON})
+
+
+def failure(status: int, message: str, kind: str = _INTERNAL) -> Response:
+    return document({"code": status, "type": kind, "message": message}, status)
+
+
+def not_found(kind: str, message: str) -> Answered:
+    return Answered(failure(404, message, kind), errors.NotFound.code)
+
+
+def no_route() -> Answered:
+    message = "Requested resource is not found, please refer to API document."
+    return not_found("ResourceNotFoundException", message)
+
+
+def no_model(name: str) -> Answered:
+    return not_found("ModelNotFoundException", f"Model not found: {name}")
+
+
+def no_version(name: str, version: str) -> Answered:
+    message = f"Model version: {version} does not exist for model: {name}"
+    return not_found("ModelVersionNotFoundException", message)
+
+
+def refusal(error: errors.RequestError) -> Response:
+    """What TorchServe's clients expect where surehand's would get this error."""
+    if isinstance(error, Answered):
+        return error.response
+    if isinstance(error, errors.TooLarge):
+        return Response(b"", 413, {})
+    if isinstance(error, (errors.QueueFull, errors.NotReady)):
+        busy = failure(503, str(error), "ServiceUnavailableException")
+        return busy.with_headers(error_response(error).headers)
+    if isinstance(error, (errors.WorkerDied, errors.DeadlineExceeded)):
+        return failure(500, "Worker died.")
+    if isinstance(error, errors.OutOfMemory):
+        return failure(507, "Out of resources")
+    if isinstance(error, errors.ModelFailed):
+        is_cuda = "CUDA" in str(error)
+        return failure(507, "Out of resources") if is_cuda else failure(503, "Prediction failed")
+    kind = "BadRequestException" if error.status == 400 else _INTERNAL
+    return failure(error.status, str(error), kind)

@@ -1,0 +1,48 @@
+"""TorchServe's inference routes: which model a path asks for, and what the handler is told."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from surehand.config.registration import BY_ROUTE
+
+
+class Target(NamedTuple):
+    name: str
+    """Empty if the request's fields must say."""
+    version: str | None = None
+    explains: bool | None = None
+    """None on the older routes, which also make fields of the query string."""
+    url_path: str | None = None
+    is_v2: bool = False
+
+    def headers(self) -> dict[str, str]:
+        """Those that TorchServe adds."""
+        told = {"url_path": self.url_path, "explain": self.explains}
+        return {name: str(value) for name, value in told.items() if value is not None}
+
+    def envelope(self, configured: str) -> str:
+        if configured == BY_ROUTE:
+            return "kservev2" if self.is_v2 else "kserve"
+        return configured
+
+
+def target_of(path: str) -> Target | None:
+    first, *rest = path.rstrip("/").split("/")[1:] or [""]
+    if first in ("predictions", "explanations"):
+        if not rest:
+            return None
+        version = rest[1] if len(rest) > 1 else None
+        return Target(rest[0], version, first == "explanations", "/".join(rest[2:]))
+    if first == "invocations":
+        return None if rest else Target("")
+    if first == "models":
+        return Target(rest[0]) if rest[1:] == ["invoke"] else None
+    if rest[-1:] == ["predict"] and len(rest) <= 2:
+        return Target(first, rest[0] if len(rest) == 2 else None)
+    if first == "v1" and len(rest) == 2 and rest[0] == "models":
+        if ":predict" in rest[1] or ":explain" in rest[1]:
+            return Target(rest[1].partition(":")[0], None, ":predict" not in rest[1])
+    elif first == "v2" and rest[:1] == ["models"] and rest[2:] in (["infer"], ["explain"]):
+        return Target(rest[1].partition(":")[0], None, rest[2] == "explain", is_v2=True)
+    return None

@@ -1,0 +1,69 @@
+"""What the front needs in order to run a classic archive, without importing TorchServe."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surehand.classic.replies import Answered
+from surehand.config.registration import BY_ROUTE, Registration
+from surehand.engine.loading import ModelSpec
+from surehand.model_config import ModelConfig
+from surehand.protocol.messages import Call, Part, Response
+
+# These read a batch's first request and no other.
+_ONE_AT_A_TIME = ("kserve", "kservev2", BY_ROUTE)
+_NOT_CACHED = {
+    "pragma": "no-cache",
+    "cache-control": "no-cache; no-store, must-revalidate, private",
+    "expires": "Thu, 01 Jan 1970 00:00:00 UTC",
+}
+
+
+@dataclass(frozen=True)
+class _Maker:
+    name: str
+    registration: Registration
+
+    def __call__(self) -> Any:
+        from surehand.classic.handler import ClassicHandler
+
+        return ClassicHandler(self.name, self.registration)
+
+    def __str__(self) -> str:
+        return "TorchServe"
+
+
+def spec_for(name: str, registration: Registration, root: Path, config: ModelConfig) -> ModelSpec:
+    if registration.envelope in _ONE_AT_A_TIME:
+        config = config.with_settings({"max_batch_size": 1})
+    return ModelSpec(_Maker(name, registration), root, config)
+
+
+def new_request_id() -> str:
+    """Never the caller's own, since handlers rely on no two being equal."""
+    return str(uuid.uuid4())
+
+
+def call_for(
+    request_id: str,
+    headers: Mapping[str, str],
+    fields: Sequence[tuple[str, Part]],
+    envelope: str,
+) -> Call[Response]:
+    """One request is one item, whatever it holds."""
+    item = (request_id, headers, [(name, part.content_type, part.content) for name, part in fields])
+    # BaseHandler reads these two from a batch's first request alone, so each kind batches apart.
+    kind = "".join(name for name in ("explain", "describe") if headers.get(name) == "True")
+    return Call([item], {"envelope": envelope, "kind": kind}, "the request", _reply)
+
+
+def _reply(answers: list[Any]) -> Response:
+    ((body, status, headers),) = answers
+    response = Response(body, status, {**headers, **_NOT_CACHED})
+    if status >= 400:
+        raise Answered(response)
+    return response

@@ -1,0 +1,93 @@
+"""TorchServe's inference routes, for the models whose handlers were written for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from urllib.parse import parse_qsl
+
+from starlette.types import Scope
+
+from surehand.classic import replies
+from surehand.classic.routes import Target, target_of
+from surehand.classic.spec import call_for, new_request_id
+from surehand.config.registration import Registration
+from surehand.errors import InvalidInput, RequestError
+from surehand.protocol.messages import Call, Part, Response
+from surehand.protocol.v2 import Endpoint
+from surehand.server.asgi import SPELLED_NAMES
+from surehand.server.classic_forms import fields_of
+from surehand.server.fleet import Fleet
+from surehand.server.pool import Pool
+from surehand.server.rest import Passage
+from surehand.telemetry.trace import Trace
+
+
+def classic_route(fleet: Fleet, scope: Scope) -> Passage | None:
+    """None leaves the request to surehand's own routes."""
+    target = target_of(scope["path"]) if scope["method"] not in ("OPTIONS", "HEAD") else None
+    if not target:
+        return None
+    name = target.name or dict(reversed(_query(scope))).get("model_name") or _only_model(fleet)
+    versions = fleet.versions(name)
+    if not (fleet.source(versions[0]).classic if versions else fleet.is_all_classic):
+        return None
+    pool = find_version(fleet, name, target.version)
+    registration = fleet.source(pool).classic
+    return _ClassicInference(pool, registration, target) if registration else None
+
+
+def find_version(fleet: Fleet, name: str, version: str | None) -> Pool:
+    if not fleet.versions(name):
+        raise replies.no_model(name)
+    if pool := fleet.find(name, version):
+        return pool
+    raise replies.no_version(name, version or "")
+
+
+def _only_model(fleet: Fleet) -> str:
+    if len(fleet.names) == 1:
+        return fleet.names[0]
+    problem = replies.refusal(InvalidInput("Parameter model_name is required."))
+    raise replies.Answered(problem)
+
+
+def _query(scope: Scope) -> list[tuple[str, str]]:
+    return parse_qsl(scope["query_string"].decode("latin-1").replace(";", "&"), True)
+
+
+class _ClassicInference(Passage):
+    def __init__(self, pool: Pool, registration: Registration, target: Target) -> None:
+        super().__init__(pool)
+        self._envelope = target.envelope(registration.envelope)
+        self._target = target
+
+    def trace(self, headers: Mapping[str, str]) -> Trace:
+        return Trace(new_request_id())
+
+    def encoding(self, headers: dict[str, str]) -> str:
+        """None, since a handler that takes compressed bodies inflates them itself."""
+        return ""
+
+    def refusal(self, error: RequestError) -> Response:
+        return replies.refusal(error)
+
+    def decode(
+        self, scope: Scope, headers: dict[str, str], body: bytes, trace: Trace, model: Endpoint
+    ) -> Call[Response]:
+        in_query = _query(scope) if self._target.explains is None else []
+        fields = [(name, Part(value.encode())) for name, value in in_query]
+        fields += fields_of(Part(body, headers.get("content-type", "")))
+        told = {**_as_sent(scope, len(body)), **self._target.headers()}
+        return call_for(trace.id, told, fields, self._envelope)
+
+
+def _as_sent(scope: Scope, length: int) -> dict[str, str]:
+    """TorchServe gathers a body before the handler sees the headers, and corrects them to match."""
+    headers = {
+        spelled.decode("latin-1"): value.decode("latin-1")
+        for spelled, (name, value) in zip(scope.get(SPELLED_NAMES, ()), scope["headers"])
+        if name not in (b"transfer-encoding", b"expect")
+    }
+    if not any(name == b"content-length" for name, _ in scope["headers"]):
+        headers["content-length"] = str(length)
+    return headers
