@@ -64,6 +64,8 @@ def pack(source, out, *flags, name="model", **how):
 class Server:
     """A running process and the HTTP API that it serves."""
 
+    v1_path = "/v1/models/{}:predict"
+
     def __init__(self, process, log_file):
         self.process = process
         self._log_file = log_file
@@ -113,7 +115,7 @@ class Server:
         # httpx's own encoder refuses NaN and lone surrogates.
         body = json.dumps({"instances": instances, "parameters": parameters})
         headers = {"content-type": "application/json"}
-        return self.post("/v1/models/{}:predict", content=body, headers=headers)
+        return self.post(self.v1_path, content=body, headers=headers)
 
     def predict(self, instances, **parameters):
         response = self.v1(instances, **parameters)
@@ -212,11 +214,11 @@ def _all_ready(description):
     return workers and all(worker["status"] == "READY" for worker in workers)
 
 
-def plain_archive(handler, store, *flags, name="model"):
+def plain_archive(handler, store, *flags, name="model", python=sys.executable):
     """An archive from `torch-model-archiver` alone."""
     store.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as private:
-        archiver = Path(sys.executable).with_name("torch-model-archiver")
+        archiver = Path(python).with_name("torch-model-archiver")
         arguments = ["--model-name", name, "--version", "1.0", "--handler", handler]
         result = surehand(
             *arguments, "--export-path", store, *flags, command=[archiver], env={"TMPDIR": private}

@@ -1,4 +1,4 @@
-"""`@guarded`: surehand's safety for a TorchServe handler or KServe model that already exists."""
+"""`@guarded`: surehand's safety for a classic handler or KServe model that already exists."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Callable, TypeVar
 
+from surehand.adapters import mms_forks
 from surehand.devices.processes import make_forks_safe
+from surehand.devices.selection import count_gpus
 from surehand.engine.once import Once
 
 _Class = TypeVar("_Class", bound=type)
@@ -28,6 +30,8 @@ class _Guard:
 
     def __init__(self) -> None:
         self.once: Once[Any] = Once()
+        self.owed: Callable[[], Any] | None = None
+        """A load to finish before any call: Multi Model Server serves on after a failed one."""
         # Reentrant, because a plain method on an event loop must not wait for that loop.
         self.lock = threading.RLock()
         self.queues: weakref.WeakKeyDictionary[Any, asyncio.Lock] = weakref.WeakKeyDictionary()
@@ -44,6 +48,8 @@ def guarded(cls: _Class) -> _Class:
     if isinstance(cls, type) and hasattr(cls, "initialize") and hasattr(cls, "handle"):
         _wrap(cls, "initialize", _initialize_once)
         _wrap(cls, "handle", functools.partial(_one_at_a_time, _handler_guard))
+        for name in ("initialize", "handle"):
+            _wrap(cls, name, _never_before_a_fork)
     elif isinstance(cls, type) and hasattr(cls, "load") and hasattr(cls, "predict"):
         _wrap(cls, "load", _load_once)
         for name in ("predict", "explain"):
@@ -96,13 +102,39 @@ def _once(guard: _Guard, load: Callable[[], Any]) -> Any:
 
 def _initialize_once(initialize: _Method) -> _Method:
     def guarded_initialize(self: Any, *args: Any, **kwargs: Any) -> Any:
-        loaded, result = _once(
-            _handler_guard(self), lambda: (self, initialize(self, *args, **kwargs))
-        )
+        guard = _handler_guard(self)
+        is_outermost = not _holds(guard, "load")
+        if is_outermost and _mms_context(args, kwargs):
+            guard.owed = functools.partial(guarded_initialize, self, *args, **kwargs)
+        loaded, result = _once(guard, lambda: (self, initialize(self, *args, **kwargs)))
         self.__dict__ = loaded.__dict__
+        if is_outermost:
+            guard.owed = None
         return result
 
     return guarded_initialize
+
+
+def _mms_context(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return next(filter(mms_forks.is_mms, (*args, *kwargs.values())), None)
+
+
+def _never_before_a_fork(method: _Method) -> _Method:
+    """A call in Multi Model Server's parent is made in each worker instead, with a GPU id."""
+    if inspect.iscoroutinefunction(method):
+        return method
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def in_worker() -> None:
+            if gpus := count_gpus():
+                context.system_properties["gpu_id"] = (mms_forks.preload_slot() or 0) % gpus
+            method(self, *args, **kwargs)
+
+        context = _mms_context(args, kwargs)
+        is_deferred = mms_forks.defer_to_workers(context, in_worker)
+        return None if is_deferred else method(self, *args, **kwargs)
+
+    return call
 
 
 class _NotLoaded(Exception):
@@ -141,6 +173,8 @@ def _one_at_a_time(guard_of: Callable[[Any], _Guard], method: _Method) -> _Metho
         if _holds(guard, "call"):
             return method(self, *args, **kwargs)
         guard.once.refuse_if_forked()
+        if guard.owed and not _holds(guard, "load"):
+            guard.owed()
         with guard.lock, _holding(guard, "call"):
             return method(self, *args, **kwargs)
 

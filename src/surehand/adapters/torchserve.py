@@ -1,4 +1,4 @@
-"""The entry points that TorchServe's worker calls.
+"""The entry points that a worker of TorchServe, or of Multi Model Server, calls.
 
 Every packed archive imports `handle` from here, so that name is part of the archive format.
 """
@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable
 
+from surehand.adapters.mms_forks import defer_to_workers, is_mms
+from surehand.adapters.mms_worker import MmsWorker
 from surehand.adapters.record import RECORD_FILE, parse_record
 from surehand.adapters.torchserve_worker import Locate, Worker
 from surehand.engine.discovery import find_handler
@@ -40,6 +42,8 @@ def worker_for(handler: Any, context: Any) -> Worker:
 
 
 def initialize(handler: Any, context: Any) -> None:
+    if defer_to_workers(context, partial(initialize, handler, context)):
+        return
     loaded = worker_for(handler, context).load(context).handler
     if loaded is not handler:
         handler.__dict__ = loaded.__dict__
@@ -62,11 +66,13 @@ def _locate_packed(root: Path) -> tuple[Callable[[], Any], Path]:
 
 def _worker(key: object, context: Any, locate: Locate) -> Worker:
     key = (key, context.system_properties["model_dir"])
-    return _workers.get(key) or _workers.setdefault(key, Worker(locate))
+    kind = MmsWorker if is_mms(context) else Worker
+    return _workers.get(key) or _workers.setdefault(key, kind(locate))
 
 
 def _enter(worker: Worker, data: Batch | None, context: Any) -> list[bytes] | None:
-    if data is None:
+    if data is not None:
+        return worker.answer(data, context)
+    if not defer_to_workers(context, partial(worker.start, context)):
         worker.start(context)
-        return None
-    return worker.answer(data, context)
+    return None

@@ -22,7 +22,9 @@ class Meters(Observer):
     """
 
     def __init__(self, context: Any) -> None:
-        self._cache: Any = getattr(context, "metrics", None)
+        cache = getattr(context, "metrics", None)
+        # Multi Model Server's has no such method, and no endpoint behind it.
+        self._cache: Any = cache if hasattr(cache, "add_metric_to_cache") else None
         self._model = context.model_name
         self._lock = threading.Lock()
         self._is_due = False

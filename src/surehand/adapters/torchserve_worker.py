@@ -60,7 +60,7 @@ class Worker:
         if not self._meters:
             log_to_stderr()
             self._meters = Meters(context)
-            if is_replacement():
+            if self._is_replacement():
                 self._meters.measure(Metric.RESTARTS_TOTAL, 1, "unknown")
         started = time.monotonic()
         try:
@@ -105,7 +105,7 @@ class Worker:
         self, engine: Engine, exchanges: list[Exchange], context: Any, arrival: float
     ) -> list[_Opened]:
         settings, allowed = engine.settings, self._response_timeout
-        if getattr(context, "cl_socket", None):
+        if self._owns_process(context):
             with suppress(ValueError):  # Only the main thread can own a signal.
                 engine.watchdog.enable(settings.chunk_timeout)
         model = Endpoint(context.model_name, settings, engine.signature.interface)
@@ -118,31 +118,49 @@ class Worker:
         return opened
 
     def _make_loader(self, context: Any) -> Loader:
-        properties = context.system_properties
-        handler, model_dir = self._locate(Path(properties["model_dir"]))
-        config = _read_config(context).with_environment()
-        if running := count_workers(Path(properties["model_dir"])):
-            config = config.with_settings({"workers": running})
-        elif not config.settings.workers and type(config.torchserve.get("minWorkers")) is int:
-            config = config.with_settings({"workers": max(1, config.torchserve["minWorkers"])})
+        root = Path(context.system_properties["model_dir"])
+        handler, model_dir = self._locate(root)
+        config = self._configure(context, root)
         if self._meters:
             log_to_stderr(config.settings.log_format, config.settings.log_level)
         # A worker is never told the timeout in effect, only what its own config asked for.
         asked = config.torchserve.get("responseTimeout")
         if type(asked) is int and asked > 0:
             self._response_timeout = asked
-        return Loader(ModelSpec(handler, model_dir, config), slot=properties.get("gpu_id"))
+        return Loader(ModelSpec(handler, model_dir, config), slot=self._slot(context))
+
+    def _configure(self, context: Any, root: Path) -> ModelConfig:
+        config = self._read_config(context, root).with_environment()
+        if running := self._count_workers(root):
+            return config.with_settings({"workers": running})
+        if not config.settings.workers and type(config.torchserve.get("minWorkers")) is int:
+            return config.with_settings({"workers": max(1, config.torchserve["minWorkers"])})
+        return config
 
     def _describe(self) -> bytes:
         if self._engine:
             return dump_json({"loaded": True, **report_on(self._engine).summary()})
         return dump_json({"loaded": False, "error": self._failure})
 
+    # The rest is what Multi Model Server does another way.
 
-def _read_config(context: Any) -> ModelConfig:
-    if run := run_folder():
-        return read_model_config(run.config_file(context.model_name))
-    return config_from_document(getattr(context, "model_yaml_config", None), FILE_NAME)
+    def _read_config(self, context: Any, root: Path) -> ModelConfig:
+        if self._run:
+            return read_model_config(self._run.config_file(context.model_name))
+        return config_from_document(getattr(context, "model_yaml_config", None), FILE_NAME)
+
+    def _count_workers(self, root: Path) -> int:
+        return count_workers(root)
+
+    def _slot(self, context: Any) -> int | None:
+        slot: int | None = context.system_properties.get("gpu_id")
+        return slot
+
+    def _owns_process(self, context: Any) -> bool:
+        return bool(getattr(context, "cl_socket", None))
+
+    def _is_replacement(self) -> bool:
+        return is_replacement()
 
 
 def _open(exchange: Exchange, model: Endpoint, deadline: float) -> _Opened:

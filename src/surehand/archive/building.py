@@ -102,6 +102,12 @@ def _run_archiver(arguments: Mapping[str, str], stage: Path) -> None:
         capture_output=True,
         text=True,
     )
+    if "usage: model-archiver" in result.stderr:
+        raise SetupError(
+            "model-archiver, which Multi Model Server brings and does not need to serve, has "
+            "replaced torch-model-archiver's files. Run: pip install --force-reinstall --no-deps "
+            "torch-model-archiver"
+        )
     if result.returncode:
         last_line = result.stderr.strip().rpartition("\n")[2]
         raise SetupError(f"torch-model-archiver failed: {last_line}")

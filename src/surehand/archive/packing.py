@@ -18,6 +18,7 @@ from surehand.archive.reading import read_archive
 from surehand.archive.requirements import requirements_of
 from surehand.archive.sources import Source, check_name
 from surehand.archive.trial import prepare, try_archive
+from surehand.config.mms import is_for_mms, mms_properties_text, registration_urls
 from surehand.config.model_keys import with_torchserve_keys
 from surehand.config.profiles import Profile, find_target
 from surehand.config.properties import (
@@ -46,6 +47,8 @@ class Order:
     keep: Sequence[str] = ()
     profile: Profile | None = None
     """None keeps the one that the folder's config has, if any."""
+    for_mms: bool | None = None
+    """Whether the config is for Multi Model Server. None follows the folder's config."""
 
     @property
     def archive(self) -> Path:
@@ -62,7 +65,15 @@ class Order:
             raise SetupError(f"{self.archive} exists. Add --force to replace it.")
 
 
-def pack(source: Source, order: Order, say: Callable[[str], None]) -> None:
+@dataclass(frozen=True)
+class Packed:
+    properties: Path
+    """The config that was written, which lies beside any edited one."""
+    registrations: list[str]
+    """For Multi Model Server alone: what to post to, once it is up."""
+
+
+def pack(source: Source, order: Order, say: Callable[[str], None]) -> Packed:
     needs = needs_of(source.handler.path, source.model_dir)
     record, contents = _gather(source, needs, order)
     requirements = requirements_of(
@@ -72,6 +83,12 @@ def pack(source: Source, order: Order, say: Callable[[str], None]) -> None:
     )
     earlier = order.properties.read_text("latin-1") if order.properties.exists() else ""
     target = find_target(order.profile or profile_of(earlier))
+    for_mms = is_for_mms(earlier) if order.for_mms is None else order.for_mms
+    if for_mms and order.install_requirements:
+        raise SetupError(
+            "Multi Model Server installs no requirements. Leave out --install-requirements, and "
+            "install the archive's requirements.txt where the server runs."
+        )
     model_bytes = sum(file.stat().st_size for file in contents.files.values())
     config = with_torchserve_keys(source.config, target, model_bytes)
     if order.install_requirements:
@@ -85,7 +102,11 @@ def pack(source: Source, order: Order, say: Callable[[str], None]) -> None:
         files = {**contents.files, **_prepared(source, order, scratch / PREPARED, say)}
         build_archive(built, order.version, record, config, files, requirements)
         install = order.install_requirements or (bool(served) and _installs(earlier))
-        text = properties_text([read_served(built), *served], None, install, target)
+        archives = [read_served(built), *served]
+        if for_mms:
+            text, urls = mms_properties_text(archives, target), registration_urls(archives, target)
+        else:
+            text, urls = properties_text(archives, None, install, target), []
         for warning in warnings_in(text):
             say(f"Warning: {warning}")
         if order.trial:
@@ -98,12 +119,11 @@ def pack(source: Source, order: Order, say: Callable[[str], None]) -> None:
             say(f"{description['handler']} {outcome}.")
         properties = scratch / order.properties.name
         properties.write_text(stamped(text))
-        for made, place in (
-            (built, order.archive),
-            (properties, _place_for_properties(order, say)),
-        ):
+        packed = Packed(_place_for_properties(order, say), urls)
+        for made, place in ((built, order.archive), (properties, packed.properties)):
             place.parent.mkdir(exist_ok=True)
             made.replace(place)
+    return packed
 
 
 def _prepared(

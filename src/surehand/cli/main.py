@@ -33,6 +33,11 @@ class Server(str, Enum):
     torchserve = "torchserve"
 
 
+class JavaServer(str, Enum):
+    torchserve = "torchserve"
+    mms = "mms"
+
+
 ModelDir = Annotated[
     Optional[str],
     typer.Option(
@@ -142,6 +147,10 @@ def pack(
         Optional[Profile],
         typer.Option(case_sensitive=False, help="Tune TorchServe's config, as `config` does."),
     ] = None,
+    server: Annotated[
+        Optional[JavaServer],
+        typer.Option(case_sensitive=False, help="Whose config to write. mms: Multi Model Server."),
+    ] = None,
     keep: Annotated[
         Optional[list[str]],
         typer.Option(metavar="PATTERN", help="Files to pack that would be left out. Repeatable."),
@@ -155,26 +164,34 @@ def pack(
         bool, typer.Option("--force", help="Replace the archive if it exists.")
     ] = False,
 ) -> None:
-    """Make an archive that runs on TorchServe and on KServe."""
+    """Make an archive that runs on TorchServe, KServe and Multi Model Server."""
     import shlex
     from dataclasses import replace
 
     from surehand.archive import packing
     from surehand.archive.sources import open_source
 
+    for_mms = server is JavaServer.mms if server else None
     order = packing.Order(
-        name, out, version, force, trial, install_requirements, keep or (), profile
+        name, out, version, force, trial, install_requirements, keep or (), profile, for_mms
     )
     order.check()
     with _scratch() as scratch:
         opened = open_source(source, model_dir, config, assignments or [], Path(scratch).resolve())
         opened.unpack()
-        packing.pack(
+        packed = packing.pack(
             replace(opened, config=opened.config.with_assignments(assignments or [])), order, say
         )
     archive, properties, store = (
         shlex.quote(str(path)) for path in (order.archive, order.properties, order.archive.parent)
     )
+    if packed.registrations:
+        properties = shlex.quote(str(packed.properties))  # An edited one may be TorchServe's.
+        say(f"Wrote {archive} and {properties}. Serve them with:\n")
+        say(f"  multi-model-server --start --mms-config {properties} --model-store {store}")
+        for url in packed.registrations:
+            say(f"  curl --retry 9 --retry-connrefused -X POST {shlex.quote(url)}")
+        return
     say(f"Wrote {archive} and {properties}. Serve them with either of:\n")
     say(f"  surehand serve {archive}")
     say(f"  torchserve --start --foreground --ncs --ts-config {properties} --model-store {store}")

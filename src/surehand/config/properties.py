@@ -25,7 +25,7 @@ _QUEUE_NOTE = "An archive's own jobQueueSize wins, and pack writes one."
 _MOUNTED_STORE = "/mnt/models/model-store"
 _MEMORY_FOR_EACH_BODY_BYTE = 16  # Java's heap is a quarter of memory, and a body is copied in it.
 
-_Section = tuple[str, dict[str, Any]]
+Section = tuple[str, dict[str, Any]]
 """A reason, and the keys that it explains."""
 
 
@@ -45,7 +45,10 @@ def properties_text(
     else:
         where = _on_a_machine(listeners or Listeners(), store)
     sections = [*where, *_behaviour(install_requirements), *_capacity(entries, target)]
-    sections.append(_models(entries, target))
+    return explained([*sections, _models(entries, target)], entries, target)
+
+
+def explained(sections: Sequence[Section], entries: Sequence[Entry], target: Target) -> str:
     warning = memory_warning(target, [(each.workers, each.archive.size) for each in entries])
     text = f"# {target}\n" + (f"{_WARNING}{warning}\n" if warning else "")
     for reason, values in sections:
@@ -64,7 +67,7 @@ def _addresses(listeners: Listeners) -> dict[str, Any]:
     }
 
 
-def _on_a_machine(listeners: Listeners, store: str) -> Iterator[_Section]:
+def _on_a_machine(listeners: Listeners, store: str) -> Iterator[Section]:
     metrics = {"metrics_address": f"http://{LOOPBACK}:{listeners.metrics}"}
     yield "Only inference may leave loopback.", {**_addresses(listeners), **metrics}
     tokens = (
@@ -77,7 +80,7 @@ def _on_a_machine(listeners: Listeners, store: str) -> Iterator[_Section]:
     yield "From the folder that TorchServe starts in, unless --model-store.", {"model_store": store}
 
 
-def _in_a_pod(listeners: Listeners) -> Iterator[_Section]:
+def _in_a_pod(listeners: Listeners) -> Iterator[Section]:
     yield "KServe's wrapper takes 8080 and 8081, and calls these.", _addresses(listeners)
     metrics = {"metrics_address": f"http://0.0.0.0:{listeners.metrics}"}
     yield "The runtime tells Prometheus to read this port of the pod.", metrics
@@ -95,7 +98,7 @@ def _check_wrapper_finds(archives: Sequence[ServedArchive]) -> None:
         )
 
 
-def _behaviour(install_requirements: bool) -> Iterator[_Section]:
+def _behaviour(install_requirements: bool) -> Iterator[Section]:
     yield (
         "The v2 health routes and gRPC ModelInfer. Envelopes fail on batches, so there is no\n"
         "service_envelope, and no enable_envvars_config through which KServe could set one.",
@@ -111,13 +114,13 @@ def _behaviour(install_requirements: bool) -> Iterator[_Section]:
     )
 
 
-def _capacity(entries: Sequence[Entry], target: Target) -> Iterator[_Section]:
+def _capacity(entries: Sequence[Entry], target: Target) -> Iterator[Section]:
     has_others = not all(each.archive.is_surehand for each in entries)
     yield (
         "surehand decodes bodies itself. Other handlers need this to be true.",
         {"decode_input_request": has_others},
     )
-    limit = min(max(_body_bytes(each, target) for each in entries) + MAX_MESSAGE_BYTES, 2**31 - 1)
+    limit = request_limit(entries, target)
     yield (
         "Follows max_body_bytes where memory allows, with room for surehand's own, clearer 413.",
         {"max_request_size": limit},
@@ -133,6 +136,10 @@ def _capacity(entries: Sequence[Entry], target: Target) -> Iterator[_Section]:
         yield "Workers are dealt out among this many GPUs.", {"number_of_gpu": target.gpus}
 
 
+def request_limit(entries: Sequence[Entry], target: Target) -> int:
+    return min(max(_body_bytes(each, target) for each in entries) + MAX_MESSAGE_BYTES, 2**31 - 1)
+
+
 def _body_bytes(entry: Entry, target: Target) -> int:
     config = entry.archive.config
     if "max_body_bytes" in config.chosen or not target.profile:
@@ -140,7 +147,7 @@ def _body_bytes(entry: Entry, target: Target) -> int:
     return min(config.settings.max_body_bytes, target.memory // _MEMORY_FOR_EACH_BODY_BYTE)
 
 
-def _models(entries: Sequence[Entry], target: Target) -> _Section:
+def _models(entries: Sequence[Entry], target: Target) -> Section:
     lines = ["Each name is the manifest's. Keep this on one line: KServe's wrapper reads no more."]
     for entry in entries:
         lines += entry.explain()

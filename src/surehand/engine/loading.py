@@ -16,7 +16,7 @@ from surehand.devices.selection import choose_device, default_workers
 from surehand.devices.threads import limit_threads
 from surehand.engine.core import Engine
 from surehand.engine.job import Job
-from surehand.engine.once import Once
+from surehand.engine.once import FORKED_CUDA, FORKED_CUDA_CURE, Once
 from surehand.engine.watchdog import telling_of_delay
 from surehand.errors import SetupError, summarize
 from surehand.logs import logger
@@ -159,4 +159,6 @@ def _explained(doing: str) -> Iterator[None]:
             )
         elif isinstance(error, ImportError) and "relative import" in str(error):
             cure = ". Import the modules beside the handler without the dot."
+        elif FORKED_CUDA in summarize(error):
+            cure = f". {FORKED_CUDA_CURE}"
         raise SetupError(f"{doing} failed: {summarize(error)}{cure}") from error

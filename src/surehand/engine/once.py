@@ -12,7 +12,13 @@ _Result = TypeVar("_Result")
 
 FORKED = (
     "The model was loaded before this process was forked, and the threads and GPU context that it "
-    "needs did not survive the fork. Load it in the child only, or start the child with spawn."
+    "needs did not survive the fork. Load it in the child only, or start the child with spawn. "
+    "On Multi Model Server, set preload_model=false."
+)
+FORKED_CUDA = "Cannot re-initialize CUDA in forked subprocess"
+FORKED_CUDA_CURE = (
+    "CUDA was used before this process was forked, perhaps as the handler's file was imported. "
+    "Move that into load or, on Multi Model Server, set preload_model=false."
 )
 
 

@@ -1,0 +1,53 @@
+"""The real Multi Model Server, which has an environment of its own: `make .venv-mms/.installed`."""
+
+import random
+import socket
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+from support.servers import REPO, SUREHAND, running
+from surehand.config.mms import mms_properties_text, registration_urls
+from surehand.config.profiles import find_target
+from surehand.config.store import read_served
+
+MMS_PYTHON = REPO / ".venv-mms/bin/python"
+# Beside Multi Model Server, another package has taken the name of torch-model-archiver's.
+BASE_PYTHON = REPO / ".venv/bin/python"
+BASE_SUREHAND = (BASE_PYTHON, *SUREHAND[1:])
+
+
+def low_ports(count):
+    """Free ones below 32,767. The server refuses any higher, which is all that port 0 gives."""
+    ports = set()
+    while len(ports) < count:
+        port = random.SystemRandom().randrange(20_000, 32_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.add(port)
+    return ports
+
+
+@contextmanager
+def stock_mms(archive, properties="", python=MMS_PYTHON, env=None, **registration):
+    """The archive on free ports, configured and registered as `pack --server mms` has it.
+
+    `properties` and `registration` override that. Every worker has loaded, or failed to.
+    """
+    served, target = [read_served(archive)], find_target()
+    (url,) = map(httpx.URL, registration_urls(served, target))
+    inference, management = (f"http://127.0.0.1:{port}" for port in low_ports(2))
+    text = mms_properties_text(served, target) + properties
+    text += f"\ninference_address={inference}\nmanagement_address={management}\n"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        Path(folder, "config.properties").write_text(text)
+        command = [python, "-m", "mms.model_server", "--start", "--foreground"]
+        command += ["--mms-config", "config.properties", "--model-store", archive.parent]
+        with running(command, folder, {"TEMP": folder, "TMPDIR": folder, **(env or {})}) as server:
+            server.name, server.url, server.management_url = served[0].name, inference, management
+            server.v1_path = "/predictions/{}"  # It has no v1 route, but this takes the same body.
+            server.wait_for(lambda: server.http.get(f"{management}/models"), "the front end")
+            answer = server.http.post(f"{management}/models", params=url.params.merge(registration))
+            assert answer.status_code == 200, answer.text + server.log[-4000:]
+            yield server
