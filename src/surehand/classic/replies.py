@@ -8,7 +8,7 @@ from typing import Any
 from surehand import errors
 from surehand.protocol.messages import JSON, Response, error_response
 
-_HTML_SAFE = {ord(each): f"\\u{ord(each):04x}" for each in "<>&='\u2028\u2029"}  # As Gson writes
+_LINE_SEPARATORS = {0x2028: "\\u2028", 0x2029: "\\u2029"}  # Gson escapes these.
 _INTERNAL = "InternalServerException"
 
 
@@ -23,7 +23,7 @@ class Answered(errors.RequestError):
 
 
 def document(value: Any, status: int = 200) -> Response:
-    text = json.dumps(value, indent=2, ensure_ascii=False).translate(_HTML_SAFE)
+    text = json.dumps(value, indent=2, ensure_ascii=False).translate(_LINE_SEPARATORS)
     return Response(f"{text}\n".encode(errors="replace"), status, {"content-type": JSON})
 
 
@@ -38,6 +38,11 @@ def not_found(kind: str, message: str) -> Answered:
 def no_route() -> Answered:
     message = "Requested resource is not found, please refer to API document."
     return not_found("ResourceNotFoundException", message)
+
+
+def read_only() -> Response:
+    message = "Requested method is not allowed, please refer to API document."
+    return failure(405, message, "MethodNotAllowedException")
 
 
 def no_model(name: str) -> Answered:

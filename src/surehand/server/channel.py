@@ -66,7 +66,7 @@ async def receive(reader: asyncio.StreamReader) -> tuple[Any, int] | None:
 
 
 class Inbox:
-    """A worker's way to receive."""
+    """A worker's way to receive. Each frame is a list of messages."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -80,7 +80,7 @@ class Inbox:
         """Every message that has arrived. One that has begun to arrive is waited for."""
         while self._buffer or self._fill(wait=False):
             (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-            yield pickle.loads(self._read(length))
+            yield from pickle.loads(self._read(length))
 
     def _read(self, count: int) -> bytearray:
         while len(self._buffer) < count:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -21,7 +21,7 @@ def read_form(body: Part) -> dict[str, Part] | None:
     """The fields, or None if the body is not a form."""
     kind = bodies.media_type(body.content_type)
     if kind == "multipart/form-data":
-        return _collect(multipart_fields(body))
+        return _collect(_multipart_fields(body))
     if kind == bodies.URL_ENCODED and bodies.starts_like_form(body.content):
         return _collect(_url_encoded_fields(body.content))
     return None
@@ -65,8 +65,21 @@ def unquote(content: bytes) -> bytes:
     return b"".join(pieces)
 
 
-def multipart_fields(body: Part) -> list[tuple[bytes, Part]]:
-    boundary = _options(body.content_type.encode("latin-1", "replace")).get(b"boundary")
+def boundary_of(body: Part) -> bytes | None:
+    return _options(body.content_type.encode("latin-1", "replace")).get(b"boundary")
+
+
+def field_of(headers: Mapping[bytes, bytes], content: bytes) -> tuple[bytes, Part]:
+    """One part of a multipart form. Only a file has a type."""
+    disposition = _options(headers.get(b"content-disposition", b""))
+    if b"name" not in disposition:
+        raise InvalidInput("a part of the multipart form has no name")
+    file_type = headers.get(b"content-type", b"application/octet-stream").decode("latin-1")
+    return disposition[b"name"], Part(content, file_type if b"filename" in disposition else "")
+
+
+def _multipart_fields(body: Part) -> list[tuple[bytes, Part]]:
+    boundary = boundary_of(body)
     if not boundary:
         raise InvalidInput(
             "the form's Content-Type has no boundary. Let your client set that header"
@@ -113,12 +126,5 @@ class _Parts:
 
     def _end_part(self) -> None:
         check_field_count(len(self.fields) + 1)
-        disposition = _options(self._headers.get(b"content-disposition", b""))
-        if b"name" not in disposition:
-            raise InvalidInput("a part of the multipart form has no name")
-        file_type = self._headers.get(b"content-type", b"application/octet-stream").decode(
-            "latin-1"
-        )
-        part = Part(bytes(self._content), file_type if b"filename" in disposition else "")
-        self.fields.append((disposition[b"name"], part))
+        self.fields.append(field_of(self._headers, bytes(self._content)))
         self._headers, self._content = {}, bytearray()

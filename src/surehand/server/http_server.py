@@ -52,8 +52,8 @@ def http_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) ->
 
     app.add_route("/ping", ping, methods=["GET", "POST"])
     for path in ("/models", "/models/{name}", "/models/{name}/{version}"):
-        app.add_route(path, models, methods=["GET"])
-        app.add_route(f"{path}/", models, methods=["GET"])
+        for spelling in (path, f"{path}/"):
+            app.add_route(spelling, models, methods=["GET", "POST", "PUT", "DELETE"])
     # KServe's unload needs no credentials and cannot be undone. Its other POST route explains.
     app.add_route("/{path:path}", not_found, methods=["POST"])
     server = RESTServer("kserve.model_server:app", plane, extension, 0)

@@ -38,6 +38,7 @@ class Link:
         self._next_ticket = itertools.count()
         self._pieces: dict[int, Piece] = {}
         self._tickets: dict[Piece, int] = {}
+        self._outbox: list[object] = []
         self._was_sent_something = False
         self._has_stalled = False
         self._recorder: Recorder | None = None
@@ -85,9 +86,16 @@ class Link:
         return not self._writer.is_closing()
 
     def send(self, message: object) -> None:
+        """All of one turn of the event loop go together, and so can share a chunk."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(message)
+
+    def _flush(self) -> None:
+        messages, self._outbox = self._outbox, []
         if self.is_open:
             self._was_sent_something = True
-            self._writer.write(frame(message))
+            self._writer.write(frame(messages))
 
     def give(self, piece: Piece) -> None:
         ticket = next(self._next_ticket)

@@ -13,6 +13,7 @@ from typing import Any
 from starlette.requests import Request
 
 from surehand.classic import replies
+from surehand.classic.routes import Target
 from surehand.classic.spec import call_for, new_request_id
 from surehand.config.registration import Registration
 from surehand.errors import RequestError
@@ -28,6 +29,8 @@ _FIRST_WORKER_ID = 9000
 
 
 async def answer(fleet: Fleet, request: Request) -> Response:
+    if request.method not in ("GET", "HEAD"):
+        return replies.read_only()
     name, version = (request.path_params.get(key) for key in ("name", "version"))
     if name is None:
         return replies.document(_page(fleet, request.query_params))
@@ -89,7 +92,7 @@ def _describe(fleet: Fleet, pool: Pool) -> dict[str, Any]:
         "deviceType": "gpu" if on_gpu else "cpu",
         **dict.fromkeys(["continuousBatching", "useJobTicket", "useVenv", "stateful"], False),
         **dict.fromkeys(["sequenceMaxIdleMSec", "sequenceTimeoutMSec"], 0),
-        **dict.fromkeys(["maxNumSequence", "maxSequenceJobQueueSize"], 1),
+        **dict.fromkeys(["maxNumSequence", "maxSequenceJobQueueSize"], 0),
         "loadedAtStartup": True,
         "workers": [_worker(link, on_gpu) for link in links],
         "jobQueueStatus": {
@@ -114,11 +117,11 @@ def _worker(link: Link, on_gpu: bool) -> dict[str, Any]:
 
 async def _ask_handler(pool: Pool, registration: Registration) -> Any:
     trace = Trace(new_request_id())
-    call = call_for(trace.id, {"describe": "True"}, [], "")
+    call = call_for(trace.id, {"describe": "True"}, [], Target("").envelope(registration.envelope))
     with pool.visit(trace) as visit:
         pool.check_room()
         body = (await pool.answer(visit, lambda _: call)).body
     with suppress(ValueError, RecursionError):
         if isinstance(parsed := json.loads(body), dict):
             return parsed
-    return {"data": body.decode(errors="replace")}
+    return {}

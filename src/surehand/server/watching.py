@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping
 
-from surehand.archive.lineup import Entry, Lineup, Stamp
+from surehand.archive.lineup import Lineup
+from surehand.archive.roster import Entry, Stamp
 from surehand.archive.sources import Source
+from surehand.errors import SetupError
 from surehand.logs import logger
 from surehand.server.fleet import Fleet
 
@@ -15,7 +17,7 @@ _POLL_SECONDS = 0.5
 
 
 async def watch(lineup: Lineup, started_with: Mapping[Entry, Source], fleet: Fleet) -> None:
-    tried = {source.name: entry for entry, source in started_with.items()}
+    tried = {source.key: entry for entry, source in started_with.items()}
     loading: dict[str, asyncio.Task[None]] = {}
     previous: Stamp | None = None
     handled: Stamp | None = None
@@ -30,7 +32,12 @@ async def watch(lineup: Lineup, started_with: Mapping[Entry, Source], fleet: Fle
             if is_still_changing or stamp == handled:
                 continue
             handled = stamp
-            for name, entry in (await asyncio.to_thread(lineup.entries)).items():
+            try:
+                entries = await asyncio.to_thread(lineup.entries)
+            except (SetupError, OSError) as error:
+                logger.error("What has loaded goes on as it is. %s", error)
+                continue
+            for name, entry in entries.items():
                 if entry != tried.get(name):
                     tried[name] = entry
                     if name in loading:
@@ -44,7 +51,7 @@ async def watch(lineup: Lineup, started_with: Mapping[Entry, Source], fleet: Fle
 async def _swap(lineup: Lineup, fleet: Fleet, name: str, entry: Entry) -> None:
     logger.info("Loading %s from %s.", name, entry.source)
     try:
-        await fleet.swap_in(await asyncio.to_thread(lineup.open, name, entry))
+        await fleet.swap_in(await asyncio.to_thread(lineup.open, entry))
     except Exception as error:
         kept = ", so the old one goes on" if name in fleet.pools else ""
         logger.error("The new version of %s did not load%s. %s", name, kept, error)
