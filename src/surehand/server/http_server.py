@@ -51,9 +51,8 @@ def http_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) ->
         return to_http(await listing.answer(fleet, request))
 
     app.add_route("/ping", ping, methods=["GET", "POST"])
-    for path in ("/models", "/models/{name}", "/models/{name}/{version}"):
-        for spelling in (path, f"{path}/"):
-            app.add_route(spelling, models, methods=["GET", "POST", "PUT", "DELETE"])
+    for path in ("/models", "/models/{rest:path}"):
+        app.add_route(path, models, methods=["GET", "POST", "PUT", "DELETE"])
     # KServe's unload needs no credentials and cannot be undone. Its other POST route explains.
     app.add_route("/{path:path}", not_found, methods=["POST"])
     server = RESTServer("kserve.model_server:app", plane, extension, 0)

@@ -31,12 +31,14 @@ _FIRST_WORKER_ID = 9000
 async def answer(fleet: Fleet, request: Request) -> Response:
     if request.method not in ("GET", "HEAD"):
         return replies.read_only()
-    name, version = (request.path_params.get(key) for key in ("name", "version"))
-    if name is None:
+    name, _, version = request.path_params.get("rest", "").rstrip("/").partition("/")
+    if not name:
         return replies.document(_page(fleet, request.query_params))
     try:
+        if "/" in version:
+            raise replies.no_route()
         is_all = version == "all" and fleet.versions(name)
-        pools = fleet.versions(name) if is_all else [find_version(fleet, name, version)]
+        pools = fleet.versions(name) if is_all else [find_version(fleet, name, version or None)]
         described = [_describe(fleet, pool) for pool in pools]
         if request.query_params.get("customized", "").lower() == "true":
             for pool, description in zip(pools, described):
