@@ -91,6 +91,14 @@ def test_a_small_request_passes_a_large_one():
     assert engine.step() == [small]
 
 
+def test_a_small_request_does_not_wait_for_a_large_ones_items_in_its_own_chunk():
+    engine = engine_for(Recorder, max_batch_size=4)
+    engine.submit(Job([1] * 400))
+    engine.step()
+    run(engine, [2], [3])
+    assert engine.handler.chunks[1:] == [[3, 2]]
+
+
 def test_a_stream_of_small_requests_does_not_starve_a_large_one():
     engine, large = engine_for(Recorder, max_batch_size=1), Job([9] * 20)
     engine.submit(large)

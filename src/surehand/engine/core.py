@@ -39,6 +39,8 @@ class Engine:
         self.watchdog = Watchdog()
         self.observer = Observer()
         self.items_answered = 0
+        self.fallbacks: Sequence[str] = ()
+        """Why the model runs in float32, and not as its settings ask."""
         self._hooks = Hooks(handler, signature, self.watchdog)
         self._budget = Budget(
             settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
@@ -135,7 +137,8 @@ class Engine:
             self._finish(job)
             return
         job.answers = [None] * len(values)
-        task = self._tasks[job] = Task(job, next(self._turns.serials), values, arguments)
+        serial, chunk_items = next(self._turns.serials), self.settings.max_batch_size
+        task = self._tasks[job] = Task(job, serial, values, arguments, chunk_items)
         self._turns.add(task)
         if task.lane_key not in self._lanes:
             self._lanes[task.lane_key] = Lane()

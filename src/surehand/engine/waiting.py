@@ -18,12 +18,16 @@ from surehand.schema.signature import Arguments
 class Task:
     """A job's progress through the engine."""
 
-    def __init__(self, job: Job, serial: int, values: list[Any], arguments: Arguments) -> None:
+    def __init__(
+        self, job: Job, serial: int, values: list[Any], arguments: Arguments, chunk_items: int
+    ) -> None:
         self.job = job
         self.serial = serial
         self.values = values
         self.arguments = arguments
-        self.lane_key: Hashable = job if job.alone else arguments.key
+        # A small request's chunk is not filled from a large one, whose items it would wait for.
+        is_small = len(values) <= chunk_items
+        self.lane_key: Hashable = job if job.alone else (arguments.key, is_small)
         self.unanswered = len(values)
         self.next_index = 0
         self.window: list[Entry] = []
