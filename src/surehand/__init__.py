@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from surehand.adapters.guard import guarded
+    from surehand.adapters.seldon import SeldonModel
     from surehand.devices.placement import place
     from surehand.errors import InvalidInput
     from surehand.handler import Handler
@@ -49,6 +50,7 @@ __all__ = [
     "KerasModel",
     "QuestionAnswerer",
     "Reranker",
+    "SeldonModel",
     "SimpleClassifier",
     "SimpleGenerator",
     "SimpleMultiLabel",
@@ -71,6 +73,7 @@ _HOMES = {
     "Handler": "handler",
     "InvalidInput": "errors",
     "KServeModel": "server.embedded",
+    "SeldonModel": "adapters.seldon",
     "place": "devices.placement",
     "accelerate": "runtimes.acceleration",
     "guarded": "adapters.guard",

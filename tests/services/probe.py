@@ -1,6 +1,7 @@
 """Echoes what it gets, misbehaves on request, and notes each load in a file."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -12,6 +13,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from surehand import Handler, InvalidInput
+
+# It outlasts a second import of this file, and a forked child inherits it.
+LOADS = vars(sys).setdefault("probe_loads", [])
 
 
 @dataclass
@@ -28,6 +32,7 @@ class Probe(Handler):
     examples = ["warm"]
 
     def load(self, model_dir, device):
+        LOADS.append(os.getpid())
         if "loads" in self.options:
             with Path(self.options["loads"]).open("a") as file:
                 file.write(f"{os.getpid()}\n")
@@ -54,6 +59,7 @@ class Probe(Handler):
         if len(items) > 4 and "hungry" in items:
             raise MemoryError
         answers = [self.obey(item) if isinstance(item, str) else item for item in items]
+        answers = answers[1:] if "drop" in items else answers
         return [Seen(each, os.getpid(), items) for each in answers] if tell else answers
 
     def postprocess(self, answer):
@@ -94,6 +100,13 @@ def break_cuda():
     fail()
 
 
+def use_a_pool():
+    """As libraries do. Leaving the block sends SIGTERM to a busy child, and waits for it."""
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.apply_async(time.sleep, [600])
+        return pool.map(abs, [-1, -2])
+
+
 def circular():
     answer = []
     answer.append(answer)
@@ -106,6 +119,9 @@ ANSWERS = {
     "surrogate": lambda: "\ud800",
     "circular": circular,
     "object": object,
+    "loads": lambda: LOADS,
+    "thread": lambda: threading.current_thread().name,
+    "fork": use_a_pool,
     "child": lambda: subprocess.Popen(["sleep", "600"]).pid,
     "orphan": lambda: subprocess.check_output("sleep 0.3 >&2 & echo $!", shell=True, text=True),
     "environment": lambda: dict(os.environ),
