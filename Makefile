@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := transformers,simpletransformers,onnx
-ENVIRONMENTS := $(basename $(notdir $(wildcard environments/*.txt)))
+ENVIRONMENTS := $(filter-out seldon,$(basename $(notdir $(wildcard environments/*.txt))))
+# Seldon needs it. The first that runs is used.
+PYTHON_3_12 ?= python3.12 .venv-python3.12/bin/python $(wildcard ~/.pyenv/versions/3.12*/bin/python)
 # Two processes, each taking whole files, since a file's tests share servers and come in order.
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 PIP_INSTALL := -m pip install --quiet
 
 .PHONY: install demo test test-slow test-cluster test-libraries lint chaos constraints
-.PHONY: bench bench-parts test-bench
+.PHONY: bench bench-parts test-bench test-seldon test-hosts
 
 install: .venv/.installed
 
@@ -37,10 +39,26 @@ test-cluster: install .venv-cluster/bin/kube-apiserver
 # Only transformers 4 has a question-answering pipeline to compare with.
 test-transformers4: ALSO := tests/models/test_huggingface_question_answerer.py
 
-test-libraries: $(addprefix test-,$(ENVIRONMENTS))
+# Failure D borrows Multi Model Server from there.
+test-easyocr: .venv-mms/.installed
+
+test-libraries: $(addprefix test-,$(ENVIRONMENTS)) test-seldon
 
 $(addprefix test-,$(ENVIRONMENTS)): test-%: .venv-%/.installed
 	.venv-$*/bin/python -m pytest tests/libraries/$*/test_*.py $(ALSO)
+
+test-hosts: install .venv-mms/.installed .venv-seldon/.installed
+	$(BIN)/python -m pytest tests/hosts/test_behaviour.py --every-host
+
+test-seldon: install .venv-seldon/.installed
+	$(BIN)/python -m pytest tests/libraries/seldon/test_*.py
+
+# Its pins clash with KServe's, so it stands alone, and holds only the server.
+.venv-seldon/.installed: environments/seldon.txt
+	@for python in $(PYTHON_3_12); do $$python -V >/dev/null 2>&1 && exec $$python -m venv --clear $(@D); done; \
+		echo "Seldon needs Python 3.12. Give PYTHON_3_12=PATH."; exit 2
+	$(@D)/bin/python $(PIP_INSTALL) --requirement $<
+	touch $@
 
 # Each lies over .venv, so it installs only what it adds or replaces.
 define overlay
@@ -68,6 +86,7 @@ bench-parts: install
 	$(BIN)/python benchmarks/arithmetic_limit.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/simpletransformers_speed.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/torchserve_profiles.py $(if $(TEXTS),--texts '$(TEXTS)')
+	$(BIN)/python -m benchmarks.classic_archive $(if $(TEXTS),--texts '$(TEXTS)')
 
 chaos: install
 	$(BIN)/python benchmarks/chaos.py

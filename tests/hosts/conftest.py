@@ -1,7 +1,11 @@
-"""The servers that these tests share. All but the last run one and the same archive."""
+"""The servers that these tests share. Those that take `archive` run one and the same file."""
+
+import zipfile
 
 import pytest
 
+from support import seldon as seldon_core
+from support.mms import stock_mms
 from support.probes import PROBE, own_model_server
 from support.servers import pack, plain_archive, serve, stock_torchserve
 
@@ -9,9 +13,10 @@ SETTINGS = {"max_items": 5000, "max_body_bytes": "20MB"}
 
 
 @pytest.fixture(scope="package")
-def archive(tmp_path_factory):
+def archive(tmp_path_factory, pytestconfig):
+    handler = PROBE.with_name("typed_probe.py") if pytestconfig.getoption("--every-host") else PROBE
     flags = [f"--set={key}={value}" for key, value in SETTINGS.items()]
-    return pack(PROBE, tmp_path_factory.mktemp("packed"), *flags)
+    return pack(handler, tmp_path_factory.mktemp("packed"), *flags)
 
 
 @pytest.fixture(scope="package")
@@ -27,6 +32,28 @@ def torchserve(archive):
     """Started as a person would, from the config.properties that `pack` wrote."""
     properties = (archive.parents[1] / "config/config.properties").read_text()
     with stock_torchserve(archive.parent, "model", properties) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def mms(archive):
+    with stock_mms(archive) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def seldon(archive, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seldon")
+    with zipfile.ZipFile(archive) as files:
+        files.extractall(folder)
+    threads = ("--threads", 64, "--grpc-threads", 64)
+    with seldon_core.seldon(folder, "surehand.SeldonModel", *threads) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def seldon_grpc(seldon):
+    with seldon_core.over_grpc(seldon) as server:
         yield server
 
 

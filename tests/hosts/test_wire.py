@@ -1,4 +1,4 @@
-"""What is the same on every host."""
+"""The routes and bodies that KServe and TorchServe share."""
 
 import gzip
 import json
@@ -121,59 +121,12 @@ def test_v2_binary_extension(server):
     assert response.content[length:] == element
 
 
-def test_a_request_of_any_size_runs_in_chunks(server):
-    answers = server.predict(list(range(1000)), tell=True)
-    assert [answer["item"] for answer in answers] == list(range(1000))
-    assert max(len(answer["chunk"]) for answer in answers) == 16
-
-
-def test_concurrent_callers_share_chunks_and_get_their_own_answers(server):
-    answers = at_once(lambda n: server.predict([n], tell=True, pause=0.1)[0], range(64))
-    assert [answer["item"] for answer in answers] == list(range(64))
-    assert max(len(answer["chunk"]) for answer in answers) > 1
-
-
-@pytest.mark.parametrize(("poison", "status"), [("raise", 500), ("refuse", 400), ("exit", 500)])
-def test_one_bad_request_in_sixteen_fails_alone(server, poison, status):
-    items = [*range(8), poison, *range(8, 15)]
-    halvings = server.log.count("Halving a chunk")
-
-    def had_company():
-        responses = at_once(lambda item: server.v1([item], pause=0.05), items)
-        assert responses.pop(8).status_code == status
-        assert [each.json() for each in responses] == [{"predictions": [n]} for n in range(15)]
-        return server.log.count("Halving a chunk") > halvings
-
-    server.wait_for(had_company, "the bad request to share a chunk")
-
-
-def test_out_of_memory_is_not_the_callers_problem(server):
-    assert server.predict(["hungry"] * 64) == ["hungry"] * 64
-    server.predict([0] * 2000)  # The budget recovers, for the tests that follow.
-
-
 def test_nothing_sent_or_returned_ends_the_worker(server):
     pid = server.predict([0], tell=True)[0]["pid"]
-    assert server.predict(["nan", "bytes", "surrogate", "\udfff", float("inf")]) == [
-        None,
-        {"b64": "/w=="},
-        "\ud800",
-        "\udfff",
-        None,
-    ]
+    assert server.predict(["surrogate", "\udfff"]) == ["\ud800", "\udfff"]
     huge, *others = at_once(server.predict, [["huge"], [1], [2]])
     assert huge == ["0123456789" * 1_500_000]
     assert others == [[1], [2]]
-    for word, status, code in [
-        ("circular", 500, "model_failed"),
-        ("object", 500, "model_failed"),
-        ("raise", 500, "model_failed"),
-        ("refuse", 400, "invalid_input"),
-    ]:
-        response = server.v1([word])
-        assert (response.status_code, response.json()["code"]) == (status, code)
-        assert "x-injected" not in response.headers
-        assert "Traceback" not in response.text
     for content, status in [
         (b"{", 400),
         (b"", 400),
@@ -186,24 +139,6 @@ def test_nothing_sent_or_returned_ends_the_worker(server):
     odd = {"body": "x", "describe": "True", "ts_stream_next": "true", **JSON}
     assert server.post("/predictions/{}", content=b"1", headers=odd).json() == 1
     assert server.predict([0], tell=True)[0]["pid"] == pid
-    assert "in obey" in server.log
-    assert "\n[PID]1\n" not in server.log
-
-
-@pytest.mark.parametrize(
-    ("instances", "parameters", "status", "code", "text"),
-    [
-        ([0], {"paws": 1}, 400, "invalid_input", 'Did you mean "pause"?'),
-        ([0], {"pause": "long"}, 400, "invalid_input", "parameters.pause: expected a number"),
-        ([0] * 5001, {}, 413, "too_large", "max_items is 5,000"),
-        (["a" * 20_000_000], {}, 413, "too_large", "max_body_bytes"),
-    ],
-    ids=["unknown", "ill-typed", "items", "bytes"],
-)
-def test_errors_have_a_status_a_code_and_a_cause(server, instances, parameters, status, code, text):
-    response = server.v1(instances, **parameters)
-    assert (response.status_code, response.json()["code"]) == (status, code)
-    assert text in response.json()["error"]
 
 
 def test_an_unknown_model_is_a_404(server):
