@@ -31,7 +31,7 @@ from surehand.server.meters import NO_MODEL
 MAX_HEAD_BYTES = 65_536
 _HEALTHY = replies.document({"status": "Healthy"})
 _OPEN_PATHS = re.compile(
-    r"/(|ping|metrics|v2/health/(live|ready)|v2/models/[^/]+/ready|v1/models/[^/]+)/?"
+    r"/(|ping|metrics|v2/health/(live|ready)|v2/models/[^/]+/ready|v1/models/[^/:]+)/?"
 )
 
 
@@ -86,8 +86,10 @@ class _Door:
 
     def _choose(self, scope: Scope) -> ASGIApp | None:
         method, path = scope["method"], scope["path"]
+        if method in ("GET", "HEAD") and _OPEN_PATHS.fullmatch(path):
+            return None
         try:
-            if self._key and not (method in ("GET", "HEAD") and _OPEN_PATHS.fullmatch(path)):
+            if self._key:
                 self._key.check(headers_of(scope))
             if self._fleet.has_classic and (classic := classic_route(self._fleet, scope)):
                 return classic
