@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from surehand.config.members import MANIFEST
-from surehand.config.registration import BY_ROUTE, Registration
+from surehand.config.registration import Registration
 from surehand.deployment import server
 from surehand.deployment.archives import Archive
 from surehand.deployment.config import Config
-from surehand.deployment.keys import ENVELOPE, INT
 from surehand.deployment.layout import CONFIG_NAME, file_named
 from surehand.deployment.server import Machine, Model
 from surehand.deployment.source import Source
+from surehand.deployment.unsupported import Unsupported, unsupported_in
 from surehand.devices.selection import default_workers
-from surehand.errors import SetupError, quote
+from surehand.errors import SetupError
 from surehand.model_config import ModelConfig
 from surehand.settings import Settings
 
@@ -45,8 +45,18 @@ class Terms:
         return registration, replace(config, chosen={**following, **config.chosen})
 
 
+def no_config() -> Config:
+    return Config(Source(CONFIG_NAME))
+
+
+def refusal(path: Path, found: list[Unsupported]) -> SetupError:
+    needs = ", and ".join(dict.fromkeys(each.what for each in found))
+    cure = found[0].cure
+    return SetupError(f"{path} needs {needs}, which surehand lacks. {cure[0].upper()}{cure[1:]}.")
+
+
 def terms_alone(archive: Archive) -> Terms:
-    config = Config(Source(CONFIG_NAME))
+    config = no_config()
     (model,) = server.models_of(config, [server.load_alone(archive)], ANY_MACHINE)
     return terms_of(model, config)
 
@@ -54,6 +64,8 @@ def terms_alone(archive: Archive) -> Terms:
 def terms_of(model: Model, config: Config) -> Terms:
     archive = model.load.archive
     assert archive
+    if found := list(unsupported_in(archive)):
+        raise refusal(archive.path, found)
     handler = archive.text("handler") or config.text("default_service_handler")
     if not handler and not archive.manifest:
         raise SetupError(f"{archive.path} has no {MANIFEST}, so it is not a model archive.")
@@ -71,7 +83,7 @@ def terms_of(model: Model, config: Config) -> Terms:
         number("maxBatchDelay", Registration.max_batch_delay, least=0),
         number("startupTimeout", Registration.startup_timeout),
         number("jobQueueSize", Registration.job_queue_size),
-        _envelope(config),
+        config.text("service_envelope"),
         config.text("decode_input_request", "true") == "true",
         config.is_on("limit_max_image_pixels", default=True),
         _metrics_config(config),
@@ -79,7 +91,7 @@ def terms_of(model: Model, config: Config) -> Terms:
     settings: dict[str, Any] = {
         "max_batch_size": registration.batch_size,
         "chunk_timeout": min(_WEEK, number("responseTimeout", 120)),
-        "max_body_bytes": _max_request_size(config),
+        "max_body_bytes": max(1, int(config.text("max_request_size", str(_MAX_REQUEST_SIZE)))),
     }
     if (workers := model.settings["minWorkers"]).place and workers.number > 0:
         settings["workers"] = workers.number
@@ -89,28 +101,7 @@ def terms_of(model: Model, config: Config) -> Terms:
     return Terms(registration, tuple(settings.items()))
 
 
-def _envelope(config: Config) -> str:
-    envelope = config.text("service_envelope")
-    if envelope != BY_ROUTE and not ENVELOPE.accepts(envelope):
-        raise _bad_value(config, "service_envelope", ENVELOPE.wanted)
-    return envelope
-
-
-def _max_request_size(config: Config) -> int:
-    text = config.text("max_request_size", str(_MAX_REQUEST_SIZE))
-    if not INT.accepts(text) or int(text) < 1:
-        raise _bad_value(config, "max_request_size", "a whole number of 1 or more")
-    return int(text)
-
-
 def _metrics_config(config: Config) -> Path | None:
     stated, path = config.text("metrics_config"), config.source.path
     found = file_named(stated, path) if stated and path else None
     return found.resolve() if found else None
-
-
-def _bad_value(config: Config, key: str, wanted: str) -> SetupError:
-    entry = config.in_effect[key]
-    return SetupError(
-        f"{entry.key.source.name}: {entry.key.text} must be {wanted}, not {quote(entry.value)}."
-    )

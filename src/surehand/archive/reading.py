@@ -30,7 +30,7 @@ class Archive:
         return not self.contents.is_surehand
 
     def unpack(self, folder: Path) -> None:
-        extract(self.path, folder)
+        extract(self.contents.members, folder)
 
 
 def read_archive(path: Path) -> Archive:

@@ -74,6 +74,27 @@ def _listed(path: Path, includers: tuple[Path, ...] = ()) -> list[Requirement]:
     return listed
 
 
+def not_installed(listing: bytes) -> list[str]:
+    """What pip would fetch for a requirements.txt. A path or a URL is named by its last part."""
+    missing = []
+    for line in listing.decode("utf-8-sig", "replace").splitlines():
+        text = line.partition(" #")[0].partition(" --")[0].strip(" \t\\")
+        if not text or text.startswith(("#", "-")):
+            continue
+        try:
+            wanted = Requirement(text)
+            if wanted.marker and not wanted.marker.evaluate():
+                continue
+            version = metadata.version(wanted.name)
+            if not wanted.specifier.contains(version, prereleases=True):
+                missing.append(f"{wanted.name}{wanted.specifier} (not {version})")
+        except metadata.PackageNotFoundError:
+            missing.append(f"{wanted.name}{wanted.specifier}")
+        except (ValueError, LookupError, RecursionError):
+            missing.append(quote(text.partition("?")[0].rpartition("/")[2].rpartition("@")[2]))
+    return missing
+
+
 def _pinned(requirement: Requirement) -> str:
     try:
         version = metadata.version(requirement.name).partition("+")[0]

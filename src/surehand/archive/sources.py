@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from surehand.archive import hub
-from surehand.archive.classic import Terms, terms_alone
+from surehand.archive.classic import Terms, refusal, terms_alone
 from surehand.archive.reading import Archive, read_archive
-from surehand.archive.unpacking import is_inside
+from surehand.archive.unpacking import is_inside, is_zip
+from surehand.config.members import holds_a_model
 from surehand.config.model_keys import without_derived_keys
 from surehand.config.registration import Registration
+from surehand.deployment.archives import is_unpacked_archive
+from surehand.deployment.layout import store_in
+from surehand.deployment.unsupported import is_workflow, workflow
 from surehand.engine.discovery import HandlerFile
 from surehand.errors import SetupError, quote
 from surehand.model_config import ModelConfig, config_file_in, read_model_config
 from surehand.models import catalog
 
+_ENDINGS = (".mar", ".tar.gz", ".tgz")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
 
@@ -43,7 +49,7 @@ class Source:
     @property
     def key(self) -> str:
         """It tells this from every other model and version on one server."""
-        return self.name if self.is_default else f"{self.name}/{self.version}"
+        return key_of(self.name, self.version, self.is_default)
 
     @property
     def root(self) -> Path:
@@ -53,6 +59,17 @@ class Source:
         if self.archive:
             self.root.mkdir(exist_ok=True)
             self.archive.unpack(self.root)
+
+    def refuse_classic(self, command: str, cure: str) -> None:
+        if self.archive and self.classic:
+            raise SetupError(
+                f"The handler in {self.archive.path} was written for TorchServe, and {command} "
+                f"needs a surehand.Handler. {cure}."
+            )
+
+
+def key_of(name: str, version: str, is_default: bool) -> str:
+    return name if is_default else f"{name}/{version}"
 
 
 def check_name(name: str, what: str = "name") -> str:
@@ -92,9 +109,9 @@ def open_source(
 def _is_project(folder: Path) -> bool:
     """A model from Hugging Face may bring a handler.py that was written for another server."""
     file = folder / "handler.py"
-    return file.is_file() and (
-        b"surehand" in file.read_bytes() or not (folder / "config.json").exists()
-    )
+    if not file.is_file() or is_unpacked_archive(folder):
+        return False
+    return b"surehand" in file.read_bytes() or not (folder / "config.json").exists()
 
 
 def _from_file(
@@ -144,23 +161,46 @@ def from_archive(
 
 def _archive_at(path: Path) -> Path | None:
     """The archive itself, or the one in a store or in the folder that `pack` wrote."""
+    if is_archive(path):
+        return path.absolute()
+    if is_workflow(path):
+        raise refusal(path, [workflow(path)])
     if path.is_file():
-        if path.suffix.lower() != ".mar":
-            raise SetupError(
-                f"{path} is not a handler (.py) or an archive (.mar). For a model, give its folder."
-            )
-        return path.resolve()
+        raise SetupError(
+            f"{path} is not a handler (.py) or an archive (.mar, .tar.gz). "
+            "For a model, give its folder."
+        )
     archives = archives_at(path)
     if len(archives) > 1:
         raise SetupError(f"{path} holds {len(archives)} archives. Name one, such as {archives[0]}.")
-    return archives[0].resolve() if archives else None
+    return archives[0].absolute() if archives else None
+
+
+def is_archive(path: Path) -> bool:
+    return is_unpacked_archive(path) or (path.is_file() and path.name.lower().endswith(_ENDINGS))
+
+
+def holds_its_own_model(folder: Path) -> bool:
+    """Then it is no store, whatever else lies in it."""
+    return _is_project(folder) or (folder / "config.json").exists()
 
 
 def archives_at(folder: Path) -> list[Path]:
-    """Empty unless it is a store, or the folder that `pack` wrote."""
-    if _is_project(folder) or (folder / "config.json").exists():
+    """Empty unless it is a store, or holds one as the folder that `pack` wrote does."""
+    if holds_its_own_model(folder):
         return []
-    return sorted([*folder.glob("[!.]*.mar"), *folder.glob("model-store/[!.]*.mar")])
+    store = store_in(folder)
+    paths = [path for place in filter(None, [folder, store]) for path in place.glob("[!.]*")]
+    found = sorted(path for path in paths if path != store and _is_in_a_store(path))
+    if found and not store and not any(path.is_dir() or is_zip(path) for path in found):
+        with suppress(SetupError):  # A model's folder may have a .tar.gz among its files.
+            catalog.choose(folder, str(folder))
+            return []
+    return found
+
+
+def _is_in_a_store(path: Path) -> bool:
+    return holds_a_model(path) if path.is_dir() else path.name.endswith(_ENDINGS)
 
 
 def _model_folder(text: str) -> Path:

@@ -1,31 +1,40 @@
-"""Unpacking a zip archive, never outside its folder and never without bound."""
+"""Unpacking an archive, never outside its folder and never without bound."""
 
 from __future__ import annotations
 
 import shutil
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from surehand.config.members import (
+    DAMAGE,
     Damaged,
     Member,
     Members,
+    folder_entries,
+    landing_of,
     lands_outside,
     read_members,
+    tar_entries,
     zip_entries,
 )
 from surehand.deployment.archives import is_code_or_config
-from surehand.errors import SetupError
+from surehand.errors import SetupError, quote
+from surehand.logs import logger
 
 MAX_GROWTH = 100  # Weights hardly compress, and text by a factor of ten.
 ALWAYS_ALLOWED_BYTES = 1_000_000_000
+_LARGEST_COPIED = 1_000_000
 
 
 def is_inside(name: str) -> bool:
     path = PurePosixPath(name.replace("\\", "/"))
     return not path.is_absolute() and ".." not in path.parts
+
+
+def is_zip(path: Path) -> bool:
+    return path.suffix.lower() == ".mar" and not path.is_dir()
 
 
 def _plainly_inside(path: Path) -> Iterator[Member]:
@@ -37,8 +46,9 @@ def _plainly_inside(path: Path) -> Iterator[Member]:
 
 
 def members_to_unpack(path: Path) -> Members:
-    members = read_members(path, is_code_or_config, _plainly_inside)
-    if members.total_size > max(ALWAYS_ALLOWED_BYTES, MAX_GROWTH * path.stat().st_size):
+    members = read_members(path, is_code_or_config, _plainly_inside if is_zip(path) else None)
+    limit = max(ALWAYS_ALLOWED_BYTES, MAX_GROWTH * path.stat().st_size)
+    if members.total_size > limit and not path.is_dir():
         raise SetupError(
             f"{path} unpacks to {members.total_size:,} bytes, over {MAX_GROWTH} times its size. "
             "If that is right, pack it without compression."
@@ -46,17 +56,63 @@ def members_to_unpack(path: Path) -> Members:
     return members
 
 
-def extract(path: Path, folder: Path) -> None:
-    needed, free = members_to_unpack(path).total_size, shutil.disk_usage(folder).free
-    if needed > free:
-        raise SetupError(
-            f"{path} unpacks to {needed:,} bytes and {folder} has {free:,} free. "
-            "Point TMPDIR at a larger disk."
-        )
+def extract(members: Members, folder: Path) -> None:
+    """The file may have been replaced since `members` were read, so the limits hold anew."""
+    path = members.path
     try:
-        with zipfile.ZipFile(path) as archive:
-            archive.extractall(folder)  # It makes no links, and stops at each member's stated size.
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-        raise Damaged(path, f"it is not a whole zip archive ({error})") from None
+        if path.is_dir():
+            _mirror(path, folder)
+        elif is_zip(path):
+            _check_room(members_to_unpack(path), folder)
+            with zipfile.ZipFile(path) as archive:
+                archive.extractall(folder)  # It makes no links, and stops at each stated size.
+        else:
+            _check_room(members, folder)
+            _untar(members, folder)
+    except DAMAGE as error:
+        kind = "zip" if is_zip(path) else ".tar.gz"
+        raise Damaged(path, f"it is not a whole {kind} archive ({error})") from None
     except OSError as error:
         raise SetupError(f"Cannot unpack {path} into {folder}: {error.strerror}.") from None
+
+
+def _check_room(members: Members, folder: Path) -> None:
+    needed, free = members.total_size, shutil.disk_usage(folder).free
+    if needed > free:
+        raise SetupError(
+            f"{members.path} unpacks to {needed:,} bytes and {folder} has {free:,} free. "
+            "Point TMPDIR at a larger disk."
+        )
+
+
+def _untar(members: Members, folder: Path) -> None:
+    """It makes only plain files and folders, so that nothing can lead out of `folder`."""
+    bytes_left = members.total_size
+    for count, (written, member, archive) in enumerate(tar_entries(members.path), 1):
+        target = folder / landing_of(members.path, written)
+        bytes_left -= member.size if member.isfile() else 0
+        if bytes_left < 0 or count > members.count:
+            raise Damaged(members.path, "it changed while it was read")
+        if member.isdir():
+            if "/" in member.name:  # Not the top folder, which is dropped
+                target.mkdir(parents=True, exist_ok=True)
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("wb") as file:
+            if content := member.isfile() and archive.extractfile(member):
+                shutil.copyfileobj(content, file, _LARGEST_COPIED)
+            else:
+                message = "%s: %s is a link or a device, so it is left empty, as by TorchServe."
+                logger.warning(message, members.path, quote(written))
+
+
+def _mirror(path: Path, folder: Path) -> None:
+    """Python and handlers write beside their files. Only weights are too large to copy."""
+    for name, source in folder_entries(path):
+        if source.is_dir():
+            (folder / name).mkdir(exist_ok=True)
+        elif source.stat().st_size <= _LARGEST_COPIED or source.suffix == ".py":
+            shutil.copy(source, folder / name)
+            (folder / name).chmod(source.stat().st_mode & 0o777 | 0o600)
+        else:
+            (folder / name).symlink_to(source.resolve())

@@ -13,7 +13,7 @@ CODES = (
     *("model-count", "duplicate-model", "unset-variable", "overridden", "old-snapshot"),
     *("worker-count", "memory", "port-clash", "open-management", "envelope", "kserve-wrapper"),
     *("bad-archive", "missing-file", "bad-handler", "missing-module", "flattened-file"),
-    *("clashing-file", "secret", "first-request-only"),
+    *("clashing-file", "secret", "first-request-only", "preload", "needs-torchserve"),
 )
 
 

@@ -24,6 +24,7 @@ from surehand.deployment.keys import PROPERTIES
 from surehand.deployment.layout import (
     CONFIG_NAME,
     config_in,
+    folder_named,
     is_named_like_a_config,
     store_in,
     store_of,
@@ -31,8 +32,14 @@ from surehand.deployment.layout import (
 from surehand.deployment.model_yaml import ModelYaml, parse_model_yaml
 from surehand.deployment.server import Load, Machine, Model, Setting
 from surehand.deployment.source import Place, Source, read_file
+from surehand.deployment.unsupported import is_workflow, workflows_in
 from surehand.errors import SetupError
 from surehand.model_config import FILE_NAME, config_from_document
+
+_FOR_MMS = (
+    "This is read as a config of Multi Model Server, so fewer rules apply. TorchServe would "
+    "ignore preload_model and default_response_timeout_seconds."
+)
 
 
 @dataclass
@@ -44,6 +51,7 @@ class Subject:
     loose_yaml: ModelYaml | None = None
     """One that is in no archive yet."""
     archives: list[Archive] = field(default_factory=list)
+    workflows: list[Path] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
     models: list[Model] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -69,16 +77,22 @@ class Finder:
         if is_unpacked_archive(path) or (path.is_file() and path.name.endswith(ENDINGS)):
             subject.archives = [self._store(path.parent).open(path)]
             subject.loads = [server.load_alone(subject.archives[0])]
+        elif is_workflow(path):
+            subject.workflows = [path]
         elif path.is_dir():
             self._add_folder(subject, path)
         elif path.suffix.lower() in (".yaml", ".yml"):
             subject.loose_yaml = parse_model_yaml(self.read(path), str(path), path)
         else:
             self._add_config(subject, path)
+        subject.workflows += _workflows_of(subject)
         subject.loads = subject.loads or server.loads_of(subject.config, subject.store)
         loaded = [load.archive for load in subject.loads if load.archive]
         subject.archives = list(dict.fromkeys(loaded + subject.archives))
-        subject.models = server.models_of(subject.config, subject.loads, self.machine)
+        if subject.config.is_for_mms:
+            subject.notes.append(_FOR_MMS)
+        else:
+            subject.models = server.models_of(subject.config, subject.loads, self.machine)
         if subject.loose_yaml and subject.loose_yaml.fields and not subject.config.source.path:
             subject.models += [_model_for(subject.loose_yaml, subject)]
         subject.notes += _assumptions(subject)
@@ -87,7 +101,8 @@ class Finder:
     def _add_folder(self, subject: Subject, folder: Path) -> None:
         config, store = config_in(folder), self.store_path or store_in(folder)
         if not store and any(
-            each.name.endswith(ENDINGS) or is_unpacked_archive(each) for each in folder.iterdir()
+            each.name.endswith((*ENDINGS, ".war")) or is_unpacked_archive(each)
+            for each in folder.iterdir()
         ):
             store = folder
         if config:
@@ -97,7 +112,7 @@ class Finder:
         if (yaml := folder / FILE_NAME).is_file():
             subject.loose_yaml = parse_model_yaml(self.read(yaml), str(yaml), yaml)
         subject.archives = subject.store.archives() if subject.store else []
-        if not (config or subject.archives or subject.loose_yaml):
+        if not (config or subject.archives or subject.loose_yaml or _workflows_of(subject)):
             raise SetupError(
                 f"{folder} holds no {CONFIG_NAME}, no {FILE_NAME} and no model archive."
             )
@@ -125,6 +140,13 @@ def _open_archive(path: Path) -> Archive:
         return Archive(path, Members(path), damage=error.problem)
 
 
+def _workflows_of(subject: Subject) -> list[Path]:
+    stated, path = subject.config.text("workflow_store"), subject.config.source.path
+    own = folder_named(stated, path) if stated and path else None
+    store = own or (subject.store.path if subject.store else None)
+    return workflows_in(store) if store else []
+
+
 def _model_for(yaml: ModelYaml, subject: Subject) -> Model:
     settings = server.settings_of(subject.config, None, yaml, subject.machine)
     if "surehand" in yaml.fields:
@@ -144,7 +166,7 @@ def _assumptions(subject: Subject) -> list[str]:
         return ["The rest is checked once the file can be read."]
     if not subject.store:
         return ["No model store was found, so no archive was checked. Add --model-store DIR."]
-    if not config.loads_models:
+    if not (config.loads_models or config.is_for_mms):
         return [f"{config.source.name} loads no model by itself, so --models all is assumed."]
     if not all(load.is_local for load in subject.loads):
         return ["Archives that a URL or a variable names were not checked."]

@@ -85,7 +85,7 @@ def new(name: Annotated[Path, typer.Argument(help="The folder to make.")]) -> No
 def serve(
     source: Annotated[
         str,
-        typer.Argument(help="A handler file, model folder, Hugging Face id, .mar or model store."),
+        typer.Argument(help="A handler file, model folder, Hugging Face id, archive or model store."),
     ],
     server: Annotated[
         Server, typer.Option(case_sensitive=False, help="TorchServe needs Java.")
@@ -103,7 +103,10 @@ def serve(
     timeout: Annotated[
         Optional[str], typer.Option(metavar="SECONDS", help="A request's deadline. Default: 600.")
     ] = None,
-    config: Config = None,
+    config: Annotated[
+        Optional[Path],
+        typer.Option(help="A model-config.yaml or config.properties. Default: the one beside it."),
+    ] = None,
     assignments: Assignments = None,
     watch: Annotated[
         bool, typer.Option("--watch", help="Swap in a changed handler or archive, on KServe.")
@@ -178,6 +181,7 @@ def pack(
     order.check()
     with _scratch() as scratch:
         opened = open_source(source, model_dir, config, assignments or [], Path(scratch).resolve())
+        opened.refuse_classic("pack", "It needs no packing: give it to `surehand serve`")
         opened.unpack()
         packed = packing.pack(
             replace(opened, config=opened.config.with_assignments(assignments or [])), order, say

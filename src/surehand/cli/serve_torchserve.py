@@ -18,6 +18,7 @@ from surehand.adapters.record import Record
 from surehand.adapters.torchserve_run import RunFolder
 from surehand.archive.building import build_archive
 from surehand.archive.sources import Source
+from surehand.archive.unpacking import is_zip
 from surehand.cli.announcer import Announcer
 from surehand.cli.console import STOPPING, say
 from surehand.cli.management import Management
@@ -91,7 +92,12 @@ def _add_to_store(source: Source, run: RunFolder) -> ServedArchive:
     target = run.path / "model-store" / f"{source.name}.mar"
     target.parent.mkdir(exist_ok=True)
     if source.archive:
-        target.symlink_to(source.archive.path)
+        if is_zip(source.archive.path):
+            target.symlink_to(source.archive.path.resolve())
+        else:  # TorchServe would run an unpacked archive in place, and write to it.
+            source.unpack()
+            target = target.with_suffix("")
+            target.symlink_to(source.root)
         return ServedArchive(source.name, source.archive.version, target.name, config)
     # This archive only points at the files, so that no weights are copied.
     record = Record(str(source.handler.path), source.handler.class_name, str(source.model_dir))

@@ -12,13 +12,15 @@ from pathlib import Path
 import uvloop
 
 from surehand.archive.lineup import Lineup
-from surehand.archive.sources import Source, open_source
+from surehand.archive.roster import Entry
+from surehand.archive.sources import Source, from_archive, open_source
 from surehand.cli import serve_kserve, serve_torchserve
 from surehand.cli.console import say
 from surehand.cli.ports import Address, listen
+from surehand.deployment.layout import is_named_like_a_config
 from surehand.errors import SetupError
 from surehand.logs import log_to_stderr
-from surehand.model_config import ModelConfig
+from surehand.model_config import ModelConfig, read_model_config
 from surehand.server import api_key
 from surehand.server.watching import watch
 from surehand.settings import check_settings
@@ -33,6 +35,7 @@ class Serving:
     http: Address
     grpc_port: int
     config_file: Path | None
+    """A model-config.yaml or a config.properties."""
     flags: Mapping[str, str | None]
     """The settings that have a flag of their own."""
     assignments: Sequence[str]
@@ -45,14 +48,13 @@ class Serving:
                 feature = api_key.VARIABLE if key else "--watch"
                 raise SetupError(f"{feature} works only on KServe. Leave out --server.")
             serve_torchserve.check_java()
-        overrides = self._overrides()
+        overrides = self.overrides()
         log_to_stderr(overrides.settings.log_format, overrides.settings.log_level)
         with listen(self.http, "--port") as listener:
             if self.grpc_port:
                 listen(self.http._replace(port=self.grpc_port), "--grpc-port").close()
             _await_mount(Path(self.source))
-            opener = partial(self._open, overrides)
-            lineup = Lineup(self.source, opener, self.config_file, scratch, self.is_watched)
+            lineup = self.lineup(scratch, overrides)
             opened = lineup.open_all(self.name)
             sources = list(opened.values())
             log_to_stderr(
@@ -65,16 +67,36 @@ class Serving:
                 # It sends all of a turn's writes to a socket at once, unlike asyncio's own loop.
                 uvloop.run(serve_kserve.serve(sources, listener, self.grpc_port, key, watching))
 
-    def _overrides(self) -> ModelConfig:
+    def lineup(self, scratch: Path, overrides: ModelConfig) -> Lineup:
+        opener = partial(self._open, overrides)
+        properties = None if self._yaml else self.config_file
+        return Lineup(self.source, opener, self._yaml, properties, scratch, self.is_watched)
+
+    def overrides(self) -> ModelConfig:
         config = ModelConfig().with_environment()
         for key, value in self.flags.items():
             if value is not None:
                 config = config.with_settings(check_settings({key: value}, f"--{key}"))
         return config.with_assignments(self.assignments)
 
-    def _open(self, overrides: ModelConfig, text: str, scratch: Path) -> Source:
-        source = open_source(text, self.model_dir, self.config_file, self.assignments, scratch)
-        return replace(source, config=source.config.overridden_by(overrides))
+    @property
+    def _yaml(self) -> Path | None:
+        file = self.config_file
+        return None if file and is_named_like_a_config(file) else file
+
+    def _open(self, overrides: ModelConfig, entry: Entry, scratch: Path) -> Source:
+        if not entry.archive:
+            source = open_source(
+                entry.source, self.model_dir, self._yaml, self.assignments, scratch
+            )
+            return replace(source, config=source.config.overridden_by(overrides))
+        if self.model_dir:
+            raise SetupError(f"--model-dir goes with a handler file, and {self.source} is not one.")
+        config = read_model_config(self._yaml) if self._yaml else ModelConfig()
+        source = from_archive(entry.archive, config.overridden_by(overrides), scratch, entry.terms)
+        if self.on_torchserve:
+            source.refuse_classic("--server torchserve", "Run torchserve itself, or leave that out")
+        return source
 
 
 def _await_mount(path: Path) -> None:

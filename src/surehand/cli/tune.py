@@ -60,6 +60,7 @@ def tune(
     with tempfile.TemporaryDirectory(prefix="surehand-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder).resolve()
         opened = open_source(source, model_dir, config, given, scratch)
+        opened.refuse_classic("tune", "Rewrite it as one, or serve it with --set")
         opened.unpack()
         opened = replace(opened, config=opened.config.with_assignments(given))
         tuning.tune(opened, items, order, scratch)

@@ -21,7 +21,7 @@ _MOST_FILES = 100_000
 _MOST_KEPT_BYTES = 200_000_000
 # Weights hardly compress, and gzip has to be read through to reach the next name.
 _MOST_GZIP_BYTES, _MOST_GZIP_RATIO = 4 * 2**30, 50
-_DAMAGE = (
+DAMAGE = (
     *(zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError),
     *(RuntimeError, ValueError, LookupError, OverflowError),
 )
@@ -48,6 +48,8 @@ class Members:
     """The content of those that were kept."""
     repeated: list[str] = field(default_factory=list)
     total_size: int = 0
+    count: int = 0
+    """Folders and repeated names too."""
 
     def read(self, name: str) -> bytes | None:
         """A config's content, or None if there is no such file."""
@@ -79,13 +81,12 @@ def read_members(
     listing = listing or (_folder if path.is_dir() else _java_zip if is_zip else _tar)
     members, kept = Members(path, listing), 0
     try:
-        for count, (written, size, read) in enumerate(listing(path)):
-            name = os.path.normpath(written.lstrip("/"))
-            if ".." in PurePosixPath(name).parts:
-                raise lands_outside(path, written)
+        for written, size, read in listing(path):
+            name = landing_of(path, written)
+            members.count += 1
             is_kept = size <= MAX_FILE_BYTES and keep(name, size)
             kept += size * is_kept
-            if count >= _MOST_FILES or kept > _MOST_KEPT_BYTES:
+            if members.count > _MOST_FILES or kept > _MOST_KEPT_BYTES:
                 limits = f"{_MOST_FILES:,} files, or {_MOST_KEPT_BYTES:,} bytes of small ones"
                 raise SetupError(f"{path} holds over {limits}. Pack only what the model needs.")
             if read:
@@ -94,12 +95,19 @@ def read_members(
                 members.total_size += size
                 if is_kept:
                     members.texts[name] = read()
-    except (*_DAMAGE, OSError) as error:
+    except (*DAMAGE, OSError) as error:
         if isinstance(error, OSError) and error.filename:
             raise
         kind = ".tar.gz" if listing is _tar else "zip"
         raise Damaged(path, f"it is not a whole {kind} archive") from None
     return members
+
+
+def landing_of(path: Path, written: str) -> str:
+    name = os.path.normpath(written.lstrip("/"))
+    if ".." in PurePosixPath(name).parts:
+        raise lands_outside(path, written)
+    return name
 
 
 def lands_outside(path: Path, name: str) -> Damaged:
@@ -137,15 +145,22 @@ class _BoundedGzip(gzip.GzipFile):
 
 
 def _tar(path: Path) -> Iterator[Member]:
+    for name, member, archive in tar_entries(path):
+        if file := member.isfile() and archive.extractfile(member):
+            yield name, member.size, file.read
+        else:  # TorchServe makes a link an empty file.
+            yield name, 0, None if member.isdir() else bytes
+
+
+def tar_entries(path: Path) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
+    """Each is named without its first folder, which TorchServe drops."""
     limit = max(_MOST_GZIP_BYTES, _MOST_GZIP_RATIO * path.stat().st_size)
     with _BoundedGzip(path) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
         for member in archive:
             if member.offset_data + member.size > limit:
                 raise SetupError(f"{path} unpacks to more than a model of its size would.")
-            # TorchServe drops the first folder, and makes a link an empty file.
-            name = member.name.partition("/")[2] or member.name
-            size = member.size if member.isfile() else 0
-            yield name, size, None if member.isdir() else partial(stream.read, size)
+            yield member.name.partition("/")[2] or member.name, member, archive
+        stream.read(MAX_FILE_BYTES)  # The checksum comes after the padding.
 
 
 def holds_a_model(folder: Path) -> bool:
@@ -162,15 +177,17 @@ def _root_of(folder: Path) -> Path:
 
 
 def _folder(path: Path) -> Iterator[Member]:
-    root, walked = _root_of(path), set()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        walked.add(os.path.realpath(folder))
-        subfolders[:] = [
-            name
-            for name in sorted(subfolders)
-            if os.path.realpath(Path(folder, name)) not in walked
-        ]
-        for file in (Path(folder, name) for name in sorted(names)):
-            if file.is_file():
-                size = file.stat().st_size
-                yield str(file.relative_to(root)), size, file.read_bytes if size else bytes
+    for name, each in folder_entries(path):
+        size = each.stat().st_size if each.is_file() else 0
+        yield name, size, None if each.is_dir() else each.read_bytes if size else bytes
+
+
+def folder_entries(path: Path) -> Iterator[tuple[str, Path]]:
+    """Each folder, then its files. Links are followed, but not in circles."""
+    root = _root_of(path)
+    for text, subfolders, names in os.walk(root, followlinks=True):
+        folder = Path(text)
+        above = {os.path.realpath(each) for each in (folder, *folder.parents)}
+        subfolders[:] = sorted(n for n in subfolders if os.path.realpath(folder / n) not in above)
+        for each in (folder, *filter(Path.is_file, map(folder.joinpath, sorted(names)))):
+            yield str(each.relative_to(root)), each

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from surehand.deployment.gson import BadJson, Document, parse_json
-from surehand.deployment.keys import JSON_KEYS, PROPERTIES, variable_for
+from surehand.deployment.keys import (
+    INT,
+    JSON_KEYS,
+    MMS_ONLY,
+    MMS_PROPERTIES,
+    PROPERTIES,
+    variable_for,
+)
 from surehand.deployment.properties import BadEscape, Entry, parse_properties
 from surehand.deployment.source import Node, Place, Source, wide_codec
 from surehand.errors import SetupError
 
+VARIABLE = re.compile(r"\$\$([^$]+[^$])\$\$")
 _MOST_ENTRIES = 10_000
 _JSON_FRAGMENT = re.compile(r"""["'{}\[\],]""")
 
@@ -48,17 +56,30 @@ class Config:
         return bool(self.text("load_models")) or "model_snapshot" in self.in_effect
 
     @property
+    def lists_models(self) -> bool:
+        """Whether it names each archive that it loads."""
+        is_all = self.text("load_models").lower() in ("", "all")
+        return "model_snapshot" in self.in_effect or not is_all
+
+    @property
+    def is_for_mms(self) -> bool:
+        """It has a key that only Multi Model Server reads, and none that only TorchServe does."""
+        given = {entry.name for entry in self.entries}
+        return bool(given & set(MMS_ONLY)) and given & PROPERTIES.keys() <= MMS_PROPERTIES
+
+    @property
     def is_for_kserve(self) -> bool:
         return self.text("model_store").startswith("/mnt/models")
 
 
-def parse_config(content: bytes, path: Path) -> Config:
+def parse_config(content: bytes, path: Path, fills_in: bool = False) -> Config:
+    """`fills_in` puts in each `$$VARIABLE$$` that is set, for a server that starts here."""
     config = Config(Source(str(path), content.decode("latin-1"), "latin-1", path))
     if wide_codec(content):
         return config
     try:
         for entry in parse_properties(config.source):
-            config.entries.append(entry)
+            config.entries.append(_filled_in(entry) if fills_in else entry)
             if len(config.entries) > _MOST_ENTRIES:
                 raise SetupError(f"{path} has over {_MOST_ENTRIES:,} keys, too many for a config.")
     except BadEscape as error:
@@ -76,6 +97,16 @@ def parse_config(content: bytes, path: Path) -> Config:
                 config.json[key] = error
                 config.spilled[key] = _spilled(config.entries[config.entries.index(given) + 1 :])
     return config
+
+
+def _filled_in(entry: Entry) -> Entry:
+    value = VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), entry.value)
+    if PROPERTIES.get(entry.name) is INT:  # TorchServe would not start with a space after one.
+        value = value.strip()
+    if value == entry.value:
+        return entry
+    starts, ends = ([at] * len(value) for at in (entry.place.start, entry.place.end))
+    return replace(entry, value=value, offsets=starts, ends=ends)
 
 
 def _from_environment(config: Config) -> dict[str, Entry]:

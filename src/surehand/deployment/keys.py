@@ -81,6 +81,16 @@ _KEYS_BY_KIND = {
     JSON: "models model_snapshot",
 }
 PROPERTIES = {key: kind for kind, keys in _KEYS_BY_KIND.items() for key in keys.split()}
+MMS_ONLY = ("preload_model", "default_response_timeout_seconds")
+_SHARED_WITH_MMS = """debug inference_address management_address load_models blacklist_env_vars
+    default_workers_per_model default_response_timeout unregister_model_timeout
+    number_of_netty_threads netty_client_threads job_queue_size number_of_gpu async_logging
+    cors_allowed_origin cors_allowed_methods cors_allowed_headers decode_input_request keystore
+    keystore_pass keystore_type certificate_file private_key_file max_request_size
+    max_response_size default_service_handler model_server_home model_store prefer_direct_buffer
+    use_native_io io_ratio metric_time_interval enable_envvars_config vmargs plugins_path"""
+MMS_PROPERTIES = {*MMS_ONLY, "NUM_WORKERS", *_SHARED_WITH_MMS.split()}
+"""Those of Multi Model Server 1.1.11."""
 JSON_KEYS = ("models", "model_snapshot")
 LAUNCHER_KEYS = ("vmargs", "plugins_path", "model_store")
 """The `torchserve` command reads these itself, as plain `key=value` lines."""

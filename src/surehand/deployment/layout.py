@@ -7,7 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from surehand.deployment.config import Config
+from surehand.deployment.config import Config, parse_config
+from surehand.deployment.source import read_file
+from surehand.errors import SetupError
 
 CONFIG_NAME = "config.properties"
 STORE_NAMES = ("model-store", "model_store")
@@ -15,11 +17,26 @@ STORE_NAMES = ("model-store", "model_store")
 
 def is_named_like_a_config(path: Path) -> bool:
     """TorchServe's own snapshots end in .cfg."""
-    return ".properties" in path.name.lower() or path.suffix == ".cfg"
+    is_other = path.suffix.lower() in (".py", ".yaml", ".yml")
+    return (".properties" in path.name.lower() and not is_other) or path.suffix == ".cfg"
 
 
 def config_in(folder: Path) -> Path | None:
     return _first(Path.is_file, folder / "config" / CONFIG_NAME, folder / CONFIG_NAME)
+
+
+def config_for(folder: Path) -> Path | None:
+    """The one in a folder, or else one in its parent that would take the folder for its store."""
+    if config := config_in(folder):
+        return config
+    if not (config := config_in(Path(os.path.normpath(folder / "..")))):
+        return None
+    if folder.resolve().name in STORE_NAMES:
+        return config
+    with suppress(OSError, SetupError):  # Another's config need not be readable.
+        store = store_of(parse_config(read_file(config), config, fills_in=True), config)
+        return config if store and store.samefile(folder) else None
+    return None
 
 
 def store_in(folder: Path) -> Path | None:
@@ -41,10 +58,14 @@ def file_named(stated: str, config: Path) -> Path | None:
     return _first(Path.is_file, *(home / stated for home in (*homes_of(config), Path())))
 
 
+def folder_named(stated: str, config: Path) -> Path | None:
+    return _first(Path.is_dir, *stores_named(stated, config))
+
+
 def store_of(config: Config, path: Path) -> Path | None:
     stated, homes = config.text("model_store").strip(), homes_of(path)
     if stated and not config.is_for_kserve:
-        return _first(Path.is_dir, *stores_named(stated, path))
+        return folder_named(stated, path)
     beside = (home / name for home in homes for name in STORE_NAMES)
     return _first(Path.is_dir, *beside, Path(stated) if stated else None)
 

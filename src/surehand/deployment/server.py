@@ -7,12 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from surehand.deployment.archives import Archive, Store
-from surehand.deployment.config import Config
+from surehand.deployment.config import VARIABLE, Config
 from surehand.deployment.keys import INT, MODEL_NUMBERS
 from surehand.deployment.model_yaml import ModelYaml
 from surehand.deployment.source import Node, Place
 
-VARIABLE = re.compile(r"\$\$([^$]+[^$])\$\$")
 _URL = re.compile(r"(?i)(file?|https?)://")
 _SERVER_DEFAULTS = {
     "minWorkers": "default_workers_per_model",
@@ -161,6 +160,14 @@ def models_of(config: Config, loads: list[Load], machine: Machine) -> list[Model
             settings = settings_of(config, entry, yaml, machine)
             models.append(Model(load.name, archive.version, load, settings))
     return models
+
+
+def default_of(versions: list[Model]) -> Model:
+    """The last that a snapshot marks, or else the first that is registered."""
+    marks = (each.load.in_snapshot.fields if each.load.in_snapshot else {} for each in versions)
+    values = (getattr(fields.get("defaultVersion"), "value", "") for fields in marks)
+    marked = [each for each, value in zip(versions, values) if str(value).lower() == "true"]
+    return marked[-1] if marked else versions[0]
 
 
 def settings_of(

@@ -15,10 +15,12 @@ from surehand.check.rules import (  # noqa: F401
     model_yaml,
     names,
     network,
+    portability,
     settings,
     text,
     values,
 )
+from surehand.check.rules.mms import for_mms
 from surehand.check.rules.registry import RULES
 from surehand.check.subject import Subject
 
@@ -27,6 +29,8 @@ _MOST_OF_A_RULE = 100
 
 def findings_for(subject: Subject) -> list[Finding]:
     found = [list(islice(rule(subject), _MOST_OF_A_RULE + 1)) for rule in RULES]
+    if subject.config.is_for_mms:
+        found = [for_mms([finding for each in found for finding in each], subject)]
     if any(len(each) > _MOST_OF_A_RULE for each in found):
         subject.notes += [f"Only the first {_MOST_OF_A_RULE} findings of a kind are shown."]
     shown = dict.fromkeys(finding for each in found for finding in each[:_MOST_OF_A_RULE])

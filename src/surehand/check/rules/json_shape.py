@@ -12,7 +12,7 @@ from surehand.check.rules.registry import Findings, config_rule
 from surehand.check.secrecy import shown
 from surehand.check.subject import Subject
 from surehand.deployment import keys, server
-from surehand.deployment.config import Config
+from surehand.deployment.config import VARIABLE, Config
 from surehand.deployment.gson import BadJson, Document, parse_json
 from surehand.deployment.properties import BadEscape, Entry, parse_properties
 from surehand.deployment.source import LINE_END, Node, Place, Source
@@ -179,7 +179,7 @@ def _is_readable(name: str, node: Node, kind: keys.Kind, key: str) -> bool:
         return server.json_number(node) is not None
     text = node.value if isinstance(node.value, str) else node.place.text
     is_scalar = not isinstance(node.value, (dict, list))
-    return is_scalar and (kind.accepts(text) or bool(server.VARIABLE.search(text)))
+    return is_scalar and (kind.accepts(text) or bool(VARIABLE.search(text)))
 
 
 def _real_field(

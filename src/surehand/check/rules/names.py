@@ -10,7 +10,7 @@ from surehand.check.secrecy import masked, shown
 from surehand.check.subject import Subject
 from surehand.deployment import server
 from surehand.deployment.archives import Archive, Store
-from surehand.deployment.config import Config
+from surehand.deployment.config import VARIABLE, Config
 from surehand.deployment.layout import stores_named
 from surehand.deployment.server import Load, Model
 from surehand.deployment.source import Node
@@ -28,7 +28,7 @@ def missing_store(config: Config, subject: Subject) -> Findings:
     stated, path = config.text("model_store").strip(), config.source.path
     if subject.store or not (stated and path) or config.is_for_kserve:
         return
-    if not server.VARIABLE.search(stated):
+    if not VARIABLE.search(stated):
         tried = dict.fromkeys(masked(str(each.absolute())) for each in stores_named(stated, path))
         yield Finding(
             "missing-archive",

@@ -46,5 +46,6 @@ def _models(subject: Subject) -> list[Model]:
 config_rule = _rules_for(_configs)
 yaml_rule = _rules_for(_yamls)
 archive_rule = _rules_for(_archives)
+workflow_rule = _rules_for(lambda subject: subject.workflows)
 model_rule = _rules_for(_models)
 fleet_rule = _rules_for(lambda subject: [_models(subject)])

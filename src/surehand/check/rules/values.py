@@ -11,11 +11,10 @@ from surehand.check.rules.registry import Findings, config_rule
 from surehand.check.secrecy import is_secret, shown
 from surehand.check.subject import Subject
 from surehand.deployment import keys
-from surehand.deployment.config import Config
+from surehand.deployment.config import VARIABLE, Config
 from surehand.deployment.keys import PROPERTIES, Kind
 from surehand.deployment.layout import homes_of
 from surehand.deployment.properties import Entry
-from surehand.deployment.server import VARIABLE
 from surehand.deployment.source import Place
 
 _SPACE = r"(?:[ \t\f]|\xc2\xa0)"

@@ -1,0 +1,27 @@
+"""What runs on TorchServe but not on `surehand serve`. These are never errors."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from surehand.check.findings import Finding
+from surehand.check.rules.registry import Findings, archive_rule, workflow_rule
+from surehand.check.subject import Subject
+from surehand.deployment.archives import Archive
+from surehand.deployment.unsupported import Unsupported, unsupported_in, workflow
+
+
+@archive_rule
+def needs_torchserve(archive: Archive, _: Subject) -> Findings:
+    if not archive.is_surehand:
+        yield from map(_finding, unsupported_in(archive))
+
+
+@workflow_rule
+def workflows(path: Path, _: Subject) -> Findings:
+    yield _finding(workflow(path))
+
+
+def _finding(found: Unsupported) -> Finding:
+    effect = "TorchServe runs it, and `surehand serve` refuses it"
+    return Finding("needs-torchserve", found.place, f"it needs {found.what}", effect, found.cure)
