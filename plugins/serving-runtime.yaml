@@ -11,6 +11,9 @@ spec:
     - name: surehand
       version: "1"
       autoSelect: true
+    - name: pytorch
+      version: "1"
+      autoSelect: false
   protocolVersions:
     - v1
     - v2
@@ -30,6 +33,8 @@ spec:
       env:
         - name: SUREHAND_LOG_FORMAT
           value: json
+        - name: TS_SERVICE_ENVELOPE
+          value: auto
       resources:
         requests:
           cpu: "2"

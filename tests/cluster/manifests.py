@@ -18,6 +18,10 @@ EXAMPLES = {
         r"^\| `(\S+)` \| `(.*)` \|$", (PLUGINS / "README.md").read_text(), re.MULTILINE
     )
 }
+TAKEN_OVER = yaml.safe_load(
+    re.findall(r"(?s)```yaml\n(.*?)```", (REPO / "docs/kubernetes.md").read_text())[0]
+)
+"""The manual's TorchServe service, with its one line changed."""
 # Words that one YAML reader or another takes for something else.
 TREACHEROUS = ("y", "n", "no", "on", "null", "1e3", "0o7", "0x1f", "007", "1.5", "2026-01-01")
 

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from cluster.api_server import api_server, read_crds
-from cluster.manifests import EXAMPLES, NEWS, PLUGINS, TREACHEROUS, document, printed
+from cluster.manifests import EXAMPLES, NEWS, PLUGINS, TAKEN_OVER, TREACHEROUS, document, printed
 from cluster.pods import pod_of
 
 pytestmark = pytest.mark.cluster
@@ -81,6 +81,12 @@ def test_every_pod_meets_the_restricted_level(kubectl):
 
 def test_a_service_that_names_only_its_model_gets_a_restricted_pod(kubectl):
     service = {"metadata": {"name": "news"}, "spec": {"predictor": {"model": {}}}}
+    assert kubectl.admitted(json.dumps(pod_of(RUNTIME, service)))
+
+
+def test_a_torchserve_service_that_names_the_runtime_is_admitted_with_its_pod(kubectl):
+    [service] = kubectl.admitted(json.dumps(TAKEN_OVER))
+    assert service["spec"] == TAKEN_OVER["spec"]
     assert kubectl.admitted(json.dumps(pod_of(RUNTIME, service)))
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from cluster.image import Image, instructions
-from cluster.manifests import PLUGINS, document, expanded, variables
+from cluster.manifests import PLUGINS, TAKEN_OVER, document, expanded, variables
 from cluster.pods import pod_of
 from support.projects import write_tree
-from support.servers import REPO, pack
+from support.servers import REPO, pack, plain_archive
 
 CPU, CUDA = (instructions(PLUGINS / name) for name in ("Dockerfile", "Dockerfile.cuda"))
 RUNTIME = document("--kind", "runtime", "--image", "surehand")["spec"]["containers"][0]
@@ -23,6 +23,27 @@ class Greeter(Handler):
 
     def predict(self, names: list[str]) -> list[str]:
         return [f"{self.model} {name}{self.options['end']}" for name in names]
+"""
+DOUBLER = """
+from ts.torch_handler.base_handler import BaseHandler
+
+class Doubler(BaseHandler):
+    def initialize(self, context):
+        self.initialized = True
+
+    def handle(self, data, context):
+        return [[2 * number for number in each["data"]] for each in data]
+"""
+STOCK_CONFIG = """
+inference_address=http://127.0.0.1:8085
+management_address=http://127.0.0.1:8085
+enable_envvars_config=true
+install_py_dep_per_model=true
+NUM_WORKERS=1
+job_queue_size=10
+model_store=/mnt/models/model-store
+model_snapshot={"name":"startup.cfg","modelCount":1,"models":{"mnist":{"1.0":{"defaultVersion":true,\
+"marName":"model.mar","minWorkers":1,"maxWorkers":5,"batchSize":1,"maxBatchDelay":10}}}}
 """
 
 
@@ -82,6 +103,25 @@ def test_a_pod_serves_a_packed_folder_under_the_services_name(image, tmp_path):
         ]
         assert image.execute(*live).returncode == 0
         assert image.execute(*(each.replace("/live", "/none") for each in live)).returncode == 1
+    assert server.process.returncode == 0
+
+
+@pytest.mark.cluster
+def test_a_pod_takes_over_a_torchserve_services_storage(image, tmp_path):
+    storage = write_tree(tmp_path / "storage", {"config/config.properties": STOCK_CONFIG})
+    handler = write_tree(tmp_path, {"doubler.py": DOUBLER}) / "doubler.py"
+    plain_archive(handler, storage / "model-store")
+    image.mount(storage)
+    [container] = pod_of(RUNTIME, TAKEN_OVER)["spec"]["containers"]
+
+    with image.start(container["command"] + container["args"], variables(container)) as server:
+        server.name, ready = "mnist", container["readinessProbe"]["httpGet"]["path"]
+        server.wait_for(lambda: server.get(ready).is_success, "the readiness probe")
+        assert server.predict([{"data": [1, 2]}, {"data": [3]}]) == [[2, 4], [6]]
+        tensor = {"name": "x", "datatype": "INT64", "shape": [2], "data": [1, 2]}
+        answer = server.post("/v2/models/{}/infer", json={"id": "1", "inputs": [tensor]}).json()
+        assert (answer["model_name"], answer["outputs"][0]["data"]) == ("mnist", [2, 4])
+        assert server.get("/v1/models/mnist").json()["ready"]
     assert server.process.returncode == 0
 
 

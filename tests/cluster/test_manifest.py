@@ -9,6 +9,7 @@ from cluster.manifests import (
     EXAMPLES,
     NEWS,
     PLUGINS,
+    TAKEN_OVER,
     TREACHEROUS,
     document,
     expanded,
@@ -61,6 +62,14 @@ def test_the_runtime_offers_what_a_service_asks_for(protocol):
     assert model["protocolVersion"] == protocol
     assert protocol in runtime["spec"]["protocolVersions"]
     assert model["ports"][0]["containerPort"] == (8081 if protocol == "grpc-v2" else 8080)
+
+
+def test_the_runtime_takes_a_torchserve_service_only_if_named():
+    model = TAKEN_OVER["spec"]["predictor"]["model"]
+    runtime = document("--kind", "runtime", "--image", "surehand")
+    assert model["runtime"] == runtime["metadata"]["name"]
+    offer = {**model["modelFormat"], "version": "1", "autoSelect": False}
+    assert offer in runtime["spec"]["supportedModelFormats"]
 
 
 @pytest.mark.parametrize(("timeout", "seconds"), [("500ms", 0.5), ("2min", 120), ("1h", 3600)])

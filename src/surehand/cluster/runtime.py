@@ -5,6 +5,7 @@ from __future__ import annotations
 from surehand.cluster import container, values
 from surehand.cluster.container import GRPC_PORT, HTTP_PORT, Document
 from surehand.cluster.order import DEFAULT_SIZES
+from surehand.config.registration import BY_ROUTE
 
 NAME = "surehand"
 
@@ -22,7 +23,12 @@ def serving_runtime(image: str, cluster_wide: bool) -> Document:
             f"--grpc-port={GRPC_PORT}",
             "--name={{.Name}}",
         ],
-        "env": [{"name": "SUREHAND_LOG_FORMAT", "value": "json"}],
+        "env": [
+            {"name": "SUREHAND_LOG_FORMAT", "value": "json"},
+            # KServe sets it for its own TorchServe runtime alone. As there, it counts only with
+            # enable_envvars_config in the store's config.properties.
+            {"name": "TS_SERVICE_ENVELOPE", "value": BY_ROUTE},
+        ],
         "resources": container.resources(*DEFAULT_SIZES[NAME]),
         "readinessProbe": container.readiness_probe(),
         "securityContext": container.security_context(),
@@ -36,8 +42,11 @@ def serving_runtime(image: str, cluster_wide: bool) -> Document:
                 "prometheus.kserve.io/port": str(HTTP_PORT),
                 "prometheus.kserve.io/path": "/metrics",
             },
-            # A format of its own, so that installing it moves no service off another runtime.
-            "supportedModelFormats": [{"name": NAME, "version": "1", "autoSelect": True}],
+            "supportedModelFormats": [
+                {"name": NAME, "version": "1", "autoSelect": True},
+                # Only for a service that names this runtime, so that installing it moves none.
+                {"name": "pytorch", "version": "1", "autoSelect": False},
+            ],
             "protocolVersions": ["v1", "v2", "grpc-v2"],
             "containers": [server],
         },
