@@ -44,6 +44,8 @@ class Announcer:
         note = (
             "" if summary["examples"] else "\nThe handler has no examples, so put in your own item."
         )
+        if summary.get("fallback"):  # An older archive's worker does not say.
+            note += f"\nWarning: {summary['fallback']}"
         body = dump_json({"instances": summary["sample"]}).decode()
         if len(body) > _LONGEST_SAMPLE:
             body = '{"instances":[]}'

@@ -101,6 +101,7 @@ class Loader:
         own = {key: getattr(handler, key) for key in ("max_batch_size", "max_batch_cost")}
         settings = Settings(**{**check_settings(own, name), **self._spec.config.chosen})
         engine = Engine(handler, signature, settings)
+        engine.fallbacks = self.plan.fallbacks
         examples = examples_of(handler)
         if examples and signature.required:
             logger.warning("No warm-up: the parameter %s has no default.", signature.required[0])

@@ -9,6 +9,7 @@ from typing import Any
 from surehand.devices.selection import default_workers
 from surehand.engine.core import Engine
 from surehand.engine.loading import examples_of
+from surehand.runtimes.plan import Plan
 from surehand.schema.answers import UnsendableAnswer, plain
 from surehand.schema.signature import Interface
 from surehand.settings import Settings
@@ -28,9 +29,12 @@ class Report:
     """How many it answered in warming up."""
     sample: list[Any]
     """One item to show in a first request, or none if none is known."""
+    fallback: str = ""
+    """A sentence, if the model does not run in the runtime and precision of its settings."""
 
     def summary(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("handler", "device", "examples", "sample")}
+        names = "handler", "device", "examples", "sample", "fallback"
+        return {name: getattr(self, name) for name in names}
 
 
 def report_on(engine: Engine) -> Report:
@@ -43,7 +47,13 @@ def report_on(engine: Engine) -> Report:
         engine.signature.interface,
         0 if engine.signature.required else len(examples_of(handler)),
         _sample(engine),
+        _fallback(engine),
     )
+
+
+def _fallback(engine: Engine) -> str:
+    reasons = "; ".join(dict.fromkeys(engine.fallbacks))
+    return reasons and f"It runs in eager float32, not in {Plan(engine.settings)}: {reasons}."
 
 
 def _sample(engine: Engine) -> list[Any]:
