@@ -19,7 +19,10 @@ from surehand import (
     TorchModule,
     accelerate,
 )
+from surehand.cli.announcer import Announcer
+from surehand.cli.ports import Address
 from surehand.engine.loading import Loader, ModelSpec
+from surehand.engine.report import report_on
 from surehand.model_config import ModelConfig
 from surehand.runtimes import backends, hardware
 from surehand.runtimes.acceleration import Accelerated
@@ -135,6 +138,16 @@ def test_a_text_classifier_in_or_out_of_the_bert_family(architecture, settings, 
     assert "one at a time" not in caplog.text
 
 
+def test_an_encoder_is_exported_with_the_quick_operators(classifier, tmp_path):
+    import onnx
+
+    config = ModelConfig({"device": "cpu", **ONNX, **INT8})
+    Loader(ModelSpec(lambda: TextClassifier, Path(classifier), config, tmp_path)).engine()
+    nodes = onnx.load(next(tmp_path.glob("*/model.onnx"))).graph.node
+    assert [each.op_type for each in nodes].count("MultiHeadAttention") == 2
+    assert [each.attribute[0].s for each in nodes if each.op_type == "Gelu"] == [b"tanh"] * 2
+
+
 def test_only_close_calls_get_float32s_answer(classifier):
     expected = logits(Client(TextClassifier, classifier).predict)
     rough = logits(Client(TextClassifier, classifier, device="cpu", **INT8).predict)
@@ -193,6 +206,18 @@ def test_a_machine_that_lacks_something_runs_float32(settings, name, reason, mon
     monkeypatch.setattr(hardware, name, lambda _: None)
     np.testing.assert_allclose(Client(Own, device="cpu", **settings).predict(ROWS), EXPECTED, 1e-5)
     assert reason in caplog.text
+
+
+def test_a_fallback_shows_in_what_serve_prints(monkeypatch, capsys):
+    monkeypatch.setattr(hardware, "_cpu_has", lambda _: False)
+    announcer = Announcer(["plain", "halved"], "KServe")
+    announcer.addresses = (Address("127.0.0.1", 1),) * 2
+    for name, settings in (("plain", {}), ("halved", BFLOAT16)):
+        spec = ModelSpec(lambda: Own, Path(), ModelConfig({"device": "cpu", **settings}))
+        announcer.loaded(name, 1, report_on(Loader(spec).engine()).summary())
+    plain, halved = " ".join("".join(capsys.readouterr()).split()).split("Serving")[1:3]
+    assert "Warning" not in plain
+    assert "not in runtime eager with precision bfloat16: this CPU has no bfloat16" in halved
 
 
 def test_sums_that_saturate_on_the_serving_machine_are_caught(tmp_path, monkeypatch, caplog):

@@ -1,10 +1,11 @@
 import copy
+import os
 
 import pytest
 import torch
 from torch import nn
 
-from surehand.runtimes import packed_linear
+from surehand.runtimes import hardware, packed_linear
 from surehand.runtimes.packed_linear import PackedForward, pack_linear_layers
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -33,6 +34,21 @@ def test_answers_are_the_layers_own(network, shape):
     assert packed_layers(network) == [True, False, True, False]
     with torch.inference_mode():
         torch.testing.assert_close(network(rows), original(rows))
+
+
+@pytest.mark.skipif(not hardware._cpu_has("bfloat16"), reason="needs bfloat16 instructions")
+def test_bfloat16_layers_are_packed_too(network):
+    original, rows = copy.deepcopy(network.bfloat16()), torch.randn(9, 256).bfloat16()
+    pack_linear_layers(network)
+    assert packed_layers(network) == [True, False, True, False]
+    with torch.inference_mode():
+        torch.testing.assert_close(network(rows), original(rows), atol=0.01, rtol=0.02)
+
+
+def test_the_kernel_caches_are_bounded_unless_the_person_chose(network, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"LRU_CACHE_CAPACITY": "9"})
+    pack_linear_layers(network)
+    assert os.environ == {"LRU_CACHE_CAPACITY": "9", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256"}
 
 
 def test_later_changes_to_the_weights_are_followed(network):

@@ -13,13 +13,14 @@ import torch
 
 from surehand.errors import SetupError
 from surehand.runtimes import int8
+from surehand.runtimes.packed_linear import pack_linear_layers
 from surehand.settings import Settings
 
 Tensors = Sequence[torch.Tensor]
 Run = Callable[..., Tensors]
 
 _GRAPH, _INT8_LAYERS, _KERNELS = "model.onnx", "int8.pt", "kernels.bin"
-_OPSET = 17
+_OPSET = 20  # The first with Gelu
 
 
 def make(module: torch.nn.Module, example: Tensors, settings: Settings, folder: Path) -> None:
@@ -40,6 +41,8 @@ def start(module: torch.nn.Module, settings: Settings, folder: Path) -> Run:
         return int8.with_int8_layers(module, *torch.load(folder / _INT8_LAYERS, weights_only=True))
     if settings.precision in ("bfloat16", "float16"):
         module = _Halved(module, getattr(torch, settings.precision))
+    if (settings.runtime, settings.precision) == ("eager", "bfloat16"):
+        pack_linear_layers(module)
     if settings.runtime == "eager":
         return module
     if (folder / _KERNELS).exists() and hasattr(torch.compiler, "load_cache_artifacts"):

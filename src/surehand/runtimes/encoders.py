@@ -14,7 +14,7 @@ from surehand.errors import SetupError, summarize
 from surehand.logs import logger
 from surehand.runtimes import unpadded
 from surehand.runtimes.acceleration import Accelerated, accelerate_for
-from surehand.runtimes.packed_linear import pack_linear_layers
+from surehand.runtimes.packed_linear import keep_fewer_kernels, pack_linear_layers
 from surehand.runtimes.plan import after_load, current_plan
 
 Inputs = dict[str, Any]
@@ -33,6 +33,7 @@ def speed_up(network: Any, tokenizer: Any, max_length: int, decides: str | None 
     `decides` is how a classifier's logits become labels: by the "best", or "each" by its sign.
     """
     plan = current_plan()
+    keep_fewer_kernels()
     if plan.settings.precision != "native":
         network.float()
     probes = [_probe(texts, tokenizer, max_length, network.device) for texts in _PROBES]

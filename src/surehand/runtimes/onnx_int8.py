@@ -30,7 +30,8 @@ def quantise_graph(model: Any) -> None:
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name in rewriter.layers - used:
             del graph.initializer[index]
-    model.opset_import.append(helper.make_opsetid(_FUSED, 1))
+    if all(each.domain != _FUSED for each in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(_FUSED, 1))
 
 
 class _Rewriter:
@@ -44,6 +45,8 @@ class _Rewriter:
         self._zero = self._constant(np.uint8(int8.INPUT_ZERO))
 
     def take(self, node: Any) -> None:
+        if node.op_type == "Gelu":  # The tanh form is quicker, and off by far less than int8 is.
+            node = helper.make_node("Gelu", node.input, node.output, approximate="tanh")
         weight = self._weight_of(node)
         if weight is None:
             self.nodes.append(node)
@@ -78,7 +81,8 @@ class _Rewriter:
 
     def _quantised(self, source: str) -> tuple[str, str]:
         rows = self._add("Flatten", source, axis=-1)
-        highest, lowest = (self._add(name, rows, axes=[1]) for name in ("ReduceMax", "ReduceMin"))
+        across = self._constant(np.array([1]))
+        highest, lowest = (self._add(name, rows, across) for name in ("ReduceMax", "ReduceMin"))
         least = self._constant(np.float32(int8.LEAST_PEAK))
         peaks = self._add("Max", highest, self._add("Neg", lowest), least)
         steps = self._add("Div", peaks, self._constant(np.float32(int8.LARGEST_INPUT)))

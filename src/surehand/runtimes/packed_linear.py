@@ -1,13 +1,14 @@
-"""float32 linear layers on a CPU, with their weights laid out once for oneDNN.
+"""float32 and bfloat16 linear layers on a CPU, with their weights laid out once for oneDNN.
 
 torch gives these layers to a BLAS that rearranges the weights on every call, which is most of the
-time that a short text takes. The arithmetic stays float32.
+time that a short text takes. The precision stays as it was.
 """
 
 from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 import sys
 import time
 from typing import Any, Callable
@@ -21,12 +22,23 @@ _TRIAL_ROWS = 24  # A short text, where the two differ most.
 _TRIALS = 7
 _SAMPLED_WEIGHTS = 8
 _MADV_PAGEOUT = 21
+_KERNELS_KEPT = 256
+
+
+def keep_fewer_kernels() -> None:
+    """oneDNN and torch each keep 1,024, of about 0.3 MB, and every count of tokens has its own.
+
+    Both read their limit once, so this must come before the model's first pass.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_KERNELS_KEPT))
 
 
 def pack_linear_layers(model: Any) -> None:
     """Does nothing unless a trial on this CPU gives the same numbers sooner."""
     import torch
 
+    keep_fewer_kernels()
     layers: list[Any] = [
         layer
         for layer in model.modules()
@@ -54,7 +66,8 @@ class PackedForward:
 
     def __call__(self, rows: Any) -> Any:
         torch, weight, bias = sys.modules["torch"], self._layer.weight, self._layer.bias
-        is_usual = _is_plain(rows, torch) and _is_plain(weight, torch) and rows.numel()
+        is_plain = _is_plain(rows, torch) and _is_plain(weight, torch)
+        is_usual = is_plain and rows.dtype == weight.dtype and rows.numel()
         if not is_usual or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
             return torch.nn.functional.linear(rows, weight, bias)
         # Packed again if the weights change. torch counts no change made through `.data`, as a
@@ -77,15 +90,17 @@ def _page_out(weight: Any) -> None:
 
 
 def _is_plain(tensor: Any, torch: Any) -> bool:
-    return bool(tensor.is_cpu and tensor.dtype is torch.float32 and not tensor.is_nested)
+    has_kernels = tensor.dtype in (torch.float32, torch.bfloat16)
+    return bool(tensor.is_cpu and has_kernels and not tensor.is_nested)
 
 
 def _gains(layer: Any, torch: Any) -> bool:
     rows = torch.linspace(-1, 1, _TRIAL_ROWS * layer.in_features).reshape(_TRIAL_ROWS, -1)
-    packed = PackedForward(layer)
+    rows, packed = rows.to(layer.weight.dtype), PackedForward(layer)
+    rounding = max(1e-4, 2 * torch.finfo(rows.dtype).eps)
     with torch.inference_mode():
         try:
-            if not torch.allclose(packed(rows), layer(rows), rtol=1e-4, atol=1e-4):
+            if not torch.allclose(packed(rows), layer(rows), rtol=rounding, atol=rounding):
                 return False
         except (AttributeError, RuntimeError):  # These operators are not in every build.
             return False

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import embedding, pad, scaled_dot_product_attention
 
 # Looked up at each call, so that a part that is swapped later, as by an adapter, is the one used.
 _BERT = attrgetter(
@@ -24,6 +24,7 @@ _DISTILBERT = attrgetter(
 )
 _FAMILY = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
 _MASKED = -30_000.0  # Finite in float16 too.
+_ONNX_INT32 = 6
 
 
 def is_in_family(base: Any) -> bool:
@@ -54,30 +55,55 @@ class Layers(torch.nn.Module):
         self.is_distilled = base.config.model_type == "distilbert"
         self.blocks = (base.transformer if self.is_distilled else base.encoder).layer
         self.heads = base.config.num_attention_heads
-        self.head_size = base.config.hidden_size // self.heads
+        self.width = base.config.hidden_size
         self.first_only = first_only
 
     def forward(self, rows: Any, slots: Any, places: Any, bias: Any) -> Any:
         """`slots` is the row at each padded place, and `places` the padded place of each row."""
+        is_export = torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()  # type: ignore[attr-defined,no-untyped-call]
+        attend: Any = _Attention.apply if is_export else _attend
         for number, block in enumerate(self.blocks, 1):
             parts = (_DISTILBERT if self.is_distilled else _BERT)(block)
             query, key, value, mix, first_norm, widen, activate, narrow, second_norm = parts
-            keys, values = self._by_head(key(rows), slots), self._by_head(value(rows), slots)
+            keys, values = _padded(key(rows), slots), _padded(value(rows), slots)
             is_last = self.first_only and number == len(self.blocks)
             if is_last:
                 rows = rows.index_select(0, slots[:, 0])
-                queries = query(rows).reshape(-1, self.heads, 1, self.head_size)
+                queries = query(rows)[:, None]
             else:
-                queries = self._by_head(query(rows), slots)
-            seen = scaled_dot_product_attention(queries, keys, values, bias)
-            seen = seen.transpose(1, 2).reshape(-1, self.heads * self.head_size)
+                queries = _padded(query(rows), slots)
+            seen = attend(queries, keys, values, bias, self.heads).reshape(-1, self.width)
             rows = first_norm(mix(seen if is_last else seen.index_select(0, places)) + rows)
             rows = second_norm(narrow(activate(widen(rows))) + rows)
         return rows
 
-    def _by_head(self, rows: Any, slots: Any) -> Any:
-        padded = rows.index_select(0, slots.reshape(-1))
-        return padded.reshape(-1, slots.shape[1], self.heads, self.head_size).transpose(1, 2)
+
+def _padded(rows: Any, slots: Any) -> Any:
+    return embedding(slots, rows)
+
+
+def _attend(queries: Any, keys: Any, values: Any, bias: Any, heads: int) -> Any:
+    split = (each.unflatten(2, (heads, -1)).transpose(1, 2) for each in (queries, keys, values))
+    return scaled_dot_product_attention(*split, attn_mask=bias).transpose(1, 2)  # type: ignore[misc]
+
+
+class _Attention(torch.autograd.Function):
+    """Exported as one operator of ONNX Runtime's, which takes half the time of its parts."""
+
+    @staticmethod
+    def forward(_: Any, *arguments: Any) -> Any:
+        return _attend(*arguments).flatten(2)
+
+    @staticmethod
+    def symbolic(graph: Any, queries: Any, keys: Any, values: Any, bias: Any, heads: int) -> Any:
+        axes = graph.op("Constant", value_t=torch.tensor([1, 2]))
+        zero = graph.op("Constant", value_t=torch.tensor(0.0))
+        is_real = graph.op("Equal", graph.op("Squeeze", bias, axes), zero)
+        mask = graph.op("Cast", is_real, to_i=_ONNX_INT32)
+        no_bias = graph.op("prim::Constant").setType(torch.OptionalType.ofTensor())
+        inputs = queries, keys, values, no_bias, mask
+        seen = graph.op("com.microsoft::MultiHeadAttention", *inputs, num_heads_i=heads)
+        return seen.setType(queries.type())
 
 
 def unpad(base: Any, inputs: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
