@@ -13,7 +13,7 @@ from surehand.tuning.worker import Loaded
 class ScriptedTrials:
     """`script` gives a candidate's speed, and its misses in the search and among the held-out."""
 
-    deadline, seconds_to_measure = math.inf, 0
+    deadline, seconds_to_measure, held_out = math.inf, 0, 1000
     obstacles = {
         ("onnx", "int8"): None,
         ("eager", "bfloat16"): "lacking",
@@ -34,7 +34,7 @@ class ScriptedTrials:
             each.latencies = [each.settings.get("workers", 1) / each.speed]
 
     def judge(self, candidate):
-        candidate.held_out = Agreement(self._script(**candidate.settings)[2], 1000)
+        candidate.held_out = Agreement(self._script(**candidate.settings)[2], self.held_out)
 
     def seconds_to_judge(self, candidate):
         return 0
@@ -68,6 +68,18 @@ def test_the_fastest_that_agrees_on_held_out_items_is_kept(plain, with_close_cal
         "onnx",
         *expected,
     )
+
+
+@pytest.mark.parametrize(("speed", "expected"), [(24, 1), (20, None)])
+def test_a_sample_too_small_to_tell_gets_close_calls_unless_they_cost_too_much(
+    speed, expected, monkeypatch
+):
+    monkeypatch.setattr(ScriptedTrials, "held_out", 270)
+
+    def script(precision, close_calls=None, **_):
+        return 12 if precision == "float32" else speed if close_calls else 30, 0, 0
+
+    assert kept(script)["close_calls"] == expected
 
 
 def test_more_workers_must_respect_the_latency_bound_and_a_fixed_setting():

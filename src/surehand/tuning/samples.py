@@ -16,6 +16,9 @@ MAX_ITEMS = 20_000
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _QUOTED_CELL = re.compile(r'"([^"]*(?:""[^"]*)*)"(?:\t|$)')  # As spreadsheets write one
+_USUAL_TITLES = ("text", "sentence", "input", "content", "query", "question", "review")
+_ROWS_TO_COMPARE = 100
+_NUMBER = re.compile(r"\s*-?[\d.]+\s*")
 _RECORD_START = re.compile(r'\s*(\{\s*"|\[\s*["\[{])')
 
 
@@ -64,10 +67,23 @@ def _first_cell(line: str) -> str:
     return quoted[1].replace('""', '"') if quoted else line.partition("\t")[0]
 
 
+def _has_titles(lines: list[Sample]) -> bool:
+    """The first row has a usual title, or a word above a column that is otherwise numbers."""
+    if _first_cell(lines[0].item).strip().lower() in _USUAL_TITLES:
+        return True
+    # From the right, since a quoted text may hold tabs.
+    rows = (reversed(line.split("\t")[1:]) for _, line in lines[:_ROWS_TO_COMPARE])
+    return len(lines) > 1 and any(
+        top.strip() and not _NUMBER.fullmatch(top) and all(map(_NUMBER.fullmatch, rest))
+        for top, *rest in zip(*rows)
+    )
+
+
 def _parsed(lines: list[Sample], path: Path) -> list[Sample]:
     suffix = path.suffix.lower()
     if suffix == ".tsv":
-        return [Sample(number, _first_cell(line)) for number, line in lines]
+        cells = [Sample(number, _first_cell(line)) for number, line in lines]
+        return cells[1:] if lines and _has_titles(lines) else cells
     parsed = []
     for number, line in lines:
         try:

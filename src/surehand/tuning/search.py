@@ -17,7 +17,9 @@ _SCALES = (0.5, 2, 4)
 _LEAST_GAIN = 1.05  # Less is noise.
 _LEAST_GAIN_BY_WORKERS = 1.15  # They cost memory, and a lone request gets fewer threads.
 _WORTH_OF_CERTAINTY = 1.15  # The speed to give up for fewer misses, where the sample cannot tell
+_WORTH_OF_CLOSE_CALLS = 1.4  # They catch the misses that a small sample does not hold.
 _LONGEST_CHUNK_SECONDS = 0.2  # A small request waits for the chunk that is running.
+_SHAPES_TO_TRY = 4  # Three budgets, which share a load, and two counts of workers and threads
 _COMPILE_SECONDS = 60
 _NO_TIME = "the time that is left is kept for judging. Raise --time"
 
@@ -28,6 +30,14 @@ class Goal:
     latency: float | None = None
     fixed: Collection[str] = ()
     """The settings that the person gave with --set."""
+
+
+def _doubt(candidate: Candidate) -> tuple[int, bool]:
+    """Its held-out misses, and whether it rounds with nothing to catch the close calls."""
+    assert candidate.held_out
+    settings = candidate.settings
+    is_unguarded = settings["precision"] != "float32" and not settings.get("close_calls")
+    return candidate.held_out.misses, is_unguarded
 
 
 class Search:
@@ -58,7 +68,8 @@ class Search:
             )
         for runtime, precision in choices:
             name = f"{runtime} {precision}"
-            reserve = trials.seconds_to_measure * 3 + trials.seconds_to_judge(self._fastest()) * 3
+            reserve = trials.seconds_to_measure * _SHAPES_TO_TRY
+            reserve += trials.seconds_to_judge(self._fastest()) * 3
             needed = trials.seconds_to_measure + (_COMPILE_SECONDS if runtime == "compile" else 0)
             is_first = len(trials.candidates) == 1
             stop = trials.deadline - (
@@ -124,19 +135,24 @@ class Search:
         for candidate in sorted(self._hopefuls(), key=merit, reverse=True):
             if candidate is trials.reference:
                 break
-            if best and merit(best) > (
-                self.is_quick(candidate),
-                candidate.merit * _WORTH_OF_CERTAINTY,
-            ):
-                break
+            if best and not self._is_worth_judging(candidate, best):
+                continue
             trials.judge(candidate)
-            found = candidate.held_out
-            if found and self._passes(candidate):
-                if not (best and best.held_out) or found.misses < best.held_out.misses:
-                    best = candidate
-                if not found.misses or found.least >= self._goal.agreement:
-                    break
+            if self._passes(candidate) and (not best or _doubt(candidate) < _doubt(best)):
+                best = candidate
+            if best and best.held_out and best.held_out.least >= self._goal.agreement:
+                break
         return best or trials.reference
+
+    def _is_worth_judging(self, candidate: Candidate, best: Candidate) -> bool:
+        """`best` is faster and passed, but the sample is too small to be sure of it."""
+        misses, is_unguarded = _doubt(best)
+        if is_unguarded and candidate.settings.get("close_calls"):
+            worth = _WORTH_OF_CLOSE_CALLS
+        else:
+            worth = _WORTH_OF_CERTAINTY if misses else 0
+        ours = self.is_quick(candidate), candidate.merit * worth
+        return ours >= (self.is_quick(best), best.merit)
 
     def _shaped(self, best: Candidate) -> Candidate:
         trials = self._trials

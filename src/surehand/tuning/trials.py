@@ -88,7 +88,9 @@ class Trials:
             affordable = self._seconds * len(first) / crew.together(first, {}).seconds
             size = max(len(first), min(len(samples) // 4, int(affordable * _SEARCH_SHARE)))
             self._search = samples[:size]
+            started = time.monotonic()
             self._expected = self._time(self.reference, crew)
+            self._timing_seconds = time.monotonic() - started
             affordable = self._seconds * self.reference.speed
             self._held_out = samples[size:][: max(1, int(affordable * _HELD_OUT_SHARE))]
             self._expected_held_out = crew.together(self._held_out, {}).answers
@@ -124,7 +126,8 @@ class Trials:
 
     @property
     def seconds_to_measure(self) -> float:
-        return self.load_seconds + 2 * len(self._search) / self.reference.speed
+        """A quicker candidate takes no less, since it is repeated more often."""
+        return self.load_seconds + self._timing_seconds
 
     @contextmanager
     def _noting_failure(self, candidates: list[Candidate]) -> Iterator[None]:
