@@ -6,20 +6,61 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+import onnxruntime
 import torch
 from measuring import MODEL, cpu_name, read_texts
+from onnx import TensorProto, helper, numpy_helper
 
-from surehand import TextClassifier, accelerate
+from surehand import TextClassifier
 from surehand.archive.hub import download
+from surehand.runtimes.hardware import obstacle
 from surehand.runtimes.packed_linear import pack_linear_layers
-from surehand.runtimes.plan import Plan, following
 from surehand.settings import Settings
 from surehand.testing import Client
 
-ARITHMETIC = {"float32": {}, "ONNX int8": {"runtime": "onnx", "precision": "int8"}}
-ROWS, PRODUCTS = 512, 20
+ROWS, INPUTS, OUTPUTS, PRODUCTS = 512, 768, 3072, 10
+"""The widest of the model's layers, with nothing around it and its weights in cache."""
+
+
+def torch_product(dtype: torch.dtype) -> Callable[[], object]:
+    layer = torch.nn.Linear(INPUTS, OUTPUTS, dtype=dtype)
+    pack_linear_layers(layer)
+    return torch.inference_mode()(partial(layer, torch.randn(ROWS, INPUTS, dtype=dtype)))
+
+
+def int8_product() -> Callable[[], object]:
+    """ONNX Runtime's kernel, on rows that are whole numbers already."""
+    random, domain = np.random.default_rng(0), "com.microsoft"
+    constants = {"weight": random.integers(-63, 64, (INPUTS, OUTPUTS), np.int8)}
+    constants["one"] = np.array(1, np.float32)
+    inputs = ["rows", "weight", "one", "one"]
+    graph = helper.make_graph(
+        [helper.make_node("MatMulIntegerToFloat", inputs, ["sums"], domain=domain)],
+        "product",
+        [helper.make_tensor_value_info("rows", TensorProto.UINT8, (ROWS, INPUTS))],
+        [helper.make_tensor_value_info("sums", TensorProto.FLOAT, (ROWS, OUTPUTS))],
+        [numpy_helper.from_array(value, name) for name, value in constants.items()],
+    )
+    opsets = [helper.make_opsetid("", 20), helper.make_opsetid(domain, 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return partial(session.run, None, {"rows": random.integers(0, 256, (ROWS, INPUTS), np.uint8)})
+
+
+INT8 = {"runtime": "onnx", "precision": "int8"}
+ARITHMETIC = {
+    "float32": ({}, partial(torch_product, torch.float32)),
+    "bfloat16": ({"precision": "bfloat16"}, partial(torch_product, torch.bfloat16)),
+    "ONNX int8": (INT8, int8_product),
+    "ONNX int8, close_calls 1": ({**INT8, "close_calls": 1}, int8_product),
+}
 
 
 def operations(client: Client[TextClassifier], texts: list[str]) -> float:
@@ -32,15 +73,6 @@ def operations(client: Client[TextClassifier], texts: list[str]) -> float:
     return float(2 * (tokens * every_row + len(texts) * (layer - 2 * square)))
 
 
-def one_layer(settings: dict[str, str]) -> Callable[[], object]:
-    """The widest of the model's layers, with nothing around it and its weights in cache."""
-    layer, rows = torch.nn.Linear(768, 3072).eval(), torch.randn(ROWS, 768)
-    with following(Plan(Settings(**settings))):
-        fast = accelerate(torch.nn.Sequential(layer), rows)
-    pack_linear_layers(layer)
-    return torch.inference_mode()(lambda: [fast(rows).shape for _ in range(PRODUCTS)])
-
-
 def seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
@@ -50,22 +82,29 @@ def seconds(work: Callable[[], object]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--texts", type=Path)
+    parser.add_argument("--count", type=int, default=256, help="texts in each round")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    texts = read_texts(options.texts, 128)
+    texts = read_texts(options.texts, options.count)
     print(f"{cpu_name()}; medians of {options.rounds} interleaved rounds\n")
     print("| | One layer alone, GOP/s | GOP a text | Limit, texts/s | surehand | Of the limit |")
     print("|---" * 6 + "|")
-    for name, settings in ARITHMETIC.items():
-        client, layer = Client(TextClassifier, download(MODEL), **settings), one_layer(settings)
-        rates, speeds = [], []
+    for name, (settings, make_product) in ARITHMETIC.items():
+        if problem := obstacle(Settings(**settings), "cpu"):
+            print(f"| {name} | {problem} | | | | |")
+            continue
+        client = Client(TextClassifier, download(MODEL), device="cpu", **settings)
+        client.predict(texts[:16])
+        product, rates, speeds = make_product(), [], []
         for _ in range(options.rounds):
-            rates.append(2 * ROWS * 768 * 3072 * PRODUCTS / seconds(layer))
-            speeds.append(len(texts) / seconds(lambda client=client: client.predict(texts)))
+            # The quickest, so that the limit errs on the high side.
+            quickest = min(seconds(product) for _ in range(PRODUCTS))
+            rates.append(2 * ROWS * INPUTS * OUTPUTS / quickest)
+            speeds.append(len(texts) / seconds(partial(client.predict, texts)))
         rate, speed = statistics.median(rates), statistics.median(speeds)
         each = operations(client, texts) / len(texts)
         cells = f"{rate / 1e9:.0f} | {each / 1e9:.2f} | {rate / each:.0f} | {speed:.0f}"
-        print(f"| {name} | {cells} | {speed * each / rate:.0%} |")
+        print(f"| {name} | {cells} | {speed * each / rate:.0%} |", flush=True)
 
 
 if __name__ == "__main__":
