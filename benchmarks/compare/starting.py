@@ -19,13 +19,14 @@ from support.servers import running, serve, stock_torchserve
 from surehand.cli.ports import free_ports
 
 PEER_CODE = REPO / "benchmarks/peers"
+QUIET_TORCHSERVE = f"vmargs=-Dlog4j.configurationFile={(PEER_CODE / 'log4j2.xml').as_uri()}"
 _V1 = "/v1/models/model:predict"
 _TORCHSERVE = "/predictions/model"
 _ROUTES = {"kserve": _V1, "litserve": "/predict", "mosec": "/inference"}
 
 
 @contextmanager
-def _contender(server: Any, route: str) -> Iterator[HttpServer]:
+def as_contender(server: Any, route: str) -> Iterator[HttpServer]:
     probe = {"instances": ["ready"]}
     server.wait_for(lambda: server.post(route, json=probe).is_success, "a first answer")
     contender = HttpServer(server.url + route, server.process.pid)
@@ -44,7 +45,7 @@ def python_peer(name: str, setup: Setup) -> Iterator[HttpServer]:
         running(command, folder, {**setup.as_environment(), "TMPDIR": folder}) as server,
     ):
         server.url = f"http://127.0.0.1:{port}"
-        with _contender(server, _ROUTES[name]) as contender:
+        with as_contender(server, _ROUTES[name]) as contender:
             yield contender
 
 
@@ -53,14 +54,14 @@ def torchserve_peer(store: Path, setup: Setup) -> Iterator[HttpServer]:
     properties = f"""
 load_models=all
 max_response_size=100000000
-vmargs=-Dlog4j.configurationFile={(PEER_CODE / "log4j2.xml").as_uri()}
+{QUIET_TORCHSERVE}
 models={{"model": {{"1.0": {{"marName": "model.mar", "minWorkers": 1, "maxWorkers": 1, \
 "batchSize": {setup.requests_together}, "maxBatchDelay": {WAIT_MS}, \
 "responseTimeout": {TIMEOUT_S}}}}}}}
 """
     with (
         stock_torchserve(store, "model", properties, env=setup.as_environment()) as server,
-        _contender(server, _TORCHSERVE) as contender,
+        as_contender(server, _TORCHSERVE) as contender,
     ):
         yield contender
 
@@ -69,7 +70,7 @@ models={{"model": {{"1.0": {{"marName": "model.mar", "minWorkers": 1, "maxWorker
 def surehand(archive: Path, host: str, device: str) -> Iterator[HttpServer]:
     with (
         serve(archive, "--set", f"device={device}", host=host) as server,
-        _contender(server, _V1) as contender,
+        as_contender(server, _V1) as contender,
     ):
         if "Falling back" in server.log:
             raise RuntimeError(
