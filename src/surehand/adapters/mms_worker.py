@@ -21,6 +21,8 @@ _BETWEEN_FORKS_SECONDS = 0.25
 
 
 class MmsWorker(Worker):
+    _response_timeout = 120 * 60
+
     def _configure(self, context: Any, root: Path) -> ModelConfig:
         config = super()._configure(context, root)
         if _server_chose_one_thread():

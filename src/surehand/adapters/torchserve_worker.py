@@ -30,19 +30,19 @@ Locate = Callable[[Path], tuple[Callable[[], Any], Path]]
 _Opened = Union[tuple[Call[Response], Job], RequestError]
 
 _STOPPING = "the server is stopping"
-_DEFAULT_RESPONSE_TIMEOUT = 120
 _SHARE_FOR_WORK = 0.9  # Of the response timeout. The rest is for decoding and encoding.
 _SHARE_BEFORE_STACKS = 0.97
 _PAUSE_PER_FAILED_SECOND = 10
 
 
 class Worker:
+    _response_timeout: float = 120  # The server's default, until the config asks for another
+
     def __init__(self, locate: Locate) -> None:
         self._locate = locate
         self._lock = threading.Lock()
         self._loader: Loader | None = None
         self._engine: Engine | None = None
-        self._response_timeout: float = _DEFAULT_RESPONSE_TIMEOUT
         self._failure = ""
         self._retry_at = 0.0
         self._run = run_folder()

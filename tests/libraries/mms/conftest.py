@@ -4,6 +4,7 @@ from support.projects import write_tree
 
 TWO_GPUS = """
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace as Stub
 
 cuda = Stub(
@@ -12,7 +13,7 @@ cuda = Stub(
     device_count=lambda: 2,
     set_device=lambda index: None,
 )
-sys.modules["torch"] = Stub(cuda=cuda, set_num_threads=lambda count: None)
+sys.modules["torch"] = Stub(cuda=cuda, set_num_threads=lambda n: None, inference_mode=nullcontext)
 """
 
 

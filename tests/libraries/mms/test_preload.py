@@ -85,13 +85,23 @@ def test_each_worker_takes_a_gpu_and_a_replacement_takes_the_free_one(server):
     assert len(loads_in(server.notes)) == 3
 
 
-@pytest.mark.parametrize("own", [{}, {"OMP_NUM_THREADS": "1"}], ids=["shared", "own choice"])
-def test_threads_follow_the_workers_that_run(archive, tmp_path, two_gpus, own, monkeypatch):
+@pytest.mark.parametrize(
+    ("workers", "own"), [(1, {}), (3, {}), (1, {"OMP_NUM_THREADS": "1"})], ids=str
+)
+def test_threads_follow_the_workers_that_run(archive, tmp_path, workers, own, monkeypatch):
     """The archive asks for two workers, and the server would hold each to one thread."""
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    env = {"NOTES": str(tmp_path), **two_gpus, **own}
-    with stock_mms(archive, PRELOAD, env=env, initial_workers=1) as server:
-        assert server.predict(["a"])[0]["threads"] == ("1" if own else str(usable_cores()))
+    env = {"NOTES": str(tmp_path), **own}
+    with stock_mms(archive, PRELOAD, env=env, initial_workers=workers, batch_size=1) as server:
+        threads = {answer["threads"] for (answer,) in at_once(server.predict, [["a"]] * 6)}
+    assert threads == {1 if own else max(1, usable_cores() // workers)}
+
+
+def test_as_reported_with_the_model_named_in_the_config(archive, tmp_path):
+    named = f"{PRELOAD}\ndefault_workers_per_model=2\nload_models=early={archive.name}"
+    with stock_mms(archive, named, env={"NOTES": str(tmp_path)}, initial_workers=0) as server:
+        server.name = "early"
+        assert sorted(each["pid"] for each in from_both(server)) == sorted(loads_in(tmp_path))
 
 
 def test_a_missing_pyyaml_is_told_to_callers_and_in_the_log(archive, tmp_path):

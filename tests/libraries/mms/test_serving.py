@@ -6,12 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import mms
 import pytest
 
 from support.mms import BASE_SUREHAND, low_ports, stock_mms
 from support.probes import PROBE, loads_in
 from support.projects import ECHO, assert_plain_error, write_tree
 from support.servers import at_once, pack, running, serve, surehand
+from surehand.deployment.keys import MMS_PROPERTIES
 
 JSON = {"content-type": "application/json"}
 
@@ -129,3 +131,22 @@ def test_pack_says_what_to_do_when_the_servers_archiver_has_replaced_torchserves
     write_tree(tmp_path, {"echo.py": ECHO})
     result = surehand("pack", "echo.py", "--name", "a", "--out", "out", cwd=tmp_path)
     assert_plain_error(result, "--force-reinstall --no-deps torch-model-archiver")
+
+
+@pytest.mark.parametrize(
+    ("flag", "cure"),
+    [("--install-requirements", "Leave out --install"), ("--profile=kserve", "another --profile")],
+)
+def test_pack_refuses_what_only_torchserve_can_do(tmp_path, flag, cure):
+    write_tree(tmp_path, {"echo.py": ECHO})
+    arguments = ["pack", "echo.py", "--name", "a", "--out", "out", "--server", "mms", flag]
+    assert_plain_error(surehand(*arguments, command=BASE_SUREHAND, cwd=tmp_path), cure)
+    assert not (tmp_path / "out").exists()
+
+
+def test_check_knows_the_keys_that_the_jar_reads():
+    jar = Path(mms.__file__).parent / "frontend/model-server.jar"
+    manager = "com.amazonaws.ml.mms.util.ConfigManager"
+    fields = surehand("-p", "-constants", "-cp", jar, manager, command=["javap"]).stdout
+    elsewhere = {"NUM_WORKERS", "vmargs", "plugins_path"}  # In a method, and in the launcher
+    assert {*re.findall(r'= "([a-z_]+)";', fields), *elsewhere} == MMS_PROPERTIES

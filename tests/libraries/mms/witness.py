@@ -36,7 +36,7 @@ class Witness(Handler):
         note("loads")
         with multiprocessing.Pool(1) as pool:  # Its child is no worker, and must not load.
             pool.map(abs, [1])
-        self.threads = os.environ.get("OMP_NUM_THREADS")
+        self.threads = int(os.environ.get("OMP_NUM_THREADS", os.cpu_count()))
 
     def predict(self, items):
         time.sleep(0.1)
