@@ -85,7 +85,7 @@ def new(name: Annotated[Path, typer.Argument(help="The folder to make.")]) -> No
 def serve(
     source: Annotated[
         str,
-        typer.Argument(help="A handler file, model folder, Hugging Face id, archive or model store."),
+        typer.Argument(help="A handler file, model folder, Hugging Face id, archive or store."),
     ],
     server: Annotated[
         Server, typer.Option(case_sensitive=False, help="TorchServe needs Java.")

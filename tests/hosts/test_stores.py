@@ -1,0 +1,54 @@
+"""Archives in each format, and a config.properties under `--watch`, on the real servers."""
+
+import pytest
+from check.samples import archive
+
+from classic.stores import on_surehand
+from support.projects import ECHO, write_tree
+from support.servers import HOSTS, serve
+
+NO_TORCH = {"torch.py": "class Tensor: ..."}
+
+
+def says(word):
+    return f"def handle(data, context):\n    return data and ['{word}' for _ in data]\n"
+
+
+def files_in(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("host", [HOSTS[0], pytest.param(HOSTS[1], marks=pytest.mark.slow)])
+def test_surehands_own_handler_serves_from_a_tgz_and_a_folder(tmp_path, host):
+    for file in ("packed.tar.gz", "loose"):
+        archive(tmp_path / file, handler=ECHO)
+    before = files_in(tmp_path)
+    with serve(tmp_path, host=host) as server:
+        for server.name in ("packed", "loose"):
+            assert server.predict(["a"]) == ["a"]
+    assert files_in(tmp_path) == before
+
+
+@pytest.mark.slow
+def test_a_watched_store_follows_its_config_and_its_unpacked_archives(tmp_path):
+    store = tmp_path / "model-store"
+    archive(store / "loose", "m", "1", handler=says("one"), files=NO_TORCH)
+    archive(store / "next.tar.gz", "m", "2", handler=says("two"), files=NO_TORCH)
+    write_tree(tmp_path, {"config.properties": "load_models=loose"})
+    with on_surehand(tmp_path, "--watch") as server:
+
+        def answers():
+            return [server.post(f"/predictions/m{end}").text for end in ("", "/1", "/2")]
+
+        assert answers()[:2] == ["one", "one"]
+        write_tree(tmp_path, {"config.properties": "load_models=loose\nmodels={"})
+        server.wait_for(lambda: "goes on as it is" in server.log, "the refusal")
+        write_tree(tmp_path, {"config.properties": "load_models=next.tar.gz,loose"})
+        server.wait_for(lambda: answers() == ["two", "one", "two"], "the new default")
+        write_tree(store, {"loose/handler.py": says("uno")})
+        server.wait_for(lambda: answers() == ["two", "uno", "two"], "the changed folder")
+    assert {path.name for path in (store / "loose").iterdir()} == {
+        "MAR-INF",
+        "handler.py",
+        *NO_TORCH,
+    }
