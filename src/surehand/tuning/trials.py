@@ -80,8 +80,8 @@ class Trials:
 
     def _run_reference(self, samples: list[Sample]) -> None:
         self._announce(self.reference, "Answering")
-        started = time.monotonic()
         with self._launcher.crew(self.reference.settings, self.deadline) as crew:
+            started = time.monotonic()  # The slow imports are done, and no later load repeats them.
             self.loaded: Loaded = crew.loaded()
             self.load_seconds = time.monotonic() - started
             first = samples[: min(_WARM_UP_ITEMS, max(1, len(samples) // 4))]
