@@ -183,12 +183,12 @@ ORDERS = {
     "nothing": {"whole": None},
 }
 DEADLY_ORDERS = {
-    "exit": {"die": "exit"},
     "segfault": {"die": "segfault"},
     "timeout": {"die": "hang"},
     "lone surrogate": {"make": "surrogate"},
     "circle": {"make": "circle"},
-    "oversized answer": {"size": MAX_BYTES + 1},
+    "header that is no text": {"headers": {"X-Own": 1}},
+    "header with a line break": {"headers": {"X-Own": "a\r\nLocation: /there"}},
 }
 
 ECHO = "/predictions/echo"
@@ -206,7 +206,6 @@ CALLS = {
     "content type in lower case": Call(ECHO, b"[1]", headers=(("content-type", JSON),)),
     "gzip": Call(ECHO, b"as it is", "text/plain", headers=(("Content-Encoding", "gzip"),)),
     "largest body": Call("/predictions/greeter", b"x" * (MAX_BYTES - 100), "text/plain"),
-    "model name in a form": Call("/invocations", b"model_name=echo&data=1", FORM),
     **{f"body: {name}": Call(ECHO, *body) for name, body in BODIES.items()},
     **{
         f"{method} {name}": Call(ECHO, *BODIES[name], method)

@@ -1,7 +1,6 @@
 """Classic archives, packed by TorchServe's own archiver, and the two servers that run them."""
 
 import json
-import re
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +8,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from support.servers import SUREHAND, Server, running, stock_torchserve, surehand
+from support.servers import Server, serve, stock_torchserve, surehand
 
 HANDLERS = Path(__file__).with_name("handlers")
 MAX_BYTES = 200_000
 TIMEOUT = 3
+BATCH = 4
 QUEUE = 8
 ONE_WORKER = {"minWorkers": 1, "maxWorkers": 1}
 NO_JAVA = {"PATH": "", "JAVA_HOME": ""}
@@ -77,14 +77,16 @@ def main_store(folder, network):
     archive(store, "greeter", greeter, "--archive-format", "no-archive", extra=package)
     config = {**ONE_WORKER, "responseTimeout": TIMEOUT}
     archive(store, "moody", HANDLERS / "moody.py", config=config)
-    config = {**config, "batchSize": 4, "maxBatchDelay": 500, "jobQueueSize": QUEUE}
+    config = {**config, "batchSize": 2, "maxBatchDelay": 100}
+    archive(store, "impatient", HANDLERS / "moody.py", config=config)
+    config = {**ONE_WORKER, "batchSize": BATCH, "maxBatchDelay": 100, "jobQueueSize": QUEUE}
     archive(store, "batcher", HANDLERS / "moody.py", config=config)
     archive(store, "metered", HANDLERS / "metered.py")
     archive(store, "unlisted", HANDLERS / "echo.py")
     models = {"scripted": {"1.0": {**ONE_WORKER, "batchSize": 4, "maxBatchDelay": 1}}}
     return (
         "load_models=echo.mar,scripted.mar,eager.tar.gz,greeter,greeter-2.mar,"
-        "hello=greeter-2.mar,moody.mar,batcher.mar,metered.mar\n"
+        "hello=greeter-2.mar,moody.mar,impatient.mar,batcher.mar,metered.mar\n"
         f"models={json.dumps(models)}\ndefault_workers_per_model=1\n"
         f"max_request_size={MAX_BYTES}\nmax_response_size={MAX_BYTES}\n"
         f"metrics_mode=prometheus\nmetrics_config={HANDLERS / 'metrics.yaml'}\n"
@@ -97,13 +99,9 @@ class Pair(NamedTuple):
 
 
 @contextmanager
-def on_surehand(source, *flags, env=None):
-    """`surehand serve`, once it says that it is ready."""
-    with running([*SUREHAND, "serve", source, "--port", "0", *flags], env=env) as server:
-        pattern = r"(?s)Serving .*? at (http://[\d.:]+).*Press Ctrl-C"
-        ready = server.wait_for(lambda: re.search(pattern, server.log), "surehand to be ready")
-        server.url = server.management_url = ready[1]
-        server.metrics_url = f"{server.url}/metrics"
+def on_surehand(source, **env):
+    with serve(source, env={**NO_JAVA, **env}) as server:
+        server.management_url, server.metrics_url = server.url, f"{server.url}/metrics"
         yield server
 
 
@@ -134,7 +132,7 @@ def on_both(folder, properties, last):
     (folder / "config/config.properties").write_text(properties)
     servers = [
         on_torchserve(folder / "model-store", properties, last),
-        on_surehand(folder, env=NO_JAVA),
+        on_surehand(folder),
     ]
     with ExitStack() as stack:
         with ThreadPoolExecutor() as pool:

@@ -7,47 +7,58 @@ from contextlib import contextmanager
 import pytest
 
 from classic.answers import comparable, send
-from classic.calls import Call, as_json, get
-from classic.stores import QUEUE, wait_for_workers
+from classic.calls import ECHO, FORM, MULTIPART, Call, as_json, get, parts
+from classic.stores import BATCH, MAX_BYTES, QUEUE, wait_for_workers
 from support.servers import at_once, wait_for
 
 pytestmark = pytest.mark.slow
 
 BATCHER = "/predictions/batcher"
+MOODY = "/predictions/moody"
 
 
-def description(server):
-    return json.loads(send(server, get("/models/batcher", management=True)).body)[0]
+def queue_status(server, model="batcher"):
+    return json.loads(send(server, reading(f"/models/{model}")).body)[0]["jobQueueStatus"]
+
+
+def reading(path):
+    return get(path, management=True)
+
+
+def waiting(server, model):
+    """How many requests wait behind the one in the worker."""
+    if server.management_url == server.url:
+        return server.metric("queue_items", model=model) - 1
+    return queue_status(server, model)["pendingRequests"]
 
 
 @contextmanager
-def queued(server, orders, gate):
+def queued(server, orders, gate, model="batcher"):
     """The orders wait, in order, behind a request that holds the worker until the block ends."""
     wait_for_workers(server)
+    path, answers = f"/predictions/{model}", []
     with ThreadPoolExecutor(len(orders) + 1) as pool:
-        held = pool.submit(send, server, as_json(BATCHER, {"hold": str(gate)}))
+        held = pool.submit(send, server, as_json(path, {"hold": str(gate)}))
         try:
             server.wait_for(gate.with_suffix(".reached").exists, "the worker to be held")
-            answers = []
             for order in orders:
-                answers.append(pool.submit(send, server, as_json(BATCHER, order)))
-                wait_for(
-                    lambda: (
-                        description(server)["jobQueueStatus"]["pendingRequests"] == len(answers)
-                    ),
-                    "the request to be queued",
-                    seconds=10,
-                )
+                answers.append(pool.submit(send, server, as_json(path, order)))
+                wait_for(lambda: waiting(server, model) == len(answers), "it to be queued", 20)
             yield answers
         finally:
             gate.touch()
     assert held.result().status == 200
 
 
-def together(server, orders, gate):
-    with queued(server, orders, gate) as answers:
+def together(server, orders, gate, model="batcher"):
+    with queued(server, orders, gate, model) as answers:
         pass
     return [answer.result() for answer in answers]
+
+
+def on_each(pair, function):
+    """Calls it with each server's name and the server, at once."""
+    return at_once(lambda name: function(name, getattr(pair, name)), pair._fields)
 
 
 def test_waiting_requests_share_batches_of_the_archives_size(pair, tmp_path):
@@ -57,47 +68,83 @@ def test_waiting_requests_share_batches_of_the_archives_size(pair, tmp_path):
     for name, server in pair._asdict().items():
         answers = together(server, orders, tmp_path / name)
         assert [json.loads(answer.body) for answer in answers] == [
-            {"answer": number, "batch_size": 4} for number in range(QUEUE)
+            {"answer": number, "batch_size": BATCH} for number in range(QUEUE)
         ]
         kinds = [(answer.status, answer.headers["content-type"]) for answer in answers]
         assert kinds == [(200, None), (400, "text/csv"), *[(200, None)] * (QUEUE - 2)]
 
 
+def test_the_queue_is_reported_without_the_request_in_the_worker(pair, tmp_path):
+    for name, server in pair._asdict().items():
+        with queued(server, [{}] * 4, tmp_path / name):
+            status = queue_status(server)
+        assert status == {"remainingCapacity": QUEUE - 4, "pendingRequests": 4}, name
+
+
 @pytest.mark.parametrize(
-    ("poison", "status"),
+    ("poison", "status", "model", "mates"),
     [
-        ({"raise": "value"}, 503),
-        ({"refuse": ["Not this one", 422]}, 422),
-        ({"make": "set"}, 503),
-        ({"die": "segfault"}, 500),
-        ({"die": "hang"}, 500),
+        pytest.param({"raise": "value"}, 503, "batcher", 3, id="raises"),
+        pytest.param({"refuse": ["Not this one", 422]}, 422, "batcher", 3, id="refuses"),
+        pytest.param({"make": "set"}, 503, "batcher", 3, id="unencodable"),
+        pytest.param({"die": "segfault"}, 500, "batcher", 3, id="crashes"),
+        pytest.param({"die": "hang"}, 500, "impatient", 1, id="hangs"),
     ],
-    ids=["raises", "refuses", "unencodable", "crashes", "hangs"],
 )
-def test_a_bad_request_fails_alone(pair, tmp_path, poison, status):
-    orders = [{"answer": "first"}, poison, {"answer": "third"}, {"answer": "fourth"}]
-    theirs, ours = at_once(
-        lambda name: together(getattr(pair, name), orders, tmp_path / name), pair._fields
-    )
-    assert [answer.status for answer in theirs] == [status] * 4
-    assert [(answer.status, answer.body) for answer in ours] == [
-        (200, b"first"),
-        (status, theirs[1].body),
-        (200, b"third"),
-        (200, b"fourth"),
-    ]
+def test_a_bad_request_fails_alone(pair, tmp_path, poison, status, model, mates):
+    def run(name, server):
+        notes = tmp_path / f"{name}.notes"
+        orders = [{"answer": f"mate {number}"} for number in range(mates)]
+        orders.insert(1, {**poison, "note": str(notes)})
+        answers = together(server, orders, tmp_path / name, model)
+        assert int(notes.read_text().split()[0]) == len(orders), "they were not one batch"
+        return [(answer.status, answer.body) for answer in answers]
+
+    theirs, ours = on_each(pair, run)
+    assert [each for each, _ in theirs] == [status] * (mates + 1)
+    assert ours.pop(1) == theirs[1]
+    assert ours == [(200, f"mate {number}".encode()) for number in range(mates)]
 
 
 def test_a_full_queue_answers_at_once_and_says_when_to_try_again(pair, tmp_path):
-    refusals = {}
-    for name, server in pair._asdict().items():
-        with queued(server, [{}] * QUEUE, tmp_path / name) as answers:
-            refusals[name] = send(server, as_json(BATCHER, {}))
+    # surehand counts a whole batch for each worker, however few requests the worker holds.
+    room = {"torchserve": QUEUE, "surehand": QUEUE + BATCH - 1}
+
+    def run(name, server):
+        with queued(server, [{}] * room[name], tmp_path / name) as answers:
+            refusal = send(server, as_json(BATCHER, {}))
             assert not any(answer.done() for answer in answers)
-        assert [answer.result().status for answer in answers] == [200] * QUEUE
-    assert [refusal.status for refusal in refusals.values()] == [503, 503]
-    assert "retry-after" not in refusals["torchserve"].headers
-    assert int(refusals["surehand"].headers["retry-after"]) >= 1
+        assert {answer.result().status for answer in answers} == {200}
+        return refusal
+
+    theirs, ours = on_each(pair, run)
+    assert (theirs.status, ours.status) == (503, 503)
+    assert json.loads(ours.body)["type"] == json.loads(theirs.body)["type"]
+    assert "retry-after" not in theirs.headers
+    assert int(ours.headers["retry-after"]) >= 1
+
+
+NAMELESS_PART = parts(b"--cut\r\nContent-Disposition: form-data\r\n\r\n1\r\n")
+MANY_FIELDS = "&".join(f"f{number}=1" for number in range(1001)).encode()
+
+
+@pytest.mark.parametrize(
+    ("call", "theirs", "ours"),
+    [
+        pytest.param(as_json(MOODY, {"size": MAX_BYTES + 1}), 500, 200, id="oversized answer"),
+        pytest.param(as_json(MOODY, {"die": "exit"}), 500, 503, id="sys.exit"),
+        pytest.param(Call("/invocations", b"model_name=echo", FORM), 200, 400, id="name in a form"),
+        pytest.param(Call(ECHO, NAMELESS_PART, MULTIPART), 500, 400, id="part without a name"),
+        pytest.param(Call(ECHO, MANY_FIELDS, FORM), 200, 413, id="1,001 fields"),
+    ],
+)
+def test_another_status(pair, call, theirs, ours):
+    assert on_each(pair, lambda _, server: send(server, call).status) == [theirs, ours]
+
+
+def test_a_status_has_its_standard_phrase(pair):
+    call = as_json(MOODY, {"status": [400, "Not like that"]})
+    assert [send(server, call).phrase for server in pair] == ["Not like that", "Bad Request"]
 
 
 def test_initialize_runs_once_however_often_the_handler_calls_it(pair):
@@ -133,10 +180,6 @@ def test_the_models_routes_change_nothing(pair, method, path):
     answer = send(pair.surehand, Call(path, method=method, management=True))
     assert (answer.status, json.loads(answer.body)["type"]) == (405, "MethodNotAllowedException")
     assert state() == before
-
-
-def reading(path):
-    return get(path, management=True)
 
 
 def test_there_is_no_jvm(pair):

@@ -1,11 +1,15 @@
 """Each `service_envelope`, on the real TorchServe and on surehand."""
 
+import json
 import shutil
 
+import grpc
 import pytest
+from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
+from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import GRPCInferenceServiceStub
 
 from classic.answers import assert_same, send
-from classic.calls import ENVELOPE_CALLS, NUMBERS, V1, V2, as_json
+from classic.calls import ENVELOPE_CALLS, NUMBERS, V1, V2, WORDS, as_json
 from classic.stores import HANDLERS, ONE_WORKER, archive, on_both
 from support.servers import at_once
 
@@ -64,3 +68,37 @@ def test_callers_at_once_get_the_answers_that_they_would_get_alone(enveloped, en
     assert [(answer.status, answer.body) for answer in crowd(enveloped.surehand)] == expected
     statuses = {answer.status for answer in crowd(enveloped.torchserve)}
     assert 503 in statuses if envelope.startswith("kserve") else statuses == {200}
+
+
+def test_grpc_gives_what_torchserve_gives_on_the_v2_route(enveloped, envelope):
+    """Only `kservev2` makes an answer that gRPC can carry."""
+    request = pb.ModelInferRequest(model_name="enveloped", id="mine")
+    for tensor, contents in [
+        (NUMBERS, {"fp32_contents": NUMBERS["data"]}),
+        (WORDS, {"bytes_contents": [word.encode() for word in WORDS["data"]]}),
+    ]:
+        described = {key: tensor[key] for key in ("name", "shape", "datatype")}
+        request.inputs.add(**described, contents=contents)
+    address = enveloped.surehand.grpc_address
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        infer = GRPCInferenceServiceStub(channel).ModelInfer
+        if envelope != "kservev2":
+            with pytest.raises(grpc.RpcError) as refusal:
+                infer(request)
+            assert refusal.value.code() == grpc.StatusCode.INTERNAL
+            return
+        response = infer(request)
+    theirs = json.loads(send(enveloped.torchserve, ENVELOPE_CALLS["tensors"]).body)
+    assert (response.id, response.model_name) == (theirs["id"], theirs["model_name"])
+    assert theirs["outputs"] == [
+        {
+            "name": output.name,
+            "datatype": output.datatype,
+            "shape": list(output.shape),
+            "data": [
+                *output.contents.fp64_contents,
+                *map(bytes.decode, output.contents.bytes_contents),
+            ],
+        }
+        for output in response.outputs
+    ]

@@ -77,7 +77,12 @@ def test_custom_metrics_have_the_same_names_labels_and_values(pair):
     assert {"Loads", "Words", "InputSize", "PredictionTime"} <= {name for name, *_ in theirs}
     with suppress(AssertionError):
         wait_for(lambda: settled(pair.surehand), "its metrics", seconds=10)
-    assert series_of(pair.surehand, "metered") == theirs
+    ours = series_of(pair.surehand, "metered")
+    extras = {key for key in ours if key[0] in ("Undeclared", "Spread_created")}
+    assert {key: value for key, value in ours.items() if key not in extras} == theirs
+    # The deliberate differences: a metric needs no declaration, and a histogram says when it began.
+    assert [ours[key] for key in extras if key[0] == "Undeclared"] == [3]
+    assert not extras & set(theirs)
 
 
 def test_base_handlers_own_metrics_are_there(pair):

@@ -60,6 +60,9 @@ class Moody:
         return [self._obey(order, index, context) for index, order in enumerate(orders)]
 
     def _obey(self, order, index, context):
+        if "note" in order:
+            with Path(order["note"]).open("a") as notes:
+                print(self.batch_size, file=notes)
         if "hold" in order:
             _hold(order["hold"])
         if "initialize" in order:

@@ -37,7 +37,9 @@ class Scores(BaseHandler):
         return [dict(zip(labels, row)) for row in data.tolist()]
 
     def get_insights(self, tensor, raw, target=0):
-        return [{"weights": (tensor[0] * 2).tolist(), "target": target}]
+        rows = tensor.clone().requires_grad_()
+        self.model(rows)[0, target].backward()
+        return rows.grad.tolist()
 
     def describe_handle(self):
         return {"labels": self.mapping, "device": str(self.device)}
