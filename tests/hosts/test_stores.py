@@ -30,6 +30,14 @@ def test_surehands_own_handler_serves_from_a_tgz_and_a_folder(tmp_path, host):
 
 
 @pytest.mark.slow
+def test_an_archive_with_no_manifest_runs_the_configs_handler(tmp_path):
+    archive(tmp_path / "old.mar", files={**NO_TORCH, "MAR-INF/MANIFEST.json": None})
+    write_tree(tmp_path, {"config.properties": "default_service_handler=handler.py"})
+    with on_surehand(tmp_path) as server:
+        assert server.post("/predictions/old").text == "ok"
+
+
+@pytest.mark.slow
 def test_a_watched_store_follows_its_config_and_its_unpacked_archives(tmp_path):
     store = tmp_path / "model-store"
     archive(store / "loose", "m", "1", handler=says("one"), files=NO_TORCH)

@@ -39,8 +39,9 @@ class ClassicHandler(Handler):
 
     def load(self, model_dir: Path, device: str) -> None:
         registration = self._registration
-        manifest = json.loads((model_dir / MANIFEST).read_bytes())
-        config_file = manifest["model"].get("configFile")
+        file = model_dir / MANIFEST  # With default_service_handler, an archive needs none.
+        manifest = json.loads(file.read_bytes()) if file.exists() else None
+        config_file = manifest and manifest.get("model", {}).get("configFile")
         self._context = Context(
             self._name,
             str(model_dir),
