@@ -127,6 +127,28 @@ def test_flags_and_variables_win_and_the_queue_follows_them(tmp_path, opened, mo
     assert opened(archive(tmp_path / "n.mar"))["n"].config.settings.workers is None
 
 
+def test_what_cannot_reach_a_classic_handler_is_named(tmp_path, opened, log):
+    file = write_tree(tmp_path, {"other.yaml": ONE_WORKER + "batchSize: 4"}) / "other.yaml"
+    path = archive(tmp_path / "m.mar")
+    assert opened(path, "handler.top=3", config=file)["m"].config.settings.workers == 1
+    assert "Not using batchSize, top:" in log.text
+    with pytest.raises(SetupError, match="no config file at"):
+        opened(path, config=tmp_path / "none.properties")
+
+
+@pytest.mark.parametrize(
+    ("how", "said"),
+    [
+        ({"yaml": "batchSize: 4".encode("utf-16")}, "not UTF-8"),
+        ({"yaml": "a: ["}, "not valid YAML"),
+        ({"configFile": "gone.yaml"}, 'has no "gone.yaml"'),
+    ],
+)
+def test_a_yaml_that_no_worker_could_read_is_refused(tmp_path, opened, how, said):
+    with pytest.raises(SetupError, match=said):
+        opened(archive(tmp_path / "m.mar", **how))
+
+
 def test_an_unpacked_archive_is_left_as_it_is(tmp_path, opened):
     path = archive(tmp_path / "m", files={"a/data": "old"})
     (path / "b").mkdir()
@@ -309,10 +331,13 @@ def test_a_config_that_cannot_be_followed_is_refused(tmp_path, opened, text, sai
 
 def test_what_is_not_used_gets_a_line_each(tmp_path, opened, log):
     requirements = {"r.txt": "pyyaml\npytest<1\nno-such-package==2\nold; python_version<'3'\n"}
-    archive(tmp_path / "m.mar", yaml="deviceIds: [1]", files=requirements, requirementsFile="r.txt")
-    opened(deployment(tmp_path, "inference_address=https://0.0.0.0:8443\nenable_model_api=true"))
+    yaml = "deviceIds: [1]\nbatchSize: '4'"
+    archive(tmp_path / "m.mar", yaml=yaml, files=requirements, requirementsFile="r.txt")
+    text = "inference_address=https://127.0.0.1:8443\nenable_model_api=true\nmodels={m:{1:{}}}"
+    opened(deployment(tmp_path, text))
     warnings = [each.getMessage() for each in log.records if each.levelno == logging.WARNING]
-    words = ["inference_address", "tokens", "TLS", "enable_model_api", "deviceIds", "pytest<1 (not"]
+    words = ["inference_address", "tokens", "TLS", "enable_model_api", '"m" "1" of models']
+    words += ["deviceIds", "batchSize", "pytest<1 (not"]
     assert all(word in line for word, line in zip(words, dict.fromkeys(warnings), strict=True))
     assert warnings[-1].endswith("), no-such-package==2. Install them.")
 

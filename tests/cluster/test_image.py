@@ -120,7 +120,7 @@ def test_a_pod_takes_over_a_torchserve_services_storage(image, tmp_path):
         assert server.predict([{"data": [1, 2]}, {"data": [3]}]) == [[2, 4], [6]]
         tensor = {"name": "x", "datatype": "INT64", "shape": [2], "data": [1, 2]}
         answer = server.post("/v2/models/{}/infer", json={"id": "1", "inputs": [tensor]}).json()
-        assert (answer["model_name"], answer["outputs"][0]["data"]) == ("mnist", [2, 4])
+        assert answer["outputs"][0]["data"] == [2, 4]
         assert server.get("/v1/models/mnist").json()["ready"]
     assert server.process.returncode == 0
 

@@ -15,7 +15,6 @@ from surehand.deployment.layout import CONFIG_NAME, file_named
 from surehand.deployment.server import Machine, Model
 from surehand.deployment.source import Source
 from surehand.deployment.unsupported import Unsupported, unsupported_in
-from surehand.devices.selection import default_workers
 from surehand.errors import SetupError
 from surehand.model_config import ModelConfig
 from surehand.settings import Settings
@@ -35,7 +34,7 @@ class Terms:
         """What follows from other settings is worked out last, so that it follows `--set` too."""
         config = replace(config, chosen={**dict(self.settings), **config.chosen})
         settings = config.settings
-        workers = settings.workers or default_workers(settings.device)
+        workers = settings.workers or 1  # Counting the GPUs would import torch here.
         following = {
             "max_queue": self.registration.job_queue_size + workers * settings.max_batch_size,
             # TorchServe does not count the wait in the queue.

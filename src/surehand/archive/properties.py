@@ -13,6 +13,7 @@ from surehand.deployment.config import VARIABLE, Config, parse_config
 from surehand.deployment.gson import BadJson
 from surehand.deployment.keys import ENVELOPE, INT, PROPERTIES
 from surehand.deployment.layout import file_named
+from surehand.deployment.server import SETTINGS, Model, versions_in
 from surehand.deployment.source import Place, read_file
 from surehand.errors import SetupError, quote
 
@@ -38,6 +39,8 @@ _UNUSED_IN_YAML = {
 
 
 def read_properties(path: Path) -> Config:
+    if not path.is_file():
+        raise SetupError(f"There is no config file at {path}.")
     content = read_file(path).removeprefix(codecs.BOM_UTF8)
     config = parse_config(content, path, fills_in=True)
     if not config.is_readable:
@@ -78,11 +81,22 @@ def unused_in(config: Config) -> Iterator[str]:
         yield f"Not using metrics_config: there is no file at {quote(stated)}."
 
 
+def unmatched_in(config: Config, models: list[Model]) -> Iterator[str]:
+    """TorchServe passes over these in silence."""
+    loaded = {(model.name, model.version) for model in models}
+    for name, version, _ in versions_in(config.root("models")):
+        if (name, version) not in loaded:
+            yield f"Not using {quote(name)} {quote(version)} of models: no such model is loaded."
+
+
 def unused_by(archive: Archive, name: str) -> Iterator[str]:
     fields = archive.yaml.fields if archive.yaml else {}
     for key, instead in _UNUSED_IN_YAML.items():
         if key in fields and fields[key].value:
             yield f"Not using {key} of {name}: {instead}."
+    for key in filter(fields.__contains__, SETTINGS):
+        if type(fields[key].value) is not int:
+            yield f"Not using {key} of {name}: as for TorchServe, it must be a plain whole number."
     listing = archive.members.read(archive.text("requirementsFile"))
     if missing := not_installed(listing or b""):
         yield f"surehand runs no pip, and {name} requires {', '.join(missing)}. Install them."

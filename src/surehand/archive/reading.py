@@ -53,6 +53,8 @@ def _classic(contents: archives.Archive) -> Archive:
         raise Damaged(path, contents.damage)
     if file and not yaml:
         raise SetupError(f"{path} has no {quote(file)}. Pack it again.")
+    if yaml and not yaml.is_utf8:
+        raise SetupError(f"{yaml.source.name} is not UTF-8. Save it so, and pack it again.")
     if yaml and yaml.error:
         raise yaml.error
     section = yaml.document["surehand"] if yaml and "surehand" in yaml.fields else None

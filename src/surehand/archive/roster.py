@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from surehand.archive.classic import ANY_MACHINE, Terms, no_config, refusal, terms_of
-from surehand.archive.properties import read_properties, unused_by, unused_in
+from surehand.archive.properties import read_properties, unmatched_in, unused_by, unused_in
 from surehand.archive.reading import Archive, read_archive
 from surehand.archive.sources import archives_at, holds_its_own_model, is_archive, key_of
 from surehand.config.manifest import version_order
-from surehand.config.members import Members
+from surehand.config.members import Members, holds_a_model
 from surehand.deployment import archives, layout, server
 from surehand.deployment.config import Config
 from surehand.deployment.server import Load, Model
@@ -88,7 +88,10 @@ class Roster:
         listing.is_named_by_config = config.loads_models and not self._is_sole
         listing.left_out += filter(None, map(self._fault_of, loads))
         versions: dict[str, list[Model]] = {}
-        for model in server.models_of(config, loads, ANY_MACHINE):
+        registered = server.models_of(config, loads, ANY_MACHINE)
+        for line in [] if self._is_sole else unmatched_in(config, registered):
+            self._warn(line)
+        for model in registered:
             if model.load.archive:
                 name = self._renamed.get("" if self._is_sole else model.name, model.name)
                 versions.setdefault(name, []).append(model)
@@ -195,7 +198,8 @@ class Roster:
                 self._read[path] = stamp, error
             except Exception as error:  # Whatever is wrong with one, the others go on.
                 cause = getattr(error, "strerror", None) or summarize(error)
-                self._read[path] = stamp, SetupError(f"Cannot read {path}: {cause}.")
+                # With no stamp it is tried again: a change of rights leaves a stamp as it is.
+                self._read[path] = frozenset(), SetupError(f"Cannot read {path}: {cause}.")
         return self._read[path][1]
 
     def _inform(self, line: str) -> None:
@@ -213,7 +217,7 @@ def stamp_of(paths: Iterable[Path]) -> Stamp:
     """An unpacked archive counts with every file in it."""
     found = set()
     for path in paths:
-        for file in path.rglob("*") if path.is_dir() and is_archive(path) else [path]:
+        for file in path.rglob("*") if holds_a_model(path) else [path]:
             with suppress(OSError):
                 status = file.stat()
                 found.add((file, status.st_mtime_ns, status.st_size, status.st_ino))

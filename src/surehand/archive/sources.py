@@ -20,6 +20,7 @@ from surehand.deployment.layout import store_in
 from surehand.deployment.unsupported import is_workflow, workflow
 from surehand.engine.discovery import HandlerFile
 from surehand.errors import SetupError, quote
+from surehand.logs import logger
 from surehand.model_config import ModelConfig, config_file_in, read_model_config
 from surehand.models import catalog
 
@@ -154,6 +155,9 @@ def from_archive(
     config = own.overridden_by(config) if config else own
     classic = None
     if archive.is_classic:
+        if unused := [*config.options, *(config.torchserve.keys() - {"minWorkers", "maxWorkers"})]:
+            message = "Not using %s: a classic handler reads the YAML in its archive."
+            logger.warning(message, ", ".join(sorted(map(str, unused))))
         classic, config = (terms or terms_alone(archive.contents)).overridden_by(config)
     handler, model_dir = record.handler(root), root / record.model_dir
     return Source(archive.name, handler, model_dir, config, scratch, archive, classic)
