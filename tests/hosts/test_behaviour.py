@@ -41,6 +41,12 @@ def test_concurrent_callers_share_chunks_and_get_their_own_answers(server):
     assert max(len(answer["chunk"]) for answer in answers) > 1
 
 
+def test_a_batch_of_answers_gets_through_wherever_a_read_cuts_it(server):
+    for step in range(1, 9):
+        texts = ["a" * step * number for number in range(16)]
+        assert at_once(lambda text: server.predict([text])[0], texts) == texts
+
+
 @pytest.mark.parametrize(("poison", "status"), [("raise", 500), ("refuse", 400), ("exit", 500)])
 def test_one_bad_request_in_sixteen_fails_alone(server, poison, status):
     items = [*range(8), poison, *range(8, 15)]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from surehand.adapters.mms_forks import is_forked, preload_slot
+from surehand.adapters.mms_replies import lay_out
 from surehand.adapters.torchserve_peers import count_workers
 from surehand.adapters.torchserve_worker import Worker
 from surehand.devices.capacity import usable_cores
@@ -22,6 +23,11 @@ _BETWEEN_FORKS_SECONDS = 0.25
 
 class MmsWorker(Worker):
     _response_timeout = 120 * 60
+
+    def answer(self, batch: list[dict[str, Any]], context: Any) -> list[bytes]:
+        bodies = super().answer(batch, context)
+        lay_out(bodies, context)
+        return bodies
 
     def _configure(self, context: Any, root: Path) -> ModelConfig:
         config = super()._configure(context, root)
