@@ -52,8 +52,10 @@ class Probe(Handler):
             with Path(self.options["loads"]).with_name(mark).open("a") as file:
                 file.write(f"{len(items)}\n")
         assert self.model["lock"].acquire(blocking=False), "the model was entered twice at once"
-        time.sleep(pause)
-        self.model["lock"].release()
+        try:
+            time.sleep(pause)
+        finally:
+            self.model["lock"].release()
         if len(items) > 4 and "greedy" in items:
             os.kill(os.getpid(), signal.SIGKILL)
         if len(items) > 4 and "hungry" in items:

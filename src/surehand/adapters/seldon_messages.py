@@ -21,7 +21,7 @@ from surehand.schema.outputs import SOLE_OUTPUT
 Message = dict[str, Any]
 
 _PAYLOADS = ("data", "strData", "binData", "jsonData")
-_KINDS = {str: "text", list: "a list", dict: "an object"}
+_KINDS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
 
 
 def decode(message: Any, model: Endpoint) -> Call[Message]:
