@@ -11,7 +11,7 @@ from surehand.check.secrecy import shown
 from surehand.check.subject import Subject
 from surehand.deployment import server
 from surehand.deployment.config import Config
-from surehand.deployment.keys import INT, MODEL_NUMBERS, PROPERTIES, YAML_KEYS, same_name
+from surehand.deployment.keys import INT, MMS_ONLY, MODEL_NUMBERS, PROPERTIES, YAML_KEYS, same_name
 from surehand.deployment.properties import Entry
 from surehand.errors import nearest
 from surehand.settings import SETTING_NAMES
@@ -19,7 +19,7 @@ from surehand.settings import SETTING_NAMES
 _VARIABLE_NAME = re.compile(
     r"(OMP|MKL|KMP|CUDA|NCCL|PYTHON|HF_|LD_)\w{0,30}|\w{1,30}_(THREADS|LOCATION)"
 )
-_RETIRED = ("snapshot_store", "preload_model")
+_RETIRED = ("snapshot_store", "metrics_format")
 _IGNORED = "TorchServe ignores it without a word"
 
 
@@ -60,7 +60,9 @@ def _real_place(entry: Entry, subject: Subject) -> tuple[str, Fix | None]:
             f"a key never becomes an environment variable: export {name} before TorchServe starts"
         )
         return help, _silence(entry, "export it instead")
-    if name in (*_RETIRED, "metrics_format"):
+    if name in MMS_ONLY:
+        return "remove it: only Multi Model Server has it", _silence(entry, "it has no effect")
+    if name in _RETIRED:
         return "remove it: TorchServe 0.12 does not have it", _silence(entry, "it has no effect")
     if name.startswith((";", "//")):
         return "a comment starts with #", _silence(entry, "it was meant as a comment")
