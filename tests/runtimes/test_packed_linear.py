@@ -5,10 +5,11 @@ import pytest
 import torch
 from torch import nn
 
-from surehand.runtimes import hardware, packed_linear
+from surehand.runtimes import packed_linear
 from surehand.runtimes.packed_linear import PackedForward, pack_linear_layers
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def test_answers_are_the_layers_own(network, shape):
         torch.testing.assert_close(network(rows), original(rows))
 
 
-@pytest.mark.skipif(not hardware._cpu_has("bfloat16"), reason="needs bfloat16 instructions")
+@pytest.mark.skipif(not HAS_BFLOAT16, reason="needs bfloat16 instructions")
 def test_bfloat16_layers_are_packed_too(network):
     original, rows = copy.deepcopy(network.bfloat16()), torch.randn(9, 256).bfloat16()
     pack_linear_layers(network)

@@ -92,6 +92,10 @@ def test_more_workers_must_respect_the_latency_bound_and_a_fixed_setting():
     assert kept(script, precision="float32")["precision"] == "float32"
 
 
+def test_more_workers_must_make_up_for_what_a_lone_item_loses():
+    assert "workers" not in kept(lambda workers=1, **_: (24 if workers == 2 else 20, 0, 0))
+
+
 def test_of_two_that_are_alike_in_bulk_the_one_that_is_quicker_alone_is_kept():
     class Uneven(ScriptedTrials):
         def measure(self, alike, deadline):

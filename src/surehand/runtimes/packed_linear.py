@@ -26,7 +26,7 @@ _KERNELS_KEPT = 256
 
 
 def keep_fewer_kernels() -> None:
-    """oneDNN and torch each keep 1,024, of about 0.3 MB, and every count of tokens has its own.
+    """oneDNN and torch each keep 1,024, of about 0.4 MB, and every count of tokens has its own.
 
     Both read their limit once, so this must come before the model's first pass.
     """

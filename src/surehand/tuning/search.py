@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from surehand.devices.capacity import usable_cores, usable_memory
@@ -15,7 +16,7 @@ LATENCY_QUANTILE = 0.95
 _CLOSE_CALLS = (1, 2.5)
 _SCALES = (0.5, 2, 4)
 _LEAST_GAIN = 1.05  # Less is noise.
-_LEAST_GAIN_BY_WORKERS = 1.15  # They cost memory, and a lone request gets fewer threads.
+_LEAST_GAIN_BY_WORKERS = 1.1  # They cost memory.
 _WORTH_OF_CERTAINTY = 1.15  # The speed to give up for fewer misses, where the sample cannot tell
 _WORTH_OF_CLOSE_CALLS = 1.4  # They catch the misses that a small sample does not hold.
 _LONGEST_CHUNK_SECONDS = 0.2  # A small request waits for the chunk that is running.
@@ -157,9 +158,10 @@ class Search:
     def _shaped(self, best: Candidate) -> Candidate:
         trials = self._trials
         stop = trials.deadline - trials.seconds_to_judge(best)
-        for variants, gain in (
-            (self._budgets, _LEAST_GAIN),
-            (self._crews, _LEAST_GAIN_BY_WORKERS),
+        # A lone item is the same in any chunk budget, but has fewer threads among more workers.
+        for variants, worth, gain in (
+            (self._budgets, attrgetter("speed"), _LEAST_GAIN),
+            (self._crews, attrgetter("merit"), _LEAST_GAIN_BY_WORKERS),
         ):
             start = best
             for changes in variants(start):
@@ -171,8 +173,8 @@ class Search:
                 alike = [Candidate({**start.settings, **change}) for change in changes]
                 trials.measure(alike, stop)
                 for each in filter(self._agrees_in_search, alike):
-                    needed = max(best.speed, start.speed * gain)
-                    if (self.is_quick(each), each.speed) > (self.is_quick(best), needed):
+                    needed = max(worth(best), worth(start) * gain)
+                    if (self.is_quick(each), worth(each)) > (self.is_quick(best), needed):
                         best = each
         return best
 
