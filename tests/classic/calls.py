@@ -35,6 +35,11 @@ def part(name, value, filename=None, type=None):
     return f"--cut\r\n{head}\r\n\r\n".encode() + value + b"\r\n"
 
 
+def lone_part(disposition, *headers):
+    head = "\r\n".join([f"Content-Disposition: form-data; {disposition}", *headers])
+    return parts(f"--cut\r\n{head}\r\n\r\n[1]\r\n".encode()), MULTIPART
+
+
 def parts(*each):
     return b"".join(each) + b"--cut--\r\n"
 
@@ -114,6 +119,19 @@ BODIES = {
     "multipart with charset": (parts(part("data", b"1")), MULTIPART + "; charset=utf-8"),
     "multipart in odd case": (parts(part("data", b"1")), "Multipart/Form-Data; Boundary=cut"),
     "multipart with bare line feeds": (parts(part("a", b"1")).replace(b"\r", b""), MULTIPART),
+    "multipart as from .NET": lone_part(
+        "name=data; filename=a; filename*=utf-8''a", f"Content-Type: {JSON}; charset=utf-8"
+    ),
+    "multipart as from OkHttp": lone_part('name="data"', "Content-Length: 3"),
+    "multipart as from Java": lone_part(
+        'name="data"; filename="a"', "Content-Type: image/png", "Content-Transfer-Encoding: binary"
+    ),
+    "multipart without a last line end": (parts(part("data", b"1"))[:-2], MULTIPART),
+    "multipart name with marks": (parts(part("a:b,c=d;e", b"1")), MULTIPART),
+    "multipart with an encoded file name": (
+        parts(part("a", b"1", "f", "text/plain")).replace(b'filename="f"', b"filename*=utf-8''f"),
+        MULTIPART,
+    ),
     "multipart without parts": (parts(), MULTIPART),
     "multipart empty": (b"", MULTIPART),
     "multipart cut short": (part("a", b"1") + part("b", b"2")[:-2], MULTIPART),
@@ -194,6 +212,12 @@ DEADLY_ORDERS = {
 ECHO = "/predictions/echo"
 CALLS = {
     "ping": get("/ping"),
+    "ping with a slash": get("/ping/"),
+    "head": Call(ECHO, method="HEAD"),
+    "empty name": as_json("/predictions//echo", 1),
+    "empty name in the query": as_json("/invocations?model_name=", 1),
+    "description with headers": get("/models/echo?customized=TRUE", management=True),
+    "description of all": get("/models/echo/all?customized=true", management=True),
     "ping by post": Call("/ping", b""),
     "context": get(ECHO, headers=(("X-Show", "context"),)),
     "headers": get(
@@ -204,6 +228,7 @@ CALLS = {
     "own request id": get(ECHO, headers=(("x-request-id", "mine"),)),
     "injected headers sent": get(ECHO, headers=(("explain", "True"), ("url_path", "mine"))),
     "content type in lower case": Call(ECHO, b"[1]", headers=(("content-type", JSON),)),
+    "expect": Call(ECHO, b"[1]", JSON, headers=(("Expect", "100-continue"),)),
     "gzip": Call(ECHO, b"as it is", "text/plain", headers=(("Content-Encoding", "gzip"),)),
     "largest body": Call("/predictions/greeter", b"x" * (MAX_BYTES - 100), "text/plain"),
     **{f"body: {name}": Call(ECHO, *body) for name, body in BODIES.items()},

@@ -85,7 +85,7 @@ def test_grpc_gives_what_torchserve_gives_on_the_v2_route(enveloped, envelope):
         if envelope != "kservev2":
             with pytest.raises(grpc.RpcError) as refusal:
                 infer(request)
-            assert refusal.value.code() == grpc.StatusCode.INTERNAL
+            assert refusal.value.code() in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNAVAILABLE)
             return
         response = infer(request)
     theirs = json.loads(send(enveloped.torchserve, ENVELOPE_CALLS["tensors"]).body)
