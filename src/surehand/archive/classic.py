@@ -37,8 +37,8 @@ class Terms:
         workers = settings.workers or 1  # Counting the GPUs would import torch here.
         following = {
             "max_queue": self.registration.job_queue_size + workers * settings.max_batch_size,
-            # TorchServe does not count the wait in the queue.
-            "timeout": max(Settings.timeout, min(_WEEK, 2 * config.chosen["chunk_timeout"])),
+            # TorchServe does not count the wait in the queue, and finding a hang can take two.
+            "timeout": max(Settings.timeout, min(_WEEK, 3 * config.chosen["chunk_timeout"])),
         }
         registration = replace(self.registration, batch_size=settings.max_batch_size)
         return registration, replace(config, chosen={**following, **config.chosen})

@@ -8,8 +8,8 @@ from surehand.config.registration import BY_ROUTE
 
 
 class Target(NamedTuple):
-    name: str
-    """Empty if the request's fields must say."""
+    name: str | None
+    """None if the query string must say."""
     version: str | None = None
     explains: bool | None = None
     """None on the older routes, which also make fields of the query string."""
@@ -35,7 +35,7 @@ def target_of(path: str) -> Target | None:
         version = rest[1] if len(rest) > 1 else None
         return Target(rest[0], version, first == "explanations", "/".join(rest[2:]))
     if first == "invocations":
-        return None if rest else Target("")
+        return None if rest else Target(None)
     if first == "models":
         return Target(rest[0]) if rest[1:] == ["invoke"] else None
     if rest[-1:] == ["predict"] and len(rest) <= 2:

@@ -30,6 +30,16 @@ class ApiKey:
         problem = "the API key is wrong" if any(offers) else "this server needs an API key"
         raise Unauthorized(f'{problem}. Send it as "Authorization: Bearer KEY"')
 
+    def erased_from(self, headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+        """A classic handler is given every header, and may log them."""
+        return [
+            (
+                name,
+                b"" if name in (b"authorization", b"x-api-key") and self._key in value else value,
+            )
+            for name, value in headers
+        ]
+
 
 def take_from_environment() -> ApiKey | None:
     """Removes the variable, so that no worker inherits it."""

@@ -41,10 +41,11 @@ def _url_encoded(content: bytes) -> Iterator[tuple[str, Part]]:
             raise _malformed("Bad end of line")
         if _BAD_ESCAPE.search(name):
             raise _malformed(f"Bad string: '{name.decode(errors='replace')}'")
+        title = _name(_unescaped(name))
         if bad := _BAD_ESCAPE.search(value):
             text = value.decode(errors="replace")
             raise _malformed(f"Invalid hex byte at index '{bad.start()}' in string: '{text}'")
-        yield _name(_unescaped(name)), Part(_unescaped(value))
+        yield title, Part(_unescaped(value))
         if end not in (None, b"&"):
             return
 
@@ -62,7 +63,7 @@ def _multipart(content: bytes, boundary: bytes) -> Iterator[tuple[str, Part]]:
         head = content[opening.end() : blank.start() if blank else end][:_LONGEST_HEAD]
         headers = {name.lower(): value.strip() for name, value in _HEADER.findall(head)}
         name, part = field_of(headers, content[blank.end() : end] if blank else b"")
-        yield _name(name), _bare(part)
+        yield _name(re.sub(rb"[:,=;]", b" ", name)), _bare(part)
 
 
 def _name(raw: bytes) -> str:

@@ -24,10 +24,10 @@ from surehand.telemetry.trace import Trace
 
 def classic_route(fleet: Fleet, scope: Scope) -> Passage | None:
     """None leaves the request to surehand's own routes."""
-    target = target_of(scope["path"]) if scope["method"] not in ("OPTIONS", "HEAD") else None
+    target = target_of(scope["path"]) if scope["method"] != "OPTIONS" else None
     if not target:
         return None
-    name = target.name or dict(reversed(_query(scope))).get("model_name") or _only_model(fleet)
+    name = _name_in_query(fleet, scope) if target.name is None else target.name
     versions = fleet.versions(name)
     if not (fleet.source(versions[0]).classic if versions else fleet.is_all_classic):
         return None
@@ -44,9 +44,12 @@ def find_version(fleet: Fleet, name: str, version: str | None) -> Pool:
     raise replies.no_version(name, version or "")
 
 
-def _only_model(fleet: Fleet) -> str:
-    if len(fleet.names) == 1:
+def _name_in_query(fleet: Fleet, scope: Scope) -> str:
+    name = dict(reversed(_query(scope))).get("model_name")
+    if not name and len(fleet.names) == 1:
         return fleet.names[0]
+    if name is not None:
+        return name
     problem = replies.refusal(InvalidInput("Parameter model_name is required."))
     raise replies.Answered(problem)
 
@@ -77,11 +80,11 @@ class _ClassicInference(Passage):
         in_query = _query(scope) if self._target.explains is None else []
         fields = [(name, Part(value.encode())) for name, value in in_query]
         fields += fields_of(Part(body, headers.get("content-type", "")))
-        told = {**_as_sent(scope, len(body)), **self._target.headers()}
+        told = {**headers_as_sent(scope, len(body)), **self._target.headers()}
         return call_for(trace.id, told, fields, self._envelope)
 
 
-def _as_sent(scope: Scope, length: int) -> dict[str, str]:
+def headers_as_sent(scope: Scope, length: int) -> dict[str, str]:
     """TorchServe gathers a body before the handler sees the headers, and corrects them to match."""
     headers = {
         spelled.decode("latin-1"): value.decode("latin-1")

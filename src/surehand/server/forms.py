@@ -71,11 +71,13 @@ def boundary_of(body: Part) -> bytes | None:
 
 def field_of(headers: Mapping[bytes, bytes], content: bytes) -> tuple[bytes, Part]:
     """One part of a multipart form. Only a file has a type."""
-    disposition = _options(headers.get(b"content-disposition", b""))
+    said = headers.get(b"content-disposition", b"")
+    disposition = _options(said)
+    is_file = b"filename" in disposition or b"filename*=" in said.lower()
     if b"name" not in disposition:
         raise InvalidInput("a part of the multipart form has no name")
     file_type = headers.get(b"content-type", b"application/octet-stream").decode("latin-1")
-    return disposition[b"name"], Part(content, file_type if b"filename" in disposition else "")
+    return disposition[b"name"], Part(content, file_type if is_file else "")
 
 
 def _multipart_fields(body: Part) -> list[tuple[bytes, Part]]:

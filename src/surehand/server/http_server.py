@@ -50,7 +50,8 @@ def http_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) ->
     async def models(request: Request) -> Response:
         return to_http(await listing.answer(fleet, request))
 
-    app.add_route("/ping", ping, methods=["GET", "POST"])
+    for path in ("/ping", "/ping/"):
+        app.add_route(path, ping, methods=["GET", "POST"])
     for path in ("/models", "/models/{rest:path}"):
         app.add_route(path, models, methods=["GET", "POST", "PUT", "DELETE"])
     # KServe's unload needs no credentials and cannot be undone. Its other POST route explains.
@@ -91,6 +92,7 @@ class _Door:
         try:
             if self._key:
                 self._key.check(headers_of(scope))
+                scope["headers"] = self._key.erased_from(scope["headers"])
             if self._fleet.has_classic and (classic := classic_route(self._fleet, scope)):
                 return classic
             if found := rest.match_route(method, path):

@@ -85,6 +85,10 @@ class Link:
     def is_open(self) -> bool:
         return not self._writer.is_closing()
 
+    @property
+    def items_in_handler(self) -> int:
+        return len(self._recorder.last_call().items) if self._recorder else 0
+
     def send(self, message: object) -> None:
         """All of one turn of the event loop go together, and so can share a chunk."""
         if not self._outbox:

@@ -18,7 +18,7 @@ from surehand.classic.spec import call_for, new_request_id
 from surehand.config.registration import Registration
 from surehand.errors import RequestError
 from surehand.protocol.messages import Response
-from surehand.server.classic_rest import find_version
+from surehand.server.classic_rest import find_version, headers_as_sent
 from surehand.server.fleet import Fleet
 from surehand.server.link import Link
 from surehand.server.pool import Pool
@@ -40,10 +40,10 @@ async def answer(fleet: Fleet, request: Request) -> Response:
         is_all = version == "all" and fleet.versions(name)
         pools = fleet.versions(name) if is_all else [find_version(fleet, name, version or None)]
         described = [_describe(fleet, pool) for pool in pools]
-        if request.query_params.get("customized", "").lower() == "true":
-            for pool, description in zip(pools, described):
-                if registration := fleet.source(pool).classic:
-                    description["customizedMetadata"] = await _ask_handler(pool, registration)
+        classic = None if is_all else fleet.source(pools[0]).classic
+        if classic and request.query_params.get("customized", "").lower() == "true":
+            headers = headers_as_sent(request.scope, 0)
+            described[0]["customizedMetadata"] = await _ask_handler(pools[0], classic, headers)
     except RequestError as error:
         return replies.refusal(error)
     return replies.document(described)
@@ -75,7 +75,7 @@ def _describe(fleet: Fleet, pool: Pool) -> dict[str, Any]:
     told = source.classic or Registration("", settings.max_batch_size, 0, 0, settings.max_queue)
     workers = settings.workers or len(links) or 1
     on_gpu = pool.device.startswith("cuda")
-    waiting = max(0, pool.waiting_items - len(links) * settings.max_batch_size)
+    waiting = pool.waiting_items
     return {
         "modelName": source.name,
         "modelVersion": source.version,
@@ -117,9 +117,11 @@ def _worker(link: Link, on_gpu: bool) -> dict[str, Any]:
     }
 
 
-async def _ask_handler(pool: Pool, registration: Registration) -> Any:
+async def _ask_handler(pool: Pool, registration: Registration, headers: dict[str, str]) -> Any:
     trace = Trace(new_request_id())
-    call = call_for(trace.id, {"describe": "True"}, [], Target("").envelope(registration.envelope))
+    call = call_for(
+        trace.id, {**headers, "describe": "True"}, [], Target("").envelope(registration.envelope)
+    )
     with pool.visit(trace) as visit:
         pool.check_room()
         body = (await pool.answer(visit, lambda _: call)).body

@@ -72,7 +72,8 @@ class Pool:
 
     @property
     def waiting_items(self) -> int:
-        return self._backlog.items
+        inside = sum(link.items_in_handler for link in self.open_links())
+        return max(0, self._backlog.items - inside)
 
     def open_links(self) -> list[Link]:
         return [link for link in self._crew.links.values() if link.is_open]
