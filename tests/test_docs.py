@@ -43,7 +43,8 @@ def test_python_examples_run(page, tmp_path):
 def test_yaml_examples_are_valid_configs(page):
     for block in blocks(page, "yaml"):
         config = parse_model_config(block.encode(), page.name)
-        assert config.chosen or config.options
+        is_manifest = "apiVersion" in config.torchserve  # tests/cluster runs those.
+        assert config.chosen or config.options or is_manifest
 
 
 @pages_with("sh")
