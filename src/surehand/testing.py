@@ -47,7 +47,7 @@ class Client(Generic[_Handler]):
         """One request. Returns its answers as a caller would decode them from JSON.
 
         A failure raises `RequestError`, with the `status` and `code` that a server would send.
-        Calls from several threads share chunks, as concurrent requests do.
+        Calls from several threads enter the handler one at a time, and may share chunks.
         """
         if isinstance(items, (str, bytes, Mapping)):
             raise TypeError("Client.predict takes a list of items. Put a single one in a list.")

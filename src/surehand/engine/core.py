@@ -86,7 +86,7 @@ class Engine:
         return finished
 
     def run(self, jobs: Sequence[Job], cutoff: float = math.inf) -> None:
-        """Work until these jobs have ended. Threads that call this at once share chunks.
+        """Work until these jobs have ended. Several threads may call this at once.
 
         `cutoff` is when the host would kill the worker: no step starts that might run past it.
         """

@@ -4,7 +4,8 @@ info:
   version: "1"
   description: >-
     Inference and probes. What an item and an answer hold is up to the model's handler.
-    A request's body may have `Content-Encoding: gzip`.
+    A request's body may have `Content-Encoding: gzip`. TorchServe's read-only `/models` routes are
+    served too, and a handler that was written for TorchServe keeps that server's routes and errors.
 security: [{}, {apiKey: []}]
 
 paths:
