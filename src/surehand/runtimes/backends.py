@@ -14,6 +14,8 @@ import torch
 from surehand.errors import SetupError
 from surehand.runtimes import int8
 from surehand.runtimes.packed_linear import pack_linear_layers
+from surehand.runtimes.side_by_side import SideBySide
+from surehand.runtimes.unpadded import Layers
 from surehand.settings import Settings
 
 Tensors = Sequence[torch.Tensor]
@@ -36,7 +38,12 @@ def make(module: torch.nn.Module, example: Tensors, settings: Settings, folder: 
 
 def start(module: torch.nn.Module, settings: Settings, folder: Path) -> Run:
     if settings.runtime == "onnx":
-        return _session(folder / _GRAPH)
+        threads = torch.get_num_threads()
+        shared = _session(folder / _GRAPH, threads)
+        is_encoder = isinstance(getattr(module, "module", None), Layers)
+        if is_encoder and settings.precision == "int8" and threads > 1:
+            return SideBySide(shared, _session(folder / _GRAPH, 1), threads)
+        return shared
     if settings.precision == "int8":
         return int8.with_int8_layers(module, *torch.load(folder / _INT8_LAYERS, weights_only=True))
     if settings.precision in ("bfloat16", "float16"):
@@ -106,11 +113,11 @@ def _export(module: Any, example: Tensors, precision: str, path: Path) -> None:
         onnx.save(model, path, save_as_external_data=True, location="weights.bin")
 
 
-def _session(path: Path) -> Run:
+def _session(path: Path, threads: int) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Its failures are raised too.
     # Between calls, the cores belong to the tokenizer and the server.
     options.add_session_config_entry("session.force_spinning_stop", "1")
