@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from classic.answers import assert_same
+from classic.answers import assert_same, send
 from classic.calls import CALLS, as_json, get
 from classic.stores import HANDLERS, archive, on_both
 
@@ -15,8 +15,6 @@ SNAPSHOT_CALLS = {
     "file": CALLS["body: multipart json file"],
     "context": CALLS["context"],
     "list": get("/models", management=True),
-    "description": get("/models/echo", management=True),
-    "no name": as_json("/invocations", 1),
     "the manifest's name": as_json("/predictions/packed", 1),
 }
 
@@ -41,3 +39,12 @@ def restored(tmp_path_factory):
 @pytest.mark.parametrize("name", SNAPSHOT_CALLS)
 def test_a_request_gets_the_same_answer(restored, name):
     assert_same(restored, SNAPSHOT_CALLS[name])
+
+
+def test_only_surehand_counts_a_snapshots_model_as_loaded_at_the_start(restored):
+    call = get("/models/echo", management=True)
+    theirs, ours = (json.loads(send(server, call).body)[0] for server in restored)
+    assert (theirs.pop("loadedAtStartup"), ours.pop("loadedAtStartup")) == (False, True)
+    assert len(theirs.pop("workers")) == len(ours.pop("workers")) == 2
+    assert ours == theirs
+    assert [send(server, as_json("/invocations", 1)).status for server in restored] == [400, 200]
