@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import resource
 import socket
@@ -39,6 +40,7 @@ async def front(
     except RuntimeError:
         raise SetupError(f"Cannot listen on {grpc_address}. Choose another --grpc-port.") from None
     http = http_server(fleet, plane, extension, key)
+    gc.freeze()  # Or each full collection would go through all that KServe imports.
     await grpc.start()
     serving = asyncio.ensure_future(http.serve([listener]))
     try:

@@ -16,19 +16,18 @@ from kserve.protocol.rest.server import RESTServer
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from surehand.classic import replies
 from surehand.errors import NotReady, RequestError, quote
 from surehand.protocol.messages import error_response
 from surehand.server import listing, rest
 from surehand.server.api_key import ApiKey
-from surehand.server.asgi import SPELLED_NAMES, headers_of, to_http
+from surehand.server.asgi import headers_of, to_http
 from surehand.server.classic_rest import classic_route
+from surehand.server.connection import Connection
 from surehand.server.fleet import Fleet
 from surehand.server.meters import NO_MODEL
 
-MAX_HEAD_BYTES = 65_536
 _HEALTHY = replies.document({"status": "Healthy"})
 _OPEN_PATHS = re.compile(
     r"/(|ping|metrics|v2/health/(live|ready)|v2/models/[^/]+/ready|v1/models/[^/:]+)/?"
@@ -64,7 +63,7 @@ def http_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) ->
     for unready in ("ModelNotReady", "ServerNotReady", "ServerNotLive"):
         app.add_exception_handler(getattr(kserve_errors, unready), not_ready)
     config = server.config
-    config.app, config.http, config.ws = _Door(fleet, key), _BoundedHeads, "none"
+    config.app, config.http, config.ws = _Door(fleet, key), Connection, "none"
     config.access_log = config.proxy_headers = False
     return _Uvicorn(config)
 
@@ -102,31 +101,6 @@ class _Door:
         except RequestError as error:
             return _refuse(scope, error)
         return None
-
-
-class _BoundedHeads(HttpToolsProtocol):
-    """uvicorn's own would keep any amount of URL, headers and trailers."""
-
-    _head_bytes = 0
-    """Those of the reads in a row that brought neither the end of a head nor any body."""
-
-    def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data)
-        super().data_received(data)
-        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The URL and headers are over {MAX_HEAD_BYTES:,} bytes.")
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self.scope.setdefault(SPELLED_NAMES, []).append(name)  # type: ignore[misc]
-        super().on_header(name, value)
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        super().on_body(body)
 
 
 class _Uvicorn(uvicorn.Server):
