@@ -7,7 +7,7 @@ import torch
 from support.huggingface_models import TEXTS, close_to, pipeline, text_model
 from support.servers import at_once
 from surehand import TextClassifier, TokenClassifier
-from surehand.runtimes import packed_linear, unpadded
+from surehand.runtimes import encoders, packed_linear, unpadded
 from surehand.testing import Client, SetupError
 
 BERT = "BertForSequenceClassification"
@@ -37,6 +37,16 @@ def test_only_real_tokens_are_computed_and_the_last_layer_only_for_the_first(fam
     client.predict(TEXTS)
     assert first == [sum(map(len, client.handler.tokenizer(TEXTS)["input_ids"]))]
     assert last == [len(TEXTS)]
+
+
+def test_freed_memory_is_returned_now_and_then(monkeypatch):
+    client, trims = Client(TextClassifier, text_model(BERT), device="cpu"), []
+    monkeypatch.setattr(
+        encoders, "return_freed_memory", lambda: trims.append(packed_linear.return_freed_memory())
+    )
+    for _ in range(64):
+        client.predict(TEXTS[:1])
+    assert len(trims) == 2
 
 
 def test_a_token_classifier_keeps_every_row():

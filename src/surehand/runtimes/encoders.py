@@ -14,12 +14,17 @@ from surehand.errors import SetupError, summarize
 from surehand.logs import logger
 from surehand.runtimes import unpadded
 from surehand.runtimes.acceleration import Accelerated, accelerate_for
-from surehand.runtimes.packed_linear import keep_fewer_kernels, pack_linear_layers
+from surehand.runtimes.packed_linear import (
+    keep_fewer_kernels,
+    pack_linear_layers,
+    return_freed_memory,
+)
 from surehand.runtimes.plan import after_load, current_plan
 
 Inputs = dict[str, Any]
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_PASSES_PER_TRIM = 32
 _PROBES = (
     ("A warm, sharp and very funny film.", "No.", "It was not good, and it was far too long."),
     ("Ada Lovelace was born in London in 1815, and wrote what many call the first program.",),
@@ -101,6 +106,7 @@ class _Forward:
         self._fast: Any = None
         """The layers or, without them, the whole network, if either is accelerated."""
         self._torch_stands_aside = False
+        self._passes = 0
 
     @torch.no_grad()
     def skip_padding(self, probe: Inputs) -> None:
@@ -163,6 +169,9 @@ class _Forward:
         inputs = None if args or torch.is_grad_enabled() else self._usual(kwargs)
         if inputs is None or self._network.training or not (self._layers or self._fast):
             return type(self._network).forward(self._network, *args, **kwargs)
+        self._passes += 1
+        if self._passes % _PASSES_PER_TRIM == 0 and inputs["input_ids"].is_cpu:
+            return_freed_memory()
         if self.is_exact or not self._fast:
             return self._exactly(inputs)
         with _one_thread(self._torch_stands_aside):

@@ -22,7 +22,7 @@ _TRIAL_ROWS = 24  # A short text, where the two differ most.
 _TRIALS = 7
 _SAMPLED_WEIGHTS = 8
 _MADV_PAGEOUT = 21
-_KERNELS_KEPT = 256
+_KERNELS_KEPT = 128
 
 
 def keep_fewer_kernels() -> None:
@@ -32,6 +32,12 @@ def keep_fewer_kernels() -> None:
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, str(_KERNELS_KEPT))
+
+
+def return_freed_memory() -> None:
+    """Those kernels lie scattered among freed tensors, which glibc would then keep resident."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def pack_linear_layers(model: Any) -> None:
