@@ -49,7 +49,7 @@ def test_bfloat16_layers_are_packed_too(network):
 def test_the_kernel_caches_are_bounded_unless_the_person_chose(network, monkeypatch):
     monkeypatch.setattr(os, "environ", {"LRU_CACHE_CAPACITY": "9"})
     pack_linear_layers(network)
-    assert os.environ == {"LRU_CACHE_CAPACITY": "9", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128"}
+    assert os.environ == {"LRU_CACHE_CAPACITY": "9", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192"}
 
 
 def test_later_changes_to_the_weights_are_followed(network):

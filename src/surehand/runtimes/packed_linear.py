@@ -22,7 +22,7 @@ _TRIAL_ROWS = 24  # A short text, where the two differ most.
 _TRIALS = 7
 _SAMPLED_WEIGHTS = 8
 _MADV_PAGEOUT = 21
-_KERNELS_KEPT = 128
+_KERNELS_KEPT = 192  # Enough for the lengths of short texts that come alone
 
 
 def keep_fewer_kernels() -> None:
