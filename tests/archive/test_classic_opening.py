@@ -112,7 +112,7 @@ def test_each_format_unpacks_with_its_yamls_settings(tmp_path, opened, file):
             "max_queue": 17,
             "device": "cpu",
             "chunk_timeout": 900,
-            "timeout": 1800,
+            "timeout": 2700,
             "max_body_bytes": 6_553_500,
         }
 
@@ -150,15 +150,24 @@ def test_a_yaml_that_no_worker_could_read_is_refused(tmp_path, opened, how, said
 
 
 def test_an_unpacked_archive_is_left_as_it_is(tmp_path, opened):
-    path = archive(tmp_path / "m", files={"a/data": "old"})
+    weights = "w" * 2_000_000
+    path = archive(tmp_path / "m", files={"a/data": "old", "weights": weights})
     (path / "b").mkdir()
     (path / "b/same").symlink_to("../a")
     (path / "b/circle").symlink_to("..")
     source = opened(path)["m"]
     source.unpack()
     assert (source.root / "b/same/data").read_text() == "old"
-    write_tree(source.root, {"a/data": "new", "a/more": ""})
+    write_tree(source.root, {"a/data": "new", "a/more": "", "weights": "new"})
+    assert (path / "weights").stat().st_size == len(weights)
     assert [(each.name, each.read_text()) for each in (path / "a").iterdir()] == [("data", "old")]
+
+
+def test_a_tarball_that_is_no_model_leaves_the_one_archive_its_name(tmp_path, opened):
+    archive(tmp_path / "m.mar")
+    with tarfile.open(tmp_path / "samples.tar.gz", "w:gz") as file:
+        file.addfile(tarfile.TarInfo("samples/first.txt"))
+    assert list(opened(tmp_path, name="service")) == ["service"]
 
 
 def tgz(path, *members):

@@ -1,5 +1,6 @@
 """Each `service_envelope`, on the real TorchServe and on surehand."""
 
+import base64
 import json
 import shutil
 
@@ -9,7 +10,7 @@ from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import GRPCInferenceServiceStub
 
 from classic.answers import assert_same, send
-from classic.calls import ENVELOPE_CALLS, NUMBERS, V1, V2, WORDS, as_json
+from classic.calls import ENVELOPE_CALLS, NUMBERS, V1, V2, as_json
 from classic.stores import HANDLERS, ONE_WORKER, archive, on_both
 from support.servers import at_once
 
@@ -73,9 +74,11 @@ def test_callers_at_once_get_the_answers_that_they_would_get_alone(enveloped, en
 def test_grpc_gives_what_torchserve_gives_on_the_v2_route(enveloped, envelope):
     """Only `kservev2` makes an answer that gRPC can carry."""
     request = pb.ModelInferRequest(model_name="enveloped", id="mine")
+    # As KServe's own example sends an image. Its TorchServe runtime passes that on as base64.
+    image = {"name": "image", "shape": [-1], "datatype": "BYTES", "data": ["iVBOR/8="]}
     for tensor, contents in [
         (NUMBERS, {"fp32_contents": NUMBERS["data"]}),
-        (WORDS, {"bytes_contents": [word.encode() for word in WORDS["data"]]}),
+        (image, {"bytes_contents": [base64.b64decode(image["data"][0])]}),
     ]:
         described = {key: tensor[key] for key in ("name", "shape", "datatype")}
         request.inputs.add(**described, contents=contents)
@@ -88,7 +91,8 @@ def test_grpc_gives_what_torchserve_gives_on_the_v2_route(enveloped, envelope):
             assert refusal.value.code() in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNAVAILABLE)
             return
         response = infer(request)
-    theirs = json.loads(send(enveloped.torchserve, ENVELOPE_CALLS["tensors"]).body)
+    call = as_json(V2, {"id": "mine", "inputs": [NUMBERS, image]})
+    theirs = json.loads(send(enveloped.torchserve, call).body)
     assert (response.id, response.model_name) == (theirs["id"], theirs["model_name"])
     assert theirs["outputs"] == [
         {

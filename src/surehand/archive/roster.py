@@ -12,8 +12,9 @@ from surehand.archive.classic import ANY_MACHINE, Terms, no_config, refusal, ter
 from surehand.archive.properties import read_properties, unmatched_in, unused_by, unused_in
 from surehand.archive.reading import Archive, read_archive
 from surehand.archive.sources import archives_at, holds_its_own_model, is_archive, key_of
+from surehand.archive.unpacking import is_zip
 from surehand.config.manifest import version_order
-from surehand.config.members import Members, holds_a_model
+from surehand.config.members import MANIFEST, Members, holds_a_model
 from surehand.deployment import archives, layout, server
 from surehand.deployment.config import Config
 from surehand.deployment.server import Load, Model
@@ -131,7 +132,16 @@ class Roster:
             listing.entries[key_of(name, model.version, entry.is_default)] = entry
 
     def _paths(self) -> list[Path]:
-        return [self._path] if self._is_sole else archives_at(self._path)
+        if self._is_sole:
+            return [self._path]
+        found = archives_at(self._path)
+        return [path for path in found if not self._is_other_tarball(path)]
+
+    def _is_other_tarball(self, path: Path) -> bool:
+        read = self._archive(path) if path.is_file() and not is_zip(path) else None
+        if is_other := isinstance(read, Archive) and not read.contents.manifest:
+            self._inform(f"Passing over {path}, which has no {MANIFEST}.")
+        return is_other
 
     def _store(self) -> Path:
         return self._path.parent if self._is_sole else layout.store_in(self._path) or self._path

@@ -25,7 +25,7 @@ from surehand.logs import logger
 
 MAX_GROWTH = 100  # Weights hardly compress, and text by a factor of ten.
 ALWAYS_ALLOWED_BYTES = 1_000_000_000
-_LARGEST_COPIED = 1_000_000
+_PIECE_BYTES = 1 << 20
 
 
 def is_inside(name: str) -> bool:
@@ -61,7 +61,8 @@ def extract(members: Members, folder: Path) -> None:
     path = members.path
     try:
         if path.is_dir():
-            _mirror(path, folder)
+            _check_room(members, folder)
+            _copy(path, folder)
         elif is_zip(path):
             _check_room(members_to_unpack(path), folder)
             with zipfile.ZipFile(path) as archive:
@@ -100,19 +101,17 @@ def _untar(members: Members, folder: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("wb") as file:
             if content := member.isfile() and archive.extractfile(member):
-                shutil.copyfileobj(content, file, _LARGEST_COPIED)
+                shutil.copyfileobj(content, file, _PIECE_BYTES)
             else:
                 message = "%s: %s is a link or a device, so it is left empty, as by TorchServe."
                 logger.warning(message, members.path, quote(written))
 
 
-def _mirror(path: Path, folder: Path) -> None:
-    """Python and handlers write beside their files. Only weights are too large to copy."""
+def _copy(path: Path, folder: Path) -> None:
+    """Python and handlers write beside their files, and over them."""
     for name, source in folder_entries(path):
         if source.is_dir():
             (folder / name).mkdir(exist_ok=True)
-        elif source.stat().st_size <= _LARGEST_COPIED or source.suffix == ".py":
+        else:
             shutil.copy(source, folder / name)
             (folder / name).chmod(source.stat().st_mode & 0o777 | 0o600)
-        else:
-            (folder / name).symlink_to(source.resolve())

@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,6 +21,8 @@ from ts.utils.util import list_classes_from_module
 from surehand.config.manifest import module_of
 from surehand.engine.once import Once
 from surehand.errors import SetupError, quote
+from surehand.handler import Handler
+from surehand.logs import logger
 
 Entry = Callable[[Any, Any], Any]
 """Takes a batch and the context."""
@@ -27,6 +30,12 @@ Entry = Callable[[Any, Any], Any]
 
 def start(handler: str, root: Path, context: Any) -> Entry:
     module = _import(module_of(handler), root)
+    if any(issubclass(each, Handler) for each in list_classes_from_module(module)):
+        logger.warning(
+            "%s has a surehand handler, which could not be told without running it, so it is "
+            "served as on TorchServe. Use `surehand pack` to get its own batches and gRPC.",
+            module.__name__,
+        )
     for value in list(vars(module).values()):
         if type(value).__module__ == module.__name__:
             _initialize_only_once(value, context)
@@ -34,15 +43,15 @@ def start(handler: str, root: Path, context: Any) -> Entry:
         function(None, context)
         return function  # type: ignore[no-any-return]
     classes = list_classes_from_module(module)
-    if len(classes) != 1 or not hasattr(classes[0], "handle"):
+    instance: Any = classes[0]() if len(classes) == 1 else None
+    if not (handle := getattr(instance, "handle", None)) or not hasattr(instance, "initialize"):
         raise SetupError(
             f"{module.__name__} needs a function named handle, or exactly one class, with "
             "initialize and handle. For a handler of surehand's, subclass surehand.Handler."
         )
-    instance = classes[0]()
     _initialize_only_once(instance, context)
     instance.initialize(context)
-    return instance.handle  # type: ignore[no-any-return]
+    return handle  # type: ignore[no-any-return]
 
 
 def enveloped(entry: Entry, envelope: str) -> Entry:
@@ -52,7 +61,7 @@ def enveloped(entry: Entry, envelope: str) -> Entry:
     if not envelope.isidentifier() or not importlib.util.find_spec(module):
         raise SetupError(
             f"There is no service_envelope named {quote(envelope)}. "
-            "Use body, json, kserve or kservev2."
+            "Use body, json, kserve, kservev2 or auto."
         )
     wrapper = list_classes_from_module(importlib.import_module(module))[0](entry)
     return wrapper.handle  # type: ignore[no-any-return]
@@ -71,16 +80,21 @@ def _import(name: str, root: Path) -> ModuleType:
 
 def _initialize_only_once(instance: Any, context: Any) -> None:
     """By instance, unlike `@guarded`: nobody has promised that a class holds only one model."""
-    initialize = getattr(instance, "initialize", None)
-    if not callable(initialize):
-        return
-    once: Once[Any] = Once()
+    if callable(getattr(instance, "initialize", None)):
+        with suppress(AttributeError):
+            instance.initialize = _OnlyOnce(instance.initialize, context)
 
-    def guarded(*arguments: Any, **named: Any) -> Any:
-        given = [*arguments, *named.values()]
-        if len(given) == 1 and given[0] is context:
-            return once.run(lambda: initialize(*arguments, **named))
-        return initialize(*arguments, **named)
 
-    with suppress(AttributeError):
-        instance.initialize = guarded
+class _OnlyOnce:
+    def __init__(self, initialize: Callable[..., Any], context: Any) -> None:
+        self._initialize = initialize
+        self._context = context
+        self._once: Once[Any] = Once()
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        call, given = partial(self._initialize, *arguments, **named), [*arguments, *named.values()]
+        return self._once.run(call) if len(given) == 1 and given[0] is self._context else call()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A handler that gives its own methods to a process pool is pickled, and a lock is not."""
+        return partial, (self._initialize,)

@@ -7,7 +7,8 @@ import json
 import re
 import sys
 import time
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,8 @@ class ClassicHandler(Handler):
         )
         share_with_libraries()
         handle = entry.start(registration.handler, model_dir, self._context)
+        torch = sys.modules.get("torch")
+        self._wants_gradients = not torch or torch.is_grad_enabled()
         envelopes = {
             Target("", is_v2=each).envelope(registration.envelope) for each in (False, True)
         }
@@ -81,9 +84,7 @@ class ClassicHandler(Handler):
             described = {name: {"content-type": kind} for name, kind, _ in fields}
             context.request_ids[index] = request_id
             context.request_processor.append(RequestProcessor({**described, **headers}))
-        torch = sys.modules.get("torch")
-        # Explanations need gradients, and TorchServe leaves that choice to the handler.
-        with torch.inference_mode(False) if torch else nullcontext():
+        with self._own_gradients():
             answers = handle(rows, context)
         if not isinstance(answers, list):
             raise PredictionException("Invalid model predict output", 503)
@@ -91,6 +92,17 @@ class ClassicHandler(Handler):
             raise PredictionException("number of batch response mismatched", 503)
         context.metrics.add_time("PredictionTime", round((time.monotonic() - started) * 1000, 2))
         return [self._reply(index, answer) for index, answer in enumerate(answers)]
+
+    @contextmanager
+    def _own_gradients(self) -> Iterator[None]:
+        """The engine turns them off, but explanations need them, so here the handler decides."""
+        if not (torch := sys.modules.get("torch")):
+            yield
+            return
+        with torch.inference_mode(False):
+            torch.set_grad_enabled(self._wants_gradients)
+            yield
+            self._wants_gradients = torch.is_grad_enabled()
 
     def _decode(self, content_type: str, content: bytes) -> Any:
         if self._registration.decodes_input:

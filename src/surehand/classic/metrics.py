@@ -13,6 +13,7 @@ from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 from surehand.telemetry.metrics import OWN_SAMPLES, Sample
 
 _HOST = ("Hostname", socket.gethostname())
+_LONGEST_LABEL = 256
 
 
 class Metrics(MetricsCacheYamlImpl):  # type: ignore[misc]
@@ -28,6 +29,11 @@ class Metrics(MetricsCacheYamlImpl):  # type: ignore[misc]
         return metric
 
 
+def _label(value: object) -> str:
+    """It may come from a request, and one lone surrogate would break every later scrape."""
+    return str(value)[:_LONGEST_LABEL].encode(errors="replace").decode()
+
+
 def _note(
     metric: Any, complain: Any, value: Any, dimension_values: Any = (), request_id: str = ""
 ) -> None:
@@ -35,8 +41,8 @@ def _note(
     if len(dimension_values or ()) != len(names) or (kind == "counter" and value < 0):
         complain(value, dimension_values, request_id)
         return
-    labels = dict([*zip(map(str, names), map(str, dimension_values or ())), _HOST])
+    labels = dict([*zip(map(_label, names), map(_label, dimension_values or ())), _HOST])
     try:
-        OWN_SAMPLES.append(Sample(metric.metric_name, kind, labels, float(value)))
+        OWN_SAMPLES.append(Sample(_label(metric.metric_name), kind, labels, float(value)))
     except (TypeError, ValueError):
         complain(value, dimension_values, request_id)

@@ -33,7 +33,8 @@ class Server(str, Enum):
     torchserve = "torchserve"
 
 
-class JavaServer(str, Enum):
+class PackedFor(str, Enum):
+    kserve = "kserve"
     torchserve = "torchserve"
     mms = "mms"
 
@@ -151,8 +152,11 @@ def pack(
         typer.Option(case_sensitive=False, help="Tune TorchServe's config, as `config` does."),
     ] = None,
     server: Annotated[
-        Optional[JavaServer],
-        typer.Option(case_sensitive=False, help="Whose config to write. mms: Multi Model Server."),
+        Optional[PackedFor],
+        typer.Option(
+            case_sensitive=False,
+            help="Whose config to write. mms is Multi Model Server; the other two share one.",
+        ),
     ] = None,
     keep: Annotated[
         Optional[list[str]],
@@ -174,7 +178,7 @@ def pack(
     from surehand.archive import packing
     from surehand.archive.sources import open_source
 
-    for_mms = server is JavaServer.mms if server else None
+    for_mms = server is PackedFor.mms if server else None
     order = packing.Order(
         name, out, version, force, trial, install_requirements, keep or (), profile, for_mms
     )

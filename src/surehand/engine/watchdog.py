@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import math
 import os
 import signal
 import sys
@@ -30,11 +31,15 @@ class Watchdog:
         self._seconds = 0.0
         self._good_until = 0.0
 
-    def enable(self, seconds: float, stacks_fd: int = 2) -> None:
+    def enable(self, seconds: float, stacks_fd: int = 2, is_supervised: bool = False) -> None:
         """For a host that owns the process, to call on the main thread."""
         if self._seconds:
             return
-        for number in (HANG_SIGNAL, STALL_SIGNAL):
+        numbers = [STALL_SIGNAL, HANG_SIGNAL]
+        if is_supervised and callable(signal.getsignal(HANG_SIGNAL)):
+            numbers.pop()  # The handler sets alarms of its own, so hangs are for the supervisor.
+            self._good_until = math.inf
+        for number in numbers:
             # `chain` passes the signal on to its default action, which ends the process.
             signal.signal(number, signal.SIG_DFL)
             faulthandler.register(number, file=stacks_fd, all_threads=True, chain=True)
@@ -63,7 +68,7 @@ class Watchdog:
             os._exit(BROKEN_CUDA_EXIT_CODE)
 
     def rest(self) -> None:
-        if self._good_until:
+        if 0 < self._good_until < math.inf:
             self._good_until = 0.0
             signal.setitimer(signal.ITIMER_REAL, 0)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import json
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,12 +12,11 @@ from typing import Any
 from surehand.classic.routes import Target
 from surehand.classic.spec import call_for, new_request_id
 from surehand.config.registration import Registration
-from surehand.errors import InvalidInput, ModelFailed, quote
+from surehand.errors import ModelFailed
 from surehand.protocol.messages import Call, Part, Response
 from surehand.protocol.tensors import Tensor, items_of, pack
 from surehand.protocol.v2 import Endpoint
 from surehand.protocol.v2_rest import read_inputs
-from surehand.schema.raw import natural
 from surehand.server import rpc
 
 
@@ -29,11 +30,17 @@ def decode(registration: Registration, request: Any, model: Endpoint) -> Call[An
 
 
 def _as_json(tensor: Tensor, model: Endpoint) -> dict[str, Any]:
-    values = natural(items_of([tensor], model.settings))
-    for _ in tensor.shape[1:]:
-        values = [each for row in values for each in (row if isinstance(row, list) else [row])]
-    if any(isinstance(each, bytes) for each in values):
-        raise InvalidInput(f"input {quote(tensor.name)}: JSON carries only text. Send base64")
+    """That runtime does not check a shape, and its clients send a file with the shape [-1]."""
+    if tensor.datatype == "BYTES":
+        elements = tensor.data
+        if isinstance(elements, bytes):
+            flat = replace(tensor, shape=[abs(math.prod(tensor.shape))])
+            elements = items_of([flat], model.settings)
+        values = [base64.b64encode(each).decode() for each in elements]
+    else:
+        if isinstance(tensor.data, bytes):
+            items_of([tensor], model.settings)  # To refuse bytes that do not fill the shape
+        values = tensor.values()
     return {"name": tensor.name, "shape": tensor.shape, "datatype": tensor.datatype, "data": values}
 
 

@@ -51,7 +51,7 @@ def work(connection: socket.socket, loader: Loader, recorder: Recorder, owns_pro
             connection.sendall(frame(SetupError(str(error))))
             return
         if owns_process:
-            engine.watchdog.enable(engine.settings.chunk_timeout, recorder.fd)
+            engine.watchdog.enable(engine.settings.chunk_timeout, recorder.fd, is_supervised=True)
         connection.sendall(frame(report_on(engine)))
         _Shift(connection, engine, recorder).serve()
 
