@@ -170,6 +170,12 @@ def test_a_tarball_that_is_no_model_leaves_the_one_archive_its_name(tmp_path, op
     assert list(opened(tmp_path, name="service")) == ["service"]
 
 
+def test_a_config_of_any_name_can_be_given(tmp_path, opened):
+    archive(tmp_path / "m.mar")
+    (tmp_path / "ts.conf").write_text("load_models=other=m.mar")
+    assert list(opened(tmp_path, config=tmp_path / "ts.conf")) == ["other"]
+
+
 def tgz(path, *members):
     """A good archive, and then these."""
     with tarfile.open(archive(path)) as good:

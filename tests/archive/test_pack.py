@@ -47,6 +47,7 @@ UNWANTED = {
     "checkpoint-500/model.bin": "",
     "env/pyvenv.cfg": "",
     "old.mar": "",
+    "unzipped/MAR-INF/MANIFEST.json": "{}",
     "deep/scaler.pt": "",
     "credentials.py": "",
     "pip.txt": "--extra-index-url https://bob:password@localhost",
@@ -199,8 +200,9 @@ def test_a_folders_own_handler_wins_over_the_model_saved_in_it(tmp_path):
         ("import os; os._exit(9)", "crashed with exit code 9"),
         ("class Echo(:", "SyntaxError"),
         ("x = 1", "has no subclass of surehand.Handler"),
+        ("def handle(data, context): ...", "serve its archive"),
     ],
-    ids=["examples", "import", "crash", "syntax", "empty"],
+    ids=["examples", "import", "crash", "syntax", "empty", "classic"],
 )
 def test_an_archive_that_fails_its_trial_is_not_written(tmp_path, code, said):
     write_tree(tmp_path, {"code/echo.py": code, "lib/elsewhere.py": ""})

@@ -44,4 +44,5 @@ def test_a_load_error_ends_the_server_with_its_true_cause(tmp_path, code, cause)
     result = surehand("serve", tmp_path / "broken.mar", "--port", 0, env=NO_JAVA)
     assert result.returncode != 0
     assert cause in result.stdout
+    assert "broken.load failed" in result.stdout
     assert "ts.torch_handler.broken" not in result.stdout

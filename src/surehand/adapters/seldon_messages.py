@@ -65,7 +65,11 @@ def _as_sent(value: Any) -> Any:
 def _from_data(message: Message, model: Endpoint) -> Call[Message]:
     data = _field(message, "data", dict)
     if "ndarray" in data:
-        return Call(_field(data, "ndarray", list), {}, "ndarray[{}]", _as_ndarray)
+        rows = _field(data, "ndarray", list)
+        if rows and all(type(row) is list and list(map(type, row)) == [str] for row in rows):
+            # A table of one column, which is the text itself to a handler that takes text.
+            rows = items_of([Tensor("ndarray", "BYTES", [len(rows), 1], rows)], model.settings)
+        return Call(rows, {}, "ndarray[{}]", _as_ndarray)
     if "tensor" not in data:
         raise InvalidInput('"data" needs "ndarray" or "tensor"')
     sent = _field(data, "tensor", dict)

@@ -20,7 +20,7 @@ from surehand.telemetry.trace import Trace
 MAX_MESSAGE_BYTES = 6_553_500
 
 _BODY_LOST = (
-    "TorchServe read the body as a form and dropped it. "
+    "the server read the body as a form and dropped it. "
     "Send the header Content-Type: application/json, or text/plain for text, "
     "or application/octet-stream for a file"
 )
@@ -79,7 +79,7 @@ class Exchange:
             kept = sum(len(part.content) + _PART_HEAD_BYTES for part in fields.values())
             if sent.isdecimal() and int(sent) > kept:
                 raise InvalidInput(
-                    "the form has a name twice, and TorchServe kept only the last. "
+                    "the form has a name twice, and the server kept only the last. "
                     'Send several items as "instances"'
                 )
         return fields

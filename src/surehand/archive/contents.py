@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
 
+from surehand.config.members import MANIFEST
 from surehand.errors import SetupError
 
 _LEFT_OUT = {
@@ -100,6 +101,8 @@ def _reason_to_leave_out(path: Path) -> str | None:
 def _reason_to_leave_out_folder(path: Path) -> str | None:
     if (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists():
         return "an environment"
+    if (path / MANIFEST).exists():
+        return "an unpacked archive"
     if re.fullmatch(r"checkpoint-\d+.*", path.name) and (path.parent / "config.json").exists():
         return "a checkpoint of the model beside it"
     return None

@@ -22,6 +22,7 @@ _HONOURED = """load_models models model_snapshot default_workers_per_model defau
     decode_input_request limit_max_image_pixels default_service_handler""".split()  # noqa: SIM905
 _ADDRESSES = ("inference_address", "management_address", "metrics_address")
 _PORTS = ("grpc_inference_address", "grpc_inference_port")
+_WHERE_TO_LISTEN = "All routes are on --port, and on loopback alone unless --host says otherwise."
 _UNUSED = {
     "enable_model_api": "models cannot be registered or deleted. Use --watch",
     "cors_allowed_origin": "no CORS headers are sent. Add them in a proxy",
@@ -67,7 +68,7 @@ def _refusal(place: Place, problem: str) -> SetupError:
 def unused_in(config: Config) -> Iterator[str]:
     """Only what a deployment may depend on. Keys that tune the JVM go without a word."""
     if given := [key for key in (*_ADDRESSES, *_PORTS) if key in config.in_effect]:
-        yield f"Not using {', '.join(given)}: --host, --port and --grpc-port say where to listen."
+        yield f"Not using {', '.join(given)}. {_WHERE_TO_LISTEN}"
     if not config.is_on("disable_token_authorization"):
         yield "Not asking for TorchServe's tokens. To ask for a key, set SUREHAND_API_KEY."
     schemes = (config.text(key).lower().partition(":")[0] for key in _ADDRESSES)

@@ -23,6 +23,7 @@ from surehand.deployment.config import Config, parse_config
 from surehand.deployment.keys import PROPERTIES
 from surehand.deployment.layout import (
     CONFIG_NAME,
+    config_for,
     config_in,
     folder_named,
     is_named_like_a_config,
@@ -109,6 +110,8 @@ class Finder:
             self._add_config(subject, config, store)
         elif store:
             subject.store = self._store(store)
+            if beside := config_for(folder):
+                subject.notes.append(f"`serve` would use {beside}. Give that file to check both.")
         if (yaml := folder / FILE_NAME).is_file():
             subject.loose_yaml = parse_model_yaml(self.read(yaml), str(yaml), yaml)
         subject.archives = subject.store.archives() if subject.store else []

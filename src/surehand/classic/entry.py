@@ -72,10 +72,17 @@ def _import(name: str, root: Path) -> ModuleType:
     inherited = filter(None, [os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"] = os.pathsep.join([*inherited, str(root)])
     importlib.invalidate_caches()
-    for candidate in (name, f"ts.torch_handler.{name}"):
-        if importlib.util.find_spec(candidate):
-            return importlib.import_module(candidate)
-    raise SetupError(f"The archive has no {quote(name + '.py')}, which its manifest names.")
+    if importlib.util.find_spec(name):
+        return importlib.import_module(name)
+    if not importlib.util.find_spec(built_in := f"ts.torch_handler.{name}"):
+        raise SetupError(f"The archive has no {quote(name + '.py')}, which its manifest names.")
+    try:
+        return importlib.import_module(built_in)
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"TorchServe's {name} needs {error.name}, which is not installed. Its vision "
+            "handlers need torchvision and captum."
+        ) from None
 
 
 def _initialize_only_once(instance: Any, context: Any) -> None:

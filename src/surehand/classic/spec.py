@@ -31,7 +31,8 @@ class _Maker:
     def __call__(self) -> Any:
         from surehand.classic.handler import ClassicHandler
 
-        return ClassicHandler(self.name, self.registration)
+        named = type(self.name, (ClassicHandler,), {})  # Messages speak of a handler by its class.
+        return named(self.name, self.registration)
 
     def __str__(self) -> str:
         return "TorchServe"

@@ -17,7 +17,7 @@ from surehand.archive.sources import Source, from_archive, open_source
 from surehand.cli import serve_kserve, serve_torchserve
 from surehand.cli.console import say
 from surehand.cli.ports import Address, listen
-from surehand.deployment.layout import is_named_like_a_config
+from surehand.deployment.layout import is_a_config
 from surehand.errors import SetupError
 from surehand.logs import log_to_stderr
 from surehand.model_config import ModelConfig, read_model_config
@@ -82,7 +82,7 @@ class Serving:
     @property
     def _yaml(self) -> Path | None:
         file = self.config_file
-        return None if file and is_named_like_a_config(file) else file
+        return None if file and is_a_config(file) else file
 
     def _open(self, overrides: ModelConfig, entry: Entry, scratch: Path) -> Source:
         if not entry.archive:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from surehand.deployment.config import Config, parse_config
+from surehand.deployment.keys import PROPERTIES
 from surehand.deployment.source import read_file
 from surehand.errors import SetupError
 
@@ -19,6 +20,14 @@ def is_named_like_a_config(path: Path) -> bool:
     """TorchServe's own snapshots end in .cfg."""
     is_other = path.suffix.lower() in (".py", ".yaml", ".yml")
     return (".properties" in path.name.lower() and not is_other) or path.suffix == ".cfg"
+
+
+def is_a_config(path: Path) -> bool:
+    """By its name or, since TorchServe takes any name, by its keys."""
+    if is_named_like_a_config(path):
+        return True
+    is_unclear = path.suffix.lower() not in (".yaml", ".yml") and path.is_file()
+    return is_unclear and bool(parse_config(read_file(path), path).in_effect.keys() & PROPERTIES)
 
 
 def config_in(folder: Path) -> Path | None:

@@ -51,6 +51,11 @@ def _import_file(path: Path, pinned: Sources) -> ModuleType:
     return module
 
 
+def _classes_of(module: ModuleType) -> list[type]:
+    classes = [each for each in vars(module).values() if isinstance(each, type)]
+    return [each for each in classes if each.__module__ == module.__name__]
+
+
 def find_handler(module: ModuleType, class_name: str | None = None) -> type:
     """The named class, or else the file's one handler that is neither private nor a base."""
     file = Path(module.__file__ or module.__name__).name
@@ -69,6 +74,11 @@ def find_handler(module: ModuleType, class_name: str | None = None) -> type:
     found = {cls for cls in found if not any(cls in other.__mro__[1:] for other in found)}
     found = {cls for cls in found if defines(cls, "predict")} or found
     found = {cls for cls in found if not cls.__name__.startswith("_")} or found
+    if not found and any(hasattr(each, "handle") for each in (module, *_classes_of(module))):
+        raise SetupError(
+            f"{file} has no subclass of surehand.Handler. If it is a handler for TorchServe, "
+            "serve its archive from torch-model-archiver instead."
+        )
     if not found:
         raise SetupError(f"{file} has no subclass of surehand.Handler. Add one.")
     if len(found) > 1:

@@ -30,6 +30,7 @@ def payload(response):
     ("sent", "answer"),
     [
         (data(ndarray=ROWS, names=["a", "b"]), data(ndarray=ROWS)),
+        (data(ndarray=[["a"], ["b"]]), data(ndarray=[["a"], ["b"]])),
         (data(ndarray=[]), data(ndarray=[])),
         (tensor([2, 2], [1, 2, 3, 4.5]), tensor([2, 2], [1, 2, 3, 4.5])),
         ({"strData": "[é]"}, {"strData": "[é]"}),

@@ -169,7 +169,7 @@ def test_the_manuals_examples(tmp_path, is_packed):
         (tmp_path / "weights").mkdir()
         (start,), folder, env = from_file, tmp_path, INSTALLED
     exchanges = re.findall(r"(?m)^\$ (curl .*)\n(.*)$", blocks("docs/seldon.md", "console")[0])
-    assert len(exchanges) == 3
+    assert len(exchanges) == 4
     with seldon(folder, *start[1:], env=env) as server:
         for line, shown in exchanges:
             curl = shlex.split(line.replace("localhost:9000", server.url))
