@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from surehand.config.registration import BY_ROUTE
@@ -27,6 +28,7 @@ class Target(NamedTuple):
         return configured
 
 
+@functools.lru_cache(maxsize=64)
 def target_of(path: str) -> Target | None:
     first, *rest = path.rstrip("/").split("/")[1:] or [""]
     if first in ("predictions", "explanations"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import uuid
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +16,7 @@ from surehand.protocol.messages import Call, Part, Response
 
 # These read a batch's first request and no other.
 _ONE_AT_A_TIME = ("kserve", "kservev2", BY_ROUTE)
-_NOT_CACHED = {
-    "pragma": "no-cache",
-    "cache-control": "no-cache; no-store, must-revalidate, private",
-    "expires": "Thu, 01 Jan 1970 00:00:00 UTC",
-}
+_NOT_CACHED = {"cache-control": "no-cache; no-store, must-revalidate, private"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +42,8 @@ def spec_for(name: str, registration: Registration, root: Path, config: ModelCon
 
 def new_request_id() -> str:
     """Never the caller's own, since handlers rely on no two being equal."""
-    return str(uuid.uuid4())
+    digits = os.urandom(16).hex()  # The uuid module takes five times as long.
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
 
 
 def call_for(
@@ -59,7 +56,8 @@ def call_for(
     item = (request_id, headers, [(name, part.content_type, part.content) for name, part in fields])
     # BaseHandler reads these two from a batch's first request alone, so each kind batches apart.
     kind = "".join(name for name in ("explain", "describe") if headers.get(name) == "True")
-    return Call([item], {"envelope": envelope, "kind": kind}, "the request", _reply)
+    parameters = {"envelope": envelope, "kind": kind} if envelope or kind else {}
+    return Call([item], parameters, "the request", _reply)
 
 
 def _reply(answers: list[Any]) -> Response:

@@ -21,10 +21,11 @@ _BAD_ESCAPE = re.compile(rb"%(?![0-9A-Fa-f]{2})")
 def fields_of(body: Part) -> list[tuple[str, Part]]:
     if body.content_type.startswith("multipart/form-data") and (boundary := boundary_of(body)):
         return list(_multipart(body.content, boundary))
-    if _bare(body).content_type.lower() == URL_ENCODED:
+    bare = _bare(body)
+    if bare.content_type.lower() == URL_ENCODED:
         check_field_count(body.content.count(b"&") + 1)
         return list(_url_encoded(body.content))
-    return [("body", _bare(body))]
+    return [("body", bare)]
 
 
 def _bare(part: Part) -> Part:

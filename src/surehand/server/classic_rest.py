@@ -28,8 +28,8 @@ def classic_route(fleet: Fleet, scope: Scope) -> Passage | None:
     if not target:
         return None
     name = _name_in_query(fleet, scope) if target.name is None else target.name
-    versions = fleet.versions(name)
-    if not (fleet.source(versions[0]).classic if versions else fleet.is_all_classic):
+    known = fleet.find(name) or fleet.find(name, target.version)
+    if not (fleet.source(known).classic if known else fleet.is_all_classic):
         return None
     pool = find_version(fleet, name, target.version)
     registration = fleet.source(pool).classic
@@ -37,11 +37,13 @@ def classic_route(fleet: Fleet, scope: Scope) -> Passage | None:
 
 
 def find_version(fleet: Fleet, name: str, version: str | None) -> Pool:
-    if not fleet.versions(name):
-        raise replies.no_model(name)
     if pool := fleet.find(name, version):
         return pool
-    raise replies.no_version(name, version or "")
+    raise (
+        replies.no_version(name, version)
+        if version and fleet.find(name)
+        else replies.no_model(name)
+    )
 
 
 def _name_in_query(fleet: Fleet, scope: Scope) -> str:
@@ -80,17 +82,20 @@ class _ClassicInference(Passage):
         in_query = _query(scope) if self._target.explains is None else []
         fields = [(name, Part(value.encode())) for name, value in in_query]
         fields += fields_of(Part(body, headers.get("content-type", "")))
-        told = {**headers_as_sent(scope, len(body)), **self._target.headers()}
+        told = {
+            **headers_as_sent(scope, None if "content-length" in headers else len(body)),
+            **self._target.headers(),
+        }
         return call_for(trace.id, told, fields, self._envelope)
 
 
-def headers_as_sent(scope: Scope, length: int) -> dict[str, str]:
+def headers_as_sent(scope: Scope, length: int | None) -> dict[str, str]:
     """TorchServe gathers a body before the handler sees the headers, and corrects them to match."""
     headers = {
         spelled.decode("latin-1"): value.decode("latin-1")
         for spelled, (name, value) in zip(scope.get(SPELLED_NAMES, ()), scope["headers"])
         if name not in (b"transfer-encoding", b"expect")
     }
-    if not any(name == b"content-length" for name, _ in scope["headers"]):
+    if length is not None:
         headers["content-length"] = str(length)
     return headers

@@ -42,7 +42,9 @@ async def answer(fleet: Fleet, request: Request) -> Response:
         described = [_describe(fleet, pool) for pool in pools]
         classic = None if is_all else fleet.source(pools[0]).classic
         if classic and request.query_params.get("customized", "").lower() == "true":
-            headers = headers_as_sent(request.scope, 0)
+            headers = headers_as_sent(
+                request.scope, None if "content-length" in request.headers else 0
+            )
             described[0]["customizedMetadata"] = await _ask_handler(pools[0], classic, headers)
     except RequestError as error:
         return replies.refusal(error)

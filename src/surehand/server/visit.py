@@ -13,7 +13,7 @@ from surehand.server.backlog import Backlog
 from surehand.server.meters import Meters
 from surehand.telemetry.trace import Trace
 
-_UNWATCHED_SECONDS = 0.02
+_UNWATCHED_SECONDS = 0.05  # Watching its deadline and its caller would slow a quick request.
 
 
 class Visit:
@@ -30,14 +30,14 @@ class Visit:
         self._meters = meters
         self._others = others
         self._task: Any = None
-        self._leaving: asyncio.Handle | asyncio.Future[Any] | None = None
+        self._is_watched = False
+        self._departure: Callable[[], Awaitable[object]] | None = None
+        self._leaving: asyncio.Future[None] | None = None
         self._cut_short: RequestError | None = None
 
     def __enter__(self) -> Visit:
         self._task = asyncio.current_task()
-        self._timer = asyncio.get_running_loop().call_later(
-            self.deadline - time.monotonic(), self._expire
-        )
+        self._timer = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, self._begin_watch)
         self._others.add(self)
         return self
 
@@ -68,28 +68,33 @@ class Visit:
 
     def hold_answer(self, count: int) -> None:
         """It takes the place of the request, and is never refused."""
-        if self._leaving:  # The end of the answer would pass for a departure.
+        self._departure = None  # The end of the answer would pass for one.
+        if self._leaving:
             self._leaving.cancel()
         self._backlog.bytes += count - self.bytes
         self.bytes = count
 
     def end_with(self, departure: Callable[[], Awaitable[object]]) -> None:
-        """Drop the work if this returns. The watch begins late, to cost a quick request nothing."""
-
-        async def watch() -> None:
-            await departure()
-            self.cut_short(CallerLeft())
-
-        def begin() -> None:
-            self._leaving = asyncio.ensure_future(watch())
-
-        self._leaving = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, begin)
+        """Drop the work if this returns."""
+        self._departure = departure
+        if self._is_watched:
+            self._leaving = asyncio.ensure_future(self._await(departure))
 
     def cut_short(self, error: RequestError) -> None:
         """Drop the request's remaining work, and end the visit with this error."""
         if self._task and not self._cut_short:
             self._cut_short = error
             self._task.cancel()
+
+    def _begin_watch(self) -> None:
+        self._is_watched, left = True, self.deadline - time.monotonic()
+        self._timer = asyncio.get_running_loop().call_later(max(0, left), self._expire)
+        if self._departure:
+            self.end_with(self._departure)
+
+    async def _await(self, departure: Callable[[], Awaitable[object]]) -> None:
+        await departure()
+        self.cut_short(CallerLeft())
 
     def _expire(self) -> None:
         self.cut_short(DeadlineExceeded(TOO_LATE))

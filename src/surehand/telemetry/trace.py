@@ -15,6 +15,7 @@ from surehand.telemetry.metrics import Measure, Metric
 ID_HEADER = "x-request-id"
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
 _SLOW_SECONDS = 10
+_TIMES = ("queue_ms", "model_ms", "total_ms")
 
 
 def request_id(offered: str | None) -> str:
@@ -33,7 +34,8 @@ class Trace:
     """Spent in the calls of `predict` that held any of its items."""
 
     def headers(self) -> dict[str, str]:
-        times = ", ".join(f"{name};dur={ms}" for name, ms in self._milliseconds().items())
+        queue, model, total = self._milliseconds()
+        times = f"queue;dur={queue:.1f}, model;dur={model:.1f}, total;dur={total:.1f}"
         return {ID_HEADER: self.id, "server-timing": times}
 
     def end(self, model: str, error: RequestError | None, measure: Measure, **more: str) -> None:
@@ -45,20 +47,16 @@ class Trace:
         level = _level(error, seconds)
         if not logger.isEnabledFor(level):
             return
-        times = {f"{name}_ms": ms for name, ms in self._milliseconds().items()}
+        times = {name: round(ms, 1) for name, ms in zip(_TIMES, self._milliseconds())}
         fields = {"request_id": self.id, "model": model, "code": code, "items": self.items, **times}
         # Never the error's text, which may quote the input.
         outcome = "failed" if error else "was answered"
         logger.log(level, "A request %s.", outcome, extra={"fields": {**fields, **more}})
 
-    def _milliseconds(self) -> dict[str, float]:
+    def _milliseconds(self) -> tuple[float, float, float]:
         now = time.monotonic()
-        seconds = {
-            "queue": (now if self.started is None else self.started) - self.arrival,
-            "model": self.model_seconds,
-            "total": now - self.arrival,
-        }
-        return {name: round(each * 1000, 1) for name, each in seconds.items()}
+        queued = (now if self.started is None else self.started) - self.arrival
+        return 1000 * queued, 1000 * self.model_seconds, 1000 * (now - self.arrival)
 
 
 def _level(error: RequestError | None, seconds: float) -> int:

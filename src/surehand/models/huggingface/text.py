@@ -86,8 +86,8 @@ class TextModel(Pretrained):
 class EncoderModel(TextModel):
     """Reads each text in one pass, so it can skip padding and take any runtime and precision."""
 
-    # Larger chunks gain nothing on a CPU, and a small request may wait for two of them.
-    _cpu_budget = 256
+    # Larger chunks gain little on a CPU, and a small request waits for the one that has begun.
+    _cpu_budget = 448
 
     def _speed_up(self, network: Any) -> None:
         from surehand.runtimes.encoders import speed_up
