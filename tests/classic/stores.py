@@ -99,8 +99,8 @@ class Pair(NamedTuple):
 
 
 @contextmanager
-def on_surehand(source, **env):
-    with serve(source, env={**NO_JAVA, **env}) as server:
+def on_surehand(source, *flags, **env):
+    with serve(source, *flags, env={**NO_JAVA, **env}) as server:
         server.management_url, server.metrics_url = server.url, f"{server.url}/metrics"
         yield server
 

@@ -134,7 +134,7 @@ def over_torchserve_model_infer(body, headers, model):
 
 def over_grpc(body, headers, model):
     request = pb.ModelInferRequest.FromString(body)
-    return rpc._decode(request, request.parameters, model)
+    return rpc.decode(request.parameters, request, model)
 
 
 HTTP_DECODERS = [

@@ -1,0 +1,49 @@
+"""TorchServe's forms and paths, read without a server. Their oddities are in the other files."""
+
+from urllib.parse import urlencode
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from classic.calls import FORM, MULTIPART, part, parts
+from surehand.classic.replies import refusal
+from surehand.classic.routes import target_of
+from surehand.errors import RequestError
+from surehand.protocol.messages import Part
+from surehand.server.classic_forms import fields_of
+
+names = st.from_regex(r"[a-zé_-]{1,8}", fullmatch=True)
+values = st.lists(st.sampled_from([b"\r", b"\n", b"-", b"cu", b"%", b"&", b"\xff"])).map(b"".join)
+forms = st.lists(st.tuples(names, values), max_size=4)
+PIECES = [
+    b"--cut",
+    b"--",
+    b"\r",
+    b"\n",
+    b'Content-Disposition: a; name="',
+    b"%",
+    b"=",
+    b"&",
+    b"\xff",
+]
+
+
+@given(forms)
+def test_a_form_gives_back_what_was_sent(fields):
+    sent = [(name, Part(value)) for name, value in fields]
+    assert fields_of(Part(urlencode(fields).encode(), FORM)) == sent
+    assert fields_of(Part(parts(*(part(*field) for field in fields)), MULTIPART)) == sent
+
+
+@given(st.lists(st.sampled_from(PIECES)).map(b"".join), st.sampled_from([FORM, MULTIPART]))
+def test_any_body_gives_named_fields_or_a_refusal(body, content_type):
+    try:
+        assert all(name for name, _ in fields_of(Part(body, content_type)))
+    except RequestError as error:
+        assert refusal(error).status in (400, 500)
+
+
+@given(st.lists(st.sampled_from(["predictions", "models", "v1", "v2", "m:predict", "infer", ""])))
+def test_a_path_names_only_a_model_that_it_holds(segments):
+    target = target_of("/" + "/".join(segments))
+    assert not target or target.name in {*segments, "m"}
