@@ -1,14 +1,13 @@
 """The real Multi Model Server, which has an environment of its own: `make .venv-mms/.installed`."""
 
-import random
-import socket
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 
 from support.servers import REPO, SUREHAND, running
+from surehand.cli.ports import free_ports
 from surehand.config.mms import mms_properties_text, registration_urls
 from surehand.config.profiles import find_target
 from surehand.config.store import read_served
@@ -19,16 +18,6 @@ BASE_PYTHON = REPO / ".venv/bin/python"
 BASE_SUREHAND = (BASE_PYTHON, *SUREHAND[1:])
 
 
-def low_ports(count):
-    """Free ones below 32,767. The server refuses any higher, which is all that port 0 gives."""
-    ports = set()
-    while len(ports) < count:
-        port = random.SystemRandom().randrange(20_000, 32_000)
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            ports.add(port)
-    return ports
-
-
 @contextmanager
 def stock_mms(archive, properties="", python=MMS_PYTHON, env=None, **registration):
     """The archive on free ports, configured and registered as `pack --server mms` has it.
@@ -37,7 +26,7 @@ def stock_mms(archive, properties="", python=MMS_PYTHON, env=None, **registratio
     """
     served, target = [read_served(archive)], find_target()
     (url,) = map(httpx.URL, registration_urls(served, target))
-    inference, management = (f"http://127.0.0.1:{port}" for port in low_ports(2))
+    inference, management = (f"http://127.0.0.1:{port}" for port in free_ports(2))
     text = mms_properties_text(served, target) + properties
     text += f"\ninference_address={inference}\nmanagement_address={management}\n"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

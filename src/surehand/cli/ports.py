@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import errno
+import random
 import socket
-from contextlib import ExitStack
+from contextlib import suppress
 from typing import NamedTuple
 
 from surehand.errors import SetupError, quote
 
 _BACKLOG = 2048
+# Below those that the system hands out, one of which any new connection could take meanwhile.
+_UNASSIGNED_PORTS = range(10_000, 30_000)
+_TRIES = 200
 
 
 class Address(NamedTuple):
@@ -54,6 +58,11 @@ def listen(address: Address, flag: str) -> socket.socket:
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [address_of(each).port for each in held]
+    """For another process to bind, seconds from now."""
+    ports: list[int] = []
+    for port in random.SystemRandom().sample(_UNASSIGNED_PORTS, _TRIES):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise SetupError("Found no free port on 127.0.0.1. Check that loopback is up.")
