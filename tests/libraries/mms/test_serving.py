@@ -9,10 +9,11 @@ from pathlib import Path
 import mms
 import pytest
 
-from support.mms import BASE_SUREHAND, low_ports, stock_mms
+from support.mms import BASE_SUREHAND, stock_mms
 from support.probes import PROBE, loads_in
 from support.projects import ECHO, assert_plain_error, write_tree
 from support.servers import at_once, pack, running, serve, surehand
+from surehand.cli.ports import free_ports
 from surehand.deployment.keys import MMS_PROPERTIES
 
 JSON = {"content-type": "application/json"}
@@ -39,7 +40,7 @@ def test_the_printed_commands_serve_every_model_in_the_folder_in_batches(tmp_pat
     printed = surehand(*again, command=BASE_SUREHAND, cwd=tmp_path).stdout
     script = "\n".join(re.findall(r"(?m)^  (.*)", printed))
     config = tmp_path / "my dist/config/config.properties"
-    inference, management = (f"127.0.0.1:{port}" for port in low_ports(2))
+    inference, management = (f"127.0.0.1:{port}" for port in free_ports(2))
 
     def moved(text):
         return text.replace("127.0.0.1:8080", inference).replace("127.0.0.1:8081", management)
