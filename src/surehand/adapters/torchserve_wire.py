@@ -16,7 +16,7 @@ from surehand.protocol.v2 import Endpoint
 from surehand.schema.text import too_deep
 from surehand.telemetry.trace import Trace
 
-# The default `max_response_size`. One byte more kills the worker, which is not told the limit.
+# The default size limit each way. A longer answer kills the worker, which is not told the limit.
 MAX_MESSAGE_BYTES = 6_553_500
 
 _BODY_LOST = (

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from surehand.adapters.torchserve_wire import MAX_MESSAGE_BYTES
 from surehand.config.members import MANIFEST
 from surehand.config.registration import Registration
 from surehand.deployment import server
@@ -21,7 +22,6 @@ from surehand.settings import Settings
 
 ANY_MACHINE = Machine(cores=1, gpus=0, memory=0)
 """It decides only the workers that nobody stated, and those are left to surehand's default."""
-_MAX_REQUEST_SIZE = 6_553_500
 _WEEK = 7 * 24 * 3600
 
 
@@ -90,7 +90,7 @@ def terms_of(model: Model, config: Config) -> Terms:
     settings: dict[str, Any] = {
         "max_batch_size": registration.batch_size,
         "chunk_timeout": min(_WEEK, number("responseTimeout", 120)),
-        "max_body_bytes": max(1, int(config.text("max_request_size", str(_MAX_REQUEST_SIZE)))),
+        "max_body_bytes": max(1, int(config.text("max_request_size", str(MAX_MESSAGE_BYTES)))),
     }
     if (workers := model.settings["minWorkers"]).place and workers.number > 0:
         settings["workers"] = workers.number

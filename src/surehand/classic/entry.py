@@ -30,7 +30,8 @@ Entry = Callable[[Any, Any], Any]
 
 def start(handler: str, root: Path, context: Any) -> Entry:
     module = _import(module_of(handler), root)
-    if any(issubclass(each, Handler) for each in list_classes_from_module(module)):
+    classes = list_classes_from_module(module)
+    if any(issubclass(each, Handler) for each in classes):
         logger.warning(
             "%s has a surehand handler, which could not be told without running it, so it is "
             "served as on TorchServe. Use `surehand pack` to get its own batches and gRPC.",
@@ -42,7 +43,6 @@ def start(handler: str, root: Path, context: Any) -> Entry:
     if function := getattr(module, handler.partition(":")[2] or "handle", None):
         function(None, context)
         return function  # type: ignore[no-any-return]
-    classes = list_classes_from_module(module)
     instance: Any = classes[0]() if len(classes) == 1 else None
     if not (handle := getattr(instance, "handle", None)) or not hasattr(instance, "initialize"):
         raise SetupError(

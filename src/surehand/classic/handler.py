@@ -19,7 +19,6 @@ from ts.utils.util import PredictionException, get_yaml_config
 from surehand.classic import entry
 from surehand.classic.metrics import Metrics
 from surehand.classic.replies import failure
-from surehand.classic.routes import Target
 from surehand.config.members import MANIFEST
 from surehand.config.registration import Registration
 from surehand.errors import WorkerDied, summarize
@@ -58,9 +57,7 @@ class ClassicHandler(Handler):
         handle = entry.start(registration.handler, model_dir, self._context)
         torch = sys.modules.get("torch")
         self._wants_gradients = not torch or torch.is_grad_enabled()
-        envelopes = {
-            Target("", is_v2=each).envelope(registration.envelope) for each in (False, True)
-        }
+        envelopes = {registration.envelope_on(is_v2=each) for each in (False, True)}
         self._entries = {name: entry.enveloped(handle, name) for name in envelopes}
 
     def predict(self, requests: list[Any], envelope: str = "", kind: str = "") -> list[Any]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from surehand.config.registration import BY_ROUTE
-
 
 class Target(NamedTuple):
     name: str | None
@@ -21,11 +19,6 @@ class Target(NamedTuple):
         """Those that TorchServe adds."""
         told = {"url_path": self.url_path, "explain": self.explains}
         return {name: str(value) for name, value in told.items() if value is not None}
-
-    def envelope(self, configured: str) -> str:
-        if configured == BY_ROUTE:
-            return "kservev2" if self.is_v2 else "kserve"
-        return configured
 
 
 @functools.lru_cache(maxsize=64)

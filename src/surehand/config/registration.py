@@ -24,3 +24,8 @@ class Registration:
     decodes_input: bool = True
     limits_image_pixels: bool = True
     metrics_config: Path | None = None
+
+    def envelope_on(self, *, is_v2: bool) -> str:
+        if self.envelope == BY_ROUTE:
+            return "kservev2" if is_v2 else "kserve"
+        return self.envelope

@@ -42,11 +42,11 @@ def _url_encoded(content: bytes) -> Iterator[tuple[str, Part]]:
             raise _malformed("Bad end of line")
         if _BAD_ESCAPE.search(name):
             raise _malformed(f"Bad string: '{name.decode(errors='replace')}'")
-        title = _name(_unescaped(name))
+        title = _name(unquote(name))
         if bad := _BAD_ESCAPE.search(value):
             text = value.decode(errors="replace")
             raise _malformed(f"Invalid hex byte at index '{bad.start()}' in string: '{text}'")
-        yield title, Part(_unescaped(value))
+        yield title, Part(unquote(value))
         if end not in (None, b"&"):
             return
 
@@ -72,10 +72,6 @@ def _name(raw: bytes) -> str:
     if not name:
         raise _malformed("java.lang.IllegalArgumentException: empty name")
     return name
-
-
-def _unescaped(content: bytes) -> bytes:
-    return unquote(content.replace(b"+", b" "))
 
 
 def _malformed(message: str) -> Answered:

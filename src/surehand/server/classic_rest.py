@@ -63,7 +63,7 @@ def _query(scope: Scope) -> list[tuple[str, str]]:
 class _ClassicInference(Passage):
     def __init__(self, pool: Pool, registration: Registration, target: Target) -> None:
         super().__init__(pool)
-        self._envelope = target.envelope(registration.envelope)
+        self._envelope = registration.envelope_on(is_v2=target.is_v2)
         self._target = target
 
     def trace(self, headers: Mapping[str, str]) -> Trace:
@@ -82,20 +82,17 @@ class _ClassicInference(Passage):
         in_query = _query(scope) if self._target.explains is None else []
         fields = [(name, Part(value.encode())) for name, value in in_query]
         fields += fields_of(Part(body, headers.get("content-type", "")))
-        told = {
-            **headers_as_sent(scope, None if "content-length" in headers else len(body)),
-            **self._target.headers(),
-        }
+        told = {**headers_as_sent(scope, headers, len(body)), **self._target.headers()}
         return call_for(trace.id, told, fields, self._envelope)
 
 
-def headers_as_sent(scope: Scope, length: int | None) -> dict[str, str]:
+def headers_as_sent(scope: Scope, lowered: Mapping[str, str], length: int) -> dict[str, str]:
     """TorchServe gathers a body before the handler sees the headers, and corrects them to match."""
     headers = {
         spelled.decode("latin-1"): value.decode("latin-1")
         for spelled, (name, value) in zip(scope.get(SPELLED_NAMES, ()), scope["headers"])
         if name not in (b"transfer-encoding", b"expect")
     }
-    if length is not None:
+    if "content-length" not in lowered:
         headers["content-length"] = str(length)
     return headers

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from surehand.classic.routes import Target
 from surehand.classic.spec import call_for, new_request_id
 from surehand.config.registration import Registration
 from surehand.errors import ModelFailed
@@ -21,7 +20,7 @@ from surehand.server import rpc
 
 
 def decode(registration: Registration, request: Any, model: Endpoint) -> Call[Any]:
-    envelope = Target(model.name, is_v2=True).envelope(registration.envelope)
+    envelope = registration.envelope_on(is_v2=True)
     inputs = [_as_json(tensor, model) for tensor in rpc.inputs_of(request)]
     body = json.dumps({"id": request.id, "inputs": inputs}).encode()
     call = call_for(new_request_id(), {}, [("data", Part(body))], envelope)

@@ -48,13 +48,14 @@ def check_field_count(count: int) -> None:
 
 def _url_encoded_fields(content: bytes) -> Iterator[tuple[bytes, Part]]:
     check_field_count(content.count(b"&") + 1)
-    for pair in filter(None, content.replace(b"+", b" ").split(b"&")):
+    for pair in filter(None, content.split(b"&")):
         name, _, value = pair.partition(b"=")
         yield unquote(name), Part(unquote(value))
 
 
 def unquote(content: bytes) -> bytes:
     """In pieces, because `unquote_to_bytes` makes an object of each escape."""
+    content = content.replace(b"+", b" ")
     pieces, start = [], 0
     while start < len(content):
         end = start + _WINDOW

@@ -13,7 +13,6 @@ from typing import Any
 from starlette.requests import Request
 
 from surehand.classic import replies
-from surehand.classic.routes import Target
 from surehand.classic.spec import call_for, new_request_id
 from surehand.config.registration import Registration
 from surehand.errors import RequestError
@@ -42,9 +41,7 @@ async def answer(fleet: Fleet, request: Request) -> Response:
         described = [_describe(fleet, pool) for pool in pools]
         classic = None if is_all else fleet.source(pools[0]).classic
         if classic and request.query_params.get("customized", "").lower() == "true":
-            headers = headers_as_sent(
-                request.scope, None if "content-length" in request.headers else 0
-            )
+            headers = headers_as_sent(request.scope, request.headers, 0)
             described[0]["customizedMetadata"] = await _ask_handler(pools[0], classic, headers)
     except RequestError as error:
         return replies.refusal(error)
@@ -122,7 +119,7 @@ def _worker(link: Link, on_gpu: bool) -> dict[str, Any]:
 async def _ask_handler(pool: Pool, registration: Registration, headers: dict[str, str]) -> Any:
     trace = Trace(new_request_id())
     call = call_for(
-        trace.id, {**headers, "describe": "True"}, [], Target("").envelope(registration.envelope)
+        trace.id, {**headers, "describe": "True"}, [], registration.envelope_on(is_v2=False)
     )
     with pool.visit(trace) as visit:
         pool.check_room()
