@@ -30,7 +30,7 @@ test-slow: install
 
 test-cluster: install .venv-cluster/bin/kube-apiserver
 	@test -d '$(CRDS)' || { echo "Give CRDS=FOLDER, with KServe's CRDs: see docs/kubernetes.md."; exit 2; }
-	$(BIN)/python -m pytest tests/cluster -m cluster --crds='$(CRDS)'
+	$(BIN)/python -m pytest tests/kubernetes -m cluster --crds='$(CRDS)'
 
 .venv-cluster/bin/kube-apiserver:
 	micromamba create --quiet --yes --prefix '$(CURDIR)/.venv-cluster' --channel conda-forge \

@@ -16,10 +16,10 @@ from measuring import MODEL, cpu_name, read_texts
 from onnx import TensorProto, helper, numpy_helper
 
 from surehand import TextClassifier
-from surehand.archive.hub import download
-from surehand.runtimes.hardware import obstacle
-from surehand.runtimes.packed_linear import pack_linear_layers
-from surehand.settings import Settings
+from surehand.core.acceleration.hardware import obstacle
+from surehand.core.acceleration.packed_linear import pack_linear_layers
+from surehand.core.settings import Settings
+from surehand.repository.hub import download
 from surehand.testing import Client
 
 ROWS, INPUTS, OUTPUTS, PRODUCTS = 512, 768, 3072, 10

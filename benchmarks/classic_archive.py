@@ -24,7 +24,7 @@ from benchmarks.measuring import MODEL, cpu_name, read_texts
 from benchmarks.peers import peer_model
 from benchmarks.peers.peer_model import WAIT_MS, Setup
 from support.servers import serve, stock_torchserve
-from surehand.archive.hub import download
+from surehand.repository.hub import download
 
 
 class Case(NamedTuple):

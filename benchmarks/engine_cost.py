@@ -10,10 +10,10 @@ from collections.abc import Callable
 from measuring import cpu_name
 
 from surehand import Handler
-from surehand.engine.core import Engine
-from surehand.engine.job import Job
-from surehand.schema.signature import Signature
-from surehand.settings import Settings
+from surehand.core.engine.engine import Engine
+from surehand.core.engine.job import Job
+from surehand.core.schema.signature import Signature
+from surehand.core.settings import Settings
 
 SIZES = (10_000, 100_000)
 ROUNDS = 7

@@ -7,7 +7,7 @@ import platform
 import re
 from pathlib import Path
 
-from surehand.devices.capacity import usable_cores
+from surehand.core.devices.capacity import usable_cores
 
 REPO = Path(__file__).parents[1]
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -15,7 +15,7 @@ import torch
 from measuring import MODEL, cpu_name, read_texts
 
 from surehand import TextClassifier
-from surehand.archive.hub import download
+from surehand.repository.hub import download
 from surehand.testing import Client
 
 SHOWN = 6

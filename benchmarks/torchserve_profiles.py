@@ -16,10 +16,10 @@ from typing import NamedTuple
 from measuring import MODEL, REPO, cpu_name, read_texts
 
 from surehand.adapters.record import Record
-from surehand.archive.building import build_archive
-from surehand.archive.hub import download
-from surehand.devices.capacity import usable_cores
-from surehand.model_config import ModelConfig
+from surehand.core.devices.capacity import usable_cores
+from surehand.core.model_config import ModelConfig
+from surehand.packaging.building import build_archive
+from surehand.repository.hub import download
 
 sys.path.append(str(REPO / "tests"))
 from support.servers import describe, stock_torchserve

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from surehand.config.model_keys import explained_config_text
-from surehand.config.profiles import Profile, find_target
-from surehand.config.properties import properties_text
-from surehand.config.store import ServedArchive
-from surehand.model_config import ModelConfig
+from surehand.core.model_config import ModelConfig
+from surehand.torchserve_files.generator.model_keys import explained_config_text
+from surehand.torchserve_files.generator.profiles import Profile, find_target
+from surehand.torchserve_files.generator.properties import properties_text
+from surehand.torchserve_files.store import ServedArchive
 
 MODEL = ServedArchive("model", "1.0", "model.mar", ModelConfig(), size=400_000_000)
 

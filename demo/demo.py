@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from surehand.cli.serve_torchserve import check_java
-from surehand.errors import SetupError
+from surehand.core.errors import SetupError
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SIZES = (1, 9, 1000)

@@ -10,10 +10,10 @@ import pytest
 import typer
 
 from support.servers import HOSTS, REPO, serve, surehand
-from surehand import errors
 from surehand.cli.main import app
-from surehand.model_config import parse_model_config
-from surehand.settings import Settings, check_settings
+from surehand.core import errors
+from surehand.core.model_config import parse_model_config
+from surehand.core.settings import Settings, check_settings
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 
@@ -43,7 +43,7 @@ def test_python_examples_run(page, tmp_path):
 def test_yaml_examples_are_valid_configs(page):
     for block in blocks(page, "yaml"):
         config = parse_model_config(block.encode(), page.name)
-        is_manifest = "apiVersion" in config.torchserve  # tests/cluster runs those.
+        is_manifest = "apiVersion" in config.torchserve  # tests/kubernetes runs those.
         assert config.chosen or config.options or is_manifest
 
 

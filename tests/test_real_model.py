@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from support.servers import HOSTS, REPO, at_once, pack, serve, surehand
-from surehand.archive.hub import download
+from surehand.repository.hub import download
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 

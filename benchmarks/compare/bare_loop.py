@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from surehand.archive.sources import open_source
-from surehand.engine.budget import Budget
-from surehand.engine.loading import Loader, ModelSpec
+from surehand.core.engine.budget import Budget
+from surehand.core.engine.loading import Loader, ModelSpec
+from surehand.repository.sources import open_source
 
 _loaded: dict[str, Any] = {}
 

@@ -18,7 +18,7 @@ from benchmarks.compare.results import Results, Section
 from benchmarks.compare.rows import MODELS, NEED_TUNING, TITLES, WORKLOADS
 from benchmarks.compare.workloads import BULK
 from benchmarks.measuring import cpu_name, read_texts
-from surehand.archive.hub import download
+from surehand.repository.hub import download
 
 _PACKAGES = ("torch", "transformers", "onnxruntime", "kserve", "torchserve", "litserve", "mosec")
 

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from surehand.adapters.guard import guarded
-    from surehand.adapters.seldon import SeldonModel
-    from surehand.devices.placement import place
-    from surehand.errors import InvalidInput
+    from surehand.adapters.seldon.model import SeldonModel
+    from surehand.core.acceleration.accelerate import accelerate
+    from surehand.core.devices.placement import place
+    from surehand.core.errors import InvalidInput
     from surehand.handler import Handler
     from surehand.models.easyocr import EasyOCRReader
     from surehand.models.huggingface.any_pipeline import AnyPipeline
@@ -34,8 +35,7 @@ if TYPE_CHECKING:
     from surehand.models.simple_transformers.question_answerer import SimpleQuestionAnswerer
     from surehand.models.simple_transformers.representation import SimpleRepresentation
     from surehand.models.torch_module.handler import TorchModule
-    from surehand.runtimes.acceleration import accelerate
-    from surehand.server.embedded import KServeModel
+    from surehand.server.kserve_model import KServeModel
 
 __version__ = "0.1.0"
 
@@ -71,11 +71,11 @@ __all__ = [
 
 _HOMES = {
     "Handler": "handler",
-    "InvalidInput": "errors",
-    "KServeModel": "server.embedded",
-    "SeldonModel": "adapters.seldon",
-    "place": "devices.placement",
-    "accelerate": "runtimes.acceleration",
+    "InvalidInput": "core.errors",
+    "KServeModel": "server.kserve_model",
+    "SeldonModel": "adapters.seldon.model",
+    "place": "core.devices.placement",
+    "accelerate": "core.acceleration.accelerate",
     "guarded": "adapters.guard",
     "TextClassifier": "models.huggingface.text_classifier",
     "TokenClassifier": "models.huggingface.token_classifier",

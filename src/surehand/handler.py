@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
 from surehand.adapters import torchserve
-from surehand.schema.signature import placeholder
-from surehand.settings import Settings
+from surehand.core.schema.signature import placeholder
+from surehand.core.settings import Settings
 
 
 class Handler:

@@ -11,7 +11,7 @@ import ts
 
 from support.projects import write_tree
 from surehand.check.running import check_path
-from surehand.deployment.server import Machine
+from surehand.torchserve_files.startup import Machine
 
 JAR = Path(ts.__file__).parent / "frontend" / "model-server.jar"
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"  # For one that lives a few seconds.

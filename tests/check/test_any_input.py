@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surehand.check.rendering import as_json, as_text
-from surehand.config.store import read_served
-from surehand.errors import SetupError
-from surehand.model_config import parse_model_config
+from surehand.core.errors import SetupError
+from surehand.core.model_config import parse_model_config
+from surehand.torchserve_files.store import read_served
 
 from .samples import (
     LOOPS,

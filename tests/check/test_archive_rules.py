@@ -6,10 +6,10 @@ import pytest
 from support.projects import ECHO, write_tree
 from support.servers import REPO, pack, plain_archive
 from surehand.check.running import check_path
-from surehand.config.profiles import Profile, Target
-from surehand.config.properties import properties_text, warnings_in
-from surehand.config.store import read_store
-from surehand.deployment.server import Machine
+from surehand.torchserve_files.generator.profiles import Profile, Target
+from surehand.torchserve_files.generator.properties import properties_text, warnings_in
+from surehand.torchserve_files.startup import Machine
+from surehand.torchserve_files.store import read_store
 
 from .samples import LOOPS, ONE_WORKER, SUREHAND, archive, brief, check, config
 

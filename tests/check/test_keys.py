@@ -7,7 +7,7 @@ import pytest
 import ts
 
 from surehand.check.rules.handlers import BUILT_IN
-from surehand.deployment import keys
+from surehand.torchserve_files import keys
 
 from .samples import javap
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from surehand.deployment.gson import BadJson, parse_json
-from surehand.deployment.properties import BadEscape, parse_properties
-from surehand.deployment.source import Place, Source
+from surehand.torchserve_files.gson import BadJson, parse_json
+from surehand.torchserve_files.properties import BadEscape, parse_properties
+from surehand.torchserve_files.source import Place, Source
 
 from .samples import JAR, QUICK_JVM
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from classic.calls import FORM, MULTIPART, part, parts
 from surehand.classic.routes import target_of
-from surehand.errors import RequestError
-from surehand.protocol.messages import Part
+from surehand.core.errors import RequestError
+from surehand.core.protocol.messages import Part
 from surehand.server.classic_forms import fields_of
 
 names = st.from_regex(r"[a-zé_-]{1,8}", fullmatch=True)

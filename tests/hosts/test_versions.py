@@ -14,9 +14,9 @@ import pytest
 from support.projects import assert_plain_error, write_tree
 from support.servers import HOSTS, SUREHAND, running, serve, surehand
 from surehand.adapters.record import Record
-from surehand.archive.building import build_archive
 from surehand.cli.ports import free_ports
-from surehand.model_config import ModelConfig
+from surehand.core.model_config import ModelConfig
+from surehand.packaging.building import build_archive
 
 HANDLER = """
 import os, time

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import surehand
 from support.strategies import json_values
-from surehand.errors import SetupError
+from surehand.core.errors import SetupError
 from surehand.models.catalog import CATALOG, choose
 
 KEYS = ["architectures", "model_class", "model_type", "sentence_transformers", "sampling_rate"]

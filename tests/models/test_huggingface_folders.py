@@ -17,10 +17,10 @@ from support.huggingface_models import (
     tokenizer,
     vision_model,
 )
-from surehand.archive.sources import open_source
 from surehand.models import huggingface
 from surehand.models.catalog import choose
 from surehand.models.huggingface.tasks import task_of
+from surehand.repository.sources import open_source
 from surehand.testing import Client, SetupError
 
 ARCHITECTURES = {

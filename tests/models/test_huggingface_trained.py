@@ -7,8 +7,8 @@ import transformers
 import surehand
 from support.huggingface_models import close_to, opened, picture, pipeline, record_passes, wav
 from support.servers import HOSTS, serve
-from surehand.archive.hub import download
 from surehand.models.catalog import choose
+from surehand.repository.hub import download
 from surehand.testing import Client
 
 pytestmark = pytest.mark.slow

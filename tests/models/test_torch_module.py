@@ -12,7 +12,7 @@ from torch.export import Dim
 from support.items import refusal
 from support.servers import HOSTS, REPO, pack, serve
 from surehand import TorchModule
-from surehand.engine.discovery import HandlerFile
+from surehand.core.engine.discovery import HandlerFile
 from surehand.models import catalog, torch_module
 from surehand.testing import Client, RequestError, SetupError
 

@@ -1,10 +1,10 @@
 """Driving the engine directly."""
 
 from surehand import Handler
-from surehand.engine.core import Engine
-from surehand.engine.job import Job
-from surehand.schema.signature import Signature
-from surehand.settings import Settings
+from surehand.core.engine.engine import Engine
+from surehand.core.engine.job import Job
+from surehand.core.schema.signature import Signature
+from surehand.core.settings import Settings
 
 
 class Recorder(Handler):

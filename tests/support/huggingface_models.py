@@ -17,7 +17,7 @@ from PIL import Image
 from safetensors.torch import load, save_file
 
 from support.servers import REPO
-from surehand.engine.discovery import HandlerFile
+from surehand.core.engine.discovery import HandlerFile
 from surehand.testing import RequestError
 
 TEXTS = [

@@ -8,9 +8,9 @@ import httpx
 
 from support.servers import REPO, SUREHAND, running
 from surehand.cli.ports import free_ports
-from surehand.config.mms import mms_properties_text, registration_urls
-from surehand.config.profiles import find_target
-from surehand.config.store import read_served
+from surehand.torchserve_files.generator.mms import mms_properties_text, registration_urls
+from surehand.torchserve_files.generator.profiles import find_target
+from surehand.torchserve_files.store import read_served
 
 MMS_PYTHON = REPO / ".venv-mms/bin/python"
 # Beside Multi Model Server, another package has taken the name of torch-model-archiver's.

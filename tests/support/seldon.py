@@ -13,7 +13,7 @@ from google.protobuf import descriptor_pool, json_format, message_factory
 
 from support.servers import REPO, running
 from surehand.cli.ports import free_ports
-from surehand.devices.processes import kill_group
+from surehand.core.devices.processes import kill_group
 
 PYTHON = REPO / ".venv-seldon/bin/python"
 INSTALLED = {"PYTHONPATH": str(REPO / "src")}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from surehand.engine.discovery import HandlerFile
+from surehand.core.engine.discovery import HandlerFile
 from surehand.testing import RequestError
 
 _TEXT = (

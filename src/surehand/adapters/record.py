@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from surehand import __version__
-from surehand.engine.discovery import HandlerFile
-from surehand.errors import SetupError
+from surehand.core.engine.discovery import HandlerFile
+from surehand.core.errors import SetupError
 
 RECORD_FILE = "surehand.json"
 FORMAT = 1

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from surehand.check.findings import Fix
-from surehand.deployment.source import Node, Place, Source
+from surehand.torchserve_files.source import Node, Place, Source
 
 
 def comment_out(place: Place, summary: str) -> Fix:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from surehand.deployment.source import Place
+from surehand.torchserve_files.source import Place
 
 # `--fix` goes in this order, since each kind of fault can hide the later ones.
 CODES = (

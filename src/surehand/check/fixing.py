@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from surehand.check.findings import CODES, Finding
-from surehand.deployment.source import read_file
-from surehand.errors import SetupError
+from surehand.core.errors import SetupError
+from surehand.torchserve_files.source import read_file
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from surehand.check.findings import Finding
 from surehand.check.listeners import listeners_of
-from surehand.deployment.config import Config, parse_config
-from surehand.deployment.source import Place
+from surehand.torchserve_files.config import Config, parse_config
+from surehand.torchserve_files.source import Place
 
 _SWITCHES = (
     "disable_token_authorization",

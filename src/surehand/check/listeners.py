@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from surehand.config.listeners import is_loopback
-from surehand.deployment import keys
-from surehand.deployment.config import Config
-from surehand.deployment.source import Place
+from surehand.torchserve_files import keys
+from surehand.torchserve_files.config import Config
+from surehand.torchserve_files.generator.listeners import is_loopback
+from surehand.torchserve_files.source import Place
 
 # The port with no address, with an http address that has none, and with an https one.
 _HTTP_PORTS = {

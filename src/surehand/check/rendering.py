@@ -9,11 +9,11 @@ from dataclasses import asdict
 import typer
 
 from surehand.check.findings import Finding
+from surehand.check.redaction import as_typed, masked, printable
 from surehand.check.running import Report
-from surehand.check.secrecy import as_typed, masked, printable
-from surehand.deployment.server import Model
-from surehand.deployment.source import Place
-from surehand.errors import counted
+from surehand.core.errors import counted
+from surehand.torchserve_files.source import Place
+from surehand.torchserve_files.startup import Model
 
 _BEFORE, _AFTER = 50, 40
 """How much of a long line to show around the place."""

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from surehand.check.context import Finder
 from surehand.check.findings import Finding
 from surehand.check.fixing import Drafts, Mended
 from surehand.check.rules import findings_for
-from surehand.check.subject import Finder
 from surehand.check.trials import Trials
-from surehand.deployment.server import Machine, Model
-from surehand.deployment.source import Place
-from surehand.devices.capacity import usable_cores, usable_memory
-from surehand.devices.selection import count_gpus
+from surehand.core.devices.capacity import usable_cores, usable_memory
+from surehand.core.devices.selection import count_gpus
+from surehand.torchserve_files.source import Place
+from surehand.torchserve_files.startup import Machine, Model
 
 _MOST_ROUNDS = 40
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from surehand.check.context import Finder, Subject
 from surehand.check.findings import Finding
 from surehand.check.fixing import Drafts
 from surehand.check.guards import left_to_a_person
 from surehand.check.rules import findings_for
-from surehand.check.subject import Finder, Subject
 
 _FEW = 8
 """More fixes of one kind than this are first tried together, since a trial is a whole check."""

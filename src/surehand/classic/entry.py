@@ -18,11 +18,11 @@ from typing import Any
 
 from ts.utils.util import list_classes_from_module
 
-from surehand.config.manifest import module_of
-from surehand.engine.once import Once
-from surehand.errors import SetupError, quote
+from surehand.core.engine.once import Once
+from surehand.core.errors import SetupError, quote
+from surehand.core.logs import logger
 from surehand.handler import Handler
-from surehand.logs import logger
+from surehand.torchserve_files.manifest import module_of
 
 Entry = Callable[[Any, Any], Any]
 """Takes a batch and the context."""

@@ -19,11 +19,11 @@ from ts.utils.util import PredictionException, get_yaml_config
 from surehand.classic import entry
 from surehand.classic.metrics import Metrics
 from surehand.classic.replies import failure
-from surehand.config.members import MANIFEST
-from surehand.config.registration import Registration
-from surehand.errors import WorkerDied, summarize
+from surehand.core.errors import WorkerDied, summarize
+from surehand.core.logs import logger, share_with_libraries
 from surehand.handler import Handler
-from surehand.logs import logger, share_with_libraries
+from surehand.torchserve_files.members import MANIFEST
+from surehand.torchserve_files.registration import Registration
 
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+: [\t -~\xa0-\xff]*", re.ASCII)
 _SERVERS_OWN_HEADERS = ("content-length", "transfer-encoding", "connection")

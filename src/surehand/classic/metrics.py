@@ -10,7 +10,7 @@ from typing import Any
 import ts
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 
-from surehand.telemetry.metrics import OWN_SAMPLES, Sample
+from surehand.core.telemetry.metrics import OWN_SAMPLES, Sample
 
 _HOST = ("Hostname", socket.gethostname())
 _LONGEST_LABEL = 256

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from surehand import errors
-from surehand.protocol.messages import JSON, Response, error_response
+from surehand.core import errors
+from surehand.core.protocol.messages import JSON, Response, error_response
 
 _LINE_SEPARATORS = {0x2028: "\\u2028", 0x2029: "\\u2029"}  # Gson escapes these.
 _INTERNAL = "InternalServerException"

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from surehand.classic.replies import Answered
-from surehand.config.registration import BY_ROUTE, Registration
-from surehand.engine.loading import ModelSpec
-from surehand.model_config import ModelConfig
-from surehand.protocol.messages import Call, Part, Response
+from surehand.core.engine.loading import ModelSpec
+from surehand.core.model_config import ModelConfig
+from surehand.core.protocol.messages import Call, Part, Response
+from surehand.torchserve_files.registration import BY_ROUTE, Registration
 
 # These read a batch's first request and no other.
 _ONE_AT_A_TIME = ("kserve", "kservev2", BY_ROUTE)

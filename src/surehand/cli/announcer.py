@@ -9,9 +9,9 @@ from typing import Any
 
 from surehand.cli.console import say
 from surehand.cli.ports import Address
-from surehand.errors import SetupError
-from surehand.logs import logger
-from surehand.protocol.messages import dump_json
+from surehand.core.errors import SetupError
+from surehand.core.logs import logger
+from surehand.core.protocol.messages import dump_json
 
 _PROGRESS_SECONDS = 5
 _LONGEST_SAMPLE = 4000

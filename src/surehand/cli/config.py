@@ -6,8 +6,8 @@ from typing import Annotated, Optional
 
 import typer
 
-from surehand.config.profiles import Profile, find_target
-from surehand.errors import SetupError
+from surehand.core.errors import SetupError
+from surehand.torchserve_files.generator.profiles import Profile, find_target
 
 
 def config(
@@ -40,13 +40,17 @@ def config(
     """Print a tuned config.properties for TorchServe."""
     from dataclasses import replace
 
-    from surehand.config.listeners import Listeners
-    from surehand.config.model_keys import explained_config_text
-    from surehand.config.profiles import parse_size
-    from surehand.config.properties import properties_text, queue_warnings, warnings_in
-    from surehand.config.store import ServedArchive, find_store, read_store
-    from surehand.devices.selection import count_gpus
-    from surehand.model_config import ModelConfig
+    from surehand.core.devices.selection import count_gpus
+    from surehand.core.model_config import ModelConfig
+    from surehand.torchserve_files.generator.listeners import Listeners
+    from surehand.torchserve_files.generator.model_keys import explained_config_text
+    from surehand.torchserve_files.generator.profiles import parse_size
+    from surehand.torchserve_files.generator.properties import (
+        properties_text,
+        queue_warnings,
+        warnings_in,
+    )
+    from surehand.torchserve_files.store import ServedArchive, find_store, read_store
 
     _check_flags(profile, gpus, host, yaml)
     profile = profile or (Profile.gpu if (count_gpus() if gpus is None else gpus) else Profile.cpu)

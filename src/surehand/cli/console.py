@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 
-from surehand.logs import logger, logs_json
+from surehand.core.logs import logger, logs_json
 
 STOPPING = "Stopping once the open requests are answered. Press Ctrl-C again to stop now."
 

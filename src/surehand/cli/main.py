@@ -15,9 +15,9 @@ from surehand.cli.config import config
 from surehand.cli.console import say, stop_signals
 from surehand.cli.manifest import manifest
 from surehand.cli.tune import tune
-from surehand.config.profiles import Profile
-from surehand.errors import SetupError
-from surehand.logs import log_to_stderr, logger, logs_json
+from surehand.core.errors import SetupError
+from surehand.core.logs import log_to_stderr, logger, logs_json
+from surehand.torchserve_files.generator.profiles import Profile
 
 app = typer.Typer(
     add_completion=False,
@@ -175,8 +175,8 @@ def pack(
     import shlex
     from dataclasses import replace
 
-    from surehand.archive import packing
-    from surehand.archive.sources import open_source
+    from surehand.packaging import packing
+    from surehand.repository.sources import open_source
 
     for_mms = server is PackedFor.mms if server else None
     order = packing.Order(

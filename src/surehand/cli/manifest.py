@@ -6,7 +6,7 @@ from typing import Annotated, Any, Optional
 
 import typer
 
-from surehand.errors import SetupError
+from surehand.core.errors import SetupError
 
 
 class Kind(str, Enum):
@@ -83,10 +83,10 @@ def manifest(
     ] = None,
 ) -> None:
     """Print a KServe InferenceService, or the runtime that it needs."""
-    from surehand.cluster.order import Order
-    from surehand.cluster.runtime import serving_runtime
-    from surehand.cluster.service import inference_service
-    from surehand.cluster.writing import to_yaml
+    from surehand.kubernetes.runtime import serving_runtime
+    from surehand.kubernetes.service import inference_service
+    from surehand.kubernetes.spec import Order
+    from surehand.kubernetes.writing import to_yaml
 
     for_service: dict[str, Any] = {
         "storage": storage,

@@ -8,7 +8,7 @@ import socket
 from contextlib import suppress
 from typing import NamedTuple
 
-from surehand.errors import SetupError, quote
+from surehand.core.errors import SetupError, quote
 
 _BACKLOG = 2048
 # Below those that the system hands out, one of which any new connection could take meanwhile.

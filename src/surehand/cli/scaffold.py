@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 from string import Template
 
-from surehand.archive.sources import check_name
 from surehand.cli.console import say
-from surehand.errors import SetupError
+from surehand.core.errors import SetupError
+from surehand.repository.sources import check_name
 
 _TEMPLATES = Path(__file__).with_name("template")
 _TAKEN_NAMES = ("Handler", "InvalidInput", "Path", "Client", "RequestError")

@@ -9,14 +9,14 @@ import sys
 from collections.abc import Awaitable, Sequence
 from typing import Callable
 
-from surehand.archive.sources import Source
 from surehand.cli.announcer import Announcer
 from surehand.cli.console import STOPPING, say, stop_signals
 from surehand.cli.ports import Address, address_of
-from surehand.errors import SetupError
-from surehand.server.api_key import VARIABLE, ApiKey
-from surehand.server.fleet import Fleet
-from surehand.server.launch import reap_orphans_for_ever
+from surehand.core.errors import SetupError
+from surehand.repository.sources import Source
+from surehand.server.auth import VARIABLE, ApiKey
+from surehand.server.registry import Fleet
+from surehand.workers.launch import reap_orphans_for_ever
 
 Watch = Callable[[Fleet], Awaitable[None]]
 
@@ -37,8 +37,8 @@ async def serve(
     try:
         del sys.argv[1:]  # Importing kserve parses the command line as its own.
         # On a thread, so that the workers start and load meanwhile.
-        await asyncio.to_thread(importlib.import_module, "surehand.server.front")
-        from surehand.server.front import front
+        await asyncio.to_thread(importlib.import_module, "surehand.server.app")
+        from surehand.server.app import front
 
         http = address_of(listener)
         async with front(fleet, listener, str(Address(http.host, grpc_port)), key) as grpc_port:

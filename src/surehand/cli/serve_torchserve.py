@@ -13,24 +13,30 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from surehand.adapters import torchserve_run
 from surehand.adapters.record import Record
-from surehand.adapters.torchserve_run import RunFolder
-from surehand.archive.building import build_archive
-from surehand.archive.sources import Source
-from surehand.archive.unpacking import is_zip
+from surehand.adapters.torchserve import run_folder
+from surehand.adapters.torchserve.run_folder import RunFolder
 from surehand.cli.announcer import Announcer
 from surehand.cli.console import STOPPING, say
 from surehand.cli.management import Management
 from surehand.cli.ports import Address, address_of, free_ports
-from surehand.config.listeners import Listeners
-from surehand.config.model_keys import model_config_text, with_torchserve_keys
-from surehand.config.properties import properties_text
-from surehand.config.store import ServedArchive
-from surehand.devices.processes import adopt_orphans, kill_group, reap_group, reap_orphans, tethered
-from surehand.devices.selection import default_workers
-from surehand.errors import SetupError
-from surehand.settings import is_setting_variable
+from surehand.core.devices.processes import (
+    adopt_orphans,
+    kill_group,
+    reap_group,
+    reap_orphans,
+    tethered,
+)
+from surehand.core.devices.selection import default_workers
+from surehand.core.errors import SetupError
+from surehand.core.settings import is_setting_variable
+from surehand.packaging.building import build_archive
+from surehand.repository.sources import Source
+from surehand.torchserve_files.generator.listeners import Listeners
+from surehand.torchserve_files.generator.model_keys import model_config_text, with_torchserve_keys
+from surehand.torchserve_files.generator.properties import properties_text
+from surehand.torchserve_files.store import ServedArchive
+from surehand.torchserve_files.unpacking import is_zip
 
 _POLL_SECONDS = 0.2
 _HANDOVER_SECONDS = 0.5  # For the front end to pass a batch to a worker, or its answers to callers.
@@ -115,7 +121,7 @@ def _torchserve(scratch: Path) -> Iterator[subprocess.Popen[bytes]]:
     }
     # The pid file and the workers' sockets go here, so a second server meets neither.
     environment.update(TEMP=str(scratch), TMPDIR=str(scratch), PYTHONUNBUFFERED="1")
-    environment[torchserve_run.VARIABLE] = str(scratch)
+    environment[run_folder.VARIABLE] = str(scratch)
     log_config = Path(__file__).with_name("log4j2.xml")
     command = [sys.executable, "-m", "ts.model_server", "--start", "--foreground", "--ncs"]
     command += ["--ts-config", "config.properties", "--log-config", str(log_config)]

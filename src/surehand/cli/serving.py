@@ -11,19 +11,19 @@ from pathlib import Path
 
 import uvloop
 
-from surehand.archive.lineup import Lineup
-from surehand.archive.roster import Entry
-from surehand.archive.sources import Source, from_archive, open_source
 from surehand.cli import serve_kserve, serve_torchserve
 from surehand.cli.console import say
 from surehand.cli.ports import Address, listen
-from surehand.deployment.layout import is_a_config
-from surehand.errors import SetupError
-from surehand.logs import log_to_stderr
-from surehand.model_config import ModelConfig, read_model_config
-from surehand.server import api_key
-from surehand.server.watching import watch
-from surehand.settings import check_settings
+from surehand.core.errors import SetupError
+from surehand.core.logs import log_to_stderr
+from surehand.core.model_config import ModelConfig, read_model_config
+from surehand.core.settings import check_settings
+from surehand.repository.archive_set import Entry
+from surehand.repository.model_repository import Lineup
+from surehand.repository.sources import Source, from_archive, open_source
+from surehand.repository.watcher import watch
+from surehand.server import auth
+from surehand.torchserve_files.layout import is_a_config
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ class Serving:
     is_watched: bool
 
     def run(self, scratch: Path) -> None:
-        key = api_key.take_from_environment()
+        key = auth.take_from_environment()
         if self.on_torchserve:
             if key or self.is_watched:
-                feature = api_key.VARIABLE if key else "--watch"
+                feature = auth.VARIABLE if key else "--watch"
                 raise SetupError(f"{feature} works only on KServe. Leave out --server.")
             serve_torchserve.check_java()
         overrides = self.overrides()

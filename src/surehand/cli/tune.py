@@ -6,7 +6,7 @@ from typing import Annotated, Optional
 import typer
 
 from surehand.cli.console import say
-from surehand.errors import SetupError, quote, shorten
+from surehand.core.errors import SetupError, quote, shorten
 
 
 def tune(
@@ -42,16 +42,16 @@ def tune(
     import tempfile
     from dataclasses import replace
 
-    from surehand.archive.sources import open_source
-    from surehand.model_config import ModelConfig
-    from surehand.tuning import tuning
-    from surehand.tuning.samples import read_samples
-    from surehand.tuning.search import Goal
+    from surehand.core.model_config import ModelConfig
+    from surehand.repository.sources import open_source
+    from surehand.tune import run
+    from surehand.tune.samples import read_samples
+    from surehand.tune.search import Goal
 
     given = assignments or []
     latency = None if max_latency is None else _seconds(max_latency, "--max-latency")
     goal = Goal(_share(agreement), latency, ModelConfig().with_assignments(given).chosen)
-    order = tuning.Order(out, _seconds(time, "--time"), goal, force)
+    order = run.Order(out, _seconds(time, "--time"), goal, force)
     order.check()
     items = read_samples(samples)
     if out.exists() and out.samefile(samples):
@@ -63,12 +63,12 @@ def tune(
         opened.refuse_classic("tune", "Rewrite it as one, or serve it with --set")
         opened.unpack()
         opened = replace(opened, config=opened.config.with_assignments(given))
-        tuning.tune(opened, items, order, scratch)
+        run.tune(opened, items, order, scratch)
     say(f"Wrote {out}. Give it to serve or pack with --config {shlex.quote(str(out))}.")
 
 
 def _seconds(text: str, flag: str) -> float:
-    from surehand.settings import check_settings
+    from surehand.core.settings import check_settings
 
     try:
         return float(check_settings({"timeout": text}, flag)["timeout"])

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from surehand.devices.memory import is_out_of_memory
-from surehand.errors import InvalidInput, ModelFailed, quote, shorten, suggest
+from surehand.core.devices.memory import is_out_of_memory
+from surehand.core.errors import InvalidInput, ModelFailed, quote, shorten, suggest
+from surehand.core.schema.raw import cast_if_it_fits
 from surehand.models.base import ReadyMade
 from surehand.models.grouping import in_groups
-from surehand.schema.raw import cast_if_it_fits
 
 Rows = dict[str, np.ndarray]
 """One item: a row for each of the model's inputs."""

@@ -8,9 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
-from surehand.errors import RequestError, SetupError, quote, suggest
+from surehand.core.errors import RequestError, SetupError, quote, suggest
+from surehand.core.schema.text import decode_text, parse_json
 from surehand.handler import Handler
-from surehand.schema.text import decode_text, parse_json
 
 _PACKAGES = {"PIL": "pillow"}
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from surehand.errors import SetupError
+from surehand.core.errors import SetupError
 from surehand.models import (
     easyocr,
     huggingface,

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypedDict
 
-from surehand.errors import InvalidInput, SetupError, quote
+from surehand.core.errors import InvalidInput, SetupError, quote
 from surehand.models.base import Entry, ReadyMade, require
 from surehand.models.images import decode_image
 

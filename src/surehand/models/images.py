@@ -6,7 +6,7 @@ import io
 import warnings
 from typing import Any
 
-from surehand.errors import InvalidInput
+from surehand.core.errors import InvalidInput
 
 MAX_PIXELS = 50_000_000
 # Not every format that Pillow knows: for EPS, it would run Ghostscript on the upload.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from surehand.errors import SetupError, quote, suggest
+from surehand.core.errors import SetupError, quote, suggest
 
 
 def choose_file(found: Sequence[Path], wanted: str | None, kind: str, folder: Path) -> Path:

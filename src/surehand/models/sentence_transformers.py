@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from surehand.errors import InvalidInput, SetupError, quote, suggest
+from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.models.base import Entry, read_json, require
 from surehand.models.huggingface.labels import Activation
 from surehand.models.huggingface.limits import token_limit
@@ -131,7 +131,7 @@ class _SentenceModel(EncoderModel):
         """Tried, since padding on the left or a convolution makes an answer depend on others."""
         import torch
 
-        from surehand.runtimes.encoders import exactly
+        from surehand.core.acceleration.encoders import exactly
 
         with exactly(self.model.transformers_model):
             alone, padded = (self._probe(texts)[0] for texts in (_PROBES[:1], _PROBES))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from starlette.responses import Response as HttpResponse
 from starlette.types import Scope, Send
 
-from surehand.protocol.messages import Response
+from surehand.core.protocol.messages import Response
 
 SPELLED_NAMES = "surehand.header_names"
 """The key in a scope for the headers' names as they were sent, which ASGI does not keep."""

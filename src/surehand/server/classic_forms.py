@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from surehand.classic.replies import Answered, failure
-from surehand.protocol.bodies import URL_ENCODED
-from surehand.protocol.messages import Part
+from surehand.core.protocol.bodies import URL_ENCODED
+from surehand.core.protocol.messages import Part
 from surehand.server.forms import boundary_of, check_field_count, field_of, unquote
 
 _FIELD = re.compile(rb"([^=&]*)(?:&|=([^&\r\n]*)(&|\r?\n|\r|\Z))")

@@ -10,16 +10,16 @@ from starlette.types import Scope
 from surehand.classic import replies
 from surehand.classic.routes import Target, target_of
 from surehand.classic.spec import call_for, new_request_id
-from surehand.config.registration import Registration
-from surehand.errors import InvalidInput, RequestError
-from surehand.protocol.messages import Call, Part, Response
-from surehand.protocol.v2 import Endpoint
+from surehand.core.errors import InvalidInput, RequestError
+from surehand.core.protocol.messages import Call, Part, Response
+from surehand.core.protocol.v2 import Endpoint
+from surehand.core.telemetry.request_stats import Trace
 from surehand.server.asgi import SPELLED_NAMES
 from surehand.server.classic_forms import fields_of
-from surehand.server.fleet import Fleet
-from surehand.server.pool import Pool
-from surehand.server.rest import Passage
-from surehand.telemetry.trace import Trace
+from surehand.server.endpoint import Passage
+from surehand.server.registry import Fleet
+from surehand.torchserve_files.registration import Registration
+from surehand.workers.pool import Pool
 
 
 def classic_route(fleet: Fleet, scope: Scope) -> Passage | None:

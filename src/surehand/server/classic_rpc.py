@@ -10,21 +10,21 @@ from functools import partial
 from typing import Any
 
 from surehand.classic.spec import call_for, new_request_id
-from surehand.config.registration import Registration
-from surehand.errors import ModelFailed
-from surehand.protocol.messages import Call, Part, Response
-from surehand.protocol.tensors import Tensor, items_of, pack
-from surehand.protocol.v2 import Endpoint
-from surehand.protocol.v2_rest import read_inputs
-from surehand.server import rpc
+from surehand.core.errors import ModelFailed
+from surehand.core.protocol.messages import Call, Part, Response
+from surehand.core.protocol.tensors import Tensor, items_of, pack
+from surehand.core.protocol.v2 import Endpoint
+from surehand.core.protocol.v2_rest import read_inputs
+from surehand.server import grpc_codec
+from surehand.torchserve_files.registration import Registration
 
 
 def decode(registration: Registration, request: Any, model: Endpoint) -> Call[Any]:
     envelope = registration.envelope_on(is_v2=True)
-    inputs = [_as_json(tensor, model) for tensor in rpc.inputs_of(request)]
+    inputs = [_as_json(tensor, model) for tensor in grpc_codec.inputs_of(request)]
     body = json.dumps({"id": request.id, "inputs": inputs}).encode()
     call = call_for(new_request_id(), {}, [("data", Part(body))], envelope)
-    write = partial(rpc.write, request.id, model.name, bool(request.raw_input_contents))
+    write = partial(grpc_codec.write, request.id, model.name, bool(request.raw_input_contents))
     return replace(call, reply=lambda answers: write(_outputs(call.reply(answers))))
 
 

@@ -9,9 +9,9 @@ from urllib.parse import unquote_to_bytes
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from surehand.errors import InvalidInput, TooLarge, quote
-from surehand.protocol import bodies
-from surehand.protocol.messages import Part
+from surehand.core.errors import InvalidInput, TooLarge, quote
+from surehand.core.protocol import bodies
+from surehand.core.protocol.messages import Part
 
 MAX_FIELDS = 1000
 _WINDOW = 1 << 16

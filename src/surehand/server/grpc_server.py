@@ -12,13 +12,13 @@ from google.protobuf.message import DecodeError
 from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import add_GRPCInferenceServiceServicer_to_server
 from kserve.protocol.grpc.servicer import InferenceServicer
 
-from surehand.errors import DeadlineExceeded, InvalidInput, NotFound, QueueFull, RequestError
-from surehand.server import classic_rpc, rpc
-from surehand.server.api_key import ApiKey
-from surehand.server.fleet import Fleet
-from surehand.server.meters import NO_MODEL
-from surehand.server.pool import Pool
-from surehand.telemetry.trace import ID_HEADER, Trace, request_id
+from surehand.core.errors import DeadlineExceeded, InvalidInput, NotFound, QueueFull, RequestError
+from surehand.core.telemetry.request_stats import ID_HEADER, Trace, request_id
+from surehand.server import classic_rpc, grpc_codec
+from surehand.server.auth import ApiKey
+from surehand.server.metrics import NO_MODEL
+from surehand.server.registry import Fleet
+from surehand.workers.pool import Pool
 
 _LARGEST_MESSAGE = 2**31 - 1
 _READS_AT_ONCE = 4
@@ -40,9 +40,9 @@ def grpc_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) ->
     return server
 
 
-def _refusal(error: RequestError) -> rpc.Refusal:
+def _refusal(error: RequestError) -> grpc_codec.Refusal:
     Trace(request_id(None)).end(NO_MODEL.model, error, NO_MODEL.measure)
-    return rpc.Refusal(error)
+    return grpc_codec.Refusal(error)
 
 
 class _Intake:
@@ -93,7 +93,7 @@ class _Door(grpc.aio.ServerInterceptor):  # type: ignore[misc]
             try:
                 request = await self._let_in(context, is_probe, handler.request_deserializer)
                 return await handler.unary_unary(request, context)
-            except rpc.Refusal as refusal:
+            except grpc_codec.Refusal as refusal:
                 code, text = refusal.status_code, refusal.details
             request = None  # Or the traceback of the abort would keep it.
             return await context.abort(code, text, context.trailing_metadata() or ())
@@ -136,10 +136,10 @@ class _Servicer(InferenceServicer):  # type: ignore[misc]
         trace = Trace(request_id(offered or request.id))
         try:
             pool = self._pool(request.model_name, request.model_version)
-            decode: rpc.Decode = partial(rpc.decode, request.parameters)
+            decode: grpc_codec.Decode = partial(grpc_codec.decode, request.parameters)
             if classic := self._fleet.source(pool).classic:
                 decode = partial(classic_rpc.decode, classic)
-            return await rpc.infer(pool, request, decode, trace)
+            return await grpc_codec.infer(pool, request, decode, trace)
         finally:
             context.set_trailing_metadata(tuple(trace.headers().items()))
 

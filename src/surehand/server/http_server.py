@@ -18,15 +18,15 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from surehand.classic import replies
-from surehand.errors import NotReady, RequestError, quote
-from surehand.protocol.messages import error_response
-from surehand.server import listing, rest
-from surehand.server.api_key import ApiKey
+from surehand.core.errors import NotReady, RequestError, quote
+from surehand.core.protocol.messages import error_response
+from surehand.server import endpoint, management
 from surehand.server.asgi import headers_of, to_http
+from surehand.server.auth import ApiKey
 from surehand.server.classic_rest import classic_route
 from surehand.server.connection import Connection
-from surehand.server.fleet import Fleet
-from surehand.server.meters import NO_MODEL
+from surehand.server.metrics import NO_MODEL
+from surehand.server.registry import Fleet
 
 _HEALTHY = replies.document({"status": "Healthy"})
 _OPEN_PATHS = re.compile(
@@ -47,7 +47,7 @@ def http_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) ->
         return to_http(_HEALTHY) if fleet.ready else await not_ready()
 
     async def models(request: Request) -> Response:
-        return to_http(await listing.answer(fleet, request))
+        return to_http(await management.answer(fleet, request))
 
     for path in ("/ping", "/ping/"):
         app.add_route(path, ping, methods=["GET", "POST"])
@@ -69,7 +69,7 @@ def http_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) ->
 
 
 def _refuse(scope: Scope, error: RequestError) -> Response:
-    trace = rest.trace_of(headers_of(scope))
+    trace = endpoint.trace_of(headers_of(scope))
     trace.end(NO_MODEL.model, error, NO_MODEL.measure, path=quote(scope["path"]))
     response = error.response if isinstance(error, replies.Answered) else error_response(error)
     return to_http(response.with_headers(trace.headers()))
@@ -94,10 +94,10 @@ class _Door:
                 scope["headers"] = self._key.erased_from(scope["headers"])
             if self._fleet.has_classic and (classic := classic_route(self._fleet, scope)):
                 return classic
-            if found := rest.match_route(method, path):
+            if found := endpoint.match_route(method, path):
                 route, name, version = found
                 pool = self._fleet.pool(name, version)
-                return None if self._fleet.source(pool).classic else rest.Inference(pool, route)
+                return None if self._fleet.source(pool).classic else endpoint.Inference(pool, route)
         except RequestError as error:
             return _refuse(scope, error)
         return None

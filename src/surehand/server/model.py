@@ -8,15 +8,15 @@ from typing import Any
 
 import kserve
 
-from surehand.errors import RequestError
-from surehand.protocol import routes
-from surehand.protocol.limits import check_item_count
-from surehand.protocol.messages import Call, Part, Response
-from surehand.protocol.routes import Request, Route
-from surehand.protocol.v2 import Endpoint
-from surehand.server import rpc
-from surehand.server.pool import Pool
-from surehand.telemetry.trace import ID_HEADER, Trace, request_id
+from surehand.core.errors import RequestError
+from surehand.core.protocol import routes
+from surehand.core.protocol.limits import check_item_count
+from surehand.core.protocol.messages import Call, Part, Response
+from surehand.core.protocol.routes import Request, Route
+from surehand.core.protocol.v2 import Endpoint
+from surehand.core.telemetry.request_stats import ID_HEADER, Trace, request_id
+from surehand.server import grpc_codec
+from surehand.workers.pool import Pool
 
 
 class PooledModel(kserve.Model):  # type: ignore[misc]
@@ -40,8 +40,8 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
         if isinstance(payload, kserve.InferRequest):
             # Apart from the message, because gRPC has no float parameter.
             parameters, payload.parameters = payload.parameters or {}, None
-            read = partial(rpc.decode, parameters)
-            response = await rpc.infer(self._pool, payload.to_grpc(), read, trace)
+            read = partial(grpc_codec.decode, parameters)
+            response = await grpc_codec.infer(self._pool, payload.to_grpc(), read, trace)
             return response if payload.from_grpc else kserve.InferResponse.from_grpc(response)
 
         def decode(model: Endpoint) -> Call[Response]:
@@ -56,4 +56,4 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
                 self._pool.check_room()
                 return json.loads((await self._pool.answer(visit, decode)).body)
         except RequestError as error:
-            raise rpc.Refusal(error) from None
+            raise grpc_codec.Refusal(error) from None

@@ -7,9 +7,9 @@ from typing import Any
 
 from prometheus_client import Gauge, Histogram
 
-from surehand.errors import quote
-from surehand.logs import logger
-from surehand.telemetry.metrics import Sample
+from surehand.core.errors import quote
+from surehand.core.logs import logger
+from surehand.core.telemetry.metrics import Sample
 
 MAX_SERIES = 10_000  # A handler that labels by request would otherwise fill the memory.
 

@@ -7,11 +7,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from surehand.errors import TOO_LATE, CallerLeft, DeadlineExceeded, RequestError
-from surehand.protocol.messages import as_request_error
-from surehand.server.backlog import Backlog
-from surehand.server.meters import Meters
-from surehand.telemetry.trace import Trace
+from surehand.core.errors import TOO_LATE, CallerLeft, DeadlineExceeded, RequestError
+from surehand.core.protocol.messages import as_request_error
+from surehand.core.telemetry.request_stats import Trace
+from surehand.server.metrics import Meters
+from surehand.workers.admission import Backlog
 
 _UNWATCHED_SECONDS = 0.05  # Watching its deadline and its caller would slow a quick request.
 

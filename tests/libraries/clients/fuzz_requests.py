@@ -27,20 +27,20 @@ from numpy.typing import NDArray
 
 with atheris.instrument_imports(include=["surehand"], enable_loader_override=False):
     from surehand import Handler
-    from surehand.adapters.torchserve_wire import Exchange
-    from surehand.errors import RequestError
-    from surehand.protocol import long_json, routes
-    from surehand.protocol.bodies import URL_ENCODED
-    from surehand.protocol.messages import JSON, Part, error_response
-    from surehand.protocol.routes import Request, Route
-    from surehand.protocol.v2 import Endpoint
-    from surehand.schema.answers import plain
-    from surehand.schema.raw import STRUCT_CODES
-    from surehand.schema.signature import Signature
-    from surehand.schema.text import parse_json
-    from surehand.server import rpc
+    from surehand.adapters.torchserve.wire import Exchange
+    from surehand.core.errors import RequestError
+    from surehand.core.protocol import long_json, routes
+    from surehand.core.protocol.bodies import URL_ENCODED
+    from surehand.core.protocol.messages import JSON, Part, error_response
+    from surehand.core.protocol.routes import Request, Route
+    from surehand.core.protocol.v2 import Endpoint
+    from surehand.core.schema.answers import plain
+    from surehand.core.schema.raw import STRUCT_CODES
+    from surehand.core.schema.signature import Signature
+    from surehand.core.schema.text import parse_json
+    from surehand.core.settings import Settings
+    from surehand.server import grpc_codec
     from surehand.server.forms import read_form
-    from surehand.settings import Settings
 
 
 class Page(pydantic.BaseModel):
@@ -122,7 +122,7 @@ def over_torchserve_model_infer(body, headers, model):
     request = pb.ModelInferRequest.FromString(body)
     inputs = []
     for each in request.inputs:
-        field = rpc._CONTENTS.get(each.datatype)
+        field = grpc_codec._CONTENTS.get(each.datatype)
         data = {"data": list(getattr(each.contents, field))} if field else {}
         inputs.append(
             {"name": each.name, "datatype": each.datatype, "shape": [*each.shape], **data}
@@ -134,7 +134,7 @@ def over_torchserve_model_infer(body, headers, model):
 
 def over_grpc(body, headers, model):
     request = pb.ModelInferRequest.FromString(body)
-    return rpc.decode(request.parameters, request, model)
+    return grpc_codec.decode(request.parameters, request, model)
 
 
 HTTP_DECODERS = [

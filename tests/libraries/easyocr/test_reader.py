@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from support.items import b64, bad_images, refusal, saved
 from support.servers import REPO, pack, serve
 from surehand import EasyOCRReader, place
-from surehand.engine.discovery import HandlerFile
+from surehand.core.engine.discovery import HandlerFile
 from surehand.models import catalog
 from surehand.testing import Client, SetupError
 

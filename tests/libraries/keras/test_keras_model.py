@@ -13,7 +13,7 @@ from keras import layers
 from support.items import b64, bad_images, noise, refusal, saved
 from support.servers import REPO, pack, serve
 from surehand import KerasModel, place
-from surehand.engine.discovery import HandlerFile
+from surehand.core.engine.discovery import HandlerFile
 from surehand.models import catalog
 from surehand.models.keras import recognise
 from surehand.testing import Client, SetupError

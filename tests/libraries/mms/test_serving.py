@@ -14,7 +14,7 @@ from support.probes import PROBE, loads_in
 from support.projects import ECHO, assert_plain_error, write_tree
 from support.servers import at_once, pack, running, serve, surehand
 from surehand.cli.ports import free_ports
-from surehand.deployment.keys import MMS_PROPERTIES
+from surehand.torchserve_files.keys import MMS_PROPERTIES
 
 JSON = {"content-type": "application/json"}
 

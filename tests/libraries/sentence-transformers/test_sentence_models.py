@@ -11,9 +11,9 @@ from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 from support.items import refusal
 from support.servers import REPO, pack, serve
 from surehand import Embedder, Reranker, place
-from surehand.archive.hub import download
-from surehand.engine.discovery import HandlerFile
+from surehand.core.engine.discovery import HandlerFile
 from surehand.models import catalog, sentence_transformers
+from surehand.repository.hub import download
 from surehand.testing import Client, SetupError
 
 QUERY = "How many people live in Berlin?"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import islice
 
+from surehand.check.context import Subject
 from surehand.check.findings import Finding
 from surehand.check.guards import without_risky_fix
 from surehand.check.rules import (  # noqa: F401
@@ -22,7 +23,6 @@ from surehand.check.rules import (  # noqa: F401
 )
 from surehand.check.rules.mms import for_mms
 from surehand.check.rules.registry import RULES
-from surehand.check.subject import Subject
 
 _MOST_OF_A_RULE = 100
 

@@ -6,13 +6,13 @@ import re
 import sys
 from pathlib import PurePosixPath
 
-from surehand.archive.contents import SECRET_TEXT, SMALL_FILE_BYTES, is_named_like_a_secret
+from surehand.check.context import Subject
 from surehand.check.findings import Finding
+from surehand.check.redaction import SECRET_WORD, shown
 from surehand.check.rules.registry import Findings, archive_rule
-from surehand.check.secrecy import SECRET_WORD, shown
-from surehand.check.subject import Subject
-from surehand.deployment.archives import Archive
-from surehand.deployment.keys import RUNTIME
+from surehand.packaging.contents import SECRET_TEXT, SMALL_FILE_BYTES, is_named_like_a_secret
+from surehand.torchserve_files.archives import Archive
+from surehand.torchserve_files.keys import RUNTIME
 
 _NOT_LOADED = "TorchServe does not load this model"
 _WORKER_NEEDS = {"ts", "torch", "yaml", "psutil", "packaging"}

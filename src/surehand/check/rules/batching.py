@@ -6,15 +6,15 @@ import ast
 from collections.abc import Iterator
 
 from surehand.check import edits
+from surehand.check.context import Subject
 from surehand.check.findings import Finding
+from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, model_rule
-from surehand.check.secrecy import shown
-from surehand.check.subject import Subject
-from surehand.deployment.archives import Archive
-from surehand.deployment.code import Module
-from surehand.deployment.keys import ENVELOPE
-from surehand.deployment.server import Model
-from surehand.deployment.source import Place
+from surehand.torchserve_files.archives import Archive
+from surehand.torchserve_files.code import Module
+from surehand.torchserve_files.keys import ENVELOPE
+from surehand.torchserve_files.source import Place
+from surehand.torchserve_files.startup import Model
 
 _ONLY_LOOK = {"len", "isinstance", "type", "print", "debug", "info", "warning", "error", "format"}
 _DEEPEST_CALL = 4

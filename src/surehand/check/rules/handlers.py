@@ -8,13 +8,13 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
+from surehand.check.context import Subject
 from surehand.check.findings import Finding
+from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, archive_rule
-from surehand.check.secrecy import shown
-from surehand.check.subject import Subject
-from surehand.config.members import MANIFEST
-from surehand.deployment.archives import Archive
-from surehand.deployment.code import Import
+from surehand.torchserve_files.archives import Archive
+from surehand.torchserve_files.code import Import
+from surehand.torchserve_files.members import MANIFEST
 
 BUILT_IN = """base_handler dali_handler dali_image_classifier densenet_handler image_classifier
     image_segmenter object_detector text_classifier text_handler trt_llm_handler vision_handler

@@ -5,16 +5,23 @@ from __future__ import annotations
 import re
 
 from surehand.check import edits
+from surehand.check.context import Subject
 from surehand.check.findings import Finding, Fix
+from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, config_rule
-from surehand.check.secrecy import shown
-from surehand.check.subject import Subject
-from surehand.deployment import server
-from surehand.deployment.config import Config
-from surehand.deployment.keys import INT, MMS_ONLY, MODEL_NUMBERS, PROPERTIES, YAML_KEYS, same_name
-from surehand.deployment.properties import Entry
-from surehand.errors import nearest
-from surehand.settings import SETTING_NAMES
+from surehand.core.errors import nearest
+from surehand.core.settings import SETTING_NAMES
+from surehand.torchserve_files import startup
+from surehand.torchserve_files.config import Config
+from surehand.torchserve_files.keys import (
+    INT,
+    MMS_ONLY,
+    MODEL_NUMBERS,
+    PROPERTIES,
+    YAML_KEYS,
+    same_name,
+)
+from surehand.torchserve_files.properties import Entry
 
 _VARIABLE_NAME = re.compile(
     r"(OMP|MKL|KMP|CUDA|NCCL|PYTHON|HF_|LD_)\w{0,30}|\w{1,30}_(THREADS|LOCATION)"
@@ -94,7 +101,7 @@ def _stated(field: str, subject: Subject) -> str:
     return f"{field} is " + " and ".join(sorted({f"{s.value} in {s.origin}" for s in settings})[:3])
 
 
-def _give(model: server.Model, fields: dict[str, int], entry: Entry, config: Config) -> Fix | None:
+def _give(model: startup.Model, fields: dict[str, int], entry: Entry, config: Config) -> Fix | None:
     values = " and ".join(f"{name} {value}" for name, value in fields.items())
     summary = f"gave {shown(model.name)} {values}, from {shown(entry.name)}"
     path = [] if model.load.in_snapshot else [model.name, model.version]

@@ -7,16 +7,16 @@ import re
 from collections.abc import Mapping
 
 from surehand.check import edits
+from surehand.check.context import Subject
 from surehand.check.findings import Finding, Fix
+from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, config_rule
-from surehand.check.secrecy import shown
-from surehand.check.subject import Subject
-from surehand.deployment import keys, server
-from surehand.deployment.config import VARIABLE, Config
-from surehand.deployment.gson import BadJson, Document, parse_json
-from surehand.deployment.properties import BadEscape, Entry, parse_properties
-from surehand.deployment.source import LINE_END, Node, Place, Source
-from surehand.errors import nearest
+from surehand.core.errors import nearest
+from surehand.torchserve_files import keys, startup
+from surehand.torchserve_files.config import VARIABLE, Config
+from surehand.torchserve_files.gson import BadJson, Document, parse_json
+from surehand.torchserve_files.properties import BadEscape, Entry, parse_properties
+from surehand.torchserve_files.source import LINE_END, Node, Place, Source
 
 _STOPS = "TorchServe stops as it starts"
 _SLIPS = {
@@ -118,7 +118,7 @@ def shape(config: Config, _: Subject) -> Findings:
     if snapshot and "models" not in snapshot.fields:
         help = f'write {{"name": "startup.cfg", "modelCount": 1, "models": {_ENTRY}}}, unquoted'
         yield _bad_shape(snapshot, 'model_snapshot has no "models"', help)
-    tables += [server.snapshot_models(config)]
+    tables += [startup.snapshot_models(config)]
     for table in filter(None, tables):
         for node in (table, *table.fields.values()):
             if not all(isinstance(each.value, dict) for each in (node, *node.fields.values())):
@@ -130,7 +130,7 @@ def shape(config: Config, _: Subject) -> Findings:
 @config_rule
 def repeated_names(config: Config, _: Subject) -> Findings:
     for key, document in config.json.items():
-        table = config.root(key) if key == "models" else server.snapshot_models(config)
+        table = config.root(key) if key == "models" else startup.snapshot_models(config)
         maps = [table, *table.fields.values()] if table else []
         for mapping, earlier in document.repeated if isinstance(document, Document) else ():
             message = f"{shown(earlier.key.text.strip(chr(34)))} is given twice in {key}"
@@ -142,13 +142,13 @@ def repeated_names(config: Config, _: Subject) -> Findings:
 
 @config_rule
 def fields(config: Config, _: Subject) -> Findings:
-    for *_name, node in server.versions_in(config.root("models")):
+    for *_name, node in startup.versions_in(config.root("models")):
         # TorchServe's own manual has these two here, though nothing reads them.
         known = {**keys.MODELS_FIELDS, "marName": keys.TEXT, "defaultVersion": keys.TEXT}
         yield from _fields_of(node, known, "models")
     if snapshot := config.root("model_snapshot"):
         yield from _fields_of(snapshot, keys.SNAPSHOT_TOP, "model_snapshot")
-    for *_name, node in server.versions_in(server.snapshot_models(config)):
+    for *_name, node in startup.versions_in(startup.snapshot_models(config)):
         yield from _fields_of(node, keys.SNAPSHOT_FIELDS, "model_snapshot")
 
 
@@ -176,7 +176,7 @@ def _is_readable(name: str, node: Node, kind: keys.Kind, key: str) -> bool:
     if node.value is None:
         return key == "model_snapshot" and name.endswith("Timeout")
     if kind is keys.INT:
-        return server.json_number(node) is not None
+        return startup.json_number(node) is not None
     text = node.value if isinstance(node.value, str) else node.place.text
     is_scalar = not isinstance(node.value, (dict, list))
     return is_scalar and (kind.accepts(text) or bool(VARIABLE.search(text)))
@@ -199,13 +199,13 @@ def _real_field(
 @config_rule
 def required_fields(config: Config, subject: Subject) -> Findings:
     yamls = {load.in_snapshot: load.archive.yaml for load in subject.loads if load.archive}
-    table = server.snapshot_models(config)
-    for name, _, node in server.versions_in(table):
+    table = startup.snapshot_models(config)
+    for name, _, node in startup.versions_in(table):
         if table and (missing := [f for f in keys.SNAPSHOT_REQUIRED if f not in node.fields]):
-            usual = server.settings_of(config, node, yamls.get(node), server.Machine(1, 0, 0))
+            usual = startup.settings_of(config, node, yamls.get(node), startup.Machine(1, 0, 0))
             values: dict[str, object] = {field: usual[field].value for field in usual}
             values["maxWorkers"] = (
-                server.json_number(node.fields.get("minWorkers")) or values["maxWorkers"]
+                startup.json_number(node.fields.get("minWorkers")) or values["maxWorkers"]
             )
             values["defaultVersion"] = len(table.fields[name].fields) == 1
             added = {field: values[field] for field in missing if field in values}
@@ -223,12 +223,12 @@ def required_fields(config: Config, subject: Subject) -> Findings:
 
 @config_rule
 def model_count(config: Config, _: Subject) -> Findings:
-    snapshot, table = config.root("model_snapshot"), server.snapshot_models(config)
-    count = len(list(server.versions_in(table)))
+    snapshot, table = config.root("model_snapshot"), startup.snapshot_models(config)
+    count = len(list(startup.versions_in(table)))
     if not (snapshot and table and count):
         return
     node = snapshot.fields.get("modelCount")
-    stated = server.json_number(node) if node else 0
+    stated = startup.json_number(node) if node else 0
     if isinstance(stated, int) and stated not in (count, len(table.fields)):
         summary = f"set modelCount to {count}"
         yield Finding(

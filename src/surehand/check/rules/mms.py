@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ast
 
+from surehand.check.context import Subject
 from surehand.check.findings import Finding
 from surehand.check.listeners import listeners_of
+from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings
-from surehand.check.secrecy import shown
-from surehand.check.subject import Subject
-from surehand.deployment.archives import Archive
-from surehand.deployment.config import Config
-from surehand.deployment.keys import MMS_PROPERTIES, same_name
+from surehand.torchserve_files.archives import Archive
+from surehand.torchserve_files.config import Config
+from surehand.torchserve_files.keys import MMS_PROPERTIES, same_name
 
 _FOR_ANY_SERVER = ("missing-module", "flattened-file", "clashing-file", "secret")
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
+from surehand.check.context import Subject
 from surehand.check.findings import Finding, Fix
+from surehand.check.redaction import is_secret, masked, shown
 from surehand.check.rules.registry import Findings, yaml_rule
-from surehand.check.secrecy import is_secret, masked, shown
-from surehand.check.subject import Subject
-from surehand.deployment.keys import INT, PROPERTIES, TORCHRUN_KEYS, YAML_KEYS, same_name
-from surehand.deployment.model_yaml import ModelYaml
-from surehand.deployment.source import Node, Place
-from surehand.errors import SetupError, nearest
-from surehand.model_config import MAX_FILE_BYTES, config_from_document
-from surehand.settings import normalize_name
+from surehand.core.errors import SetupError, nearest
+from surehand.core.model_config import MAX_FILE_BYTES, config_from_document
+from surehand.core.settings import normalize_name
+from surehand.torchserve_files.keys import INT, PROPERTIES, TORCHRUN_KEYS, YAML_KEYS, same_name
+from surehand.torchserve_files.model_yaml import ModelYaml
+from surehand.torchserve_files.source import Node, Place
 
 _STOPS = "TorchServe stops as it loads the model"
 _WANTED = {

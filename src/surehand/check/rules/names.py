@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from surehand.check import edits
+from surehand.check.context import Subject
 from surehand.check.findings import Finding, Fix
+from surehand.check.redaction import masked, shown
 from surehand.check.rules.registry import Findings, config_rule, fleet_rule, model_rule
 from surehand.check.rules.values import without_strays
-from surehand.check.secrecy import masked, shown
-from surehand.check.subject import Subject
-from surehand.deployment import server
-from surehand.deployment.archives import Archive, Store
-from surehand.deployment.config import VARIABLE, Config
-from surehand.deployment.layout import stores_named
-from surehand.deployment.server import Load, Model
-from surehand.deployment.source import Node
+from surehand.torchserve_files import startup
+from surehand.torchserve_files.archives import Archive, Store
+from surehand.torchserve_files.config import VARIABLE, Config
+from surehand.torchserve_files.layout import stores_named
+from surehand.torchserve_files.source import Node
+from surehand.torchserve_files.startup import Load, Model
 
 _MOST_LISTED = 5
 
@@ -105,7 +105,7 @@ def unknown_models(config: Config, subject: Subject) -> Findings:
     if not subject.store or not all(load.name for load in subject.loads):
         yield from _unlike_their_files(table, subject)
         return
-    entries = {(name, version): node for name, version, node in server.versions_in(table)}
+    entries = {(name, version): node for name, version, node in startup.versions_in(table)}
     loaded = {(model.name, model.version) for model in subject.models}
     unread = {load.alias for load in subject.loads if not load.archive}
     strays = [key for key in entries if key not in loaded and key[0] not in unread]
@@ -145,7 +145,7 @@ def _unknown_model(
 def _unlike_their_files(table: Node, subject: Subject) -> Findings:
     """The best that can be said without the manifests."""
     names = {load.name for load in subject.loads}
-    for name, _, node in server.versions_in(table):
+    for name, _, node in startup.versions_in(table):
         file = node.fields.get("marName")
         if file and name not in names and not str(file.value).startswith(name):
             yield Finding(

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from itertools import combinations
 
+from surehand.check.context import Subject
 from surehand.check.findings import Finding
 from surehand.check.listeners import listeners_of
 from surehand.check.rules.json_shape import on_one_line
 from surehand.check.rules.registry import Findings, config_rule
-from surehand.check.subject import Subject
-from surehand.deployment.config import Config
-from surehand.deployment.source import LINE_END
+from surehand.torchserve_files.config import Config
+from surehand.torchserve_files.source import LINE_END
 
 
 @config_rule

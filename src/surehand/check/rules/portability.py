@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from surehand.check.context import Subject
 from surehand.check.findings import Finding
 from surehand.check.rules.registry import Findings, archive_rule, workflow_rule
-from surehand.check.subject import Subject
-from surehand.deployment.archives import Archive
-from surehand.deployment.unsupported import Unsupported, unsupported_in, workflow
+from surehand.torchserve_files.archives import Archive
+from surehand.torchserve_files.unsupported import Unsupported, unsupported_in, workflow
 
 
 @archive_rule

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+from surehand.check.context import Subject
 from surehand.check.findings import Finding
-from surehand.check.subject import Subject
-from surehand.deployment.archives import Archive
-from surehand.deployment.config import Config
-from surehand.deployment.model_yaml import ModelYaml
-from surehand.deployment.server import Model
+from surehand.torchserve_files.archives import Archive
+from surehand.torchserve_files.config import Config
+from surehand.torchserve_files.model_yaml import ModelYaml
+from surehand.torchserve_files.startup import Model
 
 Findings = Iterator[Finding]
 Part = TypeVar("Part")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from surehand.check.context import Subject
 from surehand.check.findings import Finding
+from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, config_rule, fleet_rule, model_rule
-from surehand.check.secrecy import shown
-from surehand.check.subject import Subject
-from surehand.config.profiles import size
-from surehand.config.tuning import memory_needed, worker_bytes
-from surehand.deployment.config import Config
-from surehand.deployment.server import Model, Setting
-from surehand.deployment.source import Place
+from surehand.torchserve_files.config import Config
+from surehand.torchserve_files.generator.profiles import size
+from surehand.torchserve_files.generator.sizing import memory_needed, worker_bytes
+from surehand.torchserve_files.source import Place
+from surehand.torchserve_files.startup import Model, Setting
 
 
 def _place(model: Model, name: str) -> Place:

@@ -7,14 +7,14 @@ import re
 from contextlib import suppress
 
 from surehand.check import edits
+from surehand.check.context import Subject
 from surehand.check.findings import Finding, Fix
+from surehand.check.redaction import as_typed, shown
 from surehand.check.rules.registry import Findings, config_rule, yaml_rule
-from surehand.check.secrecy import as_typed, shown
-from surehand.check.subject import Subject
-from surehand.deployment.config import Config
-from surehand.deployment.keys import JSON, LAUNCHER_KEYS, PATH, PROPERTIES
-from surehand.deployment.model_yaml import ModelYaml
-from surehand.deployment.source import Place, Source, wide_codec
+from surehand.torchserve_files.config import Config
+from surehand.torchserve_files.keys import JSON, LAUNCHER_KEYS, PATH, PROPERTIES
+from surehand.torchserve_files.model_yaml import ModelYaml
+from surehand.torchserve_files.source import Place, Source, wide_codec
 
 _BOM = codecs.BOM_UTF8.decode("latin-1")
 _WINDOWS_PATH = re.compile(r"[\w:.]+\\[^\\u\s:=]")

@@ -6,16 +6,16 @@ import os
 import re
 
 from surehand.check import edits
+from surehand.check.context import Subject
 from surehand.check.findings import Finding, Fix
+from surehand.check.redaction import is_secret, shown
 from surehand.check.rules.registry import Findings, config_rule
-from surehand.check.secrecy import is_secret, shown
-from surehand.check.subject import Subject
-from surehand.deployment import keys
-from surehand.deployment.config import VARIABLE, Config
-from surehand.deployment.keys import PROPERTIES, Kind
-from surehand.deployment.layout import homes_of
-from surehand.deployment.properties import Entry
-from surehand.deployment.source import Place
+from surehand.torchserve_files import keys
+from surehand.torchserve_files.config import VARIABLE, Config
+from surehand.torchserve_files.keys import PROPERTIES, Kind
+from surehand.torchserve_files.layout import homes_of
+from surehand.torchserve_files.properties import Entry
+from surehand.torchserve_files.source import Place
 
 _SPACE = r"(?:[ \t\f]|\xc2\xa0)"
 _COMMENT = re.compile(rf"(?<![ \t\f\xa0]){_SPACE}+(#|//|;)")

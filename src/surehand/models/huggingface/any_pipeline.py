@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from surehand.errors import InvalidInput, SetupError, quote, suggest
+from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.models.huggingface import pipeline_items as items
 from surehand.models.huggingface.generation import MAX_NEW_TOKENS
 from surehand.models.huggingface.limits import within

@@ -6,7 +6,7 @@ import io
 import wave
 from typing import Any
 
-from surehand.errors import InvalidInput
+from surehand.core.errors import InvalidInput
 
 _RATES = range(4_000, 192_001)
 _LEAST_SECONDS = 0.1  # A model's first convolutions need about this much.

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
-from surehand.logs import logger
+from surehand.core.logs import logger
 from surehand.models.grouping import in_groups
 from surehand.models.huggingface.text import EncoderModel, Tokens
 
@@ -33,7 +33,7 @@ class BatchedModel(EncoderModel):
     @cached_property
     def _pads_safely(self) -> bool:
         """Tried, not looked up: FNet, ConvBERT and XLNet all see padding, each in its own way."""
-        from surehand.runtimes.encoders import exactly
+        from surehand.core.acceleration.encoders import exactly
 
         short = [self._tokenize(text) for text in _SHORT_PROBES]
         try:

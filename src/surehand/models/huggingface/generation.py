@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from surehand.errors import InvalidInput, SetupError
+from surehand.core.errors import InvalidInput, SetupError
 from surehand.models.grouping import in_groups
 from surehand.models.huggingface.batching import BatchedModel
 from surehand.models.huggingface.limits import within

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypedDict
 
-from surehand.errors import InvalidInput, summarize
+from surehand.core.errors import InvalidInput, summarize
 from surehand.models.huggingface.generation import Generated, Generator, Prompt
 from surehand.models.huggingface.limits import CHARACTERS_PER_TOKEN, check_unicode, too_long
 from surehand.models.huggingface.text import Tokens

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypedDict
 
-from surehand.errors import InvalidInput
+from surehand.core.errors import InvalidInput
 
 Activation = Literal["softmax", "sigmoid", "none"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from surehand.errors import InvalidInput, SetupError
+from surehand.core.errors import InvalidInput, SetupError
 
 # Bounds the work of tokenising. Words never come near it, but a run of spaces, which may make no
 # token, can: a text is then cut or refused although its tokens would have fitted.

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from surehand.errors import SetupError
+from surehand.core.errors import SetupError
 
 _watching = threading.RLock()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from typing import Any
 
-from surehand.errors import InvalidInput
+from surehand.core.errors import InvalidInput
 from surehand.models.images import decode_image
 
 # Most processors scale the shorter side to a fixed size, which would make a sliver enormous.

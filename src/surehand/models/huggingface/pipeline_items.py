@@ -10,7 +10,9 @@ import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
-from surehand.errors import InvalidInput
+from surehand.core.errors import InvalidInput
+from surehand.core.schema.scalars import read_bytes, read_text
+from surehand.core.schema.validators import reader_for
 from surehand.models.huggingface.audio import example_wav, read_wav
 from surehand.models.huggingface.limits import (
     CHARACTERS_PER_TOKEN,
@@ -21,8 +23,6 @@ from surehand.models.huggingface.limits import (
     within,
 )
 from surehand.models.huggingface.pictures import example_picture, read_picture
-from surehand.schema.readers import reader_for
-from surehand.schema.scalars import read_bytes, read_text
 
 # Costs are in tokens, or roughly what a transformer would make of the item.
 _PICTURE_TOKENS = 256

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, ClassVar
 
-from surehand.errors import SetupError
+from surehand.core.errors import SetupError
 from surehand.models.base import ReadyMade, require
 from surehand.models.huggingface.missing_weights import refuse_missing
 

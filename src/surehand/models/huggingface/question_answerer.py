@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
-from surehand.errors import InvalidInput, SetupError
+from surehand.core.errors import InvalidInput, SetupError
 from surehand.models.huggingface.limits import count_tokens, within
 from surehand.models.huggingface.spans import Spans
 from surehand.models.huggingface.text import Tokens

@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, ClassVar
 
-from surehand.devices.placement import place
-from surehand.errors import InvalidInput, quote
+from surehand.core.acceleration.packed_linear import pack_linear_layers
+from surehand.core.acceleration.plan import current_plan, needs_preparing
+from surehand.core.devices.placement import place
+from surehand.core.errors import InvalidInput, quote
 from surehand.models.huggingface.limits import CHARACTERS_PER_TOKEN, check_unicode, token_limit
 from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, load_weights
-from surehand.runtimes.packed_linear import pack_linear_layers
-from surehand.runtimes.plan import current_plan, needs_preparing
 
 Tokens = dict[str, list[int]]
 
@@ -90,7 +90,7 @@ class EncoderModel(TextModel):
     _cpu_budget = 448
 
     def _speed_up(self, network: Any) -> None:
-        from surehand.runtimes.encoders import speed_up
+        from surehand.core.acceleration.encoders import speed_up
 
         if needs_preparing(current_plan().settings):
             place(network, self.device)

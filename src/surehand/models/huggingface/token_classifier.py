@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from surehand.errors import InvalidInput
+from surehand.core.errors import InvalidInput
 from surehand.models.huggingface.limits import within
 from surehand.models.huggingface.windows import Passage, Window, WindowedModel
 

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from surehand.errors import InvalidInput
+from surehand.core.errors import InvalidInput
 from surehand.models.huggingface.batching import BatchedModel
 from surehand.models.huggingface.limits import count_tokens
 from surehand.models.huggingface.text import Tokens

@@ -6,7 +6,7 @@ import os
 from importlib.util import find_spec
 from typing import Any
 
-from surehand.errors import SetupError, quote, suggest
+from surehand.core.errors import SetupError, quote, suggest
 from surehand.models.base import require
 
 _BACKENDS = ("tensorflow", "torch", "jax")

@@ -9,13 +9,13 @@ from typing import Any, ClassVar, Union
 
 import numpy as np
 
-from surehand.errors import InvalidInput, SetupError, quote, suggest
+from surehand.core.errors import InvalidInput, SetupError, quote, suggest
+from surehand.core.schema.scalars import read_bytes
 from surehand.models.arrays import ArrayModel, Input, Rows, split_rows
 from surehand.models.images import decode_image
 from surehand.models.keras import saved_models
 from surehand.models.keras.backend import device_name, import_keras
 from surehand.models.model_files import choose_file
-from surehand.schema.scalars import read_bytes
 
 Value = Union[np.ndarray, bytes, str]
 

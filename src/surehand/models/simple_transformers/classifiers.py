@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, ClassVar, Union
 
-from surehand.errors import InvalidInput, SetupError
+from surehand.core.errors import InvalidInput, SetupError
 from surehand.models.huggingface.labels import Label, check_label_count
 from surehand.models.huggingface.limits import within
 from surehand.models.huggingface.text import Tokens

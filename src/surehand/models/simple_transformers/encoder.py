@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from surehand.errors import InvalidInput
+from surehand.core.errors import InvalidInput
 from surehand.models.huggingface.text import EncoderModel, Tokens
 from surehand.models.simple_transformers.wrapper import WrappedModel, checked
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Union
 
-from surehand.errors import InvalidInput, SetupError
+from surehand.core.errors import InvalidInput, SetupError
 from surehand.models.huggingface.generation import MAX_NEW_TOKENS, check_sequences, in_range
 from surehand.models.huggingface.generators import GeneratedText
 from surehand.models.huggingface.limits import count_tokens, within

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
-from surehand.errors import InvalidInput
+from surehand.core.errors import InvalidInput
 from surehand.models.base import read_json
 from surehand.models.huggingface.text import Tokens
 from surehand.models.simple_transformers import ARGS_FILE

@@ -11,7 +11,7 @@ from math import inf
 from pathlib import Path
 from typing import Any, ClassVar
 
-from surehand.errors import InvalidInput, SetupError
+from surehand.core.errors import InvalidInput, SetupError
 from surehand.models.huggingface.question_answerer import Answer, Question, check_answer_count
 from surehand.models.huggingface.text import Tokens
 from surehand.models.simple_transformers.encoder import WrappedEncoder, cost_of

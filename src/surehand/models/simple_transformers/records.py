@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from surehand.errors import InvalidInput, SetupError, quote
+from surehand.core.errors import InvalidInput, SetupError, quote
 
 OPTION_TYPES: dict[str, type] = {"text_fields": list, "text_pair_fields": list}
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from surehand.errors import InvalidInput, SetupError
+from surehand.core.errors import InvalidInput, SetupError
 from surehand.models.huggingface.text import Tokens
 from surehand.models.simple_transformers import architecture_of
 from surehand.models.simple_transformers.wrapper import WrappedModel

@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar
 
-from surehand.errors import InvalidInput, SetupError, quote, suggest
+from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.models.base import read_json, require
 from surehand.models.huggingface.limits import check_unicode
 from surehand.models.huggingface.missing_weights import refusing_random_heads

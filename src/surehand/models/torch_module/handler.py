@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from surehand.errors import SetupError
+from surehand.core.acceleration.accelerate import accelerate_for
+from surehand.core.acceleration.flat import Call
+from surehand.core.acceleration.plan import current_plan, needs_preparing
+from surehand.core.errors import SetupError
 from surehand.models.arrays import ArrayModel, Rows, split_rows
 from surehand.models.model_files import choose_file
 from surehand.models.torch_module import is_exported, module_files
 from surehand.models.torch_module.programs import Exported, Scripted, last_line
-from surehand.runtimes.acceleration import accelerate_for
-from surehand.runtimes.flat import Call
-from surehand.runtimes.plan import current_plan, needs_preparing
 
 # An exported program checks its sizes with assertions, and `raise` in TorchScript is a jit.Error.
 _REFUSALS = (RuntimeError, IndexError, AssertionError, torch.jit.Error)

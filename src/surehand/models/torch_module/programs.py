@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from surehand.errors import SetupError, quote, suggest
+from surehand.core.errors import SetupError, quote, suggest
+from surehand.core.schema.raw import STRUCT_CODES
 from surehand.models.arrays import Input, Rows
-from surehand.schema.raw import STRUCT_CODES
 
 _TRAINING_FLAGS = {
     **dict.fromkeys(["batch_norm", "_native_batch_norm_legit_functional"], 5),

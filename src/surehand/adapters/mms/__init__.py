@@ -1,0 +1,1 @@
+"""Private. What differs in a worker of Multi Model Server."""

@@ -1,0 +1,74 @@
+"""Multi Model Server forks its workers from one parent, which under `preload_model` is told to
+load the model. Neither threads nor CUDA survive a fork, so that load is left to each worker."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import itertools
+import os
+import tempfile
+from typing import IO, Any, Callable
+
+from surehand.core.logs import log_to_stderr, logger
+
+
+class _Parent:
+    def __init__(self) -> None:
+        from multiprocessing.util import register_after_fork
+
+        self._pid = os.getpid()
+        self.loads: list[Callable[[], object]] = []
+        self.slots: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        self.own_slot: int | None = None
+        # Unlike `os.register_at_fork`, this runs once the child is a whole `Process`, which may
+        # start a pool of its own. A load that it misses happens at the first request.
+        register_after_fork(self, _Parent._start_worker)
+
+    def _start_worker(self) -> None:
+        if os.getppid() != self._pid:
+            return  # A worker's own pool
+        self.own_slot = next(filter(self._claim, itertools.count()))
+        for load in self.loads:
+            try:
+                load()
+            except Exception:  # multiprocessing would drop it without a word.
+                log_to_stderr()
+                logger.exception("The load failed:")
+
+    def _claim(self, slot: int) -> bool:
+        """The kernel frees the lock when its worker dies, so a replacement gets the same GPU."""
+        try:
+            fcntl.lockf(self.slots, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, slot)
+        except OSError as error:
+            return error.errno not in (errno.EACCES, errno.EAGAIN)  # Else there are no locks here.
+        return True
+
+
+_parent: _Parent | None = None
+
+
+def is_mms(context: Any) -> bool:
+    """TorchServe too gives its `server_name` as MMS."""
+    return type(context).__module__ == "mms.context"
+
+
+def is_forked() -> bool:
+    from multiprocessing import parent_process
+
+    return parent_process() is not None
+
+
+def defer_to_workers(context: Any, load: Callable[[], object]) -> bool:
+    """In the parent, have each worker call `load` as it starts. False in any other process."""
+    global _parent
+    if not is_mms(context) or is_forked():
+        return False
+    _parent = _parent or _Parent()
+    _parent.loads.append(load)
+    return True
+
+
+def preload_slot() -> int | None:
+    """The lowest number that no other worker had. Under preload, none is given a `gpu_id`."""
+    return _parent.own_slot if _parent else None

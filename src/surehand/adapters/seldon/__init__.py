@@ -1,0 +1,1 @@
+"""Private. A handler under Seldon Core's Python wrapper."""

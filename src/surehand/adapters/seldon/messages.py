@@ -1,0 +1,129 @@
+"""What a Seldon message means, in its JSON form, and the message that answers it."""
+
+from __future__ import annotations
+
+import base64
+import json
+from dataclasses import replace
+from typing import Any, Callable
+
+from surehand.core.errors import InvalidInput, quote
+from surehand.core.protocol import routes
+from surehand.core.protocol.columns import outputs_of
+from surehand.core.protocol.limits import check_count, check_item_count
+from surehand.core.protocol.long_json import dump_answers
+from surehand.core.protocol.messages import Call, dump_json
+from surehand.core.protocol.tensors import Tensor, items_of, whole
+from surehand.core.protocol.v2 import Endpoint
+from surehand.core.schema.base64_text import decode_base64
+from surehand.core.schema.outputs import SOLE_OUTPUT
+
+Message = dict[str, Any]
+
+_PAYLOADS = ("data", "strData", "binData", "jsonData")
+_KINDS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
+
+
+def decode(message: Any, model: Endpoint) -> Call[Message]:
+    kinds = [kind for kind in _PAYLOADS if kind in message] if isinstance(message, dict) else []
+    if len(kinds) != 1:
+        raise InvalidInput(
+            'expected a Seldon message, with one of "data", "strData", "binData" and "jsonData", '
+            'such as {"data": {"ndarray": [...]}}'
+        )
+    call = _READERS[kinds[0]](message, model)
+    check_item_count(len(call.items), model.settings)
+    meta = _field(message, "meta", dict, {})
+    tags = dict(_field(meta, "tags", dict, {}))
+    parameters = {**_field(tags, "parameters", dict, {}), **call.parameters}
+    check_count("parameters", len(parameters))
+    for name in ("parameters", *sorted(model.interface.parameters - set(parameters))):
+        if name in message or name in meta or (name in tags and name != "parameters"):
+            raise InvalidInput(
+                f'{quote(name)} is out of place. Send {{"meta": {{"tags": {{"parameters": ...}}}}}}'
+            )
+    tags.pop("parameters", None)  # They are not meant for the graph's next model.
+    passed_on = {"puid": meta.get("puid"), "tags": tags, "requestPath": meta.get("requestPath")}
+    meta = _as_sent({key: value for key, value in passed_on.items() if value})
+    return replace(
+        call, parameters=parameters, reply=lambda answers: {**call.reply(answers), "meta": meta}
+    )
+
+
+def _field(holder: Message, key: str, kind: type, default: Any = None) -> Any:
+    value = default if holder.get(key) is None else holder[key]
+    if not isinstance(value, kind):
+        raise InvalidInput(f'"{key}" must be {_KINDS[kind]}')
+    return value
+
+
+def _as_sent(value: Any) -> Any:
+    """Seldon's own encoder fails on bytes and arrays, and writes NaN, which is not JSON."""
+    return json.loads(dump_json(value))
+
+
+def _from_data(message: Message, model: Endpoint) -> Call[Message]:
+    data = _field(message, "data", dict)
+    if "ndarray" in data:
+        rows = _field(data, "ndarray", list)
+        if rows and all(type(row) is list and list(map(type, row)) == [str] for row in rows):
+            # A table of one column, which is the text itself to a handler that takes text.
+            rows = items_of([Tensor("ndarray", "BYTES", [len(rows), 1], rows)], model.settings)
+        return Call(rows, {}, "ndarray[{}]", _as_ndarray)
+    if "tensor" not in data:
+        raise InvalidInput('"data" needs "ndarray" or "tensor"')
+    sent = _field(data, "tensor", dict)
+    shape, values = _field(sent, "shape", list), _field(sent, "values", list, [])
+    tensor = Tensor("tensor", "FP64", list(map(whole, shape)), values)
+    return Call(items_of([tensor], model.settings), {}, "tensor[{}]", _as_tensor)
+
+
+def _as_ndarray(answers: list[Any]) -> Message:
+    return {"data": {"names": [], "ndarray": json.loads(dump_answers(answers))}}
+
+
+def _as_tensor(answers: list[Any]) -> Message:
+    """An ndarray, if they are not all finite numbers of one shape."""
+    if not any(isinstance(answer, dict) for answer in answers):
+        (output,) = outputs_of(answers, {} if answers else {SOLE_OUTPUT: "FP64"})
+        if output.datatype not in ("BYTES", "BOOL"):
+            values = _as_sent(output.values())
+            if None not in values:
+                tensor = {"shape": list(output.shape), "values": values}
+                return {"data": {"names": [], "tensor": tensor}}
+    return _as_ndarray(answers)
+
+
+def _from_text(message: Message, model: Endpoint) -> Call[Message]:
+    return Call([_field(message, "strData", str)], {}, "strData", _as_its_own_kind)
+
+
+def _from_binary(message: Message, model: Endpoint) -> Call[Message]:
+    """Seldon gives base64 as text, or as bytes for a form's file. A bytearray is the content."""
+    sent = message["binData"]
+    if not isinstance(sent, bytearray):
+        text = sent.decode() if isinstance(sent, bytes) else _field(message, "binData", str)
+        sent = decode_base64(text)
+    return Call([bytes(sent)], {}, "binData", _as_its_own_kind)
+
+
+def _as_its_own_kind(answers: list[Any]) -> Message:
+    (answer,) = answers
+    if isinstance(answer, bytes):
+        return {"binData": base64.b64encode(answer).decode()}
+    return {"strData": answer} if isinstance(answer, str) else {"jsonData": _as_sent(answer)}
+
+
+def _from_json(message: Message, model: Endpoint) -> Call[Message]:
+    call = routes.from_json(message["jsonData"], model)
+    return Call(
+        call.items,
+        call.parameters,
+        call.item_label,
+        lambda answers: {"jsonData": json.loads(call.reply(answers).body)},
+    )
+
+
+_READERS: dict[str, Callable[[Message, Endpoint], Call[Message]]] = dict(
+    zip(_PAYLOADS, (_from_data, _from_text, _from_binary, _from_json))
+)

@@ -1,0 +1,130 @@
+"""A handler as the object that Seldon Core's Python wrapper serves."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from surehand.adapters.record import RECORD_FILE, parse_record
+from surehand.adapters.seldon import wire
+from surehand.adapters.seldon.worker import ModelThread, Roster
+from surehand.core.engine.discovery import HandlerFile
+from surehand.core.engine.job import Job
+from surehand.core.engine.loading import Loader, ModelSpec, log_load_failure
+from surehand.core.engine.model_info import report_on
+from surehand.core.engine.observer import Observer
+from surehand.core.engine.once import Once
+from surehand.core.errors import NotReady, RequestError, SetupError
+from surehand.core.logs import log_to_stderr, logger
+from surehand.core.model_config import config_file_in, config_from_arguments
+from surehand.core.protocol.messages import as_request_error
+from surehand.core.protocol.v2 import Endpoint
+
+
+class SeldonModel:
+    """Loads a handler once in each of Seldon's workers, and runs it on one thread there.
+
+    `source` is a handler's file (`FILE.py` or `FILE.py:CLASS`) or an unpacked archive. `config` is
+    a `model-config.yaml`. `options` and `settings` override its two sections.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str] = ".",
+        model_dir: str | os.PathLike[str] | None = None,
+        *,
+        config: str | os.PathLike[str] | None = None,
+        options: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        self._given = dict(
+            settings, source=source, model_dir=model_dir, config=config, options=options
+        )
+        self._handler, folder, home = _locate(source, model_dir)
+        chosen = config_from_arguments(
+            config or config_file_in(home), options, settings, "SeldonModel"
+        )
+        self._spec = ModelSpec(self._handler, folder, chosen)
+        self._roster = Roster()
+        self._once: Once[ModelThread] = Once()
+        self._thread: ModelThread | None = None
+
+    def __call__(self, **parameters: Any) -> SeldonModel:
+        """Seldon calls what it takes for a class, with the deployment's parameters."""
+        return SeldonModel(**{**self._given, **parameters}) if parameters else self
+
+    def load(self) -> None:
+        """Seldon calls this in each worker, after the fork."""
+        settings = self._spec.config.settings
+        log_to_stderr(settings.log_format, settings.log_level)
+        try:
+            self._thread = self._once.run(self._start)
+        except SetupError as error:  # Never one of the types that Seldon would swallow
+            log_load_failure(error)
+            logger.error("%s cannot serve. %s", self._handler, error)
+            raise SetupError(str(error)) from None
+
+    def _start(self) -> ModelThread:
+        os.chdir(self._handler.path.parent)  # As on every other server
+        with self._roster.joining() as slot:
+            return ModelThread(Loader(self._spec, slot))
+
+    def predict_raw(self, request: Any) -> Any:
+        exchange = wire.exchange_for(request)
+        error: RequestError | None = None
+        try:
+            return self._answer(exchange)
+        except Exception as raised:
+            error = as_request_error(raised)
+            return exchange.fail(error)
+        finally:
+            exchange.trace.end(self._handler.path.stem, error, Observer().measure)
+
+    def _answer(self, exchange: wire.Exchange) -> Any:
+        thread, trace = self._loaded(), exchange.trace
+        settings = thread.engine.settings
+        deadline = time.monotonic() + min(settings.timeout, exchange.patience())
+        call = exchange.decode(Endpoint("", settings, thread.engine.signature.interface))
+        trace.items = len(call.items)
+        job = Job(call.items, call.parameters, deadline, call.item_label, trace)
+        return exchange.send(call.reply(thread.answer(job)))
+
+    def health_status_raw(self) -> dict[str, Any]:
+        """Seldon answers 200 to whatever this returns, so bad news is raised."""
+        try:
+            report = report_on(self._loaded().engine)
+            self._roster.check_grpc_workers()
+        except NotReady as error:
+            raise wire.as_seldon_exception(error) from None
+        return {"jsonData": {"loaded": True, "handler": report.handler, "device": report.device}}
+
+    def _loaded(self) -> ModelThread:
+        if not self._thread:
+            raise NotReady("the model has not loaded. Seldon must call load in this process")
+        return self._thread
+
+
+def _locate(source: object, model_dir: Any) -> tuple[HandlerFile, Path, Path]:
+    """The handler, the model's folder, and the folder where the config would be."""
+    if not isinstance(source, (str, os.PathLike)):
+        raise TypeError(
+            'SeldonModel takes the path of the handler\'s file, such as "handler.py", '
+            "so that its libraries are imported only after Seldon has forked."
+        )
+    file, colon, class_name = os.fspath(source).rpartition(".py:")
+    path = Path(f"{file}.py" if colon else source).expanduser().absolute()
+    if (path / RECORD_FILE).is_file():
+        if model_dir:
+            raise SetupError(f"model_dir goes with a handler file, and {path} is an archive.")
+        record = parse_record((path / RECORD_FILE).read_bytes(), str(path))
+        return record.handler(path), path / record.model_dir, path
+    if path.suffix != ".py" or not path.is_file():
+        cure = "Unzip it, and give the folder" if path.suffix == ".mar" else "Check the path"
+        raise SetupError(f"{path} is not a handler file or an unpacked archive. {cure}.")
+    folder = Path(model_dir or path.parent).expanduser().resolve()
+    if not folder.is_dir():
+        raise SetupError(f"There is no folder at {model_dir}. Check model_dir.")
+    return HandlerFile(path, class_name if colon else None), folder, path.parent

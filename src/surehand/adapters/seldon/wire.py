@@ -1,0 +1,131 @@
+"""One request to Seldon's wrapper, on REST or gRPC: reading its message, and replying.
+
+Seldon is no dependency, so its libraries are looked up only once it has called.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+from importlib import import_module
+from typing import Any, Union
+
+from surehand.adapters.seldon import messages
+from surehand.adapters.seldon.messages import Message
+from surehand.core.errors import ModelFailed, RequestError, summarize
+from surehand.core.protocol import bodies
+from surehand.core.protocol.limits import check_body_size
+from surehand.core.protocol.messages import Call, Part, dump_json, grpc_status
+from surehand.core.protocol.v2 import Endpoint
+from surehand.core.schema.text import check_nesting
+from surehand.core.telemetry.request_stats import ID_HEADER, Trace, request_id
+
+
+class _Rest:
+    def __init__(self, sent: Any) -> None:
+        self._sent = sent
+        flask = import_module("flask")
+        self._http = flask.request
+        self._is_unparsed = import_module("seldon_core.wrapper").PAYLOAD_PASSTHROUGH
+        self.trace = Trace(request_id(self._http.headers.get(ID_HEADER)))
+        flask.after_this_request(self._add_headers)
+
+    def _add_headers(self, response: Any) -> Any:
+        response.headers.update(self.trace.headers())
+        return response
+
+    def patience(self) -> float:
+        return math.inf
+
+    def decode(self, model: Endpoint) -> Call[Message]:
+        check_body_size(self._http.content_length or len(self._http.get_data()), model.settings)
+        message = self._sent
+        if self._is_unparsed and not isinstance(message, dict):  # A form is parsed all the same.
+            content = message.encode() if isinstance(message, str) else message
+            message = bodies.read_json(Part(content, self._http.content_type or ""))
+        check_nesting(message)
+        return messages.decode(message, model)
+
+    def send(self, message: Message) -> Any:
+        return dump_json(message) if self._is_unparsed else message
+
+    def fail(self, error: RequestError) -> Message:
+        if self._is_unparsed:  # Seldon then reads no status from what is returned.
+            raise as_seldon_exception(error)
+        return _failure(error)
+
+
+class _Grpc:
+    def __init__(self, sent: Any) -> None:
+        self._sent = sent
+        self._context = _grpc_context()
+        self.trace = Trace(request_id(sent.meta.puid))
+
+    def patience(self) -> float:
+        seconds = self._context and self._context.time_remaining()
+        return math.inf if seconds is None else float(seconds)
+
+    def decode(self, model: Endpoint) -> Call[Message]:
+        check_body_size(self._sent.ByteSize(), model.settings)
+        return messages.decode(_from_protobuf(self._sent), model)
+
+    def send(self, message: Message) -> Any:
+        try:
+            parse = import_module("google.protobuf.json_format").ParseDict
+            return parse(message, type(self._sent)())
+        except Exception as error:
+            raise ModelFailed(f"protobuf cannot carry an answer: {summarize(error)}") from None
+
+    def fail(self, error: RequestError) -> Any:
+        name, details = grpc_status(error)
+        if self._context:
+            self._context.abort(import_module("grpc").StatusCode[name], details)
+        raise RuntimeError(details)  # The caller gets UNKNOWN, with these in its text.
+
+
+Exchange = Union[_Rest, _Grpc]
+
+
+def exchange_for(request: Any) -> Exchange:
+    return _Grpc(request) if hasattr(request, "ListFields") else _Rest(request)
+
+
+def _failure(error: RequestError) -> Message:
+    status = {"code": error.status, "info": str(error), "reason": error.code, "status": "FAILURE"}
+    return {"status": status}
+
+
+def as_seldon_exception(error: RequestError) -> Exception:
+    kind = import_module("seldon_core.flask_utils").SeldonMicroserviceException
+    exception = kind(str(error), error.status, reason=error.code)
+    exception.to_dict = lambda: _failure(error)  # Its own has -1 for every code.
+    return exception  # type: ignore[no-any-return]
+
+
+def _grpc_context() -> Any:
+    """Seldon's servicer keeps it from the model, and nothing else can set a status."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") != "seldon_core.wrapper":
+        frame = frame.f_back
+    return frame.f_locals.get("context") if frame else None
+
+
+def _from_protobuf(value: Any) -> Any:
+    """As JSON would have it. protobuf's own converter refuses NaN, and copies bytes to base64."""
+    if isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, bytes):
+        return bytearray(value)
+    if not hasattr(value, "ListFields"):  # A map or a repeated field
+        if hasattr(value, "keys"):
+            return {key: _from_protobuf(value[key]) for key in value}
+        return list(map(_from_protobuf, value))
+    name = value.DESCRIPTOR.full_name
+    if name == "google.protobuf.Value":
+        kind = value.WhichOneof("kind")
+        return None if kind in (None, "null_value") else _from_protobuf(getattr(value, kind))
+    if name == "google.protobuf.ListValue":
+        return _from_protobuf(value.values)
+    if name == "google.protobuf.Struct":
+        return _from_protobuf(value.fields)
+    return {field.name: _from_protobuf(each) for field, each in value.ListFields()}

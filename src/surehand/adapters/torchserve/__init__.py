@@ -1,0 +1,78 @@
+"""The entry points that a worker of TorchServe, or of Multi Model Server, calls.
+
+Every packed archive imports `handle` from here, so that name is part of the archive format.
+"""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Callable
+
+from surehand.adapters.mms.forks import defer_to_workers, is_mms
+from surehand.adapters.mms.worker import MmsWorker
+from surehand.adapters.record import RECORD_FILE, parse_record
+from surehand.adapters.torchserve.worker import Locate, Worker
+from surehand.core.engine.discovery import find_handler
+
+Batch = list[dict[str, Any]]
+
+_workers: dict[object, Worker] = {}
+
+
+def handle(data: Batch | None, context: Any) -> list[bytes] | None:
+    """For an archive from `surehand pack`. It imports the handler itself, to report a failure."""
+    return _enter(_worker(RECORD_FILE, context, _locate_packed), data, context)
+
+
+def give_entry_point(module: ModuleType | None) -> None:
+    """TorchServe refuses a file that has two classes, unless the file also has a `handle`."""
+    if module is None or module.__name__.startswith("surehand."):
+        return
+    existing = vars(module).get("handle")
+    is_spent = getattr(existing, "closed", False) is True  # with open(...) as handle
+    if existing is None or is_spent or getattr(existing, "func", None) is _handle_module:
+        vars(module)["handle"] = partial(_handle_module, module)
+
+
+def worker_for(handler: Any, context: Any) -> Worker:
+    return _worker(type(handler), context, lambda root: (lambda: handler, root))
+
+
+def initialize(handler: Any, context: Any) -> None:
+    if defer_to_workers(context, partial(initialize, handler, context)):
+        return
+    loaded = worker_for(handler, context).load(context).handler
+    if loaded is not handler:
+        handler.__dict__ = loaded.__dict__
+
+
+def _handle_module(module: ModuleType, data: Batch | None, context: Any) -> list[bytes] | None:
+    find: Callable[[], type] = partial(find_handler, module)
+    try:
+        key: object = find()  # The same key as `worker_for`, so that both ways share one load.
+    except Exception:
+        key = module  # The worker meets this error again, and reports it.
+    return _enter(_worker(key, context, lambda root: (find, root)), data, context)
+
+
+def _locate_packed(root: Path) -> tuple[Callable[[], Any], Path]:
+    record = parse_record((root / RECORD_FILE).read_bytes(), "The archive")
+    os.chdir(record.handler(root).path.parent)  # As for a plain archive, and on KServe.
+    return record.handler(root), root / record.model_dir
+
+
+def _worker(key: object, context: Any, locate: Locate) -> Worker:
+    key = (key, context.system_properties["model_dir"])
+    kind = MmsWorker if is_mms(context) else Worker
+    return _workers.get(key) or _workers.setdefault(key, kind(locate))
+
+
+def _enter(worker: Worker, data: Batch | None, context: Any) -> list[bytes] | None:
+    if data is not None:
+        return worker.answer(data, context)
+    if not defer_to_workers(context, partial(worker.start, context)):
+        worker.start(context)
+    return None

@@ -1,0 +1,79 @@
+"""TorchServe's gRPC `ModelInfer`, which its front end translates to and from JSON.
+
+On the way in it drops parameters and raw contents, and turns BYTES into base64. On the way out it
+ignores the status, and a missing field or a null makes it kill the worker.
+"""
+
+from __future__ import annotations
+
+import base64
+import math
+from dataclasses import replace
+from typing import Any
+
+from surehand.core.errors import InvalidInput, RequestError
+from surehand.core.protocol import bodies, v2_rest
+from surehand.core.protocol.messages import JSON, Call, Part, Response, dump_json, error_document
+from surehand.core.protocol.tensors import Tensor
+from surehand.core.protocol.v2 import Endpoint, make_call
+from surehand.core.schema.text import parse_json, starts_like_json
+
+_JAVA_FLOATS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+_UNSIGNED_BITS = {"UINT32": 32, "UINT64": 64}
+
+
+def is_v2_json(body: Part) -> bool:
+    """KServe's stock wrapper sends v2 requests through `Predictions`, as JSON."""
+    try:
+        return starts_like_json(body.content) and bool(v2_rest.read_inputs(bodies.read_json(body)))
+    except InvalidInput:
+        return False
+
+
+def decode(document: Any, model: Endpoint) -> Call[Response]:
+    for entry in document["inputs"]:
+        if not entry.get("data") and math.prod(entry["shape"][:32]):
+            raise InvalidInput(
+                "TorchServe's gRPC drops raw_input_contents and FP16. Send each tensor's contents"
+            )
+    inputs = [_as_sent(tensor) for tensor in v2_rest.read_inputs(document)]
+
+    def write(outputs: list[Tensor]) -> Response:
+        return Response(_reply([_for_java(each) for each in outputs], document["id"], model.name))
+
+    return make_call(inputs, {}, [], model, write)
+
+
+def error_reply(error: RequestError) -> bytes:
+    output = {"name": "error", "datatype": "BYTES", "shape": [1], "data": [error_document(error)]}
+    return _reply([output], "", "")
+
+
+def _reply(outputs: list[dict[str, Any]], request_id: str, name: str) -> bytes:
+    return dump_json(
+        {"id": request_id, "model_name": name, "model_version": "", "outputs": outputs}
+    )
+
+
+def _as_sent(tensor: Tensor) -> Tensor:
+    if tensor.datatype == "BYTES":
+        return replace(tensor, data=[base64.b64decode(each) for each in tensor.values()])
+    if tensor.datatype in _UNSIGNED_BITS:  # Java holds these as signed numbers.
+        modulus = 2 ** _UNSIGNED_BITS[tensor.datatype]
+        return replace(tensor, data=[each % modulus for each in tensor.values()])
+    return tensor
+
+
+def _for_java(tensor: Tensor) -> dict[str, Any]:
+    output = v2_rest.as_json(tensor)
+    data = output["data"]
+    if output.pop("parameters", {}).get("content_type") == JSON:
+        # The front end writes every BYTES element as JSON, which would quote these twice.
+        data = [parse_json(each) for each in data]
+    elif tensor.datatype.startswith("FP"):
+        data = [each if math.isfinite(each) else _JAVA_FLOATS[str(each)] for each in data]
+    elif tensor.datatype in _UNSIGNED_BITS:
+        modulus = 2 ** _UNSIGNED_BITS[tensor.datatype]
+        data = [each - modulus if each >= modulus // 2 else each for each in data]
+    datatype = "FP32" if tensor.datatype == "FP16" else tensor.datatype
+    return {**output, "datatype": datatype, "data": data}

@@ -1,0 +1,74 @@
+"""The metrics, through TorchServe's own Prometheus endpoint."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from surehand.core.engine.observer import Observer
+from surehand.core.telemetry.metrics import Metric
+
+_GATHERING_SECONDS = 0.5
+
+
+class Meters(Observer):
+    """Each value costs a line that the front end parses and logs, so they are added up first.
+
+    That makes a distribution two counters, its `_sum` and its `_count`.
+    """
+
+    def __init__(self, context: Any) -> None:
+        cache = getattr(context, "metrics", None)
+        # Multi Model Server's has no such method, and no endpoint behind it.
+        self._cache: Any = cache if hasattr(cache, "add_metric_to_cache") else None
+        self._model = context.model_name
+        self._lock = threading.Lock()
+        self._is_due = False
+        self._totals: defaultdict[tuple[str, str, str], float] = defaultdict(float)
+        self._series: dict[str, Any] = {}
+
+    def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
+        if self._cache is None:
+            return
+        with self._lock:
+            if not self._is_due:
+                self._is_due = True
+                timer = threading.Timer(_GATHERING_SECONDS, self._send_when_due)
+                timer.daemon = True
+                timer.start()
+            if metric.buckets:
+                self._totals[f"{metric.full_name}_sum", "", ""] += value
+                self._totals[f"{metric.full_name}_count", "", ""] += 1
+            else:
+                self._totals[metric.full_name, metric.label, label] += value
+
+    def _send_when_due(self) -> None:
+        self._is_due = False
+        self.send()
+
+    def send(self) -> None:
+        """Call it after anything rare, since what is not yet sent dies with the worker."""
+        with self._lock:
+            totals, self._totals = self._totals, defaultdict(float)
+            for (name, label_name, label), value in totals.items():
+                if name not in self._series:
+                    names = ["model", *filter(None, [label_name])]
+                    self._series[name] = self._cache.add_metric_to_cache(name, "count", names)
+                self._series[name].add_or_update(value, [self._model, *filter(None, [label])])
+
+
+def is_replacement() -> bool:
+    """Whether this TorchServe has had a worker on this socket before. Ask once."""
+    with suppress(ValueError, IndexError, OSError):
+        note = sys.argv[sys.argv.index("--sock-name") + 1] + ".surehand"
+        server = str(os.getppid()).encode().ljust(16)
+        with os.fdopen(os.open(note, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
+            earlier = file.read()
+            file.seek(0)
+            file.write(server)
+        return earlier == server
+    return False

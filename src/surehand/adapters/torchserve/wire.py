@@ -1,0 +1,145 @@
+"""One request of a TorchServe batch: undoing what the front end did to it, and replying."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from http import HTTPStatus
+from typing import Any
+
+from surehand.adapters.torchserve import grpc
+from surehand.core.errors import InvalidInput, NotFound, RequestError, TooLarge
+from surehand.core.protocol import bodies, routes
+from surehand.core.protocol.messages import JSON, Call, Part, Response, error_response
+from surehand.core.protocol.routes import Request, Route
+from surehand.core.protocol.v2 import Endpoint
+from surehand.core.schema.text import too_deep
+from surehand.core.telemetry.request_stats import Trace
+
+# The default size limit each way. A longer answer kills the worker, which is not told the limit.
+MAX_MESSAGE_BYTES = 6_553_500
+
+_BODY_LOST = (
+    "the server read the body as a form and dropped it. "
+    "Send the header Content-Type: application/json, or text/plain for text, "
+    "or application/octet-stream for a file"
+)
+_PART_HEAD_BYTES = 2048  # More than a boundary, a name and a file name come to
+
+
+class Exchange:
+    def __init__(self, row: dict[str, Any], context: Any, index: int) -> None:
+        self._row = row
+        self._context = context
+        self._index = index
+        # The front end makes the id, and puts it in the answer in place of the caller's own.
+        self.trace = Trace(str((context.request_ids or {}).get(index, "")))
+        # Besides the headers, this holds a dict under each field's name.
+        self._properties = context.get_all_request_header(index)
+        self._headers = {
+            name.lower(): value
+            for name, value in self._properties.items()
+            if isinstance(value, str)
+        }
+        self._is_grpc = not self._headers
+        self._is_model_infer = self._is_grpc and self._field_type("body") == JSON
+        is_inference = bool(row) or "explain" in self._headers
+        self.asks_description = not is_inference and self._headers.get("describe") == "True"
+
+    def decode(self, model: Endpoint) -> Call[Response]:
+        if self._is_model_infer:
+            return grpc.decode(bodies.read_json(self._part("body")), model)
+        if self._headers.get("explain") == "True":
+            raise NotFound("surehand has no explain route. Call predict")
+        if self._is_grpc:
+            return routes.decode(self._grpc_predictions(), model)
+        content_type = self._headers.get("content-type", "")
+        kind = bodies.media_type(content_type)
+        payload: Part | dict[str, Part]
+        if kind == bodies.URL_ENCODED or kind.startswith("multipart/form-data"):
+            payload = self._form(kind)
+        else:
+            name = "body" if "body" in self._row else next(iter(self._row), "body")
+            payload = Part(self._part(name).content, content_type or self._field_type(name))
+        # /predictions alone has `url_path`; /invocations and its kin have no `explain` either.
+        is_protocol = "explain" in self._headers and "url_path" not in self._headers
+        route = Route.V1_OR_V2 if is_protocol else Route.PREDICTIONS
+        return routes.decode(Request(route, payload, self._headers), model)
+
+    def _form(self, kind: str) -> dict[str, Part]:
+        if self._headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
+            raise InvalidInput(f"{_BODY_LOST}. A real form must not be compressed")
+        if not self._row or not all(map(bodies.is_field_name, self._row)):
+            raise InvalidInput(_BODY_LOST)
+        fields = {name: self._part(name) for name in self._row}
+        # Of files under one name, the front end keeps the last. Only the length shows it, and
+        # not once a JSON file has been parsed.
+        if kind != bodies.URL_ENCODED and not any(map(self._is_parsed, fields)):
+            sent = self._headers.get("content-length", "")
+            kept = sum(len(part.content) + _PART_HEAD_BYTES for part in fields.values())
+            if sent.isdecimal() and int(sent) > kept:
+                raise InvalidInput(
+                    "the form has a name twice, and the server kept only the last. "
+                    'Send several items as "instances"'
+                )
+        return fields
+
+    def _is_parsed(self, name: str) -> bool:
+        return self._field_type(name) == JSON and not isinstance(
+            self._row[name], (bytes, bytearray)
+        )
+
+    def _grpc_predictions(self) -> Request:
+        fields = {name: self._part(name) for name in self._row}
+        if list(fields) not in (["data"], ["body"]):
+            return Request(Route.PREDICTIONS, fields)
+        (body,) = fields.values()
+        is_v2 = grpc.is_v2_json(body)
+        return Request(Route.V2 if is_v2 else Route.PREDICTIONS, body)
+
+    def _field_type(self, name: str) -> str:
+        described = self._properties.get(name)
+        return str(described.get("content-type") or "") if isinstance(described, dict) else ""
+
+    def _part(self, name: str) -> Part:
+        """The field as it was sent, whether `decode_input_request` has parsed it or not."""
+        value, content_type = self._row.get(name, b""), self._field_type(name)
+        if isinstance(value, (bytes, bytearray)):
+            return Part(bytes(value), content_type)
+        if isinstance(value, str) and content_type != JSON:
+            return Part(value.encode(errors="surrogatepass"), content_type)
+        try:
+            return Part(json.dumps(value).encode(), JSON)
+        except RecursionError:
+            raise too_deep() from None
+
+    def fail(self, error: RequestError) -> bytes:
+        response = error_response(error)
+        if self._is_model_infer:
+            response = replace(response, body=grpc.error_reply(error))
+        return self.send(response)
+
+    def send(self, response: Response) -> bytes:
+        """Set the status and headers, and return what is left of the body to send."""
+        context, index, body = self._context, self._index, response.body
+        if len(body) > MAX_MESSAGE_BYTES and self._is_grpc:
+            raise TooLarge(
+                f"the answer is {len(body):,} bytes, and TorchServe's gRPC carries "
+                f"{MAX_MESSAGE_BYTES:,}. Send fewer items, or use HTTP"
+            )
+        context.set_response_status(response.status, HTTPStatus(response.status).phrase, index)
+        for name, value in response.with_headers(self.trace.headers()).headers.items():
+            context.set_response_header(index, name, value)
+        start = 0
+        while len(body) - start > MAX_MESSAGE_BYTES and getattr(context, "cl_socket", None):
+            self._stream(body[start : start + MAX_MESSAGE_BYTES])
+            start += MAX_MESSAGE_BYTES
+        return body[start:]
+
+    def _stream(self, piece: bytes) -> None:
+        from ts.protocol.otf_message_handler import create_predict_response
+
+        context, index = self._context, self._index
+        request_ids = {index: context.request_ids[index]}
+        message = create_predict_response({index: piece}, request_ids, "", 200, context, True)
+        context.cl_socket.sendall(message)

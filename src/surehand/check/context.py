@@ -1,0 +1,176 @@
+"""What a path stands for: the config, the store and the archives that belong together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from surehand.core.errors import SetupError
+from surehand.core.model_config import FILE_NAME, config_from_document
+from surehand.packaging.contents import SMALL_FILE_BYTES
+from surehand.torchserve_files import startup
+from surehand.torchserve_files.archives import (
+    ENDINGS,
+    Archive,
+    Store,
+    archive_of,
+    is_code_or_config,
+    is_unpacked_archive,
+)
+from surehand.torchserve_files.config import Config, parse_config
+from surehand.torchserve_files.generator.model_keys import with_torchserve_keys
+from surehand.torchserve_files.keys import PROPERTIES
+from surehand.torchserve_files.layout import (
+    CONFIG_NAME,
+    config_for,
+    config_in,
+    folder_named,
+    is_named_like_a_config,
+    store_in,
+    store_of,
+)
+from surehand.torchserve_files.members import Damaged, Members, read_members
+from surehand.torchserve_files.model_yaml import ModelYaml, parse_model_yaml
+from surehand.torchserve_files.source import Place, Source, read_file
+from surehand.torchserve_files.startup import Load, Machine, Model, Setting
+from surehand.torchserve_files.unsupported import is_workflow, workflows_in
+
+_FOR_MMS = (
+    "This is read as a config of Multi Model Server, so fewer rules apply. TorchServe would "
+    "ignore preload_model and default_response_timeout_seconds."
+)
+
+
+@dataclass
+class Subject:
+    machine: Machine
+    config: Config = field(default_factory=lambda: Config(Source(CONFIG_NAME)))
+    """An empty one, if there is none."""
+    store: Store | None = None
+    loose_yaml: ModelYaml | None = None
+    """One that is in no archive yet."""
+    archives: list[Archive] = field(default_factory=list)
+    workflows: list[Path] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
+    models: list[Model] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What could not be checked, and what was assumed."""
+
+
+@dataclass
+class Finder:
+    """It opens each archive once, however often `--fix` has the configs read again."""
+
+    path: Path
+    store_path: Path | None
+    machine: Machine
+    read: Callable[[Path], bytes] = read_file
+    _stores: dict[Path, Store] = field(default_factory=dict)
+
+    def find(self) -> Subject:
+        path, subject = self.path, Subject(self.machine)
+        if not path.exists():
+            raise SetupError(f"{path} does not exist.")
+        if self.store_path and not self.store_path.is_dir():
+            raise SetupError(f"--model-store: {self.store_path} is not a folder.")
+        if is_unpacked_archive(path) or (path.is_file() and path.name.endswith(ENDINGS)):
+            subject.archives = [self._store(path.parent).open(path)]
+            subject.loads = [startup.load_alone(subject.archives[0])]
+        elif is_workflow(path):
+            subject.workflows = [path]
+        elif path.is_dir():
+            self._add_folder(subject, path)
+        elif path.suffix.lower() in (".yaml", ".yml"):
+            subject.loose_yaml = parse_model_yaml(self.read(path), str(path), path)
+        else:
+            self._add_config(subject, path)
+        subject.workflows += _workflows_of(subject)
+        subject.loads = subject.loads or startup.loads_of(subject.config, subject.store)
+        loaded = [load.archive for load in subject.loads if load.archive]
+        subject.archives = list(dict.fromkeys(loaded + subject.archives))
+        if subject.config.is_for_mms:
+            subject.notes.append(_FOR_MMS)
+        else:
+            subject.models = startup.models_of(subject.config, subject.loads, self.machine)
+        if subject.loose_yaml and subject.loose_yaml.fields and not subject.config.source.path:
+            subject.models += [_model_for(subject.loose_yaml, subject)]
+        subject.notes += _assumptions(subject)
+        return subject
+
+    def _add_folder(self, subject: Subject, folder: Path) -> None:
+        config, store = config_in(folder), self.store_path or store_in(folder)
+        if not store and any(
+            each.name.endswith((*ENDINGS, ".war")) or is_unpacked_archive(each)
+            for each in folder.iterdir()
+        ):
+            store = folder
+        if config:
+            self._add_config(subject, config, store)
+        elif store:
+            subject.store = self._store(store)
+            if beside := config_for(folder):
+                subject.notes.append(f"`serve` would use {beside}. Give that file to check both.")
+        if (yaml := folder / FILE_NAME).is_file():
+            subject.loose_yaml = parse_model_yaml(self.read(yaml), str(yaml), yaml)
+        subject.archives = subject.store.archives() if subject.store else []
+        if not (config or subject.archives or subject.loose_yaml or _workflows_of(subject)):
+            raise SetupError(
+                f"{folder} holds no {CONFIG_NAME}, no {FILE_NAME} and no model archive."
+            )
+
+    def _add_config(self, subject: Subject, path: Path, store: Path | None = None) -> None:
+        config = subject.config = parse_config(self.read(path), path)
+        if not (is_named_like_a_config(path) or config.in_effect.keys() & PROPERTIES):
+            raise SetupError(f"{path} is not a {CONFIG_NAME}, a {FILE_NAME} or a model archive.")
+        if store := store or self.store_path or store_of(config, path):
+            subject.store = self._store(store)
+
+    def _store(self, path: Path) -> Store:
+        return self._stores.setdefault(path, Store(path, _open_archive))
+
+
+def _open_archive(path: Path) -> Archive:
+    """Also reads whatever is small enough to be a key."""
+
+    def keep(name: str, size: int) -> bool:
+        return size <= SMALL_FILE_BYTES or is_code_or_config(name, size)
+
+    try:
+        return archive_of(read_members(path, keep))
+    except Damaged as error:
+        return Archive(path, Members(path), damage=error.problem)
+
+
+def _workflows_of(subject: Subject) -> list[Path]:
+    stated, path = subject.config.text("workflow_store"), subject.config.source.path
+    own = folder_named(stated, path) if stated and path else None
+    store = own or (subject.store.path if subject.store else None)
+    return workflows_in(store) if store else []
+
+
+def _model_for(yaml: ModelYaml, subject: Subject) -> Model:
+    settings = startup.settings_of(subject.config, None, yaml, subject.machine)
+    if "surehand" in yaml.fields:
+        with suppress(SetupError):
+            packed = with_torchserve_keys(config_from_document(yaml.document, "")).torchserve
+            for name, setting in settings.items():
+                if not setting.place or setting.value != packed[name]:
+                    settings[name] = Setting(packed[name], "surehand pack")
+    return Model(yaml.source.name, "", Load("", "", Place(yaml.source), None), settings)
+
+
+def _assumptions(subject: Subject) -> list[str]:
+    config = subject.config
+    if not config.source.path:
+        return [f"With no {CONFIG_NAME} to check, its defaults are assumed."]
+    if not config.is_readable:
+        return ["The rest is checked once the file can be read."]
+    if not subject.store:
+        return ["No model store was found, so no archive was checked. Add --model-store DIR."]
+    if not (config.loads_models or config.is_for_mms):
+        return [f"{config.source.name} loads no model by itself, so --models all is assumed."]
+    if not all(load.is_local for load in subject.loads):
+        return ["Archives that a URL or a variable names were not checked."]
+    return []

@@ -1,0 +1,89 @@
+"""Choosing a worker's device."""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from surehand.core.errors import SetupError
+from surehand.core.logs import logger
+
+# NVIDIA, NVIDIA on Jetson, AMD, and any GPU under WSL.
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/nvhost-ctrl", "/dev/nvmap", "/dev/kfd", "/dev/dxg")
+
+
+def _torch_if_useful() -> Any:
+    """torch, unless importing it (seconds, and 200 MB) could only find that there is no GPU."""
+    if "torch" not in sys.modules:
+        has_driver = sys.platform == "darwin" or any(Path(each).exists() for each in _DRIVER_FILES)
+        if not has_driver or not find_spec("torch"):
+            return None
+    import torch
+
+    return torch
+
+
+def count_gpus() -> int:
+    torch = _torch_if_useful()
+    return int(torch.cuda.device_count()) if torch and torch.cuda.is_available() else 0
+
+
+def default_workers(device: str) -> int:
+    return max(1, count_gpus()) if device in ("auto", "cuda") else 1
+
+
+def choose_device(wanted: str, slot: int | None) -> str:
+    """The device for the setting `wanted`, made current so that a bare `.cuda()` lands there too.
+
+    Slots go round the visible GPUs. None means that the host gave this worker no GPU.
+    """
+    if wanted == "cpu":
+        return wanted
+    gpus = count_gpus()
+    if wanted == "mps" or (wanted == "auto" and not gpus):
+        torch = _torch_if_useful()
+        if torch and torch.backends.mps.is_available():
+            return "mps"
+        if wanted == "mps":
+            raise SetupError("device is mps, but there is no Apple GPU here. Set device to cpu.")
+    if wanted == "auto" and (not gpus or slot is None):
+        reason = "the server gave this worker no GPU" if gpus else _why_no_gpu()
+        logger.info("Using the CPU: %s.", reason)
+        return "cpu"
+    if not gpus:
+        raise SetupError(f"device is {wanted}, but {_why_no_gpu()}. Set device to auto or cpu.")
+    index = int(wanted.partition(":")[2] or (slot or 0) % gpus)
+    if index >= gpus:
+        raise SetupError(f"device is {wanted}, but the last visible GPU is cuda:{gpus - 1}.")
+    make_current(f"cuda:{index}")
+    return f"cuda:{index}"
+
+
+def make_current(device: str) -> None:
+    """Each thread has a current GPU of its own."""
+    if device.startswith("cuda:"):
+        sys.modules["torch"].cuda.set_device(int(device.partition(":")[2]))
+
+
+def cuda_is_broken() -> bool:
+    """After a device-side assert or an illegal access, every CUDA call in the process fails."""
+    torch = sys.modules.get("torch")
+    if not torch or not torch.cuda.is_initialized():
+        return False
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _why_no_gpu() -> str:
+    torch = _torch_if_useful()
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides every GPU"
+    if torch and not torch.backends.cuda.is_built():
+        return "this build of torch has no CUDA"
+    return "no GPU is visible"

@@ -1,0 +1,90 @@
+"""Finding the handler class in a file."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+
+from surehand.core.engine.pinned_code import Sources, pin_imports, spec_for
+from surehand.core.errors import SetupError, quote, suggest
+from surehand.core.schema.signature import defines
+
+
+@dataclass(frozen=True)
+class HandlerFile:
+    path: Path
+    class_name: str | None = None
+    pinned: Sources = field(default_factory=dict)
+    """The text to import in place of these files', which may have been edited since."""
+
+    def __call__(self) -> type:
+        if self.pinned:
+            pin_imports(self.path.parent, self.pinned)
+        return find_handler(_import_file(self.path, self.pinned), self.class_name)
+
+    def __str__(self) -> str:
+        return self.path.name
+
+
+def _import_file(path: Path, pinned: Sources) -> ModuleType:
+    """Import under the file's own name, so that its helpers and pickles can find it."""
+    name = path.stem
+    if name in sys.modules and Path(getattr(sys.modules[name], "__file__", "") or "") != path:
+        name = f"surehand_handler_{name}"
+    if name in sys.modules and getattr(sys.modules[name], "__file__", None) == str(path):
+        return sys.modules[name]
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    importlib.invalidate_caches()
+    spec = spec_for(name, path, pinned)
+    if not spec or not spec.loader:
+        raise SetupError(f"{path.name} is not a Python file.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        sys.modules.pop(name, None)
+        raise
+    return module
+
+
+def _classes_of(module: ModuleType) -> list[type]:
+    classes = [each for each in vars(module).values() if isinstance(each, type)]
+    return [each for each in classes if each.__module__ == module.__name__]
+
+
+def find_handler(module: ModuleType, class_name: str | None = None) -> type:
+    """The named class, or else the file's one handler that is neither private nor a base."""
+    file = Path(module.__file__ or module.__name__).name
+    handlers = {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, type) and getattr(value, "_is_surehand_handler", False)
+    }
+    if class_name:
+        if class_name not in handlers:
+            hint = suggest(class_name, set(handlers) - {"Handler"})
+            raise SetupError(f"{file} has no handler named {quote(class_name)}. {hint}")
+        return handlers[class_name]
+    own = {cls for cls in handlers.values() if cls.__module__ == module.__name__}
+    found = own or {cls for cls in handlers.values() if defines(cls, "predict")}
+    found = {cls for cls in found if not any(cls in other.__mro__[1:] for other in found)}
+    found = {cls for cls in found if defines(cls, "predict")} or found
+    found = {cls for cls in found if not cls.__name__.startswith("_")} or found
+    if not found and any(hasattr(each, "handle") for each in (module, *_classes_of(module))):
+        raise SetupError(
+            f"{file} has no subclass of surehand.Handler. If it is a handler for TorchServe, "
+            "serve its archive from torch-model-archiver instead."
+        )
+    if not found:
+        raise SetupError(f"{file} has no subclass of surehand.Handler. Add one.")
+    if len(found) > 1:
+        names = sorted(cls.__name__ for cls in found)
+        raise SetupError(
+            f"{file} has several handlers: {', '.join(names)}. Give surehand one, as in "
+            f"{file}:{names[0]}, or start the others' names with an underscore."
+        )
+    return found.pop()

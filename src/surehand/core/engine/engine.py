@@ -1,0 +1,296 @@
+"""The engine: requests in, chunks through the handler, answers out."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from surehand.core.devices.memory import release_memory, without_gradients
+from surehand.core.devices.selection import make_current
+from surehand.core.engine.budget import Budget
+from surehand.core.engine.hooks import Hooks
+from surehand.core.engine.job import Job
+from surehand.core.engine.observer import Observer, measure_chunk
+from surehand.core.engine.once import FORKED
+from surehand.core.engine.scheduler import Entry, Lane, Task, Turns
+from surehand.core.engine.watchdog import Watchdog
+from surehand.core.errors import TOO_LATE, DeadlineExceeded, NotReady, OutOfMemory, RequestError
+from surehand.core.logs import logger
+from surehand.core.schema.raw import SCALAR_TYPES
+from surehand.core.schema.signature import Signature
+from surehand.core.settings import Settings
+from surehand.core.telemetry.metrics import Metric
+
+_PREPARING_SECONDS = 0.1  # The longest that preprocessing keeps other requests from their turn.
+
+
+class Engine:
+    """Synchronous, and driven in steps, so that a host can take in requests between chunks."""
+
+    def __init__(self, handler: Any, signature: Signature, settings: Settings) -> None:
+        self.handler = handler
+        self.signature = signature
+        self.settings = settings
+        self.watchdog = Watchdog()
+        self.observer = Observer()
+        self.items_answered = 0
+        self.fallbacks: Sequence[str] = ()
+        """Why the model runs in float32, and not as its settings ask."""
+        self._hooks = Hooks(handler, signature, self.watchdog)
+        self._budget = Budget(
+            settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
+        )
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._inbox: deque[Job] = deque()
+        self._tasks: dict[Job, Task] = {}
+        self._turns = Turns(settings.max_batch_size)
+        self._lanes: dict[Hashable, Lane] = {}
+        self._retries: list[list[Entry]] = []
+        self._finished: list[Job] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._inbox or self._tasks)
+
+    def submit(self, job: Job) -> None:
+        # Checked before any lock, which a thread that exists only in the parent may hold.
+        if os.getpid() != self._pid:
+            raise NotReady(FORKED)
+        self._inbox.append(job)
+
+    def cancel(self, job: Job, error: RequestError) -> None:
+        with self._lock:
+            self._finish(job, error)
+
+    def lower_budget(self, failed_load: float) -> None:
+        """A chunk of this many items times its largest cost did not fit in memory."""
+        self._budget.lower(failed_load)
+        self.observer.measure(Metric.MEMORY_BACKOFFS_TOTAL)
+
+    def step(self) -> list[Job]:
+        """Do a slice of work, with at most one call of `predict`. Returns the jobs that ended."""
+        with self._lock:
+            make_current(getattr(self.handler, "device", "cpu"))
+            try:
+                with without_gradients():
+                    self._work()
+            finally:
+                self.watchdog.rest()
+            finished, self._finished = self._finished, []
+        return finished
+
+    def run(self, jobs: Sequence[Job], cutoff: float = math.inf) -> None:
+        """Work until these jobs have ended. Several threads may call this at once.
+
+        `cutoff` is when the host would kill the worker: no step starts that might run past it.
+        """
+        for job in jobs:
+            self.submit(job)
+        slowest_step = 0.0
+        for job in jobs:
+            while not job.done:
+                started = time.monotonic()
+                if started + 1.5 * slowest_step >= cutoff:
+                    self.cancel(job, DeadlineExceeded(TOO_LATE))
+                    break
+                try:
+                    self.step()
+                except BaseException:  # Ctrl-C took a chunk with it, so its jobs would never end.
+                    for interrupted in list(self._tasks):
+                        self.cancel(interrupted, NotReady("the engine was interrupted"))
+                    raise
+                slowest_step = max(slowest_step, time.monotonic() - started)
+
+    def _work(self) -> None:
+        pause_at = time.monotonic() + _PREPARING_SECONDS
+        while self._inbox and time.monotonic() < pause_at:
+            self._admit(self._inbox.popleft())
+        while self._turns and self._turns.oldest().job.deadline <= time.monotonic():
+            self._finish(self._turns.oldest().job, DeadlineExceeded(TOO_LATE))
+        if self._turns and (chunk := self._next_retry() if self._retries else self._next_chunk()):
+            self._run(chunk)
+
+    def _admit(self, job: Job) -> None:
+        """Check the whole request before any of it costs model time."""
+        if job.done:
+            return
+        try:
+            arguments = self.signature.bind(job.parameters)
+        except RequestError as error:
+            self._finish(job, error)
+            return
+        values: list[Any] = []
+        try:
+            for index, item in enumerate(job.items):
+                self.observer.entering_hook(job, index)
+                values.append(self._hooks.validate(item))
+        except RequestError as error:
+            self._fail(job, error, len(values))
+            return
+        if not values:
+            self._finish(job)
+            return
+        job.answers = [None] * len(values)
+        serial, chunk_items = next(self._turns.serials), self.settings.max_batch_size
+        task = self._tasks[job] = Task(job, serial, values, arguments, chunk_items)
+        self._turns.add(task)
+        if task.lane_key not in self._lanes:
+            self._lanes[task.lane_key] = Lane()
+        self._lanes[task.lane_key].add(task)
+
+    def _next_chunk(self) -> list[Entry]:
+        task = self._turns.take()
+        if task.job.deadline <= time.monotonic():
+            self._finish(task.job, DeadlineExceeded(TOO_LATE))
+            return []
+        lane = self._lanes[task.lane_key]
+        pause_at = time.monotonic() + _PREPARING_SECONDS
+        if not task.in_lane:
+            self._prepare(task, lane, pause_at)
+        if not task.in_lane:
+            return []
+        while lane.unprepared and len(lane) < self._budget.window_items:
+            if time.monotonic() >= pause_at:
+                break
+            self._prepare(next(iter(lane.unprepared)), lane, pause_at)
+        return lane.cut(task, self._budget)
+
+    def _prepare(self, task: Task, lane: Lane, pause_at: float) -> None:
+        """Preprocess the task's next window of items, or as many as there is time for."""
+        hooks, budget, arguments = self._hooks, self._budget, task.arguments
+        while True:
+            index = task.next_index
+            self.observer.entering_hook(task.job, index)
+            try:
+                value = hooks.preprocess(task.values[index], arguments)
+                cost = hooks.cost(value, arguments)
+            except RequestError as error:
+                self._fail(task.job, error, index)
+                return
+            task.values[index] = None
+            task.window.append(Entry(-cost, task.serial, index, task, value))
+            task.window_cost += cost
+            task.next_index += 1
+            is_full = (
+                len(task.window) >= budget.window_items or task.window_cost >= budget.window_cost
+            )
+            if is_full or task.next_index == len(task.values):
+                lane.take_window(task)
+                return
+            if time.monotonic() >= pause_at:
+                return
+
+    def _run(self, chunk: list[Entry]) -> None:
+        try:
+            answers = self._predict(chunk)
+        except RequestError as error:
+            out_of_memory = isinstance(error, OutOfMemory)
+            self._isolate(chunk, error)
+        else:
+            self._budget.note_success()
+            self._deliver(chunk, answers)
+            return
+        if out_of_memory:
+            release_memory()  # Only now, as the traceback held the chunk's tensors.
+
+    def _predict(self, chunk: list[Entry]) -> list[Any]:
+        self.observer.entering_predict(chunk)
+        started = time.monotonic()
+        try:
+            return self._hooks.predict([entry.value for entry in chunk], chunk[0].task.arguments)
+        finally:
+            measure_chunk(self.observer, chunk, started)
+
+    def _deliver(self, chunk: list[Entry], answers: list[Any]) -> None:
+        for (_, _, index, task, _), answer in zip(chunk, answers):
+            if task.job.done:
+                continue
+            self.observer.entering_hook(task.job, index)
+            try:
+                task.job.answers[index] = self._hooks.postprocess(answer, task.arguments)
+            except RequestError as error:
+                self._fail(task.job, error, index)
+                continue
+            task.job.answered.append(index)
+            self.items_answered += 1
+            task.unanswered -= 1
+            if not task.unanswered:
+                self._finish(task.job)
+
+    def _isolate(self, chunk: list[Entry], error: RequestError) -> None:
+        """Queue the halves of a failed chunk or, if it cannot be halved, fail its request."""
+        tasks = list(dict.fromkeys(entry.task for entry in chunk))
+        if isinstance(error, OutOfMemory) and len(chunk) > 1:
+            logger.warning("Out of memory on %d items. Running smaller chunks.", len(chunk))
+            self.lower_budget(len(chunk) * chunk[0].cost)
+            middle = len(chunk) // 2
+            self._retries += [chunk[middle:], chunk[:middle]]
+        elif len(tasks) > 1:
+            logger.warning("Halving a chunk of %d requests after %s.", len(tasks), error.code)
+            first = set(tasks[: len(tasks) // 2])
+            self._retries.append([entry for entry in chunk if entry.task not in first])
+            self._retries.append([entry for entry in chunk if entry.task in first])
+        else:
+            if isinstance(error, OutOfMemory):
+                self._budget.restore()  # The item was at fault, so others need not pay for it.
+            self._fail(tasks[0].job, error, chunk[0].position if len(chunk) == 1 else None)
+
+    def _next_retry(self) -> list[Entry]:
+        waiting = [entry for entry in self._retries.pop() if not entry.task.job.done]
+        if not waiting:
+            return []
+        capacity = self._budget.capacity(waiting[0].cost)
+        pause_at = time.monotonic() + _PREPARING_SECONDS
+        chunk: list[Entry] = []
+        for entry in waiting[:capacity]:
+            chunk.append(self._refreshed(entry))
+            if time.monotonic() >= pause_at:
+                break
+        if len(chunk) < len(waiting):
+            self._retries.append(waiting[len(chunk) :])
+        return [entry for entry in chunk if not entry.task.job.done]
+
+    def _refreshed(self, entry: Entry) -> Entry:
+        """The failed call may have changed the value in place, so it is made again."""
+        job = entry.task.job
+        if type(entry.value) in SCALAR_TYPES or job.done:
+            return entry
+        self.observer.entering_hook(job, entry.position)
+        try:
+            value = self._hooks.validate(job.items[entry.position])
+            return entry._replace(value=self._hooks.preprocess(value, entry.task.arguments))
+        except RequestError as error:
+            self._fail(job, error, entry.position)
+            return entry
+
+    def _fail(self, job: Job, error: RequestError, index: int | None) -> None:
+        where = (
+            "" if index is None else f"{job.label(index)}{getattr(error.__cause__, 'path', '')}: "
+        )
+        if error.status >= 500:
+            fields = {"request_id": job.trace.id} if job.trace.id else {}
+            logger.error("%s%s", where, error, exc_info=error.__cause__, extra={"fields": fields})
+        self._finish(job, type(error)(f"{where}{error}"))
+
+    def _finish(self, job: Job, error: RequestError | None = None) -> None:
+        if job.done:
+            return
+        task = self._tasks.pop(job, None)
+        if task:
+            self._turns.remove(task)
+            lane = self._lanes[task.lane_key]
+            lane.remove(task)
+            if not lane.tasks:
+                del self._lanes[task.lane_key]
+        if not self._tasks:
+            self._retries.clear()
+        if error:
+            job.error, job.answers, job.answered = error, [], []
+        job.done = True
+        self._finished.append(job)

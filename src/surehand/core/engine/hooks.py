@@ -1,0 +1,122 @@
+"""Calling a handler's hooks, and saying what went wrong in them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+from surehand.core.devices.memory import is_out_of_memory
+from surehand.core.engine.watchdog import Watchdog
+from surehand.core.errors import (
+    InvalidInput,
+    ModelFailed,
+    OutOfMemory,
+    RequestError,
+    counted,
+    shorten,
+    summarize,
+)
+from surehand.core.schema.answers import UnsendableAnswer, plain
+from surehand.core.schema.signature import Arguments, Signature
+
+_LEAST_COST = 1e-9  # Halving a load of zero would never shrink a chunk.
+
+
+class Hooks:
+    """Every method raises only `RequestError`, whatever the handler does."""
+
+    def __init__(self, handler: Any, signature: Signature, watchdog: Watchdog) -> None:
+        self._begin_call = watchdog.begin_call
+        self._note_failure = watchdog.note_failure
+        self._handler = handler
+        self._name = type(handler).__name__
+        self._read_item = signature.read_item
+        self._defined = signature.hooks
+
+    def validate(self, item: Any) -> Any:
+        self._begin_call()
+        try:
+            return self._read_item(item)
+        except BaseException as error:
+            raise self._blame("'s input type", error) from error
+
+    def preprocess(self, value: Any, arguments: Arguments) -> Any:
+        return self._call("preprocess", value, arguments)
+
+    def cost(self, value: Any, arguments: Arguments) -> float:
+        if "cost" not in self._defined:
+            return 1.0
+        cost = self._call("cost", value, arguments)
+        try:
+            if not isinstance(cost, (str, bytes)) and 0 <= float(cost) < math.inf:
+                return float(cost) or _LEAST_COST
+        except Exception:
+            pass
+        raise ModelFailed(f"{self._name}.cost must return a number of 0 or more")
+
+    def predict(self, values: list[Any], arguments: Arguments) -> list[Any]:
+        count = len(values)
+        self._begin_call()
+        try:
+            returned = self._handler.predict(values, **arguments.for_hook("predict"))
+            answers = _as_list(returned, count)
+        except BaseException as error:
+            raise self._blame(".predict", error) from error
+        if answers is None or len(answers) != count:
+            what = f"a {type(returned).__name__}" if returned is not None else "None"
+            raise ModelFailed(
+                f"{self._name}.predict got {counted(count, 'item')} and returned "
+                f"{what if answers is None else counted(len(answers), 'answer')}. "
+                "Return a list with one answer for each item."
+            )
+        return answers
+
+    def postprocess(self, answer: Any, arguments: Arguments) -> Any:
+        answer = self._call("postprocess", answer, arguments)
+        try:
+            return plain(answer)
+        except UnsendableAnswer as error:
+            raise ModelFailed(
+                f"{self._name} answered with {error}, which JSON cannot carry. "
+                "Convert it in postprocess."
+            ) from None
+        except BaseException as error:
+            raise self._blame("'s answer", error) from error
+
+    def _call(self, hook: str, value: Any, arguments: Arguments) -> Any:
+        if hook not in self._defined:
+            return value
+        self._begin_call()
+        try:
+            return getattr(self._handler, hook)(value, **arguments.for_hook(hook))
+        except BaseException as error:  # sys.exit() in a library must not end the worker.
+            raise self._blame("." + hook, error) from error
+
+    def _blame(self, part: str, error: BaseException) -> RequestError:
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        self._note_failure(error)
+        if isinstance(error, InvalidInput):
+            # A new one, because the front process could not unpickle a person's own subclass.
+            return InvalidInput(shorten(str(error), 2000))
+        if isinstance(error, RequestError) and type(error).__module__ == RequestError.__module__:
+            return type(error)(str(error))
+        if is_out_of_memory(error):
+            return OutOfMemory(f"{self._name}{part} ran out of memory. Send a smaller item")
+        return ModelFailed(f"{self._name}{part} raised {summarize(error)}")
+
+
+def _as_list(returned: Any, count: int) -> list[Any] | None:
+    if isinstance(returned, tuple) and any(_is_column(each, count) for each in returned):
+        return None  # (labels, scores) for two callers would give one of them both labels.
+    if hasattr(returned, "iloc") and hasattr(returned, "columns"):
+        return list(returned.to_dict("records"))  # Iterating a DataFrame gives its column names.
+    if isinstance(returned, (str, bytes, Mapping, Set)) or getattr(returned, "ndim", 1) == 0:
+        return None
+    return list(returned) if isinstance(returned, Iterable) else None
+
+
+def _is_column(value: Any, count: int) -> bool:
+    is_rows = isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+    return is_rows and len(value) == count

@@ -1,0 +1,92 @@
+"""Ends a worker that can do no more good, after writing down where every thread was."""
+
+from __future__ import annotations
+
+import faulthandler
+import math
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from surehand.core.devices.selection import cuda_is_broken
+from surehand.core.logs import logger
+
+HANG_SIGNAL = signal.SIGALRM
+STALL_SIGNAL = signal.SIGVTALRM
+"""A supervisor sends this if the timer did not go off, as when a library has taken it over."""
+BROKEN_CUDA_EXIT_CODE = 86
+_LEAST_DELAY_SECONDS = 5
+_SLACK_SECONDS = 0.01  # Calls that begin this close together share one setting of the timer.
+
+
+class Watchdog:
+    """The kernel's timer and faulthandler need no GIL, so they work when native code is stuck."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._good_until = 0.0
+
+    def enable(self, seconds: float, stacks_fd: int = 2, is_supervised: bool = False) -> None:
+        """For a host that owns the process, to call on the main thread."""
+        if self._seconds:
+            return
+        numbers = [STALL_SIGNAL, HANG_SIGNAL]
+        if is_supervised and callable(signal.getsignal(HANG_SIGNAL)):
+            numbers.pop()  # The handler sets alarms of its own, so hangs are for the supervisor.
+            self._good_until = math.inf
+        for number in numbers:
+            # `chain` passes the signal on to its default action, which ends the process.
+            signal.signal(number, signal.SIG_DFL)
+            faulthandler.register(number, file=stacks_fd, all_threads=True, chain=True)
+        faulthandler.enable(stacks_fd, all_threads=True)  # For a crash in native code
+        self._seconds = seconds
+
+    @contextmanager
+    def stacks_after(self, seconds: float) -> Iterator[None]:
+        """For a host that may kill the worker before the timer does."""
+        if self._seconds:
+            faulthandler.dump_traceback_later(seconds, file=2)
+        try:
+            yield
+        finally:
+            if self._seconds:
+                faulthandler.cancel_dump_traceback_later()
+
+    def begin_call(self) -> None:
+        if self._seconds and (now := time.monotonic()) >= self._good_until:
+            self._good_until = now + _SLACK_SECONDS
+            signal.setitimer(signal.ITIMER_REAL, self._seconds + _SLACK_SECONDS)
+
+    def note_failure(self, error: BaseException) -> None:
+        if self._seconds and cuda_is_broken():
+            logger.error("The CUDA context is broken, so this worker is ending.", exc_info=error)
+            os._exit(BROKEN_CUDA_EXIT_CODE)
+
+    def rest(self) -> None:
+        if 0 < self._good_until < math.inf:
+            self._good_until = 0.0
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+@contextmanager
+def telling_of_delay(seconds: float) -> Iterator[None]:
+    """Nothing limits a load, so a long one says where it is, at growing intervals."""
+    loader, started, finished = threading.get_ident(), time.monotonic(), threading.Event()
+
+    def tell() -> None:
+        while not finished.wait(max(seconds, _LEAST_DELAY_SECONDS, time.monotonic() - started)):
+            stack = "".join(traceback.format_stack(sys._current_frames()[loader], 20)).rstrip()
+            logger.warning("Still loading after %.0f s, at:\n%s", time.monotonic() - started, stack)
+
+    teller = threading.Thread(target=tell, name="load-watch", daemon=True)
+    teller.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        teller.join()

@@ -1,0 +1,87 @@
+"""Reading a body or a form field by what its sender said of it."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from typing import Any, Callable
+from urllib.parse import unquote_to_bytes
+
+from surehand.core.errors import InvalidInput
+from surehand.core.protocol.messages import Part
+from surehand.core.schema.raw import LooseText, TextFile
+from surehand.core.schema.text import decode_text, parse_json, starts_like_json
+
+Parse = Callable[[str], Any]
+
+URL_ENCODED = "application/x-www-form-urlencoded"
+_CHARSET = re.compile(r""";\s*charset\s*=\s*["']?([^\s;"']+)""", re.IGNORECASE)
+_FIRST_FIELD = re.compile(rb"([^\s=]{1,300})=")
+
+
+def media_type(content_type: str) -> str:
+    return content_type.partition(";")[0].strip().lower()
+
+
+def _charset(content_type: str) -> str | None:
+    match = _CHARSET.search(content_type)
+    return match[1] if match else None
+
+
+def is_field_name(name: str) -> bool:
+    """False for the start of JSON or of a file, which `curl -d` labels as a form all the same."""
+    is_json = name.lstrip().startswith(("{", "[", '"', "'{", "'["))
+    return name.isprintable() and "\ufffd" not in name and not is_json
+
+
+def starts_like_form(content: bytes) -> bool:
+    first = _FIRST_FIELD.match(content)
+    return bool(first and is_field_name(unquote_to_bytes(first[1]).decode(errors="replace")))
+
+
+def read_json(part: Part, parse: Parse = parse_json) -> Any:
+    if not part.content or part.content.isspace():
+        raise InvalidInput("the body is empty. Send JSON")
+    return parse(decode_text(part.content, _charset(part.content_type)))
+
+
+def read_body(part: Part, parse: Parse = parse_json) -> Any:
+    """Parsed JSON, or the raw item that the handler's annotation will settle."""
+    kind = media_type(part.content_type)
+    if kind == "application/json" or kind.endswith("+json"):
+        return read_json(part, parse)
+    if kind.startswith("text/"):
+        return TextFile(part.content, _charset(part.content_type))
+    if not part.content:
+        raise InvalidInput("the body is empty. Send JSON, text or a file")
+    if kind not in ("", URL_ENCODED):  # The second is what `curl -d` calls anything.
+        return part.content
+    try:
+        text = decode_text(part.content, _charset(part.content_type))
+    except InvalidInput:
+        return part.content
+    if starts_like_json(part.content):
+        try:
+            return parse(text)
+        except InvalidInput as error:
+            cure = "If it is not meant as JSON, send its Content-Type, such as text/plain"
+            raise InvalidInput(f"{error}. {cure}") from None
+    if text.lstrip().startswith('"'):
+        with suppress(InvalidInput):
+            return parse(text)
+    return part.content
+
+
+def read_field(part: Part, parse: Parse, form_type: str) -> Any:
+    if part.content_type:
+        return read_body(part, parse) if part.content else b""
+    # A multipart field may be binary, whatever charset the form names.
+    charset = _charset(form_type) if form_type.lower().startswith(URL_ENCODED) else None
+    if not charset and b"\0" in part.content[:2]:  # A file, or UTF-16 with no mark
+        return part.content
+    try:
+        return LooseText(
+            decode_text(part.content, charset) if charset else part.content.decode("utf-8-sig")
+        )
+    except ValueError:
+        return part.content

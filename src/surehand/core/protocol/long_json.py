@@ -1,0 +1,137 @@
+"""Reading and writing long JSON a piece at a time.
+
+`json` holds the GIL until it is done, which would stall a server's other threads for seconds, and
+it cannot stop at a limit.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from json import JSONDecodeError
+from typing import Any, Callable
+
+from surehand.core.protocol.messages import dump_json
+from surehand.core.schema.text import DECODER, MAX_NESTING, check_nesting, parse_json, too_deep
+
+LONG = 1 << 18
+"""Characters or bytes. Anything shorter is parsed within milliseconds."""
+
+Place = tuple[Any, ...]
+"""The keys that lead to a value, with None for each step into a list."""
+Check = Callable[[Place, int, Any], None]
+"""Told of a growing list or object: its members' place, their count, and what holds it.
+
+The place of an object's members ends in `...`.
+"""
+
+_NARROWEST, _WIDEST = 1 << 8, 1 << 16
+_ANSWERS_IN_PIECE = 64
+_SPACE = re.compile(r"[ \t\n\r]{0,65536}")
+
+
+@cache
+def _run_pattern() -> re.Pattern[str]:
+    """Whole members, up to the last comma or the bracket that closes what holds them.
+
+    It only pairs quotes and brackets. Text can match in one way only, so the time is linear.
+    """
+    plain, string = r'[^"\[\]{}]*', r'"[^"\\]*(?:\\.[^"\\]*)*"'
+    members = f"{plain}(?:{string}{plain})*"
+    for _ in range(MAX_NESTING):
+        members = rf"{plain}(?:(?:{string}|[\[{{]{members}[\]}}]){plain})*"
+    return re.compile(members + r"(?=[,\]}])", re.DOTALL)
+
+
+def parse_request(text: str, check: Check) -> Any:
+    """As `parse_json`. In a long text, `check` can refuse a value before all of it is read."""
+    return parse_json(text, _Reader(check).document if len(text) >= LONG else None)
+
+
+class _Reader:
+    def __init__(self, check: Check) -> None:
+        self._check = check
+        self._text = ""
+        self._at = 0
+        self._window = _WIDEST
+
+    def document(self, text: str) -> Any:
+        self._text = text
+        document = self._value((), None)
+        if self._peek():
+            raise self._error("Extra data")
+        return document
+
+    def _value(self, place: Place, holder: Any) -> Any:
+        opener = self._peek()
+        if opener not in ("[", "{"):
+            value, self._at = DECODER.raw_decode(self._text, self._at)
+            return value
+        if len(place) >= MAX_NESTING:
+            raise too_deep()
+        self._at += 1
+        members: Any = [] if opener == "[" else {}
+        closer, inside = ("]", (*place, None)) if opener == "[" else ("}", (*place, ...))
+        while not self._take(closer):
+            if members and not self._take(","):
+                raise self._error("Expecting ',' delimiter")
+            if self._add_run(members, opener, closer, len(place)):
+                self._window = min(self._window * 2, _WIDEST)
+            else:
+                # Narrow, or each level around one long value would scan the same window.
+                start, self._window = self._at, _NARROWEST
+                self._add_one(members, place)
+                room = 2 * (self._at - start)  # For the next, if it is much like this one
+                self._window = room if _NARROWEST < room < _WIDEST else _NARROWEST
+            self._check(inside, len(members), holder)
+        return members
+
+    def _add_run(self, members: Any, opener: str, closer: str, depth: int) -> bool:
+        """Hands `json` as many members as fit a window. False if the next does not."""
+        found = _run_pattern().match(self._text, self._at, self._at + self._window)
+        if not found or not found[0].strip():
+            return False
+        try:
+            run = DECODER.decode(opener + found[0] + closer)
+        except JSONDecodeError as error:
+            raise JSONDecodeError(error.msg, self._text, self._at + error.pos - 1) from None
+        if depth + found[0].count("[") + found[0].count("{") >= MAX_NESTING:
+            check_nesting(run, MAX_NESTING - depth)
+        (members.extend if opener == "[" else members.update)(run)
+        self._at = found.end()
+        return True
+
+    def _add_one(self, members: Any, place: Place) -> None:
+        if isinstance(members, list):
+            members.append(self._value((*place, None), members))
+            return
+        if self._peek() != '"':
+            raise self._error("Expecting property name enclosed in double quotes")
+        key = self._value(place, members)
+        if not self._take(":"):
+            raise self._error("Expecting ':' delimiter")
+        members[key] = self._value((*place, key), members)
+
+    def _take(self, mark: str) -> bool:
+        found = self._peek() == mark
+        self._at += found
+        return found
+
+    def _peek(self) -> str:
+        while (space := _SPACE.match(self._text, self._at)) and space.end() > self._at:
+            self._at = space.end()
+        return self._text[self._at : self._at + 1]
+
+    def _error(self, problem: str) -> JSONDecodeError:
+        return JSONDecodeError(problem, self._text, self._at)
+
+
+def dump_pieces(pieces: Iterable[list[Any]]) -> bytes:
+    """One JSON list, of the values in all these."""
+    return b"[%b]" % b",".join(dump_json(piece)[1:-1] for piece in pieces)
+
+
+def dump_answers(answers: list[Any]) -> bytes:
+    step = _ANSWERS_IN_PIECE
+    return dump_pieces(answers[at : at + step] for at in range(0, len(answers), step))

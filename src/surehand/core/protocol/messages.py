@@ -1,0 +1,115 @@
+"""Requests and responses as every host hands them over, and the JSON that goes out."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Callable, Generic, TypeVar
+
+from surehand.core.errors import ModelFailed, RequestError, shorten
+from surehand.core.logs import logger
+
+JSON = "application/json"
+_ERROR_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
+_GRPC_STATUSES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    404: "NOT_FOUND",
+    413: "RESOURCE_EXHAUSTED",
+    429: "RESOURCE_EXHAUSTED",
+    503: "UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
+}
+_Reply = TypeVar("_Reply")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A body, or one field of a form. A field that is not a file has no content type."""
+
+    content: bytes
+    content_type: str = ""
+
+
+@dataclass(frozen=True)
+class Response:
+    body: bytes
+    status: int = 200
+    headers: Mapping[str, str] = field(default_factory=lambda: {"content-type": JSON})
+
+    def with_headers(self, more: Mapping[str, str]) -> Response:
+        return Response(self.body, self.status, {**self.headers, **more})
+
+
+@dataclass(frozen=True)
+class Call(Generic[_Reply]):
+    """A decoded request, and the way to reply to it."""
+
+    items: list[Any]
+    parameters: dict[str, Any]
+    item_label: str
+    reply: Callable[[list[Any]], _Reply]
+
+
+def as_request_error(error: BaseException) -> RequestError:
+    """An unforeseen error is logged in full and answered briefly."""
+    if isinstance(error, RequestError):
+        return error
+    logger.error("A request failed inside surehand.", exc_info=error)
+    return RequestError("surehand failed on this request. The server's log has the traceback")
+
+
+def error_document(error: RequestError) -> dict[str, str]:
+    return {"error": str(error), "code": error.code}
+
+
+def error_response(error: RequestError) -> Response:
+    headers = {"content-type": JSON, **_ERROR_HEADERS.get(error.status, {})}
+    return Response(dump_json(error_document(error)), error.status, headers)
+
+
+def grpc_status(error: RequestError) -> tuple[str, str]:
+    """The status's name and its details, which travel in a header that clients limit to 8 KB."""
+    details = json.dumps({"error": shorten(str(error), 600), "code": error.code})
+    return _GRPC_STATUSES.get(error.status, "INTERNAL"), details
+
+
+def dump_json(value: Any) -> bytes:
+    """Strict JSON from plain values: NaN and infinity become null, and bytes `{"b64": ...}`."""
+    try:
+        text = _ENCODER.encode(value)
+    except ValueError:
+        try:
+            text = _ENCODER.encode(_finite(value))
+        except ValueError as error:  # An integer of thousands of digits
+            raise ModelFailed(f"an answer cannot be written as JSON: {error}") from None
+    # A lone surrogate has no UTF-8 form; its backslash escape is valid JSON.
+    return text.encode(errors="backslashreplace")
+
+
+def _convert(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return {"b64": base64.b64encode(value).decode()}
+    return value.tolist()
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, list):
+        return [_finite(each) for each in value]
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    return _finite(value.tolist()) if hasattr(value, "tolist") else value
+
+
+_ENCODER = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_convert
+)

@@ -1,0 +1,170 @@
+"""What a request means on each route."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from surehand.core.errors import InvalidInput, nearest, quote
+from surehand.core.protocol import bodies, v2_rest
+from surehand.core.protocol.compression import inflate
+from surehand.core.protocol.limits import check_body_size, check_count, check_item_count
+from surehand.core.protocol.long_json import Place, dump_answers, parse_request
+from surehand.core.protocol.messages import Call, Part, Response, dump_json
+from surehand.core.protocol.v2 import Endpoint
+from surehand.core.schema.raw import Form, LooseText
+from surehand.core.schema.text import decode_text, starts_like_json
+
+_ENVELOPE = 'expected {"instances": [...]}'
+
+
+class Route(enum.Enum):
+    PREDICTIONS = enum.auto()
+    V1 = enum.auto()
+    V2 = enum.auto()
+    V1_OR_V2 = enum.auto()
+    """For a host that cannot tell which of the two was called."""
+
+
+@dataclass(frozen=True)
+class Request:
+    route: Route
+    payload: Part | Mapping[str, Part]
+    """A body, or a form's fields."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """Under lower-case names."""
+
+
+def decode(request: Request, model: Endpoint) -> Call[Response]:
+    payload = request.payload
+    parts = [payload] if isinstance(payload, Part) else payload.values()
+    check_body_size(sum(len(part.content) for part in parts), model.settings)
+    if isinstance(payload, Part):
+        encoding = request.headers.get("content-encoding", "")
+        payload = Part(inflate(payload.content, encoding, model.settings), payload.content_type)
+    if request.route is Route.PREDICTIONS:
+        if isinstance(payload, Part):
+            call = _from_body(payload, model)
+        else:
+            call = _from_form(payload, request.headers.get("content-type", ""), model)
+    else:
+        call = _from_protocol(request, payload, model)
+    check_item_count(len(call.items), model.settings)
+    return call
+
+
+def _from_protocol(
+    request: Request, payload: Part | Mapping[str, Part], model: Endpoint
+) -> Call[Response]:
+    body = payload if isinstance(payload, Part) else _sole_value(payload)
+    if body is None:
+        raise InvalidInput("expected JSON, got a form. Send Content-Type: application/json")
+    if request.route is not Route.V1 and v2_rest.HEAD_LENGTH in request.headers:
+        return v2_rest.decode_binary(body.content, request.headers[v2_rest.HEAD_LENGTH], model)
+    document = bodies.read_json(body, _parser(model, is_protocol=True))
+    if request.route is Route.V2:
+        return v2_rest.decode(document, model)
+    if _is_envelope(document):
+        return from_envelope(document, model)
+    if request.route is Route.V1:
+        raise InvalidInput(_ENVELOPE)
+    if isinstance(document, dict) and "inputs" in document:
+        return v2_rest.decode(document, model)
+    raise InvalidInput(f'{_ENVELOPE} on the v1 route, or {{"inputs": [...]}} on the v2 route')
+
+
+def _is_envelope(document: Any) -> bool:
+    return isinstance(document, dict) and "instances" in document
+
+
+def check_no_parameter_among(names: Collection[str], model: Endpoint) -> None:
+    for name in sorted(model.interface.parameters):
+        if name in names:
+            raise InvalidInput(f'put "{name}" under "parameters", beside "instances" in the body')
+
+
+def from_envelope(document: Any, model: Endpoint) -> Call[Response]:
+    if not _is_envelope(document) or not isinstance(document["instances"], list):
+        raise InvalidInput(f"{_ENVELOPE}. Put even a single item in a list")
+    strays = [key for key in document if key not in ("instances", "parameters")]
+    check_no_parameter_among(strays, model)
+    if "parameters" not in document:
+        for key in strays[:100]:
+            if key == "params" or nearest(key, ["parameters"], cutoff=0.8):
+                raise InvalidInput(f'unknown key {quote(key)}. Did you mean "parameters"?')
+    parameters = v2_rest.parameters_of(document)
+    check_count("parameters", len(parameters))
+    return Call(
+        document["instances"],
+        parameters,
+        "instances[{}]",
+        lambda answers: Response(b'{"predictions":%b}' % dump_answers(answers)),
+    )
+
+
+def _parser(model: Endpoint, is_protocol: bool = False) -> bodies.Parse:
+    def check(place: Place, length: int, holder: Any) -> None:
+        if place in ((None,), ("instances", None)):
+            check_item_count(length, model.settings)
+        elif is_protocol:  # Elsewhere, "inputs" may be a key of the one item.
+            v2_rest.check_growth(place, length, holder)
+
+    return lambda text: parse_request(text, check)
+
+
+def _from_body(body: Part, model: Endpoint) -> Call[Response]:
+    value = bodies.read_body(body, _parser(model))
+    if type(value) is bytes and starts_like_json(value):
+        is_unlabelled = bodies.media_type(body.content_type) == "application/octet-stream"
+        value = _envelope_or_itself(value, model) if is_unlabelled else value
+    return from_json(value, model)
+
+
+def from_json(value: Any, model: Endpoint) -> Call[Response]:
+    """A list is many items, and anything but the envelope is one."""
+    if isinstance(value, list):
+        return Call(value, {}, "instances[{}]", lambda answers: Response(dump_answers(answers)))
+    return _from_value(value, model)
+
+
+def _from_form(fields: Mapping[str, Part], form_type: str, model: Endpoint) -> Call[Response]:
+    sole = _sole_value(fields)
+    if sole is None:
+        form = {
+            name: bodies.read_field(part, _parse_item, form_type) for name, part in fields.items()
+        }
+        return _single(Form(form), "form")
+    value = bodies.read_field(sole, _parse_item, form_type)
+    if isinstance(value, (LooseText, bytes)) and starts_like_json(sole.content):
+        value = _envelope_or_itself(value, model)
+    return _from_value(value, model)
+
+
+def _parse_item(text: str) -> Any:
+    """A list in a form is one item, so max_items does not count it."""
+    return parse_request(text, lambda *_: None)
+
+
+def _envelope_or_itself(value: str | bytes, model: Endpoint) -> Any:
+    """Clients label a JSON file as they do any other."""
+    with suppress(InvalidInput):
+        text = decode_text(value) if isinstance(value, bytes) else value
+        if '"instances"' in text and text.lstrip().startswith("{"):
+            document = _parser(model)(text)
+            return document if _is_envelope(document) else value
+    return value
+
+
+def _sole_value(fields: Mapping[str, Part]) -> Part | None:
+    return next(iter(fields.values())) if list(fields) in (["data"], ["body"]) else None
+
+
+def _from_value(value: Any, model: Endpoint) -> Call[Response]:
+    return from_envelope(value, model) if _is_envelope(value) else _single(value)
+
+
+def _single(item: Any, label: str = "input") -> Call[Response]:
+    return Call([item], {}, label, lambda answers: Response(dump_json(answers[0])))

@@ -1,0 +1,155 @@
+"""Readers for single values. Each returns the value as its type, or raises `Mismatch`."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any, Callable
+
+from surehand.core.errors import InvalidInput, quote, shorten
+from surehand.core.schema.base64_text import decode_base64
+from surehand.core.schema.raw import Form, LooseText, TensorRow, TextFile
+from surehand.core.schema.text import GZIP_MARK, decode_text, parse_json, starts_like_json
+
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+
+
+class Mismatch(InvalidInput):
+    """A value does not fit its annotation. `path` leads to it from the item, as in `.tags[2]`."""
+
+    def __init__(self, problem: str, path: str = "", wanted: str | None = None) -> None:
+        super().__init__(problem)
+        self.path = path
+        self.wanted = wanted
+
+
+def at(step: int | str, read: Callable[[Any], Any], value: Any) -> Any:
+    """Read one part of a value, and add its place to any mismatch."""
+    try:
+        return read(value)
+    except InvalidInput as error:
+        here = f"[{step}]" if isinstance(step, int) else "." + shorten(step)
+        raise Mismatch(str(error), here + getattr(error, "path", "")) from None
+
+
+def expected(wanted: str, value: Any) -> Mismatch:
+    return Mismatch(f"expected {wanted}, got {_describe(value)}", wanted=wanted)
+
+
+def _describe(value: Any) -> str:
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, (int, float)):
+        return f"the number {shorten(repr(value), 30)}"
+    if isinstance(value, str):
+        return f"the text {quote(value)}"
+    if isinstance(value, TextFile):
+        return "text, which is never parsed. Send JSON with Content-Type: application/json"
+    if isinstance(value, Form):
+        names = ", ".join(map(quote, list(value)[:3])) + (", ..." if len(value) > 3 else "")
+        return (
+            f'a form with {names}. Send one field, named "data", or a body with its Content-Type. '
+            'Several items go in JSON, as "instances"'
+        )
+    if isinstance(value, TensorRow):
+        return f"a {value.datatype} row of shape {list(value.shape)}"
+    if isinstance(value, bytes):
+        return f"{len(value)} bytes of binary data"
+    if isinstance(value, (list, tuple)):
+        return f"a list of {len(value)}"
+    return "an object" if isinstance(value, dict) else f"a {type(value).__name__}"
+
+
+def parsed(value: Any) -> Any:
+    """What a value from a transport without types spells in JSON; any other value as it is."""
+    if not isinstance(value, (LooseText, bytes)):
+        return value
+    try:
+        return _parse_loosely(value)
+    except ValueError:
+        return value
+
+
+def parsed_container(value: Any) -> Any:
+    """As `parsed`, where a list or an object is wanted: one that is miswritten says how."""
+    if not isinstance(value, (LooseText, bytes)):
+        return value
+    try:
+        return _parse_loosely(value)
+    except ValueError:
+        start = value if isinstance(value, bytes) else value[:100].encode(errors="replace")
+        if starts_like_json(start) or start.startswith(GZIP_MARK):
+            raise
+        return value
+
+
+def _parse_loosely(value: str | bytes) -> Any:
+    text = (decode_text(value) if isinstance(value, bytes) else value).strip()
+    if text[:6].lower() in _WORDS:
+        return _WORDS[text.lower()]
+    return float(text) if re.fullmatch(r"[+-]?\.[0-9]+|\+[0-9.]+", text) else parse_json(text)
+
+
+def single(value: Any) -> Any:
+    """Unwrap a row of one element: v2 clients send n values with shape [n, 1] as often as [n]."""
+    if isinstance(value, TensorRow) and math.prod(value.shape) == 1:
+        return value.flat()[0]
+    if type(value).__module__ == "numpy" and value.shape == ():
+        return value.item()
+    return value
+
+
+def read_text(value: Any) -> str:
+    if type(value) is str:
+        return value
+    value = single(value)
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, TextFile):
+        return decode_text(value.content, value.charset)
+    if isinstance(value, bytes):
+        return decode_text(value)
+    raise expected("text", value)
+
+
+def read_bytes(value: Any) -> bytes:
+    value = single(value)
+    if isinstance(value, (bytes, bytearray)):
+        return bytes(value)
+    if isinstance(value, TextFile):
+        return value.content
+    text = value["b64"] if isinstance(value, dict) and list(value) == ["b64"] else value
+    if not isinstance(text, str):
+        raise expected('an upload, base64 text or {"b64": ...}', value)
+    return decode_base64(text)
+
+
+def read_bool(value: Any) -> bool:
+    value = parsed(single(value))
+    if isinstance(value, bool):
+        return value
+    raise expected("true or false", value)
+
+
+def read_int(value: Any) -> int:
+    value = parsed(single(value))
+    if type(value) is int or (type(value) is float and value.is_integer()):
+        return int(value)
+    raise expected("a whole number", value)
+
+
+def read_float(value: Any) -> float:
+    value = parsed(single(value))
+    if type(value) not in (int, float):
+        raise expected("a number", value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise expected("a number that fits a float", value) from None
+
+
+def read_null(value: Any) -> None:
+    if parsed(single(value)) is not None:
+        raise expected("null", value)

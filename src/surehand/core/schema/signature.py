@@ -1,0 +1,192 @@
+"""A handler's hooks, read once: the item that it takes, its parameters and its outputs."""
+
+from __future__ import annotations
+
+import inspect
+import pickle
+from collections.abc import Hashable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, Callable, TypeVar, Union
+
+from surehand.core.errors import InvalidInput, SetupError, quote, suggest, summarize
+from surehand.core.schema import annotations as ann
+from surehand.core.schema.outputs import declared_outputs
+from surehand.core.schema.raw import SCALAR_TYPES, LooseText, natural
+from surehand.core.schema.validators import Reader, UnreadableType, reader_for
+
+HOOKS = ("preprocess", "cost", "predict", "postprocess")
+_EMPTY = inspect.Parameter.empty
+_TYPES_BY_DEFAULT: dict[type, Any] = {bool: bool, int: Union[int, float], float: float, str: str}
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def placeholder(hook: _Function) -> _Function:
+    """Marks a base class's hook that does nothing, so that the engine can skip it."""
+    vars(hook)["_is_placeholder"] = True
+    return hook
+
+
+def defines(cls: type, hook: str) -> bool:
+    return not getattr(getattr(cls, hook), "_is_placeholder", False)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a process that never imports the handler needs to know about it."""
+
+    parameters: frozenset[str] = frozenset()
+    outputs: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A request's parameters, dealt out to the hooks."""
+
+    by_hook: Mapping[str, Mapping[str, Any]]
+    key: Hashable
+    """Equal only for requests that may share a call."""
+    changeable: frozenset[str]
+    """The names given as lists or objects, which one call must not change for the next."""
+
+    def for_hook(self, hook: str) -> Mapping[str, Any]:
+        if not self.changeable:
+            return self.by_hook[hook]
+        given = self.by_hook[hook].items()
+        return {name: deepcopy(each) if name in self.changeable else each for name, each in given}
+
+
+class _Hook:
+    def __init__(self, cls: type, name: str) -> None:
+        self.title = f"{cls.__name__}.{name}"
+        function = getattr(cls, name)
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise SetupError(f"{self.title} must be a plain method, defined with def.")
+        self.namespace = getattr(inspect.unwrap(function), "__globals__", {})
+        signature = inspect.signature(function)
+        takes_self = inspect.isfunction(inspect.getattr_static(cls, name))
+        arguments = list(signature.parameters.values())[takes_self:]
+        if not arguments or arguments[0].kind is inspect.Parameter.KEYWORD_ONLY:
+            what = "a list of items" if name == "predict" else "one item"
+            raise SetupError(f"{self.title} must take {what} after self.")
+        self.incoming = Any if arguments[0].annotation is _EMPTY else arguments[0].annotation
+        self.argument_names = set(signature.parameters)
+        self.returns = signature.return_annotation
+        self.takes_any = any(each.kind is each.VAR_KEYWORD for each in arguments)
+        self.parameters = {
+            each.name: (self.reader(_parameter_type(each), each.name), each.default)
+            for each in arguments[1:]
+            if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        }
+
+    def reader(self, annotation: Any, subject: str, of_list: bool = False) -> Reader:
+        try:
+            if of_list:
+                annotation = self.element(annotation)
+            return reader_for(annotation, self.namespace)
+        except SetupError:
+            raise
+        except UnreadableType as error:
+            raise SetupError(
+                f"{self.title}: a request cannot carry {error}, the type of {subject}. Use str, "
+                "bytes, dict, a number, a list, np.ndarray or a pydantic model, and convert it "
+                "in preprocess."
+            ) from None
+        except Exception as error:
+            raise SetupError(
+                f"{self.title}: cannot read the annotation of {subject} ({summarize(error)}). "
+                "Import or define its type at the top of the file."
+            ) from error
+
+    def element(self, annotation: Any) -> Any:
+        """`T` for `list[T]`."""
+        annotation = ann.resolve(annotation, self.namespace)
+        if ann.is_sequence(annotation):
+            return ann.argument(annotation, 0)
+        if ann.is_anything(annotation):
+            return Any
+        raise SetupError(f"{self.title} takes and returns a list, so annotate it as list[...].")
+
+
+def _parameter_type(parameter: inspect.Parameter) -> Any:
+    if parameter.annotation is _EMPTY:
+        return _TYPES_BY_DEFAULT.get(type(parameter.default), Any)
+    return parameter.annotation
+
+
+class Signature:
+    def __init__(self, cls: type) -> None:
+        if not defines(cls, "predict"):
+            raise SetupError(f"{cls.__name__} has no predict method. Add predict(self, items).")
+        self._hooks = {name: _Hook(cls, name) for name in HOOKS if defines(cls, name)}
+        self.hooks = frozenset(self._hooks)
+        first = self._hooks.get("preprocess") or self._hooks["predict"]
+        self.read_item = first.reader(first.incoming, "its input", "preprocess" not in self.hooks)
+        defaults = [
+            (name, default)
+            for hook in self._hooks.values()
+            for name, (_, default) in hook.parameters.items()
+        ]
+        self.required = sorted({name for name, default in defaults if default is _EMPTY})
+        self.interface = Interface(frozenset(name for name, _ in defaults), self._outputs())
+        self._default_arguments = None if self.required else self._bind({})
+
+    def _outputs(self) -> dict[str, str]:
+        last = self._hooks.get("postprocess") or self._hooks["predict"]
+        try:
+            answer = last.returns if "postprocess" in self.hooks else last.element(last.returns)
+            return declared_outputs(answer, last.namespace)
+        except Exception:
+            return {}  # The answers themselves decide, as they do with no annotation.
+
+    def bind(self, given: Mapping[str, Any]) -> Arguments:
+        return (
+            self._bind(given) if given or not self._default_arguments else self._default_arguments
+        )
+
+    def _bind(self, given: Mapping[str, Any]) -> Arguments:
+        known = self.interface.parameters
+        others = {name: natural(value) for name, value in given.items() if name not in known}
+        open_hooks = [hook for hook in self._hooks.values() if hook.takes_any]
+        for name in others:
+            if not open_hooks or any(name in hook.argument_names for hook in open_hooks):
+                raise InvalidInput(f"unknown parameter {quote(name)}. {suggest(name, known)}")
+        by_hook: dict[str, dict[str, Any]] = {name: {} for name in HOOKS}
+        key = [(name, _frozen(value)) for name, value in sorted(others.items())]
+        for hook_name, hook in self._hooks.items():
+            by_hook[hook_name].update(others if hook.takes_any else {})
+            for name, (read, default) in hook.parameters.items():
+                value = _read_parameter(name, given, read, default)
+                by_hook[hook_name][name] = value
+                is_default = value is default and type(value) not in SCALAR_TYPES
+                key.append((name, None if is_default else _frozen(value)))
+        changeable = frozenset(
+            name
+            for values in by_hook.values()
+            for name, value in values.items()
+            if name in given and type(value) not in SCALAR_TYPES
+        )
+        return Arguments(by_hook, tuple(key), changeable)
+
+
+def _read_parameter(name: str, given: Mapping[str, Any], read: Reader, default: Any) -> Any:
+    if name not in given:
+        if default is _EMPTY:
+            raise InvalidInput(f'the parameter "{name}" is required. Add it to "parameters"')
+        return default
+    value = given[name]
+    if value is None and default is None:
+        return None
+    try:
+        return read(LooseText(value) if isinstance(value, str) else value)
+    except InvalidInput as error:
+        raise InvalidInput(f"parameters.{name}{getattr(error, 'path', '')}: {error}") from None
+
+
+def _frozen(value: Any) -> Hashable:
+    if type(value) in SCALAR_TYPES:
+        return type(value).__name__, value
+    try:
+        return pickle.dumps(value)
+    except Exception:
+        return object()  # Not comparable, so this request shares no call.

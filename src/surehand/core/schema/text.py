@@ -1,0 +1,149 @@
+"""Bytes to text, and text to JSON, as people really write them."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, Callable
+
+from surehand.core.errors import InvalidInput, TooLarge, quote
+
+MAX_NESTING = 100
+MAX_OBJECTS = 5_000_000
+"""Each takes as few as three bytes to send, and 60 or more to hold."""
+
+GZIP_MARK = b"\x1f\x8b"
+# Not strict, because `"$(base64 FILE)"` puts real line breaks in a string.
+DECODER = json.JSONDecoder(strict=False)
+
+# UTF-32 comes first because its little-endian mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_ANY_MARK = tuple(_BYTE_ORDER_MARKS)
+_UNMARKED_UTF16 = re.compile(rb"(?:[^\0]\0){2}|(?:\0[^\0]){2}")
+# Python has these codecs, but they are not character sets, and punycode takes quadratic time.
+_NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "undefined", "unicode-escape"}
+# The class of bytes to skip covers each byte order mark, and the zeros of UTF-16 and UTF-32.
+_JSON_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*'?[\[{]")
+_FROM_FILE = "Put the JSON in a file, and send it with curl --data-binary @FILE"
+_WINDOW = 1 << 20
+
+
+def decode_text(raw: bytes, charset: str | None = None) -> str:
+    """Decode by the byte order mark, else the declared charset, else as UTF-8 or UTF-16."""
+    encoding = charset or "utf-8"
+    try:
+        if raw.startswith(_ANY_MARK):
+            encoding = next(name for at, name in _BYTE_ORDER_MARKS.items() if raw.startswith(at))
+        elif (codec := codecs.lookup(encoding).name) in _NOT_CHARSETS:
+            raise LookupError(encoding)
+        elif codec in ("utf-8", "utf-16") and _UNMARKED_UTF16.match(raw):
+            encoding = "utf-16-le" if raw[0] else "utf-16-be"
+        return raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InvalidInput(f"expected text, but {_why_not_text(raw, encoding, error)}") from None
+    except (LookupError, ValueError):
+        raise InvalidInput(f"unknown charset {quote(encoding)}. Send UTF-8") from None
+
+
+def _why_not_text(raw: bytes, encoding: str, error: UnicodeDecodeError) -> str:
+    if raw.startswith(GZIP_MARK):
+        return "this is gzip. Unpack it, or send it as the body with Content-Encoding: gzip"
+    problem = f"byte {error.start} is not valid {encoding}. Send UTF-8"
+    if encoding.startswith("utf-16"):
+        return f"{problem}, or use curl --data-binary: -d cuts bytes out of UTF-16"
+    kind = "application/json" if starts_like_json(raw) else "text/plain"
+    return f"{problem}, or name the charset, as in Content-Type: {kind}; charset=windows-1252"
+
+
+def starts_like_json(content: bytes) -> bool:
+    """Also inside the single quotes that cmd.exe leaves on."""
+    return _JSON_START.match(content, 0, _WINDOW) is not None
+
+
+def parse_json(text: str, decode: Callable[[str], Any] | None = None) -> Any:
+    """`decode` stands in for the standard parser, and must limit the nesting itself."""
+    brackets = text.count("[") + text.count("{")
+    if brackets > MAX_OBJECTS:
+        _check_object_count(text)
+    try:
+        value = (decode or DECODER.decode)(text)
+    except json.JSONDecodeError as error:
+        problem = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise InvalidInput(
+            f"not valid JSON: {problem} (line {error.lineno}, column {error.colno}){_cure(error)}"
+        ) from None
+    except InvalidInput:
+        raise
+    except ValueError:
+        raise InvalidInput("not valid JSON: a number has too many digits") from None
+    except RecursionError:
+        raise too_deep() from None
+    if brackets > MAX_NESTING and not decode:
+        check_nesting(value)
+    return value
+
+
+def _cure(error: json.JSONDecodeError) -> str:
+    rest = error.doc[error.pos : error.pos + 20]
+    if error.msg == "Extra data":
+        return ". Send one value: put several in a list"
+    if rest.startswith(("'{", "'[")):
+        return f". It is inside single quotes, which cmd.exe passes on. {_FROM_FILE}"
+    if rest.startswith(("'", "\u2018", "\u201c", "\u201d")):
+        return ". Put text in straight double quotes"
+    if rest.startswith(("//", "/*", "#", "```")):
+        return ". Remove the comment or the Markdown fence"
+    if rest.startswith(("]", "}")) and error.doc[: error.pos][-200:].rstrip().endswith(","):
+        return ". Remove the comma before that"
+    if error.pos == 0 and rest.startswith("--"):
+        return ". It looks like a multipart form: let your client set Content-Type"
+    if error.pos and rest[:1].isalpha() and error.doc.find('"', 0, _WINDOW) < 0:
+        return f". It has no double quotes, so a shell may have removed them. {_FROM_FILE}"
+    return f", at {quote(rest)}" if rest else ". It ends too soon"
+
+
+def _check_object_count(text: str) -> None:
+    count = 0
+    for piece in _outside_strings(text):
+        count += piece.count("[") + piece.count("{")
+        if count > MAX_OBJECTS:
+            raise TooLarge(
+                f"the JSON has more than {MAX_OBJECTS:,} lists and objects. "
+                "Split the request, or send numbers as a v2 tensor"
+            )
+
+
+def _outside_strings(text: str) -> Iterator[str]:
+    open_escape, in_string = "", 0
+    for start in range(0, len(text), _WINDOW):
+        window = (open_escape + text[start : start + _WINDOW]).replace("\\\\", "")
+        open_escape = "\\" if window.endswith("\\") else ""
+        between_quotes = window.replace('\\"', "").split('"')
+        yield "".join(between_quotes[in_string::2])
+        in_string = (in_string + len(between_quotes) - 1) % 2
+
+
+def too_deep() -> TooLarge:
+    return TooLarge(f"the JSON is nested more than {MAX_NESTING} levels deep. Flatten it")
+
+
+def check_nesting(value: Any, levels: int = MAX_NESTING) -> None:
+    level = [value] if isinstance(value, (list, dict)) else []
+    for _ in range(levels):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is list or type(child) is dict
+        ]
+        if not level:
+            return
+    raise too_deep()

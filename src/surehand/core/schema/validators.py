@@ -1,0 +1,227 @@
+"""Turns an annotation into a reader: a function that checks a value and converts it.
+
+A reader never returns a container that it was given. The raw item stays as it was sent, so it can
+be read again after a handler has changed its copy and then failed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import sys
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, Callable
+
+from surehand.core.errors import InvalidInput, shorten
+from surehand.core.schema import annotations as ann
+from surehand.core.schema import scalars
+from surehand.core.schema.pydantic_models import model_reader, with_checks
+from surehand.core.schema.raw import (
+    STRUCT_CODES,
+    Form,
+    LooseText,
+    TensorRow,
+    cast_if_it_fits,
+    natural,
+)
+from surehand.core.schema.scalars import Mismatch, at, expected, parsed, parsed_container
+
+Reader = Callable[[Any], Any]
+
+_SCALAR_READERS: dict[Any, Reader] = {
+    str: scalars.read_text,
+    bytes: scalars.read_bytes,
+    bool: scalars.read_bool,
+    int: scalars.read_int,
+    float: scalars.read_float,
+    type(None): scalars.read_null,
+}
+_PLAIN_TYPES: dict[type, type] = {LooseText: str, Form: dict}
+
+
+class UnreadableType(TypeError):
+    """No request can be turned into this type."""
+
+
+def reader_for(annotation: Any, namespace: dict[str, Any]) -> Reader:
+    notes: list[Any] = []
+    annotation = ann.resolve(annotation, namespace, notes)
+    return with_checks(_reader_for_bare(annotation, namespace), annotation, notes)
+
+
+def _reader_for_bare(annotation: Any, namespace: dict[str, Any]) -> Reader:
+    base, arguments = ann.base_of(annotation), typing.get_args(annotation)
+    if ann.is_anything(annotation):
+        return natural
+    if ann.is_union(annotation):
+        bases = [ann.base_of(ann.resolve(each, namespace)) for each in arguments]
+        return _union(list(zip(bases, (reader_for(each, namespace) for each in arguments))))
+    if base is typing.Literal:
+        return _choice([(each, each) for each in arguments])
+    if base in _SCALAR_READERS:
+        return _SCALAR_READERS[base]
+    if base is tuple and arguments and arguments[-1] is not ...:
+        return _fixed_tuple([reader_for(each, namespace) for each in arguments])
+    if base is tuple or ann.is_sequence(annotation):
+        read_list = _list(reader_for(ann.argument(annotation, 0), namespace))
+        return (lambda value: tuple(read_list(value))) if base is tuple else read_list
+    if ann.is_mapping(annotation):
+        return _object({}, reader_for(ann.argument(annotation, 1), namespace), required=())
+    return _class_reader(annotation)
+
+
+def _class_reader(annotation: Any) -> Reader:
+    if ann.is_subclass(annotation, "numpy", "ndarray"):
+        return _array(ann.array_dtype(annotation))
+    if ann.is_subclass(annotation, "pydantic", "BaseModel"):
+        return model_reader(annotation)
+    if ann.is_subclass(annotation, "enum", "Enum"):
+        members: Sequence[enum.Enum] = list(annotation)
+        return _choice([(member.value, member) for member in members])
+    fields = ann.record_fields(annotation)
+    if fields is None:
+        raise UnreadableType(getattr(annotation, "__name__", str(annotation)))
+    namespace = ann.namespace_of(annotation)
+    readers = {name: reader_for(each, namespace) for name, each in fields.items()}
+    if dataclasses.is_dataclass(annotation):
+        return _dataclass(annotation, readers)
+    # Under `from __future__ import annotations`, a TypedDict does not see NotRequired itself.
+    written = annotation.__annotations__
+    required = [
+        key for key in annotation.__required_keys__ if "NotRequired[" not in str(written[key])
+    ]
+    return _object(readers, natural, required)
+
+
+def _elements(value: Any) -> Sequence[Any]:
+    value = parsed_container(value)
+    if isinstance(value, TensorRow):
+        value = value.nested()
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, (list, tuple)):
+        raise expected("a list", value)
+    return value
+
+
+def _list(read: Reader) -> Reader:
+    return lambda value: [at(index, read, each) for index, each in enumerate(_elements(value))]
+
+
+def _fixed_tuple(readers: list[Reader]) -> Reader:
+    def read(value: Any) -> tuple[Any, ...]:
+        elements = _elements(value)
+        if len(elements) != len(readers):
+            raise expected(f"a list of {len(readers)}", elements)
+        return tuple(at(index, each, elements[index]) for index, each in enumerate(readers))
+
+    return read
+
+
+def _object(readers: Mapping[str, Reader], read_other: Reader, required: Sequence[str]) -> Reader:
+    def read(value: Any) -> dict[str, Any]:
+        sent = scalars.single(value)
+        value = parsed_container(sent)
+        if isinstance(value, list) and type(sent) is bytes:
+            raise Mismatch(
+                "expected an object, got a file that holds a list. A file is one item: "
+                "send several as the body, with Content-Type: application/json"
+            )
+        if not isinstance(value, dict):
+            raise expected("an object", value)
+        missing = sorted(key for key in required if key not in value)
+        if missing:
+            raise Mismatch(f'the key "{missing[0]}" is missing')
+        return {key: at(key, readers.get(key, read_other), each) for key, each in value.items()}
+
+    return read
+
+
+def _dataclass(cls: Any, readers: Mapping[str, Reader]) -> Reader:
+    fields = [field for field in dataclasses.fields(cls) if field.init]
+    unset = dataclasses.MISSING
+    required = [each.name for each in fields if each.default is each.default_factory is unset]
+    read_object = _object(readers, natural, required)
+
+    def read(value: Any) -> Any:
+        if isinstance(value, cls):
+            return dataclasses.replace(value)
+        given = read_object(value)
+        try:
+            return cls(**{field.name: given[field.name] for field in fields if field.name in given})
+        except ValueError as error:  # From its own __post_init__
+            raise Mismatch(shorten(str(error), 300)) from None
+
+    return read
+
+
+def _union(members: list[tuple[Any, Reader]]) -> Reader:
+    def read(value: Any) -> Any:
+        problems, own = [], _PLAIN_TYPES.get(type(value), type(value))
+        # The member of the value's own type goes first, so that `str | bytes` keeps each as it is.
+        for _, read_member in sorted(members, key=lambda member: member[0] is not own):
+            try:
+                return read_member(value)
+            except InvalidInput as problem:
+                problems.append(problem)
+        # A member that got past the value's outer type knows best what is wrong.
+        wanted = [getattr(problem, "wanted", None) for problem in problems]
+        if None in wanted:
+            raise problems[wanted.index(None)]
+        raise expected(" or ".join(dict.fromkeys(map(str, wanted))), value)
+
+    return read
+
+
+def _choice(choices: list[tuple[Any, Any]]) -> Reader:
+    """Each choice pairs what a request sends with what the handler gets."""
+    wanted = "one of " + ", ".join(json.dumps(sent, default=str) for sent, _ in choices)
+
+    def read(value: Any) -> Any:
+        value = scalars.single(value)
+        for candidate in (natural(value), parsed(value)):
+            for sent, result in choices:
+                if candidate is result or (type(candidate) is type(sent) and candidate == sent):
+                    return result
+        raise expected(wanted, value)
+
+    return read
+
+
+def _array(dtype: Any) -> Reader:
+    numpy = sys.modules["numpy"]
+
+    def read(value: Any) -> Any:
+        if isinstance(value, TensorRow) and isinstance(value.data, bytes):
+            flat = numpy.frombuffer(value.data, "<" + STRUCT_CODES[value.datatype])
+            array = flat.reshape(value.shape).copy()
+        else:
+            value = scalars.single(value) if isinstance(value, TensorRow) else value
+            value = parsed_container(value)
+            _check_numbers(value, "an array of numbers")
+            try:
+                array = numpy.array(value)
+            except ValueError:
+                raise Mismatch("expected an array, but its rows differ in length") from None
+        if array.dtype.kind not in "biuf":
+            raise expected("an array of numbers", value)
+        if dtype is None:
+            return array
+        converted = cast_if_it_fits(array, dtype)
+        if converted is None:
+            raise Mismatch(f"expected an array of {dtype.name}, but some values do not fit")
+        return converted
+
+    return read
+
+
+def _check_numbers(value: Any, wanted: str = "a number") -> None:
+    """Before numpy sees a string, and widens every element to the longest."""
+    if isinstance(value, (list, tuple)):
+        if not set(map(type, value)) <= {int, float, bool}:
+            for index, each in enumerate(value):
+                at(index, _check_numbers, each)
+    elif not isinstance(value, (int, float)) and not hasattr(value, "dtype"):
+        raise expected(wanted, value)

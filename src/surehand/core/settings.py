@@ -1,0 +1,167 @@
+"""Private. The settings, their defaults, and how each is read from text."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Callable
+
+from surehand.core.errors import SetupError, quote, suggest
+from surehand.core.logs import logger
+
+_VARIABLE_PREFIX = "SUREHAND_"
+_LARGEST = 2**31 - 1  # TorchServe reads these into Java ints
+_LONGEST_SECONDS = 7 * 24 * 3600
+
+
+@dataclass(frozen=True)
+class Settings:
+    max_batch_size: int = 32
+    max_batch_cost: float | None = None
+    workers: int | None = None
+    device: str = "auto"
+    threads: int | None = None
+    timeout: float = 600
+    chunk_timeout: float = 120
+    max_items: int = 100_000
+    max_body_bytes: int = 100_000_000
+    max_queue: int = 100_000
+    max_queue_bytes: int = 250_000_000
+    runtime: str = "eager"
+    precision: str = "native"
+    close_calls: float | None = None
+    log_format: str = "text"
+    log_level: str = "info"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "chunk_timeout", min(self.chunk_timeout, self.timeout))
+
+
+def _number(value: object, units: Mapping[str, float], largest: float) -> float | None:
+    """The positive number that a value or text such as "30 s" stands for."""
+    if isinstance(value, str):
+        match = re.fullmatch(r"\+?([\d_.]+(?:e[+-]?\d+)?)\s*([a-z]*)", value.strip().lower())
+        try:
+            value = float(match[1]) * {"": 1, **units}[match[2]] if match else None
+        except (ValueError, KeyError):
+            return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return None
+    number: Any = value
+    if not 0 < number <= largest:
+        return None
+    return int(number) if number == math.floor(number) else float(number)
+
+
+def _count(value: object) -> int:
+    number = _number(value, {}, _LARGEST)
+    if not isinstance(number, int):
+        raise ValueError("a whole number of 1 or more")
+    return number
+
+
+def _cost(value: object) -> float:
+    number = _number(value, {}, 1e18)
+    if number is None:
+        raise ValueError("a number above 0")
+    return number
+
+
+def _seconds(value: object) -> float:
+    number = _number(value, {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}, _LONGEST_SECONDS)
+    if number is None:
+        raise ValueError("a number of seconds above 0 and up to a week, such as 30 or 2min")
+    return number
+
+
+def _size(value: object) -> int:
+    units = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+    number = _number(value, units, _LARGEST)
+    if number is None or number < 1:
+        raise ValueError("a number of bytes up to 2GB, such as 5000000 or 5MB")
+    return round(number)
+
+
+def _one_of(pattern: str, wanted: str) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        word = value.strip().lower() if isinstance(value, str) else ""
+        if not re.fullmatch(pattern, word):
+            raise ValueError(wanted)
+        return word
+
+    return read
+
+
+def _optional(read: Callable[[object], Any]) -> Callable[[object], Any]:
+    def read_optional(value: object) -> Any:
+        word = value.strip().lower() if isinstance(value, str) else None
+        return None if value is None or word in ("auto", "none", "null") else read(value)
+
+    return read_optional
+
+
+_READERS: dict[str, Callable[[object], Any]] = {
+    "max_batch_size": _count,
+    "max_batch_cost": _optional(_cost),
+    "workers": _optional(_count),
+    "device": _one_of(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", "auto, cpu, cuda, cuda:N or mps"),
+    "threads": _optional(_count),
+    "timeout": _seconds,
+    "chunk_timeout": _seconds,
+    "max_items": _count,
+    "max_body_bytes": _size,
+    "max_queue": _count,
+    "max_queue_bytes": _size,
+    "runtime": _one_of("eager|compile|onnx", "eager, compile or onnx"),
+    "precision": _one_of(
+        "native|float32|b?float16|int8", "native, float32, bfloat16, float16 or int8"
+    ),
+    "close_calls": _optional(_cost),
+    "log_format": _one_of("text|json", "text or json"),
+    "log_level": _one_of("debug|info|warning|error", "debug, info, warning or error"),
+}
+SETTING_NAMES = tuple(_READERS)
+
+
+def normalize_name(name: object) -> str:
+    return str(name).strip().lower().replace("-", "_")
+
+
+def check_settings(values: Mapping[Any, object], origin: str) -> dict[str, Any]:
+    """Typed values under their proper names. `origin` tells the person where to look."""
+    checked: dict[str, Any] = {}
+    for key, value in values.items():
+        name = normalize_name(key)
+        if name not in _READERS:
+            raise SetupError(f"{origin}: unknown setting {quote(key)}. {suggest(name, _READERS)}")
+        if name in checked:
+            raise SetupError(f"{origin}: {name} is given twice. Keep one.")
+        try:
+            checked[name] = _READERS[name](value)
+        except ValueError as wanted:
+            shown = reprlib.repr(value)
+            raise SetupError(f"{origin}: {name} must be {wanted}, not {shown}.") from None
+    return checked
+
+
+def is_setting_variable(variable: str) -> bool:
+    return variable.startswith(_VARIABLE_PREFIX)
+
+
+def settings_from_environment() -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for variable, text in os.environ.items():
+        if not is_setting_variable(variable) or not text.strip():
+            continue
+        name = normalize_name(variable[len(_VARIABLE_PREFIX) :])
+        if name in _READERS:
+            found.update(check_settings({name: text}, variable))
+        else:
+            # Not an error: Kubernetes adds variables for a service named surehand-something.
+            logger.warning("Ignoring %s: no such setting. %s", variable, suggest(name, _READERS))
+    return found

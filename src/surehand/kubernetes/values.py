@@ -1,0 +1,134 @@
+"""Reading what a person gives. A cluster finds most of these mistakes late, or never."""
+
+from __future__ import annotations
+
+import re
+from decimal import Decimal
+
+from surehand.core.errors import SetupError, quote, suggest
+
+# KServe labels the pods isvc.NAME-predictor, and a label holds 63 characters.
+_LONGEST_NAME = 63 - len("isvc.-predictor")
+_LONGEST_TEXT = 4096
+_LEAST_MEMORY = 128 * 2**20
+_MEMORY_UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+_NUMBER = r"[0-9]{1,6}(?:\.[0-9]{1,3})?"
+_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
+_IMAGE_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_IMAGE = re.compile(
+    rf"(?:[A-Za-z0-9][A-Za-z0-9.-]*(?::[0-9]+)?/)?{_IMAGE_PART}(?:/{_IMAGE_PART})*"
+    r"(?::\w[\w.-]{0,127})?(?:@sha256:[0-9a-f]{64})?",
+    re.ASCII,
+)
+_STORAGE_FORMS = {
+    "s3": "BUCKET/FOLDER",
+    "gs": "BUCKET/FOLDER",
+    "pvc": "CLAIM/FOLDER",
+    "hf": "OWNER/MODEL",
+    "oci": "REGISTRY/IMAGE:TAG",
+    "https": "HOST/FILE",
+    "http": "HOST/FILE",
+    "hdfs": "FOLDER",
+    "webhdfs": "FOLDER",
+}
+
+
+def check_text(text: str, origin: str) -> str:
+    if len(text) > _LONGEST_TEXT:
+        raise SetupError(f"{origin} is over {_LONGEST_TEXT:,} characters. Shorten it.")
+    if "{{" in text:
+        raise SetupError(
+            f"{origin}: {quote(text)} has two opening braces in a row, which KServe reads as a "
+            "template. Fill in the value, or part the braces."
+        )
+    if re.search("[\0\ud800-\udfff]", text):
+        raise SetupError(f"{origin}: {quote(text)} is not text. Give it in UTF-8, without NUL.")
+    return text
+
+
+def service_name(name: str) -> str:
+    if len(name) > _LONGEST_NAME or not re.fullmatch(rf"(?=[a-z]){_LABEL}", name):
+        near = "-".join(re.findall("[a-z0-9]+", name.lower())).lstrip("0123456789-")
+        raise SetupError(
+            f"--name: {quote(name)} cannot name a service. Use up to {_LONGEST_NAME} small "
+            "letters, digits and dashes, with a letter first and no dash last, such as "
+            f"{near[:_LONGEST_NAME].rstrip('-') or 'news'}."
+        )
+    return name
+
+
+def secret_name(name: str) -> str:
+    if len(name) > 253 or not re.fullmatch(rf"{_LABEL}(?:\.{_LABEL})*", name):
+        # Not shown, since it may be the key itself.
+        raise SetupError(
+            "--api-key-secret takes the name of a Secret, not the key: small letters, digits, "
+            "dashes and dots, such as news-key."
+        )
+    return name
+
+
+def image_name(image: str) -> str:
+    if len(image) > 500 or not _IMAGE.fullmatch(image):
+        raise SetupError(
+            f"--image: {quote(image)} is not an image's name. Write REGISTRY/NAME:TAG, with the "
+            "name in small letters and no https://."
+        )
+    return image
+
+
+def storage_uri(uri: str) -> str:
+    scheme, separator, rest = uri.partition("://")
+    place, _, path = rest.partition("/")
+    if "@" in place:
+        raise SetupError(
+            "STORAGE has a login in it, which anyone who can read the service would see. Put the "
+            "login in a Secret of the service account."
+        )
+    check_text(uri, "STORAGE")
+    if not separator or scheme == "file":
+        raise SetupError(
+            f"{quote(uri)} is not a place that a cluster can reach. Upload the model and give its "
+            "URI, such as s3://BUCKET/FOLDER, pvc://CLAIM/FOLDER or hf://OWNER/MODEL."
+        )
+    if scheme not in _STORAGE_FORMS:
+        raise SetupError(
+            f"KServe has no storage called {quote(scheme)}. {suggest(scheme, _STORAGE_FORMS)}"
+        )
+    if not uri.isprintable() or uri != uri.strip():
+        raise SetupError(f"{quote(uri)} has a stray space or hidden character. Remove it.")
+    needs_place = "hdfs" not in scheme
+    needs_path = scheme in ("hf", "http", "https")
+    if not rest or (needs_place and not place) or (needs_path and not path):
+        raise SetupError(f"{quote(uri)} is incomplete. Write {scheme}://{_STORAGE_FORMS[scheme]}.")
+    if scheme == "pvc" and path.endswith(".mar"):
+        raise SetupError(f"KServe mounts {quote(uri)} as a folder. Give the folder that holds it.")
+    return uri
+
+
+def cpu_quantity(text: str) -> str:
+    if not re.fullmatch(rf"{_NUMBER}|[0-9]{{1,6}}m", text) or not Decimal(text.rstrip("m")):
+        raise SetupError(f"--cpu must be cores above 0, such as 2, 0.5 or 500m, not {quote(text)}.")
+    return text
+
+
+def memory_quantity(text: str) -> str:
+    match = re.fullmatch(rf"({_NUMBER})([MGT]i?)", text)
+    if not match:  # Kubernetes itself would take 512m, as half a byte.
+        raise SetupError(
+            "--memory must be a number and a unit as Kubernetes spells it, such as 4Gi or 512Mi, "
+            f"not {quote(text)}."
+        )
+    if Decimal(match[1]) * _MEMORY_UNITS[match[2]] < _LEAST_MEMORY:
+        raise SetupError(f"--memory: no server starts in {text}. Give 128Mi or more, such as 4Gi.")
+    return text
+
+
+def replica_range(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text)
+    least, most = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if most < max(least, 1):
+        raise SetupError(
+            "--replicas must be a count such as 2, or a rising range such as 1-4, "
+            f"not {quote(text)}."
+        )
+    return least, most

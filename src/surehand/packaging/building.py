@@ -1,0 +1,104 @@
+"""Making a `.mar` with the real `torch-model-archiver`."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import surehand
+from surehand.adapters.record import RECORD_FILE, Record
+from surehand.core.errors import SetupError
+from surehand.core.model_config import FILE_NAME, ModelConfig
+from surehand.packaging import requirements as requirements_file
+from surehand.packaging.requirements import Requirements
+from surehand.torchserve_files.generator.model_keys import model_config_text
+
+ENTRY_MODULE = "surehand_entry"
+_ENTRY_TEXT = (
+    f"# TorchServe starts here. {RECORD_FILE} names the handler.\n"
+    "from surehand.adapters.torchserve import handle\n"
+)
+_CARRIED = ("__init__.py", "handler.py", "adapters", "core", "models")
+"""The parts of the package that an archive carries, so that it runs where surehand is missing."""
+_EARLIEST_ZIP_TIME = 315_705_600  # The first days of 1980, in any time zone
+
+
+def carried_code() -> dict[Path, Path]:
+    package = Path(surehand.__file__).parent
+    return {
+        "surehand" / file.relative_to(package): file
+        for file in package.rglob("*.py")
+        if file.relative_to(package).parts[0] in _CARRIED
+    }
+
+
+def build_archive(
+    target: Path,
+    version: str,
+    record: Record,
+    config: ModelConfig,
+    files: Mapping[Path, Path],
+    requirements: Requirements | None = None,
+) -> None:
+    """Write `target`, whose stem is the model's name. Its folder must be private and empty."""
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        stage = Path(folder)
+        for inside, source in {**files, **carried_code()}.items():
+            _stage(source, stage / "files" / inside)
+        (stage / "files" / RECORD_FILE).write_text(record.to_json())
+        (stage / f"{ENTRY_MODULE}.py").write_text(_ENTRY_TEXT)
+        (stage / FILE_NAME).write_text(model_config_text(config))
+        # Relative paths, because the archiver reads commas and brackets in them as syntax.
+        arguments = {
+            "model-name": target.stem,
+            "version": version,
+            "handler": f"{ENTRY_MODULE}.py",
+            "config-file": FILE_NAME,
+            "extra-files": "files",
+            "export-path": "..",
+            # Weights hardly compress, and deflating them takes minutes.
+            "archive-format": "zip-store",
+        }
+        if requirements and requirements.lines:
+            # A server that installs what every manifest names must not fetch a second torch.
+            is_safe = not requirements.need_torch or config.torchserve.get("useVenv") is True
+            listing = Path("." if is_safe else "files", requirements_file.FILE_NAME)
+            (stage / listing).write_text(requirements.to_text(), "utf-8")
+            arguments.update({"requirements-file": str(listing)} if is_safe else {})
+        _run_archiver(arguments, stage)
+
+
+def _stage(source: Path, staged: Path) -> None:
+    staged.parent.mkdir(parents=True, exist_ok=True)
+    if source.stat().st_mtime < _EARLIEST_ZIP_TIME:
+        shutil.copyfile(source, staged)
+    else:
+        staged.symlink_to(source.resolve())
+
+
+def _run_archiver(arguments: Mapping[str, str], stage: Path) -> None:
+    # It deletes the folder of the model's name in TMPDIR, whoever owns that.
+    private = stage / "tmp"
+    private.mkdir()
+    flags = [f"--{name}={value}" for name, value in arguments.items()]
+    result = subprocess.run(
+        [sys.executable, "-m", "model_archiver.model_packaging", *flags],
+        cwd=stage,
+        env={**os.environ, "TMPDIR": str(private)},
+        capture_output=True,
+        text=True,
+    )
+    if "usage: model-archiver" in result.stderr:
+        raise SetupError(
+            "model-archiver, which Multi Model Server brings and does not need to serve, has "
+            "replaced torch-model-archiver's files. Run: pip install --force-reinstall --no-deps "
+            "torch-model-archiver"
+        )
+    if result.returncode:
+        last_line = result.stderr.strip().rpartition("\n")[2]
+        raise SetupError(f"torch-model-archiver failed: {last_line}")

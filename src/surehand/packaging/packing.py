@@ -1,0 +1,203 @@
+"""`surehand pack`: a tried archive and its config.properties, written whole or not at all."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import javaproperties
+
+from surehand.adapters.record import Record
+from surehand.core.acceleration.plan import PREPARED, Plan, needs_preparing
+from surehand.core.engine.loading import ModelSpec
+from surehand.core.errors import SetupError, counted
+from surehand.packaging.building import build_archive
+from surehand.packaging.contents import Contents
+from surehand.packaging.requirements import requirements_of
+from surehand.packaging.trial import prepare, try_archive
+from surehand.repository.dependencies import Needs, needs_of
+from surehand.repository.sources import Source, check_name
+from surehand.torchserve_files.generator.mms import (
+    is_for_mms,
+    mms_properties_text,
+    registration_urls,
+)
+from surehand.torchserve_files.generator.model_keys import with_torchserve_keys
+from surehand.torchserve_files.generator.profiles import Profile, find_target
+from surehand.torchserve_files.generator.properties import (
+    is_unedited,
+    profile_of,
+    properties_text,
+    stamped,
+    warnings_in,
+)
+from surehand.torchserve_files.reading import read_archive
+from surehand.torchserve_files.store import read_served, read_store
+
+_MOST_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Order:
+    name: str
+    out: Path
+    version: str = "1.0"
+    force: bool = False
+    trial: bool = True
+    install_requirements: bool = False
+    keep: Sequence[str] = ()
+    profile: Profile | None = None
+    """None keeps the one that the folder's config has, if any."""
+    for_mms: bool | None = None
+    """Whether the config is for Multi Model Server. None follows the folder's config."""
+
+    @property
+    def archive(self) -> Path:
+        return self.out / "model-store" / f"{self.name}.mar"
+
+    @property
+    def properties(self) -> Path:
+        return self.out / "config" / "config.properties"
+
+    def check(self) -> None:
+        check_name(self.name)
+        check_name(self.version, "version")
+        if self.archive.exists() and not self.force:
+            raise SetupError(f"{self.archive} exists. Add --force to replace it.")
+
+
+@dataclass(frozen=True)
+class Packed:
+    properties: Path
+    """The config that was written, which lies beside any edited one."""
+    registrations: list[str]
+    """For Multi Model Server alone: what to post to, once it is up."""
+
+
+def pack(source: Source, order: Order, say: Callable[[str], None]) -> Packed:
+    needs = needs_of(source.handler.path, source.model_dir)
+    record, contents = _gather(source, needs, order)
+    requirements = requirements_of(
+        needs,
+        source.root if source.archive else source.handler.path.parent,
+        source.config.settings.runtime,
+    )
+    earlier = order.properties.read_text("latin-1") if order.properties.exists() else ""
+    target = find_target(order.profile or profile_of(earlier))
+    for_mms = is_for_mms(earlier) if order.for_mms is None else order.for_mms
+    if for_mms and order.install_requirements:
+        raise SetupError(
+            "Multi Model Server installs no requirements. Leave out --install-requirements, and "
+            "install the archive's requirements.txt where the server runs."
+        )
+    model_bytes = sum(file.stat().st_size for file in contents.files.values())
+    config = with_torchserve_keys(source.config, target, model_bytes)
+    if order.install_requirements:
+        # Without this, TorchServe's pip cannot see the server's torch, and fetches another.
+        config = replace(config, torchserve={"useVenv": True, **config.torchserve})
+    store = order.archive.parent
+    served = read_store(store, skip=[order.archive]) if store.is_dir() else []
+    _summarize(contents, model_bytes, say)
+    with _scratch_in(order.out) as scratch:
+        built = scratch / order.archive.name
+        files = {**contents.files, **_prepared(source, order, scratch / PREPARED, say)}
+        build_archive(built, order.version, record, config, files, requirements)
+        install = order.install_requirements or (bool(served) and _installs(earlier))
+        archives = [read_served(built), *served]
+        if for_mms:
+            text, urls = mms_properties_text(archives, target), registration_urls(archives, target)
+        else:
+            text, urls = properties_text(archives, None, install, target), []
+        for warning in warnings_in(text):
+            say(f"Warning: {warning}")
+        if order.trial:
+            say("Trying the archive in a clean process.")
+            description = try_archive(read_archive(built), scratch)
+            tried = description["examples"]
+            outcome = (
+                f"answered {tried} of {tried} examples" if tried else "loaded, but ran no examples"
+            )
+            say(f"{description['handler']} {outcome}.")
+        properties = scratch / order.properties.name
+        properties.write_text(stamped(text))
+        packed = Packed(_place_for_properties(order, say), urls)
+        for made, place in ((built, order.archive), (properties, packed.properties)):
+            place.parent.mkdir(exist_ok=True)
+            made.replace(place)
+    return packed
+
+
+def _prepared(
+    source: Source, order: Order, folder: Path, say: Callable[[str], None]
+) -> dict[Path, Path]:
+    """What the runtime and precision need, by its path in the archive."""
+    plan = Plan(source.config.settings)
+    plan.check_possible()
+    if not needs_preparing(plan.settings):
+        return {}
+    if not order.trial:
+        say(f"Warning: with --no-trial the model is not loaded, so each start prepares {plan}.")
+        return {}
+    say(f"Preparing {plan}.")
+    prepare(ModelSpec(source.handler, source.model_dir, source.config, folder))
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {"model" / file.relative_to(folder.parent): file for file in files}
+
+
+def _place_for_properties(order: Order, say: Callable[[str], None]) -> Path:
+    """The first of config.properties, .new, .new.new and so on that holds nobody's edits."""
+    path = order.properties
+    while path.exists() and not is_unedited(path.read_text("latin-1")):
+        path = path.with_name(f"{path.name}.new")
+    if path != order.properties:
+        say(f"Keeping {order.properties}, which has your edits. Compare it with {path.name}.")
+    return path
+
+
+def _gather(source: Source, needs: Needs, order: Order) -> tuple[Record, Contents]:
+    """The model's files get a folder of their own, where they cannot shadow a module."""
+    handler, model_dir = source.handler, source.model_dir
+    code_dir = handler.path.parent
+    # The archive gets its own list of requirements, without pip's options and their passwords.
+    skipped = [order.archive.parent, order.properties, code_dir / "requirements.txt"]
+    skipped.append(model_dir / PREPARED)  # It is made anew, for these settings.
+    keep = ["*"] if source.archive else order.keep
+    contents = Contents(needs.code, {path.resolve() for path in skipped}, keep)
+    contents.add(model_dir.iterdir(), model_dir, "model")
+    code_home = "model" if code_dir == model_dir else "handler"
+    if code_home == "handler":
+        contents.add(needs.local, code_dir, code_home)
+    return Record(f"{code_home}/{handler.path.name}", handler.class_name, "model"), contents
+
+
+def _summarize(contents: Contents, model_bytes: int, say: Callable[[str], None]) -> None:
+    left_out = sorted(each for each in contents.left_out.items() if each[0].name != "__pycache__")
+    for path, reason in left_out[:_MOST_LISTED]:
+        say(f"Leaving out {str(path)!r}: {reason}.")
+    if len(left_out) > _MOST_LISTED:
+        say(f"Leaving out {len(left_out) - _MOST_LISTED} more.")
+    beside = sorted({path.parts[1] for path in contents.files if path.parts[0] == "handler"})
+    if len(beside) > 1:
+        say(f"From the handler's folder: {', '.join(map(repr, beside))}.")
+    say(f"Packing {counted(len(contents.files), 'file')} ({model_bytes / 1e6:,.1f} MB).")
+
+
+def _installs(properties: str) -> bool:
+    return javaproperties.loads(properties).get("install_py_dep_per_model") == "true"
+
+
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    """On the same disk as the results, so that moving them into place is atomic."""
+    missing = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".surehand-", dir=folder) as scratch:
+            yield Path(scratch).resolve()
+    finally:
+        for made in missing:
+            with suppress(OSError):  # It has results in it.
+                made.rmdir()

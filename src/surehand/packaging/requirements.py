@@ -1,0 +1,124 @@
+"""The packages that an archive needs, pinned to the versions that it was tried with."""
+
+from __future__ import annotations
+
+import re
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from surehand.core.errors import InvalidInput, SetupError, quote
+from surehand.core.schema.text import decode_text
+from surehand.models.catalog import CATALOG
+from surehand.repository.dependencies import Needs
+
+FILE_NAME = "requirements.txt"
+# The server has these. The last two pin their own torch, and so would bring a second one.
+_SERVERS_OWN = {"surehand", "torchserve", "kserve", "torch", "torchvision", "torchaudio"}
+_INCLUDE = re.compile(r"(?:-r|--requirement)[ =]*([^\0]+)")
+# Not one that pip fills in from the environment, as ${TOKEN}.
+_LOGIN = re.compile(r"(https?://)[^\s/@$]+@")
+
+
+@dataclass(frozen=True)
+class Requirements:
+    lines: list[str]
+    need_torch: bool
+    """Whether pip would fetch torch for them, unless it can see the server's."""
+
+    def to_text(self) -> str:
+        return "".join(f"{line}\n" for line in self.lines)
+
+
+def requirements_of(needs: Needs, folder: Path, runtime: str = "eager") -> Requirements:
+    """What the code imports, and what a requirements.txt beside it names."""
+    ready_made = (entry for entry in CATALOG if entry.class_name in needs.names)
+    modules = needs.modules.union(*(entry.modules for entry in ready_made))
+    modules -= sys.stdlib_module_names
+    providers = metadata.packages_distributions() if modules else {}  # It is slow.
+    wanted = [Requirement(name) for module in modules for name in providers.get(module, [])]
+    if runtime == "onnx":
+        wanted.append(Requirement("onnxruntime"))
+    by_name = {canonicalize_name(each.name): each for each in wanted + _listed(folder / FILE_NAME)}
+    names = sorted(set(by_name) - _SERVERS_OWN)
+    return Requirements([_pinned(by_name[name]) for name in names], _lead_to_torch(list(names)))
+
+
+def _listed(path: Path, includers: tuple[Path, ...] = ()) -> list[Requirement]:
+    if path.resolve() in includers or not (includers or path.is_file()):
+        return []
+    try:
+        lines = decode_text(path.read_bytes()).splitlines()
+    except InvalidInput:
+        raise SetupError(f"{path} is not text. Save it as UTF-8.") from None
+    except (OSError, ValueError):
+        raise SetupError(
+            f"{includers[-1] if includers else path}: cannot read {quote(path.name)}."
+        ) from None
+    listed = []
+    for number, line in enumerate(lines, 1):
+        text = _LOGIN.sub(r"\1", line.partition(" #")[0].strip(" \t\\"))
+        if included := _INCLUDE.fullmatch(text):
+            listed += _listed(path.parent / included[1], (*includers, path.resolve()))
+        # pip's other options stay behind: an index's address often holds a password.
+        elif text and not text.startswith(("#", "-")):
+            try:
+                listed.append(Requirement(text.partition(" --")[0]))
+            except InvalidRequirement:
+                cure = "write it as name, name==1.0 or name @ URL"
+                raise SetupError(f"{path}, line {number}: {cure}.") from None
+    return listed
+
+
+def not_installed(listing: bytes) -> list[str]:
+    """What pip would fetch for a requirements.txt. A path or a URL is named by its last part."""
+    missing = []
+    for line in listing.decode("utf-8-sig", "replace").splitlines():
+        text = line.partition(" #")[0].partition(" --")[0].strip(" \t\\")
+        if not text or text.startswith(("#", "-")):
+            continue
+        try:
+            wanted = Requirement(text)
+            if wanted.marker and not wanted.marker.evaluate():
+                continue
+            version = metadata.version(wanted.name)
+            if not wanted.specifier.contains(version, prereleases=True):
+                missing.append(f"{wanted.name}{wanted.specifier} (not {version})")
+        except metadata.PackageNotFoundError:
+            missing.append(f"{wanted.name}{wanted.specifier}")
+        except (ValueError, LookupError, RecursionError):
+            missing.append(quote(text.partition("?")[0].rpartition("/")[2].rpartition("@")[2]))
+    return missing
+
+
+def _pinned(requirement: Requirement) -> str:
+    try:
+        version = metadata.version(requirement.name).partition("+")[0]
+    except metadata.PackageNotFoundError:
+        return str(requirement)
+    if requirement.url or not requirement.specifier.contains(version, prereleases=True):
+        return str(requirement)
+    extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+    marker = f"; {requirement.marker}" if requirement.marker else ""
+    return f"{requirement.name}{extras}=={version}{marker}"
+
+
+def _lead_to_torch(names: list[str]) -> bool:
+    seen = set(names)
+    while names:
+        try:
+            needed = [Requirement(text) for text in metadata.requires(names.pop()) or []]
+        except (metadata.PackageNotFoundError, InvalidRequirement):
+            return True  # It cannot be ruled out.
+        found = {
+            canonicalize_name(each.name)
+            for each in needed
+            if not each.marker or each.marker.evaluate({"extra": ""})
+        }
+        names += found - seen
+        seen |= found
+    return "torch" in seen

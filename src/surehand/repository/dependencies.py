@@ -1,0 +1,98 @@
+"""What a handler file needs, read from its code without running it."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from surehand.core.errors import SetupError
+
+_TAKES_A_PATH = re.compile("[Pp]ath|join|open|load|read|dir|import|with_name|from_pretrained")
+
+
+@dataclass
+class Needs:
+    local: set[Path] = field(default_factory=set)
+    """The files and folders beside the handler that its code imports or names."""
+    code: set[Path] = field(default_factory=set)
+    """The Python files among those, in packages too."""
+    modules: set[str] = field(default_factory=set)
+    """The other top-level modules that it imports."""
+    names: set[str] = field(default_factory=set)
+    """The names that it takes from other modules, to spot a ready-made handler."""
+
+
+def needs_of(handler: Path, model_dir: Path) -> Needs:
+    beside = {path.name: path for path in handler.parent.iterdir()}
+    needs = Needs({handler})
+    unread = [handler]
+    while unread:
+        needs.code.add(unread[-1])
+        imported, named = _scan(unread.pop(), needs, must_parse=len(needs.local) == 1)
+        found: set[Path] = set()
+        for module in imported - {"surehand"}:
+            files = {path for path in beside.values() if _provides(path, module)}
+            found |= files
+            needs.modules |= set() if files else {module}
+        for text in named:
+            # Covers open(HERE / "labels.json") and import_module("helper"). The model folder
+            # goes into the archive anyway, and must not go twice.
+            first = text.removeprefix("./").partition("/")[0]
+            candidates = {beside.get(first), beside.get(f"{first.partition('.')[0]}.py")}
+            found |= {path for path in candidates if path and not model_dir.is_relative_to(path)}
+        for path in found - needs.local:
+            unread += path.rglob("*.py") if path.is_dir() else [path] * (path.suffix == ".py")
+        needs.local |= found
+    return needs
+
+
+def _provides(path: Path, module: str) -> bool:
+    if path.name.partition(".")[0] != module:
+        return False
+    if path.is_dir():
+        return path.name == module and any(path.rglob("*.py"))
+    return path.suffix in (".py", ".so")
+
+
+def _scan(file: Path, needs: Needs, must_parse: bool) -> tuple[set[str], set[str]]:
+    """The top-level modules that a file imports, and its strings that may be paths."""
+    imported: set[str] = set()
+    named: set[str] = set()
+    try:
+        tree = ast.parse(file.read_bytes(), file.name)
+    except (SyntaxError, ValueError) as error:
+        if must_parse:
+            raise SetupError(
+                f"Importing {file.name} failed: {type(error).__name__}: {error}"
+            ) from None
+        return imported, named  # If the handler really imports it, the trial run says so.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imported |= {alias.name.partition(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            imported.add(node.module.partition(".")[0])
+            needs.names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.Attribute):
+            needs.names.add(node.attr)
+        named.update(_possible_paths(node))
+    return imported, named
+
+
+def _possible_paths(node: ast.AST) -> list[str]:
+    """A bare word counts only where a path goes: `item["data"]` does not name the folder data."""
+    if isinstance(node, ast.Constant):
+        return [text for text in _texts([node]) if "." in text or "/" in text]
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
+        return _texts([node.right])
+    if isinstance(node, ast.Call):
+        function = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+        return _texts(node.args) if _TAKES_A_PATH.search(function) else []
+    return []
+
+
+def _texts(nodes: Sequence[ast.AST]) -> list[str]:
+    values = (node.value for node in nodes if isinstance(node, ast.Constant))
+    return [value for value in values if isinstance(value, str) and len(value) < 256]

@@ -1,0 +1,228 @@
+"""From the SOURCE on a command line to a handler, a model folder and a config."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from surehand.core.engine.discovery import HandlerFile
+from surehand.core.errors import SetupError, quote
+from surehand.core.logs import logger
+from surehand.core.model_config import ModelConfig, config_file_in, read_model_config
+from surehand.models import catalog
+from surehand.repository import hub
+from surehand.repository.classic_settings import Terms, refusal, terms_alone
+from surehand.torchserve_files.archives import is_unpacked_archive
+from surehand.torchserve_files.generator.model_keys import without_derived_keys
+from surehand.torchserve_files.layout import store_in
+from surehand.torchserve_files.members import holds_a_model
+from surehand.torchserve_files.reading import Archive, read_archive
+from surehand.torchserve_files.registration import Registration
+from surehand.torchserve_files.unpacking import is_inside, is_zip
+from surehand.torchserve_files.unsupported import is_workflow, workflow
+
+_ENDINGS = (".mar", ".tar.gz", ".tgz")
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    handler: HandlerFile
+    model_dir: Path
+    config: ModelConfig
+    scratch: Path
+    """A private folder, which must outlive any use of the model."""
+    archive: Archive | None = None
+    """Set if the files come from one. They exist only after `unpack`."""
+    classic: Registration | None = None
+    """Set if the handler was written for TorchServe, which makes `root` the model's folder."""
+    is_default: bool = True
+    """Whether this version answers the routes that name none."""
+
+    @property
+    def version(self) -> str:
+        return self.archive.version if self.archive else "1.0"
+
+    @property
+    def key(self) -> str:
+        """It tells this from every other model and version on one server."""
+        return key_of(self.name, self.version, self.is_default)
+
+    @property
+    def root(self) -> Path:
+        return self.scratch / "archive"
+
+    def unpack(self) -> None:
+        if self.archive:
+            self.root.mkdir(exist_ok=True)
+            self.archive.unpack(self.root)
+
+    def refuse_classic(self, command: str, cure: str) -> None:
+        if self.archive and self.classic:
+            raise SetupError(
+                f"The handler in {self.archive.path} was written for TorchServe, and {command} "
+                f"needs a surehand.Handler. {cure}."
+            )
+
+
+def key_of(name: str, version: str, is_default: bool) -> str:
+    return name if is_default else f"{name}/{version}"
+
+
+def check_name(name: str, what: str = "name") -> str:
+    if not _NAME.fullmatch(name):
+        raise SetupError(
+            f"{quote(name)} cannot be a model's {what}: use up to 100 letters, digits, dots, "
+            "dashes and underscores, starting with a letter or digit."
+        )
+    return name
+
+
+def open_source(
+    text: str,
+    model_dir: str | None,
+    config_file: Path | None,
+    assignments: Sequence[str],
+    scratch: Path,
+) -> Source:
+    """`assignments` are checked and can decide the handler, but are the caller's to apply."""
+    ModelConfig().with_assignments(assignments)  # A typo should not wait for a download.
+    config = read_model_config(config_file) if config_file else None
+    file, colon, class_name = text.rpartition(".py:")
+    path = Path(f"{file}.py" if colon else text).expanduser()
+    if _is_project(path):
+        source = _from_file(path / "handler.py", None, model_dir, config, scratch)
+        return replace(source, name=_name_of(path))
+    if path.is_file() and path.suffix == ".py":
+        return _from_file(path, class_name if colon else None, model_dir, config, scratch)
+    archive = _archive_at(path)
+    if model_dir and (path.exists() or hub.could_be_id(text)):
+        raise SetupError(f"--model-dir goes with a handler file, and {text} is not one.")
+    if archive:
+        return from_archive(read_archive(archive), config, scratch)
+    return _from_model(text, config, assignments, scratch)
+
+
+def _is_project(folder: Path) -> bool:
+    """A model from Hugging Face may bring a handler.py that was written for another server."""
+    file = folder / "handler.py"
+    if not file.is_file() or is_unpacked_archive(folder):
+        return False
+    return b"surehand" in file.read_bytes() or not (folder / "config.json").exists()
+
+
+def _from_file(
+    path: Path,
+    class_name: str | None,
+    model_dir: str | None,
+    config: ModelConfig | None,
+    scratch: Path,
+) -> Source:
+    path = path.parent.resolve() / path.name
+    name = _name_of(path.parent if path.stem == "handler" else Path(path.stem))
+    folder = _model_folder(model_dir) if model_dir else path.parent
+    config = config or _config_in(path.parent)
+    return Source(name, HandlerFile(path, class_name), folder, config, scratch)
+
+
+def _from_model(
+    text: str, config: ModelConfig | None, assignments: Sequence[str], scratch: Path
+) -> Source:
+    folder = _model_folder(text)
+    config = config or _config_in(folder)
+    entry = catalog.choose(folder, text, config.with_assignments(assignments).options)
+    entry.check_installed()
+    file = scratch / "ready-made" / "ready_made.py"
+    file.parent.mkdir()
+    file.write_text(f"from surehand import {entry.class_name}\n")
+    handler = HandlerFile(file, entry.class_name)
+    return Source(_name_of(Path(text)), handler, folder, config, scratch)
+
+
+def from_archive(
+    archive: Archive, config: ModelConfig | None, scratch: Path, terms: Terms | None = None
+) -> Source:
+    """`terms` are for a classic one. With none, it runs as it would with no config.properties."""
+    root = scratch / "archive"
+    record = archive.record
+    if not (is_inside(record.handler_file) and is_inside(record.model_dir)):
+        raise SetupError(f"{archive.path} names a handler or model outside itself. Pack it again.")
+    own = without_derived_keys(archive.config) if archive.is_packed else archive.config
+    config = own.overridden_by(config) if config else own
+    classic = None
+    if archive.is_classic:
+        if unused := [*config.options, *(config.torchserve.keys() - {"minWorkers", "maxWorkers"})]:
+            message = "Not using %s: a classic handler reads the YAML in its archive."
+            logger.warning(message, ", ".join(sorted(map(str, unused))))
+        classic, config = (terms or terms_alone(archive.contents)).overridden_by(config)
+    handler, model_dir = record.handler(root), root / record.model_dir
+    return Source(archive.name, handler, model_dir, config, scratch, archive, classic)
+
+
+def _archive_at(path: Path) -> Path | None:
+    """The archive itself, or the one in a store or in the folder that `pack` wrote."""
+    if is_archive(path):
+        return path.absolute()
+    if is_workflow(path):
+        raise refusal(path, [workflow(path)])
+    if path.is_file():
+        raise SetupError(
+            f"{path} is not a handler (.py) or an archive (.mar, .tar.gz). "
+            "For a model, give its folder."
+        )
+    archives = archives_at(path)
+    if len(archives) > 1:
+        raise SetupError(f"{path} holds {len(archives)} archives. Name one, such as {archives[0]}.")
+    return archives[0].absolute() if archives else None
+
+
+def is_archive(path: Path) -> bool:
+    return is_unpacked_archive(path) or (path.is_file() and path.name.lower().endswith(_ENDINGS))
+
+
+def holds_its_own_model(folder: Path) -> bool:
+    """Then it is no store, whatever else lies in it."""
+    return _is_project(folder) or (folder / "config.json").exists()
+
+
+def archives_at(folder: Path) -> list[Path]:
+    """Empty unless it is a store, or holds one as the folder that `pack` wrote does."""
+    if holds_its_own_model(folder):
+        return []
+    store = store_in(folder)
+    paths = [path for place in filter(None, [folder, store]) for path in place.glob("[!.]*")]
+    found = sorted(path for path in paths if path != store and _is_in_a_store(path))
+    if found and not store and not any(path.is_dir() or is_zip(path) for path in found):
+        with suppress(SetupError):  # A model's folder may have a .tar.gz among its files.
+            catalog.choose(folder, str(folder))
+            return []
+    return found
+
+
+def _is_in_a_store(path: Path) -> bool:
+    return holds_a_model(path) if path.is_dir() else path.name.endswith(_ENDINGS)
+
+
+def _model_folder(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if hub.could_be_id(text):
+        return hub.download(text)
+    raise SetupError(
+        f"{text} is not a folder." if path.exists() else f"There is no file or folder at {text}."
+    )
+
+
+def _config_in(folder: Path) -> ModelConfig:
+    file = config_file_in(folder)
+    return read_model_config(file) if file else ModelConfig()
+
+
+def _name_of(path: Path) -> str:
+    name = path.name if path.name not in ("", "..") else path.resolve().name
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).lstrip("_.-")[:100] or "model"

@@ -1,0 +1,97 @@
+"""Multi Model Server's `config.properties`, and the calls that register a store's archives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from urllib.parse import urlencode
+
+from surehand.core.errors import SetupError
+from surehand.torchserve_files.generator.listeners import LOOPBACK, Listeners
+from surehand.torchserve_files.generator.model_keys import choose_keys
+from surehand.torchserve_files.generator.profiles import Profile, Target
+from surehand.torchserve_files.generator.properties import Section, explained, request_limit
+from surehand.torchserve_files.generator.snapshot import Entry, plan_entries
+from surehand.torchserve_files.store import ServedArchive
+
+_MARK = "For Multi Model Server"
+_MANAGEMENT = f"http://{LOOPBACK}:{Listeners.management}"
+
+
+def is_for_mms(properties: str) -> bool:
+    """Whether `mms_properties_text` wrote it."""
+    return f"\n# {_MARK}" in properties
+
+
+def mms_properties_text(archives: Sequence[ServedArchive], target: Target) -> str:
+    entries = _plan(archives, target)
+    return explained(list(_sections(entries, target)), entries, target)
+
+
+def registration_urls(archives: Sequence[ServedArchive], target: Target) -> list[str]:
+    return [_registration_url(entry) for entry in _plan(archives, target)]
+
+
+def _plan(archives: Sequence[ServedArchive], target: Target) -> list[Entry]:
+    """Multi Model Server has one version of a model: here, the first in `archives`."""
+    if target.profile is Profile.kserve:
+        raise SetupError("The kserve profile is for TorchServe in a pod. Give another --profile.")
+    first: dict[str, ServedArchive] = {}
+    for archive in archives:
+        first.setdefault(archive.name, archive)
+    return plan_entries(list(first.values()), target)
+
+
+def _registration_url(entry: Entry) -> str:
+    query = {
+        "url": entry.archive.file_name,
+        "initial_workers": entry.workers,
+        "batch_size": entry.keys["batchSize"].value,
+        "max_batch_delay": entry.keys["maxBatchDelay"].value,
+    }
+    return f"{_MANAGEMENT}/models?{urlencode(query)}"
+
+
+def _sections(entries: Sequence[Entry], target: Target) -> Iterator[Section]:
+    calls = "".join(f"\n  POST {_registration_url(entry)}" for entry in entries)
+    yield (
+        f"{_MARK}. It batches no model that it loads at start, so there is no\n"
+        f"load_models. Once it is up, register each model:{calls}",
+        {"model_store": "model-store"},
+    )
+    yield (
+        "It has no authentication, and whoever reaches management can run code.",
+        {
+            "inference_address": f"http://{LOOPBACK}:{Listeners.inference}",
+            "management_address": _MANAGEMENT,
+        },
+    )
+    yield (
+        "surehand loads in each worker either way. With false, the server deals out the GPUs.",
+        {"preload_model": False},
+    )
+    yield (
+        "For a model that is registered without a count, which would get one for each core.",
+        {"default_workers_per_model": min(entry.workers for entry in entries)},
+    )
+    yield (
+        "For a batch, and for a load too. default_response_timeout would count minutes.",
+        {"default_response_timeout_seconds": max(_seconds(each, target) for each in entries)},
+    )
+    yield (
+        "With true, malformed JSON kills a worker. Handlers that are not surehand's need true.",
+        {"decode_input_request": not all(each.archive.is_surehand for each in entries)},
+    )
+    yield (
+        "Follows max_body_bytes where memory allows, with room for surehand's own, clearer 413.",
+        {"max_request_size": request_limit(entries, target)},
+    )
+    yield "A longer answer fails its whole batch.", {"max_response_size": 2**31 - 1}
+    queue = max((each.keys["jobQueueSize"] for each in entries), key=lambda choice: choice.value)
+    yield queue.reason, {"job_queue_size": queue.value}
+
+
+def _seconds(entry: Entry, target: Target) -> int:
+    archive = entry.archive
+    # Not the day that surehand's handlers get to load on TorchServe, which a batch would get too.
+    load = choose_keys(archive.config, target, archive.size, is_surehand=False)["startupTimeout"]
+    return int(max(entry.keys["responseTimeout"].value, load.value))

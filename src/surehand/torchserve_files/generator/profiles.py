@@ -1,0 +1,71 @@
+"""What a config is tuned for: a profile and a machine. The command line imports this at once."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from enum import Enum
+
+from surehand.core.devices.capacity import usable_cores, usable_memory
+from surehand.core.errors import SetupError, counted, quote
+
+# What KServe's stock TorchServe runtime gives a pod.
+_POD_CORES = 1
+_POD_MEMORY = 2 * 2**30
+
+
+class Profile(str, Enum):
+    cpu = "cpu"
+    gpu = "gpu"
+    latency = "latency"
+    throughput = "throughput"
+    kserve = "kserve"
+
+
+@dataclass(frozen=True)
+class Target:
+    profile: Profile | None
+    """None suits any machine: one worker, which gets a GPU if there is one."""
+    cores: int
+    gpus: int
+    memory: int
+
+    def __str__(self) -> str:
+        if not self.profile:
+            return "No profile: for any machine."
+        machine = f"{counted(self.cores, 'core')}, {counted(self.gpus, 'GPU')}"
+        return f"The {self.profile.value} profile, for {machine} and {size(self.memory)} of memory."
+
+
+def find_target(
+    profile: Profile | None = None,
+    cores: int | None = None,
+    gpus: int | None = None,
+    memory: int | None = None,
+) -> Target:
+    """What is not given is this machine's, except for a pod, which is another machine."""
+    if profile is Profile.kserve:
+        return Target(profile, cores or _POD_CORES, gpus or 0, memory or _POD_MEMORY)
+    if profile in (None, Profile.cpu):
+        gpus = 0
+    elif gpus is None:
+        from surehand.core.devices.selection import count_gpus
+
+        gpus = max(count_gpus(), int(profile is Profile.gpu))
+    return Target(profile, cores or usable_cores(), gpus, memory or usable_memory())
+
+
+def size(amount: int) -> str:
+    return f"{amount / 1e9:,.1f} GB" if amount >= 1e9 else f"{amount / 1e6:.0f} MB"
+
+
+def parse_size(text: str | None, flag: str) -> int | None:
+    """As in settings (16GB, 2GiB) or as in Kubernetes (16G, 2Gi). The unit is required."""
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *([kmgt])(i?)b?", text.strip().lower())
+    if match:
+        number, prefix, binary = match.groups()
+        if amount := int(float(number) * (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1)):
+            return amount
+    raise SetupError(f"{flag} must be a size with a unit, such as 500MB or 2Gi, not {quote(text)}.")

@@ -1,0 +1,198 @@
+"""TorchServe's `config.properties`, for the archives in a store."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+from typing import Any
+
+import javaproperties
+
+from surehand.adapters.torchserve.wire import MAX_MESSAGE_BYTES
+from surehand.core.errors import SetupError, quote
+from surehand.torchserve_files.generator.listeners import BEHIND_WRAPPER, LOOPBACK, Listeners
+from surehand.torchserve_files.generator.profiles import Profile, Target, find_target
+from surehand.torchserve_files.generator.sizing import memory_warning
+from surehand.torchserve_files.generator.snapshot import Entry, plan_entries, snapshot_of
+from surehand.torchserve_files.store import ServedArchive
+
+_STAMP = "# Written by surehand, which replaces this file only while it is unedited: "
+_WARNING = "# Warning: "
+_QUEUE_NOTE = "An archive's own jobQueueSize wins, and pack writes one."
+_MOUNTED_STORE = "/mnt/models/model-store"
+_MEMORY_FOR_EACH_BODY_BYTE = 16  # Java's heap is a quarter of memory, and a body is copied in it.
+
+Section = tuple[str, dict[str, Any]]
+"""A reason, and the keys that it explains."""
+
+
+def properties_text(
+    archives: Sequence[ServedArchive],
+    listeners: Listeners | None = None,
+    install_requirements: bool = False,
+    target: Target | None = None,
+    store: str = "model-store",
+) -> str:
+    """The first of a model's versions in `archives` is its default."""
+    target = target or find_target()
+    entries = plan_entries(archives, target)
+    if target.profile is Profile.kserve:
+        _check_wrapper_finds(archives)
+        where = _in_a_pod(listeners or BEHIND_WRAPPER)
+    else:
+        where = _on_a_machine(listeners or Listeners(), store)
+    sections = [*where, *_behaviour(install_requirements), *_capacity(entries, target)]
+    return explained([*sections, _models(entries, target)], entries, target)
+
+
+def explained(sections: Sequence[Section], entries: Sequence[Entry], target: Target) -> str:
+    warning = memory_warning(target, [(each.workers, each.archive.size) for each in entries])
+    text = f"# {target}\n" + (f"{_WARNING}{warning}\n" if warning else "")
+    for reason, values in sections:
+        text += "\n" + "".join(f"# {line}\n" for line in reason.splitlines())
+        text += "".join(_line(key, value) for key, value in values.items())
+    return text
+
+
+def _addresses(listeners: Listeners) -> dict[str, Any]:
+    return {
+        "inference_address": f"http://{listeners.host}:{listeners.inference}",
+        "management_address": f"http://{LOOPBACK}:{listeners.management}",
+        "grpc_inference_address": listeners.host,
+        "grpc_inference_port": listeners.grpc_inference,
+        "grpc_management_port": listeners.grpc_management,
+    }
+
+
+def _on_a_machine(listeners: Listeners, store: str) -> Iterator[Section]:
+    metrics = {"metrics_address": f"http://{LOOPBACK}:{listeners.metrics}"}
+    yield "Only inference may leave loopback.", {**_addresses(listeners), **metrics}
+    tokens = (
+        "Inference is open to the network, so callers need a token. TorchServe writes the keys\n"
+        "to key_file.json in the folder that it starts in, and they expire after an hour."
+        if listeners.need_tokens
+        else "Every listener is on loopback. Tokens would guard inference too, and expire hourly."
+    )
+    yield tokens, {"disable_token_authorization": not listeners.need_tokens}
+    yield "From the folder that TorchServe starts in, unless --model-store.", {"model_store": store}
+
+
+def _in_a_pod(listeners: Listeners) -> Iterator[Section]:
+    yield "KServe's wrapper takes 8080 and 8081, and calls these.", _addresses(listeners)
+    metrics = {"metrics_address": f"http://0.0.0.0:{listeners.metrics}"}
+    yield "The runtime tells Prometheus to read this port of the pod.", metrics
+    yield "The wrapper cannot send a token.", {"disable_token_authorization": True}
+    yield "Where KServe mounts it. The wrapper looks here too.", {"model_store": _MOUNTED_STORE}
+
+
+def _check_wrapper_finds(archives: Sequence[ServedArchive]) -> None:
+    names = [archive.file_name for archive in archives]
+    files = [name for name in names if name.endswith((".mar", ".tar.gz"))]
+    if files == names and not any(PurePath(name).suffixes == [".mar"] for name in names):
+        raise SetupError(
+            f"KServe's wrapper would find no model in {names[0]!r}. "
+            "It needs a .mar with no other dot in its name."
+        )
+
+
+def _behaviour(install_requirements: bool) -> Iterator[Section]:
+    yield (
+        "The v2 health routes and gRPC ModelInfer. Envelopes fail on batches, so there is no\n"
+        "service_envelope, and no enable_envvars_config through which KServe could set one.",
+        {"ts_open_inference_protocol": True},
+    )
+    yield (
+        "Without these /metrics is empty, and a worker's own metrics are dropped.",
+        {"metrics_mode": "prometheus", "model_metrics_auto_detect": True},
+    )
+    yield (
+        "Whether to run pip on each archive's requirements.txt at every start.",
+        {"install_py_dep_per_model": install_requirements},
+    )
+
+
+def _capacity(entries: Sequence[Entry], target: Target) -> Iterator[Section]:
+    has_others = not all(each.archive.is_surehand for each in entries)
+    yield (
+        "surehand decodes bodies itself. Other handlers need this to be true.",
+        {"decode_input_request": has_others},
+    )
+    limit = request_limit(entries, target)
+    yield (
+        "Follows max_body_bytes where memory allows, with room for surehand's own, clearer 413.",
+        {"max_request_size": limit},
+    )
+    if has_others:
+        yield "A longer answer kills its worker, unless surehand's.", {"max_response_size": limit}
+    queue = max((each.keys["jobQueueSize"] for each in entries), key=lambda choice: choice.value)
+    yield (
+        f"{queue.reason}\n{_QUEUE_NOTE}",
+        {"job_queue_size": queue.value},
+    )
+    if target.profile not in (None, Profile.kserve):
+        yield "Workers are dealt out among this many GPUs.", {"number_of_gpu": target.gpus}
+
+
+def request_limit(entries: Sequence[Entry], target: Target) -> int:
+    return min(max(_body_bytes(each, target) for each in entries) + MAX_MESSAGE_BYTES, 2**31 - 1)
+
+
+def _body_bytes(entry: Entry, target: Target) -> int:
+    config = entry.archive.config
+    if "max_body_bytes" in config.chosen or not target.profile:
+        return config.settings.max_body_bytes
+    return min(config.settings.max_body_bytes, target.memory // _MEMORY_FOR_EACH_BODY_BYTE)
+
+
+def _models(entries: Sequence[Entry], target: Target) -> Section:
+    lines = ["Each name is the manifest's. Keep this on one line: KServe's wrapper reads no more."]
+    for entry in entries:
+        lines += entry.explain()
+    workers = sum(entry.workers for entry in entries)
+    if len(entries) == 1 and entries[0].archive.is_surehand:
+        lines.append("Threads: each worker counts the others, and takes its share of the cores.")
+    elif target.profile:
+        lines += [
+            "Threads cannot be set in this file. So that workers never compete for a core,",
+            f"start TorchServe with OMP_NUM_THREADS={max(1, target.cores // workers)}",
+        ]
+    return "\n".join(lines), {"model_snapshot": snapshot_of(entries)}
+
+
+def _line(key: str, value: object) -> str:
+    text = json.dumps(value) if isinstance(value, bool) else str(value)
+    # KServe's wrapper cannot undo escapes. Java needs none of these.
+    return re.sub(r"\\([:=#!])", r"\1", javaproperties.join_key_value(key, text)) + "\n"
+
+
+def stamped(text: str) -> str:
+    return f"{_STAMP}{hashlib.sha256(text.encode()).hexdigest()[:12]}\n{text}"
+
+
+def is_unedited(text: str) -> bool:
+    return text == stamped(text.partition("\n")[2])
+
+
+def profile_of(text: str) -> Profile | None:
+    """The profile that a generated file names."""
+    named = re.search(r"^# The (\w+) profile, for ", text, re.MULTILINE)
+    return Profile.__members__.get(named[1]) if named else None
+
+
+def warnings_in(text: str) -> list[str]:
+    return re.findall(rf"^{_WARNING}(.*)", text, re.MULTILINE)
+
+
+def queue_warnings(archives: Sequence[ServedArchive], target: Target) -> Iterator[str]:
+    """For each archive that was packed with another queue than the profile would give it."""
+    for entry in plan_entries(archives, target):
+        packed, wanted = entry.archive.packed_queue, entry.keys["jobQueueSize"].value
+        if target.profile and packed and packed != wanted:
+            yield (
+                f"{quote(entry.archive.file_name)} has jobQueueSize {packed}, which beats this "
+                f"profile's {wanted}. Pack it again with `surehand pack --profile "
+                f"{target.profile.value}`, or with jobQueueSize: {wanted} in its model-config.yaml."
+            )

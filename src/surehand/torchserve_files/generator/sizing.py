@@ -1,0 +1,115 @@
+"""TorchServe's numbers for a model on a machine, and why. docs/config.md has the measurements."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from surehand.core.errors import counted
+from surehand.core.model_config import ModelConfig
+from surehand.core.settings import Settings
+from surehand.torchserve_files.generator.profiles import Profile, Target, size
+
+_FRONT_END_BYTES = 500_000_000
+_PYTHON_AND_TORCH_BYTES = 500_000_000
+_SLOW_DISK_BYTES_A_SECOND = 10_000_000
+_CORES_A_WORKER = 2  # Two workers with a core each were no faster than one with both.
+_STOCK_QUEUE = 100
+_STOCK_TIMEOUT = 120
+
+
+class Choice(NamedTuple):
+    value: Any
+    reason: str
+
+
+def worker_bytes(model_bytes: int) -> int:
+    """An estimate. Loading, and a second layout of the weights, can each take another copy."""
+    return _PYTHON_AND_TORCH_BYTES + 2 * model_bytes
+
+
+def share_of(target: Target, model_bytes: int, all_bytes: list[int]) -> Target:
+    """One model's part of a machine that holds them all."""
+    spare = target.memory - _FRONT_END_BYTES
+    memory = spare * worker_bytes(model_bytes) // sum(map(worker_bytes, all_bytes))
+    cores = max(1, target.cores // len(all_bytes))
+    return replace(target, cores=cores, memory=_FRONT_END_BYTES + memory)
+
+
+def choose_workers(config: ModelConfig, target: Target, model_bytes: int) -> Choice:
+    if gpu_groups := _gpu_groups(config, target):
+        wanted = Choice(gpu_groups, "One for each GPU: a second would hold the weights twice.")
+    elif target.profile is Profile.throughput and target.cores >= 2 * _CORES_A_WORKER:
+        wanted = Choice(target.cores // _CORES_A_WORKER, "One for every two cores.")
+    else:
+        wanted = Choice(1, "One copy of the model, and every core for each batch.")
+    each = worker_bytes(model_bytes)
+    room = max(1, (target.memory - _FRONT_END_BYTES) // each)
+    if room < wanted.value:
+        return Choice(room, f"Memory holds no more, at about {size(each)} each.")
+    return wanted
+
+
+def _gpu_groups(config: ModelConfig, target: Target) -> int:
+    """The workers that the GPUs have places for. A parallel model's worker takes several."""
+    keys = config.torchserve
+    if config.settings.device not in ("auto", "cuda") or keys.get("deviceType") == "cpu":
+        return 0
+    ids, torchrun = keys.get("deviceIds"), keys.get("torchrun")
+    gpus = min(target.gpus, len(ids)) if ids and isinstance(ids, list) else target.gpus
+    each = torchrun.get("nproc-per-node") if isinstance(torchrun, dict) else None
+    each = each or keys.get("parallelLevel")
+    return gpus and max(1, gpus // (each if type(each) is int and each > 0 else 1))
+
+
+def choose_batching(target: Target, is_surehand: bool) -> dict[str, Choice]:
+    if not is_surehand:
+        batch = Choice(1, "Its handler may read only data[0]. Its own YAML can ask for more.")
+    else:
+        batch = Choice(64, "Requests, not items: the more together, the better they sort.")
+    if target.profile is Profile.throughput:
+        delay = Choice(5, "Milliseconds. Time to fill a batch counts for more than a lone caller.")
+    else:
+        delay = Choice(1, "Milliseconds that a lone caller waits. At 0, batches stay tiny.")
+    return {"batchSize": batch, "maxBatchDelay": delay}
+
+
+def choose_queue(target: Target, workers: int, batch_size: int) -> Choice:
+    batches = 2 if target.profile is Profile.latency else 16
+    if batches * workers * batch_size <= _STOCK_QUEUE:
+        return Choice(_STOCK_QUEUE, "Short, since time in the queue has no limit. More get a 503.")
+    reason = f"{batches} batches for each worker. More get a 503 at once, instead of a long wait."
+    return Choice(min(batches * workers * batch_size, 2**31 - 1), reason)
+
+
+def choose_timeouts(settings: Settings, model_bytes: int, is_surehand: bool) -> dict[str, Choice]:
+    if is_surehand:
+        response = Choice(
+            math.ceil((settings.timeout + settings.chunk_timeout) * 1.25) + 10,
+            "Seconds. Above timeout plus chunk_timeout, so a late request gets a 504, not a kill.",
+        )
+        startup = Choice(24 * 3600, "Seconds. A load that is cut short only starts again.")
+    else:
+        response = Choice(_STOCK_TIMEOUT, "Seconds for a batch, after which the worker is killed.")
+        startup = Choice(
+            _STOCK_TIMEOUT + model_bytes // _SLOW_DISK_BYTES_A_SECOND,
+            f"Seconds to import, and to read {size(model_bytes)} from a slow disk.",
+        )
+    return {"responseTimeout": response, "startupTimeout": startup}
+
+
+def memory_needed(workers_and_sizes: list[tuple[int, int]]) -> int:
+    """For TorchServe and all its workers. `check` judges a config by this too."""
+    return _FRONT_END_BYTES + sum(number * worker_bytes(each) for number, each in workers_and_sizes)
+
+
+def memory_warning(target: Target, workers_and_sizes: list[tuple[int, int]]) -> str | None:
+    workers = sum(number for number, _ in workers_and_sizes)
+    need = memory_needed(workers_and_sizes)
+    if not target.profile or need <= target.memory:
+        return None
+    return (
+        f"TorchServe and {counted(workers, 'worker')} may need {size(need)}, "
+        f"and there is {size(target.memory)}. Give it more memory, or fewer workers."
+    )

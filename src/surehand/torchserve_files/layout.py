@@ -1,0 +1,87 @@
+"""Where a config and its store lie, seen from each other."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from surehand.core.errors import SetupError
+from surehand.torchserve_files.config import Config, parse_config
+from surehand.torchserve_files.keys import PROPERTIES
+from surehand.torchserve_files.source import read_file
+
+CONFIG_NAME = "config.properties"
+STORE_NAMES = ("model-store", "model_store")
+
+
+def is_named_like_a_config(path: Path) -> bool:
+    """TorchServe's own snapshots end in .cfg."""
+    is_other = path.suffix.lower() in (".py", ".yaml", ".yml")
+    return (".properties" in path.name.lower() and not is_other) or path.suffix == ".cfg"
+
+
+def is_a_config(path: Path) -> bool:
+    """By its name or, since TorchServe takes any name, by its keys."""
+    if is_named_like_a_config(path):
+        return True
+    is_unclear = path.suffix.lower() not in (".yaml", ".yml") and path.is_file()
+    return is_unclear and bool(parse_config(read_file(path), path).in_effect.keys() & PROPERTIES)
+
+
+def config_in(folder: Path) -> Path | None:
+    return _first(Path.is_file, folder / "config" / CONFIG_NAME, folder / CONFIG_NAME)
+
+
+def config_for(folder: Path) -> Path | None:
+    """The one in a folder, or else one in its parent that would take the folder for its store."""
+    if config := config_in(folder):
+        return config
+    if not (config := config_in(Path(os.path.normpath(folder / "..")))):
+        return None
+    if folder.resolve().name in STORE_NAMES:
+        return config
+    with suppress(OSError, SetupError):  # Another's config need not be readable.
+        store = store_of(parse_config(read_file(config), config, fills_in=True), config)
+        return config if store and store.samefile(folder) else None
+    return None
+
+
+def store_in(folder: Path) -> Path | None:
+    return _first(Path.is_dir, *(folder / name for name in STORE_NAMES))
+
+
+def homes_of(config: Path) -> list[Path]:
+    """Where TorchServe is likely to be started for this file."""
+    in_layout = config.absolute().parent.name == "config"
+    return [config.parent, *[Path(os.path.normpath(config.parent / ".."))] * in_layout]
+
+
+def stores_named(stated: str, config: Path) -> list[Path]:
+    """The folders that a `model_store` may mean."""
+    return [home / stated for home in (*homes_of(config), Path())]
+
+
+def file_named(stated: str, config: Path) -> Path | None:
+    return _first(Path.is_file, *(home / stated for home in (*homes_of(config), Path())))
+
+
+def folder_named(stated: str, config: Path) -> Path | None:
+    return _first(Path.is_dir, *stores_named(stated, config))
+
+
+def store_of(config: Config, path: Path) -> Path | None:
+    stated, homes = config.text("model_store").strip(), homes_of(path)
+    if stated and not config.is_for_kserve:
+        return folder_named(stated, path)
+    beside = (home / name for home in homes for name in STORE_NAMES)
+    return _first(Path.is_dir, *beside, Path(stated) if stated else None)
+
+
+def _first(test: Callable[[Path], bool], *paths: Path | None) -> Path | None:
+    for path in paths:
+        with suppress(OSError):  # A name that is too long, or a folder that is closed to us
+            if path and test(path):
+                return path
+    return None

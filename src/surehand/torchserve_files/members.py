@@ -1,0 +1,193 @@
+"""The files in a `.mar`, a `.tar.gz` or an unpacked folder. Only small ones are ever read."""
+
+from __future__ import annotations
+
+import gzip
+import os
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from surehand.adapters.record import RECORD_FILE
+from surehand.core.errors import SetupError, quote
+from surehand.core.model_config import MAX_FILE_BYTES
+
+MANIFEST = "MAR-INF/MANIFEST.json"
+_MOST_FILES = 100_000
+_MOST_KEPT_BYTES = 200_000_000
+# Weights hardly compress, and gzip has to be read through to reach the next name.
+_MOST_GZIP_BYTES, _MOST_GZIP_RATIO = 4 * 2**30, 50
+DAMAGE = (
+    *(zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError),
+    *(RuntimeError, ValueError, LookupError, OverflowError),
+)
+
+Member = tuple[str, int, "Callable[[], bytes] | None"]
+"""A name, a size and a way to read it, which a folder lacks."""
+_Listing = Callable[[Path], Iterator[Member]]
+
+
+class Damaged(SetupError):
+    """It cannot be unpacked."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(f"{path}: {problem}. Copy or pack it again.")
+        self.problem = problem
+
+
+@dataclass
+class Members:
+    path: Path
+    listing: _Listing | None = None
+    sizes: dict[str, int] = field(default_factory=dict)
+    texts: dict[str, bytes] = field(default_factory=dict)
+    """The content of those that were kept."""
+    repeated: list[str] = field(default_factory=list)
+    total_size: int = 0
+    count: int = 0
+    """Folders and repeated names too."""
+
+    def read(self, name: str) -> bytes | None:
+        """A config's content, or None if there is no such file."""
+        if name not in self.sizes:
+            return None
+        if self.sizes[name] > MAX_FILE_BYTES:
+            raise SetupError(
+                f"{self.path}: {quote(name)} is over {MAX_FILE_BYTES:,} bytes, too large for a "
+                "config. Move data to its own file."
+            )
+        if name not in self.texts:
+            self.texts |= read_members(self.path, lambda each, _: each == name, self.listing).texts
+        return self.texts.get(name)
+
+
+def is_config(name: str, _size: int) -> bool:
+    """What is likely to be asked for. Anything else takes a second pass."""
+    return name in (MANIFEST, RECORD_FILE) or name.endswith((".yaml", ".yml"))
+
+
+def read_members(
+    path: Path, keep: Callable[[str, int], bool] = is_config, listing: _Listing | None = None
+) -> Members:
+    """As TorchServe would unpack them, unless a `listing` is given."""
+    if not (path.is_dir() or path.is_file()):  # Opening a pipe would wait for ever.
+        path.stat()
+        raise SetupError(f"{path} is not a regular file, so it is not a model archive.")
+    is_zip = path.name.endswith(".mar")
+    listing = listing or (_folder if path.is_dir() else _java_zip if is_zip else _tar)
+    members, kept = Members(path, listing), 0
+    try:
+        for written, size, read in listing(path):
+            name = landing_of(path, written)
+            members.count += 1
+            is_kept = size <= MAX_FILE_BYTES and keep(name, size)
+            kept += size * is_kept
+            if members.count > _MOST_FILES or kept > _MOST_KEPT_BYTES:
+                limits = f"{_MOST_FILES:,} files, or {_MOST_KEPT_BYTES:,} bytes of small ones"
+                raise SetupError(f"{path} holds over {limits}. Pack only what the model needs.")
+            if read:
+                members.repeated += [name] * (name in members.sizes)
+                members.sizes[name] = size
+                members.total_size += size
+                if is_kept:
+                    members.texts[name] = read()
+    except (*DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.filename:
+            raise
+        kind = ".tar.gz" if listing is _tar else "zip"
+        raise Damaged(path, f"it is not a whole {kind} archive") from None
+    return members
+
+
+def landing_of(path: Path, written: str) -> str:
+    name = os.path.normpath(written.lstrip("/"))
+    if ".." in PurePosixPath(name).parts:
+        raise lands_outside(path, written)
+    return name
+
+
+def lands_outside(path: Path, name: str) -> Damaged:
+    return Damaged(path, f"its file {quote(name)} would land outside its folder")
+
+
+def _java_zip(path: Path) -> Iterator[Member]:
+    for member, read in zip_entries(path):
+        if member.compress_type == zipfile.ZIP_STORED and member.flag_bits & 8:
+            raise Damaged(path, "it was streamed without compression, which Java does not read")
+        yield member.filename, member.file_size, read
+
+
+def zip_entries(path: Path) -> Iterator[tuple[zipfile.ZipInfo, Callable[[], bytes] | None]]:
+    with zipfile.ZipFile(path) as archive:
+
+        def read(member: zipfile.ZipInfo) -> bytes:
+            with archive.open(member) as file:
+                return file.read(member.file_size)
+
+        for member in archive.infolist():
+            # zipfile inflates the others in memory with no limit, and Java cannot read them.
+            is_plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+            if member.flag_bits & 1 or not is_plain:
+                raise Damaged(path, "it is encrypted, or compressed with more than deflate")
+            yield member, None if member.is_dir() else partial(read, member)
+
+
+class _BoundedGzip(gzip.GzipFile):
+    def read(self, size: int | None = -1) -> bytes:
+        """tarfile reads a header of whatever length the archive states."""
+        if size is None or not 0 <= size <= 2 * MAX_FILE_BYTES:
+            raise tarfile.HeaderError
+        return super().read(size)
+
+
+def _tar(path: Path) -> Iterator[Member]:
+    for name, member, archive in tar_entries(path):
+        if file := member.isfile() and archive.extractfile(member):
+            yield name, member.size, file.read
+        else:  # TorchServe makes a link an empty file.
+            yield name, 0, None if member.isdir() else bytes
+
+
+def tar_entries(path: Path) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
+    """Each is named without its first folder, which TorchServe drops."""
+    limit = max(_MOST_GZIP_BYTES, _MOST_GZIP_RATIO * path.stat().st_size)
+    with _BoundedGzip(path) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
+        for member in archive:
+            if member.offset_data + member.size > limit:
+                raise SetupError(f"{path} unpacks to more than a model of its size would.")
+            yield member.name.partition("/")[2] or member.name, member, archive
+        stream.read(MAX_FILE_BYTES)  # The checksum comes after the padding.
+
+
+def holds_a_model(folder: Path) -> bool:
+    try:
+        return folder.is_dir() and (_root_of(folder) / MANIFEST).is_file()
+    except PermissionError:  # lost+found, on a volume of its own
+        return False
+
+
+def _root_of(folder: Path) -> Path:
+    """TorchServe looks inside a folder that holds one folder and nothing else."""
+    inside = list(folder.iterdir())
+    return inside[0] if len(inside) == 1 and inside[0].is_dir() else folder
+
+
+def _folder(path: Path) -> Iterator[Member]:
+    for name, each in folder_entries(path):
+        size = each.stat().st_size if each.is_file() else 0
+        yield name, size, None if each.is_dir() else each.read_bytes if size else bytes
+
+
+def folder_entries(path: Path) -> Iterator[tuple[str, Path]]:
+    """Each folder, then its files. Links are followed, but not in circles."""
+    root = _root_of(path)
+    for text, subfolders, names in os.walk(root, followlinks=True):
+        folder = Path(text)
+        above = {os.path.realpath(each) for each in (folder, *folder.parents)}
+        subfolders[:] = sorted(n for n in subfolders if os.path.realpath(folder / n) not in above)
+        for each in (folder, *filter(Path.is_file, map(folder.joinpath, sorted(names)))):
+            yield str(each.relative_to(root)), each

@@ -1,0 +1,66 @@
+"""A `model-config.yaml`. Both TorchServe's Java front end and its Python worker read it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from surehand.core.model_config import YamlError, compose_yaml, repeated_keys, yaml_errors
+from surehand.torchserve_files.source import Node, Place, Source, wide_codec
+
+_LEVELS_PLACED = 2
+
+
+@dataclass
+class ModelYaml:
+    source: Source
+    root: Node | None = None
+    """None if it is empty or unreadable."""
+    document: Any = None
+    error: YamlError | None = None
+    repeated: list[tuple[Place, Place]] = field(default_factory=list)
+    """Each key that is given again, with the later one."""
+
+    @property
+    def fields(self) -> dict[str, Node]:
+        return self.root.fields if self.root else {}
+
+    @property
+    def is_utf8(self) -> bool:
+        return self.source.codec == "utf-8"
+
+
+def parse_model_yaml(content: bytes, name: str, path: Path | None = None) -> ModelYaml:
+    is_utf8 = not wide_codec(content) and content.decode(errors="replace").encode() == content
+    codec = "utf-8" if is_utf8 else "latin-1"
+    result = ModelYaml(Source(name, content.decode(codec), codec, path))
+    try:
+        with yaml_errors(content, name):
+            root = compose_yaml(result.source.text) if is_utf8 else None
+            for earlier, later in repeated_keys(root):
+                result.repeated += [(_place(result.source, earlier), _place(result.source, later))]
+            result.document = root and yaml.SafeLoader("").construct_document(root)
+    except YamlError as error:
+        result.error = error
+    if result.document is not None and root:
+        result.root = _node(result.source, root, root, result.document, _LEVELS_PLACED)
+    return result
+
+
+def _node(source: Source, key: yaml.Node, node: yaml.Node, value: Any, levels: int) -> Node:
+    if isinstance(value, dict) and levels:
+        value = {
+            name.value: _node(source, name, child, value.get(name.value), levels - 1)
+            for name, child in node.value
+            if isinstance(name.value, str)
+        }
+    elif isinstance(value, dict):
+        value = {}
+    return Node(value, _place(source, node), _place(source, key))
+
+
+def _place(source: Source, node: yaml.Node) -> Place:
+    return Place(source, node.start_mark.index, node.end_mark.index)

@@ -1,0 +1,98 @@
+"""Text, and places in it."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from surehand.core.errors import SetupError
+from surehand.core.model_config import MAX_FILE_BYTES
+
+LINE_END = re.compile(r"\r\n|\r|\n")
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    name: str
+    text: str = ""
+    codec: str = "utf-8"
+    """What turns `text` back into the very same bytes."""
+    path: Path | None = None
+    """Where it can be mended. What an archive holds cannot be."""
+
+    @property
+    def content(self) -> bytes:
+        return self.text.encode(self.codec)
+
+    @cached_property
+    def line_starts(self) -> list[int]:
+        return [0, *(end.end() for end in LINE_END.finditer(self.text))]
+
+    @property
+    def line_end(self) -> str:
+        first = LINE_END.search(self.text)
+        return first[0] if first else "\n"
+
+
+@dataclass(frozen=True)
+class Place:
+    """A stretch of a source, or with no `start` the source as a whole."""
+
+    source: Source
+    start: int = -1
+    end: int = -1
+
+    @property
+    def text(self) -> str:
+        return self.source.text[self.start : self.end]
+
+    @property
+    def line(self) -> int | None:
+        return bisect_right(self.source.line_starts, self.start) or None
+
+    @property
+    def whole_lines(self) -> Place:
+        """Without the last one's line ending."""
+        start = self.source.line_starts[(self.line or 1) - 1]
+        end = LINE_END.search(self.source.text, max(start, self.end))
+        return Place(self.source, start, end.start() if end else len(self.source.text))
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A value in JSON or YAML. A mapping's `value` is a dict of nodes."""
+
+    value: Any
+    place: Place
+    key: Place
+    """Where its name is. What has no name has its own place here."""
+
+    @property
+    def fields(self) -> dict[str, Node]:
+        return self.value if isinstance(self.value, dict) else {}
+
+
+def read_file(path: Path) -> bytes:
+    if not path.is_file():
+        raise SetupError(f"{path} is not a regular file. Save its text to one, and check that.")
+    with path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise SetupError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a config.")
+    return content
+
+
+def wide_codec(content: bytes) -> str | None:
+    """UTF-16 or UTF-32, known by its mark or by the zero bytes of its first letters."""
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if re.match(rb"([^\0]\0){2}", content):
+        return "utf-16-le"
+    return "utf-16-be" if re.match(rb"(\0[^\0]){2}", content) else None

@@ -1,0 +1,240 @@
+"""What TorchServe does with its files: which models it loads, and with which settings."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from surehand.torchserve_files.archives import Archive, Store
+from surehand.torchserve_files.config import VARIABLE, Config
+from surehand.torchserve_files.keys import INT, MODEL_NUMBERS
+from surehand.torchserve_files.model_yaml import ModelYaml
+from surehand.torchserve_files.source import Node, Place
+
+_URL = re.compile(r"(?i)(file?|https?)://")
+_SERVER_DEFAULTS = {
+    "minWorkers": "default_workers_per_model",
+    "maxWorkers": "default_workers_per_model",
+    "responseTimeout": "default_response_timeout",
+    "startupTimeout": "default_startup_timeout",
+    "jobQueueSize": "job_queue_size",
+}
+_DEFAULTS = {
+    "batchSize": 1,
+    "maxBatchDelay": 100,
+    "responseTimeout": 120,
+    "startupTimeout": 120,
+    "jobQueueSize": 100,
+}
+SETTINGS = (*MODEL_NUMBERS, "jobQueueSize")
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    gpus: int
+    memory: int
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: int | str
+    """Text where it is a `$$VARIABLE$$`."""
+    origin: str
+    place: Place | None = None
+    """None if nobody wrote it."""
+    is_server_wide: bool = False
+    beats: tuple[Setting, ...] = ()
+    """The other values that someone wrote for it."""
+
+    @property
+    def number(self) -> int:
+        return self.value if isinstance(self.value, int) else 1
+
+
+@dataclass(frozen=True)
+class Load:
+    """One archive that the config asks for."""
+
+    url: str
+    alias: str
+    place: Place
+    archive: Archive | None
+    in_snapshot: Node | None = None
+    written_version: str = ""
+
+    @property
+    def is_local(self) -> bool:
+        return not _URL.match(self.url) and not VARIABLE.search(self.url)
+
+    @property
+    def name(self) -> str:
+        """Empty if it cannot be known."""
+        return self.alias or (self.archive.name if self.archive else "")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    version: str
+    load: Load
+    settings: dict[str, Setting] = field(default_factory=dict)
+
+
+def versions_in(models: Node | None) -> Iterator[tuple[str, str, Node]]:
+    """The name, version and settings of each entry in `{"NAME": {"VERSION": {...}}}`."""
+    for name, versions in models.fields.items() if models else ():
+        for version, node in versions.fields.items():
+            if isinstance(node.value, dict):
+                yield name, version, node
+
+
+def snapshot_models(config: Config) -> Node | None:
+    root = config.root("model_snapshot")
+    return root.fields.get("models") if root else None
+
+
+def json_number(node: Node | None) -> int | str | None:
+    """As Gson's `getAsInt`, which takes "8" and 8.5 for 8."""
+    value = node.value if node else None
+    if isinstance(value, float) and abs(value) < 2**31:
+        return int(value)
+    return _number(str(value)) if isinstance(value, (int, str)) else None
+
+
+def _number(text: str) -> int | str | None:
+    return int(text) if INT.accepts(text) else text if VARIABLE.search(text) else None
+
+
+def loads_of(config: Config, store: Store | None) -> list[Load]:
+    """With no word of what to load, this is what `--models all` would."""
+    if not config.is_readable:
+        return []
+    if "model_snapshot" in config.in_effect:
+        return [
+            Load(
+                file.value,
+                name,
+                file.place,
+                store.find(file.value) if store else None,
+                node,
+                version,
+            )
+            for name, version, node in versions_in(snapshot_models(config))
+            if (file := node.fields.get("marName")) and isinstance(file.value, str)
+        ]
+    entry = config.in_effect.get("load_models")
+    if not entry or not entry.value:
+        return [load_alone(archive) for archive in store.archives()] if store else []
+    if entry.value.lower() == "all":
+        return (
+            [Load(name, "", entry.place, store.find(name)) for name in store.names] if store else []
+        )
+    loads = []
+    for item in re.finditer(r"(?:([^,=]*)=)?([^,]+)", entry.value):
+        archive = store.find(item[2]) if store and not _URL.match(item[2]) else None
+        loads.append(Load(item[2], item[1] or "", entry.locate(*item.span(2)), archive))
+    return loads
+
+
+def load_alone(archive: Archive) -> Load:
+    return Load(archive.path.name, "", archive.place, archive)
+
+
+def models_of(config: Config, loads: list[Load], machine: Machine) -> list[Model]:
+    root = config.root("model_snapshot")
+    count = json_number(root.fields.get("modelCount")) if root else 1
+    if count is None or (isinstance(count, int) and count <= 0):
+        return []
+    entries = {(name, version): node for name, version, node in versions_in(config.root("models"))}
+    models = []
+    for load in loads:
+        archive, yaml = load.archive, load.archive.yaml if load.archive else None
+        if load.in_snapshot and not (archive and archive.damage):
+            version = archive.version if archive else load.written_version
+            settings = _snapshot_settings(config, load.in_snapshot, yaml)
+            models.append(Model(load.name, version, load, settings))
+        elif archive and not archive.damage:
+            entry = entries.get((load.name, archive.version))
+            settings = settings_of(config, entry, yaml, machine)
+            models.append(Model(load.name, archive.version, load, settings))
+    return models
+
+
+def default_of(versions: list[Model]) -> Model:
+    """The last that a snapshot marks, or else the first that is registered."""
+    marks = (each.load.in_snapshot.fields if each.load.in_snapshot else {} for each in versions)
+    values = (getattr(fields.get("defaultVersion"), "value", "") for fields in marks)
+    marked = [each for each, value in zip(versions, values) if str(value).lower() == "true"]
+    return marked[-1] if marked else versions[0]
+
+
+def settings_of(
+    config: Config, entry: Node | None, yaml: ModelYaml | None, machine: Machine
+) -> dict[str, Setting]:
+    """For a model that `load_models` or `--models` loads. `entry` is its part of `models`."""
+    from_yaml = _from_yaml(yaml)
+    if yaml and yaml.root:
+        silent = Setting(120, f"the default once there is a {_file_name(yaml)}")
+        from_yaml = {"responseTimeout": silent, "startupTimeout": silent, **from_yaml}
+    from_models = {k: v for k, v in _from_json(entry, "models").items() if v.number > 0}
+    allowed = _number(config.text("number_of_gpu"))
+    gpus = min(machine.gpus, allowed) if isinstance(allowed, int) else machine.gpus
+    each = Setting(gpus or machine.cores, f"one for each {'GPU' if gpus else 'CPU'}")
+    last = dict.fromkeys(("minWorkers", "maxWorkers"), each)
+    return _first_of(from_yaml, from_models, _from_server(config), last)
+
+
+def _snapshot_settings(config: Config, entry: Node, yaml: ModelYaml | None) -> dict[str, Setting]:
+    silent = Setting(120, "the default with a model_snapshot")
+    stated = {"responseTimeout": silent, "startupTimeout": silent}
+    stated.update(_from_json(entry, "model_snapshot"))
+    missing = dict.fromkeys(("minWorkers", "maxWorkers"), Setting(0, "not given"))
+    return _first_of(stated, _from_yaml(yaml), _from_server(config), missing)
+
+
+def _first_of(*layers: Mapping[str, Setting]) -> dict[str, Setting]:
+    defaults = {name: Setting(value, "the default") for name, value in _DEFAULTS.items()}
+    settings = {}
+    for name in SETTINGS:
+        first, *rest = (layer[name] for layer in (*layers, defaults) if name in layer)
+        settings[name] = replace(first, beats=tuple(each for each in rest if each.place))
+    return settings
+
+
+def _from_json(entry: Node | None, origin: str) -> dict[str, Setting]:
+    return {
+        name: Setting(value, origin, node.key)
+        for name, node in (entry.fields.items() if entry else ())
+        if name in MODEL_NUMBERS and (value := json_number(node)) is not None
+    }
+
+
+def _from_yaml(yaml: ModelYaml | None) -> dict[str, Setting]:
+    settings = {}
+    for name, node in yaml.fields.items() if yaml else ():
+        if yaml and name in SETTINGS and type(node.value) is int and abs(node.value) < 2**31:
+            value = max(1, node.value) if name in ("minWorkers", "batchSize") else node.value
+            if value > 0:
+                settings[name] = Setting(value, _file_name(yaml), node.key)
+    least, most = settings.pop("minWorkers", None), settings.pop("maxWorkers", None)
+    if least and most and least.number <= most.number:
+        settings.update(minWorkers=least, maxWorkers=most)
+    return settings
+
+
+def _from_server(config: Config) -> dict[str, Setting]:
+    settings = {}
+    for name, key in _SERVER_DEFAULTS.items():
+        entry = config.in_effect.get(key)
+        value = _number(entry.value) if entry else None
+        if entry and value is not None and (value or not name.endswith("Workers")):
+            settings[name] = Setting(value, entry.key.text, entry.key, is_server_wide=True)
+    if config.is_on("debug"):
+        settings.update(dict.fromkeys(("minWorkers", "maxWorkers"), Setting(1, "debug")))
+    return settings
+
+
+def _file_name(yaml: ModelYaml) -> str:
+    return yaml.source.name.rpartition("/")[2]

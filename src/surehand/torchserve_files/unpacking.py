@@ -1,0 +1,117 @@
+"""Unpacking an archive, never outside its folder and never without bound."""
+
+from __future__ import annotations
+
+import shutil
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from surehand.core.errors import SetupError, quote
+from surehand.core.logs import logger
+from surehand.torchserve_files.archives import is_code_or_config
+from surehand.torchserve_files.members import (
+    DAMAGE,
+    Damaged,
+    Member,
+    Members,
+    folder_entries,
+    landing_of,
+    lands_outside,
+    read_members,
+    tar_entries,
+    zip_entries,
+)
+
+MAX_GROWTH = 100  # Weights hardly compress, and text by a factor of ten.
+ALWAYS_ALLOWED_BYTES = 1_000_000_000
+_PIECE_BYTES = 1 << 20
+
+
+def is_inside(name: str) -> bool:
+    path = PurePosixPath(name.replace("\\", "/"))
+    return not path.is_absolute() and ".." not in path.parts
+
+
+def is_zip(path: Path) -> bool:
+    return path.suffix.lower() == ".mar" and not path.is_dir()
+
+
+def _plainly_inside(path: Path) -> Iterator[Member]:
+    """Stricter than TorchServe, which drops a leading slash."""
+    for member, read in zip_entries(path):
+        if not is_inside(member.filename):
+            raise lands_outside(path, member.filename)
+        yield member.filename, member.file_size, read
+
+
+def members_to_unpack(path: Path) -> Members:
+    members = read_members(path, is_code_or_config, _plainly_inside if is_zip(path) else None)
+    limit = max(ALWAYS_ALLOWED_BYTES, MAX_GROWTH * path.stat().st_size)
+    if members.total_size > limit and not path.is_dir():
+        raise SetupError(
+            f"{path} unpacks to {members.total_size:,} bytes, over {MAX_GROWTH} times its size. "
+            "If that is right, pack it without compression."
+        )
+    return members
+
+
+def extract(members: Members, folder: Path) -> None:
+    """The file may have been replaced since `members` were read, so the limits hold anew."""
+    path = members.path
+    try:
+        if path.is_dir():
+            _check_room(members, folder)
+            _copy(path, folder)
+        elif is_zip(path):
+            _check_room(members_to_unpack(path), folder)
+            with zipfile.ZipFile(path) as archive:
+                archive.extractall(folder)  # It makes no links, and stops at each stated size.
+        else:
+            _check_room(members, folder)
+            _untar(members, folder)
+    except DAMAGE as error:
+        kind = "zip" if is_zip(path) else ".tar.gz"
+        raise Damaged(path, f"it is not a whole {kind} archive ({error})") from None
+    except OSError as error:
+        raise SetupError(f"Cannot unpack {path} into {folder}: {error.strerror}.") from None
+
+
+def _check_room(members: Members, folder: Path) -> None:
+    needed, free = members.total_size, shutil.disk_usage(folder).free
+    if needed > free:
+        raise SetupError(
+            f"{members.path} unpacks to {needed:,} bytes and {folder} has {free:,} free. "
+            "Point TMPDIR at a larger disk."
+        )
+
+
+def _untar(members: Members, folder: Path) -> None:
+    """It makes only plain files and folders, so that nothing can lead out of `folder`."""
+    bytes_left = members.total_size
+    for count, (written, member, archive) in enumerate(tar_entries(members.path), 1):
+        target = folder / landing_of(members.path, written)
+        bytes_left -= member.size if member.isfile() else 0
+        if bytes_left < 0 or count > members.count:
+            raise Damaged(members.path, "it changed while it was read")
+        if member.isdir():
+            if "/" in member.name:  # Not the top folder, which is dropped
+                target.mkdir(parents=True, exist_ok=True)
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("wb") as file:
+            if content := member.isfile() and archive.extractfile(member):
+                shutil.copyfileobj(content, file, _PIECE_BYTES)
+            else:
+                message = "%s: %s is a link or a device, so it is left empty, as by TorchServe."
+                logger.warning(message, members.path, quote(written))
+
+
+def _copy(path: Path, folder: Path) -> None:
+    """Python and handlers write beside their files, and over them."""
+    for name, source in folder_entries(path):
+        if source.is_dir():
+            (folder / name).mkdir(exist_ok=True)
+        else:
+            shutil.copy(source, folder / name)
+            (folder / name).chmod(source.stat().st_mode & 0o777 | 0o600)

@@ -1,0 +1,89 @@
+"""What only TorchServe can run. `check` names it and `serve` refuses it, both from here."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from surehand.torchserve_files.archives import Archive
+from surehand.torchserve_files.code import Module
+from surehand.torchserve_files.source import Node, Place, Source
+
+_STAY = "keep it on TorchServe"
+_SEND = "send_intermediate_predict_response"
+_LLM_SERVERS = {"vllm_handler": "vLLM", "trt_llm_handler": "TensorRT-LLM"}
+_SWITCHES = {
+    "continuousBatching": "continuous batching",
+    "sequenceBatching": "sequence batching",
+    "asyncCommunication": "asynchronous workers",
+}
+
+
+class Unsupported(NamedTuple):
+    place: Place
+    what: str
+    """It follows "it needs"."""
+    cure: str
+
+
+def unsupported_in(archive: Archive) -> Iterator[Unsupported]:
+    runtime = archive.manifest.fields.get("runtime") if archive.manifest else None
+    if runtime and runtime.value == "LSP":
+        cure = f"pack the model with a Python handler, or {_STAY}"
+        yield Unsupported(runtime.place, "TorchServe's C++ runtime", cure)
+    handler = archive.declared("handler")
+    if handler and not archive.code.handler:
+        yield from _llm_server(archive.handler_module, handler.place)
+    yield from _in_yaml(archive.yaml.fields if archive.yaml else {})
+    for module in archive.code.modules:
+        yield from _in_code(module)
+
+
+def is_workflow(path: Path) -> bool:
+    return path.suffix.lower() == ".war" and path.is_file()
+
+
+def workflows_in(store: Path) -> list[Path]:
+    return sorted(filter(is_workflow, store.glob("[!.]*")))
+
+
+def workflow(path: Path) -> Unsupported:
+    cure = f"serve the .mar files in it and chain them in the client, or {_STAY}"
+    return Unsupported(Place(Source(str(path))), "TorchServe's workflows", cure)
+
+
+def _llm_server(module: str, place: Place) -> Iterator[Unsupported]:
+    if server := _LLM_SERVERS.get(module.removeprefix("ts.torch_handler.")):
+        yield Unsupported(place, f"the {server} handler", f"use {server}'s own server, or {_STAY}")
+
+
+def _in_yaml(fields: dict[str, Node]) -> Iterator[Unsupported]:
+    for key, what in _SWITCHES.items():
+        if key in fields and fields[key].value is True:
+            cure = f"take {key} out if the handler can answer a plain batch, or {_STAY}"
+            yield Unsupported(fields[key].key, f"{what} ({key})", cure)
+    torchrun = fields["torchrun"].fields if "torchrun" in fields else {}
+    counts = [fields.get("parallelLevel"), torchrun.get("nproc-per-node"), torchrun.get("nnodes")]
+    asked = [node for node in counts if node and type(node.value) is int and node.value > 1]
+    kind = fields.get("parallelType")
+    if node := kind if kind and kind.value else next(iter(asked), None):
+        what = f"a model that is split over GPUs, as by torchrun ({node.key.text})"
+        cure = f"take out the parallel keys if one worker can hold it, or {_STAY}"
+        yield Unsupported(node.key, what, cure)
+
+
+def _in_code(module: Module) -> Iterator[Unsupported]:
+    for each in module.imports():
+        for name in (each.module, *(f"{each.module}.{name}" for name in each.names)):
+            if name.startswith("ts."):
+                yield from _llm_server(name, each.place)
+    nodes = list(ast.walk(module.tree))
+    aliases = {n.asname for n in nodes if isinstance(n, ast.alias) and n.name == _SEND}
+    for node in nodes:
+        called = node.func if isinstance(node, ast.Call) else None
+        if called and getattr(called, "id", getattr(called, "attr", "")) in {_SEND, *aliases}:
+            cure = f"return the whole answer instead, or {_STAY}"
+            yield Unsupported(module.place(called), f"streaming ({_SEND})", cure)
+            return

@@ -1,0 +1,87 @@
+"""`surehand tune`, from the samples to the written config."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rich.console import Console
+
+from surehand.core.acceleration.plan import Plan
+from surehand.core.errors import SetupError
+from surehand.core.model_config import ModelConfig
+from surehand.repository.sources import Source
+from surehand.torchserve_files.generator.model_keys import model_config_text
+from surehand.tune import report
+from surehand.tune.crew import Launcher
+from surehand.tune.samples import Sample
+from surehand.tune.search import LATENCY_QUANTILE, Goal, Search
+from surehand.tune.trials import Candidate, Trials
+
+_WIDTH_IN_A_FILE = 140
+
+
+@dataclass(frozen=True)
+class Order:
+    out: Path
+    seconds: float
+    goal: Goal
+    force: bool = False
+
+    def check(self) -> None:
+        if self.out.is_dir():
+            raise SetupError(f"{self.out} is a folder. Give --out a file, such as tuned.yaml.")
+        if os.path.lexists(self.out) and not self.force:
+            raise SetupError(f"{self.out} exists. Add --force to replace it.")
+        folder = next(each for each in self.out.resolve().parents if each.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise SetupError(
+                f"Cannot write {self.out}: {folder} is not a folder that you can write in."
+            )
+
+
+def tune(source: Source, samples: list[Sample], order: Order, scratch: Path) -> None:
+    if {"runtime", "precision"} <= set(order.goal.fixed):
+        Plan(source.config.settings).check_possible()
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _WIDTH_IN_A_FILE
+    bar = report.Bar(console, order.seconds)
+    with bar.progress:
+        trials = Trials(Launcher(source, scratch, bar.tick), samples, order.seconds, bar.announce)
+        search = Search(trials, order.goal, source.config.chosen)
+        kept = search.run()
+    console.print(report.table(trials.candidates, kept))
+    for line in report.notes(trials.candidates, search.skipped):
+        console.print(line, soft_wrap=True)
+    if not search.is_quick(kept):
+        raise SetupError(
+            "No candidate that agrees is within --max-latency, so nothing was written. "
+            f"The best takes {kept.latency(LATENCY_QUANTILE) * 1000:.1f} ms."
+        )
+    for line in report.verdict(kept, trials.candidates, order.goal.agreement, trials.unread):
+        console.print(line, soft_wrap=True)
+    for name in sorted({"runtime", "precision"}.intersection(order.goal.fixed)):
+        if kept.settings[name] != source.config.chosen[name].replace("native", "float32"):
+            console.print(f"So the file has {name} {kept.settings[name]}, not what --set gave.")
+    order.check()
+    _write(order.out, model_config_text(_with(source.config, kept)))
+
+
+def _with(config: ModelConfig, kept: Candidate) -> ModelConfig:
+    chosen = {**config.chosen, **kept.settings}
+    if not chosen["close_calls"]:
+        del chosen["close_calls"]
+    return replace(config, chosen=chosen)
+
+
+def _write(path: Path, text: str) -> None:
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(text, "utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,138 @@
+"""The Dockerfiles. No image is built: their steps run in a clean virtual environment."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.cluster.image import Image, instructions
+from support.cluster.manifests import PLUGINS, TAKEN_OVER, document, expanded, variables
+from support.cluster.pods import pod_of
+from support.projects import write_tree
+from support.servers import REPO, pack, plain_archive
+
+CPU, CUDA = (instructions(PLUGINS / name) for name in ("Dockerfile", "Dockerfile.cuda"))
+RUNTIME = document("--kind", "runtime", "--image", "surehand")["spec"]["containers"][0]
+GREETER = """
+from surehand import Handler
+
+class Greeter(Handler):
+    def load(self, model_dir, device):
+        return (model_dir / "greeting.txt").read_text()
+
+    def predict(self, names: list[str]) -> list[str]:
+        return [f"{self.model} {name}{self.options['end']}" for name in names]
+"""
+DOUBLER = """
+from ts.torch_handler.base_handler import BaseHandler
+
+class Doubler(BaseHandler):
+    def initialize(self, context):
+        self.initialized = True
+
+    def handle(self, data, context):
+        return [[2 * number for number in each["data"]] for each in data]
+"""
+STOCK_CONFIG = """
+inference_address=http://127.0.0.1:8085
+management_address=http://127.0.0.1:8085
+enable_envvars_config=true
+install_py_dep_per_model=true
+NUM_WORKERS=1
+job_queue_size=10
+model_store=/mnt/models/model-store
+model_snapshot={"name":"startup.cfg","modelCount":1,"models":{"mnist":{"1.0":{"defaultVersion":true,\
+"marName":"model.mar","minWorkers":1,"maxWorkers":5,"batchSize":1,"maxBatchDelay":10}}}}
+"""
+
+
+def test_the_cuda_image_differs_only_in_its_torch_and_its_driver():
+    def shared(steps):
+        return [step for step in steps if not step[1].startswith(("TORCH_INDEX=", "NVIDIA_"))]
+
+    assert shared(CUDA) == shared(CPU)
+
+
+def test_the_builder_is_sent_just_what_is_copied():
+    copied = {source for keyword, rest in CPU if keyword == "COPY" for source in rest.split()[:-1]}
+    rules = (REPO / ".dockerignore").read_text().splitlines()
+    assert "*" in rules
+    assert {rule[1:] for rule in rules if rule.startswith("!")} == copied
+
+
+def test_the_user_is_a_number_as_run_as_non_root_needs():
+    assert int(dict(CPU)["USER"].partition(":")[0]) > 0
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    # From an empty index pip takes only a wheel that it has at hand, and never gigabytes of CUDA.
+    index = os.environ.get("TORCH_INDEX") or tmp_path_factory.mktemp("index").as_uri()
+    with tempfile.TemporaryDirectory() as root:  # pytest's folders are closed to other users.
+        Path(root).chmod(0o755)
+        yield Image(Path(root), PLUGINS / "Dockerfile", TORCH_INDEX=index)
+
+
+@pytest.mark.cluster
+def test_a_pod_serves_a_packed_folder_under_the_services_name(image, tmp_path):
+    from support.probes import grpc_call, infer_request
+
+    project = write_tree(tmp_path / "greeter", {"handler.py": GREETER, "greeting.txt": "Hello"})
+    pack(project, tmp_path / "dist", name="my_model")
+    image.mount(tmp_path / "dist")
+    for place in ("mnt/models", "opt/surehand"):
+        assert "Permission denied" in image.execute("touch", image.root / place / "new").stderr
+    flags = ["--mode=knative", "--protocol=grpc-v2", "--set=handler.end=, $(HOME)"]
+    service = document("pvc://models", "--name=news", *flags, "--set=max_items=2")
+    [container] = pod_of(RUNTIME, service)["spec"]["containers"]
+    command = container["command"] + [expanded(each) for each in container["args"]]
+
+    with image.start(command, variables(container)) as server:
+        server.name, port = "news", server.url.rpartition(":")[2]
+        ready = container["readinessProbe"]["httpGet"]["path"]
+        server.wait_for(lambda: server.get(ready).is_success, "the readiness probe")
+        assert server.predict(["Ada"]) == ["Hello Ada, $(HOME)"]
+        assert server.v1(["a", "b", "c"]).status_code == 413
+        request = infer_request(server, "BYTES", [1], bytes_contents=[b"Ada"])
+        answer = grpc_call(server, "/inference.GRPCInferenceService/ModelInfer", request)
+        assert b"Hello Ada" in answer.SerializeToString()
+        assert server.get("/metrics").is_success
+        live = [
+            each.replace("8080", port) for each in container["livenessProbe"]["exec"]["command"]
+        ]
+        assert image.execute(*live).returncode == 0
+        assert image.execute(*(each.replace("/live", "/none") for each in live)).returncode == 1
+    assert server.process.returncode == 0
+
+
+@pytest.mark.cluster
+def test_a_pod_takes_over_a_torchserve_services_storage(image, tmp_path):
+    storage = write_tree(tmp_path / "storage", {"config/config.properties": STOCK_CONFIG})
+    handler = write_tree(tmp_path, {"doubler.py": DOUBLER}) / "doubler.py"
+    plain_archive(handler, storage / "model-store")
+    image.mount(storage)
+    [container] = pod_of(RUNTIME, TAKEN_OVER)["spec"]["containers"]
+
+    with image.start(container["command"] + container["args"], variables(container)) as server:
+        server.name, ready = "mnist", container["readinessProbe"]["httpGet"]["path"]
+        server.wait_for(lambda: server.get(ready).is_success, "the readiness probe")
+        assert server.predict([{"data": [1, 2]}, {"data": [3]}]) == [[2, 4], [6]]
+        tensor = {"name": "x", "datatype": "INT64", "shape": [2], "data": [1, 2]}
+        answer = server.post("/v2/models/{}/infer", json={"id": "1", "inputs": [tensor]}).json()
+        assert answer["outputs"][0]["data"] == [2, 4]
+        assert server.get("/v1/models/mnist").json()["ready"]
+    assert server.process.returncode == 0
+
+
+@pytest.mark.cluster
+def test_the_images_own_command_serves_a_bare_model(image):
+    from support.huggingface_models import close_to, pipeline, text_model
+
+    folder = text_model("BertForSequenceClassification")
+    image.mount(folder)
+    with image.start(image.command, {}) as server:
+        server.name = "models"
+        server.wait_for(lambda: server.get("/v2/health/ready").is_success, "the model")
+        assert server.get("/v2/health/live").is_success
+        assert server.predict(["good"]) == close_to(pipeline("text-classification", folder)("good"))

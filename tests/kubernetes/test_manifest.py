@@ -1,0 +1,286 @@
+import re
+
+import pytest
+import yaml
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from support.cluster.manifests import (
+    EXAMPLES,
+    NEWS,
+    PLUGINS,
+    TAKEN_OVER,
+    TREACHEROUS,
+    document,
+    expanded,
+    predictor,
+    printed,
+    run,
+    variables,
+)
+from support.projects import assert_plain_error
+from support.servers import REPO, surehand
+from support.strategies import any_text
+from surehand.core.errors import SetupError
+from surehand.core.settings import settings_from_environment
+from surehand.kubernetes import values
+from surehand.kubernetes.service import inference_service
+from surehand.kubernetes.spec import Order
+from surehand.kubernetes.writing import to_yaml
+from surehand.torchserve_files.generator.profiles import Profile, find_target
+
+TORCHSERVE = ("--runtime", "torchserve")
+awkward_text = any_text | st.lists(
+    st.sampled_from([*"{}$()\n\r\t\0\x85\u2028\"'\\#:-&*!%|> a", "---", "$(HOME)", "\U0001f600"])
+).map("".join)
+
+
+def test_the_files_in_plugins_are_what_the_command_prints():
+    files = {path.name: path.read_text() for path in PLUGINS.glob("*.yaml")}
+    assert files == {name: printed(*arguments) for name, arguments in EXAMPLES.items()}
+
+
+def test_the_manuals_commands_print_manifests():
+    manual = (REPO / "docs/kubernetes.md").read_text()
+    lines = re.findall(r"^surehand manifest (.*) \|", manual, re.MULTILINE)
+    kinds = [document(*line.split())["kind"] for line in lines]
+    assert kinds == ["ServingRuntime", "InferenceService", "InferenceService"]
+
+
+def test_a_mistake_is_one_line_and_no_manifest():
+    result = surehand("manifest", "s3://models/news", "--name", "My_News")
+    assert_plain_error(result, "--name", "such as my-news")
+    assert result.stdout.count("\n") == 1
+
+
+@pytest.mark.parametrize("protocol", ["v1", "v2", "grpc-v2"])
+def test_the_runtime_offers_what_a_service_asks_for(protocol):
+    model = predictor("--protocol", protocol)["model"]
+    runtime = document("--kind", "runtime", "--image", "surehand")
+    assert model["runtime"] == runtime["metadata"]["name"]
+    assert model["modelFormat"]["name"] == runtime["spec"]["supportedModelFormats"][0]["name"]
+    assert model["protocolVersion"] == protocol
+    assert protocol in runtime["spec"]["protocolVersions"]
+    assert model["ports"][0]["containerPort"] == (8081 if protocol == "grpc-v2" else 8080)
+
+
+def test_the_runtime_takes_a_torchserve_service_only_if_named():
+    model = TAKEN_OVER["spec"]["predictor"]["model"]
+    runtime = document("--kind", "runtime", "--image", "surehand")
+    assert model["runtime"] == runtime["metadata"]["name"]
+    offer = {**model["modelFormat"], "version": "1", "autoSelect": False}
+    assert offer in runtime["spec"]["supportedModelFormats"]
+
+
+@pytest.mark.parametrize(("timeout", "seconds"), [("500ms", 0.5), ("2min", 120), ("1h", 3600)])
+def test_a_request_ends_before_its_route_and_its_pod(timeout, seconds):
+    spec = predictor("--set", f"timeout={timeout}")
+    pause = spec["model"]["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert float(variables(spec["model"])["SUREHAND_TIMEOUT"]) == seconds
+    assert seconds < spec["timeout"] < spec["terminationGracePeriodSeconds"] - pause < seconds + 20
+
+
+def test_settings_come_back_out_of_the_variables(monkeypatch):
+    assignments = ["Max-Body-Bytes=5MB", "workers=auto", "max_batch_cost=1e17", "timeout=1ms"]
+    model = predictor("--gpus", "2", *(f"--set={each}" for each in assignments))["model"]
+    for name, value in variables(model).items():
+        monkeypatch.setenv(name, value)
+    assert settings_from_environment() == {
+        "max_body_bytes": 5_000_000,
+        "workers": None,
+        "max_batch_cost": 1e17,
+        "timeout": 0.001,
+        "chunk_timeout": 0.00025,
+        "device": "cuda",
+    }
+    assert model["resources"]["limits"]["nvidia.com/gpu"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("flags", "seconds"),
+    [
+        ("", None),
+        ("--set timeout=360", None),
+        ("--set timeout=358", "89.5"),
+        ("--set timeout=60", "15.0"),
+        ("--set timeout=60 --set chunk_timeout=50", "50"),
+    ],
+)
+def test_a_short_timeout_leaves_time_to_name_a_hanging_input(flags, seconds):
+    assert variables(predictor(*flags.split())["model"]).get("SUREHAND_CHUNK_TIMEOUT") == seconds
+
+
+@pytest.mark.parametrize(("old", "new"), [("Serverless", "knative"), ("rawdeployment", "standard")])
+def test_kserves_older_names_for_the_modes(old, new):
+    assert printed(*NEWS, "--mode", old) == printed(*NEWS, "--mode", new)
+
+
+def test_a_gpu_on_the_runtimes_image_gets_a_hint():
+    [hint] = run(*NEWS, "--gpus", "1").stderr.splitlines()
+    assert "Dockerfile.cuda" in hint
+    for flags in ((), ("--gpus", "1", "--image", "a"), ("--gpus", "1", *TORCHSERVE)):
+        assert run(*NEWS, *flags).stderr == ""
+
+
+def test_the_key_comes_from_a_secret():
+    assert predictor("--api-key-secret", "keys")["model"]["env"][-1] == {
+        "name": "SUREHAND_API_KEY",
+        "valueFrom": {"secretKeyRef": {"name": "keys", "key": "api-key"}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("flags", "scaling"),
+    [
+        ("--replicas 3", [3, 3, None, None]),
+        ("--replicas 1-4", [1, 4, "cpu", 70]),
+        ("--replicas 0-4 --mode knative --set max_batch_size=8", [0, 4, "concurrency", 8]),
+    ],
+)
+def test_each_mode_scales_on_a_metric_that_it_has(flags, scaling):
+    spec = predictor(*flags.split())
+    keys = ("minReplicas", "maxReplicas", "scaleMetric", "scaleTarget")
+    assert [spec.get(key) for key in keys] == scaling
+
+
+@pytest.mark.parametrize("runtime", ["surehand", "torchserve"])
+@pytest.mark.parametrize(("protocol", "port"), [("v2", "http1"), ("grpc-v2", "h2c")])
+def test_knative_gets_nothing_that_it_refuses(runtime, protocol, port):
+    """The rules are those of fieldmask.go and k8s_validation.go in knative/serving."""
+    spec = predictor("--mode", "knative", "--runtime", runtime, "--protocol", protocol)
+    assert not {"terminationGracePeriodSeconds", "securityContext", "volumes"} & set(spec)
+    assert "lifecycle" not in spec["model"]
+    assert [each["name"] for each in spec["model"]["ports"]] == [port]
+    assert ("httpGet" in spec["model"]["livenessProbe"]) == (port == "http1")
+    assert spec["timeout"] <= 600
+
+
+@pytest.mark.parametrize(("gpus", "tag"), [("0", "0.12.0"), ("1", "0.12.0-gpu")])
+def test_stock_torchserve_is_asked_for_its_newest_image(gpus, tag):
+    model = predictor(*TORCHSERVE, "--gpus", gpus)["model"]
+    assert (model["runtime"], model["modelFormat"]) == ("kserve-torchserve", {"name": "pytorch"})
+    assert model["image"] == f"pytorch/torchserve-kfs:{tag}"
+    assert not {"env", "args"} & set(model)
+
+
+def test_stock_torchserve_gets_the_pod_that_its_profile_assumes():
+    target = find_target(Profile.kserve, None, None, None)
+    assert predictor(*TORCHSERVE)["model"]["resources"]["limits"] == {
+        "cpu": str(target.cores),
+        "memory": f"{target.memory / 2**30:g}Gi",
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        ((), "surehand manifest s3://"),
+        (NEWS[:1], "--name news"),
+        (("--kind", "runtime"), "takes --image"),
+        (("--kind", "runtime", "--image", "a", "--gpus", "0"), "belongs to each service"),
+        (("--kind", "cluster-runtime", "--image", "{{.Name}}"), "not an image's name"),
+        ((*NEWS, "--name", "1.news"), "such as news"),
+        ((*NEWS, "--name", "news-"), "no dash last"),
+        ((*NEWS, "--name", "news\n"), "cannot name a service"),
+        ((*NEWS, "--name", "n" * 49), "up to 48"),
+        ((*NEWS, "--image", "https://example.com/surehand"), "no https://"),
+        ((*NEWS, "--image", "me/Surehand"), "small letters"),
+        ((*NEWS, "--image", ""), "not an image's name"),
+        ((*NEWS, "--memory", "4GB"), "such as 4Gi"),
+        ((*NEWS, "--memory", "512m"), "such as 4Gi"),
+        ((*NEWS, "--memory", "4096"), "a unit"),
+        ((*NEWS, "--memory", "4Mi"), "128Mi or more"),
+        ((*NEWS, "--cpu", "0m"), "above 0"),
+        ((*NEWS, "--cpu", "1,5"), "such as 2"),
+        ((*NEWS, "--replicas", "4-1"), "rising range"),
+        ((*NEWS, "--replicas", "0"), "a count"),
+        ((*NEWS, "--replicas", "0-2"), "--mode knative"),
+        ((*NEWS, "--mode", "knative", "--set", "timeout=601"), "--mode standard"),
+        ((*NEWS, "--set", "timout=5"), 'Did you mean "timeout"'),
+        ((*NEWS, "--set", "handler.prompt={{text}}"), "template"),
+        ((*NEWS, "--set", "handler.prompt=" + "a" * 5000), "4,096"),
+        ((*NEWS, "--set", "device=cuda"), "--gpus 1"),
+        ((*NEWS, "--set", "device=cuda:1", "--gpus", "1"), "--gpus 2"),
+        ((*NEWS, "--set", "device=cpu", "--gpus", "1"), "Leave device out"),
+        ((*NEWS, *TORCHSERVE, "--set", "workers=2"), "surehand pack"),
+        ((*NEWS, *TORCHSERVE, "--api-key-secret", "keys"), "--runtime surehand"),
+        ((*NEWS, *TORCHSERVE, "--gpus", "1", "--image", "mine:1"), "ends in -gpu"),
+        (("s3://models/news.mar", *NEWS[1:], *TORCHSERVE), "model-store/"),
+        (("hf://owner/model", *NEWS[1:], *TORCHSERVE), "surehand pack"),
+        (("dist", *NEWS[1:]), "Upload the model"),
+        (("file:///models", *NEWS[1:]), "Upload the model"),
+        (("gcs://models/news", *NEWS[1:]), 'Did you mean "gs"'),
+        (("S3://models/news", *NEWS[1:]), 'Did you mean "s3"'),
+        (("s3:///news", *NEWS[1:]), "s3://BUCKET/FOLDER"),
+        (("hf://gpt2", *NEWS[1:]), "hf://OWNER/MODEL"),
+        (("s3://models/news\r", *NEWS[1:]), "hidden character"),
+        (("s3://models/{{ name }}", *NEWS[1:]), "Fill in the value"),
+        (("pvc://models/news.mar", *NEWS[1:]), "the folder that holds it"),
+    ],
+)
+def test_refusals_name_the_cure(arguments, phrase):
+    with pytest.raises(SetupError, match=re.escape(phrase)):
+        printed(*arguments)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [("https://me:Hunter2@example.com/m.zip", *NEWS[1:]), (*NEWS, "--api-key-secret", "Hunter2")],
+)
+def test_a_secret_is_refused_without_being_shown(arguments):
+    with pytest.raises(SetupError, match="Secret") as refusal:
+        printed(*arguments)
+    assert "Hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("read", "text"),
+    [
+        (values.storage_uri, "pvc://models"),
+        (values.storage_uri, "gs://models/my news/"),
+        (values.storage_uri, "hf://distilbert/distilgpt2:main"),
+        (values.storage_uri, "hdfs:///models/news"),
+        (values.storage_uri, "https://account.blob.core.windows.net/models/news"),
+        (values.storage_uri, "oci://example.com/news@sha256:" + "a" * 64),
+        (values.image_name, "localhost:5000/my_team/sure-hand:V1.0_cpu@sha256:" + "a" * 64),
+        (values.cpu_quantity, "500m"),
+        (values.memory_quantity, "1.5G"),
+    ],
+)
+def test_values_as_people_write_them_pass(read, text):
+    assert read(text) == text
+
+
+@pytest.mark.parametrize(
+    "field", ["storage", "name", "image", "cpu", "memory", "replicas", "api_key_secret"]
+)
+@settings(max_examples=30)
+@given(start=st.sampled_from(["", "s3://a/", "a", "1"]), text=awkward_text)
+def test_any_value_is_refused_in_one_line_or_written_faithfully(field, start, text):
+    try:
+        order = Order(**{"storage": "s3://a", "name": "a", field: start + text})
+    except SetupError as error:
+        refusal = str(error)
+    else:
+        refusal, service = "", inference_service(order)
+        assert yaml.load(to_yaml(service), yaml.CSafeLoader) == service
+    assert refusal.isprintable()
+
+
+@settings(max_examples=60)
+@given(awkward_text)
+@example("$(HOME) costs $$5")
+def test_an_option_reaches_the_command_as_it_was_typed(text):
+    assignment = f"handler.prompt={text}"
+    if re.search("{{|[\0\ud800-\udfff]", text):
+        with pytest.raises(SetupError):
+            Order("s3://a", "a", assignments=[assignment])
+    else:
+        written = to_yaml(inference_service(Order("s3://a", "a", assignments=[assignment])))
+        [argument] = yaml.load(written, yaml.CSafeLoader)["spec"]["predictor"]["model"]["args"]
+        assert expanded(argument) == f"--set={assignment}"
+
+
+@pytest.mark.parametrize("word", TREACHEROUS)
+def test_words_that_look_like_other_types_are_quoted(word):
+    assert re.fullmatch(rf"---\nname: (['\"]){word}\1\n", to_yaml({"name": word}))

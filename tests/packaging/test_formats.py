@@ -1,0 +1,102 @@
+"""Archives of each format version, written out by hand. These must keep opening."""
+
+import json
+import zipfile
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.projects import ECHO, assert_plain_error
+from support.servers import HOSTS, REPO, serve, surehand
+from support.strategies import json_values
+from surehand.adapters.record import parse_record
+from surehand.core.errors import SetupError
+from surehand.core.model_config import ModelConfig, read_model_config
+from surehand.packaging.requirements import requirements_of
+from surehand.repository.dependencies import Needs
+from surehand.torchserve_files.generator.model_keys import with_torchserve_keys
+from surehand.torchserve_files.reading import read_archive
+
+MANIFEST = {
+    "modelName": "old",
+    "modelVersion": "1.0",
+    "handler": "surehand_entry.py",
+    "configFile": "model-config.yaml",
+}
+RECORD = {
+    "format": 1,
+    "surehand": "0.1.0",
+    "handler_file": "handler/echo.py",
+    "handler_class": None,
+    "model_dir": "model",
+}
+FORMAT_1 = {
+    "MAR-INF/MANIFEST.json": json.dumps({"runtime": "python", "model": MANIFEST}),
+    "surehand.json": json.dumps(RECORD),
+    "surehand_entry.py": "from surehand.adapters.torchserve import handle",
+    "model-config.yaml": "minWorkers: 1\nmaxWorkers: 1\nsurehand: {max_items: 2}\nhandler: {}",
+    "handler/echo.py": ECHO,
+}
+
+
+def zipped(path, files):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return path
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_format_1(tmp_path, host):
+    # On KServe the installed surehand runs, never the copy that the archive carries.
+    carried = {"surehand/__init__.py": "1/0"} if host == "kserve" else {}
+    with serve(zipped(tmp_path / "old.mar", FORMAT_1 | carried), host=host) as server:
+        assert server.predict(["a"]) == ["a"]
+        assert server.v1(["a"] * 3).status_code == 413
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        (FORMAT_1 | {"surehand.json": '{"format": 2}'}, "has archive format 2"),
+        (FORMAT_1 | {"surehand.json": "["}, "damaged surehand.json"),
+        ({"notes.txt": ""}, "not a model archive"),
+    ],
+)
+def test_an_archive_that_cannot_be_read_is_refused_by_name(tmp_path, files, said):
+    result = surehand("serve", zipped(tmp_path / "new.mar", files), "--port", "0")
+    assert_plain_error(result, "new.mar", said)
+
+
+@given(json_values, st.integers(0, 700))
+def test_any_manifest_record_or_truncation_is_read_or_refused(tmp_path_factory, value, cut):
+    path = tmp_path_factory.getbasetemp() / "any.mar"
+    for key in MANIFEST:
+        manifest = json.dumps({"model": MANIFEST | {key: value}})
+        with suppress(SetupError):
+            assert read_archive(
+                zipped(path, FORMAT_1 | {"MAR-INF/MANIFEST.json": manifest})
+            ).is_packed
+    for key in RECORD:
+        with suppress(SetupError):
+            assert isinstance(
+                parse_record(json.dumps(RECORD | {key: value}).encode(), "a").model_dir, str
+            )
+    path.write_bytes(zipped(path, FORMAT_1).read_bytes()[:cut])
+    with pytest.raises(SetupError, match="not a whole zip"):
+        read_archive(path)
+
+
+@given(st.binary(max_size=20) | st.text("ab=<>1.;[]@ #-\\\r\n", max_size=20).map(str.encode))
+def test_any_requirements_file_is_read_or_refused(tmp_path_factory, content):
+    folder = tmp_path_factory.getbasetemp()
+    (folder / "requirements.txt").write_bytes(content)
+    with suppress(SetupError):
+        assert not any(line.startswith("-") for line in requirements_of(Needs(), folder).lines)
+
+
+def test_the_plain_recipe_gives_torchserve_what_pack_does():
+    recipe = read_model_config(REPO / "config/cpu/model-config.yaml")
+    assert recipe.torchserve == with_torchserve_keys(ModelConfig()).torchserve["derivedByPack"]

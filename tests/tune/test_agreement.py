@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from scipy.stats import beta
+
+from surehand.tune.agreement import Agreement, agree, items_to_show
+
+VECTOR = np.random.default_rng(0).normal(size=64)
+
+
+@pytest.mark.parametrize(
+    ("expected", "got", "is_same"),
+    [
+        ({"label": "a", "score": 0.9}, {"label": "a", "score": 0.6}, True),
+        ({"label": "a", "score": 0.51}, {"label": "b", "score": 0.51}, False),
+        ({"label": "stars", "score": 4.5}, {"label": "stars", "score": 3.0}, False),
+        ([{"entity": "PER", "score": 0.9}], [], False),
+        ({"embedding": VECTOR}, {"embedding": VECTOR + 0.05}, True),
+        ({"embedding": VECTOR}, {"embedding": VECTOR + 0.5}, False),
+        ([0.49, 0.51], [0.51, 0.49], False),
+        ([10.0, 20.0], [100.0, 200.0], False),
+        ([0.0, 0.0], [0.0, 0.0], True),
+        ([1.0, 2.0], [1.0, float("nan")], False),
+        (5.0, 5.01, True),
+        (5.0, 5.5, False),
+        (5.0, None, False),
+    ],
+)
+def test_what_agrees(expected, got, is_same):
+    assert agree(expected, got) is is_same
+
+
+@pytest.mark.parametrize(("misses", "count"), [(0, 10), (1, 653), (30, 5000)])
+def test_the_bound_is_clopper_and_pearsons(misses, count):
+    assert Agreement(misses, count).least == pytest.approx(
+        beta.ppf(0.05, count - misses, misses + 1)
+    )
+
+
+def test_the_edges_of_the_default_share():
+    fewest = items_to_show(0.995)
+    assert Agreement(0, fewest - 1).least < 0.995 <= Agreement(0, fewest).least
+    assert Agreement(1, 200).reaches(0.995)
+    assert not Agreement(1, 199).reaches(0.995)
+
+
+def test_where_the_label_never_varies_the_score_is_the_answer():
+    low, high = ({"label": "LABEL_0", "score": score} for score in (0.02, 0.98))
+    assert Agreement.between([low, high], [high, high]).misses == 1
+
+
+def test_the_best_of_several_shows_less_than_one_alone():
+    assert Agreement(0, 600).least_among(4) < 0.995 < Agreement(0, 600).least
