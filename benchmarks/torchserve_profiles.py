@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from measuring import MODEL, REPO, cpu_name, read_texts
 
-from surehand.adapters.record import Record
+from surehand.adapters.record import ArchiveMetadata
 from surehand.core.devices.capacity import usable_cores
 from surehand.core.model_config import ModelConfig
 from surehand.packaging.building import build_archive
@@ -48,7 +48,7 @@ def variants(cores: int) -> list[Variant]:
 def stock_store(folder: Path, every: list[Variant]) -> str:
     """An archive for each variant, all pointing at one copy of the weights. Returns the config."""
     (folder / "ready.py").write_text("from surehand import TextClassifier")
-    record = Record(str(folder / "ready.py"), "TextClassifier", str(download(MODEL)))
+    record = ArchiveMetadata(str(folder / "ready.py"), "TextClassifier", str(download(MODEL)))
     models = {}
     for variant in every:
         archive = folder / f"{variant.name}.mar"

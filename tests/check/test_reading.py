@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from surehand.torchserve_files.gson import BadJson, parse_json
 from surehand.torchserve_files.properties import BadEscape, parse_properties
-from surehand.torchserve_files.source import Place, Source
+from surehand.torchserve_files.source import Location, SourceFile
 
 from .samples import JAR, QUICK_JVM
 
@@ -68,7 +68,7 @@ def java():
 def test_properties_are_read_as_java_reads_them(java, text):
     expected = java(b"p", text.encode("latin-1"))
     try:
-        entries = {each.name: each.value for each in parse_properties(Source("", text))}
+        entries = {each.name: each.value for each in parse_properties(SourceFile("", text))}
     except BadEscape:
         assert expected == "refused"
         return
@@ -79,16 +79,16 @@ def test_properties_are_read_as_java_reads_them(java, text):
 
 @given(PROPERTIES.filter(lambda text: "u" not in text))
 def test_each_character_is_traced_to_where_it_was_written(text):
-    for entry in parse_properties(Source("", text)):
+    for entry in parse_properties(SourceFile("", text)):
         for index, character in enumerate(entry.value):
-            [again] = parse_properties(Source("", "k=x" + entry.locate(index, index + 1).text))
+            [again] = parse_properties(SourceFile("", "k=x" + entry.locate(index, index + 1).text))
             assert again.value == "x" + character
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_line_numbers(end):
     text = "# a \\\n\na=1\n  b : 2\\\n   3\nc 4".replace("\n", end)
-    a, b, c = parse_properties(Source("", text))
+    a, b, c = parse_properties(SourceFile("", text))
     assert [a.key.line, b.key.line, b.locate(1, 2).line, c.key.line] == [3, 4, 5, 6]
 
 
@@ -104,7 +104,7 @@ def test_json_is_read_as_gson_reads_it(java, value, at, slip, replaces):
     text = f'"k":{value}}}'
     text = "{" + text[:at] + slip + text[at + replaces :]
     try:
-        ours = plain(parse_json(text, lambda start, end: Place(Source(""), start, end)).root)
+        ours = plain(parse_json(text, lambda start, end: Location(SourceFile(""), start, end)).root)
     except BadJson:
         ours = "refused"
     assert ours == java(b"j", text.encode())

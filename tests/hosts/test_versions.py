@@ -13,7 +13,7 @@ import pytest
 
 from support.projects import assert_plain_error, write_tree
 from support.servers import HOSTS, SUREHAND, running, serve, surehand
-from surehand.adapters.record import Record
+from surehand.adapters.record import ArchiveMetadata
 from surehand.cli.ports import free_ports
 from surehand.core.model_config import ModelConfig
 from surehand.packaging.building import build_archive
@@ -40,7 +40,7 @@ def build(tmp_path):
     def build(target, name, helper, version="1.0"):
         folder = write_tree(next(folders), {"code/h.py": HANDLER, "code/helper.py": helper})
         files = {"model" / each.relative_to(each.parent): each for each in folder.glob("code/*")}
-        record = Record("model/h.py", None, "model")
+        record = ArchiveMetadata("model/h.py", None, "model")
         build_archive(folder / f"{name}.mar", version, record, ModelConfig(), files)
         target.parent.mkdir(exist_ok=True)
         target.write_bytes((folder / f"{name}.mar").read_bytes())
@@ -179,8 +179,16 @@ def rewritten(source, target, changes, **how):
     [
         ({"../../../escaped": b""}, {}, "outside its folder"),
         ({"/tmp/escaped": b""}, {}, "outside its folder"),
-        ({"surehand.json": Record("../h.py", None, "model").to_json()}, {}, "outside itself"),
-        ({"surehand.json": Record("model/h.py", None, "/").to_json()}, {}, "outside itself"),
+        (
+            {"surehand.json": ArchiveMetadata("../h.py", None, "model").to_json()},
+            {},
+            "outside itself",
+        ),
+        (
+            {"surehand.json": ArchiveMetadata("model/h.py", None, "/").to_json()},
+            {},
+            "outside itself",
+        ),
         ({"model/h.py/inner": b""}, {}, "Cannot unpack"),
         ({}, {"compression": zipfile.ZIP_BZIP2}, "more than deflate"),
     ],

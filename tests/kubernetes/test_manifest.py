@@ -25,7 +25,7 @@ from surehand.core.errors import SetupError
 from surehand.core.settings import settings_from_environment
 from surehand.kubernetes import values
 from surehand.kubernetes.service import inference_service
-from surehand.kubernetes.spec import Order
+from surehand.kubernetes.spec import ServiceSpec
 from surehand.kubernetes.writing import to_yaml
 from surehand.torchserve_files.generator.profiles import Profile, find_target
 
@@ -258,7 +258,7 @@ def test_values_as_people_write_them_pass(read, text):
 @given(start=st.sampled_from(["", "s3://a/", "a", "1"]), text=awkward_text)
 def test_any_value_is_refused_in_one_line_or_written_faithfully(field, start, text):
     try:
-        order = Order(**{"storage": "s3://a", "name": "a", field: start + text})
+        order = ServiceSpec(**{"storage": "s3://a", "name": "a", field: start + text})
     except SetupError as error:
         refusal = str(error)
     else:
@@ -274,9 +274,9 @@ def test_an_option_reaches_the_command_as_it_was_typed(text):
     assignment = f"handler.prompt={text}"
     if re.search("{{|[\0\ud800-\udfff]", text):
         with pytest.raises(SetupError):
-            Order("s3://a", "a", assignments=[assignment])
+            ServiceSpec("s3://a", "a", assignments=[assignment])
     else:
-        written = to_yaml(inference_service(Order("s3://a", "a", assignments=[assignment])))
+        written = to_yaml(inference_service(ServiceSpec("s3://a", "a", assignments=[assignment])))
         [argument] = yaml.load(written, yaml.CSafeLoader)["spec"]["predictor"]["model"]["args"]
         assert expanded(argument) == f"--set={assignment}"
 

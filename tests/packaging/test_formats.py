@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from support.projects import ECHO, assert_plain_error
 from support.servers import HOSTS, REPO, serve, surehand
 from support.strategies import json_values
-from surehand.adapters.record import parse_record
+from surehand.adapters.record import parse_metadata
 from surehand.core.errors import SetupError
 from surehand.core.model_config import ModelConfig, read_model_config
 from surehand.packaging.requirements import requirements_of
-from surehand.repository.dependencies import Needs
+from surehand.repository.dependencies import Dependencies
 from surehand.torchserve_files.generator.model_keys import with_torchserve_keys
 from surehand.torchserve_files.reading import read_archive
 
@@ -82,7 +82,7 @@ def test_any_manifest_record_or_truncation_is_read_or_refused(tmp_path_factory, 
     for key in RECORD:
         with suppress(SetupError):
             assert isinstance(
-                parse_record(json.dumps(RECORD | {key: value}).encode(), "a").model_dir, str
+                parse_metadata(json.dumps(RECORD | {key: value}).encode(), "a").model_dir, str
             )
     path.write_bytes(zipped(path, FORMAT_1).read_bytes()[:cut])
     with pytest.raises(SetupError, match="not a whole zip"):
@@ -94,7 +94,9 @@ def test_any_requirements_file_is_read_or_refused(tmp_path_factory, content):
     folder = tmp_path_factory.getbasetemp()
     (folder / "requirements.txt").write_bytes(content)
     with suppress(SetupError):
-        assert not any(line.startswith("-") for line in requirements_of(Needs(), folder).lines)
+        assert not any(
+            line.startswith("-") for line in requirements_of(Dependencies(), folder).lines
+        )
 
 
 def test_the_plain_recipe_gives_torchserve_what_pack_does():

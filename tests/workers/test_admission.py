@@ -2,13 +2,13 @@ import pytest
 
 from surehand.core.errors import QueueFull
 from surehand.core.settings import Settings
-from surehand.workers.admission import Backlog
-from surehand.workers.service_time import Pace
+from surehand.workers.admission import AdmissionController
+from surehand.workers.service_time import ServiceTimeEstimator
 
 
 def backlog_of(*requests):
     """A second's work is ten items, and the timeout is 100 seconds."""
-    backlog = Backlog(Settings(timeout=100))
+    backlog = AdmissionController(Settings(timeout=100))
     backlog.seconds_per_item = 0.1
     for count in requests:
         backlog.add_items(count, count)
@@ -31,7 +31,7 @@ def test_what_could_not_finish_in_time_is_refused(waiting, count):
 
 
 def pace_after(*steps):
-    pace = Pace(chunk_items=32)
+    pace = ServiceTimeEstimator(chunk_items=32)
     for step in steps:
         pace.note_step(*step)
     return pace.seconds_per_item

@@ -6,19 +6,21 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surehand.core.protocol.messages import Call
+from surehand.core.protocol.messages import DecodedRequest
 from surehand.core.settings import Settings
-from surehand.core.telemetry.request_stats import Trace
-from surehand.workers.admission import Backlog
+from surehand.core.telemetry.request_stats import RequestStats
+from surehand.workers.admission import AdmissionController
 from surehand.workers.ipc import Reply
 from surehand.workers.recorder import LastCall
-from surehand.workers.recovery import Death, Ending, hold_inquest
-from surehand.workers.request import Order, Piece
+from surehand.workers.recovery import ExitReason, WorkerExit, recover
+from surehand.workers.request import Order, Shard
 
 
 def orders_of(requests, backlog):
-    visits = [SimpleNamespace(trace=Trace(), deadline=0, bytes=len(each)) for each in requests]
-    calls = [Call(items, {}, "[{}]", list) for items in requests]
+    visits = [
+        SimpleNamespace(stats=RequestStats(), deadline=0, bytes=len(each)) for each in requests
+    ]
+    calls = [DecodedRequest(items, {}, "[{}]", list) for items in requests]
     return [Order(call, visit, backlog) for call, visit in zip(calls, visits)]
 
 
@@ -53,14 +55,14 @@ def work_until_death(held, size, rng):
 )
 def test_only_deadly_items_fail_and_each_costs_at_most_three_workers(requests, size, cause, rng):
     async def simulate():
-        backlog = Backlog(Settings())
+        backlog = AdmissionController(Settings())
         orders = orders_of(requests, backlog)
-        held = dict(enumerate(Piece(order, range(len(order.call.items))) for order in orders))
+        held = dict(enumerate(Shard(order, range(len(order.call.items))) for order in orders))
         deaths = 0
         while chunk := work_until_death(held, size, rng):
             deaths += 1
-            death = Death(0, Ending(cause, "ended"), LastCall(chunk, 0), "", held)
-            held = dict(enumerate(hold_inquest("m", death)))
+            death = WorkerExit(0, ExitReason(cause, "ended"), LastCall(chunk, 0), "", held)
+            held = dict(enumerate(recover("m", death)))
         for items, order in zip(requests, orders):
             if -1 in items:
                 assert items[int(str(order.outcome.exception())[1:].partition("]")[0])] == -1
@@ -75,14 +77,14 @@ def test_only_deadly_items_fail_and_each_costs_at_most_three_workers(requests, s
 
 def test_a_request_that_kills_workers_before_it_reaches_the_handler_is_not_tried_for_ever():
     async def simulate():
-        small, large = orders_of([[1], [1, 2, 3]], Backlog(Settings()))
-        pieces = [Piece(small, [0]), Piece(large, [0, 1, 2])]
+        small, large = orders_of([[1], [1, 2, 3]], AdmissionController(Settings()))
+        pieces = [Shard(small, [0]), Shard(large, [0, 1, 2])]
         for _ in range(4):
             assert not large.outcome.done()
-            death = Death(
-                0, Ending("killed", "ended"), LastCall([], 0), "", dict(enumerate(pieces))
+            death = WorkerExit(
+                0, ExitReason("killed", "ended"), LastCall([], 0), "", dict(enumerate(pieces))
             )
-            pieces = hold_inquest("m", death)
+            pieces = recover("m", death)
         assert large.outcome.exception().code == "worker_died"
         assert [piece.order for piece in pieces] == [small]
 

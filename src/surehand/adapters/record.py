@@ -10,12 +10,12 @@ from surehand import __version__
 from surehand.core.engine.discovery import HandlerFile
 from surehand.core.errors import SetupError
 
-RECORD_FILE = "surehand.json"
+METADATA_FILE = "surehand.json"
 FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Record:
+class ArchiveMetadata:
     """Paths are relative to the archive's root."""
 
     handler_file: str
@@ -29,7 +29,7 @@ class Record:
         return json.dumps({"format": FORMAT, "surehand": __version__, **asdict(self)}, indent=2)
 
 
-def parse_record(content: bytes, archive: str) -> Record:
+def parse_metadata(content: bytes, archive: str) -> ArchiveMetadata:
     try:
         fields = json.loads(content)
         if fields["format"] > FORMAT:
@@ -38,6 +38,6 @@ def parse_record(content: bytes, archive: str) -> Record:
                 f"reads up to format {FORMAT}. Upgrade surehand."
             )
         class_name = fields["handler_class"] and str(fields["handler_class"])
-        return Record(str(fields["handler_file"]), class_name, str(fields["model_dir"]))
+        return ArchiveMetadata(str(fields["handler_file"]), class_name, str(fields["model_dir"]))
     except (ValueError, LookupError, TypeError, RecursionError):
-        raise SetupError(f"{archive} has a damaged {RECORD_FILE}. Pack it again.") from None
+        raise SetupError(f"{archive} has a damaged {METADATA_FILE}. Pack it again.") from None

@@ -33,7 +33,7 @@ from surehand.torchserve_files.layout import (
 )
 from surehand.torchserve_files.members import Damaged, Members, read_members
 from surehand.torchserve_files.model_yaml import ModelYaml, parse_model_yaml
-from surehand.torchserve_files.source import Place, Source, read_file
+from surehand.torchserve_files.source import Location, SourceFile, read_file
 from surehand.torchserve_files.startup import Load, Machine, Model, Setting
 from surehand.torchserve_files.unsupported import is_workflow, workflows_in
 
@@ -44,9 +44,9 @@ _FOR_MMS = (
 
 
 @dataclass
-class Subject:
+class LintContext:
     machine: Machine
-    config: Config = field(default_factory=lambda: Config(Source(CONFIG_NAME)))
+    config: Config = field(default_factory=lambda: Config(SourceFile(CONFIG_NAME)))
     """An empty one, if there is none."""
     store: Store | None = None
     loose_yaml: ModelYaml | None = None
@@ -69,8 +69,8 @@ class Finder:
     read: Callable[[Path], bytes] = read_file
     _stores: dict[Path, Store] = field(default_factory=dict)
 
-    def find(self) -> Subject:
-        path, subject = self.path, Subject(self.machine)
+    def find(self) -> LintContext:
+        path, subject = self.path, LintContext(self.machine)
         if not path.exists():
             raise SetupError(f"{path} does not exist.")
         if self.store_path and not self.store_path.is_dir():
@@ -99,7 +99,7 @@ class Finder:
         subject.notes += _assumptions(subject)
         return subject
 
-    def _add_folder(self, subject: Subject, folder: Path) -> None:
+    def _add_folder(self, subject: LintContext, folder: Path) -> None:
         config, store = config_in(folder), self.store_path or store_in(folder)
         if not store and any(
             each.name.endswith((*ENDINGS, ".war")) or is_unpacked_archive(each)
@@ -120,7 +120,7 @@ class Finder:
                 f"{folder} holds no {CONFIG_NAME}, no {FILE_NAME} and no model archive."
             )
 
-    def _add_config(self, subject: Subject, path: Path, store: Path | None = None) -> None:
+    def _add_config(self, subject: LintContext, path: Path, store: Path | None = None) -> None:
         config = subject.config = parse_config(self.read(path), path)
         if not (is_named_like_a_config(path) or config.in_effect.keys() & PROPERTIES):
             raise SetupError(f"{path} is not a {CONFIG_NAME}, a {FILE_NAME} or a model archive.")
@@ -143,14 +143,14 @@ def _open_archive(path: Path) -> Archive:
         return Archive(path, Members(path), damage=error.problem)
 
 
-def _workflows_of(subject: Subject) -> list[Path]:
+def _workflows_of(subject: LintContext) -> list[Path]:
     stated, path = subject.config.text("workflow_store"), subject.config.source.path
     own = folder_named(stated, path) if stated and path else None
     store = own or (subject.store.path if subject.store else None)
     return workflows_in(store) if store else []
 
 
-def _model_for(yaml: ModelYaml, subject: Subject) -> Model:
+def _model_for(yaml: ModelYaml, subject: LintContext) -> Model:
     settings = startup.settings_of(subject.config, None, yaml, subject.machine)
     if "surehand" in yaml.fields:
         with suppress(SetupError):
@@ -158,10 +158,10 @@ def _model_for(yaml: ModelYaml, subject: Subject) -> Model:
             for name, setting in settings.items():
                 if not setting.place or setting.value != packed[name]:
                     settings[name] = Setting(packed[name], "surehand pack")
-    return Model(yaml.source.name, "", Load("", "", Place(yaml.source), None), settings)
+    return Model(yaml.source.name, "", Load("", "", Location(yaml.source), None), settings)
 
 
-def _assumptions(subject: Subject) -> list[str]:
+def _assumptions(subject: LintContext) -> list[str]:
     config = subject.config
     if not config.source.path:
         return [f"With no {CONFIG_NAME} to check, its defaults are assumed."]

@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping
 
 from surehand.check.findings import Fix
-from surehand.torchserve_files.source import Node, Place, Source
+from surehand.torchserve_files.source import Location, Node, SourceFile
 
 
-def comment_out(place: Place, summary: str) -> Fix:
+def comment_out(place: Location, summary: str) -> Fix:
     lines = place.whole_lines
     return Fix(summary, lines, "# " + re.sub(r"(\r\n|\r|\n)", r"\1# ", lines.text))
 
@@ -22,17 +22,17 @@ def as_json(value: object) -> str:
 
 def add_fields(mapping: Node, fields: Mapping[str, object], summary: str) -> Fix:
     """To a JSON object in a properties file."""
-    closing = Place(mapping.place.source, mapping.place.end - 1, mapping.place.end)
+    closing = Location(mapping.place.source, mapping.place.end - 1, mapping.place.end)
     ends = [node.place.end for node in mapping.fields.values()]
     at = max(ends) if ends else closing.start
-    return Fix(summary, Place(closing.source, at, at), "," * bool(ends) + as_json(fields)[1:-1])
+    return Fix(summary, Location(closing.source, at, at), "," * bool(ends) + as_json(fields)[1:-1])
 
 
-def add_line(after: Place, line: str, summary: str) -> Fix:
+def add_line(after: Location, line: str, summary: str) -> Fix:
     end = after.whole_lines.end
-    return Fix(summary, Place(after.source, end, end), after.source.line_end + line)
+    return Fix(summary, Location(after.source, end, end), after.source.line_end + line)
 
 
-def rewrite(source: Source, text: str, summary: str) -> Fix:
+def rewrite(source: SourceFile, text: str, summary: str) -> Fix:
     """Save the whole file again, as UTF-8."""
-    return Fix(summary, Place(source, 0, len(source.text)), text.encode().decode(source.codec))
+    return Fix(summary, Location(source, 0, len(source.text)), text.encode().decode(source.codec))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from surehand.torchserve_files.source import Place
+from surehand.torchserve_files.source import Location
 
 # `--fix` goes in this order, since each kind of fault can hide the later ones.
 CODES = (
@@ -21,7 +21,7 @@ CODES = (
 class Fix:
     summary: str
     """In the past tense."""
-    place: Place
+    place: Location
     text: str
     """What takes the place's place."""
 
@@ -29,7 +29,7 @@ class Fix:
 @dataclass(frozen=True)
 class Finding:
     code: str
-    place: Place
+    place: Location
     message: str
     effect: str
     """What TorchServe will really do."""

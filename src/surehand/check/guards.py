@@ -8,7 +8,7 @@ from pathlib import Path
 from surehand.check.findings import Finding
 from surehand.check.listeners import listeners_of
 from surehand.torchserve_files.config import Config, parse_config
-from surehand.torchserve_files.source import Place
+from surehand.torchserve_files.source import Location
 
 _SWITCHES = (
     "disable_token_authorization",
@@ -26,7 +26,7 @@ def without_risky_fix(finding: Finding, config: Config) -> Finding:
         return finding
     # With the next line, which a backslash may have swallowed.
     end = fix.place.whole_lines.end + len(source.line_end)
-    lines = Place(source, fix.place.start, min(end, len(source.text))).whole_lines
+    lines = Location(source, fix.place.start, min(end, len(source.text))).whole_lines
     head, tail = source.text[lines.start : fix.place.start], source.text[fix.place.end : lines.end]
     if opened := _opened_by(head + fix.text + tail) - _opened_by(lines.text):
         return left_to_a_person(finding, min(opened))

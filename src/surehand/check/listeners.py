@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from surehand.torchserve_files import keys
 from surehand.torchserve_files.config import Config
 from surehand.torchserve_files.generator.listeners import is_loopback
-from surehand.torchserve_files.source import Place
+from surehand.torchserve_files.source import Location
 
 # The port with no address, with an http address that has none, and with an https one.
 _HTTP_PORTS = {
@@ -24,7 +24,7 @@ _EVERYWHERE = ("0.0.0.0", "::", "[::]")
 class Listener:
     host: str
     port: int
-    place: Place | None
+    place: Location | None
 
     @property
     def is_public(self) -> bool:
@@ -36,7 +36,7 @@ class Listener:
 
 
 def listeners_of(config: Config) -> dict[str, Listener]:
-    def place(*names: str) -> Place | None:
+    def place(*names: str) -> Location | None:
         return next((config.in_effect[n].place for n in names if n in config.in_effect), None)
 
     found = {}

@@ -12,7 +12,7 @@ from surehand.check.findings import Finding
 from surehand.check.redaction import as_typed, masked, printable
 from surehand.check.running import Report
 from surehand.core.errors import counted
-from surehand.torchserve_files.source import Place
+from surehand.torchserve_files.source import Location
 from surehand.torchserve_files.startup import Model
 
 _BEFORE, _AFTER = 50, 40
@@ -80,8 +80,8 @@ def _finding(finding: Finding) -> Iterator[str]:
     yield f"{margin} = {_bold('help')}{offer}: {printable(finding.help)}"
 
 
-def _excerpt(place: Place) -> list[str]:
-    line = Place(place.source, place.start, place.start).whole_lines
+def _excerpt(place: Location) -> list[str]:
+    line = Location(place.source, place.start, place.start).whole_lines
     text, start = masked(line.text), place.start - line.start
     end = min(place.end - line.start, start + _BEFORE + _AFTER)
     before, marked, after = text[:start], text[start:end], text[end:]

@@ -12,7 +12,7 @@ from surehand.check.rules import findings_for
 from surehand.check.trials import Trials
 from surehand.core.devices.capacity import usable_cores, usable_memory
 from surehand.core.devices.selection import count_gpus
-from surehand.torchserve_files.source import Place
+from surehand.torchserve_files.source import Location
 from surehand.torchserve_files.startup import Machine, Model
 
 _MOST_ROUNDS = 40
@@ -54,6 +54,6 @@ def check_path(
     return report
 
 
-def _reading_order(place: Place) -> tuple[bool, str, int]:
+def _reading_order(place: Location) -> tuple[bool, str, int]:
     """The files that a person can edit come first."""
     return not place.source.path, place.source.name, place.start

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from surehand.check.context import Finder, Subject
+from surehand.check.context import Finder, LintContext
 from surehand.check.findings import Finding
 from surehand.check.fixing import Drafts
 from surehand.check.guards import left_to_a_person
@@ -20,7 +20,7 @@ _MOST_FOLLOW_UPS = 4
 class Trials:
     finder: Finder
     drafts: Drafts
-    subject: Subject
+    subject: LintContext
     findings: list[Finding]
 
     def without_harmful_fixes(self) -> list[Finding]:
@@ -73,5 +73,5 @@ def _kind(finding: Finding) -> tuple[str, str]:
     return finding.code, finding.place.source.name
 
 
-def _served(subject: Subject) -> set[str]:
+def _served(subject: LintContext) -> set[str]:
     return {model.load.url for model in subject.models if subject.config.loads_models}

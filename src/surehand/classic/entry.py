@@ -24,11 +24,11 @@ from surehand.core.logs import logger
 from surehand.handler import Handler
 from surehand.torchserve_files.manifest import module_of
 
-Entry = Callable[[Any, Any], Any]
+EntryPoint = Callable[[Any, Any], Any]
 """Takes a batch and the context."""
 
 
-def start(handler: str, root: Path, context: Any) -> Entry:
+def start(handler: str, root: Path, context: Any) -> EntryPoint:
     module = _import(module_of(handler), root)
     classes = list_classes_from_module(module)
     if any(issubclass(each, Handler) for each in classes):
@@ -54,7 +54,7 @@ def start(handler: str, root: Path, context: Any) -> Entry:
     return handle  # type: ignore[no-any-return]
 
 
-def enveloped(entry: Entry, envelope: str) -> Entry:
+def enveloped(entry: EntryPoint, envelope: str) -> EntryPoint:
     if not envelope:
         return entry
     module = f"ts.torch_handler.request_envelope.{envelope}"

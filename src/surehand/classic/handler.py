@@ -72,7 +72,7 @@ class ClassicHandler(Handler):
             response = failure(507 if status == 413 else status, str(error.message))
             return [(response.body, response.status, response.headers)]
 
-    def _answer(self, requests: list[Any], handle: entry.Entry) -> list[Any]:
+    def _answer(self, requests: list[Any], handle: entry.EntryPoint) -> list[Any]:
         context, rows, started = self._context, [], time.monotonic()
         context.request_ids, context.request_processor, context.cl_socket = {}, [], None
         context.metrics.request_ids = context.request_ids

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from surehand.core import errors
-from surehand.core.protocol.messages import JSON, Response, error_response
+from surehand.core.protocol.messages import JSON, HttpResponse, error_response
 
 _LINE_SEPARATORS = {0x2028: "\\u2028", 0x2029: "\\u2029"}  # Gson escapes these.
 _INTERNAL = "InternalServerException"
@@ -15,19 +15,19 @@ _INTERNAL = "InternalServerException"
 class Answered(errors.RequestError):
     """A failure that has its response already. Logs and metrics still count it as one."""
 
-    def __init__(self, response: Response, code: str = "") -> None:
+    def __init__(self, response: HttpResponse, code: str = "") -> None:
         super().__init__(response.body[:600].decode(errors="replace"))
         self.response = response
         self.status = response.status
         self.code = code or (errors.ModelFailed if self.status >= 500 else errors.InvalidInput).code
 
 
-def document(value: Any, status: int = 200) -> Response:
+def document(value: Any, status: int = 200) -> HttpResponse:
     text = json.dumps(value, indent=2, ensure_ascii=False).translate(_LINE_SEPARATORS)
-    return Response(f"{text}\n".encode(errors="replace"), status, {"content-type": JSON})
+    return HttpResponse(f"{text}\n".encode(errors="replace"), status, {"content-type": JSON})
 
 
-def failure(status: int, message: str, kind: str = _INTERNAL) -> Response:
+def failure(status: int, message: str, kind: str = _INTERNAL) -> HttpResponse:
     return document({"code": status, "type": kind, "message": message}, status)
 
 
@@ -40,7 +40,7 @@ def no_route() -> Answered:
     return not_found("ResourceNotFoundException", message)
 
 
-def read_only() -> Response:
+def read_only() -> HttpResponse:
     message = "Requested method is not allowed, please refer to API document."
     return failure(405, message, "MethodNotAllowedException")
 
@@ -54,12 +54,12 @@ def no_version(name: str, version: str) -> Answered:
     return not_found("ModelVersionNotFoundException", message)
 
 
-def refusal(error: errors.RequestError) -> Response:
+def refusal(error: errors.RequestError) -> HttpResponse:
     """What TorchServe's clients expect where surehand's would get this error."""
     if isinstance(error, Answered):
         return error.response
     if isinstance(error, errors.TooLarge):
-        return Response(b"", 413, {})
+        return HttpResponse(b"", 413, {})
     if isinstance(error, (errors.QueueFull, errors.NotReady)):
         busy = failure(503, str(error), "ServiceUnavailableException")
         return busy.with_headers(error_response(error).headers)

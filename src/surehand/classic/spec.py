@@ -11,7 +11,7 @@ from typing import Any
 from surehand.classic.replies import Answered
 from surehand.core.engine.loading import ModelSpec
 from surehand.core.model_config import ModelConfig
-from surehand.core.protocol.messages import Call, Part, Response
+from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part
 from surehand.torchserve_files.registration import BY_ROUTE, Registration
 
 # These read a batch's first request and no other.
@@ -51,18 +51,18 @@ def call_for(
     headers: Mapping[str, str],
     fields: Sequence[tuple[str, Part]],
     envelope: str,
-) -> Call[Response]:
+) -> DecodedRequest[HttpResponse]:
     """One request is one item, whatever it holds."""
     item = (request_id, headers, [(name, part.content_type, part.content) for name, part in fields])
     # BaseHandler reads these two from a batch's first request alone, so each kind batches apart.
     kind = "".join(name for name in ("explain", "describe") if headers.get(name) == "True")
     parameters = {"envelope": envelope, "kind": kind} if envelope or kind else {}
-    return Call([item], parameters, "the request", _reply)
+    return DecodedRequest([item], parameters, "the request", _reply)
 
 
-def _reply(answers: list[Any]) -> Response:
+def _reply(answers: list[Any]) -> HttpResponse:
     ((body, status, headers),) = answers
-    response = Response(body, status, {**headers, **_NOT_CACHED})
+    response = HttpResponse(body, status, {**headers, **_NOT_CACHED})
     if status >= 400:
         raise Answered(response)
     return response

@@ -179,7 +179,7 @@ def pack(
     from surehand.repository.sources import open_source
 
     for_mms = server is PackedFor.mms if server else None
-    order = packing.Order(
+    order = packing.PackOptions(
         name, out, version, force, trial, install_requirements, keep or (), profile, for_mms
     )
     order.check()

@@ -85,7 +85,7 @@ def manifest(
     """Print a KServe InferenceService, or the runtime that it needs."""
     from surehand.kubernetes.runtime import serving_runtime
     from surehand.kubernetes.service import inference_service
-    from surehand.kubernetes.spec import Order
+    from surehand.kubernetes.spec import ServiceSpec
     from surehand.kubernetes.writing import to_yaml
 
     for_service: dict[str, Any] = {
@@ -108,7 +108,7 @@ def manifest(
                 "A service needs the model's place and a name, as in: "
                 "surehand manifest s3://models/news --name news"
             )
-        document = inference_service(Order(image=image, **given))
+        document = inference_service(ServiceSpec(image=image, **given))
         if gpus and not image and runtime is not Runtime.torchserve:
             print(
                 "note: with no --image, the runtime's image must be built from "

@@ -13,27 +13,27 @@ from surehand.cli.announcer import Announcer
 from surehand.cli.console import STOPPING, say, stop_signals
 from surehand.cli.ports import Address, address_of
 from surehand.core.errors import SetupError
-from surehand.repository.sources import Source
+from surehand.repository.sources import ModelSource
 from surehand.server.auth import VARIABLE, ApiKey
-from surehand.server.registry import Fleet
+from surehand.server.registry import ModelRegistry
 from surehand.workers.launch import reap_orphans_for_ever
 
-Watch = Callable[[Fleet], Awaitable[None]]
+Watch = Callable[[ModelRegistry], Awaitable[None]]
 
 
 async def serve(
-    sources: Sequence[Source],
+    sources: Sequence[ModelSource],
     listener: socket.socket,
     grpc_port: int,
     key: ApiKey | None,
     watch: Watch | None,
 ) -> None:
-    stopping, fleet = asyncio.Event(), Fleet()
+    stopping, registry = asyncio.Event(), ModelRegistry()
     for number in stop_signals():
-        asyncio.get_running_loop().add_signal_handler(number, _on_signal, stopping, fleet)
+        asyncio.get_running_loop().add_signal_handler(number, _on_signal, stopping, registry)
     announcer = Announcer([source.key for source in sources], "KServe")
     for source in sources:
-        fleet.add(source)
+        registry.add(source)
     try:
         del sys.argv[1:]  # Importing kserve parses the command line as its own.
         # On a thread, so that the workers start and load meanwhile.
@@ -41,10 +41,10 @@ async def serve(
         from surehand.server.app import front
 
         http = address_of(listener)
-        async with front(fleet, listener, str(Address(http.host, grpc_port)), key) as grpc_port:
+        async with front(registry, listener, str(Address(http.host, grpc_port)), key) as grpc_port:
             announcer.addresses = (http, Address(http.host, grpc_port))
             announcer.authorization = f"Bearer ${VARIABLE}" if key else ""
-            chores = [stopping.wait(), _run(fleet, announcer, watch)]
+            chores = [stopping.wait(), _run(registry, announcer, watch)]
             done, pending = await asyncio.wait(
                 map(asyncio.ensure_future, chores), return_when=asyncio.FIRST_COMPLETED
             )
@@ -53,26 +53,26 @@ async def serve(
             for task in done:
                 task.result()
     finally:
-        await fleet.stop()
+        await registry.stop()
 
 
-async def _run(fleet: Fleet, announcer: Announcer, watch: Watch | None) -> None:
+async def _run(registry: ModelRegistry, announcer: Announcer, watch: Watch | None) -> None:
     """Ends only by raising the error that leaves nothing to serve."""
-    chores = [_announce(name, fleet, announcer) for name in fleet.pools]
+    chores = [_announce(name, registry, announcer) for name in registry.pools]
     await asyncio.gather(
-        *chores, _tick(announcer), reap_orphans_for_ever(), *([watch(fleet)] if watch else [])
+        *chores, _tick(announcer), reap_orphans_for_ever(), *([watch(registry)] if watch else [])
     )
 
 
-async def _announce(name: str, fleet: Fleet, announcer: Announcer) -> None:
-    pool = fleet.pools[name]
+async def _announce(name: str, registry: ModelRegistry, announcer: Announcer) -> None:
+    pool = registry.pools[name]
     try:
         report = await pool.loaded()
     except SetupError as error:
-        if fleet.pools[name] is not pool:  # A newer version loaded first.
-            return await _announce(name, fleet, announcer)
+        if registry.pools[name] is not pool:  # A newer version loaded first.
+            return await _announce(name, registry, announcer)
         return announcer.failed(name, error)
-    if classic := fleet.source(pool).classic:
+    if classic := registry.source(pool).classic:
         return announcer.loaded_classic(name, report.workers, report.device, classic.handler)
     return announcer.loaded(name, report.workers, report.summary())
 
@@ -83,9 +83,9 @@ async def _tick(announcer: Announcer) -> None:
         announcer.tick()
 
 
-def _on_signal(stopping: asyncio.Event, fleet: Fleet) -> None:
+def _on_signal(stopping: asyncio.Event, registry: ModelRegistry) -> None:
     if stopping.is_set():
-        fleet.abandon()
+        registry.abandon()
     else:
         say(STOPPING)
     stopping.set()

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from surehand.adapters.record import Record
+from surehand.adapters.record import ArchiveMetadata
 from surehand.adapters.torchserve import run_folder
 from surehand.adapters.torchserve.run_folder import RunFolder
 from surehand.cli.announcer import Announcer
@@ -31,7 +31,7 @@ from surehand.core.devices.selection import default_workers
 from surehand.core.errors import SetupError
 from surehand.core.settings import is_setting_variable
 from surehand.packaging.building import build_archive
-from surehand.repository.sources import Source
+from surehand.repository.sources import ModelSource
 from surehand.torchserve_files.generator.listeners import Listeners
 from surehand.torchserve_files.generator.model_keys import model_config_text, with_torchserve_keys
 from surehand.torchserve_files.generator.properties import properties_text
@@ -55,7 +55,7 @@ def check_java() -> None:
 
 
 def serve(
-    sources: Sequence[Source], listener: socket.socket, grpc_port: int, scratch: Path
+    sources: Sequence[ModelSource], listener: socket.socket, grpc_port: int, scratch: Path
 ) -> None:
     announcer = Announcer([source.name for source in sources], "TorchServe")
     http = address_of(listener)
@@ -91,7 +91,7 @@ def serve(
                 _drain([served[name] for name in announcer.serving], management, run)
 
 
-def _add_to_store(source: Source, run: RunFolder) -> ServedArchive:
+def _add_to_store(source: ModelSource, run: RunFolder) -> ServedArchive:
     workers = source.config.settings.workers or default_workers(source.config.settings.device)
     config = with_torchserve_keys(source.config.with_settings({"workers": workers}))
     run.config_file(source.name).write_text(model_config_text(config))
@@ -106,7 +106,9 @@ def _add_to_store(source: Source, run: RunFolder) -> ServedArchive:
             target.symlink_to(source.root)
         return ServedArchive(source.name, source.archive.version, target.name, config)
     # This archive only points at the files, so that no weights are copied.
-    record = Record(str(source.handler.path), source.handler.class_name, str(source.model_dir))
+    record = ArchiveMetadata(
+        str(source.handler.path), source.handler.class_name, str(source.model_dir)
+    )
     build_archive(target, "1.0", record, config, {})
     return ServedArchive(source.name, "1.0", target.name, config)
 

@@ -18,9 +18,9 @@ from surehand.core.errors import SetupError
 from surehand.core.logs import log_to_stderr
 from surehand.core.model_config import ModelConfig, read_model_config
 from surehand.core.settings import check_settings
-from surehand.repository.archive_set import Entry
-from surehand.repository.model_repository import Lineup
-from surehand.repository.sources import Source, from_archive, open_source
+from surehand.repository.archive_set import ModelVersion
+from surehand.repository.model_repository import ModelRepository
+from surehand.repository.sources import ModelSource, from_archive, open_source
 from surehand.repository.watcher import watch
 from surehand.server import auth
 from surehand.torchserve_files.layout import is_a_config
@@ -67,10 +67,12 @@ class Serving:
                 # It sends all of a turn's writes to a socket at once, unlike asyncio's own loop.
                 uvloop.run(serve_kserve.serve(sources, listener, self.grpc_port, key, watching))
 
-    def lineup(self, scratch: Path, overrides: ModelConfig) -> Lineup:
+    def lineup(self, scratch: Path, overrides: ModelConfig) -> ModelRepository:
         opener = partial(self._open, overrides)
         properties = None if self._yaml else self.config_file
-        return Lineup(self.source, opener, self._yaml, properties, scratch, self.is_watched)
+        return ModelRepository(
+            self.source, opener, self._yaml, properties, scratch, self.is_watched
+        )
 
     def overrides(self) -> ModelConfig:
         config = ModelConfig().with_environment()
@@ -84,7 +86,7 @@ class Serving:
         file = self.config_file
         return None if file and is_a_config(file) else file
 
-    def _open(self, overrides: ModelConfig, entry: Entry, scratch: Path) -> Source:
+    def _open(self, overrides: ModelConfig, entry: ModelVersion, scratch: Path) -> ModelSource:
         if not entry.archive:
             source = open_source(
                 entry.source, self.model_dir, self._yaml, self.assignments, scratch

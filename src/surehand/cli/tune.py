@@ -51,7 +51,7 @@ def tune(
     given = assignments or []
     latency = None if max_latency is None else _seconds(max_latency, "--max-latency")
     goal = Goal(_share(agreement), latency, ModelConfig().with_assignments(given).chosen)
-    order = run.Order(out, _seconds(time, "--time"), goal, force)
+    order = run.TuneOptions(out, _seconds(time, "--time"), goal, force)
     order.check()
     items = read_samples(samples)
     if out.exists() and out.samefile(samples):

@@ -7,7 +7,7 @@ import math
 from surehand.core.model_config import ModelConfig
 from surehand.kubernetes import container, runtime, values
 from surehand.kubernetes.container import GRPC_PORT, HTTP_PORT, LIVE, Document
-from surehand.kubernetes.spec import KNATIVE_LONGEST_TIMEOUT, Order
+from surehand.kubernetes.spec import KNATIVE_LONGEST_TIMEOUT, ServiceSpec
 
 # KServe's own default is 0.9.0.
 _TORCHSERVE_IMAGE = "pytorch/torchserve-kfs:0.12.0"
@@ -18,7 +18,7 @@ _MARGIN_SECONDS = 5
 _CPU_PERCENT = 70
 
 
-def inference_service(order: Order) -> Document:
+def inference_service(order: ServiceSpec) -> Document:
     model = _torchserve_model(order) if order.on_torchserve else _surehand_model(order)
     model |= {
         "resources": container.resources(*order.size, order.gpus),
@@ -44,7 +44,7 @@ def inference_service(order: Order) -> Document:
     }
 
 
-def _model(order: Order, runtime_name: str, model_format: str) -> Document:
+def _model(order: ServiceSpec, runtime_name: str, model_format: str) -> Document:
     return {
         "runtime": runtime_name,
         "modelFormat": {"name": model_format},
@@ -53,7 +53,7 @@ def _model(order: Order, runtime_name: str, model_format: str) -> Document:
     }
 
 
-def _torchserve_model(order: Order) -> Document:
+def _torchserve_model(order: ServiceSpec) -> Document:
     return {
         **_model(order, "kserve-torchserve", "pytorch"),
         "image": order.image or _TORCHSERVE_IMAGE + ("-gpu" if order.gpus else ""),
@@ -61,7 +61,7 @@ def _torchserve_model(order: Order) -> Document:
     }
 
 
-def _surehand_model(order: Order) -> Document:
+def _surehand_model(order: ServiceSpec) -> Document:
     options = [
         # Kubernetes expands $(NAME) in an argument, and reads $$ as $.
         f"--set={assignment.replace('$', '$$')}"
@@ -77,7 +77,7 @@ def _surehand_model(order: Order) -> Document:
     }
 
 
-def _variables(order: Order) -> list[Document]:
+def _variables(order: ServiceSpec) -> list[Document]:
     # The timeout is always stated: an archive's own might outlast the grace period.
     timeout = order.config.settings.timeout
     settings: Document = {"timeout": timeout}
@@ -95,7 +95,7 @@ def _variables(order: Order) -> list[Document]:
     return variables
 
 
-def _ports(order: Order) -> list[Document]:
+def _ports(order: ServiceSpec) -> list[Document]:
     """KServe routes to the first. Knative takes just one, and learns its protocol from the name."""
     names = ("http1", "h2c") if order.on_knative else ("http", "grpc")
     ports = [
@@ -107,7 +107,7 @@ def _ports(order: Order) -> list[Document]:
     return ports[:1] if order.on_knative else ports
 
 
-def _probes(order: Order) -> Document:
+def _probes(order: ServiceSpec) -> Document:
     live = container.http_get(LIVE)
     if order.on_knative and order.is_grpc:  # Knative would move an httpGet to the gRPC port.
         script = (
@@ -123,7 +123,7 @@ def _probes(order: Order) -> Document:
     }
 
 
-def _scaling(order: Order) -> Document:
+def _scaling(order: ServiceSpec) -> Document:
     least, most = values.replica_range(order.replicas)
     bounds = {"minReplicas": least, "maxReplicas": most}
     if least == most:
@@ -134,20 +134,20 @@ def _scaling(order: Order) -> Document:
     return {**bounds, "scaleMetric": "cpu", "scaleTarget": _CPU_PERCENT}
 
 
-def _route_timeout(order: Order) -> int:
+def _route_timeout(order: ServiceSpec) -> int:
     """Past surehand's deadline, so that the caller gets surehand's answer and not the proxy's."""
     seconds = math.ceil(order.config.settings.timeout) + _MARGIN_SECONDS
     return min(seconds, KNATIVE_LONGEST_TIMEOUT) if order.on_knative else seconds
 
 
-def _stop_gently(order: Order, predictor: Document, model: Document) -> None:
+def _stop_gently(order: ServiceSpec, predictor: Document, model: Document) -> None:
     pause = _TORCHSERVE_PAUSE_SECONDS if order.on_torchserve else _PAUSE_SECONDS
     drain = 0 if order.on_torchserve else _route_timeout(order)
     model["lifecycle"] = {"preStop": {"sleep": {"seconds": pause}}}
     predictor["terminationGracePeriodSeconds"] = pause + drain + _MARGIN_SECONDS
 
 
-def _confine(order: Order, predictor: Document, model: Document) -> None:
+def _confine(order: ServiceSpec, predictor: Document, model: Document) -> None:
     # On the pod, this also covers the containers that KServe adds to fetch the model.
     predictor["securityContext"] = {"seccompProfile": {"type": "RuntimeDefault"}}
     if not order.on_torchserve:  # TorchServe writes into its home.

@@ -15,7 +15,7 @@ DEFAULT_SIZES = {"surehand": ("2", "4Gi"), "torchserve": ("1", "2Gi")}
 
 
 @dataclass(frozen=True)
-class Order:
+class ServiceSpec:
     storage: str
     name: str
     runtime: str = "surehand"

@@ -38,7 +38,7 @@ def _is_ours(cls: type) -> bool:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
     """A ready-made handler, as the command line knows it without importing its library."""
 
     class_name: str

@@ -15,22 +15,24 @@ from surehand.models import (
     simple_transformers,
     torch_module,
 )
-from surehand.models.base import Entry
+from surehand.models.base import CatalogEntry
 
 # A wrapper's folder is also a transformers folder, so wrappers are asked first.
 _LIBRARIES = (simple_transformers, sentence_transformers, huggingface, keras, easyocr, torch_module)
 _OWN_HANDLER = "Write a handler (surehand new NAME) and give it the model with --model-dir."
 
-CATALOG: tuple[Entry, ...] = tuple(entry for library in _LIBRARIES for entry in library.ENTRIES)
+CATALOG: tuple[CatalogEntry, ...] = tuple(
+    entry for library in _LIBRARIES for entry in library.ENTRIES
+)
 
 
-def choose(folder: Path, title: str, options: Collection[str] = ()) -> Entry:
+def choose(folder: Path, title: str, options: Collection[str] = ()) -> CatalogEntry:
     if "task" in options and (folder / "config.json").is_file():
         return huggingface.ANY_PIPELINE
     for library in _LIBRARIES:
         # A config.json may be anyone's, and hold anything under the names that a library uses.
         with suppress(AttributeError, LookupError, TypeError):
-            entry: Entry | None = library.recognise(folder)
+            entry: CatalogEntry | None = library.recognise(folder)
             if entry:
                 return entry
     raise SetupError(f"No ready-made handler fits {title}. {_cure(folder, title)}")

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, TypedDict
 
 from surehand.core.errors import InvalidInput, SetupError, quote
-from surehand.models.base import Entry, ReadyMade, require
+from surehand.models.base import CatalogEntry, ReadyMade, require
 from surehand.models.images import decode_image
 
-EASYOCR_READER = Entry("EasyOCRReader", ("easyocr",), "easyocr")
+EASYOCR_READER = CatalogEntry("EasyOCRReader", ("easyocr",), "easyocr")
 ENTRIES = (EASYOCR_READER,)
 
 _DETECTOR_FILE = "craft_mlt_25k.pth"
 _CANVAS_SIZE = 2560
 
 
-def recognise(folder: Path) -> Entry | None:
+def recognise(folder: Path) -> CatalogEntry | None:
     return EASYOCR_READER if (_weights_folder(folder) / _DETECTOR_FILE).is_file() else None
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
-from surehand.models.base import Entry, read_json, require
+from surehand.models.base import CatalogEntry, read_json, require
 from surehand.models.huggingface.labels import Activation
 from surehand.models.huggingface.limits import token_limit
 from surehand.models.huggingface.pretrained import check_tokenizer
@@ -16,8 +16,8 @@ from surehand.models.huggingface.text import EncoderModel, Tokens
 from surehand.models.huggingface.text_classifier import TextPair
 
 _EXTRA = "sentence-transformers"
-EMBEDDER = Entry("Embedder", ("sentence_transformers",), _EXTRA)
-RERANKER = Entry("Reranker", ("sentence_transformers",), _EXTRA)
+EMBEDDER = CatalogEntry("Embedder", ("sentence_transformers",), _EXTRA)
+RERANKER = CatalogEntry("Reranker", ("sentence_transformers",), _EXTRA)
 ENTRIES = (EMBEDDER, RERANKER)
 
 _BY_MODEL_TYPE = {"SentenceTransformer": EMBEDDER, "CrossEncoder": RERANKER}
@@ -26,7 +26,7 @@ _LENGTH_IF_UNLIMITED = 8192
 _PROBES = ["a good film", "the film was not good, but it was long. " * 3]
 
 
-def recognise(folder: Path) -> Entry | None:
+def recognise(folder: Path) -> CatalogEntry | None:
     if (folder / "modules.json").is_file():
         saved = read_json(folder / "config_sentence_transformers.json")
         return _BY_MODEL_TYPE.get(saved.get("model_type", "SentenceTransformer"))

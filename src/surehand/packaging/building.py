@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import surehand
-from surehand.adapters.record import RECORD_FILE, Record
+from surehand.adapters.record import METADATA_FILE, ArchiveMetadata
 from surehand.core.errors import SetupError
 from surehand.core.model_config import FILE_NAME, ModelConfig
 from surehand.packaging import requirements as requirements_file
@@ -20,7 +20,7 @@ from surehand.torchserve_files.generator.model_keys import model_config_text
 
 ENTRY_MODULE = "surehand_entry"
 _ENTRY_TEXT = (
-    f"# TorchServe starts here. {RECORD_FILE} names the handler.\n"
+    f"# TorchServe starts here. {METADATA_FILE} names the handler.\n"
     "from surehand.adapters.torchserve import handle\n"
 )
 _CARRIED = ("__init__.py", "handler.py", "adapters", "core", "models")
@@ -40,7 +40,7 @@ def carried_code() -> dict[Path, Path]:
 def build_archive(
     target: Path,
     version: str,
-    record: Record,
+    record: ArchiveMetadata,
     config: ModelConfig,
     files: Mapping[Path, Path],
     requirements: Requirements | None = None,
@@ -50,7 +50,7 @@ def build_archive(
         stage = Path(folder)
         for inside, source in {**files, **carried_code()}.items():
             _stage(source, stage / "files" / inside)
-        (stage / "files" / RECORD_FILE).write_text(record.to_json())
+        (stage / "files" / METADATA_FILE).write_text(record.to_json())
         (stage / f"{ENTRY_MODULE}.py").write_text(_ENTRY_TEXT)
         (stage / FILE_NAME).write_text(model_config_text(config))
         # Relative paths, because the archiver reads commas and brackets in them as syntax.

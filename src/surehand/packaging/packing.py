@@ -10,16 +10,16 @@ from pathlib import Path
 
 import javaproperties
 
-from surehand.adapters.record import Record
-from surehand.core.acceleration.plan import PREPARED, Plan, needs_preparing
+from surehand.adapters.record import ArchiveMetadata
+from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, needs_preparing
 from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import SetupError, counted
 from surehand.packaging.building import build_archive
 from surehand.packaging.contents import Contents
 from surehand.packaging.requirements import requirements_of
 from surehand.packaging.trial import prepare, try_archive
-from surehand.repository.dependencies import Needs, needs_of
-from surehand.repository.sources import Source, check_name
+from surehand.repository.dependencies import Dependencies, dependencies_of
+from surehand.repository.sources import ModelSource, check_name
 from surehand.torchserve_files.generator.mms import (
     is_for_mms,
     mms_properties_text,
@@ -41,7 +41,7 @@ _MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
-class Order:
+class PackOptions:
     name: str
     out: Path
     version: str = "1.0"
@@ -77,8 +77,8 @@ class Packed:
     """For Multi Model Server alone: what to post to, once it is up."""
 
 
-def pack(source: Source, order: Order, say: Callable[[str], None]) -> Packed:
-    needs = needs_of(source.handler.path, source.model_dir)
+def pack(source: ModelSource, order: PackOptions, say: Callable[[str], None]) -> Packed:
+    needs = dependencies_of(source.handler.path, source.model_dir)
     record, contents = _gather(source, needs, order)
     requirements = requirements_of(
         needs,
@@ -131,10 +131,10 @@ def pack(source: Source, order: Order, say: Callable[[str], None]) -> Packed:
 
 
 def _prepared(
-    source: Source, order: Order, folder: Path, say: Callable[[str], None]
+    source: ModelSource, order: PackOptions, folder: Path, say: Callable[[str], None]
 ) -> dict[Path, Path]:
     """What the runtime and precision need, by its path in the archive."""
-    plan = Plan(source.config.settings)
+    plan = AccelerationPlan(source.config.settings)
     plan.check_possible()
     if not needs_preparing(plan.settings):
         return {}
@@ -147,7 +147,7 @@ def _prepared(
     return {"model" / file.relative_to(folder.parent): file for file in files}
 
 
-def _place_for_properties(order: Order, say: Callable[[str], None]) -> Path:
+def _place_for_properties(order: PackOptions, say: Callable[[str], None]) -> Path:
     """The first of config.properties, .new, .new.new and so on that holds nobody's edits."""
     path = order.properties
     while path.exists() and not is_unedited(path.read_text("latin-1")):
@@ -157,7 +157,9 @@ def _place_for_properties(order: Order, say: Callable[[str], None]) -> Path:
     return path
 
 
-def _gather(source: Source, needs: Needs, order: Order) -> tuple[Record, Contents]:
+def _gather(
+    source: ModelSource, needs: Dependencies, order: PackOptions
+) -> tuple[ArchiveMetadata, Contents]:
     """The model's files get a folder of their own, where they cannot shadow a module."""
     handler, model_dir = source.handler, source.model_dir
     code_dir = handler.path.parent
@@ -170,7 +172,9 @@ def _gather(source: Source, needs: Needs, order: Order) -> tuple[Record, Content
     code_home = "model" if code_dir == model_dir else "handler"
     if code_home == "handler":
         contents.add(needs.local, code_dir, code_home)
-    return Record(f"{code_home}/{handler.path.name}", handler.class_name, "model"), contents
+    return ArchiveMetadata(
+        f"{code_home}/{handler.path.name}", handler.class_name, "model"
+    ), contents
 
 
 def _summarize(contents: Contents, model_bytes: int, say: Callable[[str], None]) -> None:

@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from surehand.core.errors import InvalidInput, SetupError, quote
 from surehand.core.schema.text import decode_text
 from surehand.models.catalog import CATALOG
-from surehand.repository.dependencies import Needs
+from surehand.repository.dependencies import Dependencies
 
 FILE_NAME = "requirements.txt"
 # The server has these. The last two pin their own torch, and so would bring a second one.
@@ -34,7 +34,7 @@ class Requirements:
         return "".join(f"{line}\n" for line in self.lines)
 
 
-def requirements_of(needs: Needs, folder: Path, runtime: str = "eager") -> Requirements:
+def requirements_of(needs: Dependencies, folder: Path, runtime: str = "eager") -> Requirements:
     """What the code imports, and what a requirements.txt beside it names."""
     ready_made = (entry for entry in CATALOG if entry.class_name in needs.names)
     modules = needs.modules.union(*(entry.modules for entry in ready_made))

@@ -10,7 +10,13 @@ from pathlib import Path
 
 from surehand.core.errors import SetupError, quote, summarize
 from surehand.core.logs import logger
-from surehand.repository.classic_settings import ANY_MACHINE, Terms, no_config, refusal, terms_of
+from surehand.repository.classic_settings import (
+    ANY_MACHINE,
+    ClassicSettings,
+    no_config,
+    refusal,
+    terms_of,
+)
 from surehand.repository.properties import read_properties, unmatched_in, unused_by, unused_in
 from surehand.repository.sources import archives_at, holds_its_own_model, is_archive, key_of
 from surehand.torchserve_files import archives, layout, startup
@@ -27,20 +33,20 @@ Stamp = frozenset[tuple[Path, int, int, int]]
 
 
 @dataclass(frozen=True)
-class Entry:
+class ModelVersion:
     """One version of one model."""
 
     source: str
     stamp: Stamp
     name: str = ""
     is_default: bool = True
-    terms: Terms | None = None
+    terms: ClassicSettings | None = None
     archive: Archive | None = field(default=None, compare=False)
 
 
 @dataclass
 class Listing:
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, ModelVersion] = field(default_factory=dict)
     """By `Source.key`."""
     left_out: list[tuple[str, SetupError]] = field(default_factory=list)
     asked: int = 0
@@ -48,24 +54,26 @@ class Listing:
     is_named_by_config: bool = False
 
 
-def roster_at(path: Path, properties: Path | None, companions: list[Path]) -> Roster | None:
+def archive_set_at(
+    path: Path, properties: Path | None, companions: list[Path]
+) -> ArchiveSet | None:
     """None unless `path` is an archive, a store or a config.properties."""
     is_store = path.is_dir() and not holds_its_own_model(path)
     if is_archive(path) or (is_store and (archives_at(path) or workflows_in(path))):
-        return Roster(path, properties, companions)
+        return ArchiveSet(path, properties, companions)
     if properties:
         raise SetupError(f"--config {properties} goes with an archive or a store, not {path}.")
     config = layout.config_in(path) if is_store else path
     if not (config and config.is_file() and layout.is_named_like_a_config(config)):
         return None
     if store := layout.store_of(read_properties(config), config):
-        return Roster(store, config, companions)
+        return ArchiveSet(store, config, companions)
     if is_store:
         return None
     raise SetupError(f"Found no model_store for {path}. Give the store, and --config {path}.")
 
 
-class Roster:
+class ArchiveSet:
     def __init__(self, path: Path, properties: Path | None, companions: list[Path]) -> None:
         """`companions` are files that every model depends on."""
         self._is_sole = is_archive(path)
@@ -128,7 +136,7 @@ class Roster:
                 listing.left_out.append((path.name, error))
                 continue
             stamp |= stamp_of(self._companions)
-            entry = Entry(str(path), stamp, name, model is default, terms, archive)
+            entry = ModelVersion(str(path), stamp, name, model is default, terms, archive)
             listing.entries[key_of(name, model.version, entry.is_default)] = entry
 
     def _paths(self) -> list[Path]:

@@ -16,7 +16,7 @@ from surehand.torchserve_files.config import Config
 from surehand.torchserve_files.layout import CONFIG_NAME, file_named
 from surehand.torchserve_files.members import MANIFEST
 from surehand.torchserve_files.registration import Registration
-from surehand.torchserve_files.source import Source
+from surehand.torchserve_files.source import SourceFile
 from surehand.torchserve_files.startup import Machine, Model
 from surehand.torchserve_files.unsupported import Unsupported, unsupported_in
 
@@ -26,7 +26,7 @@ _WEEK = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
-class Terms:
+class ClassicSettings:
     registration: Registration
     settings: tuple[tuple[str, Any], ...]
 
@@ -45,7 +45,7 @@ class Terms:
 
 
 def no_config() -> Config:
-    return Config(Source(CONFIG_NAME))
+    return Config(SourceFile(CONFIG_NAME))
 
 
 def refusal(path: Path, found: list[Unsupported]) -> SetupError:
@@ -54,13 +54,13 @@ def refusal(path: Path, found: list[Unsupported]) -> SetupError:
     return SetupError(f"{path} needs {needs}, which surehand lacks. {cure[0].upper()}{cure[1:]}.")
 
 
-def terms_alone(archive: Archive) -> Terms:
+def terms_alone(archive: Archive) -> ClassicSettings:
     config = no_config()
     (model,) = startup.models_of(config, [startup.load_alone(archive)], ANY_MACHINE)
     return terms_of(model, config)
 
 
-def terms_of(model: Model, config: Config) -> Terms:
+def terms_of(model: Model, config: Config) -> ClassicSettings:
     archive = model.load.archive
     assert archive
     if found := list(unsupported_in(archive)):
@@ -97,7 +97,7 @@ def terms_of(model: Model, config: Config) -> Terms:
     device = archive.yaml.fields.get("deviceType") if archive.yaml else None
     if config.text("number_of_gpu") == "0" or (device and str(device.value).lower() == "cpu"):
         settings["device"] = "cpu"
-    return Terms(registration, tuple(settings.items()))
+    return ClassicSettings(registration, tuple(settings.items()))
 
 
 def _metrics_config(config: Config) -> Path | None:

@@ -14,7 +14,7 @@ _TAKES_A_PATH = re.compile("[Pp]ath|join|open|load|read|dir|import|with_name|fro
 
 
 @dataclass
-class Needs:
+class Dependencies:
     local: set[Path] = field(default_factory=set)
     """The files and folders beside the handler that its code imports or names."""
     code: set[Path] = field(default_factory=set)
@@ -25,9 +25,9 @@ class Needs:
     """The names that it takes from other modules, to spot a ready-made handler."""
 
 
-def needs_of(handler: Path, model_dir: Path) -> Needs:
+def dependencies_of(handler: Path, model_dir: Path) -> Dependencies:
     beside = {path.name: path for path in handler.parent.iterdir()}
-    needs = Needs({handler})
+    needs = Dependencies({handler})
     unread = [handler]
     while unread:
         needs.code.add(unread[-1])
@@ -57,7 +57,7 @@ def _provides(path: Path, module: str) -> bool:
     return path.suffix in (".py", ".so")
 
 
-def _scan(file: Path, needs: Needs, must_parse: bool) -> tuple[set[str], set[str]]:
+def _scan(file: Path, needs: Dependencies, must_parse: bool) -> tuple[set[str], set[str]]:
     """The top-level modules that a file imports, and its strings that may be paths."""
     imported: set[str] = set()
     named: set[str] = set()

@@ -12,16 +12,16 @@ from pathlib import Path
 from surehand.core.errors import SetupError
 from surehand.core.logs import logger
 from surehand.core.model_config import CONFIG_NAMES
-from surehand.repository.archive_set import Entry, Listing, Stamp, roster_at, stamp_of
-from surehand.repository.dependencies import needs_of
-from surehand.repository.sources import Source, check_name
+from surehand.repository.archive_set import Listing, ModelVersion, Stamp, archive_set_at, stamp_of
+from surehand.repository.dependencies import dependencies_of
+from surehand.repository.sources import ModelSource, check_name
 
 
-class Lineup:
+class ModelRepository:
     def __init__(
         self,
         text: str,
-        opener: Callable[[Entry, Path], Source],
+        opener: Callable[[ModelVersion, Path], ModelSource],
         config_file: Path | None,
         properties: Path | None,
         scratch: Path,
@@ -33,16 +33,16 @@ class Lineup:
         self._config_files = [config_file] if config_file else []
         self._scratch = scratch
         self._is_watched = is_watched
-        self._roster = roster_at(Path(text).expanduser(), properties, self._config_files)
-        self._sole: Source | None = None
+        self._roster = archive_set_at(Path(text).expanduser(), properties, self._config_files)
+        self._sole: ModelSource | None = None
         """The model, if it is in no archive."""
         self._code: set[Path] = set()
         self._code_stamp: Stamp | None = None
 
-    def open_all(self, name: str | None) -> dict[Entry, Source]:
+    def open_all(self, name: str | None) -> dict[ModelVersion, ModelSource]:
         """One that cannot be opened is logged and left out, unless it is the only one."""
         if not self._roster:
-            source = self._open(Entry(self._text, frozenset()))
+            source = self._open(ModelVersion(self._text, frozenset()))
             self._sole = source = replace(source, name=check_name(name or source.name))
             return {self.entries()[source.key]: self._pinned(source)}
         listing = self._roster.listing()
@@ -69,7 +69,7 @@ class Lineup:
             raise SetupError(f"No archive in {self._text} can be served. The causes are above.")
         return opened
 
-    def open(self, entry: Entry) -> Source:
+    def open(self, entry: ModelVersion) -> ModelSource:
         name = check_name(entry.name)
         return self._pinned(replace(self._open(entry), name=name, is_default=entry.is_default))
 
@@ -79,14 +79,14 @@ class Lineup:
             return self._roster.stamp()
         return stamp_of([*self._files_of_sole(), *self._config_files])
 
-    def entries(self) -> dict[str, Entry]:
-        """By `Source.key`."""
+    def entries(self) -> dict[str, ModelVersion]:
+        """By `ModelSource.key`."""
         if self._roster:
             return _logged(self._roster.listing())
         assert self._sole
-        return {self._sole.key: Entry(self._text, self.stamp(), self._sole.name)}
+        return {self._sole.key: ModelVersion(self._text, self.stamp(), self._sole.name)}
 
-    def _open(self, entry: Entry) -> Source:
+    def _open(self, entry: ModelVersion) -> ModelSource:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         try:
             return self._opener(entry, folder)
@@ -94,11 +94,11 @@ class Lineup:
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
-    def _pinned(self, source: Source) -> Source:
+    def _pinned(self, source: ModelSource) -> ModelSource:
         """A worker that is replaced must get the code that its model began with."""
         if source.archive or not self._is_watched:
             return source
-        files = needs_of(source.handler.path, source.model_dir).code
+        files = dependencies_of(source.handler.path, source.model_dir).code
         pinned = {path: path.read_bytes() for path in files}
         return replace(source, handler=replace(source.handler, pinned=pinned))
 
@@ -112,11 +112,11 @@ class Lineup:
         if self._code_stamp != (stamp := stamp_of([handler.parent, *self._code])):
             self._code_stamp = stamp
             with suppress(SetupError, OSError):  # Opening it will say what is wrong.
-                self._code = needs_of(handler, source.model_dir).code
+                self._code = dependencies_of(handler, source.model_dir).code
         return [handler, *self._code, *(handler.with_name(name) for name in CONFIG_NAMES)]
 
 
-def _logged(listing: Listing) -> dict[str, Entry]:
+def _logged(listing: Listing) -> dict[str, ModelVersion]:
     for file, error in listing.left_out:
         logger.error("Leaving out %s. %s", file, error)
     return listing.entries

@@ -14,7 +14,7 @@ from surehand.torchserve_files.gson import BadJson
 from surehand.torchserve_files.keys import ENVELOPE, INT, PROPERTIES
 from surehand.torchserve_files.layout import file_named
 from surehand.torchserve_files.registration import BY_ROUTE
-from surehand.torchserve_files.source import Place, read_file
+from surehand.torchserve_files.source import Location, read_file
 from surehand.torchserve_files.startup import SETTINGS, Model, versions_in
 
 _HONOURED = """load_models models model_snapshot default_workers_per_model default_response_timeout
@@ -45,7 +45,7 @@ def read_properties(path: Path) -> Config:
     content = read_file(path).removeprefix(codecs.BOM_UTF8)
     config = parse_config(content, path, fills_in=True)
     if not config.is_readable:
-        raise _refusal(config.bad_escape or Place(config.source), "Java cannot read it")
+        raise _refusal(config.bad_escape or Location(config.source), "Java cannot read it")
     for key in filter(config.in_effect.__contains__, _HONOURED):
         entry, document = config.in_effect[key], config.json.get(key)
         kind = PROPERTIES[key]
@@ -60,7 +60,7 @@ def read_properties(path: Path) -> Config:
     return config
 
 
-def _refusal(place: Place, problem: str) -> SetupError:
+def _refusal(place: Location, problem: str) -> SetupError:
     where = place.source.name + (f", line {place.line}" if place.line and place.source.path else "")
     return SetupError(f"{where}: {problem}. `surehand check` says how to mend it.")
 

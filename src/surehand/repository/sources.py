@@ -14,7 +14,7 @@ from surehand.core.logs import logger
 from surehand.core.model_config import ModelConfig, config_file_in, read_model_config
 from surehand.models import catalog
 from surehand.repository import hub
-from surehand.repository.classic_settings import Terms, refusal, terms_alone
+from surehand.repository.classic_settings import ClassicSettings, refusal, terms_alone
 from surehand.torchserve_files.archives import is_unpacked_archive
 from surehand.torchserve_files.generator.model_keys import without_derived_keys
 from surehand.torchserve_files.layout import store_in
@@ -29,7 +29,7 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     name: str
     handler: HandlerFile
     model_dir: Path
@@ -88,7 +88,7 @@ def open_source(
     config_file: Path | None,
     assignments: Sequence[str],
     scratch: Path,
-) -> Source:
+) -> ModelSource:
     """`assignments` are checked and can decide the handler, but are the caller's to apply."""
     ModelConfig().with_assignments(assignments)  # A typo should not wait for a download.
     config = read_model_config(config_file) if config_file else None
@@ -121,17 +121,17 @@ def _from_file(
     model_dir: str | None,
     config: ModelConfig | None,
     scratch: Path,
-) -> Source:
+) -> ModelSource:
     path = path.parent.resolve() / path.name
     name = _name_of(path.parent if path.stem == "handler" else Path(path.stem))
     folder = _model_folder(model_dir) if model_dir else path.parent
     config = config or _config_in(path.parent)
-    return Source(name, HandlerFile(path, class_name), folder, config, scratch)
+    return ModelSource(name, HandlerFile(path, class_name), folder, config, scratch)
 
 
 def _from_model(
     text: str, config: ModelConfig | None, assignments: Sequence[str], scratch: Path
-) -> Source:
+) -> ModelSource:
     folder = _model_folder(text)
     config = config or _config_in(folder)
     entry = catalog.choose(folder, text, config.with_assignments(assignments).options)
@@ -140,12 +140,15 @@ def _from_model(
     file.parent.mkdir()
     file.write_text(f"from surehand import {entry.class_name}\n")
     handler = HandlerFile(file, entry.class_name)
-    return Source(_name_of(Path(text)), handler, folder, config, scratch)
+    return ModelSource(_name_of(Path(text)), handler, folder, config, scratch)
 
 
 def from_archive(
-    archive: Archive, config: ModelConfig | None, scratch: Path, terms: Terms | None = None
-) -> Source:
+    archive: Archive,
+    config: ModelConfig | None,
+    scratch: Path,
+    terms: ClassicSettings | None = None,
+) -> ModelSource:
     """`terms` are for a classic one. With none, it runs as it would with no config.properties."""
     root = scratch / "archive"
     record = archive.record
@@ -160,7 +163,7 @@ def from_archive(
             logger.warning(message, ", ".join(sorted(map(str, unused))))
         classic, config = (terms or terms_alone(archive.contents)).overridden_by(config)
     handler, model_dir = record.handler(root), root / record.model_dir
-    return Source(archive.name, handler, model_dir, config, scratch, archive, classic)
+    return ModelSource(archive.name, handler, model_dir, config, scratch, archive, classic)
 
 
 def _archive_at(path: Path) -> Path | None:

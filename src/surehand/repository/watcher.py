@@ -7,16 +7,20 @@ from collections.abc import Mapping
 
 from surehand.core.errors import SetupError
 from surehand.core.logs import logger
-from surehand.repository.archive_set import Entry, Stamp
-from surehand.repository.model_repository import Lineup
-from surehand.repository.sources import Source
-from surehand.server.registry import Fleet
+from surehand.repository.archive_set import ModelVersion, Stamp
+from surehand.repository.model_repository import ModelRepository
+from surehand.repository.sources import ModelSource
+from surehand.server.registry import ModelRegistry
 
 # Polling, because network volumes send no events.
 _POLL_SECONDS = 0.5
 
 
-async def watch(lineup: Lineup, started_with: Mapping[Entry, Source], fleet: Fleet) -> None:
+async def watch(
+    lineup: ModelRepository,
+    started_with: Mapping[ModelVersion, ModelSource],
+    registry: ModelRegistry,
+) -> None:
     tried = {source.key: entry for entry, source in started_with.items()}
     loading: dict[str, asyncio.Task[None]] = {}
     previous: Stamp | None = None
@@ -42,18 +46,20 @@ async def watch(lineup: Lineup, started_with: Mapping[Entry, Source], fleet: Fle
                     tried[name] = entry
                     if name in loading:
                         loading[name].cancel()
-                    loading[name] = asyncio.ensure_future(_swap(lineup, fleet, name, entry))
+                    loading[name] = asyncio.ensure_future(_swap(lineup, registry, name, entry))
     finally:
         for task in loading.values():
             task.cancel()
 
 
-async def _swap(lineup: Lineup, fleet: Fleet, name: str, entry: Entry) -> None:
+async def _swap(
+    lineup: ModelRepository, registry: ModelRegistry, name: str, entry: ModelVersion
+) -> None:
     logger.info("Loading %s from %s.", name, entry.source)
     try:
-        await fleet.swap_in(await asyncio.to_thread(lineup.open, entry))
+        await registry.swap_in(await asyncio.to_thread(lineup.open, entry))
     except Exception as error:
-        kept = ", so the old one goes on" if name in fleet.pools else ""
+        kept = ", so the old one goes on" if name in registry.pools else ""
         logger.error("The new version of %s did not load%s. %s", name, kept, error)
     else:
         logger.info("Serving the new version of %s.", name)

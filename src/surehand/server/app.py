@@ -20,33 +20,33 @@ from surehand.server.auth import ApiKey
 from surehand.server.grpc_server import grpc_server
 from surehand.server.http_server import http_server
 from surehand.server.model import PooledModel
-from surehand.server.registry import Fleet
+from surehand.server.registry import ModelRegistry
 
 _SENDING_SECONDS = 5  # After the last deadline, for the answers to go out.
 
 
 @asynccontextmanager
 async def front(
-    fleet: Fleet, listener: socket.socket, grpc_address: str, key: ApiKey | None
+    registry: ModelRegistry, listener: socket.socket, grpc_address: str, key: ApiKey | None
 ) -> AsyncIterator[int]:
     """Serves while open, and gives the gRPC port. Closing it finishes what was accepted."""
     _quieten()
     _allow_many_connections()
-    plane = _DataPlane(fleet)
+    plane = _DataPlane(registry)
     extension = ModelRepositoryExtension(plane.model_registry)
-    grpc = grpc_server(fleet, plane, extension, key)
+    grpc = grpc_server(registry, plane, extension, key)
     try:
         grpc_port = grpc.add_insecure_port(grpc_address)
     except RuntimeError:
         raise SetupError(f"Cannot listen on {grpc_address}. Choose another --grpc-port.") from None
-    http = http_server(fleet, plane, extension, key)
+    http = http_server(registry, plane, extension, key)
     gc.freeze()  # Or each full collection would go through all that KServe imports.
     await grpc.start()
     serving = asyncio.ensure_future(http.serve([listener]))
     try:
         yield grpc_port
     finally:
-        grace = max(pool.settings.timeout for pool in fleet.pools.values()) + _SENDING_SECONDS
+        grace = max(pool.settings.timeout for pool in registry.pools.values()) + _SENDING_SECONDS
         http.config.timeout_graceful_shutdown = int(grace)
         http.should_exit = True
         await asyncio.gather(serving, grpc.stop(grace))
@@ -68,26 +68,28 @@ def _allow_many_connections() -> None:
 
 
 class _Repository(ModelRepository):  # type: ignore[misc]
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, registry: ModelRegistry) -> None:
         super().__init__()
-        self._fleet = fleet
+        self._registry = registry
 
     def get_model(self, name: str) -> PooledModel | None:
         return self.get_models().get(name)
 
     def get_models(self) -> dict[str, PooledModel]:
-        return {name: PooledModel(name, self._fleet.pools[name]) for name in self._fleet.names}
+        return {
+            name: PooledModel(name, self._registry.pools[name]) for name in self._registry.names
+        }
 
 
 class _DataPlane(DataPlane):  # type: ignore[misc]
     """KServe's own is live and ready whatever becomes of the models."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        super().__init__(_Repository(fleet))
-        self._fleet = fleet
+    def __init__(self, registry: ModelRegistry) -> None:
+        super().__init__(_Repository(registry))
+        self._registry = registry
 
     async def live(self) -> dict[str, str]:
-        return {"status": "alive" if self._fleet.alive else "dead"}
+        return {"status": "alive" if self._registry.alive else "dead"}
 
     async def ready(self) -> bool:
-        return self._fleet.ready
+        return self._registry.ready

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from starlette.responses import Response as HttpResponse
+from starlette.responses import Response as StarletteResponse
 from starlette.types import Scope, Send
 
-from surehand.core.protocol.messages import Response
+from surehand.core.protocol.messages import HttpResponse
 
 SPELLED_NAMES = "surehand.header_names"
 """The key in a scope for the headers' names as they were sent, which ASGI does not keep."""
@@ -18,11 +18,11 @@ def headers_of(scope: Scope) -> dict[str, str]:
     return {name.decode("latin-1"): value.decode("latin-1") for name, value in pairs}
 
 
-def to_http(response: Response) -> HttpResponse:
-    return HttpResponse(response.body, response.status, response.headers)
+def to_http(response: HttpResponse) -> StarletteResponse:
+    return StarletteResponse(response.body, response.status, response.headers)
 
 
-async def send_response(response: Response, send: Send) -> None:
+async def send_response(response: HttpResponse, send: Send) -> None:
     """In pieces, so that it waits for a slow reader."""
     body = response.body
     headers = [(name.encode(), value.encode("latin-1")) for name, value in response.headers.items()]

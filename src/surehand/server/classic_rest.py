@@ -11,45 +11,45 @@ from surehand.classic import replies
 from surehand.classic.routes import Target, target_of
 from surehand.classic.spec import call_for, new_request_id
 from surehand.core.errors import InvalidInput, RequestError
-from surehand.core.protocol.messages import Call, Part, Response
-from surehand.core.protocol.v2 import Endpoint
-from surehand.core.telemetry.request_stats import Trace
+from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part
+from surehand.core.protocol.v2 import ModelMetadata
+from surehand.core.telemetry.request_stats import RequestStats
 from surehand.server.asgi import SPELLED_NAMES
 from surehand.server.classic_forms import fields_of
 from surehand.server.endpoint import Passage
-from surehand.server.registry import Fleet
+from surehand.server.registry import ModelRegistry
 from surehand.torchserve_files.registration import Registration
-from surehand.workers.pool import Pool
+from surehand.workers.pool import WorkerPool
 
 
-def classic_route(fleet: Fleet, scope: Scope) -> Passage | None:
+def classic_route(registry: ModelRegistry, scope: Scope) -> Passage | None:
     """None leaves the request to surehand's own routes."""
     target = target_of(scope["path"]) if scope["method"] != "OPTIONS" else None
     if not target:
         return None
-    name = _name_in_query(fleet, scope) if target.name is None else target.name
-    known = fleet.find(name) or fleet.find(name, target.version)
-    if not (fleet.source(known).classic if known else fleet.is_all_classic):
+    name = _name_in_query(registry, scope) if target.name is None else target.name
+    known = registry.find(name) or registry.find(name, target.version)
+    if not (registry.source(known).classic if known else registry.is_all_classic):
         return None
-    pool = find_version(fleet, name, target.version)
-    registration = fleet.source(pool).classic
+    pool = find_version(registry, name, target.version)
+    registration = registry.source(pool).classic
     return _ClassicInference(pool, registration, target) if registration else None
 
 
-def find_version(fleet: Fleet, name: str, version: str | None) -> Pool:
-    if pool := fleet.find(name, version):
+def find_version(registry: ModelRegistry, name: str, version: str | None) -> WorkerPool:
+    if pool := registry.find(name, version):
         return pool
     raise (
         replies.no_version(name, version)
-        if version and fleet.find(name)
+        if version and registry.find(name)
         else replies.no_model(name)
     )
 
 
-def _name_in_query(fleet: Fleet, scope: Scope) -> str:
+def _name_in_query(registry: ModelRegistry, scope: Scope) -> str:
     name = dict(reversed(_query(scope))).get("model_name")
-    if not name and len(fleet.names) == 1:
-        return fleet.names[0]
+    if not name and len(registry.names) == 1:
+        return registry.names[0]
     if name is not None:
         return name
     problem = replies.refusal(InvalidInput("Parameter model_name is required."))
@@ -61,29 +61,34 @@ def _query(scope: Scope) -> list[tuple[str, str]]:
 
 
 class _ClassicInference(Passage):
-    def __init__(self, pool: Pool, registration: Registration, target: Target) -> None:
+    def __init__(self, pool: WorkerPool, registration: Registration, target: Target) -> None:
         super().__init__(pool)
         self._envelope = registration.envelope_on(is_v2=target.is_v2)
         self._target = target
 
-    def trace(self, headers: Mapping[str, str]) -> Trace:
-        return Trace(new_request_id())
+    def stats(self, headers: Mapping[str, str]) -> RequestStats:
+        return RequestStats(new_request_id())
 
     def encoding(self, headers: dict[str, str]) -> str:
         """None, since a handler that takes compressed bodies inflates them itself."""
         return ""
 
-    def refusal(self, error: RequestError) -> Response:
+    def refusal(self, error: RequestError) -> HttpResponse:
         return replies.refusal(error)
 
     def decode(
-        self, scope: Scope, headers: dict[str, str], body: bytes, trace: Trace, model: Endpoint
-    ) -> Call[Response]:
+        self,
+        scope: Scope,
+        headers: dict[str, str],
+        body: bytes,
+        stats: RequestStats,
+        model: ModelMetadata,
+    ) -> DecodedRequest[HttpResponse]:
         in_query = _query(scope) if self._target.explains is None else []
         fields = [(name, Part(value.encode())) for name, value in in_query]
         fields += fields_of(Part(body, headers.get("content-type", "")))
         told = {**headers_as_sent(scope, headers, len(body)), **self._target.headers()}
-        return call_for(trace.id, told, fields, self._envelope)
+        return call_for(stats.id, told, fields, self._envelope)
 
 
 def headers_as_sent(scope: Scope, lowered: Mapping[str, str], length: int) -> dict[str, str]:

@@ -11,15 +11,15 @@ from typing import Any
 
 from surehand.classic.spec import call_for, new_request_id
 from surehand.core.errors import ModelFailed
-from surehand.core.protocol.messages import Call, Part, Response
+from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part
 from surehand.core.protocol.tensors import Tensor, items_of, pack
-from surehand.core.protocol.v2 import Endpoint
+from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.protocol.v2_rest import read_inputs
 from surehand.server import grpc_codec
 from surehand.torchserve_files.registration import Registration
 
 
-def decode(registration: Registration, request: Any, model: Endpoint) -> Call[Any]:
+def decode(registration: Registration, request: Any, model: ModelMetadata) -> DecodedRequest[Any]:
     envelope = registration.envelope_on(is_v2=True)
     inputs = [_as_json(tensor, model) for tensor in grpc_codec.inputs_of(request)]
     body = json.dumps({"id": request.id, "inputs": inputs}).encode()
@@ -28,7 +28,7 @@ def decode(registration: Registration, request: Any, model: Endpoint) -> Call[An
     return replace(call, reply=lambda answers: write(_outputs(call.reply(answers))))
 
 
-def _as_json(tensor: Tensor, model: Endpoint) -> dict[str, Any]:
+def _as_json(tensor: Tensor, model: ModelMetadata) -> dict[str, Any]:
     """That runtime does not check a shape, and its clients send a file with the shape [-1]."""
     if tensor.datatype == "BYTES":
         elements = tensor.data
@@ -43,7 +43,7 @@ def _as_json(tensor: Tensor, model: Endpoint) -> dict[str, Any]:
     return {"name": tensor.name, "shape": tensor.shape, "datatype": tensor.datatype, "data": values}
 
 
-def _outputs(response: Response) -> list[Tensor]:
+def _outputs(response: HttpResponse) -> list[Tensor]:
     try:
         return [
             _packed(each) for each in read_inputs({"inputs": json.loads(response.body)["outputs"]})

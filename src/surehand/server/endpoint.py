@@ -17,14 +17,14 @@ from surehand.core.errors import CallerLeft, RequestError
 from surehand.core.protocol import routes
 from surehand.core.protocol.compression import inflate
 from surehand.core.protocol.limits import check_body_size
-from surehand.core.protocol.messages import Call, Part, Response, error_response
-from surehand.core.protocol.routes import Request, Route
-from surehand.core.protocol.v2 import Endpoint
-from surehand.core.telemetry.request_stats import ID_HEADER, Trace, request_id
+from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, error_response
+from surehand.core.protocol.routes import HttpRequest, Route
+from surehand.core.protocol.v2 import ModelMetadata
+from surehand.core.telemetry.request_stats import ID_HEADER, RequestStats, request_id
 from surehand.server.asgi import headers_of, send_response
 from surehand.server.forms import read_form
 from surehand.server.visit import Visit
-from surehand.workers.pool import Pool
+from surehand.workers.pool import WorkerPool
 
 # One thread, since a body counts against the queue only once it is inflated.
 _INFLATER = ThreadPoolExecutor(1, "inflate")
@@ -49,54 +49,59 @@ def match_route(method: str, path: str) -> tuple[Route, str, str | None] | None:
     return None
 
 
-def add_inference_routes(app: Starlette, pool: Pool) -> None:
+def add_inference_routes(app: Starlette, pool: WorkerPool) -> None:
     """Call this before KServe adds its routes: the earlier one wins."""
     for route, path in _PATHS.items():
         endpoint = Inference(pool, route)
         app.router.routes.append(HttpRoute(path.format(pool.name), endpoint, methods=_METHODS))
 
 
-def trace_of(headers: Mapping[str, str]) -> Trace:
-    return Trace(request_id(headers.get(ID_HEADER)))
+def trace_of(headers: Mapping[str, str]) -> RequestStats:
+    return RequestStats(request_id(headers.get(ID_HEADER)))
 
 
 class Passage:
     """An ASGI application that takes a request through a pool. A subclass gives the wire format."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
 
-    def trace(self, headers: Mapping[str, str]) -> Trace:
+    def stats(self, headers: Mapping[str, str]) -> RequestStats:
         return trace_of(headers)
 
     def encoding(self, headers: dict[str, str]) -> str:
         return headers.pop("content-encoding", "")
 
     def decode(
-        self, scope: Scope, headers: dict[str, str], body: bytes, trace: Trace, model: Endpoint
-    ) -> Call[Response]:
+        self,
+        scope: Scope,
+        headers: dict[str, str],
+        body: bytes,
+        stats: RequestStats,
+        model: ModelMetadata,
+    ) -> DecodedRequest[HttpResponse]:
         raise NotImplementedError
 
-    def refusal(self, error: RequestError) -> Response:
+    def refusal(self, error: RequestError) -> HttpResponse:
         return error_response(error)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = headers_of(scope)
-        trace, has_begun = self.trace(headers), False
+        stats, has_begun = self.stats(headers), False
         try:
-            with self._pool.visit(trace) as visit:
+            with self._pool.visit(stats) as visit:
                 response = await self._answer(scope, headers, receive, visit)
                 has_begun = True
                 # Inside the visit, so that an unread answer stays in the queue until its deadline.
                 visit.hold_answer(len(response.body))
-                await send_response(response.with_headers(trace.headers()), send)
+                await send_response(response.with_headers(stats.headers()), send)
         except RequestError as error:
             if not has_begun:
-                await send_response(self.refusal(error).with_headers(trace.headers()), send)
+                await send_response(self.refusal(error).with_headers(stats.headers()), send)
 
     async def _answer(
         self, scope: Scope, headers: dict[str, str], receive: Receive, visit: Visit
-    ) -> Response:
+    ) -> HttpResponse:
         pool, declared = self._pool, int(headers.get("content-length", 0))
         check_body_size(declared, pool.settings)
         pool.check_room()
@@ -107,7 +112,7 @@ class Passage:
             body = await loop.run_in_executor(_INFLATER, inflate, body, encoding, pool.settings)
             visit.hold_bytes(len(body) - visit.bytes)
         visit.end_with(receive)  # After the body, only a disconnect comes.
-        return await pool.answer(visit, partial(self.decode, scope, headers, body, visit.trace))
+        return await pool.answer(visit, partial(self.decode, scope, headers, body, visit.stats))
 
     async def _read_body(self, receive: Receive, visit: Visit) -> bytes:
         pieces, has_more = [], True
@@ -125,14 +130,19 @@ class Passage:
 class Inference(Passage):
     """One route of one of surehand's own models."""
 
-    def __init__(self, pool: Pool, route: Route) -> None:
+    def __init__(self, pool: WorkerPool, route: Route) -> None:
         super().__init__(pool)
         self._route = route
 
     def decode(
-        self, scope: Scope, headers: dict[str, str], body: bytes, trace: Trace, model: Endpoint
-    ) -> Call[Response]:
+        self,
+        scope: Scope,
+        headers: dict[str, str],
+        body: bytes,
+        stats: RequestStats,
+        model: ModelMetadata,
+    ) -> DecodedRequest[HttpResponse]:
         if scope["query_string"]:
             routes.check_no_parameter_among(QueryParams(scope["query_string"]), model)
         part = Part(body, headers.get("content-type", ""))
-        return routes.decode(Request(self._route, read_form(part) or part, headers), model)
+        return routes.decode(HttpRequest(self._route, read_form(part) or part, headers), model)

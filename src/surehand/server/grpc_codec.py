@@ -14,13 +14,13 @@ from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 
 from surehand.core.errors import InvalidInput, RequestError, quote
 from surehand.core.protocol.limits import check_body_size, check_count
-from surehand.core.protocol.messages import Call, grpc_status
+from surehand.core.protocol.messages import DecodedRequest, grpc_status
 from surehand.core.protocol.tensors import Tensor, element_bytes
-from surehand.core.protocol.v2 import Endpoint, make_call
-from surehand.core.telemetry.request_stats import Trace
-from surehand.workers.pool import Pool
+from surehand.core.protocol.v2 import ModelMetadata, decode_tensors
+from surehand.core.telemetry.request_stats import RequestStats
+from surehand.workers.pool import WorkerPool
 
-Decode = Callable[[Any, Endpoint], Call[Any]]
+Decode = Callable[[Any, ModelMetadata], DecodedRequest[Any]]
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -45,10 +45,10 @@ class Refusal(GrpcException):  # type: ignore[misc]
         super().__init__(details, StatusCode[name])
 
 
-async def infer(pool: Pool, request: Any, decode: Decode, trace: Trace) -> Any:
+async def infer(pool: WorkerPool, request: Any, decode: Decode, stats: RequestStats) -> Any:
     """From a `ModelInferRequest` to its `ModelInferResponse`."""
     try:
-        with pool.visit(trace) as visit:
+        with pool.visit(stats) as visit:
             size = request.ByteSize()
             check_body_size(size, pool.settings)
             pool.check_room()
@@ -58,14 +58,16 @@ async def infer(pool: Pool, request: Any, decode: Decode, trace: Trace) -> Any:
         raise Refusal(error) from None
 
 
-def decode(parameters: Mapping[str, Any], request: Any, model: Endpoint) -> Call[Any]:
+def decode(
+    parameters: Mapping[str, Any], request: Any, model: ModelMetadata
+) -> DecodedRequest[Any]:
     inputs = inputs_of(request)
     check_count("outputs", len(request.outputs))
     check_count("parameters", len(parameters))
     given = {name: _value(name, each) for name, each in parameters.items()}
     wanted = [output.name for output in request.outputs]
     reply = partial(write, request.id, model.name, bool(request.raw_input_contents))
-    return make_call(inputs, given, wanted, model, reply)
+    return decode_tensors(inputs, given, wanted, model, reply)
 
 
 def inputs_of(request: Any) -> list[Tensor]:

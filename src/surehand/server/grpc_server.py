@@ -13,12 +13,12 @@ from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import add_GRPCInferenceServi
 from kserve.protocol.grpc.servicer import InferenceServicer
 
 from surehand.core.errors import DeadlineExceeded, InvalidInput, NotFound, QueueFull, RequestError
-from surehand.core.telemetry.request_stats import ID_HEADER, Trace, request_id
+from surehand.core.telemetry.request_stats import ID_HEADER, RequestStats, request_id
 from surehand.server import classic_rpc, grpc_codec
 from surehand.server.auth import ApiKey
 from surehand.server.metrics import NO_MODEL
-from surehand.server.registry import Fleet
-from surehand.workers.pool import Pool
+from surehand.server.registry import ModelRegistry
+from surehand.workers.pool import WorkerPool
 
 _LARGEST_MESSAGE = 2**31 - 1
 _READS_AT_ONCE = 4
@@ -26,8 +26,8 @@ _TURN_SECONDS = 1
 _PROBES = ("/ServerLive", "/ServerReady", "/ModelReady")
 
 
-def grpc_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) -> Any:
-    settings = [pool.settings for pool in fleet.pools.values()]
+def grpc_server(registry: ModelRegistry, plane: Any, extension: Any, key: ApiKey | None) -> Any:
+    settings = [pool.settings for pool in registry.pools.values()]
     options = {
         "grpc.so_reuseport": 0,  # Or two servers would share the port, with no error.
         "grpc.max_receive_message_length": max(each.max_body_bytes for each in settings),
@@ -36,12 +36,12 @@ def grpc_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) ->
     }
     interceptors = [_Door(key, max(each.timeout for each in settings))]
     server = grpc.aio.server(interceptors=interceptors, options=list(options.items()))
-    add_GRPCInferenceServiceServicer_to_server(_Servicer(plane, extension, fleet), server)
+    add_GRPCInferenceServiceServicer_to_server(_Servicer(plane, extension, registry), server)
     return server
 
 
 def _refusal(error: RequestError) -> grpc_codec.Refusal:
-    Trace(request_id(None)).end(NO_MODEL.model, error, NO_MODEL.measure)
+    RequestStats(request_id(None)).end(NO_MODEL.model, error, NO_MODEL.measure)
     return grpc_codec.Refusal(error)
 
 
@@ -119,29 +119,29 @@ class _Door(grpc.aio.ServerInterceptor):  # type: ignore[misc]
 
 
 class _Servicer(InferenceServicer):  # type: ignore[misc]
-    def __init__(self, plane: Any, extension: Any, fleet: Fleet) -> None:
+    def __init__(self, plane: Any, extension: Any, registry: ModelRegistry) -> None:
         super().__init__(plane, extension)
-        self._fleet = fleet
+        self._registry = registry
 
-    def _pool(self, name: str, version: str = "") -> Pool:
+    def _pool(self, name: str, version: str = "") -> WorkerPool:
         # Triton's clients ask for version 1 by habit.
-        has_choice = len(self._fleet.versions(name)) > 1
+        has_choice = len(self._registry.versions(name)) > 1
         try:
-            return self._fleet.pool(name, version if version and has_choice else None)
+            return self._registry.pool(name, version if version and has_choice else None)
         except NotFound as error:
             raise _refusal(error) from None
 
     async def ModelInfer(self, request: Any, context: Any) -> Any:
         offered = dict(context.invocation_metadata()).get(ID_HEADER)
-        trace = Trace(request_id(offered or request.id))
+        stats = RequestStats(request_id(offered or request.id))
         try:
             pool = self._pool(request.model_name, request.model_version)
             decode: grpc_codec.Decode = partial(grpc_codec.decode, request.parameters)
-            if classic := self._fleet.source(pool).classic:
+            if classic := self._registry.source(pool).classic:
                 decode = partial(classic_rpc.decode, classic)
-            return await grpc_codec.infer(pool, request, decode, trace)
+            return await grpc_codec.infer(pool, request, decode, stats)
         finally:
-            context.set_trailing_metadata(tuple(trace.headers().items()))
+            context.set_trailing_metadata(tuple(stats.headers().items()))
 
     async def ModelReady(self, request: Any, context: Any) -> Any:
         self._pool(request.name)
@@ -152,6 +152,6 @@ class _Servicer(InferenceServicer):  # type: ignore[misc]
         return await super().ModelMetadata(request, context)
 
     async def RepositoryModelLoad(self, request: Any, context: Any) -> None:
-        raise _refusal(self._fleet.no_such("repository API"))
+        raise _refusal(self._registry.no_such("repository API"))
 
     RepositoryModelUnload = RepositoryModelLoad

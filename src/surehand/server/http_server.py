@@ -26,7 +26,7 @@ from surehand.server.auth import ApiKey
 from surehand.server.classic_rest import classic_route
 from surehand.server.connection import Connection
 from surehand.server.metrics import NO_MODEL
-from surehand.server.registry import Fleet
+from surehand.server.registry import ModelRegistry
 
 _HEALTHY = replies.document({"status": "Healthy"})
 _OPEN_PATHS = re.compile(
@@ -34,20 +34,22 @@ _OPEN_PATHS = re.compile(
 )
 
 
-def http_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) -> uvicorn.Server:
+def http_server(
+    registry: ModelRegistry, plane: Any, extension: Any, key: ApiKey | None
+) -> uvicorn.Server:
     async def not_found(request: Request, *_: object) -> Response:
         what = f"{request.method} route {quote(request.url.path)}"
-        error = replies.no_route() if fleet.is_all_classic else fleet.no_such(what)
+        error = replies.no_route() if registry.is_all_classic else registry.no_such(what)
         return _refuse(request.scope, error)
 
     async def not_ready(*_: object) -> Response:
         return to_http(error_response(NotReady("no worker has the model loaded")))
 
     async def ping(_: Request) -> Response:
-        return to_http(_HEALTHY) if fleet.ready else await not_ready()
+        return to_http(_HEALTHY) if registry.ready else await not_ready()
 
     async def models(request: Request) -> Response:
-        return to_http(await management.answer(fleet, request))
+        return to_http(await management.answer(registry, request))
 
     for path in ("/ping", "/ping/"):
         app.add_route(path, ping, methods=["GET", "POST"])
@@ -63,21 +65,21 @@ def http_server(fleet: Fleet, plane: Any, extension: Any, key: ApiKey | None) ->
     for unready in ("ModelNotReady", "ServerNotReady", "ServerNotLive"):
         app.add_exception_handler(getattr(kserve_errors, unready), not_ready)
     config = server.config
-    config.app, config.http, config.ws = _Door(fleet, key), Connection, "none"
+    config.app, config.http, config.ws = _Door(registry, key), Connection, "none"
     config.access_log = config.proxy_headers = False
     return _Uvicorn(config)
 
 
 def _refuse(scope: Scope, error: RequestError) -> Response:
-    trace = endpoint.trace_of(headers_of(scope))
-    trace.end(NO_MODEL.model, error, NO_MODEL.measure, path=quote(scope["path"]))
+    stats = endpoint.trace_of(headers_of(scope))
+    stats.end(NO_MODEL.model, error, NO_MODEL.measure, path=quote(scope["path"]))
     response = error.response if isinstance(error, replies.Answered) else error_response(error)
-    return to_http(response.with_headers(trace.headers()))
+    return to_http(response.with_headers(stats.headers()))
 
 
 class _Door:
-    def __init__(self, fleet: Fleet, key: ApiKey | None) -> None:
-        self._fleet = fleet
+    def __init__(self, registry: ModelRegistry, key: ApiKey | None) -> None:
+        self._registry = registry
         self._key = key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -92,12 +94,14 @@ class _Door:
             if self._key:
                 self._key.check(headers_of(scope))
                 scope["headers"] = self._key.erased_from(scope["headers"])
-            if self._fleet.has_classic and (classic := classic_route(self._fleet, scope)):
+            if self._registry.has_classic and (classic := classic_route(self._registry, scope)):
                 return classic
             if found := endpoint.match_route(method, path):
                 route, name, version = found
-                pool = self._fleet.pool(name, version)
-                return None if self._fleet.source(pool).classic else endpoint.Inference(pool, route)
+                pool = self._registry.pool(name, version)
+                return (
+                    None if self._registry.source(pool).classic else endpoint.Inference(pool, route)
+                )
         except RequestError as error:
             return _refuse(scope, error)
         return None

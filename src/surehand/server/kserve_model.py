@@ -24,7 +24,7 @@ from surehand.server import endpoint, grpc_codec
 from surehand.server.asgi import to_http
 from surehand.server.model import PooledModel
 from surehand.workers.launch import on_thread
-from surehand.workers.pool import Pool
+from surehand.workers.pool import WorkerPool
 
 _KSERVE_HOOKS = ("preprocess", "validate", "predict", "postprocess")
 
@@ -63,10 +63,10 @@ class KServeModel(PooledModel):
         super().__init__(name, self._make_pool(name, slot=0))
         self.engine = True
 
-    def _make_pool(self, name: str, slot: int) -> Pool:
+    def _make_pool(self, name: str, slot: int) -> WorkerPool:
         self._loader = Loader(self._spec, slot)
         one_thread = self._spec.config.with_settings({"workers": 1}).settings
-        return Pool(name, on_thread(self._loader), one_thread, hold_early=True)
+        return WorkerPool(name, on_thread(self._loader), one_thread, hold_early=True)
 
     def start(self) -> None:
         log_to_stderr(self._pool.settings.log_format, self._pool.settings.log_level)

@@ -15,31 +15,33 @@ from starlette.requests import Request
 from surehand.classic import replies
 from surehand.classic.spec import call_for, new_request_id
 from surehand.core.errors import RequestError
-from surehand.core.protocol.messages import Response
-from surehand.core.telemetry.request_stats import Trace
+from surehand.core.protocol.messages import HttpResponse
+from surehand.core.telemetry.request_stats import RequestStats
 from surehand.server.classic_rest import find_version, headers_as_sent
-from surehand.server.registry import Fleet
+from surehand.server.registry import ModelRegistry
 from surehand.torchserve_files.registration import Registration
-from surehand.workers.handle import Link
-from surehand.workers.pool import Pool
+from surehand.workers.handle import WorkerHandle
+from surehand.workers.pool import WorkerPool
 
 _PAGE = 100
 _FIRST_WORKER_ID = 9000
 
 
-async def answer(fleet: Fleet, request: Request) -> Response:
+async def answer(registry: ModelRegistry, request: Request) -> HttpResponse:
     if request.method not in ("GET", "HEAD"):
         return replies.read_only()
     name, _, version = request.path_params.get("rest", "").rstrip("/").partition("/")
     if not name:
-        return replies.document(_page(fleet, request.query_params))
+        return replies.document(_page(registry, request.query_params))
     try:
         if "/" in version:
             raise replies.no_route()
-        is_all = version == "all" and fleet.versions(name)
-        pools = fleet.versions(name) if is_all else [find_version(fleet, name, version or None)]
-        described = [_describe(fleet, pool) for pool in pools]
-        classic = None if is_all else fleet.source(pools[0]).classic
+        is_all = version == "all" and registry.versions(name)
+        pools = (
+            registry.versions(name) if is_all else [find_version(registry, name, version or None)]
+        )
+        described = [_describe(registry, pool) for pool in pools]
+        classic = None if is_all else registry.source(pools[0]).classic
         if classic and request.query_params.get("customized", "").lower() == "true":
             headers = headers_as_sent(request.scope, request.headers, 0)
             described[0]["customizedMetadata"] = await _ask_handler(pools[0], classic, headers)
@@ -48,12 +50,13 @@ async def answer(fleet: Fleet, request: Request) -> Response:
     return replies.document(described)
 
 
-def _page(fleet: Fleet, query: Mapping[str, str]) -> dict[str, Any]:
+def _page(registry: ModelRegistry, query: Mapping[str, str]) -> dict[str, Any]:
     limit, start = _number(query.get("limit"), _PAGE), _number(query.get("next_page_token"), 0)
     limit, start = limit if 0 <= limit <= _PAGE else _PAGE, max(start, 0)
-    names, end = sorted(fleet.names), start + limit
+    names, end = sorted(registry.names), start + limit
     models = [
-        {"modelName": name, "modelUrl": _url(fleet, fleet.pools[name])} for name in names[start:end]
+        {"modelName": name, "modelUrl": _url(registry, registry.pools[name])}
+        for name in names[start:end]
     ]
     return {**({"nextPageToken": str(end)} if end <= len(names) else {}), "models": models}
 
@@ -64,13 +67,13 @@ def _number(text: str | None, default: int) -> int:
     return default
 
 
-def _url(fleet: Fleet, pool: Pool) -> str:
-    source = fleet.source(pool)
+def _url(registry: ModelRegistry, pool: WorkerPool) -> str:
+    source = registry.source(pool)
     return (source.archive or source.handler).path.name
 
 
-def _describe(fleet: Fleet, pool: Pool) -> dict[str, Any]:
-    source, settings, links = fleet.source(pool), pool.effective_settings, pool.open_links()
+def _describe(registry: ModelRegistry, pool: WorkerPool) -> dict[str, Any]:
+    source, settings, links = registry.source(pool), pool.effective_settings, pool.open_links()
     told = source.classic or Registration("", settings.max_batch_size, 0, 0, settings.max_queue)
     workers = settings.workers or len(links) or 1
     on_gpu = pool.device.startswith("cuda")
@@ -78,7 +81,7 @@ def _describe(fleet: Fleet, pool: Pool) -> dict[str, Any]:
     return {
         "modelName": source.name,
         "modelVersion": source.version,
-        "modelUrl": _url(fleet, pool),
+        "modelUrl": _url(registry, pool),
         "runtime": "python",
         "minWorkers": workers,
         "maxWorkers": workers,
@@ -103,7 +106,7 @@ def _describe(fleet: Fleet, pool: Pool) -> dict[str, Any]:
     }
 
 
-def _worker(link: Link, on_gpu: bool) -> dict[str, Any]:
+def _worker(link: WorkerHandle, on_gpu: bool) -> dict[str, Any]:
     born = datetime.fromtimestamp(time.time() - (time.monotonic() - link.born), timezone.utc)
     return {
         "id": str(_FIRST_WORKER_ID + link.slot),
@@ -116,12 +119,14 @@ def _worker(link: Link, on_gpu: bool) -> dict[str, Any]:
     }
 
 
-async def _ask_handler(pool: Pool, registration: Registration, headers: dict[str, str]) -> Any:
-    trace = Trace(new_request_id())
+async def _ask_handler(
+    pool: WorkerPool, registration: Registration, headers: dict[str, str]
+) -> Any:
+    stats = RequestStats(new_request_id())
     call = call_for(
-        trace.id, {**headers, "describe": "True"}, [], registration.envelope_on(is_v2=False)
+        stats.id, {**headers, "describe": "True"}, [], registration.envelope_on(is_v2=False)
     )
-    with pool.visit(trace) as visit:
+    with pool.visit(stats) as visit:
         pool.check_room()
         body = (await pool.answer(visit, lambda _: call)).body
     with suppress(ValueError, RecursionError):

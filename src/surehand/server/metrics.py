@@ -29,7 +29,7 @@ def _gauge(name: str) -> Gauge:
     return Gauge(f"surehand_{name}", _GAUGES[name], ["model"])
 
 
-class Meters:
+class PrometheusMetrics:
     def __init__(self, model: str) -> None:
         self.model = model
         self._takers: dict[tuple[Metric, str], Callable[[float], None]] = {}
@@ -46,5 +46,5 @@ class Meters:
             _gauge(name).labels(self.model).set_function(read)
 
 
-NO_MODEL = Meters("")
+NO_MODEL = PrometheusMetrics("")
 """For requests that were refused before they reached one."""

@@ -11,16 +11,16 @@ import kserve
 from surehand.core.errors import RequestError
 from surehand.core.protocol import routes
 from surehand.core.protocol.limits import check_item_count
-from surehand.core.protocol.messages import Call, Part, Response
-from surehand.core.protocol.routes import Request, Route
-from surehand.core.protocol.v2 import Endpoint
-from surehand.core.telemetry.request_stats import ID_HEADER, Trace, request_id
+from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part
+from surehand.core.protocol.routes import HttpRequest, Route
+from surehand.core.protocol.v2 import ModelMetadata
+from surehand.core.telemetry.request_stats import ID_HEADER, RequestStats, request_id
 from surehand.server import grpc_codec
-from surehand.workers.pool import Pool
+from surehand.workers.pool import WorkerPool
 
 
 class PooledModel(kserve.Model):  # type: ignore[misc]
-    def __init__(self, name: str, pool: Pool) -> None:
+    def __init__(self, name: str, pool: WorkerPool) -> None:
         super().__init__(name)
         self._pool = pool
         # KServe registers only a model that is ready at the start. `healthy` tells the truth.
@@ -36,23 +36,23 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
 
     async def predict(self, payload: Any, headers: dict[str, str] | None = None) -> Any:
         """For requests that KServe has decoded itself."""
-        trace = Trace(request_id((headers or {}).get(ID_HEADER)))
+        stats = RequestStats(request_id((headers or {}).get(ID_HEADER)))
         if isinstance(payload, kserve.InferRequest):
             # Apart from the message, because gRPC has no float parameter.
             parameters, payload.parameters = payload.parameters or {}, None
             read = partial(grpc_codec.decode, parameters)
-            response = await grpc_codec.infer(self._pool, payload.to_grpc(), read, trace)
+            response = await grpc_codec.infer(self._pool, payload.to_grpc(), read, stats)
             return response if payload.from_grpc else kserve.InferResponse.from_grpc(response)
 
-        def decode(model: Endpoint) -> Call[Response]:
+        def decode(model: ModelMetadata) -> DecodedRequest[HttpResponse]:
             if isinstance(payload, bytes):
-                return routes.decode(Request(Route.V1, Part(payload)), model)
+                return routes.decode(HttpRequest(Route.V1, Part(payload)), model)
             call = routes.from_envelope(payload, model)
             check_item_count(len(call.items), model.settings)
             return call
 
         try:
-            with self._pool.visit(trace) as visit:
+            with self._pool.visit(stats) as visit:
                 self._pool.check_room()
                 return json.loads((await self._pool.answer(visit, decode)).body)
         except RequestError as error:

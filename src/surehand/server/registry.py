@@ -11,18 +11,18 @@ from typing import Any
 from surehand.classic.spec import spec_for
 from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import NotFound, nearest, quote
-from surehand.repository.sources import Source
+from surehand.repository.sources import ModelSource
 from surehand.workers.launch import in_processes
-from surehand.workers.pool import Pool
+from surehand.workers.pool import WorkerPool
 
 _MOST_NAMED = 10
 
 
-class Fleet:
+class ModelRegistry:
     def __init__(self) -> None:
-        self.pools: dict[str, Pool] = {}
+        self.pools: dict[str, WorkerPool] = {}
         """The version of each model that new requests go to, by its source's key."""
-        self._sources: dict[Pool, Source] = {}
+        self._sources: dict[WorkerPool, ModelSource] = {}
         """Those, and the versions that are loading or finishing their last requests."""
         self._chores: set[asyncio.Task[None]] = set()
         self.has_classic = False
@@ -50,18 +50,18 @@ class Fleet:
         """Then its clients know only TorchServe's errors."""
         return all(self.source(pool).classic for pool in self.pools.values())
 
-    def source(self, pool: Pool) -> Source:
+    def source(self, pool: WorkerPool) -> ModelSource:
         return self._sources[pool]
 
-    def versions(self, name: str) -> list[Pool]:
+    def versions(self, name: str) -> list[WorkerPool]:
         return [pool for pool in self.pools.values() if self._sources[pool].name == name]
 
-    def find(self, name: str, version: str | None = None) -> Pool | None:
+    def find(self, name: str, version: str | None = None) -> WorkerPool | None:
         if version is None:
             return None if "/" in name else self.pools.get(name)
         return next((p for p in self.versions(name) if self.source(p).version == version), None)
 
-    def pool(self, name: str, version: str | None = None) -> Pool:
+    def pool(self, name: str, version: str | None = None) -> WorkerPool:
         if pool := self.find(name, version):
             return pool
         raise self.no_such(
@@ -74,11 +74,11 @@ class Fleet:
         example = nearest(meant, self.names) or (names[0] if len(names) == 1 else "NAME")
         return NotFound(f"no {what}. This server has {listed}: POST to /predictions/{example}")
 
-    def add(self, source: Source) -> None:
+    def add(self, source: ModelSource) -> None:
         """It answers 503 until it has loaded, and keeps trying if it cannot."""
         self._put_in_service(self._start(source))
 
-    async def swap_in(self, source: Source) -> None:
+    async def swap_in(self, source: ModelSource) -> None:
         """Load beside what serves under that name, if anything, and take over only once warm."""
         pool = self._start(source)
         try:
@@ -96,7 +96,7 @@ class Fleet:
     async def stop(self) -> None:
         await asyncio.gather(*(pool.stop() for pool in self._sources))
 
-    def _start(self, source: Source) -> Pool:
+    def _start(self, source: ModelSource) -> WorkerPool:
         spec = ModelSpec(source.handler, source.model_dir, source.config)
         folder = source.handler.path.parent
         if source.classic:
@@ -105,19 +105,19 @@ class Fleet:
                 source.root,
             )
         launch = in_processes(spec, folder, source.unpack)
-        pool = Pool(source.key, launch, spec.config.settings, hold_early=False)
+        pool = WorkerPool(source.key, launch, spec.config.settings, hold_early=False)
         self._sources[pool] = source
         self.has_classic = self.has_classic or bool(source.classic)
         pool.start()
         return pool
 
-    def _put_in_service(self, pool: Pool) -> None:
+    def _put_in_service(self, pool: WorkerPool) -> None:
         if pool.name in self.pools:
             self._later(self._retire(self.pools[pool.name]))
         self.pools[pool.name] = pool
         pool.show_gauges()
 
-    async def _retire(self, pool: Pool) -> None:
+    async def _retire(self, pool: WorkerPool) -> None:
         await pool.drained()
         await pool.stop()
         await asyncio.to_thread(shutil.rmtree, self._sources.pop(pool).scratch, ignore_errors=True)

@@ -9,9 +9,9 @@ from typing import Any
 
 from surehand.core.errors import TOO_LATE, CallerLeft, DeadlineExceeded, RequestError
 from surehand.core.protocol.messages import as_request_error
-from surehand.core.telemetry.request_stats import Trace
-from surehand.server.metrics import Meters
-from surehand.workers.admission import Backlog
+from surehand.core.telemetry.request_stats import RequestStats
+from surehand.server.metrics import PrometheusMetrics
+from surehand.workers.admission import AdmissionController
 
 _UNWATCHED_SECONDS = 0.05  # Watching its deadline and its caller would slow a quick request.
 
@@ -22,9 +22,15 @@ class Visit:
     Whatever goes wrong inside comes out as a `RequestError`.
     """
 
-    def __init__(self, trace: Trace, backlog: Backlog, meters: Meters, others: set[Visit]) -> None:
-        self.trace = trace
-        self.deadline = trace.arrival + backlog.settings.timeout
+    def __init__(
+        self,
+        stats: RequestStats,
+        backlog: AdmissionController,
+        meters: PrometheusMetrics,
+        others: set[Visit],
+    ) -> None:
+        self.stats = stats
+        self.deadline = stats.arrival + backlog.settings.timeout
         self.bytes = 0
         self._backlog = backlog
         self._meters = meters
@@ -52,7 +58,7 @@ class Visit:
         error = None
         if raised:
             error = (self._cut_short or CallerLeft()) if is_cancelled else as_request_error(raised)
-        self.trace.end(self._meters.model, error, self._meters.measure)
+        self.stats.end(self._meters.model, error, self._meters.measure)
         if self._cut_short and hasattr(task, "uncancel"):
             task.uncancel()
         if error and error is not raised and (self._cut_short or not is_cancelled):

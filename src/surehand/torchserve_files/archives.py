@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from surehand.adapters.record import RECORD_FILE, Record, parse_record
+from surehand.adapters.record import METADATA_FILE, ArchiveMetadata, parse_metadata
 from surehand.torchserve_files.code import Code
 from surehand.torchserve_files.gson import BadJson, parse_json
 from surehand.torchserve_files.manifest import module_of
 from surehand.torchserve_files.members import MANIFEST, Members, holds_a_model, is_config
 from surehand.torchserve_files.model_yaml import ModelYaml, parse_model_yaml
-from surehand.torchserve_files.source import Node, Place, Source
+from surehand.torchserve_files.source import Location, Node, SourceFile
 
 ENDINGS = (".mar", ".tar.gz", ".model")
 
@@ -27,11 +27,11 @@ class Archive:
     damage: str | None = None
 
     @property
-    def place(self) -> Place:
-        return Place(Source(str(self.path)))
+    def place(self) -> Location:
+        return Location(SourceFile(str(self.path)))
 
-    def place_of(self, member: str) -> Place:
-        return Place(Source(f"{self.path}/{member}"))
+    def place_of(self, member: str) -> Location:
+        return Location(SourceFile(f"{self.path}/{member}"))
 
     def declared(self, name: str) -> Node | None:
         """A field that the manifest gives for the model."""
@@ -60,10 +60,10 @@ class Archive:
         return None if content is None else parse_model_yaml(content, f"{self.path}/{name}")
 
     @cached_property
-    def record(self) -> Record | None:
+    def record(self) -> ArchiveMetadata | None:
         """What `surehand pack` says of it."""
-        content = self.members.read(RECORD_FILE)
-        return None if content is None else parse_record(content, str(self.path))
+        content = self.members.read(METADATA_FILE)
+        return None if content is None else parse_metadata(content, str(self.path))
 
     @property
     def handler_module(self) -> str:
@@ -91,9 +91,11 @@ def archive_of(members: Members) -> Archive:
     archive = Archive(path, members)
     if MANIFEST in archive.members.sizes:
         text = archive.members.texts.get(MANIFEST, b"").decode("utf-8-sig", "replace")
-        source = Source(f"{path}/{MANIFEST}", text)
+        source = SourceFile(f"{path}/{MANIFEST}", text)
         try:
-            archive.manifest = parse_json(text, lambda start, end: Place(source, start, end)).root
+            archive.manifest = parse_json(
+                text, lambda start, end: Location(source, start, end)
+            ).root
         except BadJson as error:
             archive.damage = f"{MANIFEST} is not valid JSON: {error}"
     return archive

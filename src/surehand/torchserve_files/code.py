@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 
 import surehand
 from surehand.torchserve_files.members import Members
-from surehand.torchserve_files.source import Place, Source
+from surehand.torchserve_files.source import Location, SourceFile
 
 _MOST_MODULES = 300
 _MOST_MODULES_SEARCHED = 100  # Each can be a level of recursion.
@@ -24,7 +24,7 @@ class Import:
     module: str
     """In full, from the folder that the handler is in."""
     names: list[str]
-    place: Place
+    place: Location
     is_beyond_top: bool
     """A relative import with no package to be relative to."""
 
@@ -32,19 +32,21 @@ class Import:
 @dataclass
 class Module:
     file: str
-    source: Source
+    source: SourceFile
     tree: ast.Module
     error: SyntaxError | None = None
 
-    def place(self, node: ast.stmt | ast.expr | SyntaxError) -> Place:
+    def place(self, node: ast.stmt | ast.expr | SyntaxError) -> Location:
         starts = self.source.line_starts
         start = starts[min(node.lineno or 1, len(starts)) - 1]
-        line = Place(self.source, start, start).whole_lines
+        line = Location(self.source, start, start).whole_lines
         if isinstance(node, SyntaxError):
             return line
         end = node.end_col_offset if node.end_lineno == node.lineno else None
         before, upto = (line.text.encode()[:cut] for cut in (node.col_offset, end))
-        return Place(self.source, *(start + len(x.decode(errors="ignore")) for x in (before, upto)))
+        return Location(
+            self.source, *(start + len(x.decode(errors="ignore")) for x in (before, upto))
+        )
 
     def statements(self, optional: bool = True) -> Iterator[ast.stmt]:
         """What importing it runs. Without `optional`, only what it is sure to run."""
@@ -166,7 +168,7 @@ class Code:
         if not file or (content := self._texts.get(self._root + file)) is None:
             return None
         text = content.decode("utf-8-sig", "replace")
-        source = Source(f"{self._archive}/{self._root}{file}", text)
+        source = SourceFile(f"{self._archive}/{self._root}{file}", text)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")

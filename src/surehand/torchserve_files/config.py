@@ -17,8 +17,8 @@ from surehand.torchserve_files.keys import (
     PROPERTIES,
     variable_for,
 )
-from surehand.torchserve_files.properties import BadEscape, Entry, parse_properties
-from surehand.torchserve_files.source import Node, Place, Source, wide_codec
+from surehand.torchserve_files.properties import BadEscape, Property, parse_properties
+from surehand.torchserve_files.source import Location, Node, SourceFile, wide_codec
 
 VARIABLE = re.compile(r"\$\$([^$]+[^$])\$\$")
 _MOST_ENTRIES = 10_000
@@ -27,14 +27,14 @@ _JSON_FRAGMENT = re.compile(r"""["'{}\[\],]""")
 
 @dataclass
 class Config:
-    source: Source
-    entries: list[Entry] = field(default_factory=list)
+    source: SourceFile
+    entries: list[Property] = field(default_factory=list)
     """All that the file gives, in order."""
-    bad_escape: Place | None = None
-    in_effect: dict[str, Entry] = field(default_factory=dict)
+    bad_escape: Location | None = None
+    in_effect: dict[str, Property] = field(default_factory=dict)
     """The last entry for each key, or the `TS_*` variable that overrides it."""
     json: dict[str, Document | BadJson] = field(default_factory=dict)
-    spilled: dict[str, list[Entry]] = field(default_factory=dict)
+    spilled: dict[str, list[Property]] = field(default_factory=dict)
     """The lines after broken JSON that look like the rest of it."""
 
     def text(self, key: str, default: str = "") -> str:
@@ -74,7 +74,7 @@ class Config:
 
 def parse_config(content: bytes, path: Path, fills_in: bool = False) -> Config:
     """`fills_in` puts in each `$$VARIABLE$$` that is set, for a server that starts here."""
-    config = Config(Source(str(path), content.decode("latin-1"), "latin-1", path))
+    config = Config(SourceFile(str(path), content.decode("latin-1"), "latin-1", path))
     if wide_codec(content):
         return config
     try:
@@ -99,7 +99,7 @@ def parse_config(content: bytes, path: Path, fills_in: bool = False) -> Config:
     return config
 
 
-def _filled_in(entry: Entry) -> Entry:
+def _filled_in(entry: Property) -> Property:
     value = VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), entry.value)
     if PROPERTIES.get(entry.name) is INT:  # TorchServe would not start with a space after one.
         value = value.strip()
@@ -109,22 +109,22 @@ def _filled_in(entry: Entry) -> Entry:
     return replace(entry, value=value, offsets=starts, ends=ends)
 
 
-def _from_environment(config: Config) -> dict[str, Entry]:
+def _from_environment(config: Config) -> dict[str, Property]:
     entries = {}
     for key in PROPERTIES:
         variable = variable_for(key)
         if key == "allowed_urls" and not config.is_on("use_env_allowed_urls"):
             continue
         if variable and variable in os.environ:
-            source = Source("the environment", f"{variable}={os.environ[variable]}")
+            source = SourceFile("the environment", f"{variable}={os.environ[variable]}")
             start, end = len(variable) + 1, len(source.text)
-            places = Place(source, 0, start - 1), Place(source, start, end)
+            places = Location(source, 0, start - 1), Location(source, start, end)
             offsets = range(start, end), range(start + 1, end + 1)
-            entries[key] = Entry(key, os.environ[variable], *places, *offsets)
+            entries[key] = Property(key, os.environ[variable], *places, *offsets)
     return entries
 
 
-def _spilled(following: list[Entry]) -> list[Entry]:
+def _spilled(following: list[Property]) -> list[Property]:
     for count, entry in enumerate(following):
         if not _JSON_FRAGMENT.match(entry.name):
             return following[:count]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from surehand.torchserve_files.source import Node, Place
+from surehand.torchserve_files.source import Location, Node
 
 _DEEPEST = 50
 _SPACE = re.compile(r"(?:[ \t\r\n]+|(?:#|//)[^\r\n]*|/\*.*?\*/)*", re.DOTALL)
@@ -20,7 +20,7 @@ _WORDS = {"true": True, "false": False, "null": None}
 
 
 class BadJson(ValueError):
-    def __init__(self, problem: str, place: Place) -> None:
+    def __init__(self, problem: str, place: Location) -> None:
         super().__init__(problem)
         self.place = place
 
@@ -32,7 +32,7 @@ class Document:
     """Each mapping that gives a name twice, with the earlier value."""
 
 
-def parse_json(text: str, locate: Callable[[int, int], Place]) -> Document:
+def parse_json(text: str, locate: Callable[[int, int], Location]) -> Document:
     reader = _Reader(text, locate)
     root = reader.value(0)
     reader.at = len(text) - len(text[reader.at :].lstrip(" \t\r\n"))
@@ -42,11 +42,11 @@ def parse_json(text: str, locate: Callable[[int, int], Place]) -> Document:
 
 
 class _Reader:
-    def __init__(self, text: str, locate: Callable[[int, int], Place]) -> None:
+    def __init__(self, text: str, locate: Callable[[int, int], Location]) -> None:
         self.text, self.locate, self.at = text, locate, 0
         self.repeated: list[tuple[Node, Node]] = []
 
-    def value(self, depth: int, key: Place | None = None) -> Node:
+    def value(self, depth: int, key: Location | None = None) -> Node:
         self._take(_SPACE)
         start = self.at
         if depth > _DEEPEST:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from surehand.adapters.record import RECORD_FILE
+from surehand.adapters.record import METADATA_FILE
 from surehand.core.errors import SetupError, quote
 from surehand.core.model_config import MAX_FILE_BYTES
 
@@ -67,7 +67,7 @@ class Members:
 
 def is_config(name: str, _size: int) -> bool:
     """What is likely to be asked for. Anything else takes a second pass."""
-    return name in (MANIFEST, RECORD_FILE) or name.endswith((".yaml", ".yml"))
+    return name in (MANIFEST, METADATA_FILE) or name.endswith((".yaml", ".yml"))
 
 
 def read_members(

@@ -9,19 +9,19 @@ from typing import Any
 import yaml
 
 from surehand.core.model_config import YamlError, compose_yaml, repeated_keys, yaml_errors
-from surehand.torchserve_files.source import Node, Place, Source, wide_codec
+from surehand.torchserve_files.source import Location, Node, SourceFile, wide_codec
 
 _LEVELS_PLACED = 2
 
 
 @dataclass
 class ModelYaml:
-    source: Source
+    source: SourceFile
     root: Node | None = None
     """None if it is empty or unreadable."""
     document: Any = None
     error: YamlError | None = None
-    repeated: list[tuple[Place, Place]] = field(default_factory=list)
+    repeated: list[tuple[Location, Location]] = field(default_factory=list)
     """Each key that is given again, with the later one."""
 
     @property
@@ -36,7 +36,7 @@ class ModelYaml:
 def parse_model_yaml(content: bytes, name: str, path: Path | None = None) -> ModelYaml:
     is_utf8 = not wide_codec(content) and content.decode(errors="replace").encode() == content
     codec = "utf-8" if is_utf8 else "latin-1"
-    result = ModelYaml(Source(name, content.decode(codec), codec, path))
+    result = ModelYaml(SourceFile(name, content.decode(codec), codec, path))
     try:
         with yaml_errors(content, name):
             root = compose_yaml(result.source.text) if is_utf8 else None
@@ -50,7 +50,7 @@ def parse_model_yaml(content: bytes, name: str, path: Path | None = None) -> Mod
     return result
 
 
-def _node(source: Source, key: yaml.Node, node: yaml.Node, value: Any, levels: int) -> Node:
+def _node(source: SourceFile, key: yaml.Node, node: yaml.Node, value: Any, levels: int) -> Node:
     if isinstance(value, dict) and levels:
         value = {
             name.value: _node(source, name, child, value.get(name.value), levels - 1)
@@ -62,5 +62,5 @@ def _node(source: Source, key: yaml.Node, node: yaml.Node, value: Any, levels: i
     return Node(value, _place(source, node), _place(source, key))
 
 
-def _place(source: Source, node: yaml.Node) -> Place:
-    return Place(source, node.start_mark.index, node.end_mark.index)
+def _place(source: SourceFile, node: yaml.Node) -> Location:
+    return Location(source, node.start_mark.index, node.end_mark.index)

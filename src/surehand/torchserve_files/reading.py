@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from surehand.adapters.record import Record
+from surehand.adapters.record import ArchiveMetadata
 from surehand.core.errors import SetupError, quote
 from surehand.core.model_config import ModelConfig, config_from_document, parse_model_config
 from surehand.torchserve_files import archives
@@ -19,7 +19,7 @@ class Archive:
     path: Path
     name: str
     version: str
-    record: Record
+    record: ArchiveMetadata
     config: ModelConfig
     is_packed: bool
     """Whether `surehand pack` made it."""
@@ -40,7 +40,7 @@ def read_archive(path: Path) -> Archive:
     if not contents.is_surehand:
         return _classic(contents)
     manifest, packed = read_manifest(members), contents.record
-    record = packed or Record(f"{module_of(manifest.handler)}.py", None, ".")
+    record = packed or ArchiveMetadata(f"{module_of(manifest.handler)}.py", None, ".")
     content = read_config_file(members, manifest)
     config = parse_model_config(content, f"{path}: {manifest.config_file}")
     return Archive(path, manifest.name, manifest.version, record, config, bool(packed), contents)
@@ -59,5 +59,5 @@ def _classic(contents: archives.Archive) -> Archive:
         raise yaml.error
     section = yaml.document["surehand"] if yaml and "surehand" in yaml.fields else None
     config = config_from_document({"surehand": section}, f"{path}: {file}")
-    record = Record(f"{contents.handler_module}.py", None, ".")
+    record = ArchiveMetadata(f"{contents.handler_module}.py", None, ".")
     return Archive(path, contents.name, contents.version, record, config, False, contents)

@@ -17,7 +17,7 @@ LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class SourceFile:
     name: str
     text: str = ""
     codec: str = "utf-8"
@@ -40,10 +40,10 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """A stretch of a source, or with no `start` the source as a whole."""
 
-    source: Source
+    source: SourceFile
     start: int = -1
     end: int = -1
 
@@ -56,11 +56,11 @@ class Place:
         return bisect_right(self.source.line_starts, self.start) or None
 
     @property
-    def whole_lines(self) -> Place:
+    def whole_lines(self) -> Location:
         """Without the last one's line ending."""
         start = self.source.line_starts[(self.line or 1) - 1]
         end = LINE_END.search(self.source.text, max(start, self.end))
-        return Place(self.source, start, end.start() if end else len(self.source.text))
+        return Location(self.source, start, end.start() if end else len(self.source.text))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,8 +68,8 @@ class Node:
     """A value in JSON or YAML. A mapping's `value` is a dict of nodes."""
 
     value: Any
-    place: Place
-    key: Place
+    place: Location
+    key: Location
     """Where its name is. What has no name has its own place here."""
 
     @property

@@ -10,7 +10,7 @@ from surehand.torchserve_files.archives import Archive, Store
 from surehand.torchserve_files.config import VARIABLE, Config
 from surehand.torchserve_files.keys import INT, MODEL_NUMBERS
 from surehand.torchserve_files.model_yaml import ModelYaml
-from surehand.torchserve_files.source import Node, Place
+from surehand.torchserve_files.source import Location, Node
 
 _URL = re.compile(r"(?i)(file?|https?)://")
 _SERVER_DEFAULTS = {
@@ -42,7 +42,7 @@ class Setting:
     value: int | str
     """Text where it is a `$$VARIABLE$$`."""
     origin: str
-    place: Place | None = None
+    place: Location | None = None
     """None if nobody wrote it."""
     is_server_wide: bool = False
     beats: tuple[Setting, ...] = ()
@@ -59,7 +59,7 @@ class Load:
 
     url: str
     alias: str
-    place: Place
+    place: Location
     archive: Archive | None
     in_snapshot: Node | None = None
     written_version: str = ""

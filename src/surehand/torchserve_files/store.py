@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from surehand.adapters.record import RECORD_FILE
+from surehand.adapters.record import METADATA_FILE
 from surehand.core.errors import SetupError, quote
 from surehand.core.model_config import ModelConfig, compose_yaml, parse_model_config, yaml_errors
 from surehand.core.settings import normalize_name
@@ -71,7 +71,7 @@ def read_served(path: Path) -> ServedArchive:
         raise SetupError(f"{path} has no usable name and version in {MANIFEST}. Pack it again.")
     content, origin = read_config_file(members, manifest), f"{path}: {config_file}"
     document = _parse_yaml(content, origin)
-    is_packed = RECORD_FILE in members.sizes
+    is_packed = METADATA_FILE in members.sizes
     if is_packed:
         config = without_derived_keys(parse_model_config(content, origin))
     elif "surehand" in map(normalize_name, document):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from surehand.torchserve_files.archives import Archive
 from surehand.torchserve_files.code import Module
-from surehand.torchserve_files.source import Node, Place, Source
+from surehand.torchserve_files.source import Location, Node, SourceFile
 
 _STAY = "keep it on TorchServe"
 _SEND = "send_intermediate_predict_response"
@@ -22,7 +22,7 @@ _SWITCHES = {
 
 
 class Unsupported(NamedTuple):
-    place: Place
+    place: Location
     what: str
     """It follows "it needs"."""
     cure: str
@@ -51,10 +51,10 @@ def workflows_in(store: Path) -> list[Path]:
 
 def workflow(path: Path) -> Unsupported:
     cure = f"serve the .mar files in it and chain them in the client, or {_STAY}"
-    return Unsupported(Place(Source(str(path))), "TorchServe's workflows", cure)
+    return Unsupported(Location(SourceFile(str(path))), "TorchServe's workflows", cure)
 
 
-def _llm_server(module: str, place: Place) -> Iterator[Unsupported]:
+def _llm_server(module: str, place: Location) -> Iterator[Unsupported]:
     if server := _LLM_SERVERS.get(module.removeprefix("ts.torch_handler.")):
         yield Unsupported(place, f"the {server} handler", f"use {server}'s own server, or {_STAY}")
 

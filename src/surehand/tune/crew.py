@@ -13,8 +13,8 @@ from typing import Any
 
 from surehand.core.engine.loading import ModelSpec
 from surehand.models.catalog import CATALOG
-from surehand.repository.dependencies import needs_of
-from surehand.repository.sources import Source
+from surehand.repository.dependencies import dependencies_of
+from surehand.repository.sources import ModelSource
 from surehand.tune.samples import Sample
 from surehand.tune.worker import Failed, Loaded, Reply, work
 
@@ -73,9 +73,9 @@ class Crew:
 
 
 class Launcher:
-    def __init__(self, source: Source, scratch: Path, tick: Callable[[], None]) -> None:
+    def __init__(self, source: ModelSource, scratch: Path, tick: Callable[[], None]) -> None:
         self._source, self._scratch, self._tick = source, scratch, tick
-        needs = needs_of(source.handler.path, source.model_dir)
+        needs = dependencies_of(source.handler.path, source.model_dir)
         ready_made = (entry.modules for entry in CATALOG if entry.class_name in needs.names)
         modules = sorted(needs.modules.union(*ready_made))
         self._context = multiprocessing.get_context("forkserver")

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from rich.console import Console
 
-from surehand.core.acceleration.plan import Plan
+from surehand.core.acceleration.plan import AccelerationPlan
 from surehand.core.errors import SetupError
 from surehand.core.model_config import ModelConfig
-from surehand.repository.sources import Source
+from surehand.repository.sources import ModelSource
 from surehand.torchserve_files.generator.model_keys import model_config_text
 from surehand.tune import report
 from surehand.tune.crew import Launcher
@@ -23,7 +23,7 @@ _WIDTH_IN_A_FILE = 140
 
 
 @dataclass(frozen=True)
-class Order:
+class TuneOptions:
     out: Path
     seconds: float
     goal: Goal
@@ -41,9 +41,9 @@ class Order:
             )
 
 
-def tune(source: Source, samples: list[Sample], order: Order, scratch: Path) -> None:
+def tune(source: ModelSource, samples: list[Sample], order: TuneOptions, scratch: Path) -> None:
     if {"runtime", "precision"} <= set(order.goal.fixed):
-        Plan(source.config.settings).check_possible()
+        AccelerationPlan(source.config.settings).check_possible()
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _WIDTH_IN_A_FILE

@@ -10,7 +10,7 @@ _TURNS = 2
 _NEGLIGIBLE_SHARE = 0.05  # Of the timeout. A request with less ahead gains nothing by coming back.
 
 
-class Backlog:
+class AdmissionController:
     """An empty one admits anything, so that no request is too large ever to get in."""
 
     def __init__(self, settings: Settings) -> None:

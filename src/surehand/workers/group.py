@@ -8,16 +8,16 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from surehand.core.engine.model_info import Report
+from surehand.core.engine.model_info import ModelInfo
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
 from surehand.core.telemetry.metrics import Metric
-from surehand.server.metrics import Meters
-from surehand.workers.handle import Link
+from surehand.server.metrics import PrometheusMetrics
+from surehand.workers.handle import WorkerHandle
 from surehand.workers.ipc import LowerBudget, Update
 from surehand.workers.launch import Launch
-from surehand.workers.recovery import Death, hold_inquest
-from surehand.workers.request import Piece
+from surehand.workers.recovery import WorkerExit, recover
+from surehand.workers.request import Shard
 
 _TRIES_AT_RELOADING = 3  # In a row, before callers are told rather than kept waiting.
 # The first pause and the longest, in seconds. Each doubles until a worker answers again.
@@ -26,21 +26,21 @@ _AFTER_A_FAILED_LOAD = (1, 60)
 _SLOWER = 10
 
 
-class Supervisor:
+class WorkerGroup:
     def __init__(
         self,
         launch: Launch,
         workers: int | None,
-        meters: Meters,
-        on_change: Callable[[list[Piece]], None],
+        meters: PrometheusMetrics,
+        on_change: Callable[[list[Shard]], None],
         on_update: Callable[[Update], None],
     ) -> None:
         """`on_change` is told when a worker comes or goes, and gets any work to run again.
 
         With no number of `workers`, the first one says how many to add.
         """
-        self.links: dict[int, Link] = {}
-        self.report: Report | None = None
+        self.links: dict[int, WorkerHandle] = {}
+        self.report: ModelInfo | None = None
         self.failure: SetupError | None = None
         """Why the last load failed, unless one has succeeded since."""
         self.failed_loads: Counter[int] = Counter()
@@ -82,7 +82,7 @@ class Supervisor:
         idle_deaths = 0
         while True:
             try:
-                has_answered = await self._live(Link(slot))
+                has_answered = await self._live(WorkerHandle(slot))
             except Exception as error:
                 self._note_failed_load(slot, error)
                 await asyncio.sleep(_pause(self.failed_loads[slot], *_AFTER_A_FAILED_LOAD))
@@ -91,7 +91,7 @@ class Supervisor:
                 idle_deaths = 0 if has_answered else idle_deaths + 1
                 await asyncio.sleep(_pause(idle_deaths, *_AFTER_A_DEATH))
 
-    async def _live(self, link: Link) -> bool:
+    async def _live(self, link: WorkerHandle) -> bool:
         """One worker's life. Returns whether it answered anything."""
         # A first load may take any time. One that takes far longer than before has hung.
         report = self.report
@@ -105,7 +105,7 @@ class Supervisor:
         self._note_death(death)
         return link.has_answered
 
-    def _welcome(self, link: Link, report: Report) -> None:
+    def _welcome(self, link: WorkerHandle, report: ModelInfo) -> None:
         self.report, self.failure, self.failed_loads[link.slot] = report, None, 0
         self.links[link.slot] = link
         self._load_seconds = time.monotonic() - link.born
@@ -121,12 +121,12 @@ class Supervisor:
         self._meters.measure(Metric.LOADS_TOTAL, 1, "failed")
         self._on_change([])
 
-    def _note_death(self, death: Death) -> None:
+    def _note_death(self, death: WorkerExit) -> None:
         self._meters.measure(Metric.RESTARTS_TOTAL, 1, death.ending.cause)
         if death.ending.cause == "killed" and len(death.last_call.items) > 1:
             # The kernel raises no MemoryError: it kills.
             self._lethal_loads[death.slot] = death.last_call.load
-        self._on_change(hold_inquest(self._meters.model, death))
+        self._on_change(recover(self._meters.model, death))
 
 
 def _pause(failures: int, first: float, longest: float) -> float:

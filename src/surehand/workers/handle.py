@@ -11,21 +11,21 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from surehand.core.engine.model_info import Report
+from surehand.core.engine.model_info import ModelInfo
 from surehand.core.engine.watchdog import STALL_SIGNAL
 from surehand.core.errors import SetupError
 from surehand.workers.ipc import Cancel, Run, Update, frame, receive
 from surehand.workers.launch import Launch, Running
 from surehand.workers.recorder import Recorder
-from surehand.workers.recovery import STALL, Death, ending_of
-from surehand.workers.request import Piece
+from surehand.workers.recovery import STALL, WorkerExit, exit_reason_of
+from surehand.workers.request import Shard
 
 _EXIT_WAIT_SECONDS = 2
 _STALL_SLACK_SECONDS = 3  # The worker's own timer goes first, since it knows a hang for certain.
 _STREAM_BUFFER_BYTES = 1 << 20
 
 
-class Link:
+class WorkerHandle:
     def __init__(self, slot: int) -> None:
         self.slot = slot
         self.pid: int | None = None
@@ -36,8 +36,8 @@ class Link:
         self.suspects_held = 0
         self.has_answered = False
         self._next_ticket = itertools.count()
-        self._pieces: dict[int, Piece] = {}
-        self._tickets: dict[Piece, int] = {}
+        self._pieces: dict[int, Shard] = {}
+        self._tickets: dict[Shard, int] = {}
         self._outbox: list[object] = []
         self._was_sent_something = False
         self._has_stalled = False
@@ -47,10 +47,10 @@ class Link:
     async def live(
         self,
         launch: Launch,
-        on_ready: Callable[[Report], None],
+        on_ready: Callable[[ModelInfo], None],
         on_update: Callable[[Update], None],
         load_limit: float | None,
-    ) -> Death:
+    ) -> WorkerExit:
         """The worker's whole life. A failed load raises `SetupError`."""
         ours, theirs = socket.socketpair()
         reader, self._writer = await asyncio.open_connection(sock=ours, limit=_STREAM_BUFFER_BYTES)
@@ -71,13 +71,15 @@ class Link:
                         watch.cancel()
                 self._writer.close()
                 await asyncio.wait([worker.exit_code], timeout=_EXIT_WAIT_SECONDS)
-                ending = ending_of(worker.exit_code.result() if worker.exit_code.done() else None)
+                ending = exit_reason_of(
+                    worker.exit_code.result() if worker.exit_code.done() else None
+                )
                 if not report:
                     raise SetupError(f"The worker {ending.story} while it loaded the model.")
                 last_call, stacks = worker.recorder.last_call(), worker.recorder.stacks()
                 self._add_time_inside(self._pieces)
                 ending = STALL if self._has_stalled else ending
-                return Death(self.slot, ending, last_call, stacks, self._pieces)
+                return WorkerExit(self.slot, ending, last_call, stacks, self._pieces)
         finally:
             self._writer.transport.abort()
 
@@ -101,13 +103,13 @@ class Link:
             self._was_sent_something = True
             self._writer.write(frame(messages))
 
-    def give(self, piece: Piece) -> None:
+    def give(self, piece: Shard) -> None:
         ticket = next(self._next_ticket)
         self.send(Run(ticket, piece.job()))
         self._pieces[ticket], self._tickets[piece] = piece, ticket
         self._count(piece, 1)
 
-    def withdraw(self, piece: Piece) -> None:
+    def withdraw(self, piece: Shard) -> None:
         """Drop the piece's remaining work, if this worker holds it."""
         if piece in self._tickets:
             self._add_time_inside([self._tickets[piece]])
@@ -120,9 +122,9 @@ class Link:
             return
         inside = {ticket for ticket, _ in self._recorder.last_call().items}
         for ticket in inside.intersection(tickets):
-            trace = self._pieces[ticket].order.trace
-            trace.started = trace.started or time.monotonic() - self.still_seconds
-            trace.model_seconds += self.still_seconds
+            stats = self._pieces[ticket].order.stats
+            stats.started = stats.started or time.monotonic() - self.still_seconds
+            stats.model_seconds += self.still_seconds
 
     def _take(self, update: Update, size: int) -> None:
         for reply in update.replies:
@@ -133,15 +135,15 @@ class Link:
                 if reply.done:
                     self._forget(piece)
 
-    def _forget(self, piece: Piece) -> None:
+    def _forget(self, piece: Shard) -> None:
         del self._pieces[self._tickets.pop(piece)]
         self._count(piece, -1)
 
-    def _count(self, piece: Piece, sign: int) -> None:
+    def _count(self, piece: Shard, sign: int) -> None:
         self.items_held += sign * len(piece.positions)
         self.suspects_held += sign * (piece.suspected_at is not None)
 
-    async def _watch(self, worker: Running, report: Report, connection: socket.socket) -> None:
+    async def _watch(self, worker: Running, report: ModelInfo, connection: socket.socket) -> None:
         """For a worker that is frozen, or stuck where its own timer is not set or not heard."""
         if not worker.pid:
             return
@@ -164,7 +166,7 @@ class Link:
         _stop_reading(connection)
 
 
-async def _await_report(reader: asyncio.StreamReader, limit: float | None) -> Report | None:
+async def _await_report(reader: asyncio.StreamReader, limit: float | None) -> ModelInfo | None:
     try:
         received = await asyncio.wait_for(receive(reader), limit)
     except asyncio.TimeoutError:

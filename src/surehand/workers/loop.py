@@ -14,15 +14,15 @@ from surehand.core.devices.processes import end_with_parent
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.job import Job
 from surehand.core.engine.loading import Loader, log_load_failure
-from surehand.core.engine.model_info import report_on
+from surehand.core.engine.model_info import model_info_of
 from surehand.core.engine.observer import Observer
-from surehand.core.engine.scheduler import Entry
+from surehand.core.engine.scheduler import QueuedItem
 from surehand.core.errors import CallerLeft, SetupError
 from surehand.core.logs import log_to_stderr
 from surehand.core.telemetry.metrics import OWN_SAMPLES, Metric
 from surehand.workers.ipc import Cancel, Inbox, LowerBudget, Reply, Run, Update, frame
 from surehand.workers.recorder import Recorder
-from surehand.workers.service_time import Pace
+from surehand.workers.service_time import ServiceTimeEstimator
 
 _PROGRESS_SECONDS = 0.2
 
@@ -52,17 +52,17 @@ def work(connection: socket.socket, loader: Loader, recorder: Recorder, owns_pro
             return
         if owns_process:
             engine.watchdog.enable(engine.settings.chunk_timeout, recorder.fd, is_supervised=True)
-        connection.sendall(frame(report_on(engine)))
-        _Shift(connection, engine, recorder).serve()
+        connection.sendall(frame(model_info_of(engine)))
+        WorkerLoop(connection, engine, recorder).serve()
 
 
-class _Shift(Observer):
+class WorkerLoop(Observer):
     def __init__(self, connection: socket.socket, engine: Engine, recorder: Recorder) -> None:
         engine.observer = self
         self._connection = connection
         self._engine = engine
         self._recorder = recorder
-        self._pace = Pace(engine.settings.max_batch_size)
+        self._pace = ServiceTimeEstimator(engine.settings.max_batch_size)
         self._jobs: dict[int, Job] = {}
         self._tickets: dict[Job, int] = {}
         self._measurements: list[tuple[str, float]] = []
@@ -106,11 +106,11 @@ class _Shift(Observer):
 
     def _reply(self, job: Job) -> Reply:
         """Takes out what is new, so that the worker need not hold a long job's answers."""
-        ticket, trace, answers = self._tickets[job], job.trace, {}
+        ticket, stats, answers = self._tickets[job], job.stats, {}
         for index in job.answered:
             answers[job.positions[index]], job.answers[index] = job.answers[index], None
-        reply = Reply(ticket, answers, job.done, job.error, trace.started, trace.model_seconds)
-        job.answered, trace.model_seconds = [], 0.0
+        reply = Reply(ticket, answers, job.done, job.error, stats.started, stats.model_seconds)
+        job.answered, stats.model_seconds = [], 0.0
         if job.done:
             del self._tickets[job], self._jobs[ticket]
         return reply
@@ -118,7 +118,7 @@ class _Shift(Observer):
     def entering_hook(self, job: Job, index: int) -> None:
         self._recorder.note_item(self._tickets[job], job.positions[index])
 
-    def entering_predict(self, chunk: Sequence[Entry]) -> None:
+    def entering_predict(self, chunk: Sequence[QueuedItem]) -> None:
         items = [
             (self._tickets[task.job], task.job.positions[index]) for _, _, index, task, _ in chunk
         ]

@@ -8,44 +8,44 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from surehand.core.engine.model_info import Report
+from surehand.core.engine.model_info import ModelInfo
 from surehand.core.errors import NotReady, SetupError
 from surehand.core.protocol.long_json import LONG
-from surehand.core.protocol.messages import Call
-from surehand.core.protocol.v2 import Endpoint
+from surehand.core.protocol.messages import DecodedRequest
+from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.settings import Settings
 from surehand.core.telemetry.metrics import Metric
-from surehand.core.telemetry.request_stats import Trace
+from surehand.core.telemetry.request_stats import RequestStats
 from surehand.server import own_meters
-from surehand.server.metrics import Meters
+from surehand.server.metrics import PrometheusMetrics
 from surehand.server.visit import Visit
-from surehand.workers.admission import Backlog
-from surehand.workers.group import Supervisor
-from surehand.workers.handle import Link
+from surehand.workers.admission import AdmissionController
+from surehand.workers.group import WorkerGroup
+from surehand.workers.handle import WorkerHandle
 from surehand.workers.ipc import Update
 from surehand.workers.launch import Launch
-from surehand.workers.request import Order, Piece
+from surehand.workers.request import Order, Shard
 
 _SECOND_THOUGHTS_SECONDS = 1
 _LEAST_PATIENCE_SECONDS = 1  # With a worker that may have hung, before new work goes elsewhere.
 _Reply = TypeVar("_Reply")
 
 
-class Pool:
+class WorkerPool:
     def __init__(self, name: str, launch: Launch, settings: Settings, hold_early: bool) -> None:
         """With `hold_early`, requests wait for the first load instead of getting a 503."""
         self.name = name
         self.settings = settings
         self._hold_early = hold_early
-        self._backlog = Backlog(settings)
-        self._meters = Meters(name)
-        self._crew = Supervisor(
+        self._backlog = AdmissionController(settings)
+        self._meters = PrometheusMetrics(name)
+        self._crew = WorkerGroup(
             launch, settings.workers, self._meters, self._on_change, self._on_update
         )
         self._changed = asyncio.Event()
         self._visits: set[Visit] = set()
         self._orders: dict[Order, None] = {}
-        self._parked: dict[Piece, None] = {}
+        self._parked: dict[Shard, None] = {}
         """Work that waits for a worker, in order."""
 
     @property
@@ -75,7 +75,7 @@ class Pool:
         inside = sum(link.items_in_handler for link in self.open_links())
         return max(0, self._backlog.items - inside)
 
-    def open_links(self) -> list[Link]:
+    def open_links(self) -> list[WorkerHandle]:
         return [link for link in self._crew.links.values() if link.is_open]
 
     def start(self) -> None:
@@ -89,7 +89,7 @@ class Pool:
             workers_ready=lambda: len(self.open_links()),
         )
 
-    async def loaded(self) -> Report:
+    async def loaded(self) -> ModelInfo:
         """Wait for every worker, or raise the error that stopped one from loading."""
         crew = self._crew
         await self._until(lambda: bool(crew.failure) or len(crew.links) == crew.slots)
@@ -111,8 +111,8 @@ class Pool:
         self._crew.failure = SetupError("It was stopped.")
         self._changed.set()
 
-    def visit(self, trace: Trace) -> Visit:
-        return Visit(trace, self._backlog, self._meters, self._visits)
+    def visit(self, stats: RequestStats) -> Visit:
+        return Visit(stats, self._backlog, self._meters, self._visits)
 
     def check_room(self) -> None:
         """Refuse what cannot get in, before any time goes into reading it."""
@@ -121,14 +121,16 @@ class Pool:
             raise self._not_ready()
         self._backlog.check_items(1)
 
-    async def answer(self, visit: Visit, decode: Callable[[Endpoint], Call[_Reply]]) -> _Reply:
+    async def answer(
+        self, visit: Visit, decode: Callable[[ModelMetadata], DecodedRequest[_Reply]]
+    ) -> _Reply:
         await self._until(lambda: not self.is_starting)
         report = self._crew.report
         if not report:
             raise self._not_ready()
-        model = Endpoint(self.name, report.settings, report.interface)
+        model = ModelMetadata(self.name, report.settings, report.interface)
         call = await _apply(decode, model, visit.bytes)
-        count = visit.trace.items = len(call.items)
+        count = visit.stats.items = len(call.items)
         self._backlog.check_items(count)
         order = Order(call, visit, self._backlog)
         return await _apply(call.reply, await self._run(order), order.answer_bytes)
@@ -136,7 +138,7 @@ class Pool:
     async def _run(self, order: Order) -> list[Any]:
         self._orders[order] = None
         try:
-            self._deal(Piece(order, range(len(order.call.items))))
+            self._deal(Shard(order, range(len(order.call.items))))
             return await order.outcome
         finally:
             for piece in order.pieces:
@@ -146,7 +148,7 @@ class Pool:
             order.close()
             del self._orders[order]
 
-    def _deal(self, piece: Piece) -> None:
+    def _deal(self, piece: Shard) -> None:
         """A large piece is shared among the workers, the least busy first."""
         links = self._links_for(piece)
         if not links:
@@ -164,7 +166,7 @@ class Pool:
         for link, part in zip(links, parts):
             link.give(part)
 
-    def _links_for(self, piece: Piece) -> list[Link]:
+    def _links_for(self, piece: Shard) -> list[WorkerHandle]:
         links = sorted(self.open_links(), key=lambda link: link.items_held)
         slot = piece.suspected_at
         if slot is not None and not self._crew.failed_loads[slot]:
@@ -175,7 +177,7 @@ class Pool:
         sound = [each for each in links if not each.suspects_held and each.still_seconds < patience]
         return sound or links
 
-    def _on_change(self, to_run_again: list[Piece]) -> None:
+    def _on_change(self, to_run_again: list[Shard]) -> None:
         if self._crew.report:
             self._backlog.settings = self._crew.report.settings
         waiting, self._parked = [*to_run_again, *self._parked], {}
@@ -193,7 +195,7 @@ class Pool:
         # A flood gets in before its first chunks show how slow the work is.
         since = time.monotonic() - _SECOND_THOUGHTS_SECONDS
         for order in reversed(self._orders):
-            if order.trace.arrival < since or order.trace.started:
+            if order.stats.arrival < since or order.stats.started:
                 break
             if not order.outcome.done() and order.is_still_in_time():
                 break
@@ -214,5 +216,5 @@ async def _apply(function: Callable[[Any], _Reply], argument: object, size: int)
     return await asyncio.to_thread(function, argument) if size >= LONG else function(argument)
 
 
-def _place_in_line(piece: Piece) -> tuple[bool, float]:
+def _place_in_line(piece: Shard) -> tuple[bool, float]:
     return piece.suspected_at is not None, piece.order.deadline

@@ -16,7 +16,7 @@ from surehand.core.engine.watchdog import BROKEN_CUDA_EXIT_CODE, HANG_SIGNAL
 from surehand.core.errors import DeadlineExceeded, WorkerDied
 from surehand.core.logs import logger
 from surehand.workers.recorder import LastCall
-from surehand.workers.request import Piece
+from surehand.workers.request import Shard
 
 # Something else may have ended the worker, so the less a death says, the more it takes to convict.
 _STRIKES = {"hang": 1, "stall": 2, "crash": 2, "cuda": 2, "killed": 3}
@@ -24,48 +24,48 @@ _STRIKES_OUTSIDE_THE_HANDLER = 4
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-class Ending(NamedTuple):
+class ExitReason(NamedTuple):
     cause: str
     story: str
     """Follows "the worker"."""
 
 
-STALL = Ending("stall", "did nothing for longer than chunk_timeout")
+STALL = ExitReason("stall", "did nothing for longer than chunk_timeout")
 
 
-def ending_of(code: int | None) -> Ending:
+def exit_reason_of(code: int | None) -> ExitReason:
     if code is None:
-        return Ending("crash", "closed its connection")
+        return ExitReason("crash", "closed its connection")
     if code == -HANG_SIGNAL:
-        return Ending("hang", "ran past chunk_timeout")
+        return ExitReason("hang", "ran past chunk_timeout")
     if code == BROKEN_CUDA_EXIT_CODE:
-        return Ending("cuda", "lost its CUDA context")
+        return ExitReason("cuda", "lost its CUDA context")
     if code == -signal.SIGKILL:
-        return Ending("killed", "was killed (most often for want of memory)")
+        return ExitReason("killed", "was killed (most often for want of memory)")
     if code < 0:
         cause = "killed" if -code in _FROM_OUTSIDE else "crash"
-        return Ending(cause, f"ended on a signal ({signal.strsignal(-code)})")
-    return Ending("crash", f"exited with code {code}")
+        return ExitReason(cause, f"ended on a signal ({signal.strsignal(-code)})")
+    return ExitReason("crash", f"exited with code {code}")
 
 
 @dataclass(frozen=True)
-class Death:
+class WorkerExit:
     slot: int
-    ending: Ending
+    ending: ExitReason
     last_call: LastCall
     stacks: str
-    held: Mapping[int, Piece]
+    held: Mapping[int, Shard]
     """By ticket."""
 
 
-def hold_inquest(model: str, death: Death) -> list[Piece]:
+def recover(model: str, death: WorkerExit) -> list[Shard]:
     """Fails the request that is proven guilty, if one is. Returns the work to run again."""
     held = {ticket: each for ticket, each in death.held.items() if not each.order.outcome.done()}
     inside: defaultdict[int, set[int]] = defaultdict(set)
     for ticket, position in death.last_call.items:
         inside[ticket].add(position)
-    bystanders: list[Piece] = []
-    suspects: list[Piece] = []
+    bystanders: list[Shard] = []
+    suspects: list[Shard] = []
     for ticket, piece in held.items():
         unanswered = piece.order.unanswered(piece.positions)
         accused = [[each] for each in unanswered if each in inside[ticket]]
@@ -88,21 +88,21 @@ def hold_inquest(model: str, death: Death) -> list[Piece]:
     return [each for each in bystanders + suspects if not each.order.outcome.done()]
 
 
-def _convict(piece: Piece, where: str, what: str, ending: Ending) -> None:
+def _convict(piece: Shard, where: str, what: str, ending: ExitReason) -> None:
     kind = DeadlineExceeded if ending.cause in ("hang", "stall") else WorkerDied
     message = f"{where}the worker {ending.story} on {what}, and was replaced"
-    logger.error("%s.", message, extra={"fields": {"request_id": piece.order.trace.id}})
+    logger.error("%s.", message, extra={"fields": {"request_id": piece.order.stats.id}})
     piece.order.fail(kind(f"{message}. The server's log has more"))
 
 
-def _log(model: str, death: Death, suspects: list[Piece]) -> None:
+def _log(model: str, death: WorkerExit, suspects: list[Shard]) -> None:
     lines = [f"Replacing worker {death.slot} of {model}: it {death.ending.story}."]
     if suspects:
-        named = (f"{_label(each)} of request {each.order.trace.id}" for each in suspects[:64])
+        named = (f"{_label(each)} of request {each.order.stats.id}" for each in suspects[:64])
         lines.append(f"In the handler: {', '.join(named)}{', ...' * (len(suspects) > 64)}")
     fields = {"model": model, "cause": death.ending.cause}
     logger.error("%s", "\n".join(filter(None, [*lines, death.stacks])), extra={"fields": fields})
 
 
-def _label(suspect: Piece) -> str:
+def _label(suspect: Shard) -> str:
     return suspect.order.call.item_label.format(suspect.positions[0])

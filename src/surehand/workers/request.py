@@ -9,10 +9,10 @@ from typing import Any
 
 from surehand.core.engine.job import Job
 from surehand.core.errors import QueueFull, RequestError
-from surehand.core.protocol.messages import Call
-from surehand.core.telemetry.request_stats import Trace
+from surehand.core.protocol.messages import DecodedRequest
+from surehand.core.telemetry.request_stats import RequestStats
 from surehand.server.visit import Visit
-from surehand.workers.admission import Backlog
+from surehand.workers.admission import AdmissionController
 from surehand.workers.ipc import Reply
 
 _UNANSWERED = object()
@@ -21,27 +21,29 @@ _UNANSWERED = object()
 class Order:
     """It holds the items until they are answered, so that any of them can be run again."""
 
-    def __init__(self, call: Call[Any], visit: Visit, backlog: Backlog) -> None:
+    def __init__(
+        self, call: DecodedRequest[Any], visit: Visit, backlog: AdmissionController
+    ) -> None:
         self.call = call
-        self.trace = visit.trace
+        self.stats = visit.stats
         self.deadline = visit.deadline
         self.size = visit.bytes
         self.answer_bytes = 0
-        self.pieces: set[Piece] = set()
+        self.pieces: set[Shard] = set()
         self.outcome: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
         self._answers: list[Any] = [_UNANSWERED] * len(call.items)
         self._backlog = backlog
         self._waiting = 0
         self._count(len(call.items))
 
-    def take(self, piece: Piece, reply: Reply) -> None:
+    def take(self, piece: Shard, reply: Reply) -> None:
         if self.outcome.done():
             return
         for position, answer in reply.answers.items():
             self._answers[position] = answer
         self._count(-len(reply.answers))
-        self.trace.started = self.trace.started or reply.started
-        self.trace.model_seconds += reply.model_seconds
+        self.stats.started = self.stats.started or reply.started
+        self.stats.model_seconds += reply.model_seconds
         if reply.error:
             self.fail(reply.error)
         elif reply.done:
@@ -78,7 +80,7 @@ class Order:
 
 
 @dataclass(eq=False)
-class Piece:
+class Shard:
     order: Order
     positions: Sequence[int]
     strikes: int = 0
@@ -89,15 +91,15 @@ class Piece:
     def __post_init__(self) -> None:
         self.order.pieces.add(self)
 
-    def divide(self, groups: Sequence[Sequence[int]]) -> list[Piece]:
+    def divide(self, groups: Sequence[Sequence[int]]) -> list[Shard]:
         self.order.pieces.remove(self)
-        return [Piece(self.order, each, self.strikes, self.suspected_at) for each in groups]
+        return [Shard(self.order, each, self.strikes, self.suspected_at) for each in groups]
 
     def job(self) -> Job:
         call, order = self.order.call, self.order
         items = [call.items[position] for position in self.positions]
         alone = self.suspected_at is not None
-        trace = Trace(order.trace.id)
+        stats = RequestStats(order.stats.id)
         return Job(
-            items, call.parameters, order.deadline, call.item_label, trace, self.positions, alone
+            items, call.parameters, order.deadline, call.item_label, stats, self.positions, alone
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 
-class Pace:
+class ServiceTimeEstimator:
     def __init__(self, chunk_items: int) -> None:
         self.seconds_per_item = 0.0
         self._chunk_items = chunk_items

@@ -25,7 +25,7 @@ from surehand.core.acceleration import backends, hardware
 from surehand.core.acceleration.accelerate import Accelerated
 from surehand.core.acceleration.plan import PREPARED
 from surehand.core.engine.loading import Loader, ModelSpec
-from surehand.core.engine.model_info import report_on
+from surehand.core.engine.model_info import model_info_of
 from surehand.core.model_config import ModelConfig
 from surehand.testing import Client, RequestError, SetupError
 
@@ -214,7 +214,7 @@ def test_a_fallback_shows_in_what_serve_prints(monkeypatch, capsys):
     announcer.addresses = (Address("127.0.0.1", 1),) * 2
     for name, settings in (("plain", {}), ("halved", BFLOAT16)):
         spec = ModelSpec(lambda: Own, Path(), ModelConfig({"device": "cpu", **settings}))
-        announcer.loaded(name, 1, report_on(Loader(spec).engine()).summary())
+        announcer.loaded(name, 1, model_info_of(Loader(spec).engine()).summary())
     plain, halved = " ".join("".join(capsys.readouterr()).split()).split("Serving")[1:3]
     assert "Warning" not in plain
     assert "not in runtime eager with precision bfloat16: this CPU has no bfloat16" in halved

@@ -17,14 +17,14 @@ from surehand.core.protocol import long_json
 from surehand.core.protocol.bodies import URL_ENCODED
 from surehand.core.protocol.compression import inflate
 from surehand.core.protocol.messages import Part
-from surehand.core.protocol.routes import Request, Route, decode
-from surehand.core.protocol.v2 import Endpoint
+from surehand.core.protocol.routes import HttpRequest, Route, decode
+from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema import text as json_text
 from surehand.core.schema.signature import Interface
 from surehand.core.settings import Settings
 from surehand.server.forms import read_form
 
-MODEL = Endpoint("m", Settings(max_items=50, max_body_bytes=300_000), Interface())
+MODEL = ModelMetadata("m", Settings(max_items=50, max_body_bytes=300_000), Interface())
 CONTENT_TYPES = [
     "",
     "application/json",
@@ -36,7 +36,7 @@ CONTENT_TYPES = [
 
 
 def call(content, content_type="", route=Route.PREDICTIONS, headers=None):
-    return decode(Request(route, Part(content, content_type), headers or {}), MODEL)
+    return decode(HttpRequest(route, Part(content, content_type), headers or {}), MODEL)
 
 
 @given(

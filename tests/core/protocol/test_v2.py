@@ -14,14 +14,14 @@ from surehand.core.errors import InvalidInput, TooLarge
 from surehand.core.protocol import v2_rest
 from surehand.core.protocol.columns import outputs_of
 from surehand.core.protocol.tensors import Tensor, items_of
-from surehand.core.protocol.v2 import Endpoint
+from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.outputs import declared_outputs
-from surehand.core.schema.raw import STRUCT_CODES, natural
+from surehand.core.schema.raw import STRUCT_CODES, to_python
 from surehand.core.schema.signature import Interface
-from surehand.core.schema.validators import reader_for
+from surehand.core.schema.validators import validator_for
 from surehand.core.settings import Settings
 
-MODEL = Endpoint("m", Settings(max_items=50), Interface(frozenset({"priority"})))
+MODEL = ModelMetadata("m", Settings(max_items=50), Interface(frozenset({"priority"})))
 
 
 def tensor(data, shape=None, datatype="FP32", name="x"):
@@ -32,7 +32,7 @@ def tensor(data, shape=None, datatype="FP32", name="x"):
 def test_a_tensor_comes_back_as_it_went_in_as_json_or_binary(datatype, data):
     dtype = np.dtype("<" + STRUCT_CODES[datatype])
     array = data.draw(arrays.arrays(dtype, arrays.array_shapes(max_side=3)))
-    read = reader_for(np.ndarray, {})
+    read = validator_for(np.ndarray, {})
     for sent in (array.tobytes(), array.tolist(), array.ravel().tolist()):
         items = items_of([Tensor("x", datatype, array.shape, sent)], MODEL.settings)
         (output,) = outputs_of([read(item) for item in items], {})
@@ -50,7 +50,7 @@ def test_binary_elements_come_back(elements):
 def test_a_long_tensor_is_read_and_written_whole(datatype):
     values = [float(n % 251) for n in range(70_001)]
     call = v2_rest.decode({"inputs": [tensor(values, [1, 70_001], datatype)]}, MODEL)
-    response = call.reply([reader_for(np.ndarray, {})(call.items[0])])
+    response = call.reply([validator_for(np.ndarray, {})(call.items[0])])
     assert json.loads(response.body)["outputs"] == [
         tensor(values, [1, 70_001], datatype, "predictions")
     ]
@@ -58,13 +58,13 @@ def test_a_long_tensor_is_read_and_written_whole(datatype):
 
 def test_whole_numbers_may_have_a_point():
     call = v2_rest.decode({"inputs": [tensor([1.0, 2], [2.0], "INT8")]}, MODEL)
-    assert natural(call.items) == [1, 2]
+    assert to_python(call.items) == [1, 2]
 
 
 def test_several_inputs_make_a_dict_of_rows():
     inputs = [tensor([1, 2, 3, 4], [2, 2], "INT8"), tensor(["a", "b"], datatype="bytes", name="y")]
     items = v2_rest.decode({"inputs": inputs}, MODEL).items
-    assert natural(items) == [{"x": [1, 2], "y": "a"}, {"x": [3, 4], "y": "b"}]
+    assert to_python(items) == [{"x": [1, 2], "y": "a"}, {"x": [3, 4], "y": "b"}]
 
 
 def test_parameters_that_clients_add_are_dropped_unless_the_handler_takes_them():
@@ -119,7 +119,7 @@ def test_any_v2_request_is_answered_or_refused(inputs, outputs, tail):
     head = json.dumps({"inputs": inputs, "outputs": outputs or None}).encode()
     with suppress(InvalidInput, TooLarge):
         call = v2_rest.decode_binary(head + tail, str(len(head)), MODEL)
-        assert call.reply(natural(call.items)).status == 200
+        assert call.reply(to_python(call.items)).status == 200
 
 
 class Scored(TypedDict):

@@ -11,8 +11,8 @@ import sys
 from surehand.core.errors import RequestError
 from surehand.core.protocol.bodies import URL_ENCODED
 from surehand.core.protocol.messages import Part
-from surehand.core.protocol.routes import Request, Route, decode
-from surehand.core.protocol.v2 import Endpoint
+from surehand.core.protocol.routes import HttpRequest, Route, decode
+from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.signature import Interface
 from surehand.core.settings import Settings
 from surehand.server.forms import read_form
@@ -74,9 +74,9 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
     route, content, headers = BODIES[sys.argv[1]]()
     body = Part(content, headers.get("content-type", "application/json"))
-    model = Endpoint("m", Settings(), Interface())
+    model = ModelMetadata("m", Settings(), Interface())
     try:
-        call = decode(Request(route, read_form(body) or body, headers), model)
+        call = decode(HttpRequest(route, read_form(body) or body, headers), model)
         print(200, len(call.items), "item")
     except RequestError as error:
         print(error.status, error)

@@ -14,7 +14,7 @@ from hypothesis import given
 from support.strategies import any_text, json_values
 from surehand import Handler
 from surehand.core.protocol.messages import dump_json
-from surehand.core.schema.answers import plain
+from surehand.core.schema.answers import to_jsonable
 from surehand.testing import Client, RequestError
 
 
@@ -58,12 +58,12 @@ def strict_loads(content):
     ],
 )
 def test_answers_become_strict_json(answer, sent):
-    assert strict_loads(dump_json(pickle.loads(pickle.dumps(plain(answer))))) == sent
+    assert strict_loads(dump_json(pickle.loads(pickle.dumps(to_jsonable(answer))))) == sent
 
 
 @given(json_values | any_text)
 def test_json_values_and_any_unicode_come_back(value):
-    assert strict_loads(dump_json(plain(value))) == json.loads(json.dumps(value))
+    assert strict_loads(dump_json(to_jsonable(value))) == json.loads(json.dumps(value))
 
 
 def circular():

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from support.strategies import json_values
 from surehand import Handler, InvalidInput
 from surehand.core.schema.raw import Form, LooseBytes, LooseText, TensorRow, TextFile
-from surehand.core.schema.validators import reader_for
+from surehand.core.schema.validators import validator_for
 from surehand.testing import Client
 
 
@@ -88,7 +88,7 @@ ACCEPTED = [
 
 
 def read(annotation, value):
-    return reader_for(annotation, {})(value)
+    return validator_for(annotation, {})(value)
 
 
 @pytest.mark.parametrize(("annotation", "value", "result"), ACCEPTED)

@@ -32,9 +32,9 @@ with atheris.instrument_imports(include=["surehand"], enable_loader_override=Fal
     from surehand.core.protocol import long_json, routes
     from surehand.core.protocol.bodies import URL_ENCODED
     from surehand.core.protocol.messages import JSON, Part, error_response
-    from surehand.core.protocol.routes import Request, Route
-    from surehand.core.protocol.v2 import Endpoint
-    from surehand.core.schema.answers import plain
+    from surehand.core.protocol.routes import HttpRequest, Route
+    from surehand.core.protocol.v2 import ModelMetadata
+    from surehand.core.schema.answers import to_jsonable
     from surehand.core.schema.raw import STRUCT_CODES
     from surehand.core.schema.signature import Signature
     from surehand.core.schema.text import parse_json
@@ -79,7 +79,7 @@ HEADERS = [
 
 def over_rest(route, body, headers, model):
     part = Part(body, headers.get("content-type", ""))
-    return routes.decode(Request(route, read_form(part) or part, headers), model)
+    return routes.decode(HttpRequest(route, read_form(part) or part, headers), model)
 
 
 def as_long_json(body, headers, model):
@@ -152,9 +152,9 @@ def one_request(data):
         table[choice % len(table)] for table, choice in zip(tables, data.ljust(3))
     )
     try:
-        call = decode(data[3:], headers, Endpoint("m", SETTINGS, signature.interface))
+        call = decode(data[3:], headers, ModelMetadata("m", SETTINGS, signature.interface))
         signature.bind(call.parameters)
-        answers = [plain(signature.read_item(item)) for item in call.items]
+        answers = [to_jsonable(signature.validate_item(item)) for item in call.items]
         call.reply(answers)
     except DecodeError:
         pass  # gRPC itself refuses what is not protobuf.

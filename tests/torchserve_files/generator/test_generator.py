@@ -137,14 +137,14 @@ def test_a_profile_replaces_what_pack_derived_and_not_what_was_set(config, tmp_p
     monkeypatch.setattr("surehand.torchserve_files.generator.profiles.usable_memory", lambda: 2**34)
     monkeypatch.setattr("surehand.core.devices.selection.count_gpus", lambda: 0)
     source = open_source(str(tmp_path / "code/echo.py"), None, None, [], tmp_path)
-    first = packing.Order("a", tmp_path / "out", trial=False, profile=Profile.throughput)
+    first = packing.PackOptions("a", tmp_path / "out", trial=False, profile=Profile.throughput)
     packing.pack(source, first, print)
     with zipfile.ZipFile(first.archive) as archive:
         inside = yaml.safe_load(archive.read("model-config.yaml"))
     assert inside["minWorkers"] == entry(first.properties.read_text())["minWorkers"] == 2
     stated = entry(config("--model-store", first.out, "--profile", "latency"))
     assert (stated["minWorkers"], stated["maxBatchDelay"]) == (1, 5)
-    packing.pack(source, packing.Order("b", first.out, trial=False), print)
+    packing.pack(source, packing.PackOptions("b", first.out, trial=False), print)
     assert set(models(first.properties.read_text())) == {"a", "b"}
     assert "The throughput profile" in first.properties.read_text()
 

@@ -12,9 +12,9 @@ from surehand.core.protocol import routes
 from surehand.core.protocol.columns import outputs_of
 from surehand.core.protocol.limits import check_count, check_item_count
 from surehand.core.protocol.long_json import dump_answers
-from surehand.core.protocol.messages import Call, dump_json
+from surehand.core.protocol.messages import DecodedRequest, dump_json
 from surehand.core.protocol.tensors import Tensor, items_of, whole
-from surehand.core.protocol.v2 import Endpoint
+from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.base64_text import decode_base64
 from surehand.core.schema.outputs import SOLE_OUTPUT
 
@@ -24,7 +24,7 @@ _PAYLOADS = ("data", "strData", "binData", "jsonData")
 _KINDS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
 
 
-def decode(message: Any, model: Endpoint) -> Call[Message]:
+def decode(message: Any, model: ModelMetadata) -> DecodedRequest[Message]:
     kinds = [kind for kind in _PAYLOADS if kind in message] if isinstance(message, dict) else []
     if len(kinds) != 1:
         raise InvalidInput(
@@ -62,20 +62,20 @@ def _as_sent(value: Any) -> Any:
     return json.loads(dump_json(value))
 
 
-def _from_data(message: Message, model: Endpoint) -> Call[Message]:
+def _from_data(message: Message, model: ModelMetadata) -> DecodedRequest[Message]:
     data = _field(message, "data", dict)
     if "ndarray" in data:
         rows = _field(data, "ndarray", list)
         if rows and all(type(row) is list and list(map(type, row)) == [str] for row in rows):
             # A table of one column, which is the text itself to a handler that takes text.
             rows = items_of([Tensor("ndarray", "BYTES", [len(rows), 1], rows)], model.settings)
-        return Call(rows, {}, "ndarray[{}]", _as_ndarray)
+        return DecodedRequest(rows, {}, "ndarray[{}]", _as_ndarray)
     if "tensor" not in data:
         raise InvalidInput('"data" needs "ndarray" or "tensor"')
     sent = _field(data, "tensor", dict)
     shape, values = _field(sent, "shape", list), _field(sent, "values", list, [])
     tensor = Tensor("tensor", "FP64", list(map(whole, shape)), values)
-    return Call(items_of([tensor], model.settings), {}, "tensor[{}]", _as_tensor)
+    return DecodedRequest(items_of([tensor], model.settings), {}, "tensor[{}]", _as_tensor)
 
 
 def _as_ndarray(answers: list[Any]) -> Message:
@@ -94,17 +94,17 @@ def _as_tensor(answers: list[Any]) -> Message:
     return _as_ndarray(answers)
 
 
-def _from_text(message: Message, model: Endpoint) -> Call[Message]:
-    return Call([_field(message, "strData", str)], {}, "strData", _as_its_own_kind)
+def _from_text(message: Message, model: ModelMetadata) -> DecodedRequest[Message]:
+    return DecodedRequest([_field(message, "strData", str)], {}, "strData", _as_its_own_kind)
 
 
-def _from_binary(message: Message, model: Endpoint) -> Call[Message]:
+def _from_binary(message: Message, model: ModelMetadata) -> DecodedRequest[Message]:
     """Seldon gives base64 as text, or as bytes for a form's file. A bytearray is the content."""
     sent = message["binData"]
     if not isinstance(sent, bytearray):
         text = sent.decode() if isinstance(sent, bytes) else _field(message, "binData", str)
         sent = decode_base64(text)
-    return Call([bytes(sent)], {}, "binData", _as_its_own_kind)
+    return DecodedRequest([bytes(sent)], {}, "binData", _as_its_own_kind)
 
 
 def _as_its_own_kind(answers: list[Any]) -> Message:
@@ -114,9 +114,9 @@ def _as_its_own_kind(answers: list[Any]) -> Message:
     return {"strData": answer} if isinstance(answer, str) else {"jsonData": _as_sent(answer)}
 
 
-def _from_json(message: Message, model: Endpoint) -> Call[Message]:
+def _from_json(message: Message, model: ModelMetadata) -> DecodedRequest[Message]:
     call = routes.from_json(message["jsonData"], model)
-    return Call(
+    return DecodedRequest(
         call.items,
         call.parameters,
         call.item_label,
@@ -124,6 +124,6 @@ def _from_json(message: Message, model: Endpoint) -> Call[Message]:
     )
 
 
-_READERS: dict[str, Callable[[Message, Endpoint], Call[Message]]] = dict(
+_READERS: dict[str, Callable[[Message, ModelMetadata], DecodedRequest[Message]]] = dict(
     zip(_PAYLOADS, (_from_data, _from_text, _from_binary, _from_json))
 )

@@ -8,20 +8,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from surehand.adapters.record import RECORD_FILE, parse_record
+from surehand.adapters.record import METADATA_FILE, parse_metadata
 from surehand.adapters.seldon import wire
 from surehand.adapters.seldon.worker import ModelThread, Roster
 from surehand.core.engine.discovery import HandlerFile
 from surehand.core.engine.job import Job
 from surehand.core.engine.loading import Loader, ModelSpec, log_load_failure
-from surehand.core.engine.model_info import report_on
+from surehand.core.engine.model_info import model_info_of
 from surehand.core.engine.observer import Observer
 from surehand.core.engine.once import Once
 from surehand.core.errors import NotReady, RequestError, SetupError
 from surehand.core.logs import log_to_stderr, logger
 from surehand.core.model_config import config_file_in, config_from_arguments
 from surehand.core.protocol.messages import as_request_error
-from surehand.core.protocol.v2 import Endpoint
+from surehand.core.protocol.v2 import ModelMetadata
 
 
 class SeldonModel:
@@ -81,21 +81,21 @@ class SeldonModel:
             error = as_request_error(raised)
             return exchange.fail(error)
         finally:
-            exchange.trace.end(self._handler.path.stem, error, Observer().measure)
+            exchange.stats.end(self._handler.path.stem, error, Observer().measure)
 
     def _answer(self, exchange: wire.Exchange) -> Any:
-        thread, trace = self._loaded(), exchange.trace
+        thread, stats = self._loaded(), exchange.stats
         settings = thread.engine.settings
         deadline = time.monotonic() + min(settings.timeout, exchange.patience())
-        call = exchange.decode(Endpoint("", settings, thread.engine.signature.interface))
-        trace.items = len(call.items)
-        job = Job(call.items, call.parameters, deadline, call.item_label, trace)
+        call = exchange.decode(ModelMetadata("", settings, thread.engine.signature.interface))
+        stats.items = len(call.items)
+        job = Job(call.items, call.parameters, deadline, call.item_label, stats)
         return exchange.send(call.reply(thread.answer(job)))
 
     def health_status_raw(self) -> dict[str, Any]:
         """Seldon answers 200 to whatever this returns, so bad news is raised."""
         try:
-            report = report_on(self._loaded().engine)
+            report = model_info_of(self._loaded().engine)
             self._roster.check_grpc_workers()
         except NotReady as error:
             raise wire.as_seldon_exception(error) from None
@@ -116,10 +116,10 @@ def _locate(source: object, model_dir: Any) -> tuple[HandlerFile, Path, Path]:
         )
     file, colon, class_name = os.fspath(source).rpartition(".py:")
     path = Path(f"{file}.py" if colon else source).expanduser().absolute()
-    if (path / RECORD_FILE).is_file():
+    if (path / METADATA_FILE).is_file():
         if model_dir:
             raise SetupError(f"model_dir goes with a handler file, and {path} is an archive.")
-        record = parse_record((path / RECORD_FILE).read_bytes(), str(path))
+        record = parse_metadata((path / METADATA_FILE).read_bytes(), str(path))
         return record.handler(path), path / record.model_dir, path
     if path.suffix != ".py" or not path.is_file():
         cure = "Unzip it, and give the folder" if path.suffix == ".mar" else "Check the path"

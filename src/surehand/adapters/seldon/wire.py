@@ -15,10 +15,10 @@ from surehand.adapters.seldon.messages import Message
 from surehand.core.errors import ModelFailed, RequestError, summarize
 from surehand.core.protocol import bodies
 from surehand.core.protocol.limits import check_body_size
-from surehand.core.protocol.messages import Call, Part, dump_json, grpc_status
-from surehand.core.protocol.v2 import Endpoint
+from surehand.core.protocol.messages import DecodedRequest, Part, dump_json, grpc_status
+from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.text import check_nesting
-from surehand.core.telemetry.request_stats import ID_HEADER, Trace, request_id
+from surehand.core.telemetry.request_stats import ID_HEADER, RequestStats, request_id
 
 
 class _Rest:
@@ -27,17 +27,17 @@ class _Rest:
         flask = import_module("flask")
         self._http = flask.request
         self._is_unparsed = import_module("seldon_core.wrapper").PAYLOAD_PASSTHROUGH
-        self.trace = Trace(request_id(self._http.headers.get(ID_HEADER)))
+        self.stats = RequestStats(request_id(self._http.headers.get(ID_HEADER)))
         flask.after_this_request(self._add_headers)
 
     def _add_headers(self, response: Any) -> Any:
-        response.headers.update(self.trace.headers())
+        response.headers.update(self.stats.headers())
         return response
 
     def patience(self) -> float:
         return math.inf
 
-    def decode(self, model: Endpoint) -> Call[Message]:
+    def decode(self, model: ModelMetadata) -> DecodedRequest[Message]:
         check_body_size(self._http.content_length or len(self._http.get_data()), model.settings)
         message = self._sent
         if self._is_unparsed and not isinstance(message, dict):  # A form is parsed all the same.
@@ -59,13 +59,13 @@ class _Grpc:
     def __init__(self, sent: Any) -> None:
         self._sent = sent
         self._context = _grpc_context()
-        self.trace = Trace(request_id(sent.meta.puid))
+        self.stats = RequestStats(request_id(sent.meta.puid))
 
     def patience(self) -> float:
         seconds = self._context and self._context.time_remaining()
         return math.inf if seconds is None else float(seconds)
 
-    def decode(self, model: Endpoint) -> Call[Message]:
+    def decode(self, model: ModelMetadata) -> DecodedRequest[Message]:
         check_body_size(self._sent.ByteSize(), model.settings)
         return messages.decode(_from_protobuf(self._sent), model)
 

@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 from surehand.adapters.mms.forks import defer_to_workers, is_mms
 from surehand.adapters.mms.worker import MmsWorker
-from surehand.adapters.record import RECORD_FILE, parse_record
+from surehand.adapters.record import METADATA_FILE, parse_metadata
 from surehand.adapters.torchserve.worker import Locate, Worker
 from surehand.core.engine.discovery import find_handler
 
@@ -24,7 +24,7 @@ _workers: dict[object, Worker] = {}
 
 def handle(data: Batch | None, context: Any) -> list[bytes] | None:
     """For an archive from `surehand pack`. It imports the handler itself, to report a failure."""
-    return _enter(_worker(RECORD_FILE, context, _locate_packed), data, context)
+    return _enter(_worker(METADATA_FILE, context, _locate_packed), data, context)
 
 
 def give_entry_point(module: ModuleType | None) -> None:
@@ -59,7 +59,7 @@ def _handle_module(module: ModuleType, data: Batch | None, context: Any) -> list
 
 
 def _locate_packed(root: Path) -> tuple[Callable[[], Any], Path]:
-    record = parse_record((root / RECORD_FILE).read_bytes(), "The archive")
+    record = parse_metadata((root / METADATA_FILE).read_bytes(), "The archive")
     os.chdir(record.handler(root).path.parent)  # As for a plain archive, and on KServe.
     return record.handler(root), root / record.model_dir
 

@@ -13,9 +13,16 @@ from typing import Any
 
 from surehand.core.errors import InvalidInput, RequestError
 from surehand.core.protocol import bodies, v2_rest
-from surehand.core.protocol.messages import JSON, Call, Part, Response, dump_json, error_document
+from surehand.core.protocol.messages import (
+    JSON,
+    DecodedRequest,
+    HttpResponse,
+    Part,
+    dump_json,
+    error_document,
+)
 from surehand.core.protocol.tensors import Tensor
-from surehand.core.protocol.v2 import Endpoint, make_call
+from surehand.core.protocol.v2 import ModelMetadata, decode_tensors
 from surehand.core.schema.text import parse_json, starts_like_json
 
 _JAVA_FLOATS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
@@ -30,7 +37,7 @@ def is_v2_json(body: Part) -> bool:
         return False
 
 
-def decode(document: Any, model: Endpoint) -> Call[Response]:
+def decode(document: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
     for entry in document["inputs"]:
         if not entry.get("data") and math.prod(entry["shape"][:32]):
             raise InvalidInput(
@@ -38,10 +45,12 @@ def decode(document: Any, model: Endpoint) -> Call[Response]:
             )
     inputs = [_as_sent(tensor) for tensor in v2_rest.read_inputs(document)]
 
-    def write(outputs: list[Tensor]) -> Response:
-        return Response(_reply([_for_java(each) for each in outputs], document["id"], model.name))
+    def write(outputs: list[Tensor]) -> HttpResponse:
+        return HttpResponse(
+            _reply([_for_java(each) for each in outputs], document["id"], model.name)
+        )
 
-    return make_call(inputs, {}, [], model, write)
+    return decode_tensors(inputs, {}, [], model, write)
 
 
 def error_reply(error: RequestError) -> bytes:

@@ -10,11 +10,11 @@ from typing import Any
 from surehand.adapters.torchserve import grpc
 from surehand.core.errors import InvalidInput, NotFound, RequestError, TooLarge
 from surehand.core.protocol import bodies, routes
-from surehand.core.protocol.messages import JSON, Call, Part, Response, error_response
-from surehand.core.protocol.routes import Request, Route
-from surehand.core.protocol.v2 import Endpoint
+from surehand.core.protocol.messages import JSON, DecodedRequest, HttpResponse, Part, error_response
+from surehand.core.protocol.routes import HttpRequest, Route
+from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.text import too_deep
-from surehand.core.telemetry.request_stats import Trace
+from surehand.core.telemetry.request_stats import RequestStats
 
 # The default size limit each way. A longer answer kills the worker, which is not told the limit.
 MAX_MESSAGE_BYTES = 6_553_500
@@ -33,7 +33,7 @@ class Exchange:
         self._context = context
         self._index = index
         # The front end makes the id, and puts it in the answer in place of the caller's own.
-        self.trace = Trace(str((context.request_ids or {}).get(index, "")))
+        self.stats = RequestStats(str((context.request_ids or {}).get(index, "")))
         # Besides the headers, this holds a dict under each field's name.
         self._properties = context.get_all_request_header(index)
         self._headers = {
@@ -46,7 +46,7 @@ class Exchange:
         is_inference = bool(row) or "explain" in self._headers
         self.asks_description = not is_inference and self._headers.get("describe") == "True"
 
-    def decode(self, model: Endpoint) -> Call[Response]:
+    def decode(self, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
         if self._is_model_infer:
             return grpc.decode(bodies.read_json(self._part("body")), model)
         if self._headers.get("explain") == "True":
@@ -64,7 +64,7 @@ class Exchange:
         # /predictions alone has `url_path`; /invocations and its kin have no `explain` either.
         is_protocol = "explain" in self._headers and "url_path" not in self._headers
         route = Route.V1_OR_V2 if is_protocol else Route.PREDICTIONS
-        return routes.decode(Request(route, payload, self._headers), model)
+        return routes.decode(HttpRequest(route, payload, self._headers), model)
 
     def _form(self, kind: str) -> dict[str, Part]:
         if self._headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
@@ -89,13 +89,13 @@ class Exchange:
             self._row[name], (bytes, bytearray)
         )
 
-    def _grpc_predictions(self) -> Request:
+    def _grpc_predictions(self) -> HttpRequest:
         fields = {name: self._part(name) for name in self._row}
         if list(fields) not in (["data"], ["body"]):
-            return Request(Route.PREDICTIONS, fields)
+            return HttpRequest(Route.PREDICTIONS, fields)
         (body,) = fields.values()
         is_v2 = grpc.is_v2_json(body)
-        return Request(Route.V2 if is_v2 else Route.PREDICTIONS, body)
+        return HttpRequest(Route.V2 if is_v2 else Route.PREDICTIONS, body)
 
     def _field_type(self, name: str) -> str:
         described = self._properties.get(name)
@@ -119,7 +119,7 @@ class Exchange:
             response = replace(response, body=grpc.error_reply(error))
         return self.send(response)
 
-    def send(self, response: Response) -> bytes:
+    def send(self, response: HttpResponse) -> bytes:
         """Set the status and headers, and return what is left of the body to send."""
         context, index, body = self._context, self._index, response.body
         if len(body) > MAX_MESSAGE_BYTES and self._is_grpc:
@@ -128,7 +128,7 @@ class Exchange:
                 f"{MAX_MESSAGE_BYTES:,}. Send fewer items, or use HTTP"
             )
         context.set_response_status(response.status, HTTPStatus(response.status).phrase, index)
-        for name, value in response.with_headers(self.trace.headers()).headers.items():
+        for name, value in response.with_headers(self.stats.headers()).headers.items():
             context.set_response_header(index, name, value)
         start = 0
         while len(body) - start > MAX_MESSAGE_BYTES and getattr(context, "cl_socket", None):

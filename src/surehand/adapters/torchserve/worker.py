@@ -16,7 +16,7 @@ from surehand.adapters.torchserve.wire import Exchange
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.job import Job
 from surehand.core.engine.loading import Loader, ModelSpec, log_load_failure
-from surehand.core.engine.model_info import report_on
+from surehand.core.engine.model_info import model_info_of
 from surehand.core.errors import NotReady, RequestError, SetupError
 from surehand.core.logs import log_to_stderr, logger
 from surehand.core.model_config import (
@@ -25,14 +25,19 @@ from surehand.core.model_config import (
     config_from_document,
     read_model_config,
 )
-from surehand.core.protocol.messages import Call, Response, as_request_error, dump_json
-from surehand.core.protocol.v2 import Endpoint
+from surehand.core.protocol.messages import (
+    DecodedRequest,
+    HttpResponse,
+    as_request_error,
+    dump_json,
+)
+from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.telemetry.metrics import Metric
 
 Locate = Callable[[Path], tuple[Callable[[], Any], Path]]
 """From the archive's root to its handler and its model folder."""
 
-_Opened = Union[tuple[Call[Response], Job], RequestError]
+_Opened = Union[tuple[DecodedRequest[HttpResponse], Job], RequestError]
 
 _STOPPING = "the server is stopping"
 _SHARE_FOR_WORK = 0.9  # Of the response timeout. The rest is for decoding and encoding.
@@ -101,7 +106,7 @@ class Worker:
             closed = [_close(exchange, each) for exchange, each in zip(exchanges, opened)]
         assert self._meters
         for exchange, (_, error) in zip(exchanges, closed):
-            exchange.trace.end(context.model_name, error, self._meters.measure)
+            exchange.stats.end(context.model_name, error, self._meters.measure)
         if any(error for _, error in closed):
             self._meters.send()
         return [body for body, _ in closed]
@@ -113,7 +118,7 @@ class Worker:
         if self._owns_process(context):
             with suppress(ValueError):  # Only the main thread can own a signal.
                 engine.watchdog.enable(settings.chunk_timeout)
-        model = Endpoint(context.model_name, settings, engine.signature.interface)
+        model = ModelMetadata(context.model_name, settings, engine.signature.interface)
         opened = [_open(exchange, model, arrival + settings.timeout) for exchange in exchanges]
         jobs = [each[1] for each in opened if not isinstance(each, RequestError)]
         may_be_killed = allowed <= settings.timeout + settings.chunk_timeout
@@ -144,7 +149,7 @@ class Worker:
 
     def _describe(self) -> bytes:
         if self._engine:
-            return dump_json({"loaded": True, **report_on(self._engine).summary()})
+            return dump_json({"loaded": True, **model_info_of(self._engine).summary()})
         return dump_json({"loaded": False, "error": self._failure})
 
     # The rest is what Multi Model Server does another way.
@@ -168,13 +173,13 @@ class Worker:
         return is_replacement()
 
 
-def _open(exchange: Exchange, model: Endpoint, deadline: float) -> _Opened:
+def _open(exchange: Exchange, model: ModelMetadata, deadline: float) -> _Opened:
     try:
         call = exchange.decode(model)
     except Exception as error:
         return as_request_error(error)
-    exchange.trace.items = len(call.items)
-    return call, Job(call.items, call.parameters, deadline, call.item_label, exchange.trace)
+    exchange.stats.items = len(call.items)
+    return call, Job(call.items, call.parameters, deadline, call.item_label, exchange.stats)
 
 
 def _close(exchange: Exchange, opened: _Opened) -> tuple[bytes, RequestError | None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import islice
 
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.guards import without_risky_fix
 from surehand.check.rules import (  # noqa: F401
@@ -27,7 +27,7 @@ from surehand.check.rules.registry import RULES
 _MOST_OF_A_RULE = 100
 
 
-def findings_for(subject: Subject) -> list[Finding]:
+def findings_for(subject: LintContext) -> list[Finding]:
     found = [list(islice(rule(subject), _MOST_OF_A_RULE + 1)) for rule in RULES]
     if subject.config.is_for_mms:
         found = [for_mms([finding for each in found for finding in each], subject)]

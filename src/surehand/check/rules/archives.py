@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import PurePosixPath
 
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.redaction import SECRET_WORD, shown
 from surehand.check.rules.registry import Findings, archive_rule
@@ -22,7 +22,7 @@ _SECRET_ASSIGNMENT = re.compile(
 
 
 @archive_rule
-def whole(archive: Archive, _: Subject) -> Findings:
+def whole(archive: Archive, _: LintContext) -> Findings:
     runtime = archive.manifest.fields.get("runtime") if archive.manifest else None
     problem = archive.damage
     if runtime and not RUNTIME.accepts(str(runtime.value)):
@@ -33,7 +33,7 @@ def whole(archive: Archive, _: Subject) -> Findings:
 
 
 @archive_rule
-def declared_files(archive: Archive, subject: Subject) -> Findings:
+def declared_files(archive: Archive, subject: LintContext) -> Findings:
     is_installed = subject.config.is_on("install_py_dep_per_model")
     for field in ("serializedFile", "modelFile", "configFile", "requirementsFile"):
         node, name = archive.declared(field), archive.text(field)
@@ -49,7 +49,7 @@ def declared_files(archive: Archive, subject: Subject) -> Findings:
 
 
 @archive_rule
-def clashing_files(archive: Archive, _: Subject) -> Findings:
+def clashing_files(archive: Archive, _: LintContext) -> Findings:
     for name in archive.members.repeated:
         message, effect = (
             f"{shown(name)} is in the archive twice",
@@ -70,7 +70,7 @@ def clashing_files(archive: Archive, _: Subject) -> Findings:
 
 
 @archive_rule
-def secrets(archive: Archive, _: Subject) -> Findings:
+def secrets(archive: Archive, _: LintContext) -> Findings:
     for name in archive.members.sizes:
         path, text = PurePosixPath(name), archive.members.texts.get(name, b"")[:SMALL_FILE_BYTES]
         is_named_so = path.suffix != ".py" and is_named_like_a_secret(path.name)

@@ -6,14 +6,14 @@ import ast
 from collections.abc import Iterator
 
 from surehand.check import edits
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, model_rule
 from surehand.torchserve_files.archives import Archive
 from surehand.torchserve_files.code import Module
 from surehand.torchserve_files.keys import ENVELOPE
-from surehand.torchserve_files.source import Place
+from surehand.torchserve_files.source import Location
 from surehand.torchserve_files.startup import Model
 
 _ONLY_LOOK = {"len", "isinstance", "type", "print", "debug", "info", "warning", "error", "format"}
@@ -25,7 +25,7 @@ def _is_surehand(model: Model) -> bool:
 
 
 @model_rule
-def envelope(model: Model, subject: Subject) -> Findings:
+def envelope(model: Model, subject: LintContext) -> Findings:
     config, size = subject.config, model.settings["batchSize"].number
     entry = config.in_effect.get("service_envelope")
     kind, what = config.text("service_envelope"), "the envelope {}"
@@ -60,7 +60,7 @@ def envelope(model: Model, subject: Subject) -> Findings:
 
 
 @model_rule
-def first_request_only(model: Model, _: Subject) -> Findings:
+def first_request_only(model: Model, _: LintContext) -> Findings:
     archive, size = model.load.archive, model.settings["batchSize"]
     if archive and size.number > 1 and (place := _read_of_the_first_alone(archive)):
         yield Finding(
@@ -73,7 +73,7 @@ def first_request_only(model: Model, _: Subject) -> Findings:
         )
 
 
-def _read_of_the_first_alone(archive: Archive) -> Place | None:
+def _read_of_the_first_alone(archive: Archive) -> Location | None:
     module, handler = archive.code.handler, archive.declared("handler")
     if not module:  # One of TorchServe's own handlers has this fault.
         return handler.place if handler and handler.value == "text_classifier" else None

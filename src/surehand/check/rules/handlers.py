@@ -8,7 +8,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, archive_rule
@@ -32,7 +32,7 @@ _FLATTENS = "--extra-files packs a folder's contents, not the folder: pass the o
 
 
 @archive_rule
-def handler_is_there(archive: Archive, subject: Subject) -> Findings:
+def handler_is_there(archive: Archive, subject: LintContext) -> Findings:
     node, module = archive.declared("handler"), archive.handler_module
     is_cpp = (
         archive.manifest and getattr(archive.manifest.fields.get("runtime"), "value", "") == "LSP"
@@ -57,7 +57,7 @@ def handler_is_there(archive: Archive, subject: Subject) -> Findings:
 
 
 @archive_rule
-def code_parses(archive: Archive, _: Subject) -> Findings:
+def code_parses(archive: Archive, _: LintContext) -> Findings:
     for module in archive.code.modules:
         if error := module.error:
             message = f"{shown(module.file)} is not valid Python: {error.msg}"
@@ -66,7 +66,7 @@ def code_parses(archive: Archive, _: Subject) -> Findings:
 
 
 @archive_rule
-def entry_point(archive: Archive, _: Subject) -> Findings:
+def entry_point(archive: Archive, _: LintContext) -> Findings:
     module, node = archive.code.handler, archive.declared("handler")
     if not module or not node or module.error or archive.record:
         return
@@ -100,7 +100,7 @@ def _lacking_methods(cls: ast.ClassDef) -> str:
 
 
 @archive_rule
-def imports(archive: Archive, _: Subject) -> Findings:
+def imports(archive: Archive, _: LintContext) -> Findings:
     for module in archive.code.modules:
         for each in module.imports():
             top = each.module.partition(".")[0]
@@ -148,7 +148,7 @@ def _is_installed(module: str) -> bool:
 
 
 @archive_rule
-def flattened_data(archive: Archive, _: Subject) -> Findings:
+def flattened_data(archive: Archive, _: LintContext) -> Findings:
     files = archive.code.files
     for module in archive.code.modules if not archive.record else ():
         for node in ast.walk(module.tree):

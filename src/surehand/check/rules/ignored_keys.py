@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from surehand.check import edits
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding, Fix
 from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, config_rule
@@ -21,7 +21,7 @@ from surehand.torchserve_files.keys import (
     YAML_KEYS,
     same_name,
 )
-from surehand.torchserve_files.properties import Entry
+from surehand.torchserve_files.properties import Property
 
 _VARIABLE_NAME = re.compile(
     r"(OMP|MKL|KMP|CUDA|NCCL|PYTHON|HF_|LD_)\w{0,30}|\w{1,30}_(THREADS|LOCATION)"
@@ -31,7 +31,7 @@ _IGNORED = "TorchServe ignores it without a word"
 
 
 @config_rule
-def ignored_keys(config: Config, subject: Subject) -> Findings:
+def ignored_keys(config: Config, subject: LintContext) -> Findings:
     spilled = {entry for entries in config.spilled.values() for entry in entries}
     for entry in config.entries:
         is_marked = entry.key.start == 0 and entry.name.startswith("\xef\xbb\xbf")
@@ -42,7 +42,7 @@ def ignored_keys(config: Config, subject: Subject) -> Findings:
             yield Finding("ignored-key", place, message, _IGNORED, help, fix)
 
 
-def _real_place(entry: Entry, subject: Subject) -> tuple[str, Fix | None]:
+def _real_place(entry: Property, subject: LintContext) -> tuple[str, Fix | None]:
     name, config = entry.name, subject.config
     is_prometheus = name == "metrics_format" and entry.value.strip() == "prometheus"
     if meant := same_name(name, PROPERTIES) or ("metrics_mode" if is_prometheus else None):
@@ -78,11 +78,11 @@ def _real_place(entry: Entry, subject: Subject) -> tuple[str, Fix | None]:
     return "remove it, unless a plugin reads it", None
 
 
-def _silence(entry: Entry, reason: str) -> Fix:
+def _silence(entry: Property, reason: str) -> Fix:
     return edits.comment_out(entry.whole, f"commented out {shown(entry.name)}: {reason}")
 
 
-def _move(entry: Entry, field: str, subject: Subject) -> Fix | None:
+def _move(entry: Property, field: str, subject: LintContext) -> Fix | None:
     """Give the value to a model that states none. Once every model states one, the key goes."""
     config, models, text = subject.config, subject.models, entry.value.strip()
     if not (INT.accepts(text) and int(text) > 0 and models and len(models) == len(subject.loads)):
@@ -96,12 +96,14 @@ def _move(entry: Entry, field: str, subject: Subject) -> Fix | None:
     return _silence(entry, _stated(field, subject))
 
 
-def _stated(field: str, subject: Subject) -> str:
+def _stated(field: str, subject: LintContext) -> str:
     settings = (model.settings[field] for model in subject.models)
     return f"{field} is " + " and ".join(sorted({f"{s.value} in {s.origin}" for s in settings})[:3])
 
 
-def _give(model: startup.Model, fields: dict[str, int], entry: Entry, config: Config) -> Fix | None:
+def _give(
+    model: startup.Model, fields: dict[str, int], entry: Property, config: Config
+) -> Fix | None:
     values = " and ".join(f"{name} {value}" for name, value in fields.items())
     summary = f"gave {shown(model.name)} {values}, from {shown(entry.name)}"
     path = [] if model.load.in_snapshot else [model.name, model.version]

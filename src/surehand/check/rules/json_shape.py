@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from surehand.check import edits
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding, Fix
 from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, config_rule
@@ -15,8 +15,8 @@ from surehand.core.errors import nearest
 from surehand.torchserve_files import keys, startup
 from surehand.torchserve_files.config import VARIABLE, Config
 from surehand.torchserve_files.gson import BadJson, Document, parse_json
-from surehand.torchserve_files.properties import BadEscape, Entry, parse_properties
-from surehand.torchserve_files.source import LINE_END, Node, Place, Source
+from surehand.torchserve_files.properties import BadEscape, Property, parse_properties
+from surehand.torchserve_files.source import LINE_END, Location, Node, SourceFile
 
 _STOPS = "TorchServe stops as it starts"
 _SLIPS = {
@@ -27,12 +27,12 @@ _ENTRY = '{"NAME": {"VERSION": {...}}}'
 
 
 @config_rule
-def broken_json(config: Config, _: Subject) -> Findings:
+def broken_json(config: Config, _: LintContext) -> Findings:
     for key, error in config.json.items():
         if not isinstance(error, BadJson):
             continue
         entry, spilled = config.in_effect[key], config.spilled[key]
-        whole = Place(config.source, entry.key.start, [entry, *spilled][-1].place.end)
+        whole = Location(config.source, entry.key.start, [entry, *spilled][-1].place.end)
         if spilled:
             help = "put it on one line, or end its lines in a backslash with no space after it"
             if slips := _without_slips(_joined(whole)[1])[1]:
@@ -53,7 +53,7 @@ def broken_json(config: Config, _: Subject) -> Findings:
             yield Finding("bad-json", place, message, _STOPS, help, fix, is_fatal=True)
 
 
-def on_one_line(whole: Place, key: str) -> Fix | None:
+def on_one_line(whole: Location, key: str) -> Fix | None:
     comments, joined = _joined(whole)
     summary = f"put {key} on one line"
     if not _is_whole(joined, key):
@@ -63,7 +63,7 @@ def on_one_line(whole: Place, key: str) -> Fix | None:
     return Fix(summary, whole, text) if _is_whole(joined, key) else None
 
 
-def _joined(whole: Place) -> tuple[list[str], str]:
+def _joined(whole: Location) -> tuple[list[str], str]:
     """Its comments, and the rest as one line."""
     lines = [line.strip(" \t\f") for line in LINE_END.split(whole.text)]
     comments = [line for line in lines if line.startswith(("#", "!"))]
@@ -84,15 +84,15 @@ def _without_slips(text: str) -> tuple[str, str]:
 
 def _is_whole(line: str, key: str) -> bool:
     try:
-        [entry] = parse_properties(Source("", line))
+        [entry] = parse_properties(SourceFile("", line))
         return entry.name == key and bool(parse_json(entry.value, entry.locate).root.fields)
     except (BadJson, BadEscape, ValueError):
         return False
 
 
-def _mend(entry: Entry, error: BadJson) -> tuple[str, Fix | None]:
+def _mend(entry: Property, error: BadJson) -> tuple[str, Fix | None]:
     head, tail = (
-        Place(entry.key.source, *span)
+        Location(entry.key.source, *span)
         for span in ((entry.key.start, error.place.start), (error.place.start, entry.place.end))
     )
     if tail.text.startswith(("#", "//")) and not LINE_END.search(tail.text):
@@ -113,7 +113,7 @@ def _bad_shape(node: Node, message: str, help: str) -> Finding:
 
 
 @config_rule
-def shape(config: Config, _: Subject) -> Findings:
+def shape(config: Config, _: LintContext) -> Findings:
     snapshot, tables = config.root("model_snapshot"), [config.root("models")]
     if snapshot and "models" not in snapshot.fields:
         help = f'write {{"name": "startup.cfg", "modelCount": 1, "models": {_ENTRY}}}, unquoted'
@@ -128,7 +128,7 @@ def shape(config: Config, _: Subject) -> Findings:
 
 
 @config_rule
-def repeated_names(config: Config, _: Subject) -> Findings:
+def repeated_names(config: Config, _: LintContext) -> Findings:
     for key, document in config.json.items():
         table = config.root(key) if key == "models" else startup.snapshot_models(config)
         maps = [table, *table.fields.values()] if table else []
@@ -141,7 +141,7 @@ def repeated_names(config: Config, _: Subject) -> Findings:
 
 
 @config_rule
-def fields(config: Config, _: Subject) -> Findings:
+def fields(config: Config, _: LintContext) -> Findings:
     for *_name, node in startup.versions_in(config.root("models")):
         # TorchServe's own manual has these two here, though nothing reads them.
         known = {**keys.MODELS_FIELDS, "marName": keys.TEXT, "defaultVersion": keys.TEXT}
@@ -197,7 +197,7 @@ def _real_field(
 
 
 @config_rule
-def required_fields(config: Config, subject: Subject) -> Findings:
+def required_fields(config: Config, subject: LintContext) -> Findings:
     yamls = {load.in_snapshot: load.archive.yaml for load in subject.loads if load.archive}
     table = startup.snapshot_models(config)
     for name, _, node in startup.versions_in(table):
@@ -222,7 +222,7 @@ def required_fields(config: Config, subject: Subject) -> Findings:
 
 
 @config_rule
-def model_count(config: Config, _: Subject) -> Findings:
+def model_count(config: Config, _: LintContext) -> Findings:
     snapshot, table = config.root("model_snapshot"), startup.snapshot_models(config)
     count = len(list(startup.versions_in(table)))
     if not (snapshot and table and count):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.listeners import listeners_of
 from surehand.check.redaction import shown
@@ -16,7 +16,7 @@ from surehand.torchserve_files.keys import MMS_PROPERTIES, same_name
 _FOR_ANY_SERVER = ("missing-module", "flattened-file", "clashing-file", "secret")
 
 
-def for_mms(findings: list[Finding], subject: Subject) -> list[Finding]:
+def for_mms(findings: list[Finding], subject: LintContext) -> list[Finding]:
     """In place of what the rules for TorchServe have found."""
     kept = [each for each in findings if each.code in _FOR_ANY_SERVER]
     config = subject.config
@@ -49,7 +49,7 @@ def _open_management(config: Config) -> Findings:
         )
 
 
-def _preload(config: Config, subject: Subject) -> Findings:
+def _preload(config: Config, subject: LintContext) -> Findings:
     if not config.is_on("preload_model"):
         return
     loaded = dict.fromkeys(load.archive for load in subject.loads if load.archive)

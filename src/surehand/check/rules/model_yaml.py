@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding, Fix
 from surehand.check.redaction import is_secret, masked, shown
 from surehand.check.rules.registry import Findings, yaml_rule
@@ -14,7 +14,7 @@ from surehand.core.model_config import MAX_FILE_BYTES, config_from_document
 from surehand.core.settings import normalize_name
 from surehand.torchserve_files.keys import INT, PROPERTIES, TORCHRUN_KEYS, YAML_KEYS, same_name
 from surehand.torchserve_files.model_yaml import ModelYaml
-from surehand.torchserve_files.source import Node, Place
+from surehand.torchserve_files.source import Location, Node
 
 _STOPS = "TorchServe stops as it loads the model"
 _WANTED = {
@@ -28,11 +28,13 @@ _BY_LOWER = {name.lower(): name for name in YAML_KEYS}
 
 
 @yaml_rule
-def readable(yaml: ModelYaml, _: Subject) -> Findings:
+def readable(yaml: ModelYaml, _: LintContext) -> Findings:
     source = yaml.source
     if error := yaml.error:
         place = (
-            Place(source) if error.offset is None else Place(source, error.offset, error.offset + 1)
+            Location(source)
+            if error.offset is None
+            else Location(source, error.offset, error.offset + 1)
         )
         problem = error.problem
         if not place.line or is_secret(place.whole_lines.text):
@@ -45,7 +47,7 @@ def readable(yaml: ModelYaml, _: Subject) -> Findings:
         help = "write minWorkers: 1 and maxWorkers: 1, or pack without --config-file"
         effect = "packed with --config-file, it stops TorchServe with a NullPointerException"
         yield Finding(
-            "empty-yaml", Place(source), "it has no settings", effect, help, is_fatal=True
+            "empty-yaml", Location(source), "it has no settings", effect, help, is_fatal=True
         )
     elif yaml.root and not (isinstance(yaml.document, dict) and _has_text_keys(yaml.document)):
         help = 'write "key: value" lines, with a space after the colon and a word for the key'
@@ -58,7 +60,7 @@ def _has_text_keys(document: dict[object, object]) -> bool:
     return all(isinstance(key, str) for key in document)
 
 
-def _is_for_surehand(yaml: ModelYaml, subject: Subject) -> bool:
+def _is_for_surehand(yaml: ModelYaml, subject: LintContext) -> bool:
     owner = next((archive for archive in subject.archives if archive.yaml is yaml), None)
     if owner:
         return owner.is_surehand
@@ -66,7 +68,7 @@ def _is_for_surehand(yaml: ModelYaml, subject: Subject) -> bool:
 
 
 @yaml_rule
-def repeated(yaml: ModelYaml, subject: Subject) -> Findings:
+def repeated(yaml: ModelYaml, subject: LintContext) -> Findings:
     is_refused = _is_for_surehand(yaml, subject)
     for earlier, later in yaml.repeated:
         effect = "surehand refuses the file" if is_refused else "the last one wins"
@@ -75,7 +77,7 @@ def repeated(yaml: ModelYaml, subject: Subject) -> Findings:
 
 
 @yaml_rule
-def types(yaml: ModelYaml, _: Subject) -> Findings:
+def types(yaml: ModelYaml, _: LintContext) -> Findings:
     yield from _types_of(yaml.fields, YAML_KEYS)
     if torchrun := yaml.fields.get("torchrun"):
         yield from _types_of(torchrun.fields, TORCHRUN_KEYS)
@@ -111,7 +113,7 @@ def _is_a(value: object, kind: type | tuple[str, ...]) -> bool:
 
 
 @yaml_rule
-def ignored_keys(yaml: ModelYaml, subject: Subject) -> Findings:
+def ignored_keys(yaml: ModelYaml, subject: LintContext) -> Findings:
     """Any other key may be the handler's, so only those that look like TorchServe's count."""
     skipped = dict(_refusals(yaml)) if _is_for_surehand(yaml, subject) else {}
     effect = "TorchServe ignores it, and leaves it to the handler"
@@ -139,7 +141,7 @@ def ignored_keys(yaml: ModelYaml, subject: Subject) -> Findings:
             yield Finding("ignored-key", node.key, message, "TorchServe ignores it", help)
 
 
-def _is_read_by_code(name: str, yaml: ModelYaml, subject: Subject) -> bool:
+def _is_read_by_code(name: str, yaml: ModelYaml, subject: LintContext) -> bool:
     texts = [m.source.text for a in subject.archives if a.yaml is yaml for m in a.code.modules]
     for file in yaml.source.path.parent.glob("*.py") if yaml.source.path else ():
         if file.is_file() and file.stat().st_size <= MAX_FILE_BYTES:
@@ -149,7 +151,7 @@ def _is_read_by_code(name: str, yaml: ModelYaml, subject: Subject) -> bool:
 
 
 @yaml_rule
-def half_a_pair(yaml: ModelYaml, subject: Subject) -> Findings:
+def half_a_pair(yaml: ModelYaml, subject: LintContext) -> Findings:
     least, most = (yaml.fields.get(name) for name in ("minWorkers", "maxWorkers"))
     given = [node for node in (least, most) if node]
     is_for_pack = yaml.source.path and _is_for_surehand(yaml, subject)  # It completes the pair.
@@ -164,13 +166,13 @@ def half_a_pair(yaml: ModelYaml, subject: Subject) -> Findings:
         line = node.key.whole_lines
         if least and node.key.start == line.start and node.place.end <= line.end:
             text = f"{yaml.source.line_end}maxWorkers: {max(1, node.value)}"
-            fix = Fix("added maxWorkers", Place(yaml.source, line.end, line.end), text)
+            fix = Fix("added maxWorkers", Location(yaml.source, line.end, line.end), text)
         message = f"{node.key.text} comes without {other}"
         yield Finding("worker-count", node.key, message, effect, f"add {other}", fix)
 
 
 @yaml_rule
-def surehand_settings(yaml: ModelYaml, subject: Subject) -> Findings:
+def surehand_settings(yaml: ModelYaml, subject: LintContext) -> Findings:
     for _, (node, problem) in _refusals(yaml) if _is_for_surehand(yaml, subject) else ():
         message, _stop, cure = masked(problem).partition(". ")
         help = cure.rstrip(".") or "see the table of settings in the manual"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from surehand.check import edits
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding, Fix
 from surehand.check.redaction import masked, shown
 from surehand.check.rules.registry import Findings, config_rule, fleet_rule, model_rule
@@ -23,7 +23,7 @@ def _listed(names: list[str]) -> str:
 
 
 @config_rule
-def missing_store(config: Config, subject: Subject) -> Findings:
+def missing_store(config: Config, subject: LintContext) -> Findings:
     """Only a warning, since it may be there on the machine that serves."""
     stated, path = config.text("model_store").strip(), config.source.path
     if subject.store or not (stated and path) or config.is_for_kserve:
@@ -40,7 +40,7 @@ def missing_store(config: Config, subject: Subject) -> Findings:
 
 
 @config_rule
-def missing_archives(config: Config, subject: Subject) -> Findings:
+def missing_archives(config: Config, subject: LintContext) -> Findings:
     listing = config.in_effect.get("load_models")
     if listing and without_strays(listing)[2] and "model_snapshot" not in config.in_effect:
         return  # That has a finding of its own, and is the cause.
@@ -88,7 +88,7 @@ def _meant_archive(load: Load, store: Store, loads: list[Load], is_alone: bool) 
 
 
 @config_rule
-def spaced_alias(_: Config, subject: Subject) -> Findings:
+def spaced_alias(_: Config, subject: LintContext) -> Findings:
     for load in subject.loads:
         if not load.in_snapshot and load.alias != load.alias.strip():
             message = f"the name {shown(load.alias)} in load_models has a space in it"
@@ -97,7 +97,7 @@ def spaced_alias(_: Config, subject: Subject) -> Findings:
 
 
 @config_rule
-def unknown_models(config: Config, subject: Subject) -> Findings:
+def unknown_models(config: Config, subject: LintContext) -> Findings:
     """The commonest cause of a worker for each CPU."""
     table = config.root("models")
     if not table or "model_snapshot" in config.in_effect:
@@ -142,7 +142,7 @@ def _unknown_model(
     return Finding("unknown-model", node.key, message, effect, help, fix, is_sure and bool(bare))
 
 
-def _unlike_their_files(table: Node, subject: Subject) -> Findings:
+def _unlike_their_files(table: Node, subject: LintContext) -> Findings:
     """The best that can be said without the manifests."""
     names = {load.name for load in subject.loads}
     for name, _, node in startup.versions_in(table):
@@ -158,7 +158,7 @@ def _unlike_their_files(table: Node, subject: Subject) -> Findings:
 
 
 @model_rule
-def other_version(model: Model, _: Subject) -> Findings:
+def other_version(model: Model, _: LintContext) -> Findings:
     node, written = model.load.in_snapshot, model.load.written_version
     if node and written != model.version:
         yield Finding(
@@ -171,7 +171,7 @@ def other_version(model: Model, _: Subject) -> Findings:
 
 
 @fleet_rule
-def duplicate_models(models: list[Model], subject: Subject) -> Findings:
+def duplicate_models(models: list[Model], subject: LintContext) -> Findings:
     first: dict[tuple[str, str], Model] = {}
     for model in models:
         twin = first.setdefault((model.name, model.version), model)

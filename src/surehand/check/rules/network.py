@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from itertools import combinations
 
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.listeners import listeners_of
 from surehand.check.rules.json_shape import on_one_line
@@ -15,7 +15,7 @@ from surehand.torchserve_files.source import LINE_END
 
 
 @config_rule
-def port_clashes(config: Config, _: Subject) -> Findings:
+def port_clashes(config: Config, _: LintContext) -> Findings:
     for (first, one), (second, other) in combinations(listeners_of(config).items(), 2):
         is_shared = (first, second) == ("inference", "management") and one.host == other.host
         place = other.place or one.place
@@ -31,7 +31,7 @@ def port_clashes(config: Config, _: Subject) -> Findings:
 
 
 @config_rule
-def open_management(config: Config, _: Subject) -> Findings:
+def open_management(config: Config, _: LintContext) -> Findings:
     listeners = listeners_of(config)
     inference, cure = listeners.get("inference"), "http://127.0.0.1:8081"
     for name, loopback in (("management", cure), ("gRPC management", "127.0.0.1")):
@@ -54,7 +54,7 @@ def open_management(config: Config, _: Subject) -> Findings:
 
 
 @config_rule
-def kserve_wrapper(config: Config, _: Subject) -> Findings:
+def kserve_wrapper(config: Config, _: LintContext) -> Findings:
     """It reads the file line by line, and takes the models' names from `model_snapshot`."""
     entry = config.in_effect.get("model_snapshot")
     if entry and config.root("model_snapshot"):

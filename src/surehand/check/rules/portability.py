@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.rules.registry import Findings, archive_rule, workflow_rule
 from surehand.torchserve_files.archives import Archive
@@ -12,13 +12,13 @@ from surehand.torchserve_files.unsupported import Unsupported, unsupported_in, w
 
 
 @archive_rule
-def needs_torchserve(archive: Archive, _: Subject) -> Findings:
+def needs_torchserve(archive: Archive, _: LintContext) -> Findings:
     if not archive.is_surehand:
         yield from map(_finding, unsupported_in(archive))
 
 
 @workflow_rule
-def workflows(path: Path, _: Subject) -> Findings:
+def workflows(path: Path, _: LintContext) -> Findings:
     yield _finding(workflow(path))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.torchserve_files.archives import Archive
 from surehand.torchserve_files.config import Config
@@ -14,12 +14,14 @@ from surehand.torchserve_files.startup import Model
 
 Findings = Iterator[Finding]
 Part = TypeVar("Part")
-Rule = Callable[[Part, Subject], Findings]
+Rule = Callable[[Part, LintContext], Findings]
 
-RULES: list[Callable[[Subject], Findings]] = []
+RULES: list[Callable[[LintContext], Findings]] = []
 
 
-def _rules_for(parts: Callable[[Subject], Iterable[Part]]) -> Callable[[Rule[Part]], Rule[Part]]:
+def _rules_for(
+    parts: Callable[[LintContext], Iterable[Part]],
+) -> Callable[[Rule[Part]], Rule[Part]]:
     def register(rule: Rule[Part]) -> Rule[Part]:
         RULES.append(lambda subject: (f for part in parts(subject) for f in rule(part, subject)))
         return rule
@@ -27,19 +29,19 @@ def _rules_for(parts: Callable[[Subject], Iterable[Part]]) -> Callable[[Rule[Par
     return register
 
 
-def _configs(subject: Subject) -> list[Config]:
+def _configs(subject: LintContext) -> list[Config]:
     return [subject.config] if subject.config.source.path else []
 
 
-def _yamls(subject: Subject) -> Iterator[ModelYaml]:
+def _yamls(subject: LintContext) -> Iterator[ModelYaml]:
     return filter(None, [subject.loose_yaml, *(archive.yaml for archive in subject.archives)])
 
 
-def _archives(subject: Subject) -> list[Archive]:
+def _archives(subject: LintContext) -> list[Archive]:
     return subject.archives
 
 
-def _models(subject: Subject) -> list[Model]:
+def _models(subject: LintContext) -> list[Model]:
     return [model for model in subject.models if model.load.url]
 
 

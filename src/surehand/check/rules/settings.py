@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, config_rule, fleet_rule, model_rule
 from surehand.torchserve_files.config import Config
 from surehand.torchserve_files.generator.profiles import size
 from surehand.torchserve_files.generator.sizing import memory_needed, worker_bytes
-from surehand.torchserve_files.source import Place
+from surehand.torchserve_files.source import Location
 from surehand.torchserve_files.startup import Model, Setting
 
 
-def _place(model: Model, name: str) -> Place:
+def _place(model: Model, name: str) -> Location:
     return model.settings[name].place or model.load.place
 
 
 @config_rule
-def beside_a_snapshot(config: Config, _: Subject) -> Findings:
+def beside_a_snapshot(config: Config, _: LintContext) -> Findings:
     for key in ("load_models", "models") if "model_snapshot" in config.in_effect else ():
         if config.text(key):
             yield Finding(
@@ -31,7 +31,7 @@ def beside_a_snapshot(config: Config, _: Subject) -> Findings:
 
 
 @fleet_rule
-def overridden(models: list[Model], _: Subject) -> Findings:
+def overridden(models: list[Model], _: LintContext) -> Findings:
     in_use = {setting.place for model in models for setting in model.settings.values()}
     for model in models:
         for name, winner in model.settings.items():
@@ -60,7 +60,7 @@ def _is_a_surprise(model: Model, name: str, loser: Setting, reaches_others: bool
 
 
 @model_rule
-def worker_count(model: Model, subject: Subject) -> Findings:
+def worker_count(model: Model, subject: LintContext) -> Findings:
     least, most = model.settings["minWorkers"], model.settings["maxWorkers"]
     name, place = shown(model.name), _place(model, "minWorkers")
     if "models" in subject.config.spilled:
@@ -83,7 +83,7 @@ def worker_count(model: Model, subject: Subject) -> Findings:
 
 
 @model_rule
-def too_small(model: Model, _: Subject) -> Findings:
+def too_small(model: Model, _: LintContext) -> Findings:
     """A snapshot's zeros are taken literally, and so are those of the server's defaults."""
     for name in ("batchSize", "responseTimeout", "startupTimeout", "jobQueueSize"):
         setting = model.settings[name]
@@ -94,7 +94,7 @@ def too_small(model: Model, _: Subject) -> Findings:
 
 
 @fleet_rule
-def memory(models: list[Model], subject: Subject) -> Findings:
+def memory(models: list[Model], subject: LintContext) -> Findings:
     total, there_is = memory_needed(list(map(_workers_and_size, models))), subject.machine.memory
     if models and total > there_is:
         model = max(models, key=lambda each: memory_needed([_workers_and_size(each)]))

@@ -7,27 +7,27 @@ import re
 from contextlib import suppress
 
 from surehand.check import edits
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding, Fix
 from surehand.check.redaction import as_typed, shown
 from surehand.check.rules.registry import Findings, config_rule, yaml_rule
 from surehand.torchserve_files.config import Config
 from surehand.torchserve_files.keys import JSON, LAUNCHER_KEYS, PATH, PROPERTIES
 from surehand.torchserve_files.model_yaml import ModelYaml
-from surehand.torchserve_files.source import Place, Source, wide_codec
+from surehand.torchserve_files.source import Location, SourceFile, wide_codec
 
 _BOM = codecs.BOM_UTF8.decode("latin-1")
 _WINDOWS_PATH = re.compile(r"[\w:.]+\\[^\\u\s:=]")
 _CONTINUED_BY_A_KEY = re.compile(r"(\\)(?:\r\n|\r|\n)[ \t]*(\w+)[ \t]*=")
 
 
-def _not_utf8(source: Source, effect: str, is_fatal: bool) -> Findings:
+def _not_utf8(source: SourceFile, effect: str, is_fatal: bool) -> Findings:
     content, wide = source.content, wide_codec(source.content)
-    place, text = Place(source), None
+    place, text = Location(source), None
     try:
         content.decode()
     except UnicodeDecodeError as error:
-        place = place if wide else Place(source, error.start, error.start)
+        place = place if wide else Location(source, error.start, error.start)
     if wide or place.line:
         # Which 8-bit encoding it is cannot be known, and matters only outside comments.
         is_plain = re.sub(r"(?m)^[ \t]*[#!].*", "", source.text.replace("\r", "\n")).isascii()
@@ -46,7 +46,7 @@ def _not_utf8(source: Source, effect: str, is_fatal: bool) -> Findings:
 
 
 @config_rule
-def config_encoding(config: Config, _: Subject) -> Findings:
+def config_encoding(config: Config, _: LintContext) -> Findings:
     effect = "the torchserve command stops with a UnicodeDecodeError"
     if (wide_codec(config.source.content) or "").endswith("e"):
         effect = "TorchServe finds no key in it"
@@ -54,15 +54,15 @@ def config_encoding(config: Config, _: Subject) -> Findings:
 
 
 @yaml_rule
-def yaml_encoding(yaml: ModelYaml, _: Subject) -> Findings:
+def yaml_encoding(yaml: ModelYaml, _: LintContext) -> Findings:
     return _not_utf8(yaml.source, "the model does not load", False)
 
 
 @config_rule
-def byte_order_mark(config: Config, _: Subject) -> Findings:
+def byte_order_mark(config: Config, _: LintContext) -> Findings:
     if config.source.text.startswith(_BOM):
         lost = config.entries[0].name.removeprefix(_BOM) if config.entries else ""
-        mark = Place(config.source, 0, len(_BOM))
+        mark = Location(config.source, 0, len(_BOM))
         if lost in PROPERTIES:
             effect = f"Java reads it as part of the first key, so {lost} is ignored"
         else:
@@ -74,7 +74,7 @@ def byte_order_mark(config: Config, _: Subject) -> Findings:
 
 
 @config_rule
-def beyond_ascii(config: Config, _: Subject) -> Findings:
+def beyond_ascii(config: Config, _: LintContext) -> Findings:
     for name, entry in config.in_effect.items():
         is_misread = as_typed(entry.place.text) != entry.place.text
         is_free_text = name in PROPERTIES and not PROPERTIES[name].otherwise
@@ -89,11 +89,11 @@ def beyond_ascii(config: Config, _: Subject) -> Findings:
 
 
 @config_rule
-def bad_escape(config: Config, _: Subject) -> Findings:
+def bad_escape(config: Config, _: LintContext) -> Findings:
     if place := config.bad_escape:
         yield Finding(
             "syntax",
-            Place(place.source, place.start, place.start),  # The line may be part of a password.
+            Location(place.source, place.start, place.start),  # The line may be part of a password.
             r"\u is not followed by four hexadecimal digits",
             r'TorchServe stops with "Malformed \uxxxx encoding"',
             r"write a backslash as \\, or use / in a path",
@@ -102,12 +102,12 @@ def bad_escape(config: Config, _: Subject) -> Findings:
 
 
 @config_rule
-def stray_backslashes(config: Config, _: Subject) -> Findings:
+def stray_backslashes(config: Config, _: LintContext) -> Findings:
     for entry in config.entries:
         whole, kind = entry.whole, PROPERTIES.get(entry.name)
         joined = _CONTINUED_BY_A_KEY.search(whole.source.text, whole.start, whole.end)
         if joined and joined[2] in PROPERTIES and not (kind is JSON and config.root(entry.name)):
-            backslash = Place(whole.source, *joined.span(1))
+            backslash = Location(whole.source, *joined.span(1))
             yield Finding(
                 "stray-text",
                 entry.key,
@@ -128,9 +128,9 @@ def stray_backslashes(config: Config, _: Subject) -> Findings:
 
 
 @config_rule
-def hidden_from_the_launcher(config: Config, _: Subject) -> Findings:
+def hidden_from_the_launcher(config: Config, _: LintContext) -> Findings:
     for entry in filter(None, map(config.in_effect.get, LAUNCHER_KEYS)):
-        separator = Place(entry.key.source, entry.key.end, entry.place.start)
+        separator = Location(entry.key.source, entry.key.end, entry.place.start)
         if entry.value and "=" not in separator.text:
             effect = "the torchserve command reads this key itself, and only as key=value"
             yield Finding(

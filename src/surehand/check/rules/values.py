@@ -6,7 +6,7 @@ import os
 import re
 
 from surehand.check import edits
-from surehand.check.context import Subject
+from surehand.check.context import LintContext
 from surehand.check.findings import Finding, Fix
 from surehand.check.redaction import is_secret, shown
 from surehand.check.rules.registry import Findings, config_rule
@@ -14,8 +14,8 @@ from surehand.torchserve_files import keys
 from surehand.torchserve_files.config import VARIABLE, Config
 from surehand.torchserve_files.keys import PROPERTIES, Kind
 from surehand.torchserve_files.layout import homes_of
-from surehand.torchserve_files.properties import Entry
-from surehand.torchserve_files.source import Place
+from surehand.torchserve_files.properties import Property
+from surehand.torchserve_files.source import Location
 
 _SPACE = r"(?:[ \t\f]|\xc2\xa0)"
 _COMMENT = re.compile(rf"(?<![ \t\f\xa0]){_SPACE}+(#|//|;)")
@@ -25,7 +25,7 @@ _SPLIT_INTO_WORDS = ("vmargs", "cpu_launcher_args", "system_metrics_cmd")
 
 
 @config_rule
-def values(config: Config, _: Subject) -> Findings:
+def values(config: Config, _: LintContext) -> Findings:
     for name, entry in config.in_effect.items():
         kind = PROPERTIES.get(name, keys.JSON)
         if kind is keys.JSON or VARIABLE.search(entry.value):
@@ -46,7 +46,7 @@ def values(config: Config, _: Subject) -> Findings:
             )
 
 
-def without_strays(entry: Entry) -> tuple[int, int, list[str]]:
+def without_strays(entry: Property) -> tuple[int, int, list[str]]:
     """The part of the value that was meant, and what is around it."""
     value, strays = entry.value, []
     if comment := _COMMENT.search(value):
@@ -61,7 +61,7 @@ def without_strays(entry: Entry) -> tuple[int, int, list[str]]:
     return start, end, strays
 
 
-def _stray_text(entry: Entry, kind: Kind, start: int, end: int, strays: list[str]) -> Finding:
+def _stray_text(entry: Property, kind: Kind, start: int, end: int, strays: list[str]) -> Finding:
     what, is_hidden = " and ".join(strays), is_secret(entry.name)
     effect = f"Java reads it as {'part of the secret' if is_hidden else shown(entry.value)}"
     fix = None
@@ -88,7 +88,7 @@ def _stray_text(entry: Entry, kind: Kind, start: int, end: int, strays: list[str
 
 
 @config_rule
-def unset_variables(config: Config, _: Subject) -> Findings:
+def unset_variables(config: Config, _: LintContext) -> Findings:
     for entry in config.in_effect.values():
         for match in VARIABLE.finditer(entry.value):
             is_named = match[1].isupper() or not is_secret(entry.name)
@@ -103,7 +103,7 @@ def unset_variables(config: Config, _: Subject) -> Findings:
 
 
 @config_rule
-def given_again(config: Config, _: Subject) -> Findings:
+def given_again(config: Config, _: LintContext) -> Findings:
     for entry in config.entries:
         winner = config.in_effect[entry.name]
         if entry.name not in PROPERTIES or winner.value == entry.value:
@@ -119,7 +119,7 @@ def given_again(config: Config, _: Subject) -> Findings:
 
 
 @config_rule
-def old_snapshot(config: Config, _: Subject) -> Findings:
+def old_snapshot(config: Config, _: LintContext) -> Findings:
     path = config.source.path
     if not path or path.name != "config.properties":
         return  # TorchServe reads any other only with --ts-config, which a snapshot cannot beat.
@@ -128,7 +128,7 @@ def old_snapshot(config: Config, _: Subject) -> Findings:
         if newest := max(folder.glob("[0-9]*.cfg"), default=None):
             yield Finding(
                 "old-snapshot",
-                Place(config.source),
+                Location(config.source),
                 f"an earlier run left the snapshot {newest}",
                 "started without --ts-config or --ncs, TorchServe reads that in place of this file",
                 f"start it with --ts-config {path} --ncs, or delete {folder}",

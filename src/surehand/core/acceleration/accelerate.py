@@ -16,7 +16,12 @@ from surehand.core.acceleration import backends
 from surehand.core.acceleration.backends import Run, Tensors
 from surehand.core.acceleration.flat import Call, Flat
 from surehand.core.acceleration.hardware import obstacle
-from surehand.core.acceleration.plan import Plan, current_plan, is_loading, needs_preparing
+from surehand.core.acceleration.plan import (
+    AccelerationPlan,
+    current_plan,
+    is_loading,
+    needs_preparing,
+)
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
 
@@ -86,7 +91,7 @@ def _evaluating(module: torch.nn.Module) -> torch.nn.Module:
 
 
 @contextmanager
-def _prepared(flat: Flat, calls: Sequence[Call], plan: Plan) -> Iterator[Path]:
+def _prepared(flat: Flat, calls: Sequence[Call], plan: AccelerationPlan) -> Iterator[Path]:
     settings = plan.settings
     kept = plan.folder and plan.folder / f"{plan.modules}-{settings.runtime}-{settings.precision}"
     if kept and (kept / _REFERENCES).exists() and _is_fresh(flat, kept, plan):
@@ -103,7 +108,7 @@ def _prepared(flat: Flat, calls: Sequence[Call], plan: Plan) -> Iterator[Path]:
             yield Path(scratch)
 
 
-def _is_fresh(flat: Flat, folder: Path, plan: Plan) -> bool:
+def _is_fresh(flat: Flat, folder: Path, plan: AccelerationPlan) -> bool:
     """Whether the module that has loaded is the one that the files were made from."""
     with suppress(Exception):
         if _worst_error(flat, folder, plan) <= _SAME_WEIGHTS_TOLERANCE:
@@ -112,14 +117,14 @@ def _is_fresh(flat: Flat, folder: Path, plan: Plan) -> bool:
     return False
 
 
-def _worst_error(run: Run, folder: Path, plan: Plan) -> float:
+def _worst_error(run: Run, folder: Path, plan: AccelerationPlan) -> float:
     references = torch.load(folder / _REFERENCES, plan.device, weights_only=True)
     with torch.inference_mode():  # As in serving, or torch.compile would compile again.
         errors = [_error(run(*inputs), expected) for inputs, expected in references]
     return float(torch.tensor(errors).max())  # Unlike Python's, this max keeps a NaN.
 
 
-def _make(flat: Flat, calls: Sequence[Call], plan: Plan, folder: Path) -> None:
+def _make(flat: Flat, calls: Sequence[Call], plan: AccelerationPlan, folder: Path) -> None:
     inputs = [flat.tensors_of(call) or [] for call in calls]
     with torch.no_grad():
         references = [(tensors, list(flat(*tensors))) for tensors in inputs]
@@ -133,7 +138,7 @@ class _Disagreement(Exception):
     pass
 
 
-def _checked(flat: Flat, folder: Path, plan: Plan) -> Run:
+def _checked(flat: Flat, folder: Path, plan: AccelerationPlan) -> Run:
     run = backends.start(flat, plan.settings, folder)
     tolerance = _TOLERANCES.get(plan.settings.precision, _FLOAT32_TOLERANCE)
     if not (error := _worst_error(run, folder, plan)) <= tolerance:

@@ -26,7 +26,7 @@ def needs_preparing(settings: Settings) -> bool:
 
 
 @dataclass
-class Plan:
+class AccelerationPlan:
     settings: Settings = field(default_factory=Settings)
     device: str = "cpu"
     folder: Path | None = None
@@ -69,11 +69,11 @@ class Plan:
             )
 
 
-_current: ContextVar[Plan] = ContextVar("plan")
+_current: ContextVar[AccelerationPlan] = ContextVar("plan")
 
 
-def current_plan() -> Plan:
-    return _current.get(None) or Plan()
+def current_plan() -> AccelerationPlan:
+    return _current.get(None) or AccelerationPlan()
 
 
 def is_loading() -> bool:
@@ -88,7 +88,7 @@ def after_load(step: Callable[[], None]) -> None:
 
 
 @contextmanager
-def following(plan: Plan) -> Iterator[None]:
+def following(plan: AccelerationPlan) -> Iterator[None]:
     token = _current.set(plan)
     try:
         yield

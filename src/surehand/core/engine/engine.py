@@ -17,7 +17,7 @@ from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.job import Job
 from surehand.core.engine.observer import Observer, measure_chunk
 from surehand.core.engine.once import FORKED
-from surehand.core.engine.scheduler import Entry, Lane, Task, Turns
+from surehand.core.engine.scheduler import BatchQueue, FairQueue, JobProgress, QueuedItem
 from surehand.core.engine.watchdog import Watchdog
 from surehand.core.errors import TOO_LATE, DeadlineExceeded, NotReady, OutOfMemory, RequestError
 from surehand.core.logs import logger
@@ -48,10 +48,10 @@ class Engine:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._inbox: deque[Job] = deque()
-        self._tasks: dict[Job, Task] = {}
-        self._turns = Turns(settings.max_batch_size)
-        self._lanes: dict[Hashable, Lane] = {}
-        self._retries: list[list[Entry]] = []
+        self._tasks: dict[Job, JobProgress] = {}
+        self._turns = FairQueue(settings.max_batch_size)
+        self._lanes: dict[Hashable, BatchQueue] = {}
+        self._retries: list[list[QueuedItem]] = []
         self._finished: list[Job] = []
 
     @property
@@ -138,13 +138,13 @@ class Engine:
             return
         job.answers = [None] * len(values)
         serial, chunk_items = next(self._turns.serials), self.settings.max_batch_size
-        task = self._tasks[job] = Task(job, serial, values, arguments, chunk_items)
+        task = self._tasks[job] = JobProgress(job, serial, values, arguments, chunk_items)
         self._turns.add(task)
         if task.lane_key not in self._lanes:
-            self._lanes[task.lane_key] = Lane()
+            self._lanes[task.lane_key] = BatchQueue()
         self._lanes[task.lane_key].add(task)
 
-    def _next_chunk(self) -> list[Entry]:
+    def _next_chunk(self) -> list[QueuedItem]:
         task = self._turns.take()
         if task.job.deadline <= time.monotonic():
             self._finish(task.job, DeadlineExceeded(TOO_LATE))
@@ -161,7 +161,7 @@ class Engine:
             self._prepare(next(iter(lane.unprepared)), lane, pause_at)
         return lane.cut(task, self._budget)
 
-    def _prepare(self, task: Task, lane: Lane, pause_at: float) -> None:
+    def _prepare(self, task: JobProgress, lane: BatchQueue, pause_at: float) -> None:
         """Preprocess the task's next window of items, or as many as there is time for."""
         hooks, budget, arguments = self._hooks, self._budget, task.arguments
         while True:
@@ -174,7 +174,7 @@ class Engine:
                 self._fail(task.job, error, index)
                 return
             task.values[index] = None
-            task.window.append(Entry(-cost, task.serial, index, task, value))
+            task.window.append(QueuedItem(-cost, task.serial, index, task, value))
             task.window_cost += cost
             task.next_index += 1
             is_full = (
@@ -186,7 +186,7 @@ class Engine:
             if time.monotonic() >= pause_at:
                 return
 
-    def _run(self, chunk: list[Entry]) -> None:
+    def _run(self, chunk: list[QueuedItem]) -> None:
         try:
             answers = self._predict(chunk)
         except RequestError as error:
@@ -199,7 +199,7 @@ class Engine:
         if out_of_memory:
             release_memory()  # Only now, as the traceback held the chunk's tensors.
 
-    def _predict(self, chunk: list[Entry]) -> list[Any]:
+    def _predict(self, chunk: list[QueuedItem]) -> list[Any]:
         self.observer.entering_predict(chunk)
         started = time.monotonic()
         try:
@@ -207,7 +207,7 @@ class Engine:
         finally:
             measure_chunk(self.observer, chunk, started)
 
-    def _deliver(self, chunk: list[Entry], answers: list[Any]) -> None:
+    def _deliver(self, chunk: list[QueuedItem], answers: list[Any]) -> None:
         for (_, _, index, task, _), answer in zip(chunk, answers):
             if task.job.done:
                 continue
@@ -223,7 +223,7 @@ class Engine:
             if not task.unanswered:
                 self._finish(task.job)
 
-    def _isolate(self, chunk: list[Entry], error: RequestError) -> None:
+    def _isolate(self, chunk: list[QueuedItem], error: RequestError) -> None:
         """Queue the halves of a failed chunk or, if it cannot be halved, fail its request."""
         tasks = list(dict.fromkeys(entry.task for entry in chunk))
         if isinstance(error, OutOfMemory) and len(chunk) > 1:
@@ -241,13 +241,13 @@ class Engine:
                 self._budget.restore()  # The item was at fault, so others need not pay for it.
             self._fail(tasks[0].job, error, chunk[0].position if len(chunk) == 1 else None)
 
-    def _next_retry(self) -> list[Entry]:
+    def _next_retry(self) -> list[QueuedItem]:
         waiting = [entry for entry in self._retries.pop() if not entry.task.job.done]
         if not waiting:
             return []
         capacity = self._budget.capacity(waiting[0].cost)
         pause_at = time.monotonic() + _PREPARING_SECONDS
-        chunk: list[Entry] = []
+        chunk: list[QueuedItem] = []
         for entry in waiting[:capacity]:
             chunk.append(self._refreshed(entry))
             if time.monotonic() >= pause_at:
@@ -256,7 +256,7 @@ class Engine:
             self._retries.append(waiting[len(chunk) :])
         return [entry for entry in chunk if not entry.task.job.done]
 
-    def _refreshed(self, entry: Entry) -> Entry:
+    def _refreshed(self, entry: QueuedItem) -> QueuedItem:
         """The failed call may have changed the value in place, so it is made again."""
         job = entry.task.job
         if type(entry.value) in SCALAR_TYPES or job.done:
@@ -274,7 +274,7 @@ class Engine:
             "" if index is None else f"{job.label(index)}{getattr(error.__cause__, 'path', '')}: "
         )
         if error.status >= 500:
-            fields = {"request_id": job.trace.id} if job.trace.id else {}
+            fields = {"request_id": job.stats.id} if job.stats.id else {}
             logger.error("%s%s", where, error, exc_info=error.__cause__, extra={"fields": fields})
         self._finish(job, type(error)(f"{where}{error}"))
 

@@ -17,7 +17,7 @@ from surehand.core.errors import (
     shorten,
     summarize,
 )
-from surehand.core.schema.answers import UnsendableAnswer, plain
+from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
 from surehand.core.schema.signature import Arguments, Signature
 
 _LEAST_COST = 1e-9  # Halving a load of zero would never shrink a chunk.
@@ -31,13 +31,13 @@ class Hooks:
         self._note_failure = watchdog.note_failure
         self._handler = handler
         self._name = type(handler).__name__
-        self._read_item = signature.read_item
+        self._validate_item = signature.validate_item
         self._defined = signature.hooks
 
     def validate(self, item: Any) -> Any:
         self._begin_call()
         try:
-            return self._read_item(item)
+            return self._validate_item(item)
         except BaseException as error:
             raise self._blame("'s input type", error) from error
 
@@ -75,7 +75,7 @@ class Hooks:
     def postprocess(self, answer: Any, arguments: Arguments) -> Any:
         answer = self._call("postprocess", answer, arguments)
         try:
-            return plain(answer)
+            return to_jsonable(answer)
         except UnsendableAnswer as error:
             raise ModelFailed(
                 f"{self._name} answered with {error}, which JSON cannot carry. "

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from surehand.core.errors import RequestError
-from surehand.core.telemetry.request_stats import Trace
+from surehand.core.telemetry.request_stats import RequestStats
 
 
 @dataclass(eq=False)
@@ -19,7 +19,7 @@ class Job:
     """On the clock of `time.monotonic`."""
     item_label: str = "instances[{}]"
     """How an error names an item."""
-    trace: Trace = field(default_factory=Trace)
+    stats: RequestStats = field(default_factory=RequestStats)
     positions: Sequence[int] = ()
     """Where these items stand in their request, if they are only part of it."""
     alone: bool = False

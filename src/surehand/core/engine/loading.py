@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable
 
-from surehand.core.acceleration.plan import PREPARED, Plan, following
+from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, following
 from surehand.core.devices.placement import place
 from surehand.core.devices.processes import make_forks_safe
 from surehand.core.devices.selection import choose_device, default_workers
@@ -51,7 +51,7 @@ class Loader:
     def __init__(self, spec: ModelSpec, slot: int | None = 0) -> None:
         self._spec = spec
         self._slot = slot
-        self.plan = Plan()
+        self.plan = AccelerationPlan()
         """What became of the settings for speed, once the handler has loaded."""
         # Two guards, so that trying a failed warm-up again does not load again.
         self._handler: Once[tuple[Any, Signature]] = Once()
@@ -71,7 +71,7 @@ class Loader:
 
     def _load(self) -> tuple[Any, Signature]:
         settings = self._spec.config.settings
-        Plan(settings).check_possible()
+        AccelerationPlan(settings).check_possible()
         make_forks_safe()
         with _explained("Choosing a device"):
             # Before the import, which may start a math library or call `.cuda()`.
@@ -87,7 +87,7 @@ class Loader:
             handler.device = device
             handler.options = copy.deepcopy(self._spec.config.options)
         folder = self._spec.prepare_in or self._spec.model_dir / PREPARED
-        self.plan = Plan(settings, device, folder, keeps=bool(self._spec.prepare_in))
+        self.plan = AccelerationPlan(settings, device, folder, keeps=bool(self._spec.prepare_in))
         with _explained(f"{cls.__name__}.load"), following(self.plan):
             model = handler.load(self._spec.model_dir, device)
         self.plan.check_honoured(cls.__name__)

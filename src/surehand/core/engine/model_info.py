@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from surehand.core.acceleration.plan import Plan
+from surehand.core.acceleration.plan import AccelerationPlan
 from surehand.core.devices.selection import default_workers
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.loading import examples_of
-from surehand.core.schema.answers import UnsendableAnswer, plain
+from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
 from surehand.core.schema.signature import Interface
 from surehand.core.settings import Settings
 
@@ -19,7 +19,7 @@ _STAND_INS: tuple[Any, ...] = ("Hello there!", [1, 2, 3], 1, ["Hello", "there!"]
 
 
 @dataclass(frozen=True)
-class Report:
+class ModelInfo:
     handler: str
     device: str
     workers: int
@@ -37,9 +37,9 @@ class Report:
         return {name: getattr(self, name) for name in names}
 
 
-def report_on(engine: Engine) -> Report:
+def model_info_of(engine: Engine) -> ModelInfo:
     handler, settings = engine.handler, engine.settings
-    return Report(
+    return ModelInfo(
         type(handler).__name__,
         handler.device,
         settings.workers or default_workers(settings.device),
@@ -53,15 +53,18 @@ def report_on(engine: Engine) -> Report:
 
 def _fallback(engine: Engine) -> str:
     reasons = "; ".join(dict.fromkeys(engine.fallbacks))
-    return reasons and f"It runs in eager float32, not in {Plan(engine.settings)}: {reasons}."
+    return (
+        reasons
+        and f"It runs in eager float32, not in {AccelerationPlan(engine.settings)}: {reasons}."
+    )
 
 
 def _sample(engine: Engine) -> list[Any]:
     for example in examples_of(engine.handler):
         with suppress(UnsendableAnswer):
-            return [plain(example)]
+            return [to_jsonable(example)]
     for stand_in in _STAND_INS:
         with suppress(Exception):
-            engine.signature.read_item(stand_in)
+            engine.signature.validate_item(stand_in)
             return [stand_in]
     return []

@@ -39,17 +39,17 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Response:
+class HttpResponse:
     body: bytes
     status: int = 200
     headers: Mapping[str, str] = field(default_factory=lambda: {"content-type": JSON})
 
-    def with_headers(self, more: Mapping[str, str]) -> Response:
-        return Response(self.body, self.status, {**self.headers, **more})
+    def with_headers(self, more: Mapping[str, str]) -> HttpResponse:
+        return HttpResponse(self.body, self.status, {**self.headers, **more})
 
 
 @dataclass(frozen=True)
-class Call(Generic[_Reply]):
+class DecodedRequest(Generic[_Reply]):
     """A decoded request, and the way to reply to it."""
 
     items: list[Any]
@@ -70,9 +70,9 @@ def error_document(error: RequestError) -> dict[str, str]:
     return {"error": str(error), "code": error.code}
 
 
-def error_response(error: RequestError) -> Response:
+def error_response(error: RequestError) -> HttpResponse:
     headers = {"content-type": JSON, **_ERROR_HEADERS.get(error.status, {})}
-    return Response(dump_json(error_document(error)), error.status, headers)
+    return HttpResponse(dump_json(error_document(error)), error.status, headers)
 
 
 def grpc_status(error: RequestError) -> tuple[str, str]:

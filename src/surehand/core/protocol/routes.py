@@ -13,8 +13,8 @@ from surehand.core.protocol import bodies, v2_rest
 from surehand.core.protocol.compression import inflate
 from surehand.core.protocol.limits import check_body_size, check_count, check_item_count
 from surehand.core.protocol.long_json import Place, dump_answers, parse_request
-from surehand.core.protocol.messages import Call, Part, Response, dump_json
-from surehand.core.protocol.v2 import Endpoint
+from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, dump_json
+from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.raw import Form, LooseText
 from surehand.core.schema.text import decode_text, starts_like_json
 
@@ -30,7 +30,7 @@ class Route(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Request:
+class HttpRequest:
     route: Route
     payload: Part | Mapping[str, Part]
     """A body, or a form's fields."""
@@ -38,7 +38,7 @@ class Request:
     """Under lower-case names."""
 
 
-def decode(request: Request, model: Endpoint) -> Call[Response]:
+def decode(request: HttpRequest, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
     payload = request.payload
     parts = [payload] if isinstance(payload, Part) else payload.values()
     check_body_size(sum(len(part.content) for part in parts), model.settings)
@@ -57,8 +57,8 @@ def decode(request: Request, model: Endpoint) -> Call[Response]:
 
 
 def _from_protocol(
-    request: Request, payload: Part | Mapping[str, Part], model: Endpoint
-) -> Call[Response]:
+    request: HttpRequest, payload: Part | Mapping[str, Part], model: ModelMetadata
+) -> DecodedRequest[HttpResponse]:
     body = payload if isinstance(payload, Part) else _sole_value(payload)
     if body is None:
         raise InvalidInput("expected JSON, got a form. Send Content-Type: application/json")
@@ -80,13 +80,13 @@ def _is_envelope(document: Any) -> bool:
     return isinstance(document, dict) and "instances" in document
 
 
-def check_no_parameter_among(names: Collection[str], model: Endpoint) -> None:
+def check_no_parameter_among(names: Collection[str], model: ModelMetadata) -> None:
     for name in sorted(model.interface.parameters):
         if name in names:
             raise InvalidInput(f'put "{name}" under "parameters", beside "instances" in the body')
 
 
-def from_envelope(document: Any, model: Endpoint) -> Call[Response]:
+def from_envelope(document: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
     if not _is_envelope(document) or not isinstance(document["instances"], list):
         raise InvalidInput(f"{_ENVELOPE}. Put even a single item in a list")
     strays = [key for key in document if key not in ("instances", "parameters")]
@@ -97,15 +97,15 @@ def from_envelope(document: Any, model: Endpoint) -> Call[Response]:
                 raise InvalidInput(f'unknown key {quote(key)}. Did you mean "parameters"?')
     parameters = v2_rest.parameters_of(document)
     check_count("parameters", len(parameters))
-    return Call(
+    return DecodedRequest(
         document["instances"],
         parameters,
         "instances[{}]",
-        lambda answers: Response(b'{"predictions":%b}' % dump_answers(answers)),
+        lambda answers: HttpResponse(b'{"predictions":%b}' % dump_answers(answers)),
     )
 
 
-def _parser(model: Endpoint, is_protocol: bool = False) -> bodies.Parse:
+def _parser(model: ModelMetadata, is_protocol: bool = False) -> bodies.Parse:
     def check(place: Place, length: int, holder: Any) -> None:
         if place in ((None,), ("instances", None)):
             check_item_count(length, model.settings)
@@ -115,7 +115,7 @@ def _parser(model: Endpoint, is_protocol: bool = False) -> bodies.Parse:
     return lambda text: parse_request(text, check)
 
 
-def _from_body(body: Part, model: Endpoint) -> Call[Response]:
+def _from_body(body: Part, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
     value = bodies.read_body(body, _parser(model))
     if type(value) is bytes and starts_like_json(value):
         is_unlabelled = bodies.media_type(body.content_type) == "application/octet-stream"
@@ -123,14 +123,18 @@ def _from_body(body: Part, model: Endpoint) -> Call[Response]:
     return from_json(value, model)
 
 
-def from_json(value: Any, model: Endpoint) -> Call[Response]:
+def from_json(value: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
     """A list is many items, and anything but the envelope is one."""
     if isinstance(value, list):
-        return Call(value, {}, "instances[{}]", lambda answers: Response(dump_answers(answers)))
+        return DecodedRequest(
+            value, {}, "instances[{}]", lambda answers: HttpResponse(dump_answers(answers))
+        )
     return _from_value(value, model)
 
 
-def _from_form(fields: Mapping[str, Part], form_type: str, model: Endpoint) -> Call[Response]:
+def _from_form(
+    fields: Mapping[str, Part], form_type: str, model: ModelMetadata
+) -> DecodedRequest[HttpResponse]:
     sole = _sole_value(fields)
     if sole is None:
         form = {
@@ -148,7 +152,7 @@ def _parse_item(text: str) -> Any:
     return parse_request(text, lambda *_: None)
 
 
-def _envelope_or_itself(value: str | bytes, model: Endpoint) -> Any:
+def _envelope_or_itself(value: str | bytes, model: ModelMetadata) -> Any:
     """Clients label a JSON file as they do any other."""
     with suppress(InvalidInput):
         text = decode_text(value) if isinstance(value, bytes) else value
@@ -162,9 +166,9 @@ def _sole_value(fields: Mapping[str, Part]) -> Part | None:
     return next(iter(fields.values())) if list(fields) in (["data"], ["body"]) else None
 
 
-def _from_value(value: Any, model: Endpoint) -> Call[Response]:
+def _from_value(value: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
     return from_envelope(value, model) if _is_envelope(value) else _single(value)
 
 
-def _single(item: Any, label: str = "input") -> Call[Response]:
-    return Call([item], {}, label, lambda answers: Response(dump_json(answers[0])))
+def _single(item: Any, label: str = "input") -> DecodedRequest[HttpResponse]:
+    return DecodedRequest([item], {}, label, lambda answers: HttpResponse(dump_json(answers[0])))

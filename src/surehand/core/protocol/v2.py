@@ -9,7 +9,7 @@ from typing import Any, Callable, TypeVar
 from surehand.core.errors import InvalidInput, quote, suggest
 from surehand.core.protocol.columns import outputs_of
 from surehand.core.protocol.limits import check_count
-from surehand.core.protocol.messages import Call
+from surehand.core.protocol.messages import DecodedRequest
 from surehand.core.protocol.tensors import Tensor, items_of
 from surehand.core.schema.signature import Interface
 from surehand.core.settings import Settings
@@ -23,7 +23,7 @@ _Reply = TypeVar("_Reply")
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class ModelMetadata:
     """What the wire formats need to know of the model that they serve."""
 
     name: str
@@ -31,13 +31,13 @@ class Endpoint:
     interface: Interface
 
 
-def make_call(
+def decode_tensors(
     inputs: Sequence[Tensor],
     parameters: Mapping[str, Any],
     wanted: Sequence[str],
-    model: Endpoint,
+    model: ModelMetadata,
     write: Callable[[list[Tensor]], _Reply],
-) -> Call[_Reply]:
+) -> DecodedRequest[_Reply]:
     check_count("outputs", len(wanted))
     check_count("parameters", len(parameters))
     ignored = _CLIENT_PARAMETERS - model.interface.parameters
@@ -51,7 +51,7 @@ def make_call(
             [outputs[name] for name in dict.fromkeys(wanted or outputs) if name in outputs]
         )
 
-    return Call(
+    return DecodedRequest(
         items_of(inputs, model.settings),
         {name: value for name, value in parameters.items() if name not in ignored},
         "rows[{}]",

@@ -14,16 +14,18 @@ from surehand.core.protocol.bodies import read_json
 from surehand.core.protocol.columns import json_tensor
 from surehand.core.protocol.limits import check_count
 from surehand.core.protocol.long_json import Place, dump_pieces, parse_request
-from surehand.core.protocol.messages import Call, Part, Response, dump_json
+from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, dump_json
 from surehand.core.protocol.tensors import MAX_RANK, PIECE, Tensor, check_rank, is_size, whole
-from surehand.core.protocol.v2 import Endpoint, make_call
+from surehand.core.protocol.v2 import ModelMetadata, decode_tensors
 from surehand.core.schema.raw import unpack
 
 HEAD_LENGTH = "inference-header-content-length"
 _KINDS = {str: "text", list: "a list", dict: "an object", int: "a whole number"}
 
 
-def decode_binary(body: bytes, head_length: str, model: Endpoint) -> Call[Response]:
+def decode_binary(
+    body: bytes, head_length: str, model: ModelMetadata
+) -> DecodedRequest[HttpResponse]:
     if not re.fullmatch(r"\s*[0-9]{1,12}\s*", head_length) or not 0 < int(head_length) <= len(body):
         raise InvalidInput("Inference-Header-Content-Length must count the bytes of the JSON head")
     head = read_json(Part(body[: int(head_length)]), partial(parse_request, check=check_growth))
@@ -43,7 +45,9 @@ def check_growth(place: Place, length: int, holder: Any) -> None:
             raise InvalidInput(f"{owner}: data has more values than its shape needs")
 
 
-def decode(document: Any, model: Endpoint, binary: memoryview | None = None) -> Call[Response]:
+def decode(
+    document: Any, model: ModelMetadata, binary: memoryview | None = None
+) -> DecodedRequest[HttpResponse]:
     inputs = read_inputs(document, binary)
     parameters = parameters_of(document)
     all_binary = parameters.get("binary_data_output") is True
@@ -55,7 +59,7 @@ def decode(document: Any, model: Endpoint, binary: memoryview | None = None) -> 
     }
     request_id = _field(document, "id", str, "the request", "") or str(uuid.uuid4())
 
-    def write(outputs: list[Tensor]) -> Response:
+    def write(outputs: list[Tensor]) -> HttpResponse:
         blobs = {
             each.name: each.binary() for each in outputs if wants_binary.get(each.name, all_binary)
         }
@@ -73,11 +77,11 @@ def decode(document: Any, model: Endpoint, binary: memoryview | None = None) -> 
             described,
         )
         if not blobs:
-            return Response(head)
+            return HttpResponse(head)
         headers = {"content-type": "application/octet-stream", HEAD_LENGTH: str(len(head))}
-        return Response(b"".join([head, *blobs.values()]), headers=headers)
+        return HttpResponse(b"".join([head, *blobs.values()]), headers=headers)
 
-    return make_call(inputs, parameters, list(wants_binary), model, write)
+    return decode_tensors(inputs, parameters, list(wants_binary), model, write)
 
 
 def read_inputs(document: Any, binary: memoryview | None = None) -> list[Tensor]:

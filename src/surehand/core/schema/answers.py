@@ -20,7 +20,7 @@ class UnsendableAnswer(TypeError):
     pass
 
 
-def plain(answer: Any, depth: int = 0) -> Any:
+def to_jsonable(answer: Any, depth: int = 0) -> Any:
     """A copy made of None, bool, int, float, str, bytes, list, dict and numeric numpy values.
 
     It is a copy because a model may reuse its output buffer for the next chunk.
@@ -34,22 +34,24 @@ def plain(answer: Any, depth: int = 0) -> Any:
         )
     if kind is dict:
         return {
-            key if type(key) is str else _key(key): plain(each, depth + 1)
+            key if type(key) is str else _key(key): to_jsonable(each, depth + 1)
             for key, each in answer.items()
         }
     if kind is list or kind is tuple:
-        return [each if type(each) in SCALAR_TYPES else plain(each, depth + 1) for each in answer]
+        return [
+            each if type(each) in SCALAR_TYPES else to_jsonable(each, depth + 1) for each in answer
+        ]
     numpy = sys.modules.get("numpy")
     if numpy and (kind is numpy.ndarray or isinstance(answer, numpy.generic)):
         if datatype_of(answer.dtype):
             return answer.copy()
         wide = answer.astype(float) if answer.dtype.kind == "f" else answer  # long double
-        return plain(wide.tolist(), depth + 1)
-    return plain(_simplify(answer), depth + 1)
+        return to_jsonable(wide.tolist(), depth + 1)
+    return to_jsonable(_simplify(answer), depth + 1)
 
 
 def _key(key: Any) -> str:
-    simple = plain(key)
+    simple = to_jsonable(key)
     simple = simple.tolist() if hasattr(simple, "tolist") else simple
     if simple is None or isinstance(simple, bool):
         return "null" if simple is None else str(simple).lower()

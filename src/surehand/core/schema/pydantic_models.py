@@ -8,8 +8,8 @@ from typing import Annotated, Any, Callable, get_args
 
 from surehand.core.errors import shorten
 from surehand.core.schema import annotations as ann
-from surehand.core.schema.raw import natural
-from surehand.core.schema.scalars import Mismatch, at, parsed_container, read_bytes, single
+from surehand.core.schema.raw import to_python
+from surehand.core.schema.scalars import Mismatch, at, parsed_container, single, validate_bytes
 
 _CHECKING_PACKAGES = ("pydantic", "annotated_types")
 
@@ -52,7 +52,7 @@ def _with_bytes(annotation: Any, value: Any) -> Any:
         members = [each for each in get_args(annotation) if each is not type(None)]
         annotation = members[0] if len(members) == 1 else Any
     if annotation is bytes:
-        return read_bytes(value)
+        return validate_bytes(value)
     if ann.is_sequence(annotation) and type(value) is list:
         read = partial(_with_bytes, ann.argument(annotation, 0))
         return [at(index, read, each) for index, each in enumerate(value)]
@@ -65,4 +65,4 @@ def _with_bytes(annotation: Any, value: Any) -> Any:
         return {
             key: at(key, partial(_with_bytes, fields.get(key)), each) for key, each in value.items()
         }
-    return natural(value)
+    return to_python(value)

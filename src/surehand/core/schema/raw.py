@@ -112,15 +112,15 @@ def _nest(flat: list[Any], shape: Sequence[int]) -> Any:
     return [_nest(flat[row * step : (row + 1) * step], shape[1:]) for row in range(shape[0])]
 
 
-def natural(item: Any) -> Any:
+def to_python(item: Any) -> Any:
     """The item as ordinary Python values, in containers that a handler is free to change."""
     kind = type(item)
     if kind in SCALAR_TYPES:
         return item
     if kind is list:
-        return [each if type(each) in SCALAR_TYPES else natural(each) for each in item]
+        return [each if type(each) in SCALAR_TYPES else to_python(each) for each in item]
     if kind is dict or kind is Form:
-        return {key: natural(each) for key, each in item.items()}
+        return {key: to_python(each) for key, each in item.items()}
     if kind is LooseText:
         return str(item)
     if kind is LooseBytes:
@@ -131,5 +131,5 @@ def natural(item: Any) -> Any:
     if kind is TextFile:
         return decode_text(item.content, item.charset)
     if kind is TensorRow:
-        return natural(item.nested())
+        return to_python(item.nested())
     return item

@@ -101,7 +101,7 @@ def single(value: Any) -> Any:
     return value
 
 
-def read_text(value: Any) -> str:
+def validate_text(value: Any) -> str:
     if type(value) is str:
         return value
     value = single(value)
@@ -114,7 +114,7 @@ def read_text(value: Any) -> str:
     raise expected("text", value)
 
 
-def read_bytes(value: Any) -> bytes:
+def validate_bytes(value: Any) -> bytes:
     value = single(value)
     if isinstance(value, (bytes, bytearray)):
         return bytes(value)
@@ -126,21 +126,21 @@ def read_bytes(value: Any) -> bytes:
     return decode_base64(text)
 
 
-def read_bool(value: Any) -> bool:
+def validate_bool(value: Any) -> bool:
     value = parsed(single(value))
     if isinstance(value, bool):
         return value
     raise expected("true or false", value)
 
 
-def read_int(value: Any) -> int:
+def validate_int(value: Any) -> int:
     value = parsed(single(value))
     if type(value) is int or (type(value) is float and value.is_integer()):
         return int(value)
     raise expected("a whole number", value)
 
 
-def read_float(value: Any) -> float:
+def validate_float(value: Any) -> float:
     value = parsed(single(value))
     if type(value) not in (int, float):
         raise expected("a number", value)
@@ -150,6 +150,6 @@ def read_float(value: Any) -> float:
         raise expected("a number that fits a float", value) from None
 
 
-def read_null(value: Any) -> None:
+def validate_null(value: Any) -> None:
     if parsed(single(value)) is not None:
         raise expected("null", value)

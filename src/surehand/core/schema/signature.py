@@ -12,8 +12,8 @@ from typing import Any, Callable, TypeVar, Union
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest, summarize
 from surehand.core.schema import annotations as ann
 from surehand.core.schema.outputs import declared_outputs
-from surehand.core.schema.raw import SCALAR_TYPES, LooseText, natural
-from surehand.core.schema.validators import Reader, UnreadableType, reader_for
+from surehand.core.schema.raw import SCALAR_TYPES, LooseText, to_python
+from surehand.core.schema.validators import Reader, UnreadableType, validator_for
 
 HOOKS = ("preprocess", "cost", "predict", "postprocess")
 _EMPTY = inspect.Parameter.empty
@@ -83,7 +83,7 @@ class _Hook:
         try:
             if of_list:
                 annotation = self.element(annotation)
-            return reader_for(annotation, self.namespace)
+            return validator_for(annotation, self.namespace)
         except SetupError:
             raise
         except UnreadableType as error:
@@ -121,7 +121,9 @@ class Signature:
         self._hooks = {name: _Hook(cls, name) for name in HOOKS if defines(cls, name)}
         self.hooks = frozenset(self._hooks)
         first = self._hooks.get("preprocess") or self._hooks["predict"]
-        self.read_item = first.reader(first.incoming, "its input", "preprocess" not in self.hooks)
+        self.validate_item = first.reader(
+            first.incoming, "its input", "preprocess" not in self.hooks
+        )
         defaults = [
             (name, default)
             for hook in self._hooks.values()
@@ -146,7 +148,7 @@ class Signature:
 
     def _bind(self, given: Mapping[str, Any]) -> Arguments:
         known = self.interface.parameters
-        others = {name: natural(value) for name, value in given.items() if name not in known}
+        others = {name: to_python(value) for name, value in given.items() if name not in known}
         open_hooks = [hook for hook in self._hooks.values() if hook.takes_any]
         for name in others:
             if not open_hooks or any(name in hook.argument_names for hook in open_hooks):

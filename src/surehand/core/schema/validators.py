@@ -24,19 +24,19 @@ from surehand.core.schema.raw import (
     LooseText,
     TensorRow,
     cast_if_it_fits,
-    natural,
+    to_python,
 )
 from surehand.core.schema.scalars import Mismatch, at, expected, parsed, parsed_container
 
 Reader = Callable[[Any], Any]
 
 _SCALAR_READERS: dict[Any, Reader] = {
-    str: scalars.read_text,
-    bytes: scalars.read_bytes,
-    bool: scalars.read_bool,
-    int: scalars.read_int,
-    float: scalars.read_float,
-    type(None): scalars.read_null,
+    str: scalars.validate_text,
+    bytes: scalars.validate_bytes,
+    bool: scalars.validate_bool,
+    int: scalars.validate_int,
+    float: scalars.validate_float,
+    type(None): scalars.validate_null,
 }
 _PLAIN_TYPES: dict[type, type] = {LooseText: str, Form: dict}
 
@@ -45,7 +45,7 @@ class UnreadableType(TypeError):
     """No request can be turned into this type."""
 
 
-def reader_for(annotation: Any, namespace: dict[str, Any]) -> Reader:
+def validator_for(annotation: Any, namespace: dict[str, Any]) -> Reader:
     notes: list[Any] = []
     annotation = ann.resolve(annotation, namespace, notes)
     return with_checks(_reader_for_bare(annotation, namespace), annotation, notes)
@@ -54,21 +54,21 @@ def reader_for(annotation: Any, namespace: dict[str, Any]) -> Reader:
 def _reader_for_bare(annotation: Any, namespace: dict[str, Any]) -> Reader:
     base, arguments = ann.base_of(annotation), typing.get_args(annotation)
     if ann.is_anything(annotation):
-        return natural
+        return to_python
     if ann.is_union(annotation):
         bases = [ann.base_of(ann.resolve(each, namespace)) for each in arguments]
-        return _union(list(zip(bases, (reader_for(each, namespace) for each in arguments))))
+        return _union(list(zip(bases, (validator_for(each, namespace) for each in arguments))))
     if base is typing.Literal:
         return _choice([(each, each) for each in arguments])
     if base in _SCALAR_READERS:
         return _SCALAR_READERS[base]
     if base is tuple and arguments and arguments[-1] is not ...:
-        return _fixed_tuple([reader_for(each, namespace) for each in arguments])
+        return _fixed_tuple([validator_for(each, namespace) for each in arguments])
     if base is tuple or ann.is_sequence(annotation):
-        read_list = _list(reader_for(ann.argument(annotation, 0), namespace))
+        read_list = _list(validator_for(ann.argument(annotation, 0), namespace))
         return (lambda value: tuple(read_list(value))) if base is tuple else read_list
     if ann.is_mapping(annotation):
-        return _object({}, reader_for(ann.argument(annotation, 1), namespace), required=())
+        return _object({}, validator_for(ann.argument(annotation, 1), namespace), required=())
     return _class_reader(annotation)
 
 
@@ -84,7 +84,7 @@ def _class_reader(annotation: Any) -> Reader:
     if fields is None:
         raise UnreadableType(getattr(annotation, "__name__", str(annotation)))
     namespace = ann.namespace_of(annotation)
-    readers = {name: reader_for(each, namespace) for name, each in fields.items()}
+    readers = {name: validator_for(each, namespace) for name, each in fields.items()}
     if dataclasses.is_dataclass(annotation):
         return _dataclass(annotation, readers)
     # Under `from __future__ import annotations`, a TypedDict does not see NotRequired itself.
@@ -92,7 +92,7 @@ def _class_reader(annotation: Any) -> Reader:
     required = [
         key for key in annotation.__required_keys__ if "NotRequired[" not in str(written[key])
     ]
-    return _object(readers, natural, required)
+    return _object(readers, to_python, required)
 
 
 def _elements(value: Any) -> Sequence[Any]:
@@ -143,7 +143,7 @@ def _dataclass(cls: Any, readers: Mapping[str, Reader]) -> Reader:
     fields = [field for field in dataclasses.fields(cls) if field.init]
     unset = dataclasses.MISSING
     required = [each.name for each in fields if each.default is each.default_factory is unset]
-    read_object = _object(readers, natural, required)
+    read_object = _object(readers, to_python, required)
 
     def read(value: Any) -> Any:
         if isinstance(value, cls):
@@ -181,7 +181,7 @@ def _choice(choices: list[tuple[Any, Any]]) -> Reader:
 
     def read(value: Any) -> Any:
         value = scalars.single(value)
-        for candidate in (natural(value), parsed(value)):
+        for candidate in (to_python(value), parsed(value)):
             for sent, result in choices:
                 if candidate is result or (type(candidate) is type(sent) and candidate == sent):
                     return result

@@ -24,7 +24,7 @@ def request_id(offered: str | None) -> str:
 
 
 @dataclass
-class Trace:
+class RequestStats:
     id: str = ""
     arrival: float = field(default_factory=time.monotonic)
     items: int = 0

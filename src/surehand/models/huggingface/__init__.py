@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from surehand.models.base import Entry
+from surehand.models.base import CatalogEntry
 from surehand.models.huggingface.tasks import task_of
 
 
-def _entry(class_name: str, *modules: str) -> Entry:
-    return Entry(class_name, ("transformers", *modules), "transformers")
+def _entry(class_name: str, *modules: str) -> CatalogEntry:
+    return CatalogEntry(class_name, ("transformers", *modules), "transformers")
 
 
 _BY_TASK = {
@@ -24,6 +24,6 @@ ANY_PIPELINE = _entry("AnyPipeline", "PIL")
 ENTRIES = (*_BY_TASK.values(), ANY_PIPELINE)
 
 
-def recognise(folder: Path) -> Entry | None:
+def recognise(folder: Path) -> CatalogEntry | None:
     task = task_of(folder)
     return _BY_TASK.get(task, ANY_PIPELINE) if task else None

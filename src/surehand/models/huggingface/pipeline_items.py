@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
 from surehand.core.errors import InvalidInput
-from surehand.core.schema.scalars import read_bytes, read_text
-from surehand.core.schema.validators import reader_for
+from surehand.core.schema.scalars import validate_bytes, validate_text
+from surehand.core.schema.validators import validator_for
 from surehand.models.huggingface.audio import example_wav, read_wav
 from surehand.models.huggingface.limits import (
     CHARACTERS_PER_TOKEN,
@@ -77,7 +77,7 @@ class Kind:
 
 class Text(Kind):
     def read(self, item: Any) -> Call:
-        text = read_text(item)
+        text = validate_text(item)
         return Call(text, {}, self.count(text))
 
     def examples(self) -> list[Any]:
@@ -87,7 +87,7 @@ class Text(Kind):
 class TruncatedText(Text):
     def read(self, item: Any) -> Call:
         limit = self.tokenizer.model_max_length
-        text = check_unicode(read_text(item)[: limit * CHARACTERS_PER_TOKEN])
+        text = check_unicode(validate_text(item)[: limit * CHARACTERS_PER_TOKEN])
         tokens = self.tokenizer(text, add_special_tokens=False, truncation=True)["input_ids"]
         if not tokens:
             raise InvalidInput("the text is empty")
@@ -111,7 +111,7 @@ def _picture_cost(image: Any) -> float:
 
 class Picture(Kind):
     def read(self, item: Any) -> Call:
-        image = read_picture(read_bytes(item))
+        image = read_picture(validate_bytes(item))
         return Call(image, {}, _picture_cost(image))
 
     def examples(self) -> list[Any]:
@@ -132,7 +132,7 @@ class Sound(Kind):
     def read(self, item: Any) -> Call:
         rate = self._pipeline.feature_extractor.sampling_rate
         longest = self._options.get("max_audio_seconds", _MAX_AUDIO_SECONDS)
-        samples = read_wav(read_bytes(item), rate, longest)
+        samples = read_wav(validate_bytes(item), rate, longest)
         # Whisper reads past its first window only by following its own timestamps.
         is_whisper = self._pipeline.model.config.model_type == "whisper"
         is_long = is_whisper and len(samples) > self._pipeline.feature_extractor.n_samples
@@ -149,7 +149,7 @@ class _Captioned(TypedDict):
 
 
 class PictureAndText(Kind):
-    _fields = staticmethod(reader_for(_Captioned, globals()))
+    _fields = staticmethod(validator_for(_Captioned, globals()))
 
     def read(self, item: Any) -> Call:
         fields = self._fields(item if isinstance(item, dict) and "image" in item else _bare(item))
@@ -187,7 +187,7 @@ class _Page(TypedDict):
 class Document(Kind):
     """Words and their boxes come with the request, or the pipeline would need Tesseract."""
 
-    _fields = staticmethod(reader_for(_Page, globals()))
+    _fields = staticmethod(validator_for(_Page, globals()))
 
     def read(self, item: Any) -> Call:
         fields = self._fields(item)
@@ -202,7 +202,7 @@ class Document(Kind):
         # The question is repeated in each window, and half of a window is overlap.
         longest = self.tokenizer.model_max_length // 4
         count_tokens(self.tokenizer, fields["question"], longest, "question")
-        image = read_picture(read_bytes(fields["image"])) if "image" in fields else None
+        image = read_picture(validate_bytes(fields["image"])) if "image" in fields else None
         page = {
             "image": image,
             "question": fields["question"],
@@ -221,7 +221,7 @@ class _TableQuery(TypedDict):
 
 
 class Table(Kind):
-    _fields = staticmethod(reader_for(_TableQuery, globals()))
+    _fields = staticmethod(validator_for(_TableQuery, globals()))
 
     def read(self, item: Any) -> Call:
         fields = self._fields(item)

@@ -5,18 +5,18 @@ from __future__ import annotations
 from importlib.util import find_spec
 from pathlib import Path
 
-from surehand.models.base import Entry
+from surehand.models.base import CatalogEntry
 
 # Keras needs no back end in particular, but an archive must ask for what it was tried with.
 _COMPANIONS = tuple(filter(find_spec, ("tensorflow", "jax", "PIL")))
-KERAS_MODEL = Entry("KerasModel", ("keras", *_COMPANIONS), "keras")
+KERAS_MODEL = CatalogEntry("KerasModel", ("keras", *_COMPANIONS), "keras")
 ENTRIES = (KERAS_MODEL,)
 
 _UNZIPPED = ("config.json", "metadata.json", "model.weights.h5")
 _WEIGHTS_ALONE = ("weights.h5", "tf_model.h5")
 
 
-def recognise(folder: Path) -> Entry | None:
+def recognise(folder: Path) -> CatalogEntry | None:
     return KERAS_MODEL if saved_models(folder) else None
 
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Union
 import numpy as np
 
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
-from surehand.core.schema.scalars import read_bytes
+from surehand.core.schema.scalars import validate_bytes
 from surehand.models.arrays import ArrayModel, Input, Rows, split_rows
 from surehand.models.images import decode_image
 from surehand.models.keras import saved_models
@@ -89,7 +89,7 @@ class KerasModel(ArrayModel):
         channels = 1 if len(shape) == 2 else shape[2] if len(shape) == 3 else None
         if channels is None or channels not in _MODES:
             raise InvalidInput(f"input {quote(target.name)} takes an array of numbers")
-        image = decode_image(read_bytes(content))
+        image = decode_image(validate_bytes(content))
         from PIL import Image
 
         size = (shape[1] or image.width, shape[0] or image.height)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from surehand.models.base import Entry, read_json
+from surehand.models.base import CatalogEntry, read_json
 
 ARGS_FILE = "model_args.json"
 EXTRA = "simpletransformers"
 
 _BY_WRAPPER = {
-    wrapper: Entry(handler, ("simpletransformers", "transformers"), EXTRA)
+    wrapper: CatalogEntry(handler, ("simpletransformers", "transformers"), EXTRA)
     for wrapper, handler in {
         "ClassificationModel": "SimpleClassifier",
         "MultiLabelClassificationModel": "SimpleMultiLabel",
@@ -25,7 +25,7 @@ _BY_WRAPPER = {
 ENTRIES = tuple(_BY_WRAPPER.values())
 
 
-def recognise(folder: Path) -> Entry | None:
+def recognise(folder: Path) -> CatalogEntry | None:
     architecture = architecture_of(folder)
     # These two are the library's own networks, so they need no other sign.
     if architecture.endswith("ForMultiLabelSequenceClassification"):

@@ -6,9 +6,9 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
-from surehand.models.base import Entry
+from surehand.models.base import CatalogEntry
 
-TORCH_MODULE = Entry("TorchModule", (), "")
+TORCH_MODULE = CatalogEntry("TorchModule", (), "")
 ENTRIES = (TORCH_MODULE,)
 
 _SUFFIXES = (".pt", ".pt2", ".pth", ".ts", ".jit", ".torchscript")
@@ -17,7 +17,7 @@ _SCRIPTED = {"constants.pkl"}
 _EXPORTED = {"models/model.json", "serialized_exported_program.json"}
 
 
-def recognise(folder: Path) -> Entry | None:
+def recognise(folder: Path) -> CatalogEntry | None:
     return TORCH_MODULE if module_files(folder) else None
 
 

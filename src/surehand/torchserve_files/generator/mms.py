@@ -10,7 +10,7 @@ from surehand.torchserve_files.generator.listeners import LOOPBACK, Listeners
 from surehand.torchserve_files.generator.model_keys import choose_keys
 from surehand.torchserve_files.generator.profiles import Profile, Target
 from surehand.torchserve_files.generator.properties import Section, explained, request_limit
-from surehand.torchserve_files.generator.snapshot import Entry, plan_entries
+from surehand.torchserve_files.generator.snapshot import SnapshotModel, plan_entries
 from surehand.torchserve_files.store import ServedArchive
 
 _MARK = "For Multi Model Server"
@@ -31,7 +31,7 @@ def registration_urls(archives: Sequence[ServedArchive], target: Target) -> list
     return [_registration_url(entry) for entry in _plan(archives, target)]
 
 
-def _plan(archives: Sequence[ServedArchive], target: Target) -> list[Entry]:
+def _plan(archives: Sequence[ServedArchive], target: Target) -> list[SnapshotModel]:
     """Multi Model Server has one version of a model: here, the first in `archives`."""
     if target.profile is Profile.kserve:
         raise SetupError("The kserve profile is for TorchServe in a pod. Give another --profile.")
@@ -41,7 +41,7 @@ def _plan(archives: Sequence[ServedArchive], target: Target) -> list[Entry]:
     return plan_entries(list(first.values()), target)
 
 
-def _registration_url(entry: Entry) -> str:
+def _registration_url(entry: SnapshotModel) -> str:
     query = {
         "url": entry.archive.file_name,
         "initial_workers": entry.workers,
@@ -51,7 +51,7 @@ def _registration_url(entry: Entry) -> str:
     return f"{_MANAGEMENT}/models?{urlencode(query)}"
 
 
-def _sections(entries: Sequence[Entry], target: Target) -> Iterator[Section]:
+def _sections(entries: Sequence[SnapshotModel], target: Target) -> Iterator[Section]:
     calls = "".join(f"\n  POST {_registration_url(entry)}" for entry in entries)
     yield (
         f"{_MARK}. It batches no model that it loads at start, so there is no\n"
@@ -90,7 +90,7 @@ def _sections(entries: Sequence[Entry], target: Target) -> Iterator[Section]:
     yield queue.reason, {"job_queue_size": queue.value}
 
 
-def _seconds(entry: Entry, target: Target) -> int:
+def _seconds(entry: SnapshotModel, target: Target) -> int:
     archive = entry.archive
     # Not the day that surehand's handlers get to load on TorchServe, which a batch would get too.
     load = choose_keys(archive.config, target, archive.size, is_surehand=False)["startupTimeout"]

@@ -16,7 +16,7 @@ from surehand.core.errors import SetupError, quote
 from surehand.torchserve_files.generator.listeners import BEHIND_WRAPPER, LOOPBACK, Listeners
 from surehand.torchserve_files.generator.profiles import Profile, Target, find_target
 from surehand.torchserve_files.generator.sizing import memory_warning
-from surehand.torchserve_files.generator.snapshot import Entry, plan_entries, snapshot_of
+from surehand.torchserve_files.generator.snapshot import SnapshotModel, plan_entries, snapshot_of
 from surehand.torchserve_files.store import ServedArchive
 
 _STAMP = "# Written by surehand, which replaces this file only while it is unedited: "
@@ -48,7 +48,7 @@ def properties_text(
     return explained([*sections, _models(entries, target)], entries, target)
 
 
-def explained(sections: Sequence[Section], entries: Sequence[Entry], target: Target) -> str:
+def explained(sections: Sequence[Section], entries: Sequence[SnapshotModel], target: Target) -> str:
     warning = memory_warning(target, [(each.workers, each.archive.size) for each in entries])
     text = f"# {target}\n" + (f"{_WARNING}{warning}\n" if warning else "")
     for reason, values in sections:
@@ -114,7 +114,7 @@ def _behaviour(install_requirements: bool) -> Iterator[Section]:
     )
 
 
-def _capacity(entries: Sequence[Entry], target: Target) -> Iterator[Section]:
+def _capacity(entries: Sequence[SnapshotModel], target: Target) -> Iterator[Section]:
     has_others = not all(each.archive.is_surehand for each in entries)
     yield (
         "surehand decodes bodies itself. Other handlers need this to be true.",
@@ -136,18 +136,18 @@ def _capacity(entries: Sequence[Entry], target: Target) -> Iterator[Section]:
         yield "Workers are dealt out among this many GPUs.", {"number_of_gpu": target.gpus}
 
 
-def request_limit(entries: Sequence[Entry], target: Target) -> int:
+def request_limit(entries: Sequence[SnapshotModel], target: Target) -> int:
     return min(max(_body_bytes(each, target) for each in entries) + MAX_MESSAGE_BYTES, 2**31 - 1)
 
 
-def _body_bytes(entry: Entry, target: Target) -> int:
+def _body_bytes(entry: SnapshotModel, target: Target) -> int:
     config = entry.archive.config
     if "max_body_bytes" in config.chosen or not target.profile:
         return config.settings.max_body_bytes
     return min(config.settings.max_body_bytes, target.memory // _MEMORY_FOR_EACH_BODY_BYTE)
 
 
-def _models(entries: Sequence[Entry], target: Target) -> Section:
+def _models(entries: Sequence[SnapshotModel], target: Target) -> Section:
     lines = ["Each name is the manifest's. Keep this on one line: KServe's wrapper reads no more."]
     for entry in entries:
         lines += entry.explain()

@@ -15,7 +15,7 @@ from surehand.torchserve_files.store import ServedArchive
 
 
 @dataclass(frozen=True)
-class Entry:
+class SnapshotModel:
     archive: ServedArchive
     keys: dict[str, Choice]
 
@@ -36,9 +36,9 @@ class Entry:
         ]
 
 
-def plan_entries(archives: Sequence[ServedArchive], target: Target) -> list[Entry]:
+def plan_entries(archives: Sequence[ServedArchive], target: Target) -> list[SnapshotModel]:
     sizes = [archive.size for archive in archives]
-    entries: dict[tuple[str, str], Entry] = {}
+    entries: dict[tuple[str, str], SnapshotModel] = {}
     for archive in archives:
         if twin := entries.get((archive.name, archive.version)):
             raise SetupError(
@@ -50,11 +50,11 @@ def plan_entries(archives: Sequence[ServedArchive], target: Target) -> list[Entr
             keys = choose_keys(archive.config, share, archive.size, archive.is_surehand)
         except SetupError as error:
             raise SetupError(f"{quote(archive.file_name)}: {error}") from None
-        entries[archive.name, archive.version] = Entry(archive, keys)
+        entries[archive.name, archive.version] = SnapshotModel(archive, keys)
     return list(entries.values())
 
 
-def snapshot_of(entries: Sequence[Entry]) -> str:
+def snapshot_of(entries: Sequence[SnapshotModel]) -> str:
     models: dict[str, dict[str, Any]] = {}
     for entry in entries:
         archive = entry.archive
