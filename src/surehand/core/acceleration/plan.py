@@ -21,6 +21,10 @@ _PRECISIONS = {
 }
 
 
+class AccelerationUnsupported(SetupError):
+    """A runtime or precision is set, but the handler passes no module through `accelerate`."""
+
+
 def needs_preparing(settings: Settings) -> bool:
     return settings.runtime != "eager" or settings.precision not in ("native", "float32")
 
@@ -58,7 +62,7 @@ class AccelerationPlan:
     def check_honoured(self, handler: str) -> None:
         settings = self.settings
         if not self.modules and (settings.runtime, settings.precision) != ("eager", "native"):
-            raise SetupError(
+            raise AccelerationUnsupported(
                 f"{handler} cannot use {self}. Remove those settings or, in a handler of your "
                 "own, pass the module through surehand.accelerate in load."
             )
