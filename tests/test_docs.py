@@ -15,7 +15,7 @@ from surehand.core import errors
 from surehand.core.model_config import parse_model_config
 from surehand.core.settings import Settings, check_settings
 
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -78,7 +78,7 @@ def test_the_readmes_handler_gives_every_answer_shown(tmp_path, host):
 
 def test_the_settings_table_has_every_setting_and_its_default():
     rows = re.findall(
-        r"^\| `(\w+)` \| (\S+) \|", (REPO / "docs/settings.md").read_text(), re.MULTILINE
+        r"^\| `(\w+)` \| (\S+) \|", (REPO / "docs/reference/settings.md").read_text(), re.MULTILINE
     )
     assert check_settings(dict(rows), "docs") == {
         each.name: each.default for each in fields(Settings)
@@ -87,7 +87,7 @@ def test_the_settings_table_has_every_setting_and_its_default():
 
 def test_the_error_table_has_every_code():
     rows = re.findall(
-        r"^\| (\d+) \| `(\w+)`", (REPO / "docs/requests.md").read_text(), re.MULTILINE
+        r"^\| (\d+) \| `(\w+)`", (REPO / "docs/reference/requests.md").read_text(), re.MULTILINE
     )
     kinds = [each for each in vars(errors).values() if hasattr(each, "code")]
     assert set(rows) == {(str(each.status), each.code) for each in kinds}
