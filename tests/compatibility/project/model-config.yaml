@@ -1,0 +1,6 @@
+surehand:
+  device: cpu
+  max_items: 4
+
+handler:
+  prefix: ">"
