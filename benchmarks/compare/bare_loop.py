@@ -1,4 +1,4 @@
-"""The limit: surehand's handler and chunk budget in a plain loop, with no engine or server."""
+"""Run surehand's handler on sorted chunks with no engine or server, as a baseline for bulk."""
 
 from __future__ import annotations
 

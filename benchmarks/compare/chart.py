@@ -8,19 +8,11 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.compare.results import Results, Section
-from benchmarks.compare.rows import MATCHED, PEERS, SERVERS, WORKLOADS
-from benchmarks.compare.tables import number
-from benchmarks.compare.workloads import BULK, CALLERS
+from benchmarks.compare.report import number
+from benchmarks.compare.results import MATCHED, PEERS, SERVERS, WORKLOADS, Results, Section
 
 _INK = "#1f2328"
 _PEER, _MATCHED, _DEFAULT, _TUNED = "#9aa3ad", "#c9ced4", "#3d8be0", "#0b4fa0"
-_TITLES = {
-    "lone": "One caller",
-    "crowd": f"{CALLERS} callers",
-    "bulk": f"{BULK} texts at once",
-    "mixed": f"One caller beside {BULK}",
-}
 _STYLE = {
     "font.size": 10,
     "text.color": _INK,
@@ -37,8 +29,8 @@ def draw(results: Results, file: Path) -> None:
         file.unlink(missing_ok=True)
         return
     with matplotlib.rc_context(_STYLE):
-        # Its own background: no colour of text is easy to read on both white and black.
-        size = (3 + 2 * max(3, len(names)), 1.5 + 0.3 * len(rows))
+        # The background is opaque, because no text colour suits both light and dark pages.
+        size = (3.5 + 2 * max(3, len(names)), 1.5 + 0.3 * len(rows))
         figure = Figure(size, facecolor="white", layout="constrained")
         figure.get_layout_engine().set(w_pad=0.1, h_pad=0.1)
         panels = figure.subplots(1, len(names), sharey=True, squeeze=False)[0]
@@ -67,9 +59,8 @@ def _bars(panel: Any, section: Section, rows: list[str], name: str) -> None:
             panel.barh(place, median, height=0.7, color=_colour(row))
             panel.hlines(place, min(values), max(values), color=_INK, linewidth=1)
             panel.text(max(values) + 0.03 * longest, place, number(median), va="center")
-    unit = "ms at p99" if name == "mixed" else measure.unit
     better = "more" if measure.more_is_better else "less"
-    panel.set_title(f"{_TITLES[name]}\n{unit}, {better} is better", loc="left", fontsize=10)
+    panel.set_title(f"{measure.title}\n{measure.unit}, {better} is better", loc="left", fontsize=10)
     panel.set(xlim=(0, 1.4 * longest), xticks=[])
     panel.tick_params(left=False)
     panel.spines[["top", "right", "bottom"]].set_visible(False)

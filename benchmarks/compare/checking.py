@@ -1,4 +1,4 @@
-"""Every answer, against the float32 reference."""
+"""Compare every answer with the library's own float32 answer."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 _SCORE_ROUNDING = 1e-3
 _LEAST_COSINE = 0.9999
-_LOSSY_FLOOR = 0.9  # Rounding does not explain worse.
+_LOSSY_FLOOR = 0.9  # A lower agreement than this is a fault, not rounding.
 _ENOUGH_TO_TELL = 100
 
 
@@ -20,7 +20,7 @@ class WrongAnswer(Exception):
 
 
 class Checker:
-    """A float32 row must match but for rounding. A lossy row's agreement is measured."""
+    """Requires float32 answers to match within rounding, and scores those of a lower precision."""
 
     def __init__(self, who: str, reference: dict[str, Any], is_lossy: bool) -> None:
         self._who = who

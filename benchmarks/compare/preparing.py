@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from benchmarks.compare.starting import PEER_CODE
+from benchmarks.compare.servers import PEER_CODE
 from benchmarks.measuring import cpu_name
 from support.servers import SUREHAND, pack, surehand
 

@@ -1,4 +1,4 @@
-"""The raw numbers, which are all that the report needs."""
+"""The rows and columns of the comparison, and the measurements that fill them."""
 
 from __future__ import annotations
 
@@ -7,9 +7,59 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks.compare.rows import TITLES, WORKLOADS
+from benchmarks.compare.workloads import BULK, CALLERS
+from benchmarks.measuring import MODEL
+
+MODELS = {"classifier": MODEL, "embedder": "sentence-transformers/all-MiniLM-L6-v2"}
+TASKS = (*MODELS, "no-op")
+PEERS = {
+    "kserve": "stock KServe",
+    "torchserve": "stock TorchServe",
+    "litserve": "LitServe",
+    "mosec": "mosec",
+}
+MATCHED = {f"{name}-matched": title for name, title in PEERS.items()}
+"""The peers again, with the runtime and precision of the tuned row."""
+TITLES = {
+    **PEERS,
+    "surehand-torchserve": "surehand on TorchServe",
+    "surehand": "surehand, built-in server",
+    "bare": "bare loop",
+    **MATCHED,
+    "tuned": "surehand, built-in server, tuned",
+    "bare-tuned": "bare loop, tuned",
+}
+NEED_TUNING = (*MATCHED, "tuned", "bare-tuned")
+SERVERS = tuple(name for name in TITLES if not name.startswith("bare"))
+
+
+class Measure(NamedTuple):
+    title: str
+    unit: str
+    more_is_better: bool
+
+
+WORKLOADS = {
+    "lone": Measure("One caller", "ms", False),
+    "crowd": Measure(f"{CALLERS} callers", "texts/s", True),
+    "bulk": Measure(f"{BULK} texts at once", "texts/s", True),
+    "mixed": Measure(f"One caller beside {BULK}", "ms at p99", False),
+}
+
+
+def rounds_for(task: str, row: str, workload: str, rounds: int, best_peer: str | None) -> int:
+    """The classifier's main rows get every round. The others get one, to keep the run short."""
+    if task == "no-op":
+        return rounds if workload == "crowd" else 0
+    if row not in SERVERS and workload != "bulk":
+        return 0
+    if workload == "mixed":
+        if task != "classifier" or row in MATCHED:
+            return 0
+        return rounds if row in ("surehand", best_peer) else 1
+    return rounds if task == "classifier" and row not in (*MATCHED, "bare-tuned") else 1
 
 
 @dataclass
@@ -65,12 +115,11 @@ class Section:
 @dataclass
 class Results:
     texts: str
-    has_fast_arithmetic: bool
     versions: dict[str, str]
     sections: dict[str, Section] = field(default_factory=dict)
 
     def on_cpu(self, task: str) -> Section:
-        """Empty if it was not run."""
+        """The model's section for the CPU, which is empty if that model was not run."""
         return self.sections.get(f"{task} on cpu") or Section(task, "", "cpu", "")
 
     def save(self, file: Path) -> None:

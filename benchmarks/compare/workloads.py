@@ -1,4 +1,4 @@
-"""The workloads. Each takes a way to ask and the texts, and gives its figures."""
+"""The workloads. Each sends texts through the function `ask`, and returns its measurements."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Figures = dict[str, float]
 CALLERS = 64
 BULK = 512
 SCALES = (1_000, 10_000)
-_PAUSE_S = 0.1  # Before each of the small caller's requests, beside bulk.
+_PAUSE_S = 0.1  # In `mixed`, the small caller waits this long before each request.
 
 
 def repeated(texts: list[str], count: int) -> list[str]:
@@ -36,7 +36,7 @@ async def warm_up(ask: Ask, texts: list[str], seconds: float) -> Figures:
 
 
 async def lone(ask: Ask, texts: list[str], seconds: float) -> Figures:
-    """A count, not a time, so that every server's median is of the same texts."""
+    """Send a fixed number of texts one at a time, so that every server gets the same ones."""
     waits = [await _timed(ask, [text]) for text in repeated(texts, math.ceil(16 * seconds))]
     return {"lone": 1000 * statistics.median(waits)}
 

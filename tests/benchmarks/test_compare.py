@@ -10,9 +10,8 @@ import pytest
 from benchmarks.compare import preparing
 from benchmarks.compare.checking import Checker, WrongAnswer
 from benchmarks.compare.main import main, split_texts
-from benchmarks.compare.results import Results, Row, Section
-from benchmarks.compare.rows import PEERS, WORKLOADS
-from benchmarks.compare.targets import targets
+from benchmarks.compare.report import to_markdown
+from benchmarks.compare.results import PEERS, WORKLOADS, Results, Row, Section
 from support.huggingface_models import edit_json, text_model
 from support.servers import REPO, surehand
 
@@ -40,7 +39,7 @@ def test_a_run_gives_tables_a_chart_and_numbers_to_redraw_them_from(tiny, tmp_pa
         assert {*WORKLOADS, "start_s", "ready_mb"} <= set(row.figures)
         assert (row.agreement, row.texts_checked) == (1, len(split_texts(None)[0]))
     report = (tmp_path / "report.md").read_text()
-    assert "| Default: bulk | stock KServe |" in report
+    assert "| Fastest float32 peer" + " | stock KServe" * len(WORKLOADS) + " |" in report
     assert ElementTree.parse(tmp_path / "chart.svg").getroot().tag.endswith("svg")
     assert report in compare("--redraw", "--out", tmp_path)
 
@@ -96,17 +95,19 @@ def test_tune_sees_none_of_the_judged_texts(tmp_path):
     assert (len(judged), len(samples), len({*judged, *samples})) == (512, 388, 900)
 
 
-@pytest.mark.parametrize(
-    ("is_fast", "agreement", "verdict"),
-    [(False, 0.996, "met"), (True, 0.996, "**missed**"), (False, 0.99, "**missed** (agreement)")],
-)
-def test_a_tuned_target_depends_on_the_best_peer_the_cpu_and_agreement(is_fast, agreement, verdict):
-    speeds = {"kserve": [10], "mosec": [1, 20, 90], "mosec-matched": [99], "tuned": [120]}
-    rows = {name: Row("", {"bulk": values}, agreement) for name, values in speeds.items()}
+def test_a_ratio_is_to_the_median_of_the_fastest_float32_peer():
+    figures = {
+        "kserve": {"lone": [40], "bulk": [10]},
+        "mosec": {"lone": [50], "bulk": [1, 20, 90]},
+        "mosec-matched": {"lone": [5], "bulk": [99]},
+        "surehand": {"lone": [80]},
+        "tuned": {"lone": [10], "bulk": [120]},
+    }
+    rows = {name: Row("", values, agreement=1) for name, values in figures.items()}
     section = Section("classifier", "", "cpu", "", rows)
-    [target] = [
-        each
-        for each in targets(Results("", is_fast, {}, {"classifier on cpu": section}))
-        if each.what.startswith("Tuned") and each.what.endswith("bulk")
+    report = to_markdown(Results("", {}, {"classifier on cpu": section}))
+    assert report.splitlines()[-3:] == [
+        "| Fastest float32 peer | stock KServe | mosec |",
+        "| surehand, built-in server | 0.50x |  |",
+        "| surehand, built-in server, tuned | 4.00x | 6.00x |",
     ]
-    assert (target.against, target.measured, target.verdict) == ("mosec", 6, verdict)

@@ -1,13 +1,11 @@
-"""The report, as Markdown."""
+"""Write the results as Markdown."""
 
 from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable, Iterator
 
-from benchmarks.compare.results import Results, Section
-from benchmarks.compare.rows import WORKLOADS
-from benchmarks.compare.targets import targets
+from benchmarks.compare.results import PEERS, WORKLOADS, Results, Section
 from benchmarks.compare.workloads import SCALES
 
 _COLUMNS = {
@@ -16,17 +14,16 @@ _COLUMNS = {
     "ready_mb": "MB when ready",
     "after_mb": "MB after",
 }
+_OWN_SERVERS = ("surehand-torchserve", "surehand", "tuned")
 _NO_OP_COLUMNS = {"crowd": "Requests/s", "client_us": "The client's CPU, µs a request"}
 
 
-def report(results: Results) -> str:
+def to_markdown(results: Results) -> str:
     versions = ", ".join(f"{name} {number}" for name, number in results.versions.items())
     parts = [
         f"Texts: {results.texts}. Versions: {versions}.",
         "A figure is the median of interleaved rounds, with their range. "
-        "One without a range is of a single round.",
-        "## Targets",
-        _targets(results),
+        "A figure without a range comes from a single round.",
     ]
     for section in results.sections.values():
         parts += _section(section)
@@ -42,23 +39,22 @@ def _table(head: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join([first, "|---" * len(head) + "|", *rest])
 
 
-def _targets(results: Results) -> str:
-    lines = [
-        [
-            target.what,
-            target.against,
-            f"{'≤' if target.is_ceiling else '≥'} {target.form.format(target.goal)}",
-            "" if target.measured is None else target.form.format(target.measured),
-            target.verdict,
-        ]
-        for target in targets(results)
-    ]
-    return _table(["The classifier on KServe, on the CPU", "Against", "Goal", "Got", ""], lines)
+def _ratios(section: Section) -> Iterator[str]:
+    """How many times as fast each of surehand's servers is as the fastest float32 peer."""
+    peers = {name: peer for name in WORKLOADS if (peer := section.best(PEERS, name))}
+    rows = [row for row in _OWN_SERVERS if row in section.rows]
+    if not (peers and rows):
+        return
+    lines = [["Fastest float32 peer", *(PEERS[peer] for peer in peers.values())]]
+    for row in rows:
+        gains = (section.gain(row, peer, name) for name, peer in peers.items())
+        lines.append([section.title(row), *(f"{gain:.2f}x" if gain else "" for gain in gains)])
+    yield _table(["Times as fast", *(WORKLOADS[name].title for name in peers)], lines)
 
 
 def _spread(values: list[float]) -> str:
     if len(values) < 2:
-        return "".join(map(number, values))
+        return number(values[0]) if values else ""
     return f"{number(statistics.median(values))} ({number(min(values))} to {number(max(values))})"
 
 
@@ -83,14 +79,15 @@ def _section(section: Section) -> Iterator[str]:
         if row.agreement is not None
     ]
     yield _table(["", *columns.values(), check], lines)
+    yield from _ratios(section)
     for arithmetic, search in section.searches.items():
-        heat, final = (
+        once, medians = (
             ", ".join(f"{size}: {number(speed)}" for size, speed in search[stage].items())
-            for stage in ("heat", "final")
+            for stage in ("once", "medians")
         )
         yield (
             f"The peers' batch size for {arithmetic} is {search['best']}. "
-            f"Texts/s by size: {heat}; and in the final, {final}."
+            f"Texts/s by size: {once}. Medians of the fastest: {medians}."
         )
     if section.tuned_settings:
         settings = (f"`{name}: {value}`" for name, value in section.tuned_settings.items())

@@ -1,4 +1,4 @@
-"""One model's run: start every contender, then measure them in turns."""
+"""Measure one model: start every server, then run the workloads on each in turn."""
 
 from __future__ import annotations
 
@@ -11,69 +11,68 @@ from typing import Callable
 
 from benchmarks.compare import workloads
 from benchmarks.compare.checking import Checker
-from benchmarks.compare.contenders import BareLoop, HttpServer, Workload
-from benchmarks.compare.lineup import Lineup
-from benchmarks.compare.results import Row
-from benchmarks.compare.rows import PEERS, SERVERS, rounds_for
+from benchmarks.compare.factory import ServerFactory
+from benchmarks.compare.results import PEERS, SERVERS, Row, rounds_for
+from benchmarks.compare.servers import BareLoop, HttpServer, Workload
 
 _BEGAN = time.monotonic()
 
 
-class Race(ExitStack):
-    """Leaving it ends the servers. `save` is called after every measurement."""
+class Runner(ExitStack):
+    """A context manager that stops the servers on exit. It calls `save` after each measurement."""
 
-    def __init__(self, lineup: Lineup, seconds: float, save: Callable[[], None]) -> None:
+    def __init__(self, factory: ServerFactory, seconds: float, save: Callable[[], None]) -> None:
         super().__init__()
-        self._lineup = lineup
-        self._section = lineup.section
+        self._factory = factory
+        self._section = factory.section
         self._seconds = seconds
         self._save = save
-        self._contenders: dict[str, HttpServer | BareLoop] = {}
+        self._servers: dict[str, HttpServer | BareLoop] = {}
         self._checkers: dict[str, Checker] = {}
 
     def start(self, row: str) -> None:
-        lineup, section = self._lineup, self._section
-        section.rows[row] = Row(lineup.arithmetic(row))
-        self._checkers[row] = Checker(section.title(row), lineup.reference, lineup.is_lossy(row))
-        prepared = lineup.prepare(row)
+        factory, section = self._factory, self._section
+        section.rows[row] = Row(factory.arithmetic(row))
+        self._checkers[row] = Checker(section.title(row), factory.reference, factory.is_lossy(row))
+        prepared = factory.prepare(row)
         started = time.perf_counter()
-        self._contenders[row] = self.enter_context(prepared)
+        self._servers[row] = self.enter_context(prepared)
         seconds = time.perf_counter() - started
-        # Only thousands of requests warm up a JVM, and only the no-op can afford them.
+        # A JVM needs thousands of requests to warm up, which only the no-op model answers in time.
         warm_up = workloads.crowd if section.task == "no-op" else workloads.warm_up
-        self._run(row, partial(warm_up, texts=lineup.texts, seconds=self._seconds))
+        self._run(row, partial(warm_up, texts=factory.texts, seconds=self._seconds))
         if row in SERVERS:
             self._record(row, {"start_s": seconds, "ready_mb": self._memory(row)})
 
     def run_rounds(self, names: Sequence[str], rounds: int) -> None:
-        rows, texts, section = list(self._contenders), self._lineup.texts, self._section
+        rows, texts, section = list(self._servers), self._factory.texts, self._section
         for done in range(rounds):
             # Each round begins at another text and runs the other way, which evens out drift.
             first = done * len(texts) // rounds
-            turned = texts[first:] + texts[:first]
+            rotated = texts[first:] + texts[:first]
             for name in names:
-                workload = partial(workloads.BY_NAME[name], texts=turned, seconds=self._seconds)
-                leader = section.best(PEERS, name)
+                workload = partial(workloads.BY_NAME[name], texts=rotated, seconds=self._seconds)
+                best_peer = section.best(PEERS, name)
                 for row in reversed(rows) if done % 2 else rows:
-                    if done < rounds_for(section.task, row, name, rounds, leader):
+                    if done < rounds_for(section.task, row, name, rounds, best_peer):
                         self._record(row, self._run(row, workload))
         for row in rows:
             if row in SERVERS:
                 self._record(row, {"after_mb": self._memory(row)})
 
     def run_scale(self) -> None:
-        """On the tuned row if there is one, since 11,000 texts take minutes in float32."""
-        row = next((row for row in ("tuned", "surehand") if row in self._contenders), None)
+        """Use the tuned server if there is one, since 11,000 texts take minutes in float32."""
+        row = next((row for row in ("tuned", "surehand") if row in self._servers), None)
         if row:
-            memory = self._contenders[row].tree.resident_mb
-            workload = partial(workloads.scale, texts=self._lineup.texts, memory=memory)
+            memory = self._servers[row].tree.resident_mb
+            workload = partial(workloads.scale, texts=self._factory.texts, memory=memory)
             self._record(row, self._run(row, workload))
 
     def _memory(self, row: str) -> float:
-        return self._contenders[row].tree.proportional_mb()
+        return self._servers[row].tree.proportional_mb()
 
     def _run(self, row: str, workload: Workload) -> workloads.Figures:
-        figures, exchanges = self._contenders[row].run(workload)
+        figures, exchanges = self._servers[row].run(workload)
         checker, saved = self._checkers[row], self._section.rows[row]
         checker.check(exchanges)
         saved.agreement, saved.texts_checked = checker.agreement, checker.texts_checked
