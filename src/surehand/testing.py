@@ -9,12 +9,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from surehand.core.engine.job import Job
 from surehand.core.engine.loading import Loader, ModelSpec
+from surehand.core.engine.scheduler import Job
 from surehand.core.errors import RequestError, SetupError
 from surehand.core.model_config import config_from_arguments
-from surehand.core.protocol.limits import check_item_count
-from surehand.core.protocol.messages import dump_json
+from surehand.core.protocol.messages import check_item_count, dump_json
 from surehand.handler import Handler
 
 __all__ = ["Client", "RequestError", "SetupError"]

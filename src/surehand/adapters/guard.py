@@ -12,10 +12,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Callable, TypeVar
 
-from surehand.adapters.mms import forks
+from surehand.adapters import mms
 from surehand.core.devices.processes import make_forks_safe
 from surehand.core.devices.selection import count_gpus
-from surehand.core.engine.once import Once
+from surehand.core.engine.loading import Once
 
 _Class = TypeVar("_Class", bound=type)
 _Method = Callable[..., Any]
@@ -116,7 +116,7 @@ def _initialize_once(initialize: _Method) -> _Method:
 
 
 def _mms_context(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return next(filter(forks.is_mms, (*args, *kwargs.values())), None)
+    return next(filter(mms.is_mms, (*args, *kwargs.values())), None)
 
 
 def _never_before_a_fork(method: _Method) -> _Method:
@@ -127,11 +127,11 @@ def _never_before_a_fork(method: _Method) -> _Method:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         def in_worker() -> None:
             if gpus := count_gpus():
-                context.system_properties["gpu_id"] = (forks.preload_slot() or 0) % gpus
+                context.system_properties["gpu_id"] = (mms.preload_slot() or 0) % gpus
             method(self, *args, **kwargs)
 
         context = _mms_context(args, kwargs)
-        is_deferred = forks.defer_to_workers(context, in_worker)
+        is_deferred = mms.defer_to_workers(context, in_worker)
         return None if is_deferred else method(self, *args, **kwargs)
 
     return call

@@ -6,6 +6,11 @@ import difflib
 from collections.abc import Iterable
 
 TOO_LATE = "the request ran out of time. Unless the model hung, send fewer items or raise timeout"
+FORKED = (
+    "The model was loaded before this process was forked, and the threads and GPU context that it "
+    "needs did not survive the fork. Load it in the child only, or start the child with spawn. "
+    "On Multi Model Server, set preload_model=false."
+)
 
 
 class RequestError(Exception):

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from support.servers import surehand
-from surehand.core.devices.capacity import usable_cores, usable_memory
+from surehand.core.devices.resources import usable_cores, usable_memory
 
 V1 = "4:cpu,cpuacct:/pod\n3:cpuset:/pod"
 

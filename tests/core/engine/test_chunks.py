@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.engines import Recorder, engine_for, run
 from support.servers import at_once
 from surehand import Handler
-from surehand.core.engine.job import Job
+from surehand.core.engine.scheduler import Job
 from surehand.core.errors import NotReady
 from surehand.testing import Client
 

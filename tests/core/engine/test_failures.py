@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support.engines import Recorder, engine_for, run
 from surehand import Handler, InvalidInput
-from surehand.core.engine.job import Job
+from surehand.core.engine.scheduler import Job
 
 
 @given(st.lists(st.lists(st.integers(-2, 20), max_size=20), max_size=16), st.integers(1, 32))

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from support.strategies import json_values
 from surehand.core.errors import InvalidInput, RequestError, TooLarge
 from surehand.core.protocol import long_json
-from surehand.core.protocol.bodies import URL_ENCODED
-from surehand.core.protocol.compression import inflate
+from surehand.core.protocol.bodies import URL_ENCODED, inflate
 from surehand.core.protocol.messages import Part
 from surehand.core.protocol.routes import HttpRequest, Route, decode
 from surehand.core.protocol.v2 import ModelMetadata

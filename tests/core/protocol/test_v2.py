@@ -12,12 +12,9 @@ from numpy.typing import NDArray
 from support.strategies import json_values
 from surehand.core.errors import InvalidInput, TooLarge
 from surehand.core.protocol import v2_rest
-from surehand.core.protocol.columns import outputs_of
-from surehand.core.protocol.tensors import Tensor, items_of
-from surehand.core.protocol.v2 import ModelMetadata
-from surehand.core.schema.outputs import declared_outputs
+from surehand.core.protocol.v2 import ModelMetadata, Tensor, items_of, outputs_of
 from surehand.core.schema.raw import STRUCT_CODES, to_python
-from surehand.core.schema.signature import Interface
+from surehand.core.schema.signature import Interface, declared_outputs
 from surehand.core.schema.validators import validator_for
 from surehand.core.settings import Settings
 

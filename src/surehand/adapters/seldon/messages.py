@@ -9,14 +9,11 @@ from typing import Any, Callable
 
 from surehand.core.errors import InvalidInput, quote
 from surehand.core.protocol import routes
-from surehand.core.protocol.columns import outputs_of
-from surehand.core.protocol.limits import check_count, check_item_count
 from surehand.core.protocol.long_json import dump_answers
-from surehand.core.protocol.messages import DecodedRequest, dump_json
-from surehand.core.protocol.tensors import Tensor, items_of, whole
-from surehand.core.protocol.v2 import ModelMetadata
-from surehand.core.schema.base64_text import decode_base64
-from surehand.core.schema.outputs import SOLE_OUTPUT
+from surehand.core.protocol.messages import DecodedRequest, check_count, check_item_count, dump_json
+from surehand.core.protocol.v2 import ModelMetadata, Tensor, items_of, outputs_of, whole
+from surehand.core.schema.scalars import decode_base64
+from surehand.core.schema.signature import SOLE_OUTPUT
 
 Message = dict[str, Any]
 

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import fcntl
+import itertools
+import multiprocessing
 import os
+import tempfile
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from surehand.adapters.record import METADATA_FILE, parse_metadata
 from surehand.adapters.seldon import wire
-from surehand.adapters.seldon.worker import ModelThread, Roster
+from surehand.core.devices.processes import try_lock_byte
 from surehand.core.engine.discovery import HandlerFile
-from surehand.core.engine.job import Job
-from surehand.core.engine.loading import Loader, ModelSpec, log_load_failure
-from surehand.core.engine.model_info import model_info_of
-from surehand.core.engine.observer import Observer
-from surehand.core.engine.once import Once
+from surehand.core.engine.engine import Engine, Observer
+from surehand.core.engine.loading import Loader, ModelSpec, Once, log_load_failure, model_info_of
+from surehand.core.engine.scheduler import Job
 from surehand.core.errors import NotReady, RequestError, SetupError
 from surehand.core.logs import log_to_stderr, logger
 from surehand.core.model_config import config_file_in, config_from_arguments
 from surehand.core.protocol.messages import as_request_error
 from surehand.core.protocol.v2 import ModelMetadata
+
+_LOADING, _SERVING = b"l", b"s"
 
 
 class SeldonModel:
@@ -128,3 +135,84 @@ def _locate(source: object, model_dir: Any) -> tuple[HandlerFile, Path, Path]:
     if not folder.is_dir():
         raise SetupError(f"There is no folder at {model_dir}. Check model_dir.")
     return HandlerFile(path, class_name if colon else None), folder, path.parent
+
+
+class ModelThread:
+    """Loads the model and makes every call to it, while the request threads wait.
+
+    Taking turns would not do: OpenMP and cuBLAS keep threads and memory for each thread that calls.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._has_work = threading.Event()
+        self._ended: dict[Job, threading.Event] = {}
+        loaded: Future[Engine] = Future()
+        threading.Thread(target=self._run, args=(loader, loaded), name="model", daemon=True).start()
+        self.engine = loaded.result()
+        with suppress(ValueError):  # Only the main thread can own a signal.
+            self.engine.watchdog.enable(self.engine.settings.chunk_timeout)
+
+    def answer(self, job: Job) -> list[Any]:
+        ended = self._ended[job] = threading.Event()
+        self.engine.submit(job)
+        self._has_work.set()
+        ended.wait()
+        return job.result()
+
+    def _run(self, loader: Loader, loaded: Future[Engine]) -> None:
+        try:
+            engine = loader.engine()
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(engine)
+        try:
+            while self._has_work.wait():
+                self._has_work.clear()
+                while engine.busy:
+                    self._wake(engine.step())
+        except BaseException:  # Without this thread, every caller would wait for ever.
+            logger.exception("The model's thread failed, so this worker is ending.")
+            os._exit(1)
+
+    def _wake(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if ended := self._ended.pop(job, None):
+                ended.set()
+
+
+class Roster:
+    """Made before the fork. Each worker locks one byte, which the kernel frees when it ends."""
+
+    def __init__(self) -> None:
+        self._rest = tempfile.TemporaryFile()  # noqa: SIM115
+        self._grpc = tempfile.TemporaryFile()  # noqa: SIM115
+
+    @contextmanager
+    def joining(self) -> Iterator[int]:
+        """Around the load. Gives this worker's number among its kind, which chooses its GPU."""
+        if multiprocessing.parent_process() is None:  # gunicorn forks without multiprocessing.
+            yield next(slot for slot in itertools.count() if try_lock_byte(self._rest, slot))
+            return
+        slot = next(
+            slot
+            for slot in itertools.count()
+            if not self._state(slot).strip(b"\0") and try_lock_byte(self._grpc, slot)
+        )
+        os.pwrite(self._grpc.fileno(), _LOADING, slot)
+        yield slot
+        os.pwrite(self._grpc.fileno(), _SERVING, slot)
+
+    def check_grpc_workers(self) -> None:
+        """Only REST workers answer probes, and Seldon replaces only those."""
+        for slot in range(os.fstat(self._grpc.fileno()).st_size):
+            if try_lock_byte(self._grpc, slot, fcntl.LOCK_SH):
+                raise NotReady(
+                    "a gRPC worker has ended, and Seldon does not replace it. "
+                    "The log has the cause. Restart the server"
+                )
+            if self._state(slot) != _SERVING:
+                raise NotReady("a gRPC worker is still loading the model")
+
+    def _state(self, slot: int) -> bytes:
+        return os.pread(self._grpc.fileno(), 1, slot)

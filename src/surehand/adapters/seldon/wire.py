@@ -14,11 +14,16 @@ from surehand.adapters.seldon import messages
 from surehand.adapters.seldon.messages import Message
 from surehand.core.errors import ModelFailed, RequestError, summarize
 from surehand.core.protocol import bodies
-from surehand.core.protocol.limits import check_body_size
-from surehand.core.protocol.messages import DecodedRequest, Part, dump_json, grpc_status
+from surehand.core.protocol.messages import (
+    DecodedRequest,
+    Part,
+    check_body_size,
+    dump_json,
+    grpc_status,
+)
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.text import check_nesting
-from surehand.core.telemetry.request_stats import ID_HEADER, RequestStats, request_id
+from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
 
 
 class _Rest:

@@ -11,10 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Callable
 
-from surehand.adapters.mms.forks import defer_to_workers, is_mms
-from surehand.adapters.mms.worker import MmsWorker
+from surehand.adapters.mms import defer_to_workers, is_mms
 from surehand.adapters.record import METADATA_FILE, parse_metadata
-from surehand.adapters.torchserve.worker import Locate, Worker
+from surehand.adapters.torchserve.worker import Locate, MmsWorker, Worker
 from surehand.core.engine.discovery import find_handler
 
 Batch = list[dict[str, Any]]

@@ -21,8 +21,7 @@ from surehand.core.protocol.messages import (
     dump_json,
     error_document,
 )
-from surehand.core.protocol.tensors import Tensor
-from surehand.core.protocol.v2 import ModelMetadata, decode_tensors
+from surehand.core.protocol.v2 import ModelMetadata, Tensor, decode_tensors
 from surehand.core.schema.text import parse_json, starts_like_json
 
 _JAVA_FLOATS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import threading
 from collections import defaultdict
-from contextlib import suppress
 from typing import Any
 
-from surehand.core.engine.observer import Observer
-from surehand.core.telemetry.metrics import Metric
+from surehand.core.engine.engine import Observer
+from surehand.core.telemetry import Metric
 
 _GATHERING_SECONDS = 0.5
 
@@ -59,16 +56,3 @@ class Meters(Observer):
                     names = ["model", *filter(None, [label_name])]
                     self._series[name] = self._cache.add_metric_to_cache(name, "count", names)
                 self._series[name].add_or_update(value, [self._model, *filter(None, [label])])
-
-
-def is_replacement() -> bool:
-    """Whether this TorchServe has had a worker on this socket before. Ask once."""
-    with suppress(ValueError, IndexError, OSError):
-        note = sys.argv[sys.argv.index("--sock-name") + 1] + ".surehand"
-        server = str(os.getppid()).encode().ljust(16)
-        with os.fdopen(os.open(note, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
-            earlier = file.read()
-            file.seek(0)
-            file.write(server)
-        return earlier == server
-    return False

@@ -14,7 +14,7 @@ from surehand.core.protocol.messages import JSON, DecodedRequest, HttpResponse, 
 from surehand.core.protocol.routes import HttpRequest, Route
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.text import too_deep
-from surehand.core.telemetry.request_stats import RequestStats
+from surehand.core.telemetry import RequestStats
 
 # The default size limit each way. A longer answer kills the worker, which is not told the limit.
 MAX_MESSAGE_BYTES = 6_553_500

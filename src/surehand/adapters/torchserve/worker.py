@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Callable, Union
 
-from surehand.adapters.torchserve.metrics import Meters, is_replacement
-from surehand.adapters.torchserve.peers import count_workers
+from surehand.adapters.mms import is_forked, lay_out, preload_slot
+from surehand.adapters.torchserve.metrics import Meters
 from surehand.adapters.torchserve.run_folder import run_folder
 from surehand.adapters.torchserve.wire import Exchange
+from surehand.core.devices.resources import usable_cores
 from surehand.core.engine.engine import Engine
-from surehand.core.engine.job import Job
-from surehand.core.engine.loading import Loader, ModelSpec, log_load_failure
-from surehand.core.engine.model_info import model_info_of
+from surehand.core.engine.loading import Loader, ModelSpec, log_load_failure, model_info_of
+from surehand.core.engine.scheduler import Job
 from surehand.core.errors import NotReady, RequestError, SetupError
 from surehand.core.logs import log_to_stderr, logger
 from surehand.core.model_config import (
@@ -32,7 +35,7 @@ from surehand.core.protocol.messages import (
     dump_json,
 )
 from surehand.core.protocol.v2 import ModelMetadata
-from surehand.core.telemetry.metrics import Metric
+from surehand.core.telemetry import Metric
 
 Locate = Callable[[Path], tuple[Callable[[], Any], Path]]
 """From the archive's root to its handler and its model folder."""
@@ -43,6 +46,8 @@ _STOPPING = "the server is stopping"
 _SHARE_FOR_WORK = 0.9  # Of the response timeout. The rest is for decoding and encoding.
 _SHARE_BEFORE_STACKS = 0.97
 _PAUSE_PER_FAILED_SECOND = 10
+
+_BETWEEN_FORKS_SECONDS = 0.25
 
 
 class Worker:
@@ -190,3 +195,85 @@ def _close(exchange: Exchange, opened: _Opened) -> tuple[bytes, RequestError | N
         return exchange.send(call.reply(job.result())), None
     except Exception as error:
         return _close(exchange, as_request_error(error))
+
+
+class MmsWorker(Worker):
+    _response_timeout = 120 * 60
+
+    def answer(self, batch: list[dict[str, Any]], context: Any) -> list[bytes]:
+        bodies = super().answer(batch, context)
+        lay_out(bodies, context)
+        return bodies
+
+    def _configure(self, context: Any, root: Path) -> ModelConfig:
+        config = super()._configure(context, root)
+        if _server_chose_one_thread():
+            del os.environ["OMP_NUM_THREADS"]
+            if "torch" in sys.modules and not config.settings.threads:  # It has read the variable.
+                share = max(1, usable_cores() // (config.settings.workers or 1))
+                return config.with_settings({"threads": share})
+        return config
+
+    def _read_config(self, context: Any, root: Path) -> ModelConfig:
+        name = (context.manifest or {}).get("model", {}).get("configFile")
+        if not name:
+            return ModelConfig()
+        if not find_spec("yaml"):
+            raise SetupError(f"Reading {name} needs PyYAML. Install it where the server runs.")
+        return read_model_config(root / name)
+
+    def _count_workers(self, root: Path) -> int:
+        """The parent forks them one after another, so the first must wait to see the last."""
+        before, now = 0, count_workers(root)
+        while now > before:
+            time.sleep(_BETWEEN_FORKS_SECONDS)
+            before, now = now, count_workers(root)
+        return now
+
+    def _slot(self, context: Any) -> int | None:
+        slot = preload_slot()
+        return super()._slot(context) if slot is None else slot
+
+    def _owns_process(self, context: Any) -> bool:
+        return is_forked()
+
+    def _is_replacement(self) -> bool:
+        return False  # All of a model's workers share one socket, so nothing tells.
+
+
+def _server_chose_one_thread() -> bool:
+    """The parent sets the variable unless the person has. /proc has those that it started with."""
+    with suppress(OSError):
+        given = b"\0" + Path("/proc/self/environ").read_bytes()
+        return os.environ.get("OMP_NUM_THREADS") == "1" and b"\0OMP_NUM_THREADS=" not in given
+    return False
+
+
+def count_workers(model_dir: Path) -> int:
+    """This one included. 0 where there is no /proc, or this is no worker.
+
+    The front end starts a model's workers together, in its folder, and each then imports torch.
+    So all of them exist before any loads the model.
+    """
+    folder, parent, count = model_dir.resolve(), str(os.getppid()).encode(), 0
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError, IndexError):  # It has ended.
+            count += (
+                (process / "stat").read_bytes().rpartition(b")")[2].split()[1] == parent
+                and b"model_service_worker" in (process / "cmdline").read_bytes()
+                and (process / "cwd").readlink().is_relative_to(folder)
+            )
+    return count
+
+
+def is_replacement() -> bool:
+    """Whether this TorchServe has had a worker on this socket before. Ask once."""
+    with suppress(ValueError, IndexError, OSError):
+        note = sys.argv[sys.argv.index("--sock-name") + 1] + ".surehand"
+        server = str(os.getppid()).encode().ljust(16)
+        with os.fdopen(os.open(note, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
+            earlier = file.read()
+            file.seek(0)
+            file.write(server)
+        return earlier == server
+    return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import functools
 import os
 import signal
@@ -11,6 +12,7 @@ import threading
 import time
 from collections.abc import Container, Sequence
 from contextlib import suppress
+from typing import IO
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -99,3 +101,16 @@ def adopt_orphans() -> None:
     """Become the parent of any descendant that loses its own, so as to wait for it."""
     if _prctl:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def try_lock_byte(file: IO[bytes], offset: int, kind: int = fcntl.LOCK_EX) -> bool:
+    """Lock one byte of a file until this process ends. False if another process holds it.
+
+    Workers number themselves by the first free byte, so a replacement takes over its
+    predecessor's number, and with it the same GPU.
+    """
+    try:
+        fcntl.lockf(file, kind | fcntl.LOCK_NB, 1, offset)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 
-from surehand.core.engine.pinned_code import Sources, pin_imports, spec_for
 from surehand.core.errors import SetupError, quote, suggest
 from surehand.core.schema.signature import defines
+
+Sources = Mapping[Path, bytes]
 
 
 @dataclass(frozen=True)
@@ -88,3 +93,34 @@ def find_handler(module: ModuleType, class_name: str | None = None) -> type:
             f"{file}:{names[0]}, or start the others' names with an underscore."
         )
     return found.pop()
+
+
+class _PinnedLoader(SourceFileLoader):
+    def __init__(self, name: str, path: Path, source: bytes) -> None:
+        super().__init__(name, str(path))
+        self._source = source
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self._source, self.path, "exec", dont_inherit=True)
+
+
+def spec_for(name: str, path: Path, pinned: Sources) -> ModuleSpec | None:
+    loader = _PinnedLoader(name, path, pinned[path]) if path in pinned else None
+    return spec_from_file_location(name, path, loader=loader)
+
+
+class _Finder(MetaPathFinder):
+    def __init__(self, folder: Path, pinned: Sources) -> None:
+        self._folder = folder
+        self._pinned = pinned
+
+    def find_spec(self, fullname: str, *_: object, **__: object) -> ModuleSpec | None:
+        stem = self._folder.joinpath(*fullname.split("."))
+        for path in (stem / "__init__.py", stem.with_suffix(".py")):
+            if path in self._pinned:
+                return spec_for(fullname, path, self._pinned)
+        return None
+
+
+def pin_imports(folder: Path, pinned: Sources) -> None:
+    sys.meta_path.insert(0, _Finder(folder, pinned))

@@ -10,23 +10,58 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from surehand.core.devices.memory import release_memory, without_gradients
+from surehand.core.devices.resources import release_memory, without_gradients
 from surehand.core.devices.selection import make_current
-from surehand.core.engine.budget import Budget
 from surehand.core.engine.hooks import Hooks
-from surehand.core.engine.job import Job
-from surehand.core.engine.observer import Observer, measure_chunk
-from surehand.core.engine.once import FORKED
-from surehand.core.engine.scheduler import BatchQueue, FairQueue, JobProgress, QueuedItem
+from surehand.core.engine.scheduler import (
+    BatchQueue,
+    Budget,
+    FairQueue,
+    Job,
+    JobProgress,
+    QueuedItem,
+)
 from surehand.core.engine.watchdog import Watchdog
-from surehand.core.errors import TOO_LATE, DeadlineExceeded, NotReady, OutOfMemory, RequestError
+from surehand.core.errors import (
+    FORKED,
+    TOO_LATE,
+    DeadlineExceeded,
+    NotReady,
+    OutOfMemory,
+    RequestError,
+)
 from surehand.core.logs import logger
 from surehand.core.schema.raw import SCALAR_TYPES
 from surehand.core.schema.signature import Signature
 from surehand.core.settings import Settings
-from surehand.core.telemetry.metrics import Metric
+from surehand.core.telemetry import Metric
 
 _PREPARING_SECONDS = 0.1  # The longest that preprocessing keeps other requests from their turn.
+
+
+class Observer:
+    """A host overrides what it has a use for."""
+
+    def entering_hook(self, job: Job, index: int) -> None:
+        """The handler is about to get this one item."""
+
+    def entering_predict(self, chunk: Sequence[QueuedItem]) -> None:
+        """The handler is about to get these."""
+
+    def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
+        """Take one measurement."""
+
+
+def measure_chunk(observer: Observer, chunk: Sequence[QueuedItem], started: float) -> None:
+    seconds = time.monotonic() - started
+    for task in {entry.task for entry in chunk}:
+        stats = task.job.stats
+        stats.started = stats.started or started
+        stats.model_seconds += seconds
+    used = sum(entry.minus_cost for entry in chunk) / (len(chunk) * chunk[0].minus_cost)
+    observer.measure(Metric.MODEL_SECONDS, seconds)
+    observer.measure(Metric.CHUNK_ITEMS, len(chunk))
+    observer.measure(Metric.PADDING_SHARE, max(0.0, round(1 - used, 6)))
 
 
 class Engine:

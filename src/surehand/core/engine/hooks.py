@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
-from surehand.core.devices.memory import is_out_of_memory
+from surehand.core.devices.resources import is_out_of_memory
 from surehand.core.engine.watchdog import Watchdog
 from surehand.core.errors import (
     InvalidInput,

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import copy
+import os
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Generic, TypeVar
 
 from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, following
 from surehand.core.devices.placement import place
 from surehand.core.devices.processes import make_forks_safe
+from surehand.core.devices.resources import limit_threads
 from surehand.core.devices.selection import choose_device, default_workers
-from surehand.core.devices.threads import limit_threads
 from surehand.core.engine.engine import Engine
-from surehand.core.engine.job import Job
-from surehand.core.engine.once import FORKED_CUDA, FORKED_CUDA_CURE, Once
+from surehand.core.engine.scheduler import Job
 from surehand.core.engine.watchdog import telling_of_delay
-from surehand.core.errors import SetupError, summarize
+from surehand.core.errors import FORKED, SetupError, summarize
 from surehand.core.logs import logger
 from surehand.core.model_config import ModelConfig
-from surehand.core.schema.signature import Signature
+from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
+from surehand.core.schema.signature import Interface, Signature
 from surehand.core.settings import Settings, check_settings
 
 _NEAR_MISSES = {
@@ -33,6 +35,17 @@ _NEAR_MISSES = {
     "example": "examples",
 }
 _PLUMBING = ("surehand.core.engine.", "contextlib", "importlib", "_frozen_importlib")
+
+_Result = TypeVar("_Result")
+
+FORKED_CUDA = "Cannot re-initialize CUDA in forked subprocess"
+FORKED_CUDA_CURE = (
+    "CUDA was used before this process was forked, perhaps as the handler's file was imported. "
+    "Move that into load or, on Multi Model Server, set preload_model=false."
+)
+
+# Tried in turn on a handler without examples, to find a request that its annotation accepts.
+_STAND_INS: tuple[Any, ...] = ("Hello there!", [1, 2, 3], 1, ["Hello", "there!"], {}, b"Hello")
 
 
 @dataclass(frozen=True)
@@ -163,3 +176,87 @@ def _explained(doing: str) -> Iterator[None]:
         elif FORKED_CUDA in summarize(error):
             cure = f". {FORKED_CUDA_CURE}"
         raise SetupError(f"{doing} failed: {summarize(error)}{cure}") from error
+
+
+class Once(Generic[_Result]):
+    """Runs a load once in a process, for any number of threads. A failed one can be tried again."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        self._running = False
+        self._results: list[_Result] = []
+
+    def refuse_if_forked(self) -> None:
+        """Takes no lock, since a thread that exists only in the parent may hold it."""
+        if os.getpid() == self._pid:
+            return
+        # Loading again is no cure: a runtime's thread pools stay broken in the child.
+        if self._results or self._running:
+            raise SetupError(FORKED)
+        self._pid, self._lock = os.getpid(), threading.RLock()
+
+    def run(self, load: Callable[[], _Result]) -> _Result:
+        self.refuse_if_forked()
+        with self._lock:
+            if self._running:
+                raise SetupError("load calls initialize, which calls load. Remove that call.")
+            if not self._results:
+                self._running = True
+                try:
+                    self._results.append(load())
+                finally:
+                    self._running = False
+            return self._results[0]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    handler: str
+    device: str
+    workers: int
+    settings: Settings
+    interface: Interface
+    examples: int
+    """How many it answered in warming up."""
+    sample: list[Any]
+    """One item to show in a first request, or none if none is known."""
+    fallback: str = ""
+    """A sentence, if the model does not run in the runtime and precision of its settings."""
+
+    def summary(self) -> dict[str, Any]:
+        names = "handler", "device", "examples", "sample", "fallback"
+        return {name: getattr(self, name) for name in names}
+
+
+def model_info_of(engine: Engine) -> ModelInfo:
+    handler, settings = engine.handler, engine.settings
+    return ModelInfo(
+        type(handler).__name__,
+        handler.device,
+        settings.workers or default_workers(settings.device),
+        settings,
+        engine.signature.interface,
+        0 if engine.signature.required else len(examples_of(handler)),
+        _sample(engine),
+        _fallback(engine),
+    )
+
+
+def _fallback(engine: Engine) -> str:
+    reasons = "; ".join(dict.fromkeys(engine.fallbacks))
+    return (
+        reasons
+        and f"It runs in eager float32, not in {AccelerationPlan(engine.settings)}: {reasons}."
+    )
+
+
+def _sample(engine: Engine) -> list[Any]:
+    for example in examples_of(engine.handler):
+        with suppress(UnsendableAnswer):
+            return [to_jsonable(example)]
+    for stand_in in _STAND_INS:
+        with suppress(Exception):
+            engine.signature.validate_item(stand_in)
+            return [stand_in]
+    return []

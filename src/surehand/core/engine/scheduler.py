@@ -7,12 +7,48 @@ import itertools
 import math
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from surehand.core.engine.budget import Budget
-from surehand.core.engine.job import Job
+from surehand.core.errors import RequestError
 from surehand.core.schema.signature import Arguments
+from surehand.core.telemetry import RequestStats
+
+_CLEAN_CHUNKS_PER_RISE = 16
+_RISE = 1.25
+# Items are sorted this many chunks at a time: enough to leave little padding, and few enough
+# that a request of any size holds a bounded number of preprocessed items.
+_CHUNKS_PER_WINDOW = 32
+
+
+@dataclass(eq=False)
+class Job:
+    items: Sequence[Any]
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    deadline: float = math.inf
+    """On the clock of `time.monotonic`."""
+    item_label: str = "instances[{}]"
+    """How an error names an item."""
+    stats: RequestStats = field(default_factory=RequestStats)
+    positions: Sequence[int] = ()
+    """Where these items stand in their request, if they are only part of it."""
+    alone: bool = False
+    """Whether to keep it out of other requests' chunks."""
+
+    answers: list[Any] = field(default_factory=list, init=False)
+    answered: list[int] = field(default_factory=list, init=False)
+    """The index of each answer, as it comes."""
+    error: RequestError | None = field(default=None, init=False)
+    done: bool = field(default=False, init=False)
+
+    def label(self, index: int) -> str:
+        return self.item_label.format(self.positions[index] if self.positions else index)
+
+    def result(self) -> list[Any]:
+        if self.error:
+            raise self.error
+        return self.answers
 
 
 class JobProgress:
@@ -137,3 +173,34 @@ class FairQueue:
         task = oldest if self._oldest_was_passed else self._by_age[self._by_size[0][1]]
         self._oldest_was_passed = task is not oldest
         return task
+
+
+class Budget:
+    """A chunk's load is its items times its largest cost, since all are padded to that."""
+
+    def __init__(self, max_items: int, max_load: float | None, costs_vary: bool) -> None:
+        self._max_items = max_items
+        self._max_load = max_load or math.inf
+        self._ceiling = math.inf
+        self._clean_chunks = 0
+        self.window_items = max_items * (_CHUNKS_PER_WINDOW if costs_vary else 1)
+        self.window_cost = self._max_load * _CHUNKS_PER_WINDOW
+
+    def capacity(self, largest_cost: float) -> int:
+        """How many items fit beside and including one of this cost. One over budget runs alone."""
+        load = min(self._max_load, self._ceiling)
+        if largest_cost * self._max_items <= load:
+            return self._max_items
+        return max(1, int(load // largest_cost))
+
+    def lower(self, failed_load: float) -> None:
+        self._ceiling = min(self._ceiling, failed_load / 2)
+        self._clean_chunks = 0
+
+    def restore(self) -> None:
+        self._ceiling = math.inf
+
+    def note_success(self) -> None:
+        self._clean_chunks += 1
+        if self._clean_chunks % _CLEAN_CHUNKS_PER_RISE == 0:
+            self._ceiling *= _RISE

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Callable, Generic, TypeVar
 
-from surehand.core.errors import ModelFailed, RequestError, shorten
+from surehand.core.errors import ModelFailed, RequestError, TooLarge, shorten
 from surehand.core.logs import logger
+from surehand.core.settings import Settings
 
 JSON = "application/json"
 _ERROR_HEADERS = {
@@ -28,6 +29,8 @@ _GRPC_STATUSES = {
     504: "DEADLINE_EXCEEDED",
 }
 _Reply = TypeVar("_Reply")
+
+_MOST = {"inputs": 10_000, "outputs": 10_000, "parameters": 1000}
 
 
 @dataclass(frozen=True)
@@ -113,3 +116,24 @@ def _finite(value: Any) -> Any:
 _ENCODER = json.JSONEncoder(
     ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_convert
 )
+
+
+def check_count(key: str, count: int) -> None:
+    if count > _MOST[key]:
+        raise TooLarge(f"the request has more than {_MOST[key]:,} {key}. Send fewer")
+
+
+def check_item_count(count: int, settings: Settings) -> None:
+    if count > settings.max_items:
+        raise TooLarge(
+            f"the request has too many items: max_items is {settings.max_items:,}. "
+            "Split it, or raise the setting"
+        )
+
+
+def check_body_size(size: int, settings: Settings) -> None:
+    if size > settings.max_body_bytes:
+        raise TooLarge(
+            f"the body is over max_body_bytes, which is {settings.max_body_bytes:,}. "
+            "Split the request, or raise the setting"
+        )

@@ -10,10 +10,17 @@ from typing import Any
 
 from surehand.core.errors import InvalidInput, nearest, quote
 from surehand.core.protocol import bodies, v2_rest
-from surehand.core.protocol.compression import inflate
-from surehand.core.protocol.limits import check_body_size, check_count, check_item_count
+from surehand.core.protocol.bodies import inflate
 from surehand.core.protocol.long_json import Place, dump_answers, parse_request
-from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, dump_json
+from surehand.core.protocol.messages import (
+    DecodedRequest,
+    HttpResponse,
+    Part,
+    check_body_size,
+    check_count,
+    check_item_count,
+    dump_json,
+)
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.raw import Form, LooseText
 from surehand.core.schema.text import decode_text, starts_like_json

@@ -11,12 +11,25 @@ from typing import Any
 
 from surehand.core.errors import InvalidInput, quote
 from surehand.core.protocol.bodies import read_json
-from surehand.core.protocol.columns import json_tensor
-from surehand.core.protocol.limits import check_count
 from surehand.core.protocol.long_json import Place, dump_pieces, parse_request
-from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, dump_json
-from surehand.core.protocol.tensors import MAX_RANK, PIECE, Tensor, check_rank, is_size, whole
-from surehand.core.protocol.v2 import ModelMetadata, decode_tensors
+from surehand.core.protocol.messages import (
+    DecodedRequest,
+    HttpResponse,
+    Part,
+    check_count,
+    dump_json,
+)
+from surehand.core.protocol.v2 import (
+    MAX_RANK,
+    PIECE,
+    ModelMetadata,
+    Tensor,
+    check_rank,
+    decode_tensors,
+    is_size,
+    json_tensor,
+    whole,
+)
 from surehand.core.schema.raw import unpack
 
 HEAD_LENGTH = "inference-header-content-length"

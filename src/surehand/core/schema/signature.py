@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 import pickle
+import sys
+import typing
 from collections.abc import Hashable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -11,14 +13,18 @@ from typing import Any, Callable, TypeVar, Union
 
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest, summarize
 from surehand.core.schema import annotations as ann
-from surehand.core.schema.outputs import declared_outputs
-from surehand.core.schema.raw import SCALAR_TYPES, LooseText, to_python
+from surehand.core.schema.raw import SCALAR_TYPES, LooseText, datatype_of, to_python
 from surehand.core.schema.validators import Reader, UnreadableType, validator_for
 
 HOOKS = ("preprocess", "cost", "predict", "postprocess")
 _EMPTY = inspect.Parameter.empty
 _TYPES_BY_DEFAULT: dict[type, Any] = {bool: bool, int: Union[int, float], float: float, str: str}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+ANY_OUTPUT = "*"
+SOLE_OUTPUT = "predictions"
+
+_DATATYPES = {bool: "BOOL", int: "INT64", float: "FP64", str: "BYTES", bytes: "BYTES"}
 
 
 def placeholder(hook: _Function) -> _Function:
@@ -192,3 +198,30 @@ def _frozen(value: Any) -> Hashable:
         return pickle.dumps(value)
     except Exception:
         return object()  # Not comparable, so this request shares no call.
+
+
+def declared_outputs(answer: Any, namespace: dict[str, Any]) -> dict[str, str]:
+    """Datatypes by output name, for the annotation of one answer."""
+    answer = ann.resolve(answer, namespace)
+    fields = ann.record_fields(answer)
+    if fields is not None:
+        namespace = ann.namespace_of(answer)
+    else:
+        is_dict = ann.is_mapping(answer)
+        fields = {ANY_OUTPUT: ann.argument(answer, 1)} if is_dict else {SOLE_OUTPUT: answer}
+    datatypes = {name: _datatype(each, namespace) for name, each in fields.items()}
+    return {name: datatype for name, datatype in datatypes.items() if datatype}
+
+
+def _datatype(annotation: Any, namespace: dict[str, Any]) -> str | None:
+    annotation = ann.resolve(annotation, namespace)
+    if ann.is_sequence(annotation):
+        return _datatype(ann.argument(annotation, 0), namespace)
+    if ann.is_union(annotation):
+        return "FP64" if set(typing.get_args(annotation)) == {int, float} else None
+    if ann.is_subclass(annotation, "numpy", "ndarray"):
+        dtype = ann.array_dtype(annotation)
+        return None if dtype is None else datatype_of(dtype)
+    if ann.is_subclass(annotation, "numpy", "generic"):
+        return datatype_of(sys.modules["numpy"].dtype(annotation))
+    return _DATATYPES.get(ann.base_of(annotation))

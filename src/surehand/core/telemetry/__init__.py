@@ -1,1 +1,115 @@
-"""Private. What an operator can see: metrics, and the trace of each request."""
+"""Every metric, under the name that it has on each server."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import os
+import re
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from surehand.core.errors import QueueFull, RequestError
+from surehand.core.logs import logger
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600)
+_ITEMS = tuple(2**power for power in range(11))
+_SHARES = (0, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9)
+
+ID_HEADER = "x-request-id"
+_PLAIN_ID = re.compile(r"[!-~]{1,128}")
+_SLOW_SECONDS = 10
+_TIMES = ("queue_ms", "model_ms", "total_ms")
+
+
+class Metric(enum.Enum):
+    """One with buckets is a distribution. Any other is a counter, which may have a label."""
+
+    REQUESTS_TOTAL = "Requests that ended, by error code or ok", "code"
+    LOADS_TOTAL = "Loads of the model in a worker", "outcome"
+    RESTARTS_TOTAL = "Workers that were replaced", "cause"
+    MEMORY_BACKOFFS_TOTAL = "Times that running out of memory lowered the chunk budget"
+    REQUEST_SECONDS = "From a request's arrival to its answer", "", _SECONDS
+    QUEUE_SECONDS = "From a request's arrival to its first chunk", "", _SECONDS
+    MODEL_SECONDS = "One call of predict", "", _SECONDS
+    CHUNK_ITEMS = "The items in one call of predict", "", _ITEMS
+    PADDING_SHARE = "The share of a chunk's cost that is padding", "", _SHARES
+
+    def __init__(self, meaning: str, label: str = "", buckets: tuple[float, ...] = ()) -> None:
+        self.meaning = meaning
+        self.label = label
+        self.buckets = buckets
+
+    @property
+    def full_name(self) -> str:
+        return f"surehand_{self.name.lower()}"
+
+
+class Sample(NamedTuple):
+    """One value of a metric that a handler has named itself."""
+
+    name: str
+    kind: str
+    labels: dict[str, str]
+    value: float
+
+
+OWN_SAMPLES: deque[Sample] = deque(maxlen=100_000)
+"""Those that this process has yet to pass on."""
+
+
+class Measure(Protocol):
+    """How a host takes one measurement."""
+
+    def __call__(self, metric: Metric, value: float = 1, label: str = "", /) -> None: ...
+
+
+def request_id(offered: str | None) -> str:
+    """The caller's own id if it can stand in a header and a log line, or else a new one."""
+    return offered if offered and _PLAIN_ID.fullmatch(offered) else os.urandom(16).hex()
+
+
+@dataclass
+class RequestStats:
+    id: str = ""
+    arrival: float = field(default_factory=time.monotonic)
+    items: int = 0
+    started: float | None = None
+    """When its first chunk began."""
+    model_seconds: float = 0.0
+    """Spent in the calls of `predict` that held any of its items."""
+
+    def headers(self) -> dict[str, str]:
+        queue, model, total = self._milliseconds()
+        times = f"queue;dur={queue:.1f}, model;dur={model:.1f}, total;dur={total:.1f}"
+        return {ID_HEADER: self.id, "server-timing": times}
+
+    def end(self, model: str, error: RequestError | None, measure: Measure, **more: str) -> None:
+        code, seconds = error.code if error else "ok", time.monotonic() - self.arrival
+        measure(Metric.REQUESTS_TOTAL, 1, code)
+        if self.started is not None:  # Quick refusals would make an overloaded server look fast.
+            measure(Metric.REQUEST_SECONDS, seconds)
+            measure(Metric.QUEUE_SECONDS, self.started - self.arrival)
+        level = _level(error, seconds)
+        if not logger.isEnabledFor(level):
+            return
+        times = {name: round(ms, 1) for name, ms in zip(_TIMES, self._milliseconds())}
+        fields = {"request_id": self.id, "model": model, "code": code, "items": self.items, **times}
+        # Never the error's text, which may quote the input.
+        outcome = "failed" if error else "was answered"
+        logger.log(level, "A request %s.", outcome, extra={"fields": {**fields, **more}})
+
+    def _milliseconds(self) -> tuple[float, float, float]:
+        now = time.monotonic()
+        queued = (now if self.started is None else self.started) - self.arrival
+        return 1000 * queued, 1000 * self.model_seconds, 1000 * (now - self.arrival)
+
+
+def _level(error: RequestError | None, seconds: float) -> int:
+    if not error:
+        return logging.INFO if seconds >= _SLOW_SECONDS else logging.DEBUG
+    if isinstance(error, QueueFull):
+        return logging.DEBUG  # A line for each would add to the overload.
+    return logging.WARNING if error.status >= 500 else logging.INFO
