@@ -30,7 +30,7 @@ class _Guard:
 
     def __init__(self) -> None:
         self.once: Once[Any] = Once()
-        self.owed: Callable[[], Any] | None = None
+        self.pending_load: Callable[[], Any] | None = None
         """A load to finish before any call: Multi Model Server serves on after a failed one."""
         # Reentrant, because a plain method on an event loop must not wait for that loop.
         self.lock = threading.RLock()
@@ -49,7 +49,7 @@ def guarded(cls: _Class) -> _Class:
         _wrap(cls, "initialize", _initialize_once)
         _wrap(cls, "handle", functools.partial(_one_at_a_time, _handler_guard))
         for name in ("initialize", "handle"):
-            _wrap(cls, name, _never_before_a_fork)
+            _wrap(cls, name, _deferred_to_workers)
     elif isinstance(cls, type) and hasattr(cls, "load") and hasattr(cls, "predict"):
         _wrap(cls, "load", _load_once)
         for name in ("predict", "explain"):
@@ -105,11 +105,11 @@ def _initialize_once(initialize: _Method) -> _Method:
         guard = _handler_guard(self)
         is_outermost = not _holds(guard, "load")
         if is_outermost and _mms_context(args, kwargs):
-            guard.owed = functools.partial(guarded_initialize, self, *args, **kwargs)
+            guard.pending_load = functools.partial(guarded_initialize, self, *args, **kwargs)
         loaded, result = _once(guard, lambda: (self, initialize(self, *args, **kwargs)))
         self.__dict__ = loaded.__dict__
         if is_outermost:
-            guard.owed = None
+            guard.pending_load = None
         return result
 
     return guarded_initialize
@@ -119,7 +119,7 @@ def _mms_context(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return next(filter(mms.is_mms, (*args, *kwargs.values())), None)
 
 
-def _never_before_a_fork(method: _Method) -> _Method:
+def _deferred_to_workers(method: _Method) -> _Method:
     """A call in Multi Model Server's parent is made in each worker instead, with a GPU id."""
     if inspect.iscoroutinefunction(method):
         return method
@@ -173,8 +173,8 @@ def _one_at_a_time(guard_of: Callable[[Any], _Guard], method: _Method) -> _Metho
         if _holds(guard, "call"):
             return method(self, *args, **kwargs)
         guard.once.refuse_if_forked()
-        if guard.owed and not _holds(guard, "load"):
-            guard.owed()
+        if guard.pending_load and not _holds(guard, "load"):
+            guard.pending_load()
         with guard.lock, _holding(guard, "call"):
             return method(self, *args, **kwargs)
 
@@ -185,7 +185,7 @@ def _one_at_a_time(guard_of: Callable[[Any], _Guard], method: _Method) -> _Metho
         guard.once.refuse_if_forked()
         entered = False
 
-        async def take_turn() -> Any:
+        async def call_when_free() -> Any:
             nonlocal entered
             async with guard.queues.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
                 while not guard.lock.acquire(blocking=False):  # Only another thread can hold it.
@@ -198,11 +198,11 @@ def _one_at_a_time(guard_of: Callable[[Any], _Guard], method: _Method) -> _Metho
                     guard.lock.release()
 
         # Cancelling a call that has begun would free the lock while its thread is in the model.
-        turn = asyncio.ensure_future(take_turn())
+        task = asyncio.ensure_future(call_when_free())
         try:
-            return await asyncio.shield(turn)
+            return await asyncio.shield(task)
         finally:
             if not entered:
-                turn.cancel()
+                task.cancel()
 
     return call_async if inspect.iscoroutinefunction(method) else call

@@ -85,7 +85,7 @@ def shorten(text: str, limit: int = 60) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def quote(value: object) -> str:

@@ -12,7 +12,7 @@ logger = logging.getLogger("surehand")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     """Indents continuation lines, so that text from a request cannot pose as a record.
 
     TorchServe acts on worker output that starts with `[PID]` or `[METRICS]`.
@@ -31,7 +31,7 @@ class _Text(logging.Formatter):
         return text.replace("\n", "\n    ")
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created, timezone.utc)
         document = {
@@ -57,7 +57,7 @@ def log_to_stderr(log_format: str = "text", level: str = "info") -> None:
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())
         logger.propagate = False
-    logger.handlers[0].setFormatter(_Json() if log_format == "json" else _Text())
+    logger.handlers[0].setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
     logger.setLevel(level.upper())
     # A collector expects the libraries' records and warnings in the same form.
     if log_format == "json" and not logging.root.handlers:
@@ -72,4 +72,4 @@ def share_with_libraries() -> None:
 
 
 def logs_json() -> bool:
-    return any(isinstance(handler.formatter, _Json) for handler in logger.handlers)
+    return any(isinstance(handler.formatter, _JsonFormatter) for handler in logger.handlers)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 FILE_NAME = "model-config.yaml"
 CONFIG_NAMES = (FILE_NAME, "model-config.yml")
 MAX_FILE_BYTES = 1_000_000
-_MOST_VALUES = 1_000_000
+_MAX_VALUES = 1_000_000
 _SECTIONS = ("surehand", "handler")
 
 
@@ -179,10 +179,10 @@ def compose_yaml(content: bytes | str) -> yaml.Node | None:
 
     def size(node: yaml.Node) -> int:
         if node not in sizes:
-            sizes[node] = _MOST_VALUES  # What it counts for inside itself
+            sizes[node] = _MAX_VALUES  # What it counts for inside itself
             sizes[node] = 1 + sum(map(size, _children(node)))
-        if sizes[node] > _MOST_VALUES:
-            problem = f"its aliases expand to over {_MOST_VALUES:,} values"
+        if sizes[node] > _MAX_VALUES:
+            problem = f"its aliases expand to over {_MAX_VALUES:,} values"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
         return sizes[node]
 
@@ -222,10 +222,10 @@ def yaml_errors(content: bytes, origin: str) -> Iterator[None]:
     try:
         yield
     except yaml.MarkedYAMLError as error:
-        cure = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         if "\N{NO-BREAK SPACE}".encode() in content:
-            cure = " The file has a no-break space, which YAML does not count as a space."
-        problem = f"not valid YAML: {error.problem}.{cure}"
+            advice = " The file has a no-break space, which YAML does not count as a space."
+        problem = f"not valid YAML: {error.problem}.{advice}"
         raise YamlError(origin, problem, error.problem_mark) from None
     except yaml.reader.ReaderError as error:
         raise YamlError(origin, f"it is not text ({error.reason}). Save it as UTF-8.") from None

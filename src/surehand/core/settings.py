@@ -88,24 +88,24 @@ def _size(value: object) -> int:
 
 
 def _one_of(pattern: str, wanted: str) -> Callable[[object], str]:
-    def read(value: object) -> str:
+    def parse(value: object) -> str:
         word = value.strip().lower() if isinstance(value, str) else ""
         if not re.fullmatch(pattern, word):
             raise ValueError(wanted)
         return word
 
-    return read
+    return parse
 
 
-def _optional(read: Callable[[object], Any]) -> Callable[[object], Any]:
-    def read_optional(value: object) -> Any:
+def _optional(parse: Callable[[object], Any]) -> Callable[[object], Any]:
+    def parse_optional(value: object) -> Any:
         word = value.strip().lower() if isinstance(value, str) else None
-        return None if value is None or word in ("auto", "none", "null") else read(value)
+        return None if value is None or word in ("auto", "none", "null") else parse(value)
 
-    return read_optional
+    return parse_optional
 
 
-_READERS: dict[str, Callable[[object], Any]] = {
+_PARSERS: dict[str, Callable[[object], Any]] = {
     "max_batch_size": _count,
     "max_batch_cost": _optional(_cost),
     "workers": _optional(_count),
@@ -125,7 +125,7 @@ _READERS: dict[str, Callable[[object], Any]] = {
     "log_format": _one_of("text|json", "text or json"),
     "log_level": _one_of("debug|info|warning|error", "debug, info, warning or error"),
 }
-SETTING_NAMES = tuple(_READERS)
+SETTING_NAMES = tuple(_PARSERS)
 
 
 def normalize_name(name: object) -> str:
@@ -137,12 +137,12 @@ def check_settings(values: Mapping[Any, object], origin: str) -> dict[str, Any]:
     checked: dict[str, Any] = {}
     for key, value in values.items():
         name = normalize_name(key)
-        if name not in _READERS:
-            raise SetupError(f"{origin}: unknown setting {quote(key)}. {suggest(name, _READERS)}")
+        if name not in _PARSERS:
+            raise SetupError(f"{origin}: unknown setting {quote(key)}. {suggest(name, _PARSERS)}")
         if name in checked:
             raise SetupError(f"{origin}: {name} is given twice. Keep one.")
         try:
-            checked[name] = _READERS[name](value)
+            checked[name] = _PARSERS[name](value)
         except ValueError as wanted:
             shown = reprlib.repr(value)
             raise SetupError(f"{origin}: {name} must be {wanted}, not {shown}.") from None
@@ -159,9 +159,9 @@ def settings_from_environment() -> dict[str, Any]:
         if not is_setting_variable(variable) or not text.strip():
             continue
         name = normalize_name(variable[len(_VARIABLE_PREFIX) :])
-        if name in _READERS:
+        if name in _PARSERS:
             found.update(check_settings({name: text}, variable))
         else:
             # Not an error: Kubernetes adds variables for a service named surehand-something.
-            logger.warning("Ignoring %s: no such setting. %s", variable, suggest(name, _READERS))
+            logger.warning("Ignoring %s: no such setting. %s", variable, suggest(name, _PARSERS))
     return found

@@ -3,8 +3,6 @@ load the model. Neither threads nor CUDA survive a fork, so that load is left to
 
 from __future__ import annotations
 
-import errno
-import fcntl
 import itertools
 import os
 import tempfile
@@ -18,7 +16,7 @@ _READ_STEP = 16
 _NUMBERS_BYTES = 6 * 4  # Four lengths, the status and the count of headers
 
 
-class _Parent:
+class _PreloadParent:
     def __init__(self) -> None:
         from multiprocessing.util import register_after_fork
 
@@ -28,7 +26,7 @@ class _Parent:
         self.own_slot: int | None = None
         # Unlike `os.register_at_fork`, this runs once the child is a whole `Process`, which may
         # start a pool of its own. A load that it misses happens at the first request.
-        register_after_fork(self, _Parent._start_worker)
+        register_after_fork(self, _PreloadParent._start_worker)
 
     def _start_worker(self) -> None:
         if os.getppid() != self._pid:
@@ -45,7 +43,7 @@ class _Parent:
                 logger.exception("The load failed:")
 
 
-_parent: _Parent | None = None
+_parent: _PreloadParent | None = None
 
 
 def is_mms(context: Any) -> bool:
@@ -64,7 +62,7 @@ def defer_to_workers(context: Any, load: Callable[[], object]) -> bool:
     global _parent
     if not is_mms(context) or is_forked():
         return False
-    _parent = _parent or _Parent()
+    _parent = _parent or _PreloadParent()
     _parent.loads.append(load)
     return True
 

@@ -28,11 +28,11 @@ def decode(message: Any, model: ModelMetadata) -> DecodedRequest[Message]:
             'expected a Seldon message, with one of "data", "strData", "binData" and "jsonData", '
             'such as {"data": {"ndarray": [...]}}'
         )
-    call = _READERS[kinds[0]](message, model)
-    check_item_count(len(call.items), model.settings)
+    decoded = _DECODERS[kinds[0]](message, model)
+    check_item_count(len(decoded.items), model.settings)
     meta = _field(message, "meta", dict, {})
     tags = dict(_field(meta, "tags", dict, {}))
-    parameters = {**_field(tags, "parameters", dict, {}), **call.parameters}
+    parameters = {**_field(tags, "parameters", dict, {}), **decoded.parameters}
     check_count("parameters", len(parameters))
     for name in ("parameters", *sorted(model.interface.parameters - set(parameters))):
         if name in message or name in meta or (name in tags and name != "parameters"):
@@ -43,7 +43,9 @@ def decode(message: Any, model: ModelMetadata) -> DecodedRequest[Message]:
     passed_on = {"puid": meta.get("puid"), "tags": tags, "requestPath": meta.get("requestPath")}
     meta = _as_sent({key: value for key, value in passed_on.items() if value})
     return replace(
-        call, parameters=parameters, reply=lambda answers: {**call.reply(answers), "meta": meta}
+        decoded,
+        parameters=parameters,
+        reply=lambda answers: {**decoded.reply(answers), "meta": meta},
     )
 
 
@@ -112,15 +114,15 @@ def _as_its_own_kind(answers: list[Any]) -> Message:
 
 
 def _from_json(message: Message, model: ModelMetadata) -> DecodedRequest[Message]:
-    call = routes.from_json(message["jsonData"], model)
+    decoded = routes.from_json(message["jsonData"], model)
     return DecodedRequest(
-        call.items,
-        call.parameters,
-        call.item_label,
-        lambda answers: {"jsonData": json.loads(call.reply(answers).body)},
+        decoded.items,
+        decoded.parameters,
+        decoded.item_label,
+        lambda answers: {"jsonData": json.loads(decoded.reply(answers).body)},
     )
 
 
-_READERS: dict[str, Callable[[Message, ModelMetadata], DecodedRequest[Message]]] = dict(
+_DECODERS: dict[str, Callable[[Message, ModelMetadata], DecodedRequest[Message]]] = dict(
     zip(_PAYLOADS, (_from_data, _from_text, _from_binary, _from_json))
 )

@@ -55,7 +55,7 @@ class SeldonModel:
             config or config_file_in(home), options, settings, "SeldonModel"
         )
         self._spec = ModelSpec(self._handler, folder, chosen)
-        self._roster = Roster()
+        self._slots = WorkerSlots()
         self._once: Once[ModelThread] = Once()
         self._thread: ModelThread | None = None
 
@@ -76,37 +76,37 @@ class SeldonModel:
 
     def _start(self) -> ModelThread:
         os.chdir(self._handler.path.parent)  # As on every other server
-        with self._roster.joining() as slot:
+        with self._slots.claim() as slot:
             return ModelThread(Loader(self._spec, slot))
 
     def predict_raw(self, request: Any) -> Any:
-        exchange = wire.exchange_for(request)
+        wrapped = wire.wrap_request(request)
         error: RequestError | None = None
         try:
-            return self._answer(exchange)
+            return self._answer(wrapped)
         except Exception as raised:
             error = as_request_error(raised)
-            return exchange.fail(error)
+            return wrapped.fail(error)
         finally:
-            exchange.stats.end(self._handler.path.stem, error, Observer().measure)
+            wrapped.stats.end(self._handler.path.stem, error, Observer().measure)
 
-    def _answer(self, exchange: wire.Exchange) -> Any:
-        thread, stats = self._loaded(), exchange.stats
+    def _answer(self, request: wire.SeldonRequest) -> Any:
+        thread, stats = self._loaded(), request.stats
         settings = thread.engine.settings
-        deadline = time.monotonic() + min(settings.timeout, exchange.patience())
-        call = exchange.decode(ModelMetadata("", settings, thread.engine.signature.interface))
-        stats.items = len(call.items)
-        job = Job(call.items, call.parameters, deadline, call.item_label, stats)
-        return exchange.send(call.reply(thread.answer(job)))
+        deadline = time.monotonic() + min(settings.timeout, request.seconds_left())
+        decoded = request.decode(ModelMetadata("", settings, thread.engine.signature.interface))
+        stats.items = len(decoded.items)
+        job = Job(decoded.items, decoded.parameters, deadline, decoded.item_label, stats)
+        return request.send(decoded.reply(thread.answer(job)))
 
     def health_status_raw(self) -> dict[str, Any]:
         """Seldon answers 200 to whatever this returns, so bad news is raised."""
         try:
-            report = model_info_of(self._loaded().engine)
-            self._roster.check_grpc_workers()
+            info = model_info_of(self._loaded().engine)
+            self._slots.check_grpc_workers()
         except NotReady as error:
             raise wire.as_seldon_exception(error) from None
-        return {"jsonData": {"loaded": True, "handler": report.handler, "device": report.device}}
+        return {"jsonData": {"loaded": True, "handler": info.handler, "device": info.device}}
 
     def _loaded(self) -> ModelThread:
         if not self._thread:
@@ -126,11 +126,11 @@ def _locate(source: object, model_dir: Any) -> tuple[HandlerFile, Path, Path]:
     if (path / METADATA_FILE).is_file():
         if model_dir:
             raise SetupError(f"model_dir goes with a handler file, and {path} is an archive.")
-        record = parse_metadata((path / METADATA_FILE).read_bytes(), str(path))
-        return record.handler(path), path / record.model_dir, path
+        metadata = parse_metadata((path / METADATA_FILE).read_bytes(), str(path))
+        return metadata.handler(path), path / metadata.model_dir, path
     if path.suffix != ".py" or not path.is_file():
-        cure = "Unzip it, and give the folder" if path.suffix == ".mar" else "Check the path"
-        raise SetupError(f"{path} is not a handler file or an unpacked archive. {cure}.")
+        advice = "Unzip it, and give the folder" if path.suffix == ".mar" else "Check the path"
+        raise SetupError(f"{path} is not a handler file or an unpacked archive. {advice}.")
     folder = Path(model_dir or path.parent).expanduser().resolve()
     if not folder.is_dir():
         raise SetupError(f"There is no folder at {model_dir}. Check model_dir.")
@@ -181,7 +181,7 @@ class ModelThread:
                 ended.set()
 
 
-class Roster:
+class WorkerSlots:
     """Made before the fork. Each worker locks one byte, which the kernel frees when it ends."""
 
     def __init__(self) -> None:
@@ -189,7 +189,7 @@ class Roster:
         self._grpc = tempfile.TemporaryFile()  # noqa: SIM115
 
     @contextmanager
-    def joining(self) -> Iterator[int]:
+    def claim(self) -> Iterator[int]:
         """Around the load. Gives this worker's number among its kind, which chooses its GPU."""
         if multiprocessing.parent_process() is None:  # gunicorn forks without multiprocessing.
             yield next(slot for slot in itertools.count() if try_lock_byte(self._rest, slot))

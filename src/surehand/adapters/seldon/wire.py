@@ -26,7 +26,7 @@ from surehand.core.schema.text import check_nesting
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
 
 
-class _Rest:
+class _RestRequest:
     def __init__(self, sent: Any) -> None:
         self._sent = sent
         flask = import_module("flask")
@@ -39,7 +39,7 @@ class _Rest:
         response.headers.update(self.stats.headers())
         return response
 
-    def patience(self) -> float:
+    def seconds_left(self) -> float:
         return math.inf
 
     def decode(self, model: ModelMetadata) -> DecodedRequest[Message]:
@@ -60,13 +60,13 @@ class _Rest:
         return _failure(error)
 
 
-class _Grpc:
+class _GrpcRequest:
     def __init__(self, sent: Any) -> None:
         self._sent = sent
         self._context = _grpc_context()
         self.stats = RequestStats(request_id(sent.meta.puid))
 
-    def patience(self) -> float:
+    def seconds_left(self) -> float:
         seconds = self._context and self._context.time_remaining()
         return math.inf if seconds is None else float(seconds)
 
@@ -88,11 +88,11 @@ class _Grpc:
         raise RuntimeError(details)  # The caller gets UNKNOWN, with these in its text.
 
 
-Exchange = Union[_Rest, _Grpc]
+SeldonRequest = Union[_RestRequest, _GrpcRequest]
 
 
-def exchange_for(request: Any) -> Exchange:
-    return _Grpc(request) if hasattr(request, "ListFields") else _Rest(request)
+def wrap_request(request: Any) -> SeldonRequest:
+    return _GrpcRequest(request) if hasattr(request, "ListFields") else _RestRequest(request)
 
 
 def _failure(error: RequestError) -> Message:

@@ -58,9 +58,9 @@ def _handle_module(module: ModuleType, data: Batch | None, context: Any) -> list
 
 
 def _locate_packed(root: Path) -> tuple[Callable[[], Any], Path]:
-    record = parse_metadata((root / METADATA_FILE).read_bytes(), "The archive")
-    os.chdir(record.handler(root).path.parent)  # As for a plain archive, and on KServe.
-    return record.handler(root), root / record.model_dir
+    metadata = parse_metadata((root / METADATA_FILE).read_bytes(), "The archive")
+    os.chdir(metadata.handler(root).path.parent)  # As for a plain archive, and on KServe.
+    return metadata.handler(root), root / metadata.model_dir
 
 
 def _worker(key: object, context: Any, locate: Locate) -> Worker:

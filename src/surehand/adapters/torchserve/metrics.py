@@ -9,10 +9,10 @@ from typing import Any
 from surehand.core.engine.engine import Observer
 from surehand.core.telemetry import Metric
 
-_GATHERING_SECONDS = 0.5
+_FLUSH_SECONDS = 0.5
 
 
-class Meters(Observer):
+class MetricsObserver(Observer):
     """Each value costs a line that the front end parses and logs, so they are added up first.
 
     That makes a distribution two counters, its `_sum` and its `_count`.
@@ -34,7 +34,7 @@ class Meters(Observer):
         with self._lock:
             if not self._is_due:
                 self._is_due = True
-                timer = threading.Timer(_GATHERING_SECONDS, self._send_when_due)
+                timer = threading.Timer(_FLUSH_SECONDS, self._flush_when_due)
                 timer.daemon = True
                 timer.start()
             if metric.buckets:
@@ -43,11 +43,11 @@ class Meters(Observer):
             else:
                 self._totals[metric.full_name, metric.label, label] += value
 
-    def _send_when_due(self) -> None:
+    def _flush_when_due(self) -> None:
         self._is_due = False
-        self.send()
+        self.flush()
 
-    def send(self) -> None:
+    def flush(self) -> None:
         """Call it after anything rare, since what is not yet sent dies with the worker."""
         with self._lock:
             totals, self._totals = self._totals, defaultdict(float)

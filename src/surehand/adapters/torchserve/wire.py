@@ -27,7 +27,7 @@ _BODY_LOST = (
 _PART_HEAD_BYTES = 2048  # More than a boundary, a name and a file name come to
 
 
-class Exchange:
+class TorchServeRequest:
     def __init__(self, row: dict[str, Any], context: Any, index: int) -> None:
         self._row = row
         self._context = context
@@ -143,3 +143,6 @@ class Exchange:
         request_ids = {index: context.request_ids[index]}
         message = create_predict_response({index: piece}, request_ids, "", 200, context, True)
         context.cl_socket.sendall(message)
+
+
+Exchange = TorchServeRequest  # REEXPORT

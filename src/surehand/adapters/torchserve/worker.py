@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, Callable, Union
 
 from surehand.adapters.mms import is_forked, lay_out, preload_slot
-from surehand.adapters.torchserve.metrics import Meters
+from surehand.adapters.torchserve.metrics import MetricsObserver
 from surehand.adapters.torchserve.run_folder import run_folder
-from surehand.adapters.torchserve.wire import Exchange
+from surehand.adapters.torchserve.wire import TorchServeRequest
 from surehand.core.devices.resources import usable_cores
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.loading import Loader, ModelSpec, log_load_failure, model_info_of
@@ -40,7 +40,7 @@ from surehand.core.telemetry import Metric
 Locate = Callable[[Path], tuple[Callable[[], Any], Path]]
 """From the archive's root to its handler and its model folder."""
 
-_Opened = Union[tuple[DecodedRequest[HttpResponse], Job], RequestError]
+_Decoded = Union[tuple[DecodedRequest[HttpResponse], Job], RequestError]
 
 _STOPPING = "the server is stopping"
 _SHARE_FOR_WORK = 0.9  # Of the response timeout. The rest is for decoding and encoding.
@@ -60,8 +60,8 @@ class Worker:
         self._engine: Engine | None = None
         self._failure = ""
         self._retry_at = 0.0
-        self._run = run_folder()
-        self._meters: Meters | None = None
+        self._run_folder = run_folder()
+        self._metrics: MetricsObserver | None = None
 
     def load(self, context: Any) -> Engine:
         if not self._loader:
@@ -72,21 +72,21 @@ class Worker:
 
     def start(self, context: Any) -> None:
         """Load, and stay up if that fails: TorchServe would queue callers behind a dead worker."""
-        if not self._meters:
+        if not self._metrics:
             log_to_stderr()
-            self._meters = Meters(context)
+            self._metrics = MetricsObserver(context)
             if self._is_replacement():
-                self._meters.measure(Metric.RESTARTS_TOTAL, 1, "unknown")
+                self._metrics.measure(Metric.RESTARTS_TOTAL, 1, "unknown")
         started = time.monotonic()
         try:
             engine = self.load(context)
-            if engine.observer is not self._meters:
-                engine.observer = self._meters
-                self._meters.measure(Metric.LOADS_TOTAL, 1, "ok")
-                self._meters.send()
+            if engine.observer is not self._metrics:
+                engine.observer = self._metrics
+                self._metrics.measure(Metric.LOADS_TOTAL, 1, "ok")
+                self._metrics.flush()
             self._failure = ""
         except SetupError as error:
-            self._meters.measure(Metric.LOADS_TOTAL, 1, "failed")
+            self._metrics.measure(Metric.LOADS_TOTAL, 1, "failed")
             if str(error) != self._failure:
                 log_load_failure(error)
                 logger.error("%s cannot serve. %s", context.model_name, error)
@@ -96,47 +96,47 @@ class Worker:
 
     def answer(self, batch: list[dict[str, Any]], context: Any) -> list[bytes]:
         arrival = time.monotonic()
-        exchanges = [Exchange(row, context, index) for index, row in enumerate(batch)]
-        if len(exchanges) == 1 and exchanges[0].asks_description:
+        requests = [TorchServeRequest(row, context, index) for index, row in enumerate(batch)]
+        if len(requests) == 1 and requests[0].asks_description:
             return [self._describe()]
-        with self._run.batch() if self._run else nullcontext(True) as is_open:
+        with self._run_folder.batch() if self._run_folder else nullcontext(True) as is_open:
             if self._engine or arrival >= self._retry_at:
                 self.start(context)
-            opened: Sequence[_Opened]
+            outcomes: Sequence[_Decoded]
             if is_open and self._engine:
-                opened = self._work(self._engine, exchanges, context, arrival)
+                outcomes = self._run_jobs(self._engine, requests, context, arrival)
             else:
                 why = f"the model did not load. {self._failure}" if is_open else _STOPPING
-                opened = [NotReady(why)] * len(exchanges)
-            closed = [_close(exchange, each) for exchange, each in zip(exchanges, opened)]
-        assert self._meters
-        for exchange, (_, error) in zip(exchanges, closed):
-            exchange.stats.end(context.model_name, error, self._meters.measure)
-        if any(error for _, error in closed):
-            self._meters.send()
-        return [body for body, _ in closed]
+                outcomes = [NotReady(why)] * len(requests)
+            responses = [_respond(request, each) for request, each in zip(requests, outcomes)]
+        assert self._metrics
+        for request, (_, error) in zip(requests, responses):
+            request.stats.end(context.model_name, error, self._metrics.measure)
+        if any(error for _, error in responses):
+            self._metrics.flush()
+        return [body for body, _ in responses]
 
-    def _work(
-        self, engine: Engine, exchanges: list[Exchange], context: Any, arrival: float
-    ) -> list[_Opened]:
+    def _run_jobs(
+        self, engine: Engine, requests: list[TorchServeRequest], context: Any, arrival: float
+    ) -> list[_Decoded]:
         settings, allowed = engine.settings, self._response_timeout
         if self._owns_process(context):
             with suppress(ValueError):  # Only the main thread can own a signal.
                 engine.watchdog.enable(settings.chunk_timeout)
         model = ModelMetadata(context.model_name, settings, engine.signature.interface)
-        opened = [_open(exchange, model, arrival + settings.timeout) for exchange in exchanges]
-        jobs = [each[1] for each in opened if not isinstance(each, RequestError)]
+        outcomes = [_decode(request, model, arrival + settings.timeout) for request in requests]
+        jobs = [each[1] for each in outcomes if not isinstance(each, RequestError)]
         may_be_killed = allowed <= settings.timeout + settings.chunk_timeout
         left = max(arrival + allowed * _SHARE_BEFORE_STACKS - time.monotonic(), 0.001)
         with engine.watchdog.stacks_after(left) if may_be_killed else nullcontext():
             engine.run(jobs, cutoff=arrival + allowed * _SHARE_FOR_WORK)
-        return opened
+        return outcomes
 
     def _make_loader(self, context: Any) -> Loader:
         root = Path(context.system_properties["model_dir"])
         handler, model_dir = self._locate(root)
         config = self._configure(context, root)
-        if self._meters:
+        if self._metrics:
             log_to_stderr(config.settings.log_format, config.settings.log_level)
         # A worker is never told the timeout in effect, only what its own config asked for.
         asked = config.torchserve.get("responseTimeout")
@@ -160,8 +160,8 @@ class Worker:
     # The rest is what Multi Model Server does another way.
 
     def _read_config(self, context: Any, root: Path) -> ModelConfig:
-        if self._run:
-            return read_model_config(self._run.config_file(context.model_name))
+        if self._run_folder:
+            return read_model_config(self._run_folder.config_file(context.model_name))
         return config_from_document(getattr(context, "model_yaml_config", None), FILE_NAME)
 
     def _count_workers(self, root: Path) -> int:
@@ -178,23 +178,25 @@ class Worker:
         return is_replacement()
 
 
-def _open(exchange: Exchange, model: ModelMetadata, deadline: float) -> _Opened:
+def _decode(request: TorchServeRequest, model: ModelMetadata, deadline: float) -> _Decoded:
     try:
-        call = exchange.decode(model)
+        decoded = request.decode(model)
     except Exception as error:
         return as_request_error(error)
-    exchange.stats.items = len(call.items)
-    return call, Job(call.items, call.parameters, deadline, call.item_label, exchange.stats)
+    request.stats.items = len(decoded.items)
+    return decoded, Job(
+        decoded.items, decoded.parameters, deadline, decoded.item_label, request.stats
+    )
 
 
-def _close(exchange: Exchange, opened: _Opened) -> tuple[bytes, RequestError | None]:
-    if isinstance(opened, RequestError):
-        return exchange.fail(opened), opened
-    call, job = opened
+def _respond(request: TorchServeRequest, outcome: _Decoded) -> tuple[bytes, RequestError | None]:
+    if isinstance(outcome, RequestError):
+        return request.fail(outcome), outcome
+    decoded, job = outcome
     try:
-        return exchange.send(call.reply(job.result())), None
+        return request.send(decoded.reply(job.result())), None
     except Exception as error:
-        return _close(exchange, as_request_error(error))
+        return _respond(request, as_request_error(error))
 
 
 class MmsWorker(Worker):

@@ -22,7 +22,7 @@ _OPAQUE = (
     *(str, bytes, int, float, type(None), type),
     *(types.ModuleType, types.FunctionType, types.MethodType, logging.Logger),
 )
-_DEEPEST = 8
+_MAX_DEPTH = 8
 _QUANTISED_LAYER = re.compile(r"^bitsandbytes\.|torch\.(ao\.)?nn\.(\w+\.)?quantized\.")
 
 
@@ -52,7 +52,7 @@ class _Place:
     def _place(self, model: Any, device: str, entered: set[int]) -> Any:
         if _is_torch(model, "Tensor"):
             return model.to(device)
-        if not isinstance(model, (dict, list, tuple)) or self._is_unit(model):
+        if not isinstance(model, (dict, list, tuple)) or self._moves_as_one(model):
             self._place_wrapper(model, device)
             return model
         if id(model) in entered:
@@ -70,28 +70,30 @@ class _Place:
     def _mover_for(self, value: Any) -> Callable[[Any, str], object] | None:
         return next((self._movers[cls] for cls in type(value).__mro__ if cls in self._movers), None)
 
-    def _is_unit(self, value: Any) -> bool:
+    def _moves_as_one(self, value: Any) -> bool:
         return (
-            bool(self._mover_for(value)) or _is_torch(value, "nn.Module") or is_from(value, "keras")
+            bool(self._mover_for(value))
+            or _is_torch(value, "nn.Module")
+            or _is_from(value, "keras")
         )
 
     def _place_wrapper(self, wrapper: Any, device: str) -> None:
         if "torch" not in sys.modules and not self._movers:
             return
-        paths = list(paths_to(wrapper, self._is_unit))
+        paths = list(_paths_to(wrapper, self._moves_as_one))
         modules = [path[-1] for path in paths if not self._mover_for(path[-1])]
         for module in modules:
             with suppress(AttributeError, NotImplementedError):  # Keras, and torch.export
                 module.eval()
         # A wrapper sends its inputs to one device, so its modules move together or not at all.
-        reason = next(filter(None, map(reason_to_stay, modules)), None)
+        reason = next(filter(None, map(_reason_not_to_move, modules)), None)
         if reason:
             logger.info("Leaving %s where it is: %s.", type(wrapper).__name__, reason)
             return
-        for *holders, unit in paths:
-            (self._mover_for(unit) or _move_module)(unit, device)
+        for *holders, part in paths:
+            (self._mover_for(part) or _move_module)(part, device)
             for holder in holders:
-                _tell(holder, device)
+                _update_device_attribute(holder, device)
 
 
 def _is_torch(value: Any, name: str) -> bool:
@@ -118,7 +120,7 @@ def _move_module(module: Any, device: str) -> None:
     module.to(device)
     target = torch.device(device)
     for part in module.modules():
-        _tell(part, device)
+        _update_device_attribute(part, device)
         if isinstance(part, torch.nn.DataParallel):
             # It spreads over every GPU and demands the first; a worker has one. With no ids it
             # calls its module directly.
@@ -126,9 +128,9 @@ def _move_module(module: Any, device: str) -> None:
             vars(part).update(device_ids=index, output_device=target, src_device_obj=target)
 
 
-def _tell(holder: Any, device: str) -> None:
+def _update_device_attribute(holder: Any, device: str) -> None:
     """Update the device that a wrapper sends its inputs to, in the form that it keeps."""
-    torch, stored = sys.modules.get("torch"), attributes_of(holder)
+    torch, stored = sys.modules.get("torch"), _attributes_of(holder)
     for name in _DEVICE_ATTRIBUTES:
         old = stored.get(name)
         if torch and isinstance(old, torch.device):
@@ -137,12 +139,12 @@ def _tell(holder: Any, device: str) -> None:
             object.__setattr__(holder, name, device)
         elif type(old) is int and device.startswith(("cpu", "cuda")):
             object.__setattr__(holder, name, -1 if device == "cpu" else int(device[5:] or 0))
-    if is_from(holder, "simpletransformers") and hasattr(stored.get("args"), "n_gpu"):
+    if _is_from(holder, "simpletransformers") and hasattr(stored.get("args"), "n_gpu"):
         holder.args.n_gpu = 1  # Or each predict wraps the model in DataParallel.
         holder.args.fp16 = holder.args.fp16 and device.startswith("cuda")
 
 
-def attributes_of(holder: Any) -> dict[str, Any]:
+def _attributes_of(holder: Any) -> dict[str, Any]:
     """Only what the object stores. A property might compute, download or fail."""
     stored = dict(getattr(holder, "__dict__", {}))
     for cls in type(holder).__mro__:
@@ -156,11 +158,11 @@ def attributes_of(holder: Any) -> dict[str, Any]:
     return stored
 
 
-def is_from(value: Any, package: str) -> bool:
+def _is_from(value: Any, package: str) -> bool:
     return any(cls.__module__.partition(".")[0] == package for cls in type(value).__mro__)
 
 
-def paths_to(root: Any, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[Any, ...]]:
+def _paths_to(root: Any, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[Any, ...]]:
     """For each wanted object in reach, the shortest chain of holders that ends in it."""
     seen = {id(root)}
     waiting: deque[tuple[Any, ...]] = deque([(root,)])
@@ -168,7 +170,7 @@ def paths_to(root: Any, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[Any,
         path = waiting.popleft()
         if is_wanted(path[-1]):
             yield path
-        elif len(path) <= _DEEPEST:
+        elif len(path) <= _MAX_DEPTH:
             for part in _parts(path[-1]):
                 if not isinstance(part, _OPAQUE) and id(part) not in seen:
                     seen.add(id(part))
@@ -178,12 +180,12 @@ def paths_to(root: Any, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[Any,
 def _parts(holder: Any) -> Iterable[Any]:
     if isinstance(holder, (dict, list, tuple)):
         yield from holder.values() if isinstance(holder, dict) else holder
-    yield from attributes_of(holder).values()
+    yield from _attributes_of(holder).values()
 
 
-def reason_to_stay(module: Any) -> str | None:
+def _reason_not_to_move(module: Any) -> str | None:
     """Why this module would break, or lose what it was loaded for, if it were moved."""
-    if is_from(module, "keras"):
+    if _is_from(module, "keras"):
         return "Keras places its own weights"
     for part in module.modules():
         stored: Mapping[str, Any] = vars(part)

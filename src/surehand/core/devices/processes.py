@@ -19,22 +19,22 @@ _PR_SET_CHILD_SUBREAPER = 36
 _PARENT_POLL_SECONDS = 0.2
 # Looked up now, because the dynamic linker's lock may be held at the moment of a fork.
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-_forker = threading.local()
+_forking_thread = threading.local()
 _TETHER = 'exec 3<&0 </dev/null; (read _ <&3; kill -9 0) & exec "$@" 3<&-'
 
 
 @functools.cache
 def make_forks_safe() -> None:
     """For a process that runs a model, whose libraries may fork a pool inside `predict`."""
-    os.register_at_fork(before=_note_forker, after_in_child=_settle_child)
+    os.register_at_fork(before=_note_parent, after_in_child=_reset_child)
 
 
-def _note_forker() -> None:
-    _forker.pid = os.getpid()
-    _forker.is_main = threading.current_thread() is threading.main_thread()
+def _note_parent() -> None:
+    _forking_thread.pid = os.getpid()
+    _forking_thread.is_main = threading.current_thread() is threading.main_thread()
 
 
-def _settle_child() -> None:
+def _reset_child() -> None:
     # OpenMP's threads do not survive a fork, and torch would wait for them for ever.
     set_threads = getattr(sys.modules.get("torch"), "set_num_threads", None)
     if set_threads:
@@ -42,7 +42,7 @@ def _settle_child() -> None:
     # A pool stops its children with SIGTERM, which a server's inherited handler would swallow.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
-    end_with_parent(_forker.pid, _forker.is_main)
+    end_with_parent(_forking_thread.pid, _forking_thread.is_main)
 
 
 def end_with_parent(parent: int, from_main_thread: bool = True) -> None:

@@ -79,10 +79,12 @@ def without_gradients() -> AbstractContextManager[object]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return any(each is not None and _says_so(each) for each in (error, error.__cause__))
+    return any(
+        each is not None and _reports_out_of_memory(each) for each in (error, error.__cause__)
+    )
 
 
-def _says_so(error: BaseException) -> bool:
+def _reports_out_of_memory(error: BaseException) -> bool:
     if any(cls.__name__ in _OUT_OF_MEMORY_TYPES for cls in type(error).__mro__):
         return True
     is_native = isinstance(error, RuntimeError) or type(error).__module__.startswith("onnxruntime")

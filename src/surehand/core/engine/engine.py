@@ -15,7 +15,7 @@ from surehand.core.devices.selection import make_current
 from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.scheduler import (
     BatchQueue,
-    Budget,
+    ChunkBudget,
     FairQueue,
     Job,
     JobProgress,
@@ -36,7 +36,8 @@ from surehand.core.schema.signature import Signature
 from surehand.core.settings import Settings
 from surehand.core.telemetry import Metric
 
-_PREPARING_SECONDS = 0.1  # The longest that preprocessing keeps other requests from their turn.
+# Preprocessing pauses after this long, so that other requests get a turn.
+_PREPROCESS_SLICE_SECONDS = 0.1
 
 
 class Observer:
@@ -52,13 +53,13 @@ class Observer:
         """Take one measurement."""
 
 
-def measure_chunk(observer: Observer, chunk: Sequence[QueuedItem], started: float) -> None:
+def _measure_chunk(observer: Observer, chunk: Sequence[QueuedItem], started: float) -> None:
     seconds = time.monotonic() - started
-    for task in {entry.task for entry in chunk}:
-        stats = task.job.stats
+    for progress in {item.progress for item in chunk}:
+        stats = progress.job.stats
         stats.started = stats.started or started
         stats.model_seconds += seconds
-    used = sum(entry.minus_cost for entry in chunk) / (len(chunk) * chunk[0].minus_cost)
+    used = sum(item.negative_cost for item in chunk) / (len(chunk) * chunk[0].negative_cost)
     observer.measure(Metric.MODEL_SECONDS, seconds)
     observer.measure(Metric.CHUNK_ITEMS, len(chunk))
     observer.measure(Metric.PADDING_SHARE, max(0.0, round(1 - used, 6)))
@@ -77,21 +78,21 @@ class Engine:
         self.fallbacks: Sequence[str] = ()
         """Why the model runs in float32, and not as its settings ask."""
         self._hooks = Hooks(handler, signature, self.watchdog)
-        self._budget = Budget(
+        self._budget = ChunkBudget(
             settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
         )
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._inbox: deque[Job] = deque()
-        self._tasks: dict[Job, JobProgress] = {}
-        self._turns = FairQueue(settings.max_batch_size)
-        self._lanes: dict[Hashable, BatchQueue] = {}
+        self._progress: dict[Job, JobProgress] = {}
+        self._fair_queue = FairQueue(settings.max_batch_size)
+        self._batch_queues: dict[Hashable, BatchQueue] = {}
         self._retries: list[list[QueuedItem]] = []
         self._finished: list[Job] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._inbox or self._tasks)
+        return bool(self._inbox or self._progress)
 
     def submit(self, job: Job) -> None:
         # Checked before any lock, which a thread that exists only in the parent may hold.
@@ -137,18 +138,21 @@ class Engine:
                 try:
                     self.step()
                 except BaseException:  # Ctrl-C took a chunk with it, so its jobs would never end.
-                    for interrupted in list(self._tasks):
+                    for interrupted in list(self._progress):
                         self.cancel(interrupted, NotReady("the engine was interrupted"))
                     raise
                 slowest_step = max(slowest_step, time.monotonic() - started)
 
     def _work(self) -> None:
-        pause_at = time.monotonic() + _PREPARING_SECONDS
+        pause_at = time.monotonic() + _PREPROCESS_SLICE_SECONDS
         while self._inbox and time.monotonic() < pause_at:
             self._admit(self._inbox.popleft())
-        while self._turns and self._turns.oldest().job.deadline <= time.monotonic():
-            self._finish(self._turns.oldest().job, DeadlineExceeded(TOO_LATE))
-        if self._turns and (chunk := self._next_retry() if self._retries else self._next_chunk()):
+        while self._fair_queue and self._fair_queue.oldest().job.deadline <= time.monotonic():
+            self._finish(self._fair_queue.oldest().job, DeadlineExceeded(TOO_LATE))
+        if not self._fair_queue:
+            return
+        chunk = self._next_retry() if self._retries else self._next_chunk()
+        if chunk:
             self._run(chunk)
 
     def _admit(self, job: Job) -> None:
@@ -172,51 +176,52 @@ class Engine:
             self._finish(job)
             return
         job.answers = [None] * len(values)
-        serial, chunk_items = next(self._turns.serials), self.settings.max_batch_size
-        task = self._tasks[job] = JobProgress(job, serial, values, arguments, chunk_items)
-        self._turns.add(task)
-        if task.lane_key not in self._lanes:
-            self._lanes[task.lane_key] = BatchQueue()
-        self._lanes[task.lane_key].add(task)
+        serial, chunk_items = next(self._fair_queue.serials), self.settings.max_batch_size
+        progress = self._progress[job] = JobProgress(job, serial, values, arguments, chunk_items)
+        self._fair_queue.add(progress)
+        if progress.queue_key not in self._batch_queues:
+            self._batch_queues[progress.queue_key] = BatchQueue()
+        self._batch_queues[progress.queue_key].add(progress)
 
     def _next_chunk(self) -> list[QueuedItem]:
-        task = self._turns.take()
-        if task.job.deadline <= time.monotonic():
-            self._finish(task.job, DeadlineExceeded(TOO_LATE))
+        progress = self._fair_queue.take()
+        if progress.job.deadline <= time.monotonic():
+            self._finish(progress.job, DeadlineExceeded(TOO_LATE))
             return []
-        lane = self._lanes[task.lane_key]
-        pause_at = time.monotonic() + _PREPARING_SECONDS
-        if not task.in_lane:
-            self._prepare(task, lane, pause_at)
-        if not task.in_lane:
+        queue = self._batch_queues[progress.queue_key]
+        pause_at = time.monotonic() + _PREPROCESS_SLICE_SECONDS
+        if not progress.queued:
+            self._preprocess_window(progress, queue, pause_at)
+        if not progress.queued:
             return []
-        while lane.unprepared and len(lane) < self._budget.window_items:
+        while queue.to_preprocess and len(queue) < self._budget.window_items:
             if time.monotonic() >= pause_at:
                 break
-            self._prepare(next(iter(lane.unprepared)), lane, pause_at)
-        return lane.cut(task, self._budget)
+            self._preprocess_window(next(iter(queue.to_preprocess)), queue, pause_at)
+        return queue.take_chunk(progress, self._budget)
 
-    def _prepare(self, task: JobProgress, lane: BatchQueue, pause_at: float) -> None:
+    def _preprocess_window(self, progress: JobProgress, queue: BatchQueue, pause_at: float) -> None:
         """Preprocess the task's next window of items, or as many as there is time for."""
-        hooks, budget, arguments = self._hooks, self._budget, task.arguments
+        hooks, budget, arguments = self._hooks, self._budget, progress.arguments
         while True:
-            index = task.next_index
-            self.observer.entering_hook(task.job, index)
+            index = progress.next_index
+            self.observer.entering_hook(progress.job, index)
             try:
-                value = hooks.preprocess(task.values[index], arguments)
+                value = hooks.preprocess(progress.values[index], arguments)
                 cost = hooks.cost(value, arguments)
             except RequestError as error:
-                self._fail(task.job, error, index)
+                self._fail(progress.job, error, index)
                 return
-            task.values[index] = None
-            task.window.append(QueuedItem(-cost, task.serial, index, task, value))
-            task.window_cost += cost
-            task.next_index += 1
+            progress.values[index] = None
+            progress.window.append(QueuedItem(-cost, progress.serial, index, progress, value))
+            progress.window_cost += cost
+            progress.next_index += 1
             is_full = (
-                len(task.window) >= budget.window_items or task.window_cost >= budget.window_cost
+                len(progress.window) >= budget.window_items
+                or progress.window_cost >= budget.window_cost
             )
-            if is_full or task.next_index == len(task.values):
-                lane.take_window(task)
+            if is_full or progress.next_index == len(progress.values):
+                queue.enqueue_window(progress)
                 return
             if time.monotonic() >= pause_at:
                 return
@@ -226,7 +231,7 @@ class Engine:
             answers = self._predict(chunk)
         except RequestError as error:
             out_of_memory = isinstance(error, OutOfMemory)
-            self._isolate(chunk, error)
+            self._split_or_fail(chunk, error)
         else:
             self._budget.note_success()
             self._deliver(chunk, answers)
@@ -238,71 +243,71 @@ class Engine:
         self.observer.entering_predict(chunk)
         started = time.monotonic()
         try:
-            return self._hooks.predict([entry.value for entry in chunk], chunk[0].task.arguments)
+            return self._hooks.predict([item.value for item in chunk], chunk[0].progress.arguments)
         finally:
-            measure_chunk(self.observer, chunk, started)
+            _measure_chunk(self.observer, chunk, started)
 
     def _deliver(self, chunk: list[QueuedItem], answers: list[Any]) -> None:
-        for (_, _, index, task, _), answer in zip(chunk, answers):
-            if task.job.done:
+        for (_, _, index, progress, _), answer in zip(chunk, answers):
+            if progress.job.done:
                 continue
-            self.observer.entering_hook(task.job, index)
+            self.observer.entering_hook(progress.job, index)
             try:
-                task.job.answers[index] = self._hooks.postprocess(answer, task.arguments)
+                progress.job.answers[index] = self._hooks.postprocess(answer, progress.arguments)
             except RequestError as error:
-                self._fail(task.job, error, index)
+                self._fail(progress.job, error, index)
                 continue
-            task.job.answered.append(index)
+            progress.job.answered.append(index)
             self.items_answered += 1
-            task.unanswered -= 1
-            if not task.unanswered:
-                self._finish(task.job)
+            progress.unanswered -= 1
+            if not progress.unanswered:
+                self._finish(progress.job)
 
-    def _isolate(self, chunk: list[QueuedItem], error: RequestError) -> None:
+    def _split_or_fail(self, chunk: list[QueuedItem], error: RequestError) -> None:
         """Queue the halves of a failed chunk or, if it cannot be halved, fail its request."""
-        tasks = list(dict.fromkeys(entry.task for entry in chunk))
+        jobs = list(dict.fromkeys(item.progress for item in chunk))
         if isinstance(error, OutOfMemory) and len(chunk) > 1:
             logger.warning("Out of memory on %d items. Running smaller chunks.", len(chunk))
             self.lower_budget(len(chunk) * chunk[0].cost)
             middle = len(chunk) // 2
             self._retries += [chunk[middle:], chunk[:middle]]
-        elif len(tasks) > 1:
-            logger.warning("Halving a chunk of %d requests after %s.", len(tasks), error.code)
-            first = set(tasks[: len(tasks) // 2])
-            self._retries.append([entry for entry in chunk if entry.task not in first])
-            self._retries.append([entry for entry in chunk if entry.task in first])
+        elif len(jobs) > 1:
+            logger.warning("Halving a chunk of %d requests after %s.", len(jobs), error.code)
+            first = set(jobs[: len(jobs) // 2])
+            self._retries.append([item for item in chunk if item.progress not in first])
+            self._retries.append([item for item in chunk if item.progress in first])
         else:
             if isinstance(error, OutOfMemory):
                 self._budget.restore()  # The item was at fault, so others need not pay for it.
-            self._fail(tasks[0].job, error, chunk[0].position if len(chunk) == 1 else None)
+            self._fail(jobs[0].job, error, chunk[0].position if len(chunk) == 1 else None)
 
     def _next_retry(self) -> list[QueuedItem]:
-        waiting = [entry for entry in self._retries.pop() if not entry.task.job.done]
+        waiting = [item for item in self._retries.pop() if not item.progress.job.done]
         if not waiting:
             return []
         capacity = self._budget.capacity(waiting[0].cost)
-        pause_at = time.monotonic() + _PREPARING_SECONDS
+        pause_at = time.monotonic() + _PREPROCESS_SLICE_SECONDS
         chunk: list[QueuedItem] = []
-        for entry in waiting[:capacity]:
-            chunk.append(self._refreshed(entry))
+        for item in waiting[:capacity]:
+            chunk.append(self._preprocess_again(item))
             if time.monotonic() >= pause_at:
                 break
         if len(chunk) < len(waiting):
             self._retries.append(waiting[len(chunk) :])
-        return [entry for entry in chunk if not entry.task.job.done]
+        return [item for item in chunk if not item.progress.job.done]
 
-    def _refreshed(self, entry: QueuedItem) -> QueuedItem:
+    def _preprocess_again(self, item: QueuedItem) -> QueuedItem:
         """The failed call may have changed the value in place, so it is made again."""
-        job = entry.task.job
-        if type(entry.value) in SCALAR_TYPES or job.done:
-            return entry
-        self.observer.entering_hook(job, entry.position)
+        job = item.progress.job
+        if type(item.value) in SCALAR_TYPES or job.done:
+            return item
+        self.observer.entering_hook(job, item.position)
         try:
-            value = self._hooks.validate(job.items[entry.position])
-            return entry._replace(value=self._hooks.preprocess(value, entry.task.arguments))
+            value = self._hooks.validate(job.items[item.position])
+            return item._replace(value=self._hooks.preprocess(value, item.progress.arguments))
         except RequestError as error:
-            self._fail(job, error, entry.position)
-            return entry
+            self._fail(job, error, item.position)
+            return item
 
     def _fail(self, job: Job, error: RequestError, index: int | None) -> None:
         where = (
@@ -316,14 +321,14 @@ class Engine:
     def _finish(self, job: Job, error: RequestError | None = None) -> None:
         if job.done:
             return
-        task = self._tasks.pop(job, None)
-        if task:
-            self._turns.remove(task)
-            lane = self._lanes[task.lane_key]
-            lane.remove(task)
-            if not lane.tasks:
-                del self._lanes[task.lane_key]
-        if not self._tasks:
+        progress = self._progress.pop(job, None)
+        if progress:
+            self._fair_queue.remove(progress)
+            queue = self._batch_queues[progress.queue_key]
+            queue.remove(progress)
+            if not queue.jobs:
+                del self._batch_queues[progress.queue_key]
+        if not self._progress:
             self._retries.clear()
         if error:
             job.error, job.answers, job.answered = error, [], []

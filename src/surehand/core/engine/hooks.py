@@ -20,7 +20,7 @@ from surehand.core.errors import (
 from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
 from surehand.core.schema.signature import Arguments, Signature
 
-_LEAST_COST = 1e-9  # Halving a load of zero would never shrink a chunk.
+_MIN_COST = 1e-9  # Halving a load of zero would never shrink a chunk.
 
 
 class Hooks:
@@ -39,7 +39,7 @@ class Hooks:
         try:
             return self._validate_item(item)
         except BaseException as error:
-            raise self._blame("'s input type", error) from error
+            raise self._request_error("'s input type", error) from error
 
     def preprocess(self, value: Any, arguments: Arguments) -> Any:
         return self._call("preprocess", value, arguments)
@@ -50,7 +50,7 @@ class Hooks:
         cost = self._call("cost", value, arguments)
         try:
             if not isinstance(cost, (str, bytes)) and 0 <= float(cost) < math.inf:
-                return float(cost) or _LEAST_COST
+                return float(cost) or _MIN_COST
         except Exception:
             pass
         raise ModelFailed(f"{self._name}.cost must return a number of 0 or more")
@@ -62,7 +62,7 @@ class Hooks:
             returned = self._handler.predict(values, **arguments.for_hook("predict"))
             answers = _as_list(returned, count)
         except BaseException as error:
-            raise self._blame(".predict", error) from error
+            raise self._request_error(".predict", error) from error
         if answers is None or len(answers) != count:
             what = f"a {type(returned).__name__}" if returned is not None else "None"
             raise ModelFailed(
@@ -82,7 +82,7 @@ class Hooks:
                 "Convert it in postprocess."
             ) from None
         except BaseException as error:
-            raise self._blame("'s answer", error) from error
+            raise self._request_error("'s answer", error) from error
 
     def _call(self, hook: str, value: Any, arguments: Arguments) -> Any:
         if hook not in self._defined:
@@ -91,9 +91,9 @@ class Hooks:
         try:
             return getattr(self._handler, hook)(value, **arguments.for_hook(hook))
         except BaseException as error:  # sys.exit() in a library must not end the worker.
-            raise self._blame("." + hook, error) from error
+            raise self._request_error("." + hook, error) from error
 
-    def _blame(self, part: str, error: BaseException) -> RequestError:
+    def _request_error(self, part: str, error: BaseException) -> RequestError:
         if isinstance(error, KeyboardInterrupt):
             raise error
         self._note_failure(error)

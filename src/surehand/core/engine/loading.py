@@ -19,7 +19,7 @@ from surehand.core.devices.resources import limit_threads
 from surehand.core.devices.selection import choose_device, default_workers
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.scheduler import Job
-from surehand.core.engine.watchdog import telling_of_delay
+from surehand.core.engine.watchdog import warn_while_slow
 from surehand.core.errors import FORKED, SetupError, summarize
 from surehand.core.logs import logger
 from surehand.core.model_config import ModelConfig
@@ -27,25 +27,25 @@ from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
 from surehand.core.schema.signature import Interface, Signature
 from surehand.core.settings import Settings, check_settings
 
-_NEAR_MISSES = {
+_LIKELY_TYPOS = {
     "preprocess": "preprocess",
     "postprocess": "postprocess",
     "maxbatchsize": "max_batch_size",
     "maxbatchcost": "max_batch_cost",
     "example": "examples",
 }
-_PLUMBING = ("surehand.core.engine.", "contextlib", "importlib", "_frozen_importlib")
+_INTERNAL_MODULES = ("surehand.core.engine.", "contextlib", "importlib", "_frozen_importlib")
 
 _Result = TypeVar("_Result")
 
-FORKED_CUDA = "Cannot re-initialize CUDA in forked subprocess"
-FORKED_CUDA_CURE = (
+_FORKED_CUDA = "Cannot re-initialize CUDA in forked subprocess"
+_FORKED_CUDA_ADVICE = (
     "CUDA was used before this process was forked, perhaps as the handler's file was imported. "
     "Move that into load or, on Multi Model Server, set preload_model=false."
 )
 
 # Tried in turn on a handler without examples, to find a request that its annotation accepts.
-_STAND_INS: tuple[Any, ...] = ("Hello there!", [1, 2, 3], 1, ["Hello", "there!"], {}, b"Hello")
+_SAMPLE_ITEMS: tuple[Any, ...] = ("Hello there!", [1, 2, 3], 1, ["Hello", "there!"], {}, b"Hello")
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Loader:
 
     def _start(self) -> Engine:
         started = time.monotonic()
-        with telling_of_delay(self._spec.config.settings.chunk_timeout):
+        with warn_while_slow(self._spec.config.settings.chunk_timeout):
             engine = self._warm_up(*self._handler.run(self._load))
         handler, seconds = engine.handler, time.monotonic() - started
         logger.info("Loaded %s on %s in %.1f s.", type(handler).__name__, handler.device, seconds)
@@ -86,26 +86,26 @@ class Loader:
         settings = self._spec.config.settings
         AccelerationPlan(settings).check_possible()
         make_forks_safe()
-        with _explained("Choosing a device"):
+        with _setup_step("Choosing a device"):
             # Before the import, which may start a math library or call `.cuda()`.
             limit_threads(settings.threads, settings.workers or default_workers(settings.device))
             device = choose_device(settings.device, self._slot)
-        with _explained(f"Importing {self._spec.handler}"):
+        with _setup_step(f"Importing {self._spec.handler}"):
             found = self._spec.handler()
         cls = found if isinstance(found, type) else type(found)
         signature = Signature(cls)
-        _warn_of_near_misses(cls)
-        with _explained(f"{cls.__name__}()"):
+        _warn_of_typos(cls)
+        with _setup_step(f"{cls.__name__}()"):
             handler = cls() if found is cls else found
             handler.device = device
             handler.options = copy.deepcopy(self._spec.config.options)
         folder = self._spec.prepare_in or self._spec.model_dir / PREPARED
         self.plan = AccelerationPlan(settings, device, folder, keeps=bool(self._spec.prepare_in))
-        with _explained(f"{cls.__name__}.load"), following(self.plan):
+        with _setup_step(f"{cls.__name__}.load"), following(self.plan):
             model = handler.load(self._spec.model_dir, device)
         self.plan.check_honoured(cls.__name__)
         if model is not None:
-            with _explained(f"Placing the model on {device}"):
+            with _setup_step(f"Placing the model on {device}"):
                 handler.model = place(model, device)
         return handler, signature
 
@@ -126,7 +126,7 @@ class Loader:
         return engine
 
 
-def _warn_of_near_misses(cls: type) -> None:
+def _warn_of_typos(cls: type) -> None:
     """Only a warning, since every other name is the person's own."""
     own = {
         name
@@ -135,7 +135,7 @@ def _warn_of_near_misses(cls: type) -> None:
         for name in vars(base)
     }
     for name in sorted(own):
-        meant = _NEAR_MISSES.get(name.lower().replace("_", ""))
+        meant = _LIKELY_TYPOS.get(name.lower().replace("_", ""))
         if meant and meant not in own and not name.startswith("_"):
             logger.warning("%s.%s is not used. Did you mean %s?", cls.__name__, name, meant)
 
@@ -146,7 +146,7 @@ def log_load_failure(error: SetupError) -> None:
     if not cause:
         return
     frames = cause.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith(_INTERNAL_MODULES):
         frames = frames.tb_next
     logger.error("The load failed:", exc_info=(type(cause), cause, frames))
 
@@ -160,22 +160,22 @@ def examples_of(handler: Any) -> list[Any]:
 
 
 @contextmanager
-def _explained(doing: str) -> Iterator[None]:
+def _setup_step(doing: str) -> Iterator[None]:
     try:
         yield
     except SetupError:
         raise
     except (Exception, SystemExit) as error:
-        cure = ""
+        advice = ""
         if isinstance(error, ModuleNotFoundError):
-            cure = (
+            advice = (
                 ". Install it where the server runs or, if it is yours, put it beside the handler."
             )
         elif isinstance(error, ImportError) and "relative import" in str(error):
-            cure = ". Import the modules beside the handler without the dot."
-        elif FORKED_CUDA in summarize(error):
-            cure = f". {FORKED_CUDA_CURE}"
-        raise SetupError(f"{doing} failed: {summarize(error)}{cure}") from error
+            advice = ". Import the modules beside the handler without the dot."
+        elif _FORKED_CUDA in summarize(error):
+            advice = f". {_FORKED_CUDA_ADVICE}"
+        raise SetupError(f"{doing} failed: {summarize(error)}{advice}") from error
 
 
 class Once(Generic[_Result]):
@@ -255,8 +255,8 @@ def _sample(engine: Engine) -> list[Any]:
     for example in examples_of(engine.handler):
         with suppress(UnsendableAnswer):
             return [to_jsonable(example)]
-    for stand_in in _STAND_INS:
+    for item in _SAMPLE_ITEMS:
         with suppress(Exception):
-            engine.signature.validate_item(stand_in)
-            return [stand_in]
+            engine.signature.validate_item(item)
+            return [item]
     return []

@@ -15,7 +15,7 @@ from surehand.core.errors import RequestError
 from surehand.core.schema.signature import Arguments
 from surehand.core.telemetry import RequestStats
 
-_CLEAN_CHUNKS_PER_RISE = 16
+_SUCCESSES_PER_RISE = 16
 _RISE = 1.25
 # Items are sorted this many chunks at a time: enough to leave little padding, and few enough
 # that a request of any size holds a bounded number of preprocessed items.
@@ -63,76 +63,76 @@ class JobProgress:
         self.arguments = arguments
         # A small request's chunk is not filled from a large one, whose items it would wait for.
         is_small = len(values) <= chunk_items
-        self.lane_key: Hashable = job if job.alone else (arguments.key, is_small)
+        self.queue_key: Hashable = job if job.alone else (arguments.key, is_small)
         self.unanswered = len(values)
         self.next_index = 0
         self.window: list[QueuedItem] = []
         """Preprocessed items that join the lane once there are enough to sort."""
         self.window_cost = 0.0
-        self.in_lane: dict[int, QueuedItem] = {}
+        self.queued: dict[int, QueuedItem] = {}
         """By index, the costliest first."""
 
 
 class QueuedItem(NamedTuple):
     """A preprocessed item. Entries sort costliest first, then by arrival."""
 
-    minus_cost: float
+    negative_cost: float
     serial: int
     position: int
-    task: JobProgress
+    progress: JobProgress
     value: Any
 
     @property
     def cost(self) -> float:
-        return -self.minus_cost
+        return -self.negative_cost
 
 
 class BatchQueue:
     """The sorted items of the requests that have equal parameters, and so may share a call."""
 
     def __init__(self) -> None:
-        self.tasks: set[JobProgress] = set()
-        self.unprepared: OrderedDict[JobProgress, None] = OrderedDict()
+        self.jobs: set[JobProgress] = set()
+        self.to_preprocess: OrderedDict[JobProgress, None] = OrderedDict()
         """The tasks that have items left, none of them in the lane."""
-        self._entries: list[QueuedItem] = []
+        self._items: list[QueuedItem] = []
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._items)
 
-    def add(self, task: JobProgress) -> None:
-        self.tasks.add(task)
-        self.unprepared[task] = None
+    def add(self, progress: JobProgress) -> None:
+        self.jobs.add(progress)
+        self.to_preprocess[progress] = None
 
-    def take_window(self, task: JobProgress) -> None:
-        del self.unprepared[task]
-        for entry in sorted(task.window):
-            task.in_lane[entry.position] = entry
-            insort(self._entries, entry)
-        task.window, task.window_cost = [], 0.0
+    def enqueue_window(self, progress: JobProgress) -> None:
+        del self.to_preprocess[progress]
+        for item in sorted(progress.window):
+            progress.queued[item.position] = item
+            insort(self._items, item)
+        progress.window, progress.window_cost = [], 0.0
 
-    def remove(self, task: JobProgress) -> None:
-        self.tasks.remove(task)
-        self.unprepared.pop(task, None)
-        for entry in task.in_lane.values():
-            del self._entries[bisect_left(self._entries, entry)]
-        task.in_lane, task.window = {}, []
+    def remove(self, progress: JobProgress) -> None:
+        self.jobs.remove(progress)
+        self.to_preprocess.pop(progress, None)
+        for item in progress.queued.values():
+            del self._items[bisect_left(self._items, item)]
+        progress.queued, progress.window = {}, []
 
-    def cut(self, task: JobProgress, budget: Budget) -> list[QueuedItem]:
+    def take_chunk(self, progress: JobProgress, budget: ChunkBudget) -> list[QueuedItem]:
         """Take out the chunk that holds this task's costliest item, with any request's items.
 
         Chunks are marked off from the top, so taking one leaves the others as well matched.
         """
-        entries = self._entries
-        position = bisect_left(entries, next(iter(task.in_lane.values())))
+        items = self._items
+        position = bisect_left(items, next(iter(progress.queued.values())))
         start = stop = 0
         while stop <= position:
-            start, stop = stop, stop + budget.capacity(entries[stop].cost)
-        chunk = entries[start:stop]
-        del entries[start:stop]
+            start, stop = stop, stop + budget.capacity(items[stop].cost)
+        chunk = items[start:stop]
+        del items[start:stop]
         for _, _, position, owner, _ in chunk:
-            del owner.in_lane[position]
-            if not owner.in_lane and owner.next_index < len(owner.values):
-                self.unprepared[owner] = None
+            del owner.queued[position]
+            if not owner.queued and owner.next_index < len(owner.values):
+                self.to_preprocess[owner] = None
         return chunk
 
 
@@ -147,18 +147,18 @@ class FairQueue:
         self.serials = itertools.count()
         self._by_age: OrderedDict[int, JobProgress] = OrderedDict()
         self._by_size: list[tuple[int, int]] = []
-        self._oldest_was_passed = False
+        self._oldest_is_next = False
 
     def __bool__(self) -> bool:
         return bool(self._by_age)
 
-    def add(self, task: JobProgress) -> None:
-        self._by_age[task.serial] = task
-        chunks = math.ceil(len(task.values) / self._chunk_items)
-        heapq.heappush(self._by_size, (chunks, task.serial))
+    def add(self, progress: JobProgress) -> None:
+        self._by_age[progress.serial] = progress
+        chunks = math.ceil(len(progress.values) / self._chunk_items)
+        heapq.heappush(self._by_size, (chunks, progress.serial))
 
-    def remove(self, task: JobProgress) -> None:
-        del self._by_age[task.serial]
+    def remove(self, progress: JobProgress) -> None:
+        del self._by_age[progress.serial]
         if len(self._by_size) > 2 * len(self._by_age):
             self._by_size = [each for each in self._by_size if each[1] in self._by_age]
             heapq.heapify(self._by_size)
@@ -170,19 +170,19 @@ class FairQueue:
         while self._by_size[0][1] not in self._by_age:
             heapq.heappop(self._by_size)
         oldest = self.oldest()
-        task = oldest if self._oldest_was_passed else self._by_age[self._by_size[0][1]]
-        self._oldest_was_passed = task is not oldest
-        return task
+        progress = oldest if self._oldest_is_next else self._by_age[self._by_size[0][1]]
+        self._oldest_is_next = progress is not oldest
+        return progress
 
 
-class Budget:
+class ChunkBudget:
     """A chunk's load is its items times its largest cost, since all are padded to that."""
 
     def __init__(self, max_items: int, max_load: float | None, costs_vary: bool) -> None:
         self._max_items = max_items
         self._max_load = max_load or math.inf
         self._ceiling = math.inf
-        self._clean_chunks = 0
+        self._successes = 0
         self.window_items = max_items * (_CHUNKS_PER_WINDOW if costs_vary else 1)
         self.window_cost = self._max_load * _CHUNKS_PER_WINDOW
 
@@ -195,12 +195,15 @@ class Budget:
 
     def lower(self, failed_load: float) -> None:
         self._ceiling = min(self._ceiling, failed_load / 2)
-        self._clean_chunks = 0
+        self._successes = 0
 
     def restore(self) -> None:
         self._ceiling = math.inf
 
     def note_success(self) -> None:
-        self._clean_chunks += 1
-        if self._clean_chunks % _CLEAN_CHUNKS_PER_RISE == 0:
+        self._successes += 1
+        if self._successes % _SUCCESSES_PER_RISE == 0:
             self._ceiling *= _RISE
+
+
+Budget = ChunkBudget  # REEXPORT

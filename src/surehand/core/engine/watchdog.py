@@ -20,7 +20,7 @@ HANG_SIGNAL = signal.SIGALRM
 STALL_SIGNAL = signal.SIGVTALRM
 """A supervisor sends this if the timer did not go off, as when a library has taken it over."""
 BROKEN_CUDA_EXIT_CODE = 86
-_LEAST_DELAY_SECONDS = 5
+_MIN_WARNING_SECONDS = 5
 _SLACK_SECONDS = 0.01  # Calls that begin this close together share one setting of the timer.
 
 
@@ -29,7 +29,7 @@ class Watchdog:
 
     def __init__(self) -> None:
         self._seconds = 0.0
-        self._good_until = 0.0
+        self._rearm_at = 0.0
 
     def enable(self, seconds: float, stacks_fd: int = 2, is_supervised: bool = False) -> None:
         """For a host that owns the process, to call on the main thread."""
@@ -38,7 +38,7 @@ class Watchdog:
         numbers = [STALL_SIGNAL, HANG_SIGNAL]
         if is_supervised and callable(signal.getsignal(HANG_SIGNAL)):
             numbers.pop()  # The handler sets alarms of its own, so hangs are for the supervisor.
-            self._good_until = math.inf
+            self._rearm_at = math.inf
         for number in numbers:
             # `chain` passes the signal on to its default action, which ends the process.
             signal.signal(number, signal.SIG_DFL)
@@ -58,8 +58,8 @@ class Watchdog:
                 faulthandler.cancel_dump_traceback_later()
 
     def begin_call(self) -> None:
-        if self._seconds and (now := time.monotonic()) >= self._good_until:
-            self._good_until = now + _SLACK_SECONDS
+        if self._seconds and (now := time.monotonic()) >= self._rearm_at:
+            self._rearm_at = now + _SLACK_SECONDS
             signal.setitimer(signal.ITIMER_REAL, self._seconds + _SLACK_SECONDS)
 
     def note_failure(self, error: BaseException) -> None:
@@ -68,25 +68,25 @@ class Watchdog:
             os._exit(BROKEN_CUDA_EXIT_CODE)
 
     def rest(self) -> None:
-        if 0 < self._good_until < math.inf:
-            self._good_until = 0.0
+        if 0 < self._rearm_at < math.inf:
+            self._rearm_at = 0.0
             signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 @contextmanager
-def telling_of_delay(seconds: float) -> Iterator[None]:
+def warn_while_slow(seconds: float) -> Iterator[None]:
     """Nothing limits a load, so a long one says where it is, at growing intervals."""
     loader, started, finished = threading.get_ident(), time.monotonic(), threading.Event()
 
-    def tell() -> None:
-        while not finished.wait(max(seconds, _LEAST_DELAY_SECONDS, time.monotonic() - started)):
+    def warn() -> None:
+        while not finished.wait(max(seconds, _MIN_WARNING_SECONDS, time.monotonic() - started)):
             stack = "".join(traceback.format_stack(sys._current_frames()[loader], 20)).rstrip()
             logger.warning("Still loading after %.0f s, at:\n%s", time.monotonic() - started, stack)
 
-    teller = threading.Thread(target=tell, name="load-watch", daemon=True)
-    teller.start()
+    watcher = threading.Thread(target=warn, name="load-watch", daemon=True)
+    watcher.start()
     try:
         yield
     finally:
         finished.set()
-        teller.join()
+        watcher.join()

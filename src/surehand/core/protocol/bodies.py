@@ -71,8 +71,8 @@ def read_body(part: Part, parse: Parse = parse_json) -> Any:
         try:
             return parse(text)
         except InvalidInput as error:
-            cure = "If it is not meant as JSON, send its Content-Type, such as text/plain"
-            raise InvalidInput(f"{error}. {cure}") from None
+            advice = "If it is not meant as JSON, send its Content-Type, such as text/plain"
+            raise InvalidInput(f"{error}. {advice}") from None
     if text.lstrip().startswith('"'):
         with suppress(InvalidInput):
             return parse(text)

@@ -46,10 +46,10 @@ def _run_pattern() -> re.Pattern[str]:
 
 def parse_request(text: str, check: Check) -> Any:
     """As `parse_json`. In a long text, `check` can refuse a value before all of it is read."""
-    return parse_json(text, _Reader(check).document if len(text) >= LONG else None)
+    return parse_json(text, _IncrementalParser(check).document if len(text) >= LONG else None)
 
 
-class _Reader:
+class _IncrementalParser:
     def __init__(self, check: Check) -> None:
         self._check = check
         self._text = ""

@@ -30,7 +30,7 @@ _GRPC_STATUSES = {
 }
 _Reply = TypeVar("_Reply")
 
-_MOST = {"inputs": 10_000, "outputs": 10_000, "parameters": 1000}
+_MAX_COUNTS = {"inputs": 10_000, "outputs": 10_000, "parameters": 1000}
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,8 @@ _ENCODER = json.JSONEncoder(
 
 
 def check_count(key: str, count: int) -> None:
-    if count > _MOST[key]:
-        raise TooLarge(f"the request has more than {_MOST[key]:,} {key}. Send fewer")
+    if count > _MAX_COUNTS[key]:
+        raise TooLarge(f"the request has more than {_MAX_COUNTS[key]:,} {key}. Send fewer")
 
 
 def check_item_count(count: int, settings: Settings) -> None:

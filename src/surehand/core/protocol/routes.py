@@ -54,13 +54,13 @@ def decode(request: HttpRequest, model: ModelMetadata) -> DecodedRequest[HttpRes
         payload = Part(inflate(payload.content, encoding, model.settings), payload.content_type)
     if request.route is Route.PREDICTIONS:
         if isinstance(payload, Part):
-            call = _from_body(payload, model)
+            decoded = _from_body(payload, model)
         else:
-            call = _from_form(payload, request.headers.get("content-type", ""), model)
+            decoded = _from_form(payload, request.headers.get("content-type", ""), model)
     else:
-        call = _from_protocol(request, payload, model)
-    check_item_count(len(call.items), model.settings)
-    return call
+        decoded = _from_protocol(request, payload, model)
+    check_item_count(len(decoded.items), model.settings)
+    return decoded
 
 
 def _from_protocol(
@@ -96,10 +96,10 @@ def check_no_parameter_among(names: Collection[str], model: ModelMetadata) -> No
 def from_envelope(document: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
     if not _is_envelope(document) or not isinstance(document["instances"], list):
         raise InvalidInput(f"{_ENVELOPE}. Put even a single item in a list")
-    strays = [key for key in document if key not in ("instances", "parameters")]
-    check_no_parameter_among(strays, model)
+    other_keys = [key for key in document if key not in ("instances", "parameters")]
+    check_no_parameter_among(other_keys, model)
     if "parameters" not in document:
-        for key in strays[:100]:
+        for key in other_keys[:100]:
             if key == "params" or nearest(key, ["parameters"], cutoff=0.8):
                 raise InvalidInput(f'unknown key {quote(key)}. Did you mean "parameters"?')
     parameters = v2_rest.parameters_of(document)

@@ -185,13 +185,13 @@ def _check_shape(shape: Sequence[Any], settings: Settings) -> None:
 
 
 def _check_objects_implied(inputs: Sequence[Tensor], settings: Settings) -> None:
-    rows, objects, hollow_lists = inputs[0].shape[0], 0, 0
+    rows, objects, excess_lists = inputs[0].shape[0], 0, 0
     for tensor in inputs:
         *lists, values = accumulate(tensor.shape, operator.mul)
         objects += max(rows, values) if tensor.datatype == "BYTES" else rows
         # Sizes of 0 and 1 cost a sender nothing, yet each becomes a list for every value before it.
-        hollow_lists += max(0, sum(lists) - 2 * values)
-    if hollow_lists > MAX_RANK * rows + _SPARE_LISTS:
+        excess_lists += max(0, sum(lists) - 2 * values)
+    if excess_lists > MAX_RANK * rows + _SPARE_LISTS:
         raise TooLarge("the shape is mostly sizes of 0 or 1. Leave those out")
     if objects > MAX_OBJECTS and objects > settings.max_items:
         raise TooLarge(

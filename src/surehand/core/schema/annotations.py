@@ -27,7 +27,7 @@ class _SpellOutUnions(ast.NodeTransformer):
         return ast.Subscript(ast.Name("__union__", ast.Load()), members, ast.Load())
 
 
-def resolve(annotation: Any, namespace: dict[str, Any], notes: list[Any] | None = None) -> Any:
+def resolve(annotation: Any, namespace: dict[str, Any], metadata: list[Any] | None = None) -> Any:
     """Evaluate an annotation written as text, and strip wrappers that do not change the type.
 
     `notes` collects what `Annotated` held.
@@ -42,8 +42,8 @@ def resolve(annotation: Any, namespace: dict[str, Any], notes: list[Any] | None 
             annotation = eval(code, namespace, {"__union__": typing.Union})
         elif getattr(origin, "_name", getattr(origin, "__name__", None)) in _WRAPPERS:
             annotation, *rest = typing.get_args(annotation)
-            if notes is not None:
-                notes += rest
+            if metadata is not None:
+                metadata += rest
         elif hasattr(annotation, "__supertype__"):
             annotation = annotation.__supertype__
         elif type(origin or annotation).__name__ == "TypeAliasType":

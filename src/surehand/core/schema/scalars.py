@@ -28,10 +28,10 @@ class Mismatch(InvalidInput):
         self.wanted = wanted
 
 
-def at(step: int | str, read: Callable[[Any], Any], value: Any) -> Any:
+def at(step: int | str, validate: Callable[[Any], Any], value: Any) -> Any:
     """Read one part of a value, and add its place to any mismatch."""
     try:
-        return read(value)
+        return validate(value)
     except InvalidInput as error:
         here = f"[{step}]" if isinstance(step, int) else "." + shorten(step)
         raise Mismatch(str(error), here + getattr(error, "path", "")) from None
@@ -170,10 +170,10 @@ def decode_base64(text: str) -> bytes:
     if not (b" " in written and (len(padded) % 4 or not _spaces_are_layout(written.strip()))):
         with suppress(ValueError):
             return base64.b64decode(digits + b"=" * (-len(digits) % 4), b"-_", validate=True)
-    raise InvalidInput(f"expected base64, but this text {_fault(text)}")
+    raise InvalidInput(f"expected base64, but this text {_base64_problem(text)}")
 
 
-def _fault(text: str) -> str:
+def _base64_problem(text: str) -> str:
     stray = _STRAY.search(text)
     if " " in text and not stray:
         return "has spaces. Remove them or, if a form made them out of +, use --data-urlencode"

@@ -14,7 +14,7 @@ from typing import Any, Callable, TypeVar, Union
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest, summarize
 from surehand.core.schema import annotations as ann
 from surehand.core.schema.raw import SCALAR_TYPES, LooseText, datatype_of, to_python
-from surehand.core.schema.validators import Reader, UnreadableType, validator_for
+from surehand.core.schema.validators import UnsupportedType, Validator, validator_for
 
 HOOKS = ("preprocess", "cost", "predict", "postprocess")
 _EMPTY = inspect.Parameter.empty
@@ -52,14 +52,14 @@ class Arguments:
     by_hook: Mapping[str, Mapping[str, Any]]
     key: Hashable
     """Equal only for requests that may share a call."""
-    changeable: frozenset[str]
+    mutable: frozenset[str]
     """The names given as lists or objects, which one call must not change for the next."""
 
     def for_hook(self, hook: str) -> Mapping[str, Any]:
-        if not self.changeable:
+        if not self.mutable:
             return self.by_hook[hook]
         given = self.by_hook[hook].items()
-        return {name: deepcopy(each) if name in self.changeable else each for name, each in given}
+        return {name: deepcopy(each) if name in self.mutable else each for name, each in given}
 
 
 class _Hook:
@@ -80,19 +80,19 @@ class _Hook:
         self.returns = signature.return_annotation
         self.takes_any = any(each.kind is each.VAR_KEYWORD for each in arguments)
         self.parameters = {
-            each.name: (self.reader(_parameter_type(each), each.name), each.default)
+            each.name: (self.validator(_parameter_type(each), each.name), each.default)
             for each in arguments[1:]
             if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
         }
 
-    def reader(self, annotation: Any, subject: str, of_list: bool = False) -> Reader:
+    def validator(self, annotation: Any, subject: str, of_list: bool = False) -> Validator:
         try:
             if of_list:
                 annotation = self.element(annotation)
             return validator_for(annotation, self.namespace)
         except SetupError:
             raise
-        except UnreadableType as error:
+        except UnsupportedType as error:
             raise SetupError(
                 f"{self.title}: a request cannot carry {error}, the type of {subject}. Use str, "
                 "bytes, dict, a number, a list, np.ndarray or a pydantic model, and convert it "
@@ -127,7 +127,7 @@ class Signature:
         self._hooks = {name: _Hook(cls, name) for name in HOOKS if defines(cls, name)}
         self.hooks = frozenset(self._hooks)
         first = self._hooks.get("preprocess") or self._hooks["predict"]
-        self.validate_item = first.reader(
+        self.validate_item = first.validator(
             first.incoming, "its input", "preprocess" not in self.hooks
         )
         defaults = [
@@ -163,21 +163,23 @@ class Signature:
         key = [(name, _frozen(value)) for name, value in sorted(others.items())]
         for hook_name, hook in self._hooks.items():
             by_hook[hook_name].update(others if hook.takes_any else {})
-            for name, (read, default) in hook.parameters.items():
-                value = _read_parameter(name, given, read, default)
+            for name, (validate, default) in hook.parameters.items():
+                value = _validate_parameter(name, given, validate, default)
                 by_hook[hook_name][name] = value
                 is_default = value is default and type(value) not in SCALAR_TYPES
                 key.append((name, None if is_default else _frozen(value)))
-        changeable = frozenset(
+        mutable = frozenset(
             name
             for values in by_hook.values()
             for name, value in values.items()
             if name in given and type(value) not in SCALAR_TYPES
         )
-        return Arguments(by_hook, tuple(key), changeable)
+        return Arguments(by_hook, tuple(key), mutable)
 
 
-def _read_parameter(name: str, given: Mapping[str, Any], read: Reader, default: Any) -> Any:
+def _validate_parameter(
+    name: str, given: Mapping[str, Any], validate: Validator, default: Any
+) -> Any:
     if name not in given:
         if default is _EMPTY:
             raise InvalidInput(f'the parameter "{name}" is required. Add it to "parameters"')
@@ -186,7 +188,7 @@ def _read_parameter(name: str, given: Mapping[str, Any], read: Reader, default: 
     if value is None and default is None:
         return None
     try:
-        return read(LooseText(value) if isinstance(value, str) else value)
+        return validate(LooseText(value) if isinstance(value, str) else value)
     except InvalidInput as error:
         raise InvalidInput(f"parameters.{name}{getattr(error, 'path', '')}: {error}") from None
 

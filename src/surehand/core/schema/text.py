@@ -78,7 +78,7 @@ def parse_json(text: str, decode: Callable[[str], Any] | None = None) -> Any:
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
         raise InvalidInput(
-            f"not valid JSON: {problem} (line {error.lineno}, column {error.colno}){_cure(error)}"
+            f"not valid JSON: {problem} (line {error.lineno}, column {error.colno}){_advice(error)}"
         ) from None
     except InvalidInput:
         raise
@@ -91,7 +91,7 @@ def parse_json(text: str, decode: Callable[[str], Any] | None = None) -> Any:
     return value
 
 
-def _cure(error: json.JSONDecodeError) -> str:
+def _advice(error: json.JSONDecodeError) -> str:
     rest = error.doc[error.pos : error.pos + 20]
     if error.msg == "Extra data":
         return ". Send one value: put several in a list"

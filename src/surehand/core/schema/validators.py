@@ -36,9 +36,9 @@ from surehand.core.schema.scalars import (
     validate_bytes,
 )
 
-Reader = Callable[[Any], Any]
+Validator = Callable[[Any], Any]
 
-_SCALAR_READERS: dict[Any, Reader] = {
+_SCALAR_VALIDATORS: dict[Any, Validator] = {
     str: scalars.validate_text,
     bytes: scalars.validate_bytes,
     bool: scalars.validate_bool,
@@ -51,17 +51,17 @@ _PLAIN_TYPES: dict[type, type] = {LooseText: str, Form: dict}
 _CHECKING_PACKAGES = ("pydantic", "annotated_types")
 
 
-class UnreadableType(TypeError):
+class UnsupportedType(TypeError):
     """No request can be turned into this type."""
 
 
-def validator_for(annotation: Any, namespace: dict[str, Any]) -> Reader:
-    notes: list[Any] = []
-    annotation = ann.resolve(annotation, namespace, notes)
-    return with_checks(_reader_for_bare(annotation, namespace), annotation, notes)
+def validator_for(annotation: Any, namespace: dict[str, Any]) -> Validator:
+    metadata: list[Any] = []
+    annotation = ann.resolve(annotation, namespace, metadata)
+    return _with_constraints(_validator_for_bare(annotation, namespace), annotation, metadata)
 
 
-def _reader_for_bare(annotation: Any, namespace: dict[str, Any]) -> Reader:
+def _validator_for_bare(annotation: Any, namespace: dict[str, Any]) -> Validator:
     base, arguments = ann.base_of(annotation), typing.get_args(annotation)
     if ann.is_anything(annotation):
         return to_python
@@ -70,39 +70,39 @@ def _reader_for_bare(annotation: Any, namespace: dict[str, Any]) -> Reader:
         return _union(list(zip(bases, (validator_for(each, namespace) for each in arguments))))
     if base is typing.Literal:
         return _choice([(each, each) for each in arguments])
-    if base in _SCALAR_READERS:
-        return _SCALAR_READERS[base]
+    if base in _SCALAR_VALIDATORS:
+        return _SCALAR_VALIDATORS[base]
     if base is tuple and arguments and arguments[-1] is not ...:
         return _fixed_tuple([validator_for(each, namespace) for each in arguments])
     if base is tuple or ann.is_sequence(annotation):
-        read_list = _list(validator_for(ann.argument(annotation, 0), namespace))
-        return (lambda value: tuple(read_list(value))) if base is tuple else read_list
+        validate_list = _list(validator_for(ann.argument(annotation, 0), namespace))
+        return (lambda value: tuple(validate_list(value))) if base is tuple else validate_list
     if ann.is_mapping(annotation):
         return _object({}, validator_for(ann.argument(annotation, 1), namespace), required=())
-    return _class_reader(annotation)
+    return _class_validator(annotation)
 
 
-def _class_reader(annotation: Any) -> Reader:
+def _class_validator(annotation: Any) -> Validator:
     if ann.is_subclass(annotation, "numpy", "ndarray"):
         return _array(ann.array_dtype(annotation))
     if ann.is_subclass(annotation, "pydantic", "BaseModel"):
-        return model_reader(annotation)
+        return _pydantic_validator(annotation)
     if ann.is_subclass(annotation, "enum", "Enum"):
         members: Sequence[enum.Enum] = list(annotation)
         return _choice([(member.value, member) for member in members])
     fields = ann.record_fields(annotation)
     if fields is None:
-        raise UnreadableType(getattr(annotation, "__name__", str(annotation)))
+        raise UnsupportedType(getattr(annotation, "__name__", str(annotation)))
     namespace = ann.namespace_of(annotation)
-    readers = {name: validator_for(each, namespace) for name, each in fields.items()}
+    validators = {name: validator_for(each, namespace) for name, each in fields.items()}
     if dataclasses.is_dataclass(annotation):
-        return _dataclass(annotation, readers)
+        return _dataclass(annotation, validators)
     # Under `from __future__ import annotations`, a TypedDict does not see NotRequired itself.
     written = annotation.__annotations__
     required = [
         key for key in annotation.__required_keys__ if "NotRequired[" not in str(written[key])
     ]
-    return _object(readers, to_python, required)
+    return _object(validators, to_python, required)
 
 
 def _elements(value: Any) -> Sequence[Any]:
@@ -116,22 +116,24 @@ def _elements(value: Any) -> Sequence[Any]:
     return value
 
 
-def _list(read: Reader) -> Reader:
-    return lambda value: [at(index, read, each) for index, each in enumerate(_elements(value))]
+def _list(validate: Validator) -> Validator:
+    return lambda value: [at(index, validate, each) for index, each in enumerate(_elements(value))]
 
 
-def _fixed_tuple(readers: list[Reader]) -> Reader:
-    def read(value: Any) -> tuple[Any, ...]:
+def _fixed_tuple(validators: list[Validator]) -> Validator:
+    def validate(value: Any) -> tuple[Any, ...]:
         elements = _elements(value)
-        if len(elements) != len(readers):
-            raise expected(f"a list of {len(readers)}", elements)
-        return tuple(at(index, each, elements[index]) for index, each in enumerate(readers))
+        if len(elements) != len(validators):
+            raise expected(f"a list of {len(validators)}", elements)
+        return tuple(at(index, each, elements[index]) for index, each in enumerate(validators))
 
-    return read
+    return validate
 
 
-def _object(readers: Mapping[str, Reader], read_other: Reader, required: Sequence[str]) -> Reader:
-    def read(value: Any) -> dict[str, Any]:
+def _object(
+    validators: Mapping[str, Validator], validate_other: Validator, required: Sequence[str]
+) -> Validator:
+    def validate(value: Any) -> dict[str, Any]:
         sent = scalars.single(value)
         value = parsed_container(sent)
         if isinstance(value, list) and type(sent) is bytes:
@@ -144,36 +146,38 @@ def _object(readers: Mapping[str, Reader], read_other: Reader, required: Sequenc
         missing = sorted(key for key in required if key not in value)
         if missing:
             raise Mismatch(f'the key "{missing[0]}" is missing')
-        return {key: at(key, readers.get(key, read_other), each) for key, each in value.items()}
+        return {
+            key: at(key, validators.get(key, validate_other), each) for key, each in value.items()
+        }
 
-    return read
+    return validate
 
 
-def _dataclass(cls: Any, readers: Mapping[str, Reader]) -> Reader:
+def _dataclass(cls: Any, validators: Mapping[str, Validator]) -> Validator:
     fields = [field for field in dataclasses.fields(cls) if field.init]
     unset = dataclasses.MISSING
     required = [each.name for each in fields if each.default is each.default_factory is unset]
-    read_object = _object(readers, to_python, required)
+    validate_object = _object(validators, to_python, required)
 
-    def read(value: Any) -> Any:
+    def validate(value: Any) -> Any:
         if isinstance(value, cls):
             return dataclasses.replace(value)
-        given = read_object(value)
+        given = validate_object(value)
         try:
             return cls(**{field.name: given[field.name] for field in fields if field.name in given})
         except ValueError as error:  # From its own __post_init__
             raise Mismatch(shorten(str(error), 300)) from None
 
-    return read
+    return validate
 
 
-def _union(members: list[tuple[Any, Reader]]) -> Reader:
-    def read(value: Any) -> Any:
+def _union(members: list[tuple[Any, Validator]]) -> Validator:
+    def validate(value: Any) -> Any:
         problems, own = [], _PLAIN_TYPES.get(type(value), type(value))
         # The member of the value's own type goes first, so that `str | bytes` keeps each as it is.
-        for _, read_member in sorted(members, key=lambda member: member[0] is not own):
+        for _, validate_member in sorted(members, key=lambda member: member[0] is not own):
             try:
-                return read_member(value)
+                return validate_member(value)
             except InvalidInput as problem:
                 problems.append(problem)
         # A member that got past the value's outer type knows best what is wrong.
@@ -182,14 +186,14 @@ def _union(members: list[tuple[Any, Reader]]) -> Reader:
             raise problems[wanted.index(None)]
         raise expected(" or ".join(dict.fromkeys(map(str, wanted))), value)
 
-    return read
+    return validate
 
 
-def _choice(choices: list[tuple[Any, Any]]) -> Reader:
+def _choice(choices: list[tuple[Any, Any]]) -> Validator:
     """Each choice pairs what a request sends with what the handler gets."""
     wanted = "one of " + ", ".join(json.dumps(sent, default=str) for sent, _ in choices)
 
-    def read(value: Any) -> Any:
+    def validate(value: Any) -> Any:
         value = scalars.single(value)
         for candidate in (to_python(value), parsed(value)):
             for sent, result in choices:
@@ -197,13 +201,13 @@ def _choice(choices: list[tuple[Any, Any]]) -> Reader:
                     return result
         raise expected(wanted, value)
 
-    return read
+    return validate
 
 
-def _array(dtype: Any) -> Reader:
+def _array(dtype: Any) -> Validator:
     numpy = sys.modules["numpy"]
 
-    def read(value: Any) -> Any:
+    def validate(value: Any) -> Any:
         if isinstance(value, TensorRow) and isinstance(value.data, bytes):
             flat = numpy.frombuffer(value.data, "<" + STRUCT_CODES[value.datatype])
             array = flat.reshape(value.shape).copy()
@@ -224,7 +228,7 @@ def _array(dtype: Any) -> Reader:
             raise Mismatch(f"expected an array of {dtype.name}, but some values do not fit")
         return converted
 
-    return read
+    return validate
 
 
 def _check_numbers(value: Any, wanted: str = "a number") -> None:
@@ -237,27 +241,27 @@ def _check_numbers(value: Any, wanted: str = "a number") -> None:
         raise expected(wanted, value)
 
 
-def model_reader(model: Any) -> Callable[[Any], Any]:
-    def read(value: Any) -> Any:
+def _pydantic_validator(model: Any) -> Callable[[Any], Any]:
+    def validate(value: Any) -> Any:
         if isinstance(value, model):
             return value.model_copy(deep=True)
         return _checked(model.model_validate, _with_bytes(model, parsed_container(single(value))))
 
-    return read
+    return validate
 
 
-def with_checks(
-    read: Callable[[Any], Any], annotation: Any, notes: list[Any]
+def _with_constraints(
+    validate: Callable[[Any], Any], annotation: Any, metadata: list[Any]
 ) -> Callable[[Any], Any]:
     """Apply what `Annotated[int, Field(gt=0)]` says. Other notes are not checks."""
-    checks = [note for note in notes if type(note).__module__.startswith(_CHECKING_PACKAGES)]
+    checks = [each for each in metadata if type(each).__module__.startswith(_CHECKING_PACKAGES)]
     if not checks:
-        return read
+        return validate
     from pydantic import TypeAdapter
 
     arguments: Any = (annotation, *checks)
     adapter: Any = TypeAdapter(Annotated[arguments])
-    return lambda value: _checked(adapter.validate_python, read(value))
+    return lambda value: _checked(adapter.validate_python, validate(value))
 
 
 def _checked(validate: Callable[[Any], Any], value: Any) -> Any:
@@ -277,13 +281,13 @@ def _with_bytes(annotation: Any, value: Any) -> Any:
     if annotation is bytes:
         return validate_bytes(value)
     if ann.is_sequence(annotation) and type(value) is list:
-        read = partial(_with_bytes, ann.argument(annotation, 0))
-        return [at(index, read, each) for index, each in enumerate(value)]
+        validate = partial(_with_bytes, ann.argument(annotation, 0))
+        return [at(index, validate, each) for index, each in enumerate(value)]
     if ann.is_subclass(annotation, "pydantic", "BaseModel") and isinstance(value, dict):
         fields = {
             field.alias or name: field.annotation
             for name, field in annotation.model_fields.items()
-            if not any(hasattr(note, "encoder") for note in field.metadata)  # Base64Bytes
+            if not any(hasattr(each, "encoder") for each in field.metadata)  # Base64Bytes
         }
         return {
             key: at(key, partial(_with_bytes, fields.get(key)), each) for key, each in value.items()

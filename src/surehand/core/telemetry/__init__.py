@@ -47,7 +47,7 @@ class Metric(enum.Enum):
         return f"surehand_{self.name.lower()}"
 
 
-class Sample(NamedTuple):
+class MetricSample(NamedTuple):
     """One value of a metric that a handler has named itself."""
 
     name: str
@@ -56,7 +56,7 @@ class Sample(NamedTuple):
     value: float
 
 
-OWN_SAMPLES: deque[Sample] = deque(maxlen=100_000)
+OWN_SAMPLES: deque[MetricSample] = deque(maxlen=100_000)
 """Those that this process has yet to pass on."""
 
 
@@ -113,3 +113,6 @@ def _level(error: RequestError | None, seconds: float) -> int:
     if isinstance(error, QueueFull):
         return logging.DEBUG  # A line for each would add to the overload.
     return logging.WARNING if error.status >= 500 else logging.INFO
+
+
+Sample = MetricSample  # REEXPORT
