@@ -9,67 +9,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from surehand.adapters.guard import guarded
-    from surehand.adapters.seldon.model import SeldonModel
-    from surehand.core.acceleration.accelerate import accelerate
-    from surehand.core.devices.placement import place
-    from surehand.core.errors import InvalidInput
-    from surehand.handler import Handler
-    from surehand.models.easyocr import EasyOCRReader
-    from surehand.models.huggingface.any_pipeline import AnyPipeline
-    from surehand.models.huggingface.generators import TextGenerator, TextToText
-    from surehand.models.huggingface.image_classifier import ImageClassifier
-    from surehand.models.huggingface.question_answerer import QuestionAnswerer
-    from surehand.models.huggingface.text_classifier import TextClassifier
-    from surehand.models.huggingface.token_classifier import TokenClassifier
-    from surehand.models.keras.handler import KerasModel
-    from surehand.models.sentence_transformers import Embedder, Reranker
-    from surehand.models.simple_transformers.classifiers import SimpleClassifier, SimpleMultiLabel
-    from surehand.models.simple_transformers.generators import (
-        SimpleGenerator,
-        SimpleSeq2Seq,
-        SimpleT5,
-    )
-    from surehand.models.simple_transformers.ner import SimpleNER
-    from surehand.models.simple_transformers.question_answerer import SimpleQuestionAnswerer
-    from surehand.models.simple_transformers.representation import SimpleRepresentation
-    from surehand.models.torch_module.handler import TorchModule
-    from surehand.server.kserve_model import KServeModel
-
 __version__ = "0.1.0"
 
-__all__ = [
-    "AnyPipeline",
-    "EasyOCRReader",
-    "Embedder",
-    "Handler",
-    "ImageClassifier",
-    "InvalidInput",
-    "KServeModel",
-    "KerasModel",
-    "QuestionAnswerer",
-    "Reranker",
-    "SeldonModel",
-    "SimpleClassifier",
-    "SimpleGenerator",
-    "SimpleMultiLabel",
-    "SimpleNER",
-    "SimpleQuestionAnswerer",
-    "SimpleRepresentation",
-    "SimpleSeq2Seq",
-    "SimpleT5",
-    "TextClassifier",
-    "TextGenerator",
-    "TextToText",
-    "TokenClassifier",
-    "TorchModule",
-    "accelerate",
-    "guarded",
-    "place",
-]
-
-_HOMES = {
+# Each public name is imported from its module on first use, so that importing surehand loads no
+# model library. To add one, list it here and, for type checkers, in the imports below.
+_MODULES = {
     "Handler": "handler",
     "InvalidInput": "core.errors",
     "KServeModel": "server.kserve_model",
@@ -99,14 +43,49 @@ _HOMES = {
     "EasyOCRReader": "models.easyocr",
 }
 
+if TYPE_CHECKING:
+    from surehand.adapters.guard import guarded as guarded
+    from surehand.adapters.seldon.model import SeldonModel as SeldonModel
+    from surehand.core.acceleration.accelerate import accelerate as accelerate
+    from surehand.core.devices.placement import place as place
+    from surehand.core.errors import InvalidInput as InvalidInput
+    from surehand.handler import Handler as Handler
+    from surehand.models.easyocr import EasyOCRReader as EasyOCRReader
+    from surehand.models.huggingface.any_pipeline import AnyPipeline as AnyPipeline
+    from surehand.models.huggingface.generators import TextGenerator as TextGenerator
+    from surehand.models.huggingface.generators import TextToText as TextToText
+    from surehand.models.huggingface.image_classifier import ImageClassifier as ImageClassifier
+    from surehand.models.huggingface.question_answerer import QuestionAnswerer as QuestionAnswerer
+    from surehand.models.huggingface.text_classifier import TextClassifier as TextClassifier
+    from surehand.models.huggingface.token_classifier import TokenClassifier as TokenClassifier
+    from surehand.models.keras.handler import KerasModel as KerasModel
+    from surehand.models.sentence_transformers import Embedder as Embedder
+    from surehand.models.sentence_transformers import Reranker as Reranker
+    from surehand.models.simple_transformers.classifiers import SimpleClassifier as SimpleClassifier
+    from surehand.models.simple_transformers.classifiers import SimpleMultiLabel as SimpleMultiLabel
+    from surehand.models.simple_transformers.generators import SimpleGenerator as SimpleGenerator
+    from surehand.models.simple_transformers.generators import SimpleSeq2Seq as SimpleSeq2Seq
+    from surehand.models.simple_transformers.generators import SimpleT5 as SimpleT5
+    from surehand.models.simple_transformers.ner import SimpleNER as SimpleNER
+    from surehand.models.simple_transformers.question_answerer import (
+        SimpleQuestionAnswerer as SimpleQuestionAnswerer,
+    )
+    from surehand.models.simple_transformers.representation import (
+        SimpleRepresentation as SimpleRepresentation,
+    )
+    from surehand.models.torch_module.handler import TorchModule as TorchModule
+    from surehand.server.kserve_model import KServeModel as KServeModel
+else:
+    __all__ = sorted(_MODULES)
+
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'surehand' has no attribute {name!r}")
     if name == "KServeModel" and not find_spec("surehand.server"):
         raise ImportError("an archive has no KServeModel. Import it in a file of its own.")
-    return getattr(import_module(f"surehand.{_HOMES[name]}"), name)
+    return getattr(import_module(f"surehand.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*sorted(_MODULES), "__version__"]

@@ -222,11 +222,13 @@ def yaml_errors(content: bytes, origin: str) -> Iterator[None]:
     try:
         yield
     except yaml.MarkedYAMLError as error:
-        advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        mark = error.problem_mark
+        is_at_tab = mark and mark.buffer and mark.buffer.startswith("\t", mark.pointer)
+        advice = " Indent with spaces, not tabs." if is_at_tab else ""
         if "\N{NO-BREAK SPACE}".encode() in content:
             advice = " The file has a no-break space, which YAML does not count as a space."
         problem = f"not valid YAML: {error.problem}.{advice}"
-        raise YamlError(origin, problem, error.problem_mark) from None
+        raise YamlError(origin, problem, mark) from None
     except yaml.reader.ReaderError as error:
         raise YamlError(origin, f"it is not text ({error.reason}). Save it as UTF-8.") from None
     except RecursionError:

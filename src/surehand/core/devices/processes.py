@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Container, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 _PR_SET_PDEATHSIG = 1
@@ -20,7 +21,6 @@ _PARENT_POLL_SECONDS = 0.2
 # Looked up now, because the dynamic linker's lock may be held at the moment of a fork.
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 _forking_thread = threading.local()
-_TETHER = 'exec 3<&0 </dev/null; (read _ <&3; kill -9 0) & exec "$@" 3<&-'
 
 
 @functools.cache
@@ -65,12 +65,16 @@ def _end_if_orphaned(parent: int) -> None:
         os._exit(1)
 
 
-def tethered(command: Sequence[str]) -> list[str]:
-    """The command, made to end with its whole process group once its standard input is closed.
+def kill_on_stdin_close(command: Sequence[str]) -> list[str]:
+    """Wrap a command so that its whole process group is killed when its standard input closes.
 
-    Give it a pipe and a session of its own. The kernel closes the pipe even after SIGKILL.
+    Start it in a new session, with a pipe from the parent as its standard input. The kernel closes
+    that pipe however the parent ends, even by SIGKILL.
     """
-    return ["/bin/sh", "-c", _TETHER, "surehand", *command]
+    return ["/bin/sh", str(Path(__file__).with_name("kill_on_stdin_close.sh")), *command]
+
+
+tethered = kill_on_stdin_close  # REEXPORT
 
 
 def kill_group(leader: int) -> None:

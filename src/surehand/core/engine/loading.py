@@ -38,11 +38,6 @@ _INTERNAL_MODULES = ("surehand.core.engine.", "contextlib", "importlib", "_froze
 
 _Result = TypeVar("_Result")
 
-_FORKED_CUDA = "Cannot re-initialize CUDA in forked subprocess"
-_FORKED_CUDA_ADVICE = (
-    "CUDA was used before this process was forked, perhaps as the handler's file was imported. "
-    "Move that into load or, on Multi Model Server, set preload_model=false."
-)
 
 # Tried in turn on a handler without examples, to find a request that its annotation accepts.
 _SAMPLE_ITEMS: tuple[Any, ...] = ("Hello there!", [1, 2, 3], 1, ["Hello", "there!"], {}, b"Hello")
@@ -166,16 +161,21 @@ def _setup_step(doing: str) -> Iterator[None]:
     except SetupError:
         raise
     except (Exception, SystemExit) as error:
-        advice = ""
-        if isinstance(error, ModuleNotFoundError):
-            advice = (
-                ". Install it where the server runs or, if it is yours, put it beside the handler."
-            )
-        elif isinstance(error, ImportError) and "relative import" in str(error):
-            advice = ". Import the modules beside the handler without the dot."
-        elif _FORKED_CUDA in summarize(error):
-            advice = f". {_FORKED_CUDA_ADVICE}"
-        raise SetupError(f"{doing} failed: {summarize(error)}{advice}") from error
+        raise SetupError(f"{doing} failed: {summarize(error)}{_advice(error)}") from error
+
+
+def _advice(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return ". Install it where the server runs or, if it is yours, put it beside the handler."
+    # Neither of these has a type or a code, so only its text can select the advice.
+    if isinstance(error, ImportError) and "relative import" in str(error):
+        return ". Import the modules beside the handler without the dot."
+    if "Cannot re-initialize CUDA in forked subprocess" in summarize(error):
+        return (
+            ". CUDA was used before this process was forked, perhaps as the handler's file was "
+            "imported. Move that into load or, on Multi Model Server, set preload_model=false."
+        )
+    return ""
 
 
 class Once(Generic[_Result]):

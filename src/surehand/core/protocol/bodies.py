@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import zlib
 from contextlib import suppress
+from email.message import Message
+from functools import lru_cache
 from typing import Any, Callable
 from urllib.parse import unquote_to_bytes
 
@@ -17,7 +19,9 @@ from surehand.core.settings import Settings
 Parse = Callable[[str], Any]
 
 URL_ENCODED = "application/x-www-form-urlencoded"
-_CHARSET = re.compile(r""";\s*charset\s*=\s*["']?([^\s;"']+)""", re.IGNORECASE)
+# email's parser takes quadratic time, so it gets no more of a header than this.
+_MAX_PARAMETERS_LENGTH = 1024
+_CHARSET_NAME = re.compile(r"'?([^\s']+)")
 _FIRST_FIELD = re.compile(rb"([^\s=]{1,300})=")
 
 MAX_MEMBERS = 100_000
@@ -27,12 +31,28 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 def media_type(content_type: str) -> str:
+    """Return the type without its parameters. `email` would call a missing one text/plain."""
     return content_type.partition(";")[0].strip().lower()
 
 
 def _charset(content_type: str) -> str | None:
-    match = _CHARSET.search(content_type)
-    return match[1] if match else None
+    parameters = content_type.partition(";")[2]
+    at = parameters.lower().find("charset")
+    if at < 0:
+        return None
+    start = parameters.rfind(";", 0, at) + 1
+    return _parse_charset(parameters[start : start + _MAX_PARAMETERS_LENGTH])
+
+
+@lru_cache(maxsize=256)
+def _parse_charset(parameters: str) -> str | None:
+    # Clients send single quotes and unclosed ones, and email raises on some names with a `*`.
+    message = Message()
+    message["content-type"] = "text/plain;" + parameters.replace('"', "'").replace("*", "+")
+    for name, value in message.get_params([]):
+        if name == "charset" and (match := _CHARSET_NAME.match(value)):
+            return match[1]
+    return None
 
 
 def is_field_name(name: str) -> bool:

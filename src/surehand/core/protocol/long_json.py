@@ -13,7 +13,14 @@ from json import JSONDecodeError
 from typing import Any, Callable
 
 from surehand.core.protocol.messages import dump_json
-from surehand.core.schema.text import DECODER, MAX_NESTING, check_nesting, parse_json, too_deep
+from surehand.core.schema.text import (
+    DECODER,
+    MAX_NESTING,
+    ExtraData,
+    check_nesting,
+    parse_json,
+    too_deep,
+)
 
 LONG = 1 << 18
 """Characters or bytes. Anything shorter is parsed within milliseconds."""
@@ -60,7 +67,7 @@ class _IncrementalParser:
         self._text = text
         document = self._value((), None)
         if self._peek():
-            raise self._error("Extra data")
+            raise ExtraData(self._text, self._at)
         return document
 
     def _value(self, place: Place, holder: Any) -> Any:

@@ -10,7 +10,6 @@ from typing import Any
 
 from surehand.core.errors import InvalidInput, nearest, quote
 from surehand.core.protocol import bodies, v2_rest
-from surehand.core.protocol.bodies import inflate
 from surehand.core.protocol.long_json import Place, dump_answers, parse_request
 from surehand.core.protocol.messages import (
     DecodedRequest,
@@ -49,9 +48,11 @@ def decode(request: HttpRequest, model: ModelMetadata) -> DecodedRequest[HttpRes
     payload = request.payload
     parts = [payload] if isinstance(payload, Part) else payload.values()
     check_body_size(sum(len(part.content) for part in parts), model.settings)
-    if isinstance(payload, Part):
-        encoding = request.headers.get("content-encoding", "")
-        payload = Part(inflate(payload.content, encoding, model.settings), payload.content_type)
+    encoding = request.headers.get("content-encoding")
+    if encoding and isinstance(payload, Part):
+        payload = Part(
+            bodies.inflate(payload.content, encoding, model.settings), payload.content_type
+        )
     if request.route is Route.PREDICTIONS:
         if isinstance(payload, Part):
             decoded = _from_body(payload, model)

@@ -18,39 +18,41 @@ GZIP_MARK = b"\x1f\x8b"
 # Not strict, because `"$(base64 FILE)"` puts real line breaks in a string.
 DECODER = json.JSONDecoder(strict=False)
 
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_ANY_MARK = tuple(_BYTE_ORDER_MARKS)
-_UNMARKED_UTF16 = re.compile(rb"(?:[^\0]\0){2}|(?:\0[^\0]){2}")
+_ENCODINGS_WITH_MARK = ("utf-8-sig", "utf-16", "utf-32")
+_TWO_LATIN_CHARACTERS = re.compile(rb"(?:[^\0]\0){2}|(?:\0[^\0]){2}")
 # Python has these codecs, but they are not character sets, and punycode takes quadratic time.
 _NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "undefined", "unicode-escape"}
 # The class of bytes to skip covers each byte order mark, and the zeros of UTF-16 and UTF-32.
 _JSON_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*'?[\[{]")
+_JSON_SPACE = " \t\n\r"
 _FROM_FILE = "Put the JSON in a file, and send it with curl --data-binary @FILE"
 _WINDOW = 1 << 20
 
 
+class ExtraData(json.JSONDecodeError):
+    """More text follows a whole JSON value."""
+
+    def __init__(self, text: str, position: int) -> None:
+        super().__init__("Extra data", text, position)
+
+
 def decode_text(raw: bytes, charset: str | None = None) -> str:
     """Decode by the byte order mark, else the declared charset, else as UTF-8 or UTF-16."""
-    encoding = charset or "utf-8"
+    encoding: str = json.detect_encoding(raw)
     try:
-        if raw.startswith(_ANY_MARK):
-            encoding = next(name for at, name in _BYTE_ORDER_MARKS.items() if raw.startswith(at))
-        elif (codec := codecs.lookup(encoding).name) in _NOT_CHARSETS:
-            raise LookupError(encoding)
-        elif codec in ("utf-8", "utf-16") and _UNMARKED_UTF16.match(raw):
-            encoding = "utf-16-le" if raw[0] else "utf-16-be"
+        if encoding not in _ENCODINGS_WITH_MARK:
+            declared = codecs.lookup(charset).name if charset else "utf-8"
+            if declared in _NOT_CHARSETS:
+                raise LookupError(declared)
+            # json takes one zero byte for UTF-16, but plain text may hold one, unlike JSON.
+            is_utf16 = encoding != "utf-8" and _TWO_LATIN_CHARACTERS.match(raw)
+            if not is_utf16 or declared not in ("utf-8", "utf-16"):
+                encoding = charset or "utf-8"
         return raw.decode(encoding)
     except UnicodeDecodeError as error:
         raise InvalidInput(f"expected text, but {_why_not_text(raw, encoding, error)}") from None
     except (LookupError, ValueError):
-        raise InvalidInput(f"unknown charset {quote(encoding)}. Send UTF-8") from None
+        raise InvalidInput(f"unknown charset {quote(charset)}. Send UTF-8") from None
 
 
 def _why_not_text(raw: bytes, encoding: str, error: UnicodeDecodeError) -> str:
@@ -74,7 +76,7 @@ def parse_json(text: str, decode: Callable[[str], Any] | None = None) -> Any:
     if brackets > MAX_OBJECTS:
         _check_object_count(text)
     try:
-        value = (decode or DECODER.decode)(text)
+        value = (decode or _decode_document)(text)
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
         raise InvalidInput(
@@ -91,9 +93,16 @@ def parse_json(text: str, decode: Callable[[str], Any] | None = None) -> Any:
     return value
 
 
+def _decode_document(text: str) -> Any:
+    value, end = DECODER.raw_decode(text, len(text) - len(text.lstrip(_JSON_SPACE)))
+    if rest := text[end:].lstrip(_JSON_SPACE):
+        raise ExtraData(text, len(text) - len(rest))
+    return value
+
+
 def _advice(error: json.JSONDecodeError) -> str:
     rest = error.doc[error.pos : error.pos + 20]
-    if error.msg == "Extra data":
+    if isinstance(error, ExtraData):
         return ". Send one value: put several in a list"
     if rest.startswith(("'{", "'[")):
         return f". It is inside single quotes, which cmd.exe passes on. {_FROM_FILE}"
