@@ -1,4 +1,4 @@
-"""Pack a real model once, serve that archive on both servers, and compare what they answer."""
+"""Pack a real model, serve it on the built-in server and on TorchServe, and compare the answers."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def main() -> None:
     try:
         check_java()
     except SetupError:
-        print("There is no Java here, so only KServe will run.")
+        print("There is no Java here, so only the built-in server will run.")
         servers.remove("torchserve")
     results = []
     with tempfile.TemporaryDirectory() as out:

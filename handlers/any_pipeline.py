@@ -13,7 +13,7 @@ from surehand import AnyPipeline
 
 class TopicFinder(AnyPipeline):
     def load(self, model_dir: Path, device: str) -> Any:
-        """The `handler:` section of model-config.yaml wins over these."""
+        """Set default options. The `handler:` section of model-config.yaml overrides them."""
         self.options.setdefault("task", "zero-shot-classification")
         self.options.setdefault("parameters", {"candidate_labels": ["business", "film", "sport"]})
         return super().load(model_dir, device)

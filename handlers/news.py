@@ -3,7 +3,7 @@
     surehand serve handlers/news.py --model-dir outputs/
 
 The wrapper's `predict` forks a pool, which hangs a stock TorchServe handler above 8 records.
-Here it is safe as it stands.
+Under surehand, the same call works unchanged.
 """
 
 from pathlib import Path
@@ -23,13 +23,14 @@ class News(Handler):
     examples = ({"main": "Markets closed higher on Friday.", "categories": "business"},)
 
     def load(self, model_dir: Path, device: str) -> Any:
-        # surehand moves what is returned to `device`. A dict of args keeps the saved ones.
+        # surehand moves the returned model to `device`. Pass args as a dict, which is merged into
+        # the saved args.
         args = {"silent": True, "no_cache": True}
         return ClassificationModel("roberta", str(model_dir), args=args, use_cuda=False)
 
     def preprocess(self, article: Article) -> str:
         if any("\ud800" <= character <= "\udfff" for character in article["main"]):
-            raise InvalidInput("main holds half of a surrogate pair")  # No tokenizer takes it.
+            raise InvalidInput("main holds half of a surrogate pair")  # Tokenizers refuse it.
         return article["main"]
 
     def predict(self, texts: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The text in an image as one string, less the lines that EasyOCR is unsure of.
+"""Returns the text in an image as one string, without the lines that have a low score.
 
 surehand serve handlers/ocr_reader.py --model-dir ~/.EasyOCR
 """

@@ -1,4 +1,4 @@
-"""A SimpleTransformers classifier that says so when it is unsure.
+"""A SimpleTransformers classifier that answers "unsure" when its score is low.
 
 surehand serve handlers/simple_classifier.py --model-dir outputs/
 """

@@ -1,4 +1,4 @@
-"""A Hugging Face text classifier that admits doubt.
+"""A Hugging Face text classifier that answers "unsure" when its score is low.
 
 surehand serve handlers/text_classifier.py --model-dir FOLDER
 """
@@ -14,7 +14,7 @@ class CautiousClassifier(TextClassifier):
     def postprocess(
         self, scores: list[float], top_k: int | None = 0, min_score: float = 0.0
     ) -> Any:
-        """A new keyword argument is a new request parameter."""
+        """Each keyword argument, such as `min_score`, becomes a request parameter."""
         answer = super().postprocess(scores, top_k)
         if isinstance(answer, list):
             return [label for label in answer if label["score"] >= min_score]

@@ -11,7 +11,7 @@ from surehand import TokenClassifier
 
 
 class EntityFinder(TokenClassifier):
-    """The hooks' signatures say which parameters a request may set: here, none."""
+    """These hooks take no keyword arguments, so a request can set no parameters."""
 
     def preprocess(self, text: str) -> Any:  # type: ignore[override]
         return super().preprocess(text, stride=self.max_length // 4)

@@ -1,4 +1,4 @@
-# surehand for the CPU. Build it from the root of a clone:
+# surehand's built-in server, for the CPU. Build it from the root of a clone:
 #   docker build -f plugins/Dockerfile -t REGISTRY/surehand:cpu .
 FROM python:3.11-slim
 
@@ -6,19 +6,19 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 ENV PATH=/opt/surehand/bin:$PATH
 WORKDIR /src
 
-# torch has a layer of its own, which a change to the code leaves cached. Its index may lack the
-# pinned versions of its dependencies, so the next step brings those.
+# torch gets its own layer, which stays cached when the code changes. torch's index may lack the
+# pinned versions of its dependencies, so the next step installs those.
 COPY constraints.txt ./
 RUN python -m venv /opt/surehand \
     && pip install --no-cache-dir --constraint constraints.txt --no-deps --index-url "$TORCH_INDEX" torch
 
-# The extras of pyproject.toml that your models need, with commas between.
+# The extras of pyproject.toml that your models need, separated by commas.
 ARG EXTRAS=transformers
 COPY pyproject.toml README.md LICENSE ./
 COPY src src
 RUN pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
 
-# A cluster may choose any user id: one with no home, and no name for libraries to look up.
+# A cluster may run the image under any user id, with no home folder or name. Libraries need both.
 ENV HOME=/tmp USER=surehand
 USER 10001:10001
 WORKDIR /tmp

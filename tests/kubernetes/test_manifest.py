@@ -23,10 +23,14 @@ from support.servers import REPO, surehand
 from support.strategies import any_text
 from surehand.core.errors import SetupError
 from surehand.core.settings import settings_from_environment
-from surehand.kubernetes import values
-from surehand.kubernetes.service import inference_service
-from surehand.kubernetes.spec import ServiceSpec
-from surehand.kubernetes.writing import to_yaml
+from surehand.kubernetes.manifests import inference_service, to_yaml
+from surehand.kubernetes.spec import (
+    ServiceSpec,
+    cpu_quantity,
+    image_name,
+    memory_quantity,
+    storage_uri,
+)
 from surehand.torchserve_files.generator.profiles import Profile, find_target
 
 TORCHSERVE = ("--runtime", "torchserve")
@@ -37,11 +41,12 @@ awkward_text = any_text | st.lists(
 
 def test_the_files_in_plugins_are_what_the_command_prints():
     files = {path.name: path.read_text() for path in PLUGINS.glob("*.yaml")}
+    assert files
     assert files == {name: printed(*arguments) for name, arguments in EXAMPLES.items()}
 
 
 def test_the_manuals_commands_print_manifests():
-    manual = (REPO / "docs/kubernetes.md").read_text()
+    manual = (REPO / "docs/guides/kubernetes.md").read_text()
     lines = re.findall(r"^surehand manifest (.*) \|", manual, re.MULTILINE)
     kinds = [document(*line.split())["kind"] for line in lines]
     assert kinds == ["ServingRuntime", "InferenceService", "InferenceService"]
@@ -236,15 +241,15 @@ def test_a_secret_is_refused_without_being_shown(arguments):
 @pytest.mark.parametrize(
     ("read", "text"),
     [
-        (values.storage_uri, "pvc://models"),
-        (values.storage_uri, "gs://models/my news/"),
-        (values.storage_uri, "hf://distilbert/distilgpt2:main"),
-        (values.storage_uri, "hdfs:///models/news"),
-        (values.storage_uri, "https://account.blob.core.windows.net/models/news"),
-        (values.storage_uri, "oci://example.com/news@sha256:" + "a" * 64),
-        (values.image_name, "localhost:5000/my_team/sure-hand:V1.0_cpu@sha256:" + "a" * 64),
-        (values.cpu_quantity, "500m"),
-        (values.memory_quantity, "1.5G"),
+        (storage_uri, "pvc://models"),
+        (storage_uri, "gs://models/my news/"),
+        (storage_uri, "hf://distilbert/distilgpt2:main"),
+        (storage_uri, "hdfs:///models/news"),
+        (storage_uri, "https://account.blob.core.windows.net/models/news"),
+        (storage_uri, "oci://example.com/news@sha256:" + "a" * 64),
+        (image_name, "localhost:5000/my_team/sure-hand:V1.0_cpu@sha256:" + "a" * 64),
+        (cpu_quantity, "500m"),
+        (memory_quantity, "1.5G"),
     ],
 )
 def test_values_as_people_write_them_pass(read, text):
@@ -258,11 +263,11 @@ def test_values_as_people_write_them_pass(read, text):
 @given(start=st.sampled_from(["", "s3://a/", "a", "1"]), text=awkward_text)
 def test_any_value_is_refused_in_one_line_or_written_faithfully(field, start, text):
     try:
-        order = ServiceSpec(**{"storage": "s3://a", "name": "a", field: start + text})
+        spec = ServiceSpec(**{"storage": "s3://a", "name": "a", field: start + text})
     except SetupError as error:
         refusal = str(error)
     else:
-        refusal, service = "", inference_service(order)
+        refusal, service = "", inference_service(spec)
         assert yaml.load(to_yaml(service), yaml.CSafeLoader) == service
     assert refusal.isprintable()
 

@@ -1,1 +1,1 @@
-"""Private. The manifests that run a model on KServe."""
+"""Private. Generates the Kubernetes manifests that run a model on KServe."""

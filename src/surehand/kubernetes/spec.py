@@ -1,21 +1,49 @@
-"""What a person asks of a service, checked."""
+"""Validates the arguments of `surehand manifest`. A cluster would report mistakes late or never."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 
-from surehand.core.errors import SetupError
+from surehand.core.errors import SetupError, quote, suggest
 from surehand.core.model_config import ModelConfig
-from surehand.kubernetes import values
 
-KNATIVE_LONGEST_TIMEOUT = 600  # The default of its max-revision-timeout-seconds.
-# Cores and memory. TorchServe's are those that `surehand config --profile kserve` assumes.
+KNATIVE_MAX_TIMEOUT = 600  # This is the default of Knative's max-revision-timeout-seconds.
+# The default cores and memory. `surehand config --profile kserve` assumes TorchServe's.
 DEFAULT_SIZES = {"surehand": ("2", "4Gi"), "torchserve": ("1", "2Gi")}
+
+# KServe labels the pods isvc.NAME-predictor, and a label holds 63 characters.
+_MAX_NAME_LENGTH = 63 - len("isvc.-predictor")
+_MAX_TEXT_LENGTH = 4096
+_MIN_MEMORY = 128 * 2**20
+_MEMORY_UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
+_NUMBER = r"[0-9]{1,6}(?:\.[0-9]{1,3})?"
+_LABEL = r"[a-z0-9](?:[-a-z0-9]*[a-z0-9])?"
+_IMAGE_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_IMAGE = re.compile(
+    rf"(?:[A-Za-z0-9][A-Za-z0-9.-]*(?::[0-9]+)?/)?{_IMAGE_PART}(?:/{_IMAGE_PART})*"
+    r"(?::\w[\w.-]{0,127})?(?:@sha256:[0-9a-f]{64})?",
+    re.ASCII,
+)
+_STORAGE_FORMS = {
+    "s3": "BUCKET/FOLDER",
+    "gs": "BUCKET/FOLDER",
+    "pvc": "CLAIM/FOLDER",
+    "hf": "OWNER/MODEL",
+    "oci": "REGISTRY/IMAGE:TAG",
+    "https": "HOST/FILE",
+    "http": "HOST/FILE",
+    "hdfs": "FOLDER",
+    "webhdfs": "FOLDER",
+}
 
 
 @dataclass(frozen=True)
 class ServiceSpec:
+    """The options of one InferenceService. Creating it raises a SetupError for a bad value."""
+
     storage: str
     name: str
     runtime: str = "surehand"
@@ -30,18 +58,18 @@ class ServiceSpec:
     api_key_secret: str | None = None
 
     def __post_init__(self) -> None:
-        values.storage_uri(self.storage)
-        values.service_name(self.name)
+        storage_uri(self.storage)
+        service_name(self.name)
         if self.cpu is not None:
-            values.cpu_quantity(self.cpu)
+            cpu_quantity(self.cpu)
         if self.memory is not None:
-            values.memory_quantity(self.memory)
+            memory_quantity(self.memory)
         if self.image is not None:
-            values.image_name(self.image)
+            image_name(self.image)
         if self.api_key_secret is not None:
-            values.secret_name(self.api_key_secret)
+            secret_name(self.api_key_secret)
         for assignment in self.assignments:
-            values.check_text(assignment, "--set")
+            check_text(assignment, "--set")
         self._check_mode()
         if self.on_torchserve:
             self._check_torchserve()
@@ -70,12 +98,12 @@ class ServiceSpec:
         return ModelConfig().with_assignments(self.assignments)
 
     def _check_mode(self) -> None:
-        least, _ = values.replica_range(self.replicas)
-        if least == 0 and not self.on_knative:
+        minimum, _ = replica_range(self.replicas)
+        if minimum == 0 and not self.on_knative:
             raise SetupError("Only Knative scales to zero. Add --mode knative, or start from 1.")
-        if self.config.settings.timeout > KNATIVE_LONGEST_TIMEOUT and self.on_knative:
+        if self.config.settings.timeout > KNATIVE_MAX_TIMEOUT and self.on_knative:
             raise SetupError(
-                f"Knative refuses a timeout over {KNATIVE_LONGEST_TIMEOUT} seconds. Lower it, or "
+                f"Knative refuses a timeout over {KNATIVE_MAX_TIMEOUT} seconds. Lower it, or "
                 "use --mode standard."
             )
 
@@ -110,3 +138,104 @@ class ServiceSpec:
                 "With a GPU, KServe adds -gpu to the tag of TorchServe's image. Give an --image "
                 "whose tag ends in -gpu."
             )
+
+
+def check_text(text: str, origin: str) -> str:
+    if len(text) > _MAX_TEXT_LENGTH:
+        raise SetupError(f"{origin} is over {_MAX_TEXT_LENGTH:,} characters. Shorten it.")
+    if "{{" in text:
+        raise SetupError(
+            f"{origin}: {quote(text)} has two opening braces in a row, which KServe reads as a "
+            "template. Fill in the value, or part the braces."
+        )
+    if re.search("[\0\ud800-\udfff]", text):
+        raise SetupError(f"{origin}: {quote(text)} is not text. Give it in UTF-8, without NUL.")
+    return text
+
+
+def service_name(name: str) -> str:
+    if len(name) > _MAX_NAME_LENGTH or not re.fullmatch(rf"(?=[a-z]){_LABEL}", name):
+        suggestion = "-".join(re.findall("[a-z0-9]+", name.lower())).lstrip("0123456789-")
+        raise SetupError(
+            f"--name: {quote(name)} cannot name a service. Use up to {_MAX_NAME_LENGTH} small "
+            "letters, digits and dashes, with a letter first and no dash last, such as "
+            f"{suggestion[:_MAX_NAME_LENGTH].rstrip('-') or 'news'}."
+        )
+    return name
+
+
+def secret_name(name: str) -> str:
+    if len(name) > 253 or not re.fullmatch(rf"{_LABEL}(?:\.{_LABEL})*", name):
+        # The message leaves the value out, because it may be the key itself.
+        raise SetupError(
+            "--api-key-secret takes the name of a Secret, not the key: small letters, digits, "
+            "dashes and dots, such as news-key."
+        )
+    return name
+
+
+def image_name(image: str) -> str:
+    if len(image) > 500 or not _IMAGE.fullmatch(image):
+        raise SetupError(
+            f"--image: {quote(image)} is not an image's name. Write REGISTRY/NAME:TAG, with the "
+            "name in small letters and no https://."
+        )
+    return image
+
+
+def storage_uri(uri: str) -> str:
+    scheme, separator, rest = uri.partition("://")
+    place, _, path = rest.partition("/")
+    if "@" in place:
+        raise SetupError(
+            "STORAGE has a login in it, which anyone who can read the service would see. Put the "
+            "login in a Secret of the service account."
+        )
+    check_text(uri, "STORAGE")
+    if not separator or scheme == "file":
+        raise SetupError(
+            f"{quote(uri)} is not a place that a cluster can reach. Upload the model and give its "
+            "URI, such as s3://BUCKET/FOLDER, pvc://CLAIM/FOLDER or hf://OWNER/MODEL."
+        )
+    if scheme not in _STORAGE_FORMS:
+        raise SetupError(
+            f"KServe has no storage called {quote(scheme)}. {suggest(scheme, _STORAGE_FORMS)}"
+        )
+    if not uri.isprintable() or uri != uri.strip():
+        raise SetupError(f"{quote(uri)} has a stray space or hidden character. Remove it.")
+    needs_place = "hdfs" not in scheme
+    needs_path = scheme in ("hf", "http", "https")
+    if not rest or (needs_place and not place) or (needs_path and not path):
+        raise SetupError(f"{quote(uri)} is incomplete. Write {scheme}://{_STORAGE_FORMS[scheme]}.")
+    if scheme == "pvc" and path.endswith(".mar"):
+        raise SetupError(f"KServe mounts {quote(uri)} as a folder. Give the folder that holds it.")
+    return uri
+
+
+def cpu_quantity(text: str) -> str:
+    if not re.fullmatch(rf"{_NUMBER}|[0-9]{{1,6}}m", text) or not Decimal(text.rstrip("m")):
+        raise SetupError(f"--cpu must be cores above 0, such as 2, 0.5 or 500m, not {quote(text)}.")
+    return text
+
+
+def memory_quantity(text: str) -> str:
+    match = re.fullmatch(rf"({_NUMBER})([MGT]i?)", text)
+    if not match:  # Kubernetes itself would accept 512m, and read it as half a byte.
+        raise SetupError(
+            "--memory must be a number and a unit as Kubernetes spells it, such as 4Gi or 512Mi, "
+            f"not {quote(text)}."
+        )
+    if Decimal(match[1]) * _MEMORY_UNITS[match[2]] < _MIN_MEMORY:
+        raise SetupError(f"--memory: no server starts in {text}. Give 128Mi or more, such as 4Gi.")
+    return text
+
+
+def replica_range(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text)
+    minimum, maximum = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if maximum < max(minimum, 1):
+        raise SetupError(
+            "--replicas must be a count such as 2, or a rising range such as 1-4, "
+            f"not {quote(text)}."
+        )
+    return minimum, maximum

@@ -1,35 +1,40 @@
-"""What the handlers for models that take and return arrays share."""
+"""The base class of TorchModule and KerasModel, whose models take and return arrays."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from surehand.core.devices.memory import is_out_of_memory
-from surehand.core.errors import InvalidInput, ModelFailed, quote, shorten, suggest
+from surehand.core.errors import InvalidInput, ModelFailed, SetupError, quote, shorten, suggest
 from surehand.core.schema.raw import cast_if_it_fits
-from surehand.models.base import ReadyMade
-from surehand.models.grouping import in_groups
+from surehand.models.base import ReadyMade, in_groups
 
 Rows = dict[str, np.ndarray]
-"""One item: a row for each of the model's inputs."""
+"""One item, as a row for each of the model's inputs."""
 
 _MAX_ELEMENTS = 2**24
-_DEVICE_FAULT = re.compile(r"CUDA|cuDNN|CUBLAS|\bHIP\b|\bMPS\b|same device")
+
+# torch and Keras raise a plain RuntimeError or ValueError for each of these faults, with no
+# subclass or code. Only the text identifies them, so every such pattern is kept here.
+DEVICE_ERROR = re.compile(r"CUDA|cuDNN|CUBLAS|\bHIP\b|\bMPS\b|same device")
+TORCH_DTYPE_ERROR = re.compile("type|long|indices", re.IGNORECASE)
+KERAS_SAFE_MODE_ERROR = re.compile("safe_mode")
 
 
 @dataclass(frozen=True)
-class Input:
-    """What a model says of one of its inputs. None stands for whatever it leaves open."""
+class InputSpec:
+    """What a model declares about one input. A dtype, shape or size of None accepts anything."""
 
     name: str
     dtype: np.dtype[Any] | None = None
     shape: tuple[int | None, ...] | None = None
-    """Of one row, so without the batch dimension."""
+    """The shape of one row, without the batch dimension."""
     required: bool = True
 
     def check(self, row: np.ndarray) -> np.ndarray:
@@ -57,58 +62,62 @@ def _fits(shape: Sequence[int], wanted: Sequence[int | None]) -> bool:
     )
 
 
-def _is_bare(rows: Rows) -> bool:
+def _is_scalar(rows: Rows) -> bool:
     return not any(row.ndim for row in rows.values())
 
 
 class ArrayModel(ReadyMade):
-    """Stacks rows of one shape into one call. Nothing is padded: that would change the answers."""
+    """Stacks rows of equal shape into one call. It never pads, which would change the answers."""
 
     max_batch_size = 256
-    max_batch_cost: float | None = 2**22  # About 27 colour images of 224 x 224.
+    max_batch_cost: float | None = 2**22  # This is about 27 colour images of 224 x 224.
     _option_types: ClassVar[dict[str, type]] = {"file": str, "max_elements": int}
-    _inputs: Sequence[Input]
+    _inputs: Sequence[InputSpec]
 
     def cost(self, rows: Rows) -> int:
         return sum(row.size for row in rows.values())
 
     def predict(self, batch: list[Rows]) -> list[Any]:
-        # Bare numbers run alone: stacked, those of several callers would be read as one vector.
-        forms = (
+        # Scalars run alone. If they were stacked, the model would read the numbers of several
+        # callers as one vector.
+        keys = (
             index
-            if _is_bare(rows)
+            if _is_scalar(rows)
             else tuple((name, row.shape, row.dtype) for name, row in rows.items())
             for index, rows in enumerate(batch)
         )
-        return in_groups(self._answer_alike, batch, forms)
+        return in_groups(self._answer_alike, batch, keys)
 
-    def _answer_alike(self, alike: list[Rows]) -> list[Any]:
-        stacked = {name: np.stack([rows[name] for rows in alike]) for name in alike[0]}
+    def _answer_alike(self, group: list[Rows]) -> list[Any]:
+        stacked = {name: np.stack([rows[name] for rows in group]) for name in group[0]}
         try:
-            return self._run(stacked, len(alike))
+            return self._run(stacked, len(group))
         except Exception as error:
             reason = self._refusal(error)
-            if reason is None or is_out_of_memory(error) or _DEVICE_FAULT.search(str(error)):
+            if reason is None or is_out_of_memory(error) or DEVICE_ERROR.search(str(error)):
                 raise
-            given = ", ".join(f"{row.dtype} {list(row.shape)}" for row in alike[0].values())
-            cure = ". A list is many items: one vector is [[1, 2, 3]]" if _is_bare(alike[0]) else ""
+            given = ", ".join(f"{row.dtype} {list(row.shape)}" for row in group[0].values())
+            hint = (
+                ". A list is many items: one vector is [[1, 2, 3]]" if _is_scalar(group[0]) else ""
+            )
             raise InvalidInput(
-                f"the model refused rows of {given}: {shorten(reason, 300)}{cure}"
+                f"the model refused rows of {given}: {shorten(reason, 300)}{hint}"
             ) from error
 
     def _run(self, stacked: dict[str, np.ndarray], count: int) -> list[Any]:
-        """One answer for each of the `count` rows."""
+        """Run the model on the stacked inputs, and return an answer for each of `count` rows."""
         raise NotImplementedError
 
     def _refusal(self, error: Exception) -> str | None:
-        """The gist of an error, if it is how this library objects to its input."""
+        """Return a short reason if the library raises this error for bad input, or else None."""
         raise NotImplementedError
 
-    def _by_input(self, item: Any) -> Iterator[tuple[Input, Any]]:
+    def _by_input(self, item: Any) -> Iterator[tuple[InputSpec, Any]]:
+        """Pair each of the model's inputs with the item's value for it."""
         names = [each.name for each in self._inputs]
         if not isinstance(item, Mapping):
             item = {names[0]: item}
-        elif len(names) == len(item) == 1:  # As on v2, a sole input may have any name.
+        elif len(names) == len(item) == 1:  # As on the v2 routes, a single input may have any name.
             item = dict(zip(names, item.values()))
         for name in item:
             if name not in names:
@@ -127,13 +136,13 @@ class ArrayModel(ReadyMade):
             raise InvalidInput(f"a row has {elements:,} elements, and max_elements is {limit:,}")
 
     def _offer_example(self, rows: Rows) -> None:
-        """A subclass with its own `preprocess` takes another kind of item."""
+        """Use `rows` for warm-up, unless a subclass has its own examples or `preprocess`."""
         if not self.examples and not self._overrides("preprocess"):
             self.examples = [{name: row.tolist() for name, row in rows.items()}]
 
 
 def split_rows(outputs: Any, count: int) -> list[Any]:
-    """Row i of one output or, with several, a dict of their rows by name."""
+    """Split a batch's output into a row for each item. Several outputs give a dict of rows."""
     columns = {name: _rows_of(name, output, count) for name, output in _named(outputs, ())}
     if not isinstance(outputs, (Mapping, list, tuple)):
         return columns["output"]
@@ -155,7 +164,7 @@ def _named(outputs: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
 
 def _rows_of(name: str, output: Any, count: int) -> list[Any]:
     shape = tuple(getattr(output, "shape", ()))
-    if count == 1 and not shape:  # The model squeezed its batch of one away.
+    if count == 1 and not shape:  # The model dropped the batch dimension of size 1.
         return [output]
     if shape[:1] != (count,):
         raise ModelFailed(
@@ -163,3 +172,18 @@ def _rows_of(name: str, output: Any, count: int) -> list[Any]:
             "Every output's first dimension must count the rows"
         )
     return list(output)
+
+
+def choose_file(found: Sequence[Path], wanted: str | None, kind: str, folder: Path) -> Path:
+    """Return the model file that the `file` option names, or else the only one that was found."""
+    by_name = {path.name: path for path in found}
+    if not found:
+        raise SetupError(f"{folder} holds no {kind}.")
+    if wanted is not None and wanted not in by_name:
+        raise SetupError(f"handler: file {quote(wanted)} is no {kind}. {suggest(wanted, by_name)}")
+    if wanted is None and len(found) > 1:
+        raise SetupError(
+            f"{folder} holds several models: {', '.join(by_name)}. "
+            "Name one as `file` in the handler: section of model-config.yaml."
+        )
+    return found[0] if wanted is None else by_name[wanted]

@@ -1,4 +1,4 @@
-"""Reading the text in an image with EasyOCR."""
+"""The handler that reads the text in an image with EasyOCR."""
 
 from __future__ import annotations
 
@@ -9,23 +9,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, TypedDict
 
 from surehand.core.errors import InvalidInput, SetupError, quote
-from surehand.models.base import CatalogEntry, ReadyMade, require
-from surehand.models.images import decode_image
+from surehand.models.base import ReadyMade, require
+from surehand.models.catalog import easyocr_weights_folder
+from surehand.models.media import decode_image
 
-EASYOCR_READER = CatalogEntry("EasyOCRReader", ("easyocr",), "easyocr")
-ENTRIES = (EASYOCR_READER,)
-
-_DETECTOR_FILE = "craft_mlt_25k.pth"
 _CANVAS_SIZE = 2560
-
-
-def recognise(folder: Path) -> CatalogEntry | None:
-    return EASYOCR_READER if (_weights_folder(folder) / _DETECTOR_FILE).is_file() else None
-
-
-def _weights_folder(folder: Path) -> Path:
-    """EasyOCR's own folder, ~/.EasyOCR, keeps the weights one level down."""
-    return folder / "model" if (folder / "model" / _DETECTOR_FILE).is_file() else folder
 
 
 class Line(TypedDict):
@@ -37,7 +25,7 @@ class Line(TypedDict):
 class EasyOCRReader(ReadyMade):
     """An item is an image. An answer is its lines: `[{"text": ..., "score": ..., "box": ...}]`."""
 
-    # EasyOCR reads one image at a time, so a larger chunk would only make others wait.
+    # EasyOCR reads one image at a time, so a larger chunk would only delay other requests.
     max_batch_size = 1
     max_batch_cost: float | None = 1_000_000
     _option_types: ClassVar[dict[str, type]] = {
@@ -61,7 +49,7 @@ class EasyOCRReader(ReadyMade):
             reader = easyocr.Reader(
                 languages,
                 gpu=device != "cpu" and device,
-                model_storage_directory=str(_weights_folder(model_dir)),
+                model_storage_directory=str(easyocr_weights_folder(model_dir)),
                 user_network_directory=code_folder,
                 recog_network=network,
                 quantize=self.options.get("quantize", True),
@@ -81,10 +69,10 @@ class EasyOCRReader(ReadyMade):
         return reader
 
     def _code_folder(self, easyocr: Any, network: str, model_dir: Path) -> Path:
-        """EasyOCR creates this folder if it is missing, and puts it on the import path."""
+        """Choose the folder for custom networks, which EasyOCR creates and adds to `sys.path`."""
         generations = easyocr.config.recognition_models.values()
         if network == "standard" or any(network in each for each in generations):
-            return Path(easyocr.config.BASE_PATH, "dict")  # It exists, and holds no code.
+            return Path(easyocr.config.BASE_PATH, "dict")  # This folder exists and has no code.
         if not self.options.get("trust_remote_code"):
             raise SetupError(
                 f"handler: recog_network {quote(network)} is not one of EasyOCR's, so it would run "
@@ -94,13 +82,13 @@ class EasyOCRReader(ReadyMade):
         return nested if nested.is_dir() else model_dir
 
     def preprocess(self, content: bytes) -> Any:
-        """Decoded here, since EasyOCR has no limit on pixels and would open text as a URL."""
+        """Decode the image here, since EasyOCR has no pixel limit and opens text as a URL."""
         import numpy as np
 
         image = decode_image(content)
         if min(image.size) * self._canvas_size <= max(image.size):
             raise InvalidInput(f"the image is too thin to read: {image.width} x {image.height}")
-        if image.mode == "I;16":  # Pillow would clip these values where OpenCV scales them.
+        if image.mode == "I;16":  # Scale 16-bit values as OpenCV does. Pillow would clip them.
             return (np.asarray(image) >> 8).astype(np.uint8)
         return np.asarray(image.convert("RGB"))
 
@@ -145,13 +133,13 @@ class EasyOCRReader(ReadyMade):
 
 
 def _line(corners: Any, text: str, score: float | None = None) -> Line:
-    """A paragraph has no score."""
+    """Convert one of EasyOCR's results. With `paragraph`, the results have no score."""
     box = [[float(x), float(y)] for x, y in corners]
     return Line(text=text, score=None if score is None else float(score), box=box)
 
 
 def _example_image() -> str:
-    """With a word on it, so that warming up runs the recogniser as well as the detector."""
+    """Draw a word, so that the warm-up runs the recogniser as well as the detector."""
     from PIL import Image, ImageDraw
 
     image = Image.new("RGB", (48, 24), "white")

@@ -1,4 +1,4 @@
-"""Embedding and reranking with sentence-transformers."""
+"""The handlers that embed and rerank with sentence-transformers."""
 
 from __future__ import annotations
 
@@ -8,55 +8,42 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
-from surehand.models.base import CatalogEntry, read_json, require
-from surehand.models.huggingface.labels import Activation
-from surehand.models.huggingface.limits import token_limit
+from surehand.models.base import require
+from surehand.models.catalog import architecture_of, recognise_sentence_transformers
+from surehand.models.huggingface.classifiers import Activation, TextPair
 from surehand.models.huggingface.pretrained import check_tokenizer
-from surehand.models.huggingface.text import EncoderModel, Tokens
-from surehand.models.huggingface.text_classifier import TextPair
+from surehand.models.huggingface.text import EncoderModel, Tokens, token_limit
 
-_EXTRA = "sentence-transformers"
-EMBEDDER = CatalogEntry("Embedder", ("sentence_transformers",), _EXTRA)
-RERANKER = CatalogEntry("Reranker", ("sentence_transformers",), _EXTRA)
-ENTRIES = (EMBEDDER, RERANKER)
-
-_BY_MODEL_TYPE = {"SentenceTransformer": EMBEDDER, "CrossEncoder": RERANKER}
 _SCORING_HEADS = ("ForSequenceClassification", "ForCausalLM")
 _LENGTH_IF_UNLIMITED = 8192
-_PROBES = ["a good film", "the film was not good, but it was long. " * 3]
 
 
-def recognise(folder: Path) -> CatalogEntry | None:
-    if (folder / "modules.json").is_file():
-        saved = read_json(folder / "config_sentence_transformers.json")
-        return _BY_MODEL_TYPE.get(saved.get("model_type", "SentenceTransformer"))
-    # Older cross-encoders are transformers classifiers with a note of their activation.
-    config = read_json(folder / "config.json")
-    is_marked = "sbert_ce_default_activation_function" in config or "activation_fn" in (
-        config.get("sentence_transformers") or {}
-    )
-    return RERANKER if is_marked else None
+recognise = recognise_sentence_transformers  # REEXPORT
 
 
-class _Text(str):
-    """It keeps the tokens that `cost` counted, so that `predict` need not make them again."""
+class _TokenizedText(str):
+    """A text that keeps the tokens from `cost`, so that `predict` need not tokenise it again."""
 
     tokens: Tokens
 
 
-class _Pair(tuple[str, str]):
+class _TokenizedPair(tuple[str, str]):
     tokens: Tokens
 
 
 class _SentenceModel(EncoderModel):
-    """With a prompt or a template the library tokenises for itself, and tokens here are cost."""
+    """Runs the model on the tokens from `cost`, where they equal the library's own.
+
+    With a prompt or a template, the library tokenises the text itself, and those tokens serve only
+    as the cost.
+    """
 
     _class_name: ClassVar[str]
 
     def load(self, model_dir: Path, device: str) -> Any:
         self._check_options()
         self._check_no_code(model_dir)
-        cls = getattr(require("sentence_transformers", _EXTRA), self._class_name)
+        cls = getattr(require("sentence_transformers", "sentence-transformers"), self._class_name)
         model = cls(str(model_dir), device=device, **self._source)
         if {"image", "audio", "video"}.intersection(getattr(model, "modalities", ())):
             raise SetupError(
@@ -70,19 +57,21 @@ class _SentenceModel(EncoderModel):
             self._set_max_length(model, self.options["max_length"])
         self._suit_chunks_to(device)
         network = model.transformers_model
-        if network is not None and _is_plain(model):
+        if network is not None and _is_plain_encoder(model):
             self._speed_up(network)
         return model
 
     def _count(self, item: Any, prompt: str | None, first: str, *others: str) -> int:
+        """Count an item's tokens, and keep them on the item for `predict`."""
         tokens = self._tokenize((prompt or "") + first, *others)
-        # Outside a batch, a tokenizer takes an empty second text for none.
-        if isinstance(item, (_Text, _Pair)) and all(others):
+        # Outside a batch, a tokenizer ignores an empty second text, so those tokens would differ
+        # from the library's.
+        if isinstance(item, (_TokenizedText, _TokenizedPair)) and all(others):
             item.tokens = tokens
         return len(tokens["input_ids"])
 
     def _features(self, items: list[Any], *choices: str | None) -> dict[str, Any] | None:
-        """The library's input from the tokens at hand, if those are what it would make."""
+        """Build the model's input from the kept tokens, or return None if they cannot be used."""
         is_usual = all(each is None for each in (self.model.default_prompt_name, *choices))
         if is_usual and all(hasattr(item, "tokens") for item in items) and self._tokenizes_alike:
             return self._pad([item.tokens for item in items])
@@ -90,16 +79,17 @@ class _SentenceModel(EncoderModel):
 
     @cached_property
     def _tokenizes_alike(self) -> bool:
-        if self.model.transformers_model is None or not _is_plain(self.model):
+        """Whether this class tokenises and pads sample texts exactly as the library does."""
+        if self.model.transformers_model is None or not _is_plain_encoder(self.model):
             return False
         texts = [" A Good FILM,  café\n", "It was long. " * self.max_length]
         items = self._as_items(texts)
-        own = self.model.preprocess(items)
+        expected = self.model.preprocess(items)
         parts = [[item] if isinstance(item, str) else item for item in items]
-        ours = self._pad([self._tokenize(*each) for each in parts])
+        actual = self._pad([self._tokenize(*each) for each in parts])
         lists = [
             {name: each.tolist() for name, each in features.items() if name != "modality"}
-            for features in (own, ours)
+            for features in (expected, actual)
             if all(hasattr(each, "tolist") or each == "text" for each in features.values())
         ]
         return len(lists) == 2 and lists[0] == lists[1] and self._pads_safely
@@ -128,22 +118,17 @@ class _SentenceModel(EncoderModel):
 
     @cached_property
     def _pads_safely(self) -> bool:
-        """Tried, since padding on the left or a convolution makes an answer depend on others."""
-        import torch
+        from surehand.core.acceleration.padding import padding_is_safe
 
-        from surehand.core.acceleration.encoders import exactly
-
-        with exactly(self.model.transformers_model):
-            alone, padded = (self._probe(texts)[0] for texts in (_PROBES[:1], _PROBES))
-        rounding = max(1e-4, 8 * torch.finfo(next(self.model.parameters()).dtype).eps)
-        return bool(abs(padded - alone).max() <= rounding * max(1, abs(alone).max()))
+        return padding_is_safe(self._probe, next(self.model.parameters()).dtype)
 
     def _probe(self, texts: list[str]) -> Any:
+        """Return the model's raw output for each text, for the padding test."""
         raise NotImplementedError
 
 
-def _is_plain(model: Any) -> bool:
-    """One encoder of text, and no chat template or routes."""
+def _is_plain_encoder(model: Any) -> bool:
+    """Return whether the model is a single text encoder, with no chat template or router."""
     task = getattr(model[0], "transformer_task", None)
     is_encoder = task in ("feature-extraction", "sequence-classification")
     return is_encoder and list(model.modalities) == ["text"] and not _is_seq2seq(model)
@@ -172,7 +157,7 @@ class Embedder(_SentenceModel):
     _class_name = "SentenceTransformer"
 
     def preprocess(self, text: str) -> str:
-        return _Text(self._clip(text))
+        return _TokenizedText(self._clip(text))
 
     def cost(self, text: Any, prompt: str | None = None) -> int:
         return self._count(text, prompt, text)
@@ -217,8 +202,8 @@ class Reranker(_SentenceModel):
     _class_name = "CrossEncoder"
 
     def load(self, model_dir: Path, device: str) -> Any:
-        architecture = (read_json(model_dir / "config.json").get("architectures") or [""])[0]
-        if recognise(model_dir) is not RERANKER and not architecture.endswith(_SCORING_HEADS):
+        has_scoring_head = architecture_of(model_dir).endswith(_SCORING_HEADS)
+        if recognise_sentence_transformers(model_dir) != "Reranker" and not has_scoring_head:
             raise SetupError(f"{model_dir} is not a cross-encoder, so its scores would be random.")
         return super().load(model_dir, device)
 
@@ -231,7 +216,7 @@ class Reranker(_SentenceModel):
             raise InvalidInput("send [query, document], or documents with query as a parameter")
         else:
             first, second = (item["text"], item["text_pair"]) if isinstance(item, dict) else item
-        return _Pair((self._clip(first), self._clip(second)))
+        return _TokenizedPair((self._clip(first), self._clip(second)))
 
     def cost(self, pair: Any, prompt: str | None = None) -> int:
         return self._count(pair, prompt, *pair)
@@ -260,6 +245,6 @@ class Reranker(_SentenceModel):
     def _probe(self, texts: list[str]) -> Any:
         from torch import nn
 
-        # Logits, because a sigmoid that is nearly 0 or 1 would hide a difference.
-        pairs = self._as_items(texts)
+        # Compare logits, because a sigmoid near 0 or 1 would hide a difference.
+        pairs = [("a good film", text) for text in texts]
         return self.model.predict(pairs, activation_fn=nn.Identity(), show_progress_bar=False)

@@ -41,9 +41,7 @@ def test_only_real_tokens_are_computed_and_the_last_layer_only_for_the_first(fam
 
 def test_freed_memory_is_returned_now_and_then(monkeypatch):
     client, trims = Client(TextClassifier, text_model(BERT), device="cpu"), []
-    monkeypatch.setattr(
-        encoders, "return_freed_memory", lambda: trims.append(packed_linear.return_freed_memory())
-    )
+    monkeypatch.setattr(encoders, "trim_heap", lambda: trims.append(packed_linear.trim_heap()))
     for _ in range(64):
         client.predict(TEXTS[:1])
     assert len(trims) == 2
@@ -125,8 +123,8 @@ def changed_by(change):
     "change", [drop_a_layer, hook_a_block, pool_every_token, mask_rows_after_a_pass]
 )
 def test_what_a_subclass_does_to_the_model_in_load_counts(change, monkeypatch):
-    monkeypatch.setattr(packed_linear, "_gains", lambda *_: True)
-    monkeypatch.setattr(packed_linear, "_LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(packed_linear, "_packing_is_faster", lambda *_: True)
+    monkeypatch.setattr(packed_linear, "_MIN_WEIGHTS", 1)
     folder = text_model(BERT, num_hidden_layers=2, initializer_range=0.2, intermediate_size=128)
     library = copy.copy(pipeline("text-classification", folder))
     library.model = copy.deepcopy(library.model)

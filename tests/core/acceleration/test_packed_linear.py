@@ -46,7 +46,7 @@ def test_bfloat16_layers_are_packed_too(network):
         torch.testing.assert_close(network(rows), original(rows), atol=0.01, rtol=0.02)
 
 
-def test_the_kernel_caches_are_bounded_unless_the_person_chose(network, monkeypatch):
+def test_the_kernel_caches_are_bounded_unless_the_user_chose(network, monkeypatch):
     monkeypatch.setattr(os, "environ", {"LRU_CACHE_CAPACITY": "9"})
     pack_linear_layers(network)
     assert os.environ == {"LRU_CACHE_CAPACITY": "9", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192"}
@@ -69,9 +69,7 @@ def test_gradients_still_flow(network):
     assert network[0].weight.grad.any()
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), [("_MOST_BYTES", 1000), ("_best_seconds", lambda *_: 1)]
-)
+@pytest.mark.parametrize(("name", "value"), [("_MAX_BYTES", 1000), ("_best_seconds", lambda *_: 1)])
 def test_a_large_model_or_a_cpu_that_does_not_gain_is_left_alone(network, monkeypatch, name, value):
     monkeypatch.setattr(packed_linear, name, value)
     pack_linear_layers(network)
@@ -82,7 +80,7 @@ def test_a_packed_model_can_be_copied_and_changed_through_data(network):
     pack_linear_layers(network)
     rows = torch.ones(1, 300)
     with torch.no_grad():
-        before, twin = network[2](rows), copy.deepcopy(network)
+        before, clone = network[2](rows), copy.deepcopy(network)
         network[2].weight.data.mul_(3)
         torch.testing.assert_close(network[2](rows), before * 3)
-        torch.testing.assert_close(twin[2](rows), before)
+        torch.testing.assert_close(clone[2](rows), before)

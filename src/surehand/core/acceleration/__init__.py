@@ -1,1 +1,11 @@
-"""Private. Ways to run a module faster: with the same answers, or with answers that are checked."""
+"""Private. Makes a torch module faster, and checks that its answers stay close enough.
+
+plan           the settings of the load in progress; imports no torch
+accelerate     prepares a module, compares it with reference answers, or falls back to float32
+backends       eager, torch.compile and ONNX Runtime, in each precision
+int8           quantisation for torch, which onnx_int8 repeats for an ONNX graph
+encoders       applies all of this to a transformers encoder
+unpadded       the BERT family's layers, computed without padding
+padding        tests whether padding changes a model's answers
+packed_linear  faster linear layers on a CPU, in the same precision
+"""

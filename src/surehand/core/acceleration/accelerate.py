@@ -1,4 +1,4 @@
-"""`accelerate`: a module in the runtime and precision of the settings, once its answers agree."""
+"""Runs a module in the configured runtime and precision, after checking its answers."""
 
 from __future__ import annotations
 
@@ -14,8 +14,6 @@ from torch.utils import _pytree as pytree
 
 from surehand.core.acceleration import backends
 from surehand.core.acceleration.backends import Run, Tensors
-from surehand.core.acceleration.flat import Call, Flat
-from surehand.core.acceleration.hardware import obstacle
 from surehand.core.acceleration.plan import (
     AccelerationPlan,
     current_plan,
@@ -26,17 +24,21 @@ from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
 
 _REFERENCES = "references.pt"
-# As a share of the answers' size. These tell a fault from rounding; `tune` judges the rounding.
+# The largest relative error that is accepted. These limits only tell a fault from rounding.
+# `surehand tune` measures whether the rounding itself is acceptable.
 _TOLERANCES = {"int8": 0.2, "bfloat16": 0.1, "float16": 0.02}
 _FLOAT32_TOLERANCE = 1e-3
 _SAME_WEIGHTS_TOLERANCE = 3e-3  # A GPU may run float32 convolutions as TF32.
 
+CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
+"""The positional and keyword arguments of one call of a module."""
+
 
 def accelerate(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> torch.nn.Module:
-    """The module, run as the settings `runtime` and `precision` say. Call this inside `load`.
+    """Return the module in the configured `runtime` and `precision`. Call this inside `load`.
 
-    The other arguments are an example of a call: a batch of two or more realistic items.
-    With the default settings, or where the answers would be wrong, the module itself comes back.
+    The other arguments are an example of a call: a batch of two or more realistic items. With the
+    default settings, or if the answers would be wrong, this returns the module itself.
     """
     if not isinstance(module, torch.nn.Module):
         raise SetupError(f"accelerate takes a torch module, not a {type(module).__name__}.")
@@ -44,72 +46,77 @@ def accelerate(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> torch.n
         raise SetupError("accelerate needs an example of a call, as in accelerate(module, batch).")
     if not is_loading():
         logger.warning("accelerate was called outside a server's load, so it has no settings.")
-    calls: list[Call] = [(args, kwargs)]
+    calls: list[CallArguments] = [(args, kwargs)]
     if needs_preparing(current_plan().settings):
-        # A trace can keep the example's batch size, which only another size shows.
+        # A trace can hard-code the example's batch size, so check a batch of one item too.
         first = pytree.tree_map_only(torch.Tensor, lambda t: t[:1] if t.ndim else t, calls[0])
         with suppress(Exception), torch.no_grad():
-            _evaluating(module)(*first[0], **first[1])
+            _in_eval_mode(module)(*first[0], **first[1])
             calls.append(first)
     return accelerate_for(module, calls)
 
 
-def accelerate_for(module: torch.nn.Module, calls: Sequence[Call]) -> torch.nn.Module:
-    """The first call is traced, and all are checked."""
+def accelerate_for(module: torch.nn.Module, calls: Sequence[CallArguments]) -> torch.nn.Module:
+    """Accelerate a module. The first of `calls` is traced, and all of them are checked."""
     plan = current_plan()
     plan.modules += 1
     if plan.settings.precision != "native" or plan.settings.runtime == "onnx":
         module.float()
     if not needs_preparing(plan.settings):
         return module
-    _evaluating(module).to(plan.device)
+    _in_eval_mode(module).to(plan.device)
     calls = pytree.tree_map_only(torch.Tensor, lambda t: t.to(plan.device), list(calls))
     with torch.no_grad():
-        flat = Flat(module, calls[0])
+        flat = FlatModule(module, calls[0])
     if not (flat.inputs.is_plain() and flat.outputs.is_plain()):
         raise SetupError(
             f"For {plan}, a module must take and return tensors, or lists and dicts of them."
         )
-    problem = obstacle(plan.settings, plan.device)
-    # An archive is prepared whatever this machine lacks, since it may be served on another.
+    problem = backends.unsupported_reason(plan.settings, plan.device)
+    # `pack` prepares the module even if this machine cannot run it, since another may serve it.
     if plan.keeps or not problem:
-        with _prepared(flat, calls, plan) as folder:
+        with _prepared_folder(flat, calls, plan) as folder:
             if not problem:
                 try:
-                    return Accelerated(flat, _checked(flat, folder, plan))
+                    return Accelerated(flat, _load_and_verify(flat, folder, plan))
                 except Exception as error:
-                    problem = str(error) if isinstance(error, _Disagreement) else summarize(error)
+                    problem = (
+                        str(error) if isinstance(error, _ReferenceMismatch) else summarize(error)
+                    )
     plan.fallbacks.append(problem)
     logger.warning("Falling back to float32 from %s: %s.", plan, problem)
     return module
 
 
-def _evaluating(module: torch.nn.Module) -> torch.nn.Module:
-    with suppress(NotImplementedError):  # torch.export
+def _in_eval_mode(module: torch.nn.Module) -> torch.nn.Module:
+    with suppress(NotImplementedError):  # A torch.export module refuses `eval`.
         module.eval()
     return module
 
 
 @contextmanager
-def _prepared(flat: Flat, calls: Sequence[Call], plan: AccelerationPlan) -> Iterator[Path]:
+def _prepared_folder(
+    flat: FlatModule, calls: Sequence[CallArguments], plan: AccelerationPlan
+) -> Iterator[Path]:
+    """Yield the folder of the prepared files, and make them first if they are missing or stale."""
     settings = plan.settings
-    kept = plan.folder and plan.folder / f"{plan.modules}-{settings.runtime}-{settings.precision}"
-    if kept and (kept / _REFERENCES).exists() and _is_fresh(flat, kept, plan):
-        yield kept
-    elif kept and plan.keeps:
-        shutil.rmtree(kept, ignore_errors=True)  # What an interrupted run left
-        kept.mkdir(parents=True)
-        _make(flat, calls, plan, kept)
-        yield kept
+    saved = plan.folder and plan.folder / f"{plan.modules}-{settings.runtime}-{settings.precision}"
+    if saved and (saved / _REFERENCES).exists() and _matches_weights(flat, saved, plan):
+        yield saved
+    elif saved and plan.keeps:
+        shutil.rmtree(saved, ignore_errors=True)  # An interrupted run may have left files.
+        saved.mkdir(parents=True)
+        _prepare(flat, calls, plan, saved)
+        yield saved
     else:
         logger.info("Preparing %s. `surehand pack` does this once, ahead of every start.", plan)
         with tempfile.TemporaryDirectory(prefix="surehand-") as scratch:
-            _make(flat, calls, plan, Path(scratch))
+            _prepare(flat, calls, plan, Path(scratch))
             yield Path(scratch)
 
 
-def _is_fresh(flat: Flat, folder: Path, plan: AccelerationPlan) -> bool:
-    """Whether the module that has loaded is the one that the files were made from."""
+def _matches_weights(flat: FlatModule, folder: Path, plan: AccelerationPlan) -> bool:
+    """Return whether the files in `folder` were prepared from the weights that are now loaded."""
     with suppress(Exception):
         if _worst_error(flat, folder, plan) <= _SAME_WEIGHTS_TOLERANCE:
             return True
@@ -119,41 +126,44 @@ def _is_fresh(flat: Flat, folder: Path, plan: AccelerationPlan) -> bool:
 
 def _worst_error(run: Run, folder: Path, plan: AccelerationPlan) -> float:
     references = torch.load(folder / _REFERENCES, plan.device, weights_only=True)
-    with torch.inference_mode():  # As in serving, or torch.compile would compile again.
-        errors = [_error(run(*inputs), expected) for inputs, expected in references]
-    return float(torch.tensor(errors).max())  # Unlike Python's, this max keeps a NaN.
+    # Use the same mode as serving does, or torch.compile would compile a second time.
+    with torch.inference_mode():
+        errors = [_relative_error(run(*inputs), expected) for inputs, expected in references]
+    return float(torch.tensor(errors).max())  # Unlike Python's max, torch's propagates a NaN.
 
 
-def _make(flat: Flat, calls: Sequence[Call], plan: AccelerationPlan, folder: Path) -> None:
-    inputs = [flat.tensors_of(call) or [] for call in calls]
+def _prepare(
+    flat: FlatModule, calls: Sequence[CallArguments], plan: AccelerationPlan, folder: Path
+) -> None:
+    inputs = [flat.flatten_inputs(call) or [] for call in calls]
     with torch.no_grad():
         references = [(tensors, list(flat(*tensors))) for tensors in inputs]
-        backends.make(flat, inputs[0], plan.settings, folder)
-    # Cloned, since saving a view saves all that it is a view of.
+        backends.prepare(flat, inputs[0], plan.settings, folder)
+    # Clone the tensors, because saving a view saves its whole storage.
     copies = pytree.tree_map_only(torch.Tensor, lambda t: t.cpu().clone(), references)
     torch.save(copies, folder / _REFERENCES)
 
 
-class _Disagreement(Exception):
+class _ReferenceMismatch(Exception):
     pass
 
 
-def _checked(flat: Flat, folder: Path, plan: AccelerationPlan) -> Run:
-    run = backends.start(flat, plan.settings, folder)
+def _load_and_verify(flat: FlatModule, folder: Path, plan: AccelerationPlan) -> Run:
+    run = backends.load(flat, plan.settings, folder)
     tolerance = _TOLERANCES.get(plan.settings.precision, _FLOAT32_TOLERANCE)
     if not (error := _worst_error(run, folder, plan)) <= tolerance:
-        raise _Disagreement(
+        raise _ReferenceMismatch(
             f"on this machine its answers are {error:.1%} away from the reference answers"
         )
     if plan.keeps:
-        backends.keep_kernels(plan.settings, folder)
+        backends.save_compile_cache(plan.settings, folder)
     logger.info("Using %s, which is near enough to the reference answers.", plan)
     return run
 
 
-def _error(answers: Tensors, expected: Tensors) -> float:
+def _relative_error(answers: Tensors, expected: Tensors) -> float:
     if [each.shape for each in answers] != [each.shape for each in expected]:
-        raise _Disagreement("its answers have other shapes than the reference answers")
+        raise _ReferenceMismatch("its answers have other shapes than the reference answers")
     pairs = [(got.float(), want.float()) for got, want in zip(answers, expected)]
     errors = [
         torch.where(got == want, 0, got - want).norm()
@@ -164,31 +174,91 @@ def _error(answers: Tensors, expected: Tensors) -> float:
 
 
 class Accelerated(torch.nn.Module):
-    """Calls that are like the example take the fast way, and the module answers any other."""
+    """Runs calls that look like the example on the back end, and others on the module itself."""
 
-    def __init__(self, flat: Flat, run: Run) -> None:
+    def __init__(self, flat: FlatModule, run: Run) -> None:
         super().__init__()
-        vars(self).update(_flat=flat, _run=run, _has_warned=False)  # Not submodules, to be moved.
+        # Bypass Module.__setattr__, so that these do not become submodules that `.to()` would move.
+        vars(self).update(_flat=flat, _run=run, _has_warned=False)
 
     def __getattr__(self, name: str) -> Any:
-        """Whatever else the module has, such as its `config`."""
+        """Forward any other attribute, such as `config`, to the original module."""
         if name.startswith("_"):
             return super().__getattr__(name)
         return getattr(self._flat.module, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = self._flat.tensors_of((args, kwargs))
+        tensors = self._flat.flatten_inputs((args, kwargs))
         problem = "its arguments are not those of the example"
         if tensors is not None:
             try:
-                return self._flat.outputs.filled(self._run(*tensors))
+                return self._flat.outputs.unflatten(self._run(*tensors))
             except Exception as error:
                 if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
                     raise
                 problem = summarize(error)
-        # If the input is at fault, this raises the error that the handler knows.
+        # If the input is at fault, the original module raises the error that the handler expects.
         answer = self._flat.module(*args, **kwargs)
         if not self._has_warned:
             vars(self)["_has_warned"] = True
             logger.warning("A call ran in eager float32, as later ones may: %s.", problem)
         return answer
+
+
+class _TreeStructure:
+    """The structure of nested lists and dicts, with every value but the tensors.
+
+    It uses torch's private pytree module, where transformers and torch.export register their types.
+    """
+
+    def __init__(self, tree: Any) -> None:
+        self._leaves, self._layout = pytree.tree_flatten(tree)
+        self._leaves = [torch.Tensor if torch.is_tensor(each) else each for each in self._leaves]
+
+    def __deepcopy__(self, memo: Any) -> _TreeStructure:
+        return self  # It is immutable, and torch warns when a TreeSpec is copied.
+
+    def unflatten(self, tensors: Sequence[torch.Tensor]) -> Any:
+        rest = iter(tensors)
+        leaves = [next(rest) if each is torch.Tensor else each for each in self._leaves]
+        return pytree.tree_unflatten(leaves, self._layout)
+
+    def flatten(self, tree: Any) -> list[torch.Tensor] | None:
+        """Return the tensors in `tree`, or None if anything but its tensors is different."""
+        leaves, layout = pytree.tree_flatten(tree)
+        is_same = layout == self._layout and all(
+            torch.is_tensor(new) if old is torch.Tensor else type(new) is type(old) and new == old
+            for new, old in zip(leaves, self._leaves)
+        )
+        return list(filter(torch.is_tensor, leaves)) if is_same else None
+
+    def is_plain(self) -> bool:
+        kinds = (type, type(None), bool, int, float, str)
+        return torch.Tensor in self._leaves and all(isinstance(x, kinds) for x in self._leaves)
+
+
+class FlatModule(torch.nn.Module):
+    """Wraps any module as a function from tensors to tensors, which is what exporters take."""
+
+    def __init__(self, module: torch.nn.Module, example: CallArguments) -> None:
+        super().__init__()
+        self.module = module
+        self.inputs = _TreeStructure(_in_order(example))
+        self.outputs = _TreeStructure(module(*example[0], **example[1]))
+        self.training = False
+
+    def train(self, mode: bool = True) -> FlatModule:
+        """Do nothing. Exporters call this, and a `torch.export` module would refuse it."""
+        return self
+
+    def flatten_inputs(self, call: CallArguments) -> list[torch.Tensor] | None:
+        return self.inputs.flatten(_in_order(call))
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        positional, named = self.inputs.unflatten(tensors)
+        outputs = pytree.tree_leaves(self.module(*positional, **named))
+        return tuple(each for each in outputs if torch.is_tensor(each))
+
+
+def _in_order(call: CallArguments) -> CallArguments:
+    return tuple(call[0]), dict(sorted(call[1].items()))

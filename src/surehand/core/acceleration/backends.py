@@ -1,78 +1,117 @@
-"""Each runtime and precision: what is made once, and how a worker starts from that."""
+"""Checks, prepares and loads each combination of runtime and precision."""
 
 from __future__ import annotations
 
 import copy
+import platform
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
 from surehand.core.acceleration import int8
 from surehand.core.acceleration.packed_linear import pack_linear_layers
-from surehand.core.acceleration.side_by_side import SideBySide
-from surehand.core.acceleration.unpadded import Layers
+from surehand.core.acceleration.unpadded import UnpaddedLayers
 from surehand.core.errors import SetupError
 from surehand.core.settings import Settings
+
+# Without these CPU features, torch emulates the type, which is slower than float32. Older versions
+# of torch report them only through the private functions in _CPU_CHECKS.
+_CPU_CHECKS = {
+    "bfloat16": ("_is_avx512_bf16_supported", "_is_amx_tile_supported"),
+    "float16": ("_is_amx_fp16_supported",),
+}
+_CPU_FLAGS = {
+    "bfloat16": ("avx512_bf16", "amx_bf16", "bf16"),
+    "float16": ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
 
 Tensors = Sequence[torch.Tensor]
 Run = Callable[..., Tensors]
 
-_GRAPH, _INT8_LAYERS, _KERNELS = "model.onnx", "int8.pt", "kernels.bin"
-_OPSET = 20  # The first with Gelu
+_GRAPH, _INT8_LAYERS, _COMPILE_CACHE = "model.onnx", "int8.pt", "kernels.bin"
+_OPSET = 20  # This is the first opset that has Gelu.
+
+_MIN_ROWS_PER_THREAD = 32  # With fewer, a thread spends most of its time reading the weights.
+_MAX_IMBALANCE = 1.25  # The largest shard may be this many times the size of an even one.
 
 
-def make(module: torch.nn.Module, example: Tensors, settings: Settings, folder: Path) -> None:
-    """Export and quantise. The files suit any machine."""
+def unsupported_reason(settings: Settings, device: str) -> str | None:
+    """Return why this machine cannot gain from the runtime and precision, or None if it can."""
+    runtime, precision = settings.runtime, settings.precision
+    if runtime == "onnx" and not find_spec("onnxruntime"):
+        return 'onnxruntime is not installed (it is in surehand\'s "onnx" extra)'
+    if device != "cpu" and (runtime == "onnx" or precision == "int8"):
+        return f"that runs only on a CPU, and the device is {device}"
+    if device == "cpu" and precision in _CPU_FLAGS and not _cpu_has(precision):
+        return f"this CPU has no {precision} instructions"
+    if (runtime, precision) == ("eager", "int8") and platform.machine() not in ("x86_64", "AMD64"):
+        return "torch's int8 layers need an x86 CPU (runtime onnx does not)"
+    is_cuda_bfloat16 = device.startswith("cuda") and precision == "bfloat16"
+    if is_cuda_bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return "this GPU has no bfloat16 instructions"
+    return None
+
+
+def _cpu_has(precision: str) -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return any(map(torch.cpu.get_capabilities().get, _CPU_FLAGS[precision]))
+    return any(getattr(torch.cpu, name, bool)() for name in _CPU_CHECKS[precision])
+
+
+def prepare(module: torch.nn.Module, example: Tensors, settings: Settings, folder: Path) -> None:
+    """Export and quantise the module into `folder`. The files work on any machine."""
     if settings.precision == "int8":
-        factors = int8.balances(module, example)
-        module = int8.balanced(module, factors)
+        factors = int8.smoothing_factors(module, example)
+        module = int8.smoothed(module, factors)
     if settings.runtime == "onnx":
         _export(module, example, settings.precision, folder / _GRAPH)
     elif settings.precision == "int8":
         torch.save((int8.quantise_layers(module), factors), folder / _INT8_LAYERS)
 
 
-def start(module: torch.nn.Module, settings: Settings, folder: Path) -> Run:
+def load(module: torch.nn.Module, settings: Settings, folder: Path) -> Run:
+    """Return a function that runs the module, using the files that `prepare` wrote."""
     if settings.runtime == "onnx":
         threads = torch.get_num_threads()
-        shared = _session(folder / _GRAPH, threads)
-        is_encoder = isinstance(getattr(module, "module", None), Layers)
+        multithreaded = _session(folder / _GRAPH, threads)
+        is_encoder = isinstance(getattr(module, "module", None), UnpaddedLayers)
         if is_encoder and settings.precision == "int8" and threads > 1:
-            return SideBySide(shared, _session(folder / _GRAPH, 1), threads)
-        return shared
+            return _DataParallelRun(multithreaded, _session(folder / _GRAPH, 1), threads)
+        return multithreaded
     if settings.precision == "int8":
         return int8.with_int8_layers(module, *torch.load(folder / _INT8_LAYERS, weights_only=True))
     if settings.precision in ("bfloat16", "float16"):
-        module = _Halved(module, getattr(torch, settings.precision))
+        module = _HalfPrecision(module, getattr(torch, settings.precision))
     if (settings.runtime, settings.precision) == ("eager", "bfloat16"):
         pack_linear_layers(module)
     if settings.runtime == "eager":
         return module
-    if (folder / _KERNELS).exists() and hasattr(torch.compiler, "load_cache_artifacts"):
-        torch.compiler.load_cache_artifacts((folder / _KERNELS).read_bytes())
+    if (folder / _COMPILE_CACHE).exists() and hasattr(torch.compiler, "load_cache_artifacts"):
+        torch.compiler.load_cache_artifacts((folder / _COMPILE_CACHE).read_bytes())
     return torch.compile(module, dynamic=True)
 
 
-def keep_kernels(settings: Settings, folder: Path) -> None:
-    """torch uses them again only on the same version of torch and kind of processor."""
+def save_compile_cache(settings: Settings, folder: Path) -> None:
+    """Save the compiled kernels. torch reuses them only on the same version and processor type."""
     can_save = settings.runtime == "compile" and hasattr(torch.compiler, "save_cache_artifacts")
     if can_save and (saved := torch.compiler.save_cache_artifacts()):
-        (folder / _KERNELS).write_bytes(saved[0])
+        (folder / _COMPILE_CACHE).write_bytes(saved[0])
 
 
-class _Halved(torch.nn.Module):
-    """A half-precision copy that takes and gives float32."""
+class _HalfPrecision(torch.nn.Module):
+    """A half-precision copy of a module that takes and returns float32."""
 
     def __init__(self, module: torch.nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
-        self.twin, self.dtype = copy.deepcopy(module).to(dtype), dtype
+        self.clone, self.dtype = copy.deepcopy(module).to(dtype), dtype
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
-        return _cast(self.twin(*_cast(tensors, self.dtype)), torch.float32)
+        return _cast(self.clone(*_cast(tensors, self.dtype)), torch.float32)
 
 
 def _cast(tensors: Tensors, dtype: torch.dtype) -> Tensors:
@@ -88,10 +127,11 @@ def _export(module: Any, example: Tensors, precision: str, path: Path) -> None:
         for name, tensor in zip(names, example)
     }
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of what a trace may miss, which is checked afterwards.
+        # The tracer warns about what it may miss, and the answers are checked afterwards.
+        warnings.simplefilter("ignore")
         if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
             module = torch.jit.trace(module, tuple(example), check_trace=False)  # type: ignore[no-untyped-call]
-        # The tracing exporter takes TorchScript too, and needs no further package.
+        # The tracing exporter also takes TorchScript, and needs no further package.
         torch.onnx.export(
             module,
             tuple(example),
@@ -108,7 +148,7 @@ def _export(module: Any, example: Tensors, precision: str, path: Path) -> None:
 
         model = onnx.load(path)
         quantise_graph(model)
-        for file in path.parent.iterdir():  # Past 2 GB, each weight had a file of its own.
+        for file in path.parent.iterdir():  # Above 2 GB, the exporter wrote a file for each weight.
             file.unlink()
         onnx.save(model, path, save_as_external_data=True, location="weights.bin")
 
@@ -118,16 +158,67 @@ def _session(path: Path, threads: int) -> Run:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = 4  # Its failures are raised too.
-    # Between calls, the cores belong to the tokenizer and the server.
+    options.log_severity_level = 4  # ONNX Runtime also raises its errors, so it need not log them.
+    # Stop the threads from spinning between calls, when the tokenizer and the front end need the
+    # cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.enable_mem_pattern = False  # It would keep a plan for every shape of chunk.
+    options.enable_mem_pattern = False  # Otherwise it keeps a memory plan for every chunk shape.
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     # The exporter drops an input that nothing reads.
-    places = {each.name: int(each.name.rpartition("_")[2]) for each in session.get_inputs()}
+    positions = {each.name: int(each.name.rpartition("_")[2]) for each in session.get_inputs()}
 
     def run(*tensors: torch.Tensor) -> Tensors:
-        feed = {name: tensors[place].detach().numpy() for name, place in places.items()}
+        feed = {name: tensors[place].detach().numpy() for name, place in positions.items()}
         return [torch.from_numpy(each) for each in session.run(None, feed)]
 
     return run
+
+
+class _DataParallelRun:
+    """Splits a chunk's texts among threads, each of which runs its shard through every layer.
+
+    An int8 operator is so short that threads which share it spend much of their time waiting for
+    each other, above all when another process takes one of their cores.
+
+    Both functions run `UnpaddedLayers`. `multithreaded` takes the chunks that do not split evenly.
+    """
+
+    def __init__(
+        self, multithreaded: Callable[..., Any], single_threaded: Callable[..., Any], threads: int
+    ) -> None:
+        self._multithreaded, self._single_threaded, self._threads = (
+            multithreaded,
+            single_threaded,
+            threads,
+        )
+        self._pool = ThreadPoolExecutor(threads - 1, "surehand-layers")
+
+    def __call__(self, rows: Any, slots: Any, positions: Any, bias: Any) -> Sequence[torch.Tensor]:
+        starts = [*slots[:, 0].tolist(), len(rows)]
+        spans = _even_spans(starts, self._threads)
+        if not spans:
+            return list(self._multithreaded(rows, slots, positions, bias))
+        first, *others = (
+            (
+                rows[starts[begin] : starts[end]],
+                slots[begin:end] - starts[begin],
+                positions[starts[begin] : starts[end]] - begin * slots.shape[1],
+                bias[begin:end],
+            )
+            for begin, end in spans
+        )
+        running = [self._pool.submit(self._single_threaded, *shard) for shard in others]
+        outputs = [self._single_threaded(*first), *(each.result() for each in running)]
+        return [torch.cat([each[0] for each in outputs])]
+
+
+def _even_spans(starts: list[int], count: int) -> list[tuple[int, int]]:
+    """Split the texts into `count` ranges with about equal rows, or return [] if that fails."""
+    even = starts[-1] / count
+    if even < _MIN_ROWS_PER_THREAD:
+        return []
+    texts = range(len(starts))
+    cuts = [min(texts, key=lambda at: abs(starts[at] - even * n)) for n in range(count + 1)]
+    spans = list(zip(cuts, cuts[1:]))
+    is_even = all(0 < starts[end] - starts[begin] <= even * _MAX_IMBALANCE for begin, end in spans)
+    return spans if is_even else []

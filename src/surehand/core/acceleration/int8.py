@@ -1,4 +1,8 @@
-"""int8 linear layers. Each row of the input has its own scale, so no item sways another."""
+"""int8 linear layers. Each input row has its own scale, so no item affects another's answer.
+
+torch's public dynamic quantisation uses one scale for a whole batch, so this module calls the
+private oneDNN operators directly.
+"""
 
 from __future__ import annotations
 
@@ -12,30 +16,34 @@ import torch
 
 from surehand.core.errors import SetupError
 
-# Seven bits: without VNNI, x86 adds pairs of products in 16 bits, and eight would saturate.
-_LARGEST_WEIGHT = 63
-LARGEST_INPUT = 127
-INPUT_ZERO = 128
-LEAST_PEAK = 1e-20
-LEAST_WEIGHTS = 256
-"""A smaller layer has nothing to gain."""
+# Weights use seven bits. Without VNNI, x86 adds pairs of products in 16 bits, and eight-bit weights
+# would saturate those sums.
+_MAX_WEIGHT = 63
+MAX_INPUT = 127
+INPUT_ZERO_POINT = 128
+MIN_PEAK = 1e-20
+MIN_WEIGHTS = 256
+"""A layer with fewer weights than this gains nothing from int8."""
 
 
 def quantise(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The whole numbers, and a scale for each output."""
-    scales = weight.detach().abs().amax(1).clamp_min(LEAST_PEAK) / _LARGEST_WEIGHT
+    """Return the weights as int8, and a scale for each output."""
+    scales = weight.detach().abs().amax(1).clamp_min(MIN_PEAK) / _MAX_WEIGHT
     return (weight.detach() / scales[:, None]).round().to(torch.int8), scales
 
 
-def balances(module: torch.nn.Module, example: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Factors for the inputs of each layer that widens, which its weights then make up for.
+def smoothing_factors(
+    module: torch.nn.Module, example: Sequence[torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """Return factors that even out the inputs of each layer with more outputs than inputs.
 
-    A few inputs are far larger than the rest, and would leave those with hardly any bits. In
-    BERT these layers cause about half of the error, and their inputs are the cheapest to scale.
+    A few input channels are far larger than the rest, which would be left with hardly any bits. The
+    inputs are multiplied by the factors, and the weights divided by them. In BERT these layers
+    cause about half of the error, and their inputs are the cheapest to scale.
     """
     found = {}
 
-    def note(name: str, layer: Any, given: Any) -> None:
+    def record(name: str, layer: Any, given: Any) -> None:
         peaks = given[0].reshape(-1, layer.in_features).abs().amax(0)
         factors = (layer.weight.abs().amax(0) / peaks.clamp_min(peaks.median())).sqrt()
         if factors.isfinite().all() and factors.all():
@@ -44,18 +52,18 @@ def balances(module: torch.nn.Module, example: Sequence[torch.Tensor]) -> dict[s
     with ExitStack() as hooks:
         for name, layer in _linear_layers(module).items():
             if layer.out_features > layer.in_features:
-                hooks.enter_context(layer.register_forward_pre_hook(partial(note, name)))
+                hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
         module(*example)
     return found
 
 
-def balanced(module: torch.nn.Module, factors: dict[str, torch.Tensor]) -> torch.nn.Module:
-    """A twin that gives the same answers."""
-    twin = _twin(module, factors) if factors else module
+def smoothed(module: torch.nn.Module, factors: dict[str, torch.Tensor]) -> torch.nn.Module:
+    """Return a copy of the module that applies the factors, and gives the same answers."""
+    clone = _clone(module, factors) if factors else module
     for name, each in factors.items():
-        layer: Any = twin.get_submodule(name)
+        layer: Any = clone.get_submodule(name)
         layer.weight = torch.nn.Parameter(layer.weight / each.to(layer.weight.device))
-    return twin
+    return clone
 
 
 def quantise_layers(module: torch.nn.Module) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
@@ -71,28 +79,28 @@ def quantise_layers(module: torch.nn.Module) -> dict[str, tuple[torch.Tensor, to
 def with_int8_layers(
     module: torch.nn.Module, layers: dict[str, Any], factors: dict[str, torch.Tensor]
 ) -> torch.nn.Module:
-    twin = _twin(module, factors)
+    clone = _clone(module, factors)
     for name, (weight, scales) in layers.items():
-        layer: Any = twin.get_submodule(name)
+        layer: Any = clone.get_submodule(name)
         layer.forward = _Int8Forward(weight, scales, layer.bias)
-    return twin
+    return clone
 
 
 def _linear_layers(module: torch.nn.Module) -> dict[str, torch.nn.Linear]:
     return {
         name: layer
         for name, layer in module.named_modules()
-        if type(layer) is torch.nn.Linear and layer.weight.numel() >= LEAST_WEIGHTS
+        if type(layer) is torch.nn.Linear and layer.weight.numel() >= MIN_WEIGHTS
     }
 
 
-def _twin(module: torch.nn.Module, factors: dict[str, torch.Tensor]) -> torch.nn.Module:
-    """It shares the module's tensors, and scales the inputs of these layers."""
-    twin = copy.deepcopy(module, {id(t): t for t in (*module.parameters(), *module.buffers())})
+def _clone(module: torch.nn.Module, factors: dict[str, torch.Tensor]) -> torch.nn.Module:
+    """Return a copy that shares the module's tensors, and multiplies inputs by `factors`."""
+    clone = copy.deepcopy(module, {id(t): t for t in (*module.parameters(), *module.buffers())})
     for name, each in factors.items():
-        layer: Any = twin.get_submodule(name)
+        layer: Any = clone.get_submodule(name)
         layer.register_forward_pre_hook(partial(_scale, each.to(layer.weight.device)))
-    return twin
+    return clone
 
 
 def _scale(factors: torch.Tensor, _: Any, given: Any) -> Any:
@@ -108,10 +116,10 @@ class _Int8Forward:
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         rows = inputs.reshape(-1, inputs.shape[-1])
         peaks = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True))
-        steps = peaks.clamp_min(LEAST_PEAK) / LARGEST_INPUT
-        whole = (rows / steps).add_(INPUT_ZERO + 0.5).to(torch.uint8)
+        steps = peaks.clamp_min(MIN_PEAK) / MAX_INPUT
+        integers = (rows / steps).add_(INPUT_ZERO_POINT + 0.5).to(torch.uint8)
         sums = torch.ops.onednn.qlinear_pointwise(
-            *(whole, 1.0, INPUT_ZERO, self._packed, self._scales, self._zeros, None),
+            *(integers, 1.0, INPUT_ZERO_POINT, self._packed, self._scales, self._zeros, None),
             *(1.0, 0, torch.float32, "none", [], ""),
         )
         return torch.addcmul(self._bias, sums, steps).reshape(*inputs.shape[:-1], -1)

@@ -1,7 +1,8 @@
-"""float32 and bfloat16 linear layers on a CPU, with their weights laid out once for oneDNN.
+"""Faster float32 and bfloat16 linear layers on a CPU, with their weights packed once for oneDNN.
 
-torch gives these layers to a BLAS that rearranges the weights on every call, which is most of the
-time that a short text takes. The precision stays as it was.
+torch passes these layers to a BLAS that rearranges the weights on every call, which takes most of
+the time for a short text. torch has no public API for packed weights, so this module calls its
+private mkldnn operators, after a trial shows that they work and are faster.
 """
 
 from __future__ import annotations
@@ -15,46 +16,49 @@ from typing import Any, Callable
 
 from surehand.core.logs import logger
 
-_LEAST_WEIGHTS = 2**16  # Below this, the call costs more than it saves.
-_MOST_BYTES = 2**29  # The layout is a second copy, so large models go without.
-_USUAL_ROWS = 64
-_TRIAL_ROWS = 24  # A short text, where the two differ most.
+_MIN_WEIGHTS = 2**16  # For a smaller layer, the call costs more than it saves.
+_MAX_BYTES = 2**29  # Packed weights are a second copy, so larger models are not packed.
+_TYPICAL_ROWS = 64
+_TRIAL_ROWS = 24  # This is a short text, for which packing matters most.
 _TRIALS = 7
 _SAMPLED_WEIGHTS = 8
 _MADV_PAGEOUT = 21
-_KERNELS_KEPT = 192  # Enough for the lengths of short texts that come alone
+_KERNEL_CACHE_SIZE = 192  # This is enough for every length of a single short text.
 
 
-def keep_fewer_kernels() -> None:
-    """oneDNN and torch each keep 1,024, of about 0.4 MB, and every count of tokens has its own.
+def limit_kernel_caches() -> None:
+    """Shrink the kernel caches of oneDNN and torch. Call this before the model's first pass.
 
-    Both read their limit once, so this must come before the model's first pass.
+    By default each keeps 1,024 kernels of about 0.4 MB, and every token count has its own kernel.
+    Both libraries read their limit only once.
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, str(_KERNELS_KEPT))
+        os.environ.setdefault(name, str(_KERNEL_CACHE_SIZE))
 
 
-def return_freed_memory() -> None:
-    """Those kernels lie scattered among freed tensors, which glibc would then keep resident."""
+def trim_heap() -> None:
+    """Return freed memory to the system. Cached kernels fragment the heap, so glibc keeps it."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 def pack_linear_layers(model: Any) -> None:
-    """Does nothing unless a trial on this CPU gives the same numbers sooner."""
+    """Pack the model's linear layers, if a trial on this CPU gives the same numbers faster."""
     import torch
 
-    keep_fewer_kernels()
+    limit_kernel_caches()
     layers: list[Any] = [
         layer
         for layer in model.modules()
         if type(layer) is torch.nn.Linear
         and _is_plain(layer.weight, torch)
-        and layer.weight.numel() >= _LEAST_WEIGHTS
+        and layer.weight.numel() >= _MIN_WEIGHTS
         and "forward" not in vars(layer)
     ]
     layers.sort(key=lambda layer: layer.weight.nbytes)
-    if 0 < sum(each.weight.nbytes for each in layers) <= _MOST_BYTES and _gains(layers[-1], torch):
+    if 0 < sum(each.weight.nbytes for each in layers) <= _MAX_BYTES and _packing_is_faster(
+        layers[-1], torch
+    ):
         for layer in layers:
             layer.forward = PackedForward(layer)
         logger.info("Running %d linear layers through oneDNN, which is faster here.", len(layers))
@@ -67,28 +71,28 @@ class PackedForward:
         self._packed_from: object = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A packed tensor cannot be copied or pickled, and a copy packs its own."""
+        """Leave out the packed tensor, which cannot be pickled. A copy packs its own."""
         return PackedForward, (self._layer,)
 
     def __call__(self, rows: Any) -> Any:
         torch, weight, bias = sys.modules["torch"], self._layer.weight, self._layer.bias
         is_plain = _is_plain(rows, torch) and _is_plain(weight, torch)
-        is_usual = is_plain and rows.dtype == weight.dtype and rows.numel()
-        if not is_usual or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        is_supported = is_plain and rows.dtype == weight.dtype and rows.numel()
+        if not is_supported or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
             return torch.nn.functional.linear(rows, weight, bias)
-        # Packed again if the weights change. torch counts no change made through `.data`, as a
-        # LoRA merge is, so a few of the values are compared too.
+        # Pack again if the weights have changed. torch's version counter misses changes made
+        # through `.data`, such as a LoRA merge, so a few of the values are compared too.
         version = None if weight.is_inference() else weight._version
         state = (weight.data_ptr(), version, weight.diagonal()[:_SAMPLED_WEIGHTS].tolist())
         if state != self._packed_from:
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
             self._packed_from = state
             _page_out(weight)
         return torch.ops.mkldnn._linear_pointwise(rows, self._packed, bias, "none", [], "")
 
 
 def _page_out(weight: Any) -> None:
-    """Weights that are mapped from their file need no memory now. A read brings them back."""
+    """Release the memory of weights that are mapped from a file. Reading them loads them again."""
     if sys.platform == "linux":
         start = weight.data_ptr() - weight.data_ptr() % mmap.PAGESIZE
         span = ctypes.c_void_p(start), ctypes.c_size_t(weight.nbytes)
@@ -100,7 +104,7 @@ def _is_plain(tensor: Any, torch: Any) -> bool:
     return bool(tensor.is_cpu and has_kernels and not tensor.is_nested)
 
 
-def _gains(layer: Any, torch: Any) -> bool:
+def _packing_is_faster(layer: Any, torch: Any) -> bool:
     rows = torch.linspace(-1, 1, _TRIAL_ROWS * layer.in_features).reshape(_TRIAL_ROWS, -1)
     rows, packed = rows.to(layer.weight.dtype), PackedForward(layer)
     rounding = max(1e-4, 2 * torch.finfo(rows.dtype).eps)
@@ -110,7 +114,7 @@ def _gains(layer: Any, torch: Any) -> bool:
                 return False
         except (AttributeError, RuntimeError):  # These operators are not in every build.
             return False
-        # On one thread and its own clock, which workers that load side by side cannot disturb.
+        # Measure one thread's CPU time, which other workers that are loading cannot disturb.
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:

@@ -1,4 +1,7 @@
-"""What a load was asked for, where `accelerate` can find it without a name on the handler."""
+"""The speed settings of the load in progress, and a record of how they were applied.
+
+`accelerate` finds the plan in a context variable, since the names on a handler belong to the user.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from surehand.core.errors import SetupError
 from surehand.core.settings import Settings
 
 PREPARED = "surehand-prepared"
-"""The folder, in an archive's model folder, of what `pack` exported and quantised."""
+"""The subfolder of an archive's model folder that holds what `pack` exported and quantised."""
 
 _PRECISIONS = {
     "eager": ("native", "float32", "bfloat16", "float16", "int8"),
@@ -34,23 +37,24 @@ class AccelerationPlan:
     settings: Settings = field(default_factory=Settings)
     device: str = "cpu"
     folder: Path | None = None
-    """Where prepared modules are looked for."""
+    """The folder in which to look for prepared modules."""
     keeps: bool = False
-    """Whether to leave in `folder` what is not there yet."""
+    """Whether to save newly prepared modules in `folder`, as `pack` does."""
 
     modules: int = field(default=0, init=False)
-    """How many went through `accelerate`."""
+    """The number of modules that were passed to `accelerate`."""
     classifies: bool = field(default=False, init=False)
-    """Whether one of them can run its close calls again."""
+    """Whether one of those modules is a classifier that supports `close_calls`."""
     fallbacks: list[str] = field(default_factory=list, init=False)
-    """For each that runs in float32 after all, the reason."""
+    """For each module that fell back to float32, the reason why."""
     last_steps: list[Callable[[], None]] = field(default_factory=list, init=False)
-    """For when `load` has returned, since until then it may still change the model."""
+    """Steps to run after `load` returns, because `load` may change the model until then."""
 
     def __str__(self) -> str:
         return f"runtime {self.settings.runtime} with precision {self.settings.precision}"
 
     def check_possible(self) -> None:
+        """Refuse a combination of settings that no handler supports."""
         settings, choices = self.settings, _PRECISIONS[self.settings.runtime]
         if settings.precision not in choices:
             raise SetupError(f"There is no {self}. That runtime takes {', '.join(choices)}.")
@@ -60,6 +64,7 @@ class AccelerationPlan:
             )
 
     def check_honoured(self, handler: str) -> None:
+        """After `load`, refuse any speed setting that the handler did not apply."""
         settings = self.settings
         if not self.modules and (settings.runtime, settings.precision) != ("eager", "native"):
             raise AccelerationUnsupported(
@@ -85,6 +90,7 @@ def is_loading() -> bool:
 
 
 def after_load(step: Callable[[], None]) -> None:
+    """Run `step` when the handler's `load` has returned, or now if no load is in progress."""
     if is_loading():
         current_plan().last_steps.append(step)
     else:
@@ -92,7 +98,8 @@ def after_load(step: Callable[[], None]) -> None:
 
 
 @contextmanager
-def following(plan: AccelerationPlan) -> Iterator[None]:
+def use_plan(plan: AccelerationPlan) -> Iterator[None]:
+    """Make `plan` the current plan inside the block, and then run its `after_load` steps."""
     token = _current.set(plan)
     try:
         yield
@@ -100,3 +107,6 @@ def following(plan: AccelerationPlan) -> Iterator[None]:
             plan.last_steps.pop(0)()
     finally:
         _current.reset(token)
+
+
+following = use_plan  # REEXPORT

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.nn.functional import embedding, pad, scaled_dot_product_attention
 
-# Looked up at each call, so that a part that is swapped later, as by an adapter, is the one used.
+# The parts are looked up on each call, so that one that is replaced later, such as by an adapter,
+# takes effect.
 _BERT = attrgetter(
     *("attention.self.query", "attention.self.key", "attention.self.value"),
     *("attention.output.dense", "attention.output.LayerNorm"),
@@ -23,7 +24,7 @@ _DISTILBERT = attrgetter(
     *("ffn.lin1", "ffn.activation", "ffn.lin2", "output_layer_norm"),
 )
 _FAMILY = ("bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta")
-_MASKED = -30_000.0  # Finite in float16 too.
+_MASKED = -30_000.0  # This value is finite in float16 too.
 _ONNX_INT32 = 6
 
 
@@ -31,8 +32,8 @@ def is_in_family(base: Any) -> bool:
     return base.config.model_type in _FAMILY
 
 
-def misfit(base: Any) -> str | None:
-    """Why a model of the family must keep the library's own forward."""
+def incompatibility(base: Any) -> str | None:
+    """Return why a model of the BERT family must keep its own `forward`, or None."""
     config = base.config
     if not type(base).__module__.startswith("transformers.models."):
         return "it has code of its own"
@@ -47,8 +48,8 @@ def misfit(base: Any) -> str | None:
     return None
 
 
-class Layers(torch.nn.Module):
-    """With `first_only`, the last layer computes just the row that a classifier reads."""
+class UnpaddedLayers(torch.nn.Module):
+    """The encoder's layers. With `first_only`, the last computes only the classifier's token."""
 
     def __init__(self, base: Any, first_only: bool) -> None:
         super().__init__()
@@ -58,13 +59,17 @@ class Layers(torch.nn.Module):
         self.width = base.config.hidden_size
         self.first_only = first_only
 
-    def forward(self, rows: Any, slots: Any, places: Any, bias: Any) -> Any:
-        """`slots` is the row at each padded place, and `places` the padded place of each row."""
+    def forward(self, rows: Any, slots: Any, positions: Any, bias: Any) -> Any:
+        """Run the layers on `rows`, which holds a vector for each real token.
+
+        `slots` gives the row for each position of the padded batch, `positions` gives the position
+        of each row, and `bias` is the additive attention mask.
+        """
         is_export = torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()  # type: ignore[attr-defined,no-untyped-call]
         attend: Any = _Attention.apply if is_export else _attend
         for number, block in enumerate(self.blocks, 1):
             parts = (_DISTILBERT if self.is_distilled else _BERT)(block)
-            query, key, value, mix, first_norm, widen, activate, narrow, second_norm = parts
+            query, key, value, project, first_norm, expand, activate, contract, second_norm = parts
             keys, values = _padded(key(rows), slots), _padded(value(rows), slots)
             is_last = self.first_only and number == len(self.blocks)
             if is_last:
@@ -72,9 +77,11 @@ class Layers(torch.nn.Module):
                 queries = query(rows)[:, None]
             else:
                 queries = _padded(query(rows), slots)
-            seen = attend(queries, keys, values, bias, self.heads).reshape(-1, self.width)
-            rows = first_norm(mix(seen if is_last else seen.index_select(0, places)) + rows)
-            rows = second_norm(narrow(activate(widen(rows))) + rows)
+            attended = attend(queries, keys, values, bias, self.heads).reshape(-1, self.width)
+            rows = first_norm(
+                project(attended if is_last else attended.index_select(0, positions)) + rows
+            )
+            rows = second_norm(contract(activate(expand(rows))) + rows)
         return rows
 
 
@@ -88,7 +95,7 @@ def _attend(queries: Any, keys: Any, values: Any, bias: Any, heads: int) -> Any:
 
 
 class _Attention(torch.autograd.Function):
-    """Exported as one operator of ONNX Runtime's, which takes half the time of its parts."""
+    """Attention that exports as one ONNX Runtime operator, which is twice as fast as its parts."""
 
     @staticmethod
     def forward(_: Any, *arguments: Any) -> Any:
@@ -102,20 +109,21 @@ class _Attention(torch.autograd.Function):
         mask = graph.op("Cast", is_real, to_i=_ONNX_INT32)
         no_bias = graph.op("prim::Constant").setType(torch.OptionalType.ofTensor())
         inputs = queries, keys, values, no_bias, mask
-        seen = graph.op("com.microsoft::MultiHeadAttention", *inputs, num_heads_i=heads)
-        return seen.setType(queries.type())
+        attended = graph.op("com.microsoft::MultiHeadAttention", *inputs, num_heads_i=heads)
+        return attended.setType(queries.type())
 
 
 def unpad(base: Any, inputs: dict[str, Any]) -> tuple[Any, Any, Any, Any]:
-    """The arguments of `Layers`, from the library's own embeddings."""
-    takes = ["input_ids"] + ["token_type_ids"] * hasattr(base.embeddings, "token_type_embeddings")
-    hidden = base.embeddings(**{name: inputs[name] for name in takes if name in inputs})
+    """Run the model's own embeddings, and return the arguments of `UnpaddedLayers`."""
+    has_token_types = hasattr(base.embeddings, "token_type_embeddings")
+    names = ("input_ids", "token_type_ids") if has_token_types else ("input_ids",)
+    hidden = base.embeddings(**{name: inputs[name] for name in names if name in inputs})
     if hasattr(base, "embeddings_project"):
         hidden = base.embeddings_project(hidden)
     is_real = inputs["attention_mask"] != 0
     bias = (~is_real).to(hidden.dtype)[:, None, None, :] * _MASKED
-    # The first place always has a row, because the pooler reads it even where it is padding.
+    # The first position always gets a row, because the pooler reads it even if it is padding.
     has_row = pad(is_real[:, 1:], (1, 0), value=True).reshape(-1)
-    places = has_row.nonzero().squeeze(1)
+    positions = has_row.nonzero().squeeze(1)
     slots = (has_row.cumsum(0) - 1).reshape(is_real.shape)
-    return hidden.flatten(0, 1).index_select(0, places), slots, places, bias
+    return hidden.flatten(0, 1).index_select(0, positions), slots, positions, bias

@@ -1,4 +1,4 @@
-"""Any other task, through transformers' own pipeline for it."""
+"""The handler for every other task, which runs transformers' own pipeline for it."""
 
 from __future__ import annotations
 
@@ -7,46 +7,54 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
+from surehand.models.base import check_range
+from surehand.models.catalog import task_of
 from surehand.models.huggingface import pipeline_items as items
-from surehand.models.huggingface.generation import MAX_NEW_TOKENS
-from surehand.models.huggingface.limits import within
-from surehand.models.huggingface.missing_weights import refuse_missing, refusing_random_heads
-from surehand.models.huggingface.pictures import to_png
-from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer
-from surehand.models.huggingface.tasks import task_of
+from surehand.models.huggingface.generators import MAX_NEW_TOKENS
+from surehand.models.huggingface.pretrained import (
+    Pretrained,
+    check_no_missing_weights,
+    check_tokenizer,
+    checking_head_weights,
+)
+from surehand.models.media import to_png
 
 _MAX_LABELS = 100
 _RANGES = {"top_k": (1, 100), "threshold": (0, 1), "max_new_tokens": (1, MAX_NEW_TOKENS)}
 
 
-class _Task(NamedTuple):
-    kind: type[items.Kind]
+class _PipelineTask(NamedTuple):
+    reader: type[items.ItemReader]
     parameters: tuple[str, ...] = ()
-    """Those that a request may set."""
+    """The parameters that a request may set."""
     fixed: tuple[tuple[str, Any], ...] = ()
 
 
 _TRUNCATING = (("truncation", True),)
 _ZERO_SHOT = ("candidate_labels", "hypothesis_template")
 _TASKS = {
-    "fill-mask": _Task(items.MaskedText, ("top_k",)),
-    "feature-extraction": _Task(items.TruncatedText, fixed=_TRUNCATING),
-    "text-classification": _Task(items.TruncatedText, ("top_k",), _TRUNCATING),
-    "token-classification": _Task(items.TruncatedText),
-    "zero-shot-classification": _Task(items.TruncatedText, (*_ZERO_SHOT, "multi_label")),
-    "text-to-audio": _Task(items.Text),
-    "table-question-answering": _Task(items.Table),
-    "document-question-answering": _Task(items.Document, ("top_k",)),
-    "image-classification": _Task(items.Picture, ("top_k",)),
-    "image-feature-extraction": _Task(items.Picture),
-    "image-segmentation": _Task(items.SmallPicture, ("threshold",)),
-    "depth-estimation": _Task(items.SmallPicture),
-    "object-detection": _Task(items.Picture, ("threshold",)),
-    "zero-shot-image-classification": _Task(items.Picture, _ZERO_SHOT),
-    "zero-shot-object-detection": _Task(items.Picture, ("candidate_labels", "threshold", "top_k")),
-    "image-text-to-text": _Task(items.PictureAndText, ("max_new_tokens",)),
-    "audio-classification": _Task(items.Sound, ("top_k",)),
-    "automatic-speech-recognition": _Task(items.Sound),
+    "fill-mask": _PipelineTask(items.MaskedTextReader, ("top_k",)),
+    "feature-extraction": _PipelineTask(items.TruncatedTextReader, fixed=_TRUNCATING),
+    "text-classification": _PipelineTask(items.TruncatedTextReader, ("top_k",), _TRUNCATING),
+    "token-classification": _PipelineTask(items.TruncatedTextReader),
+    "zero-shot-classification": _PipelineTask(
+        items.TruncatedTextReader, (*_ZERO_SHOT, "multi_label")
+    ),
+    "text-to-audio": _PipelineTask(items.TextReader),
+    "table-question-answering": _PipelineTask(items.TableReader),
+    "document-question-answering": _PipelineTask(items.DocumentReader, ("top_k",)),
+    "image-classification": _PipelineTask(items.ImageReader, ("top_k",)),
+    "image-feature-extraction": _PipelineTask(items.ImageReader),
+    "image-segmentation": _PipelineTask(items.SmallImageReader, ("threshold",)),
+    "depth-estimation": _PipelineTask(items.SmallImageReader),
+    "object-detection": _PipelineTask(items.ImageReader, ("threshold",)),
+    "zero-shot-image-classification": _PipelineTask(items.ImageReader, _ZERO_SHOT),
+    "zero-shot-object-detection": _PipelineTask(
+        items.ImageReader, ("candidate_labels", "threshold", "top_k")
+    ),
+    "image-text-to-text": _PipelineTask(items.ImageAndTextReader, ("max_new_tokens",)),
+    "audio-classification": _PipelineTask(items.AudioReader, ("top_k",)),
+    "automatic-speech-recognition": _PipelineTask(items.AudioReader),
 }
 
 
@@ -62,14 +70,14 @@ class AnyPipeline(Pretrained):
         "parameters": dict,
         "max_audio_seconds": float,
     }
-    _gpu_budget = 2048  # Nothing is batched, so a larger chunk only keeps others waiting.
+    _gpu_budget = 2048  # Nothing is batched, so a larger chunk would only delay other requests.
 
     def load(self, model_dir: Path, device: str) -> Any:
         transformers = self._start_loading(model_dir, device)
         self._task_name = self._choose_task(model_dir, transformers.pipelines.TASK_ALIASES)
-        self._task = _TASKS.get(self._task_name, _Task(items.Kind))
+        self._task = _TASKS.get(self._task_name, _PipelineTask(items.ItemReader))
         trusted = self._source["trust_remote_code"]
-        with refusing_random_heads(model_dir) as missing:
+        with checking_head_weights(model_dir) as missing:
             pipeline = transformers.pipeline(
                 self._task_name, str(model_dir), device=device, trust_remote_code=trusted
             )
@@ -77,10 +85,10 @@ class AnyPipeline(Pretrained):
             check_tokenizer(pipeline.tokenizer, model_dir)
         model = pipeline.model
         if type(model).__name__ not in (model.config.architectures or ()):
-            # It was saved as another class, so even its body may not fit.
+            # The model was saved as another class, so weights of its body may be missing too.
             keys = [key for key in missing.get(model, ()) if "pooler" not in key.split(".")]
-            refuse_missing(keys, model, model_dir)
-        self._kind = self._task.kind(pipeline, self.options)
+            check_no_missing_weights(keys, model, model_dir)
+        self._kind = self._task.reader(pipeline, self.options)
         self._defaults = {**dict(self._task.fixed), **self.options.get("parameters", {})}
         if not self._overrides("examples") and not self._lacks_labels(self._defaults):
             self.examples = self._kind.examples()
@@ -91,7 +99,7 @@ class AnyPipeline(Pretrained):
 
     def cost(self, item: Any, candidate_labels: list[str] | None = None) -> float:
         labels = candidate_labels or self._defaults.get("candidate_labels") or ()
-        return _as_call(item).cost * max(1, len(labels))
+        return _as_input(item).cost * max(1, len(labels))
 
     def predict(
         self,
@@ -111,7 +119,7 @@ class AnyPipeline(Pretrained):
             hypothesis_template=hypothesis_template,
             multi_label=multi_label,
         )
-        return [self._kind.run(_as_call(item), parameters) for item in batch]
+        return [self._kind.run(_as_input(item), parameters) for item in batch]
 
     def postprocess(self, answer: Any) -> Any:
         return _with_pngs(answer)
@@ -124,7 +132,8 @@ class AnyPipeline(Pretrained):
                 "option, as in --set handler.task=feature-extraction."
             )
         name = aliases.get(name, name)
-        # Nothing is known of what such a pipeline would open, so its input is a subclass's to vet.
+        # An unknown pipeline might open its input as a path or a URL, so a subclass must validate
+        # that input.
         if name not in _TASKS and not self._overrides("preprocess"):
             raise SetupError(
                 f"AnyPipeline cannot read items for the task {quote(name)}. "
@@ -139,9 +148,10 @@ class AnyPipeline(Pretrained):
                 hint = suggest(name, self._task.parameters)
                 raise InvalidInput(f'{self._task_name} takes no parameter "{name}". {hint}')
             if name in _RANGES:
-                within(name, value, *_RANGES[name])
+                check_range(name, value, *_RANGES[name])
         template = given.get("hypothesis_template", "{}")
-        # It goes to str.format, where a field can ask for any amount of padding.
+        # The template goes to str.format, where a field such as {:9999999999} would fill the
+        # memory.
         if "{}" not in template or set("{}") & set(template.replace("{}", "", 1)):
             raise InvalidInput("hypothesis_template must hold {} once, and no other braces")
         merged = {**self._defaults, **given}
@@ -156,15 +166,15 @@ class AnyPipeline(Pretrained):
         return is_zero_shot and not parameters.get("candidate_labels")
 
     def _check_labels(self, labels: list[str], template: str | None) -> None:
-        within("the number of candidate_labels", len(labels), 1, _MAX_LABELS)
+        check_range("the number of candidate_labels", len(labels), 1, _MAX_LABELS)
         for label in labels:
-            # No pipeline's own template is longer than this one.
+            # No pipeline's default template is longer than this one.
             self._kind.count((template or "This is a photo of {}.").format(label), "label")
 
 
-def _as_call(item: Any) -> items.Call:
-    """A subclass's `preprocess` may return the pipeline's input as it is."""
-    return item if isinstance(item, items.Call) else items.Call(item, {}, 1)
+def _as_input(item: Any) -> items.PipelineInput:
+    """Wrap an item if a subclass's `preprocess` returned the pipeline's plain input."""
+    return item if isinstance(item, items.PipelineInput) else items.PipelineInput(item, {}, 1)
 
 
 def _with_pngs(answer: Any) -> Any:

@@ -1,15 +1,198 @@
-"""Text generation and text-to-text, such as translation and summaries, with transformers."""
+"""The handlers for text generation, and for text-to-text tasks such as translation."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar, NamedTuple, TypedDict
 
-from surehand.core.errors import InvalidInput, summarize
-from surehand.models.huggingface.generation import Generated, Generator, Prompt
-from surehand.models.huggingface.limits import CHARACTERS_PER_TOKEN, check_unicode, too_long
-from surehand.models.huggingface.text import Tokens
+from surehand.core.errors import InvalidInput, SetupError, summarize
+from surehand.models.base import check_range, in_groups
+from surehand.models.huggingface.text import (
+    CHARACTERS_PER_TOKEN,
+    BatchedModel,
+    Tokens,
+    check_unicode,
+    too_long,
+)
+
+MAX_NEW_TOKENS = 1024
+_DEFAULT_NEW_TOKENS = 256  # This is the pipelines' default.
+_MAX_SEQUENCES = 8
+_RANGES = {
+    "num_beams": (1, _MAX_SEQUENCES),
+    "num_return_sequences": (1, _MAX_SEQUENCES),
+    "repetition_penalty": (0.01, 100),
+    "temperature": (0.01, 100),
+    "top_k": (0, 1_000_000),
+    "top_p": (0, 1),
+}
+
+
+def check_generation_parameters(**parameters: Any) -> dict[str, Any]:
+    """Check the range of each parameter that is not None, and return those parameters."""
+    given = {name: value for name, value in parameters.items() if value is not None}
+    return {name: check_range(name, value, *_RANGES[name]) for name, value in given.items()}
+
+
+def check_sequences(count: int, beams: int, do_sample: bool) -> None:
+    if count > beams and (beams > 1 or not do_sample):
+        raise InvalidInput("num_return_sequences needs as many beams, or do_sample and one")
+
+
+class TokenizedPrompt(NamedTuple):
+    tokens: Tokens
+    source: Any
+    """The text or chat that the tokens came from."""
+
+
+class Generated(NamedTuple):
+    prompt: TokenizedPrompt
+    sequences: list[list[int]]
+    """The token ids that `generate` returned, without padding."""
+
+
+class _GenerativeModel(BatchedModel):
+    """Runs `generate` on a chunk, so that each prompt gets the answer that it would get alone."""
+
+    _option_types: ClassVar[dict[str, type]] = {
+        **BatchedModel._option_types,
+        "max_new_tokens_limit": int,
+    }
+    # Each decoding step reads all the weights to make one token for each row, so even a CPU gains
+    # from many rows.
+    _cpu_budget = 4096
+    _gpu_budget = 32_768
+    _sees_padding: ClassVar[tuple[str, ...]]
+    """The generation settings that ignore the attention mask, and so count padding as text."""
+
+    def load(self, model_dir: Path, device: str) -> Any:
+        model = super().load(model_dir, device)
+        self._new_tokens_limit: int = self.options.get("max_new_tokens_limit", MAX_NEW_TOKENS)
+        if self._new_tokens_limit < 1:
+            raise SetupError("handler: max_new_tokens_limit must be 1 or more.")
+        self._saved: dict[str, Any] = model.generation_config.to_diff_dict()
+        ends = model.generation_config.eos_token_id
+        self._end_tokens = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+        return model
+
+    def cost(  # type: ignore[override]
+        self,
+        prompt: TokenizedPrompt,
+        max_new_tokens: int | None = None,
+        num_beams: int | None = None,
+        num_return_sequences: int = 1,
+    ) -> int:
+        check_range("num_return_sequences", num_return_sequences, 1, _MAX_SEQUENCES)
+        rows = max(self._beams(num_beams), num_return_sequences)
+        return rows * (len(prompt.tokens["input_ids"]) + self._new_tokens(prompt, max_new_tokens))
+
+    def predict(
+        self,
+        prompts: list[TokenizedPrompt],
+        max_new_tokens: int | None = None,
+        num_beams: int | None = None,
+        num_return_sequences: int = 1,
+        repetition_penalty: float | None = None,
+        do_sample: bool = False,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+    ) -> list[Generated]:
+        beams = self._beams(num_beams)
+        check_sequences(num_return_sequences, beams, do_sample)
+        sampling = check_generation_parameters(temperature=temperature, top_k=top_k, top_p=top_p)
+        settings = {
+            "do_sample": do_sample,
+            "num_beams": beams,
+            "num_return_sequences": num_return_sequences,
+            **check_generation_parameters(repetition_penalty=repetition_penalty),
+            **(sampling if do_sample else {}),
+        }
+
+        def run(group: list[TokenizedPrompt]) -> list[Generated]:
+            new_tokens = self._new_tokens(group[0], max_new_tokens)
+            return self._answer(group, {**settings, "max_new_tokens": new_tokens})
+
+        keys = [self._key(prompt, max_new_tokens, settings) for prompt in prompts]
+        return in_groups(run, prompts, self._keys(keys))
+
+    def _key(
+        self, prompt: TokenizedPrompt, wanted: int | None, settings: dict[str, Any]
+    ) -> Hashable:
+        """Return a key that is equal for the prompts that may share a call of `generate`."""
+        in_force = {**self._saved, **settings}
+        # "longrope" changes every position's encoding once the longest row passes a threshold.
+        needs_equal_lengths = any(in_force.get(name) for name in self._sees_padding) or (
+            "longrope" in str(getattr(self.model.config, "rope_scaling", None))
+        )
+        length = len(prompt.tokens["input_ids"]) if needs_equal_lengths else None
+        return self._new_tokens(prompt, wanted), length
+
+    def _beams(self, wanted: int | None) -> int:
+        if wanted is None:
+            return int(self._saved.get("num_beams") or 1)
+        return check_range("num_beams", wanted, 1, _MAX_SEQUENCES)
+
+    def _new_tokens(self, prompt: TokenizedPrompt, wanted: int | None) -> int:
+        if wanted is None:
+            default = (
+                self._saved.get("max_new_tokens") or self._saved_length() or _DEFAULT_NEW_TOKENS
+            )
+            wanted = min(default, self._new_tokens_limit)
+        return min(
+            check_range("max_new_tokens", wanted, 1, self._new_tokens_limit), self._room(prompt)
+        )
+
+    def _saved_length(self) -> int | None:
+        """Return the number of new tokens that the model's saved `max_length` implies, if any."""
+        return None
+
+    def _room(self, prompt: TokenizedPrompt) -> int:
+        """Return how many new tokens the model has positions for after this prompt."""
+        raise NotImplementedError
+
+    def _answer(self, prompts: list[TokenizedPrompt], settings: dict[str, Any]) -> list[Generated]:
+        batch = [prompt.tokens for prompt in prompts]
+        rows = self._generate(batch, **settings).sequences.tolist()
+        # In each row, the new tokens follow the padded prompt or the decoder's start token.
+        is_decoder = not self.model.config.is_encoder_decoder
+        lengths = [len(tokens["input_ids"]) if is_decoder else 1 for tokens in batch]
+        start, count = max(lengths), settings["num_return_sequences"]
+        return [
+            Generated(
+                prompt,
+                [
+                    row[start - length : start] + self._up_to_end(row[start:])
+                    for row in rows[index * count : (index + 1) * count]
+                ],
+            )
+            for index, (prompt, length) in enumerate(zip(prompts, lengths))
+        ]
+
+    def _up_to_end(self, tokens: list[int]) -> list[int]:
+        ends = (index + 1 for index, token in enumerate(tokens) if token in self._end_tokens)
+        return tokens[: next(ends, None)]
+
+    def _generate(self, batch: list[Tokens], **settings: Any) -> Any:
+        inputs = self._pad(batch)
+        return self.model.generate(
+            input_ids=inputs["input_ids"],
+            attention_mask=inputs.get("attention_mask"),
+            pad_token_id=self._saved.get("pad_token_id", next(iter(self._end_tokens), 0)),
+            # Otherwise transformers warns about the saved max_length on every call.
+            max_length=None,
+            return_dict_in_generate=True,
+            **settings,
+        )
+
+    def _logits(self, batch: list[Tokens]) -> Any:
+        """Return two steps' logits for the padding test. Only the second step uses the cache."""
+        import torch
+
+        greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "min_length": 0}
+        output = self._generate(batch, max_new_tokens=2, output_logits=True, **greedy)
+        return torch.stack(output.logits, 1).float().cpu()
 
 
 class Message(TypedDict):
@@ -21,7 +204,7 @@ class GeneratedText(TypedDict):
     generated_text: str
 
 
-class TextGenerator(Generator):
+class TextGenerator(_GenerativeModel):
     """Continues a text or a chat, and answers as the text-generation pipeline does.
 
     An answer is `[{"generated_text": ...}]`. Decoding is greedy unless a request asks to sample.
@@ -38,13 +221,14 @@ class TextGenerator(Generator):
         model = super().load(model_dir, device)
         from transformers import TextGenerationPipeline
 
-        # Its first and last steps are used: they know chat templates and how to read a reply.
+        # Only the pipeline's preprocess and postprocess are used. They apply the chat template and
+        # decode the reply.
         self._pipeline = TextGenerationPipeline(
             model=model, tokenizer=self.tokenizer, device=model.device
         )
         return model
 
-    def preprocess(self, prompt: str | list[Message]) -> Prompt:
+    def preprocess(self, prompt: str | list[Message]) -> TokenizedPrompt:
         longest = self.max_length - 1
         texts = [prompt] if isinstance(prompt, str) else [m["role"] + m["content"] for m in prompt]
         if len(texts) > longest or sum(map(len, texts)) > longest * CHARACTERS_PER_TOKEN:
@@ -55,7 +239,9 @@ class TextGenerator(Generator):
         ids = self._prompt_ids(source)
         if len(ids) > longest:
             raise too_long("prompt", longest)
-        return Prompt(self._readable({"input_ids": ids, "attention_mask": [1] * len(ids)}), source)
+        return TokenizedPrompt(
+            self._readable({"input_ids": ids, "attention_mask": [1] * len(ids)}), source
+        )
 
     def postprocess(self, result: Generated, return_full_text: bool = True) -> list[dict[str, Any]]:
         import torch
@@ -88,15 +274,15 @@ class TextGenerator(Generator):
         return ids
 
     def _lengthen(self, tokens: Tokens, count: int) -> Tokens:
-        """On the left, with its own token: transformers 4 penalises padding as a repetition."""
+        """Pad on the left with the first token, since transformers 4 penalises pad tokens."""
         ids = tokens["input_ids"]
         return {"input_ids": ids[:1] * count + ids, "attention_mask": [0] * count + [1] * len(ids)}
 
-    def _room(self, prompt: Prompt) -> int:
+    def _room(self, prompt: TokenizedPrompt) -> int:
         return self.max_length - len(prompt.tokens["input_ids"])
 
 
-class TextToText(Generator):
+class TextToText(_GenerativeModel):
     """Answers as transformers 4's text2text-generation pipeline does: `{"generated_text": ...}`.
 
     With a `num_return_sequences` over 1, an answer is a list of them.
@@ -104,12 +290,12 @@ class TextToText(Generator):
 
     examples: Sequence[Any] = ("The house is small, but the garden is large.",)
     _auto_class = "AutoModelForSeq2SeqLM"
-    _option_types: ClassVar[dict[str, type]] = {**Generator._option_types, "prefix": str}
+    _option_types: ClassVar[dict[str, type]] = {**_GenerativeModel._option_types, "prefix": str}
     _sees_padding = ("encoder_no_repeat_ngram_size", "encoder_repetition_penalty")
 
-    def preprocess(self, text: str) -> Prompt:
+    def preprocess(self, text: str) -> TokenizedPrompt:
         prefix = self.options.get("prefix", getattr(self.model.config, "prefix", None)) or ""
-        return Prompt(self._tokenize(prefix + text), text)
+        return TokenizedPrompt(self._tokenize(prefix + text), text)
 
     def postprocess(self, result: Generated) -> GeneratedText | list[GeneratedText]:
         texts = self.tokenizer.batch_decode(
@@ -120,9 +306,9 @@ class TextToText(Generator):
 
     def _saved_length(self) -> int | None:
         length = self._saved.get("max_length")
-        return length - 1 if length else None  # It counts the start token.
+        return length - 1 if length else None  # max_length includes the start token.
 
-    def _room(self, prompt: Prompt) -> int:
+    def _room(self, prompt: TokenizedPrompt) -> int:
         config = getattr(self.model.config, "decoder", self.model.config)
         positions = getattr(config, "max_position_embeddings", None)
         return int(positions - 1) if positions else self._new_tokens_limit

@@ -1,7 +1,7 @@
-"""The kinds of item that pipelines take.
+"""The readers that validate each kind of item for AnyPipeline, and work out its cost.
 
-A pipeline opens a string as a path or URL wherever it expects an image or a sound, so each of
-those is decoded here first.
+Where a pipeline expects an image or audio, it opens a string as a path or a URL. So the readers
+decode every image and audio file before the pipeline sees it.
 """
 
 from __future__ import annotations
@@ -13,21 +13,20 @@ from typing import Any, NamedTuple, TypedDict
 from surehand.core.errors import InvalidInput
 from surehand.core.schema.scalars import validate_bytes, validate_text
 from surehand.core.schema.validators import validator_for
-from surehand.models.huggingface.audio import example_wav, read_wav
-from surehand.models.huggingface.limits import (
+from surehand.models.base import check_range
+from surehand.models.huggingface.text import (
     CHARACTERS_PER_TOKEN,
     check_unicode,
     count_tokens,
     token_limit,
     too_long,
-    within,
 )
-from surehand.models.huggingface.pictures import example_picture, read_picture
+from surehand.models.media import example_image, example_wav, read_rgb_image, read_wav
 
-# Costs are in tokens, or roughly what a transformer would make of the item.
-_PICTURE_TOKENS = 256
-_PIXELS_A_TOKEN = 256
-_AUDIO_TOKENS_A_SECOND = 50
+# Costs are in tokens. For images and audio, these estimate the tokens that a transformer makes.
+_IMAGE_TOKENS = 256
+_PIXELS_PER_TOKEN = 256
+_AUDIO_TOKENS_PER_SECOND = 50
 _MAX_AUDIO_SECONDS = 60
 _MAX_MAPPED_PIXELS = 1920 * 1200
 _MAX_MASKS = 32
@@ -37,37 +36,37 @@ _MAX_WORD_CHARACTERS = 1_000
 _EXAMPLE = "The film was good."
 
 
-class Call(NamedTuple):
-    """One item, as the arguments of a pipeline."""
+class PipelineInput(NamedTuple):
+    """One item, as the arguments of a call of the pipeline."""
 
     argument: Any
     keywords: Mapping[str, Any]
     cost: float
 
 
-class Kind:
-    """Passes an item on as it is, for a subclass of the handler that has prepared it."""
+class ItemReader:
+    """The base reader. It passes an item on unchanged, for a handler with its own `preprocess`."""
 
     def __init__(self, pipeline: Any, options: Mapping[str, Any]) -> None:
         self._pipeline = pipeline
         self._options = options
         self.tokenizer = pipeline.tokenizer
         if self.tokenizer is not None:
-            # Pipelines truncate to this, which many tokenizers leave unset.
+            # Pipelines truncate to this length, which many tokenizers leave unset.
             self.tokenizer.model_max_length = token_limit(pipeline.model, self.tokenizer)
 
-    def read(self, item: Any) -> Call:
-        return Call(item, {}, 1)
+    def read(self, item: Any) -> PipelineInput:
+        return PipelineInput(item, {}, 1)
 
-    def run(self, call: Call, parameters: dict[str, Any]) -> Any:
-        # A copy, as some pipelines write into their generate_kwargs.
+    def run(self, call: PipelineInput, parameters: dict[str, Any]) -> Any:
+        # Copy the parameters, because some pipelines change their generate_kwargs.
         return self._pipeline(call.argument, **{**call.keywords, **copy.deepcopy(parameters)})
 
     def examples(self) -> list[Any]:
         return []
 
     def count(self, text: str, what: str = "text") -> int:
-        """Refuses a text that is empty or that the model has no room for."""
+        """Count a text's tokens, and refuse it if it is empty or too long for the model."""
         room = self.tokenizer.model_max_length - self.tokenizer.num_special_tokens_to_add(pair=True)
         count = count_tokens(self.tokenizer, text, room - 1, what)
         if not count:
@@ -75,107 +74,109 @@ class Kind:
         return count
 
 
-class Text(Kind):
-    def read(self, item: Any) -> Call:
+class TextReader(ItemReader):
+    def read(self, item: Any) -> PipelineInput:
         text = validate_text(item)
-        return Call(text, {}, self.count(text))
+        return PipelineInput(text, {}, self.count(text))
 
     def examples(self) -> list[Any]:
         return [_EXAMPLE]
 
 
-class TruncatedText(Text):
-    def read(self, item: Any) -> Call:
+class TruncatedTextReader(TextReader):
+    def read(self, item: Any) -> PipelineInput:
         limit = self.tokenizer.model_max_length
         text = check_unicode(validate_text(item)[: limit * CHARACTERS_PER_TOKEN])
         tokens = self.tokenizer(text, add_special_tokens=False, truncation=True)["input_ids"]
         if not tokens:
             raise InvalidInput("the text is empty")
-        return Call(text, {}, len(tokens))
+        return PipelineInput(text, {}, len(tokens))
 
 
-class MaskedText(Text):
-    def read(self, item: Any) -> Call:
+class MaskedTextReader(TextReader):
+    def read(self, item: Any) -> PipelineInput:
         call, mask = super().read(item), self.tokenizer.mask_token
-        within(f"the number of {mask} in the text", call.argument.count(mask), 1, _MAX_MASKS)
+        check_range(f"the number of {mask} in the text", call.argument.count(mask), 1, _MAX_MASKS)
         return call
 
     def examples(self) -> list[Any]:
         return [f"The film was {self.tokenizer.mask_token}."]
 
 
-def _picture_cost(image: Any) -> float:
-    """It waits at its full size, and cost is what bounds how many items wait."""
-    return float(max(_PICTURE_TOKENS, image.width * image.height / _PIXELS_A_TOKEN))
+def _image_cost(image: Any) -> float:
+    """Charge by size: a queued image is held at full size, and cost limits how many are queued."""
+    return float(max(_IMAGE_TOKENS, image.width * image.height / _PIXELS_PER_TOKEN))
 
 
-class Picture(Kind):
-    def read(self, item: Any) -> Call:
-        image = read_picture(validate_bytes(item))
-        return Call(image, {}, _picture_cost(image))
+class ImageReader(ItemReader):
+    def read(self, item: Any) -> PipelineInput:
+        image = read_rgb_image(validate_bytes(item))
+        return PipelineInput(image, {}, _image_cost(image))
 
     def examples(self) -> list[Any]:
-        return [example_picture()]
+        return [example_image()]
 
 
-class SmallPicture(Picture):
-    """For a task that works out a number for each pixel of the upload, or several."""
+class SmallImageReader(ImageReader):
+    """Limits the image's size, for tasks that compute one or more numbers for every pixel."""
 
-    def read(self, item: Any) -> Call:
+    def read(self, item: Any) -> PipelineInput:
         call = super().read(item)
         width, height = call.argument.size
-        within("the image's number of pixels", width * height, 1, _MAX_MAPPED_PIXELS)
+        check_range("the image's number of pixels", width * height, 1, _MAX_MAPPED_PIXELS)
         return call
 
 
-class Sound(Kind):
-    def read(self, item: Any) -> Call:
+class AudioReader(ItemReader):
+    def read(self, item: Any) -> PipelineInput:
         rate = self._pipeline.feature_extractor.sampling_rate
         longest = self._options.get("max_audio_seconds", _MAX_AUDIO_SECONDS)
         samples = read_wav(validate_bytes(item), rate, longest)
-        # Whisper reads past its first window only by following its own timestamps.
+        # Whisper needs timestamps to transcribe beyond its first window.
         is_whisper = self._pipeline.model.config.model_type == "whisper"
         is_long = is_whisper and len(samples) > self._pipeline.feature_extractor.n_samples
         keywords = {"return_timestamps": True} if is_long else {}
-        return Call(samples, keywords, len(samples) / rate * _AUDIO_TOKENS_A_SECOND)
+        return PipelineInput(samples, keywords, len(samples) / rate * _AUDIO_TOKENS_PER_SECOND)
 
     def examples(self) -> list[Any]:
         return [example_wav()]
 
 
-class _Captioned(TypedDict):
+class _ImageAndText(TypedDict):
     image: bytes
     text: str
 
 
-class PictureAndText(Kind):
-    _fields = staticmethod(validator_for(_Captioned, globals()))
+class ImageAndTextReader(ItemReader):
+    _fields = staticmethod(validator_for(_ImageAndText, globals()))
 
-    def read(self, item: Any) -> Call:
-        fields = self._fields(item if isinstance(item, dict) and "image" in item else _bare(item))
-        image, text = read_picture(fields["image"]), fields["text"]
-        cost = _picture_cost(image) + (self.count(text) if text else 0)
+    def read(self, item: Any) -> PipelineInput:
+        fields = self._fields(
+            item if isinstance(item, dict) and "image" in item else _without_text(item)
+        )
+        image, text = read_rgb_image(fields["image"]), fields["text"]
+        cost = _image_cost(image) + (self.count(text) if text else 0)
         greedy = {"generate_kwargs": {"do_sample": False}}
         if not getattr(self._pipeline.processor, "chat_template", None):
-            return Call(image, {"text": text, **greedy}, cost)
+            return PipelineInput(image, {"text": text, **greedy}, cost)
         placeholder = getattr(self._pipeline.processor, "image_token", None)
         if placeholder and str(placeholder) in text:
             raise InvalidInput(f"the text may not hold {placeholder}, which stands for the image")
         content = [{"type": "image", "image": image}, {"type": "text", "text": text}]
         chat = [{"role": "user", "content": content}]
-        return Call(None, {"text": chat, "return_full_text": False, **greedy}, cost)
+        return PipelineInput(None, {"text": chat, "return_full_text": False, **greedy}, cost)
 
-    def run(self, call: Call, parameters: dict[str, Any]) -> Any:
-        """The pipeline would echo a chat whole, with its image."""
+    def run(self, call: PipelineInput, parameters: dict[str, Any]) -> Any:
+        """Give only the text as `input_text`. The pipeline would echo the chat with its image."""
         prompt = call.keywords.get("text")
         text = prompt[0]["content"][-1]["text"] if isinstance(prompt, list) else prompt
         return [{**answer, "input_text": text} for answer in super().run(call, parameters)]
 
     def examples(self) -> list[Any]:
-        return [example_picture()]
+        return [example_image()]
 
 
-def _bare(image: Any) -> dict[str, Any]:
+def _without_text(image: Any) -> dict[str, Any]:
     return {"image": image, "text": ""}
 
 
@@ -184,35 +185,35 @@ class _Page(TypedDict):
     word_boxes: list[tuple[str, tuple[int, int, int, int]]]
 
 
-class Document(Kind):
-    """Words and their boxes come with the request, or the pipeline would need Tesseract."""
+class DocumentReader(ItemReader):
+    """Takes the words and their boxes from the request, so that the pipeline needs no Tesseract."""
 
     _fields = staticmethod(validator_for(_Page, globals()))
 
-    def read(self, item: Any) -> Call:
+    def read(self, item: Any) -> PipelineInput:
         fields = self._fields(item)
         if "image" not in fields and self._pipeline.image_processor is not None:
             raise InvalidInput('the key "image" is missing')
         words = fields["word_boxes"]
-        within("the number of words", len(words), 1, _MAX_DOCUMENT_WORDS)
+        check_range("the number of words", len(words), 1, _MAX_DOCUMENT_WORDS)
         for word, box in words:
             _check_short(word, "a word")
             for coordinate in box:
-                within("a box's coordinates", coordinate, 0, 1000)
+                check_range("a box's coordinates", coordinate, 0, 1000)
         # The question is repeated in each window, and half of a window is overlap.
         longest = self.tokenizer.model_max_length // 4
         count_tokens(self.tokenizer, fields["question"], longest, "question")
-        image = read_picture(validate_bytes(fields["image"])) if "image" in fields else None
+        image = read_rgb_image(validate_bytes(fields["image"])) if "image" in fields else None
         page = {
             "image": image,
             "question": fields["question"],
             "word_boxes": [(word, list(box)) for word, box in words],
         }
-        return Call(page, {}, len(words) + (0 if image is None else _picture_cost(image)))
+        return PipelineInput(page, {}, len(words) + (0 if image is None else _image_cost(image)))
 
     def examples(self) -> list[Any]:
         words = [["good", [0, 0, 90, 20]], ["film", [100, 0, 190, 20]]]
-        return [{"image": example_picture(), "question": "What?", "word_boxes": words}]
+        return [{"image": example_image(), "question": "What?", "word_boxes": words}]
 
 
 class _TableQuery(TypedDict):
@@ -220,29 +221,30 @@ class _TableQuery(TypedDict):
     table: dict[str, list[str]]
 
 
-class Table(Kind):
+class TableReader(ItemReader):
     _fields = staticmethod(validator_for(_TableQuery, globals()))
 
-    def read(self, item: Any) -> Call:
+    def read(self, item: Any) -> PipelineInput:
         fields = self._fields(item)
         query, table = fields["query"], fields["table"]
         if len({len(column) for column in table.values()}) != 1:
             raise InvalidInput("the table needs columns, all of one length")
         cells = [cell for column in table.values() for cell in column]
-        within("the number of cells", len(cells), 1, _MAX_CELLS)
+        check_range("the number of cells", len(cells), 1, _MAX_CELLS)
         for text in (*table, *cells):
             _check_short(text, "a cell")
         if not query.strip():
             raise InvalidInput("the query is empty")
         _check_short(query, "the query")
-        longest = self.tokenizer.model_max_length // 2  # Or it would crowd out every row.
+        # A longer query would leave no room for the table's rows.
+        longest = self.tokenizer.model_max_length // 2
         if len(self.tokenizer.tokenize(query)) > longest:
             raise too_long("query", longest)
-        return Call({"query": query, "table": table}, {}, len(cells))
+        return PipelineInput({"query": query, "table": table}, {}, len(cells))
 
     def examples(self) -> list[Any]:
         return [{"query": "Which film?", "table": {"film": ["good", "bad"]}}]
 
 
 def _check_short(text: str, what: str) -> None:
-    within(f"the length of {what}", len(check_unicode(text)), 0, _MAX_WORD_CHARACTERS)
+    check_range(f"the length of {what}", len(check_unicode(text)), 0, _MAX_WORD_CHARACTERS)

@@ -1,35 +1,42 @@
-"""Loading what `save_pretrained` wrote, and refusing what would load but answer nonsense."""
+"""Loads what `save_pretrained` wrote, and refuses a model whose answers would be random."""
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
 from surehand.core.errors import SetupError
 from surehand.models.base import ReadyMade, require
-from surehand.models.huggingface.missing_weights import refuse_missing
 
 _GPU_BATCH_SIZE = 256
 
+_patch_lock = threading.RLock()
+
 
 class Pretrained(ReadyMade):
+    """The base class of every handler whose model comes from `from_pretrained`."""
+
     _option_types: ClassVar[dict[str, type]] = {"trust_remote_code": bool}
-    # On a CPU, small chunks stay in cache and pad little. A GPU needs large ones to be busy.
+    # These are the defaults of `max_batch_cost`. On a CPU, small chunks stay in the cache and need
+    # little padding. A GPU needs large chunks to stay busy.
     _cpu_budget = 512
     _gpu_budget = 16_384
 
     def _start_loading(self, model_dir: Path, device: str) -> Any:
-        """Returns the transformers module."""
+        """Check the options and the folder, set the chunk limits, and return `transformers`."""
         self._check_options()
         self._check_no_code(model_dir)
         self._suit_chunks_to(device)
         return require("transformers", extra="transformers")
 
     def _check_no_code(self, model_dir: Path) -> None:
-        """transformers 4 runs this file of a local folder whatever trust_remote_code says."""
+        """Refuse custom_generate/generate.py: transformers 4 runs it even when untrusted."""
         if self._source["trust_remote_code"]:
             return
-        # Some models keep parts in subfolders, and ** skips those that are links.
+        # Some models keep parts in subfolders. The * pattern finds linked folders, which ** skips.
         for folders in ("**", "*"):
             for file in model_dir.glob(f"{folders}/custom_generate/generate.py"):
                 raise SetupError(
@@ -38,7 +45,7 @@ class Pretrained(ReadyMade):
                 )
 
     def _suit_chunks_to(self, device: str) -> None:
-        """Only where a subclass has not chosen for itself."""
+        """Set the chunk limits for the device, unless a subclass has set its own."""
         if self.max_batch_cost is None:
             self.max_batch_cost = self._cpu_budget if device == "cpu" else self._gpu_budget
         if device != "cpu" and not self._overrides("max_batch_size"):
@@ -46,19 +53,72 @@ class Pretrained(ReadyMade):
 
     @property
     def _source(self) -> dict[str, Any]:
-        # Left unset, trust_remote_code makes transformers ask on the terminal.
+        # If trust_remote_code is unset, transformers asks for it on the terminal.
         trusted = self.options.get("trust_remote_code", False)
         return {"local_files_only": True, "trust_remote_code": trusted}
 
 
 def load_weights(auto_class: Any, model_dir: Path, **source: Any) -> Any:
-    """The model, unless transformers filled a part of it with random numbers."""
+    """Load a model, and refuse it if transformers had to fill any weights with random numbers."""
     model, loading = auto_class.from_pretrained(model_dir, output_loading_info=True, **source)
-    refuse_missing(loading["missing_keys"], model, model_dir)
+    check_no_missing_weights(loading["missing_keys"], model, model_dir)
     return model
 
 
 def check_tokenizer(tokenizer: Any, model_dir: Path) -> None:
-    """Where its files are missing, transformers 5 makes one that knows no words."""
-    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # T5's also has a word boundary.
+    """Refuse the empty tokenizer that transformers 5 creates when its files are missing."""
+    # T5's empty tokenizer has one ordinary token, the word boundary.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise SetupError(f"{model_dir} has no tokenizer. Add it with tokenizer.save_pretrained.")
+
+
+def check_no_missing_weights(keys: Collection[str], model: Any, model_dir: Path) -> None:
+    if keys:
+        raise SetupError(
+            f"{model_dir} has no weights for {min(keys)}, so the answers would "
+            f"be random. Use a model that was trained as {type(model).__name__}."
+        )
+
+
+@contextmanager
+def checking_head_weights(model_dir: Path) -> Iterator[dict[Any, list[str]]]:
+    """Refuse any model loaded in this block whose head has random weights.
+
+    It yields a dict from each model to all of its missing keys. Pipelines and SimpleTransformers
+    have no API that reports those keys, and loading a second copy would double the memory, so this
+    patches `PreTrainedModel.from_pretrained` while the block runs.
+    """
+    from transformers import PreTrainedModel
+
+    missing: dict[Any, list[str]] = {}
+    thread = threading.get_ident()
+
+    def load(cls: Any, pretrained_model_name_or_path: Any, *arguments: Any, **keywords: Any) -> Any:
+        source, wants_info = pretrained_model_name_or_path, keywords.get("output_loading_info")
+        # With no source, the caller supplies the weights itself, as for a quantised model.
+        if source is None or wants_info or threading.get_ident() != thread:
+            return original.__func__(cls, source, *arguments, **keywords)
+        keywords["output_loading_info"] = True
+        model, info = original.__func__(cls, source, *arguments, **keywords)
+        missing[model] = list(info["missing_keys"])
+        return model
+
+    base: Any = PreTrainedModel
+    with _patch_lock:
+        original = vars(base)["from_pretrained"]
+        base.from_pretrained = classmethod(load)
+        try:
+            yield missing
+        finally:
+            base.from_pretrained = original
+    for model, keys in missing.items():
+        check_no_missing_weights(_head_weights(model).intersection(keys), model, model_dir)
+
+
+def _head_weights(model: Any) -> set[str]:
+    """Name the head's weights. Published models often lack body weights that inference skips."""
+    names = {name for name, _ in model.named_parameters()}
+    if model.base_model is model:  # In T5, for example, the body is not a separate module.
+        return {name for name in names if name.startswith(("lm_head.", "classifier."))}
+    # DPT's neck has a layer that it never calls, and that its checkpoints lack.
+    return {name for name in names if not name.startswith((f"{model.base_model_prefix}.", "neck."))}

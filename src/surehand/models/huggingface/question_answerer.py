@@ -1,18 +1,17 @@
-"""Extractive question answering with a transformers model."""
+"""The handler for extractive question answering with a transformers model."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
 from surehand.core.errors import InvalidInput, SetupError
-from surehand.models.huggingface.limits import count_tokens, within
-from surehand.models.huggingface.spans import Spans
-from surehand.models.huggingface.text import Tokens
-from surehand.models.huggingface.windows import Passage, WindowedModel
+from surehand.models.base import check_range
+from surehand.models.huggingface.text import Tokens, WindowedModel, WindowedText, count_tokens
 
-# What these models are usually trained with.
+# Question-answering models are usually trained with these sizes.
 _WINDOW_TOKENS = 384
 _OVERLAP_TOKENS = 128
 _MAX_ANSWERS = 100
@@ -31,7 +30,7 @@ class Answer(TypedDict):
 
 
 def check_answer_count(top_k: int) -> None:
-    within("top_k", top_k, 1, _MAX_ANSWERS)
+    check_range("top_k", top_k, 1, _MAX_ANSWERS)
 
 
 class QuestionAnswerer(WindowedModel):
@@ -56,37 +55,40 @@ class QuestionAnswerer(WindowedModel):
         self._context_side = 1 if self.tokenizer.padding_side == "right" else 0
         return model
 
-    def preprocess(self, item: Question, doc_stride: int | None = None) -> Passage:
+    def preprocess(self, item: Question, doc_stride: int | None = None) -> WindowedText:
         question, context = item["question"], item["context"]
         if not question.strip() or not context.strip():
             raise InvalidInput(f"the {'context' if question.strip() else 'question'} is empty")
         room = self.max_length - self.tokenizer.num_special_tokens_to_add(pair=True)
         if doc_stride is None:
             doc_stride = min(self.max_length // 2, _OVERLAP_TOKENS)
-        within("doc_stride", doc_stride, 0, room - 2)
-        # Each window must reach past its overlap with the one before.
+        check_range("doc_stride", doc_stride, 0, room - 2)
+        # The question must leave room for each window to reach past its overlap with the previous
+        # one.
         room -= count_tokens(self.tokenizer, question, room - doc_stride - 1, "question")
         self._check_fits(context, room, doc_stride, "context")
         texts = (question, context) if self._context_side else (context, question)
         truncation = "only_second" if self._context_side else "only_first"
-        return Passage(context, self._windows(*texts, truncation=truncation, overlap=doc_stride))
+        return WindowedText(
+            context, self._windows(*texts, truncation=truncation, overlap=doc_stride)
+        )
 
     def predict(
         self,
-        passages: list[Passage],
+        passages: list[WindowedText],
         top_k: int = 1,
         max_answer_len: int = 15,
         handle_impossible_answer: bool = False,
         align_to_words: bool = True,
     ) -> list[Answer | list[Answer]]:
         check_answer_count(top_k)
-        within("max_answer_len", max_answer_len, 1, max(self.max_length, _WINDOW_TOKENS))
-        # Spans that widen to the same words will merge, so more are taken than were asked for.
+        check_range("max_answer_len", max_answer_len, 1, max(self.max_length, _WINDOW_TOKENS))
+        # Take more spans than top_k, because spans that widen to the same words will be merged.
         count = 2 * top_k + 10 if align_to_words else top_k
         results: list[Answer | list[Answer]] = []
         for passage, logits in zip(passages, self._logits_by_window(passages)):
             windows = [
-                Spans.from_logits(
+                _SpanScores.from_logits(
                     rows, window.encoding, self._context_side, self.tokenizer.cls_token_id
                 )
                 for window, rows in zip(passage.windows, logits)
@@ -108,7 +110,7 @@ class QuestionAnswerer(WindowedModel):
 
 
 def _merged(spans: list[tuple[float, int, int]], context: str) -> list[Answer]:
-    """Spans that read the same are one answer, with the sum of their scores."""
+    """Merge spans with the same text into one answer, whose score is the sum of theirs."""
     answers: dict[str, Answer] = {}
     for score, start, end in spans:
         text = context[start:end]
@@ -117,3 +119,53 @@ def _merged(spans: list[tuple[float, int, int]], context: str) -> list[Answer]:
         )
         answer["score"] += score
     return list(answers.values())
+
+
+@dataclass(frozen=True)
+class _SpanScores:
+    """The candidate answers in one window of a context."""
+
+    encoding: Any
+    side: int
+    """The index of the context among the two tokenised texts: 0 or 1."""
+    positions: list[int]
+    """The positions of the context's tokens in the window."""
+    probabilities: Any
+    """For each token of the window, the probabilities that it starts and ends the answer."""
+
+    @classmethod
+    def from_logits(
+        cls, logits: Any, encoding: Any, side: int, cls_token_id: int | None
+    ) -> _SpanScores:
+        import torch
+
+        in_context = torch.tensor([each == side for each in encoding.sequence_ids])
+        # A model points at its classification token to say that there is no answer.
+        allowed = in_context | torch.tensor([each == cls_token_id for each in encoding.ids])
+        probabilities = logits.masked_fill(~allowed[:, None], -10_000).softmax(0)
+        return cls(encoding, side, in_context.nonzero()[:, 0].tolist(), probabilities)
+
+    @property
+    def no_answer_score(self) -> float:
+        return float(self.probabilities[0].prod())
+
+    def best(self, count: int, max_tokens: int, whole_words: bool) -> list[tuple[float, int, int]]:
+        """Return the score, start and end of the best spans, in characters and best first."""
+        starts, ends = self.probabilities[self.positions].unbind(1)
+        scores = starts.outer(ends).triu().tril(max_tokens - 1).flatten()
+        top = scores.topk(min(count, len(scores)))
+        return [
+            (score, *self._characters(divmod(index, len(starts)), whole_words))
+            for score, index in zip(top.values.tolist(), top.indices.tolist())
+            if score > 0
+        ]
+
+    def _characters(self, span: tuple[int, int], whole_words: bool) -> tuple[int, int]:
+        start, end = (self._extent(self.positions[index], whole_words) for index in span)
+        return start[0], end[1]
+
+    def _extent(self, token: int, whole_word: bool) -> Any:
+        word = self.encoding.token_to_word(token) if whole_word else None
+        if word is None:
+            return self.encoding.token_to_chars(token)
+        return self.encoding.word_to_chars(word, self.side)

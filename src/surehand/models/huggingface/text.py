@@ -1,18 +1,38 @@
-"""What the ready-made handlers for transformers' text models share."""
+"""The base classes of the handlers for text models, and the limits on a text's length.
+
+    TextModel           tokenises, counts tokens as the cost, and pads
+      EncoderModel      makes one pass for each text, which the speed settings can accelerate
+      BatchedModel      batches texts only if padding does not change their answers
+        WindowedModel   is both of those, and reads a long text as overlapping windows
+
+A classifier is both an EncoderModel and a BatchedModel. A generator is only a BatchedModel.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from surehand.core.acceleration.packed_linear import pack_linear_layers
 from surehand.core.acceleration.plan import current_plan, needs_preparing
 from surehand.core.devices.placement import place
-from surehand.core.errors import InvalidInput, quote
-from surehand.models.huggingface.limits import CHARACTERS_PER_TOKEN, check_unicode, token_limit
+from surehand.core.errors import InvalidInput, SetupError, quote
+from surehand.models.base import in_groups
 from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, load_weights
 
 Tokens = dict[str, list[int]]
+
+_MAX_WINDOWS = 64
+# Prose has about four characters to a token. This limit only avoids tokenising a text that could
+# never fit.
+_CHARACTERS_PER_WINDOW_TOKEN = 20
+
+# This bounds the work of tokenising. Words never come near it. A long run of spaces can, because it
+# may make no tokens, and the text is then cut or refused although its tokens would fit.
+CHARACTERS_PER_TOKEN = 200
 
 
 class TextModel(Pretrained):
@@ -33,6 +53,7 @@ class TextModel(Pretrained):
         return model
 
     def _speed_up(self, network: Any) -> None:
+        """Make the loaded network faster, in place."""
         if self.device == "cpu":
             pack_linear_layers(network)
 
@@ -40,6 +61,7 @@ class TextModel(Pretrained):
         return len(tokens["input_ids"])
 
     def _clip(self, text: str) -> str:
+        """Cut a text by characters, so that a huge one is cheap to tokenise."""
         limit = self.max_length * CHARACTERS_PER_TOKEN
         keeps_end = self.tokenizer.truncation_side == "left"
         return check_unicode(text[-limit:] if keeps_end else text[:limit])
@@ -50,13 +72,14 @@ class TextModel(Pretrained):
         return self._readable(dict(tokens))
 
     def _readable(self, tokens: Tokens) -> Tokens:
+        """Return the tokens, or refuse them if the model cannot read them."""
         if not tokens["input_ids"]:
             raise InvalidInput("the text is empty, and this model needs at least one token")
         self._check_ids(tokens["input_ids"])
         return tokens
 
     def _check_ids(self, ids: list[int]) -> None:
-        """A token can be added to a tokenizer and not to its model."""
+        """Refuse a token that was added to the tokenizer but not to the model's embeddings."""
         highest = max(ids, default=0)
         if self._embedding_rows and highest >= self._embedding_rows:
             token = self.tokenizer.convert_ids_to_tokens(highest)
@@ -68,13 +91,13 @@ class TextModel(Pretrained):
         longest = max(len(tokens["input_ids"]) for tokens in batch)
         rows = [self._lengthen(tokens, longest - len(tokens["input_ids"])) for tokens in batch]
         columns = [[row[name] for row in rows] for name in rows[0]]
-        # One copy, from pinned memory, which the CPU need not wait for.
+        # Copy all inputs to the GPU at once, from pinned memory, so that the CPU need not wait.
         is_cuda = self.device.startswith("cuda")
         block = torch.tensor(columns, pin_memory=is_cuda).to(self.device, non_blocking=is_cuda)
         return dict(zip(rows[0], block))
 
     def _lengthen(self, tokens: Tokens, count: int) -> Tokens:
-        """On the right, where padding moves no token's position."""
+        """Add `count` padding tokens on the right, where they change no token's position."""
         fill = {"input_ids": self._pad_token_id() or 0}
         return {name: row + [fill.get(name, 0)] * count for name, row in tokens.items()}
 
@@ -84,25 +107,145 @@ class TextModel(Pretrained):
 
 
 class EncoderModel(TextModel):
-    """Reads each text in one pass, so it can skip padding and take any runtime and precision."""
+    """Reads a text in one pass, so it can skip padding and use any runtime or precision."""
 
-    # Larger chunks gain little on a CPU, and a small request waits for the one that has begun.
+    # Larger chunks gain little on a CPU, and a small request must wait for the running chunk to
+    # end.
     _cpu_budget = 448
 
     def _speed_up(self, network: Any) -> None:
-        from surehand.core.acceleration.encoders import speed_up
+        from surehand.core.acceleration.encoders import optimise_encoder
 
         if needs_preparing(current_plan().settings):
             place(network, self.device)
-        speed_up(network, self.tokenizer, self.max_length, self._decides(network))
+        optimise_encoder(network, self.tokenizer, self.max_length, self._decides(network))
 
     def _decides(self, network: Any) -> str | None:
-        """For a classifier, as `speed_up` takes it."""
+        """Return a classifier's `decision_rule` for `optimise_encoder`, or else None."""
         return None
 
 
 def embedding_rows(network: Any) -> int | None:
     try:
         return getattr(network.get_input_embeddings(), "num_embeddings", None)
-    except NotImplementedError:  # CANINE hashes characters, and has no table.
+    except NotImplementedError:  # CANINE hashes characters, and has no embedding table.
         return None
+
+
+class BatchedModel(TextModel):
+    """Lets texts share a pass only if `padding_is_safe` finds that their answers stay the same."""
+
+    def _logits(self, batch: list[Tokens]) -> Any:
+        """Run one pass, and return a row of float32 logits on the CPU for each item."""
+        return self.model(**self._pad(batch)).logits.float().cpu()
+
+    def _logits_as_if_alone(
+        self, batch: list[Tokens], keys: Sequence[Hashable] | None = None
+    ) -> list[Any]:
+        """Return the logits that each item would get alone. Items with equal keys share a pass."""
+        return in_groups(self._logits, batch, self._keys(keys or [None] * len(batch)))
+
+    def _keys(self, wanted: Sequence[Hashable]) -> Sequence[Hashable]:
+        """Return the keys for `in_groups`: `wanted`, or distinct keys if padding is unsafe."""
+        return wanted if len(wanted) == 1 or self._pads_safely else range(len(wanted))
+
+    @cached_property
+    def _pads_safely(self) -> bool:
+        from surehand.core.acceleration.padding import padding_is_safe
+
+        def run(texts: list[str]) -> Any:
+            return self._logits([self._tokenize(text) for text in texts])
+
+        return padding_is_safe(run, self.model.dtype)
+
+
+class TokenWindow(NamedTuple):
+    tokens: Tokens
+    encoding: Any
+    """Each token's offsets in the text, or None if the tokenizer is not a fast one."""
+
+
+class WindowedText(NamedTuple):
+    text: str
+    windows: list[TokenWindow]
+
+
+class WindowedModel(EncoderModel, BatchedModel):
+    """A model that scores each token, and so can read a long text as overlapping windows."""
+
+    def load(self, model_dir: Path, device: str) -> Any:
+        model = super().load(model_dir, device)
+        self.tokenizer.truncation_side = "right"  # Offsets count from the start of the text.
+        return model
+
+    def cost(self, passage: WindowedText) -> int:  # type: ignore[override]
+        return sum(len(window.tokens["input_ids"]) for window in passage.windows)
+
+    def _check_fits(self, text: str, room: int, overlap: int, what: str) -> None:
+        """Refuse a text that needs too many windows. One window holds `room` of its tokens."""
+        maximum = room + (_MAX_WINDOWS - 1) * (room - overlap)
+        if len(text) > maximum * _CHARACTERS_PER_WINDOW_TOKEN:
+            raise InvalidInput(f"the {what} is longer than {_MAX_WINDOWS} windows. Split it")
+        count_tokens(self.tokenizer, text, maximum, what)
+
+    def _windows(self, *texts: str, truncation: str, overlap: int) -> list[TokenWindow]:
+        cut = self.tokenizer(
+            *texts,
+            truncation=truncation,
+            max_length=self.max_length,
+            stride=overlap,
+            return_overflowing_tokens=True,
+        )
+        del cut["overflow_to_sample_mapping"]
+        return [
+            TokenWindow(self._readable({name: rows[index] for name, rows in cut.items()}), encoding)
+            for index, encoding in enumerate(cut.encodings)
+        ]
+
+    def _logits_by_window(self, passages: list[WindowedText]) -> Iterator[list[Any]]:
+        """Yield, for each passage, the logits of each of its windows without their padding."""
+        batch = [window.tokens for passage in passages for window in passage.windows]
+        # A long passage gets a chunk to itself, but its windows may still need several passes.
+        step = max(len(passages), int(self.max_batch_cost or 0) // self.max_length)
+        padded = self._logits_as_if_alone(batch, [index // step for index in range(len(batch))])
+        rows = (row[: len(tokens["input_ids"])] for row, tokens in zip(padded, batch))
+        return (list(islice(rows, len(passage.windows))) for passage in passages)
+
+
+def check_unicode(text: str) -> str:
+    """Refuse a lone surrogate, which JSON can express but no tokenizer accepts."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidInput(f"character {error.start} is half of a surrogate pair") from None
+    return text
+
+
+def too_long(what: str, limit: int) -> InvalidInput:
+    return InvalidInput(f"the {what} has more than {limit:,} tokens. Shorten it")
+
+
+def count_tokens(tokenizer: Any, text: str, limit: int, what: str = "text") -> int:
+    """Count a text's tokens without the special ones, and refuse it if it has over `limit`."""
+    if len(text) <= limit * CHARACTERS_PER_TOKEN:
+        tokens = tokenizer(check_unicode(text), add_special_tokens=False, verbose=False)
+        if len(tokens["input_ids"]) <= limit:
+            return len(tokens["input_ids"])
+    raise too_long(what, limit)
+
+
+def token_limit(model: Any, tokenizer: Any, wanted: int | None = None) -> int:
+    """Return the most tokens for one pass: `wanted` if it is given, or else the model's limit."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or -1
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is not None:
+        # RoBERTa's positions start after the padding index.
+        positions -= getattr(table, "padding_idx", 0) + 1
+    # A tokenizer with no limit reports 1e30, and a model with no limit reports -1.
+    known = [limit for limit in (tokenizer.model_max_length, positions) if 0 < limit < 10**9]
+    if wanted is None:
+        return int(min(known, default=512))
+    if wanted <= tokenizer.num_special_tokens_to_add(pair=True) or 0 < positions < wanted:
+        maximum = f" and at most {positions}" if positions > 0 else ""
+        raise SetupError(f"handler: max_length must leave room for text{maximum}, not {wanted}.")
+    return wanted

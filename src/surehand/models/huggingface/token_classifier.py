@@ -1,4 +1,4 @@
-"""Token classification, such as finding named entities, with a transformers model."""
+"""The handler for token classification, such as named entities, with a transformers model."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from surehand.core.errors import InvalidInput
-from surehand.models.huggingface.limits import within
-from surehand.models.huggingface.windows import Passage, Window, WindowedModel
+from surehand.models.base import check_range
+from surehand.models.huggingface.text import TokenWindow, WindowedModel, WindowedText
 
 Aggregation = Literal["none", "simple", "first", "average", "max"]
 
@@ -26,25 +26,25 @@ class TokenClassifier(WindowedModel):
         model = super().load(model_dir, device)
         from transformers import TokenClassificationPipeline
 
-        # Only its last step is used, which joins tokens into entities.
+        # Only the pipeline's postprocess is used, which joins tokens into entities.
         self._pipeline = TokenClassificationPipeline(
             model=model, tokenizer=self.tokenizer, device=model.device
         )
         return model
 
-    def preprocess(self, text: str, stride: int | None = None) -> Passage:
+    def preprocess(self, text: str, stride: int | None = None) -> WindowedText:
         if stride is None:
             cut = self.tokenizer(self._clip(text), truncation=True, max_length=self.max_length)
             encoding = cut.encodings[0] if self.tokenizer.is_fast else None
-            return Passage(text, [Window(self._readable(dict(cut)), encoding)])
+            return WindowedText(text, [TokenWindow(self._readable(dict(cut)), encoding)])
         self._need_offsets("stride")
         room = self.max_length - self.tokenizer.num_special_tokens_to_add()
-        self._check_fits(text, room, within("stride", stride, 0, room - 1), "text")
-        return Passage(text, self._windows(text, truncation="longest_first", overlap=stride))
+        self._check_fits(text, room, check_range("stride", stride, 0, room - 1), "text")
+        return WindowedText(text, self._windows(text, truncation="longest_first", overlap=stride))
 
     def predict(
         self,
-        passages: list[Passage],
+        passages: list[WindowedText],
         aggregation_strategy: Aggregation = "none",
         ignore_labels: Sequence[str] = ("O",),
     ) -> list[list[dict[str, Any]]]:
@@ -61,8 +61,8 @@ class TokenClassifier(WindowedModel):
             for passage, logits in zip(passages, self._logits_by_window(passages))
         ]
 
-    def _output(self, text: str, window: Window, logits: Any) -> dict[str, Any]:
-        """What the pipeline's own forward step would have handed on."""
+    def _output(self, text: str, window: TokenWindow, logits: Any) -> dict[str, Any]:
+        """Build the dict that the pipeline's forward step would pass to its `postprocess`."""
         import torch
 
         ids, encoding = window.tokens["input_ids"], window.encoding

@@ -1,29 +1,34 @@
-"""Text classification with SimpleTransformers' two classification wrappers."""
+"""The handlers for SimpleTransformers' two classification wrappers."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any, ClassVar, Union
 
-from surehand.core.errors import InvalidInput, SetupError
-from surehand.models.huggingface.labels import Label, check_label_count
-from surehand.models.huggingface.limits import within
+from surehand.core.errors import InvalidInput, SetupError, quote
+from surehand.models.base import check_range
+from surehand.models.huggingface.classifiers import Label, check_label_count
 from surehand.models.huggingface.text import Tokens
-from surehand.models.simple_transformers import records
-from surehand.models.simple_transformers.encoder import WrappedEncoder, cost_of
+from surehand.models.simple_transformers.wrapper import WrappedEncoder, cost_of
 
 Item = Union[str, tuple[str, str], dict[str, Any]]
 Ranking = list[tuple[int, float]]
-"""Each label's index and score, the answer first."""
+"""Each label's index and score, with the predicted label first."""
+
+_RECORD_OPTIONS: dict[str, type] = {"text_fields": list, "text_pair_fields": list}
+
+_DEFAULT_PAIRS = (("text", "text_pair"), ("text_a", "text_b"))
+_DEFAULT_NAMES = ("text", "main", "content", "body", "sentence")
+_MAX_NAMES_SHOWN = 8
 
 
 class _Classifier(WrappedEncoder):
     examples: Sequence[Any] = ("Markets closed higher on Friday.",)
     _option_types: ClassVar[dict[str, type]] = {
         **WrappedEncoder._option_types,
-        **records.OPTION_TYPES,
+        **_RECORD_OPTIONS,
         "labels": list,
         "max_windows": int,
     }
@@ -31,7 +36,7 @@ class _Classifier(WrappedEncoder):
     def _adapt_to(self, wrapper: Any) -> None:
         self._is_regression = getattr(wrapper.args, "regression", False)
         super()._adapt_to(wrapper)
-        self._records = records.RecordReader(self.options)
+        self._records = _RecordReader(self.options)
         self._labels = _label_names(wrapper, self.options.get("labels"))
 
     def preprocess(self, item: Item) -> list[Tokens]:
@@ -45,7 +50,8 @@ class _Classifier(WrappedEncoder):
             return self._windows(texts[0])
         tokens = self._tokenize(*texts)
         if not self.model.args.use_multiprocessing_for_evaluation:
-            tokens.pop("token_type_ids", None)  # As the library does with its pool off.
+            # SimpleTransformers drops these too when its pool is off.
+            tokens.pop("token_type_ids", None)
         return [self._filled(tokens)]
 
     def cost(self, windows: list[Tokens]) -> int:  # type: ignore[override]
@@ -65,7 +71,7 @@ class _Classifier(WrappedEncoder):
         return [self._framed(ids[start : start + size]) for start in starts]
 
     def _logits(self, batch: list[list[Tokens]]) -> list[Any]:
-        """For each item, a row for each window."""
+        """Return a tensor for each item, with a row of logits for each of its windows."""
         import torch
 
         return [torch.stack(rows) for rows in self._forward(batch)]
@@ -107,7 +113,8 @@ class SimpleClassifier(_Classifier):
 class SimpleMultiLabel(_Classifier):
     """A `MultiLabelClassificationModel`. Answers with the labels that apply, the best first.
 
-    A label applies from `threshold` up: by default the model's own, which may differ by label.
+    A label applies if its score is at least `threshold`. The default is the model's saved
+    threshold, which may differ by label.
     """
 
     _wrapper_class = "classification.MultiLabelClassificationModel"
@@ -119,16 +126,20 @@ class SimpleMultiLabel(_Classifier):
     def postprocess(
         self, scores: list[float], threshold: float | None = None, top_k: int | None = None
     ) -> list[Label]:
-        least = (
-            self.model.args.threshold if threshold is None else within("threshold", threshold, 0, 1)
+        minimum = (
+            self.model.args.threshold
+            if threshold is None
+            else check_range("threshold", threshold, 0, 1)
         )
-        leasts = least if isinstance(least, list) else [least] * len(scores)
-        applying = [(index, score) for index, score in enumerate(scores) if score >= leasts[index]]
+        minimums = minimum if isinstance(minimum, list) else [minimum] * len(scores)
+        applying = [
+            (index, score) for index, score in enumerate(scores) if score >= minimums[index]
+        ]
         return self._named(sorted(applying, key=lambda label: -label[1]), top_k)
 
 
 def _label_names(wrapper: Any, given: list[Any] | None) -> list[str]:
-    """What the wrapper's `predict` would call each output, unless they are given."""
+    """Return the names in the `labels` option, or else those that the wrapper's `predict` uses."""
     count, args = wrapper.num_labels, wrapper.args
     if given is not None and len(given) != count:
         raise SetupError(f"handler: labels has {len(given)} names, and the model has {count}.")
@@ -136,3 +147,43 @@ def _label_names(wrapper: Any, given: list[Any] | None) -> list[str]:
     if given is None:
         names.update({index: label for label, index in args.labels_map.items()})
     return [str(names.get(index, index)) for index in range(count)]
+
+
+class _RecordReader:
+    """Finds the text, or pair of texts, in a record. It refuses a record that is ambiguous."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        for option in _RECORD_OPTIONS.keys() & options.keys():
+            if not options[option] or not all(isinstance(name, str) for name in options[option]):
+                raise SetupError(f"handler: {option} must list one or more field names.")
+        if "text_pair_fields" in options and "text_fields" not in options:
+            raise SetupError("handler: text_pair_fields needs text_fields too.")
+        self._named = [options[option] for option in _RECORD_OPTIONS if option in options]
+
+    def texts(self, record: Mapping[str, Any]) -> list[str]:
+        groups = self._named or [[name] for name in _default_fields(record)]
+        return [" ".join(_field(record, name) for name in names) for names in groups]
+
+
+def _default_fields(record: Mapping[str, Any]) -> list[str]:
+    for pair in _DEFAULT_PAIRS:
+        if all(name in record for name in pair):
+            return list(pair)
+    names = [name for name in _DEFAULT_NAMES if name in record]
+    names = names or (list(record) if len(record) == 1 else [])
+    if len(names) == 1:
+        return names
+    shown = ", ".join(map(quote, list(record)[:_MAX_NAMES_SHOWN])) or "none"
+    raise InvalidInput(
+        f"cannot tell which field is the text (the record has {shown}). Send the text alone, "
+        "or name its field in the text_fields option"
+    )
+
+
+def _field(record: Mapping[str, Any], name: str) -> str:
+    if name not in record:
+        raise InvalidInput(f"the key {quote(name)} is missing")
+    value = record[name]
+    if not isinstance(value, str):
+        raise InvalidInput(f"the value of {quote(name)} must be text")
+    return value

@@ -1,6 +1,7 @@
-"""Text generation with SimpleTransformers' T5, Seq2Seq and language generation wrappers.
+"""The handlers for SimpleTransformers' T5, Seq2Seq and language generation wrappers.
 
-Decoding differs by model type, so these call the wrapper, with a request's parameters as its args.
+Decoding differs by model type, so these handlers call the wrapper itself. They pass a request's
+parameters by swapping the wrapper's args for the length of the call.
 """
 
 from __future__ import annotations
@@ -13,29 +14,34 @@ from pathlib import Path
 from typing import Any, ClassVar, Union
 
 from surehand.core.errors import InvalidInput, SetupError
-from surehand.models.huggingface.generation import MAX_NEW_TOKENS, check_sequences, in_range
-from surehand.models.huggingface.generators import GeneratedText
-from surehand.models.huggingface.limits import count_tokens, within
-from surehand.models.simple_transformers.wrapper import WrappedModel, checked
+from surehand.models.base import check_range
+from surehand.models.huggingface.generators import (
+    MAX_NEW_TOKENS,
+    GeneratedText,
+    check_generation_parameters,
+    check_sequences,
+)
+from surehand.models.huggingface.text import count_tokens
+from surehand.models.simple_transformers.wrapper import WrappedModel, check_not_blank
 
-_MOST_PROMPT_TOKENS = 4096
-_ONE_NETWORK = ("bart", "marian", "mbart", "mbart50")
+_MAX_PROMPT_TOKENS = 4096
+_SINGLE_NETWORK_TYPES = ("bart", "marian", "mbart", "mbart50")
 
 
-Answer = Union[GeneratedText, list[GeneratedText]]
+Generation = Union[GeneratedText, list[GeneratedText]]
 
 
 @dataclass(frozen=True)
-class Prompt:
+class WrapperPrompt:
     text: str
     length: int
     args: Any
-    """The wrapper's args for this request. Items share a chunk only if these are equal."""
+    """The wrapper's args for this request. Every item of a chunk has equal args."""
 
 
-class _Generator(WrappedModel):
+class _WrappedGenerator(WrappedModel):
     _ignored_arg: ClassVar[str]
-    """The one that this wrapper never passes to the network."""
+    """The parameter that this wrapper never passes to the network, so a request may not set it."""
 
     def preprocess(
         self,
@@ -48,7 +54,7 @@ class _Generator(WrappedModel):
         top_k: int | None = None,
         top_p: float | None = None,
         repetition_penalty: float | None = None,
-    ) -> Prompt:
+    ) -> WrapperPrompt:
         args = self._args_with(
             max_new_tokens=max_new_tokens,
             num_beams=num_beams,
@@ -61,10 +67,10 @@ class _Generator(WrappedModel):
         )
         return self._prompt(text, args, is_length_given=max_new_tokens is not None)
 
-    def _prompt(self, text: str, args: Any, is_length_given: bool) -> Prompt:
+    def _prompt(self, text: str, args: Any, is_length_given: bool) -> WrapperPrompt:
         raise NotImplementedError
 
-    def cost(self, prompt: Prompt) -> int:  # type: ignore[override]
+    def cost(self, prompt: WrapperPrompt) -> int:  # type: ignore[override]
         rows = max(prompt.args.num_beams, prompt.args.num_return_sequences)
         return int((prompt.length + prompt.args.max_length) * rows)
 
@@ -76,20 +82,20 @@ class _Generator(WrappedModel):
             if name == self._ignored_arg:
                 raise InvalidInput(f"{type(self.model).__name__} has no use for {name}")
             if name == "max_new_tokens":
-                args.max_length = within(name, value, 1, MAX_NEW_TOKENS)
+                args.max_length = check_range(name, value, 1, MAX_NEW_TOKENS)
             elif name == "do_sample":
                 args.do_sample = value
             else:
-                vars(args).update(in_range(**{name: value}))
+                vars(args).update(check_generation_parameters(**{name: value}))
         check_sequences(args.num_return_sequences, args.num_beams, args.do_sample)
         return args
 
     def _check_positions(self, needed: int) -> None:
         config = self.model.model.config
-        most = getattr(getattr(config, "decoder", config), "max_position_embeddings", -1)
-        if 0 < most < needed:
+        maximum = getattr(getattr(config, "decoder", config), "max_position_embeddings", -1)
+        if 0 < maximum < needed:
             raise InvalidInput(
-                f"this needs {needed} tokens, new ones included, and the model holds {most}"
+                f"this needs {needed} tokens, new ones included, and the model holds {maximum}"
             )
 
     @contextmanager
@@ -105,23 +111,25 @@ def _listed(texts: list[str]) -> list[GeneratedText]:
     return [GeneratedText(generated_text=text) for text in texts]
 
 
-def _answer(texts: str | list[str]) -> Answer:
+def _answer(texts: str | list[str]) -> Generation:
     answers = _listed([texts] if isinstance(texts, str) else texts)
     return answers if len(answers) > 1 else answers[0]
 
 
-class _TextToText(_Generator):
-    # A step of decoding reads every weight for a few tokens, so even a CPU gains from company.
+class _WrappedTextToText(_WrappedGenerator):
+    # Each decoding step reads all the weights to make a few tokens, so even a CPU gains from large
+    # chunks.
     _cpu_budget = 4096
     _ignored_arg = "temperature"
 
-    def _prompt(self, text: str, args: Any, is_length_given: bool) -> Prompt:
-        return Prompt(self._clip(text), len(self._tokenize(text)["input_ids"]), args)
+    def _prompt(self, text: str, args: Any, is_length_given: bool) -> WrapperPrompt:
+        return WrapperPrompt(self._clip(text), len(self._tokenize(text)["input_ids"]), args)
 
-    def predict(self, batch: list[Prompt]) -> list[Answer]:
+    def predict(self, batch: list[WrapperPrompt]) -> list[Generation]:
         args = copy.copy(batch[0].args)
         args.max_seq_length = max(prompt.length for prompt in batch)
-        # Kept padding would show in an answer, and quantised layers scale by the whole chunk.
+        # Texts run alone if special tokens are kept, since padding would show in the answers, or if
+        # the model is quantised, since its layers use one scale for the whole batch.
         can_share = args.skip_special_tokens and not args.dynamic_quantize
         args.eval_batch_size = len(batch) if can_share else 1
         if args.dynamic_quantize:
@@ -130,7 +138,7 @@ class _TextToText(_Generator):
             return [_answer(texts) for texts in self.model.predict([each.text for each in batch])]
 
 
-class SimpleT5(_TextToText):
+class SimpleT5(_WrappedTextToText):
     """A `T5Model`. An item is a text with its task's prefix. Answers `{"generated_text": ...}`."""
 
     examples: Sequence[Any] = ("summarize: Markets closed higher on Friday.",)
@@ -138,36 +146,37 @@ class SimpleT5(_TextToText):
     _head = "ForConditionalGeneration"
 
 
-class SimpleSeq2Seq(_TextToText):
+class SimpleSeq2Seq(_WrappedTextToText):
     """A `Seq2SeqModel`: BART, mBART, Marian or two encoders. Answers `{"generated_text": ...}`."""
 
     examples: Sequence[Any] = ("Markets closed higher on Friday.",)
     _wrapper_class = "seq2seq.Seq2SeqModel"
 
     def _build(self, cls: Any, model_dir: Path, model_type: str, args: dict[str, Any]) -> Any:
-        if model_type in _ONE_NETWORK:
+        if model_type in _SINGLE_NETWORK_TYPES:
             kind = {"encoder_decoder_type": model_type}
         else:
-            kind = {"encoder_type": model_type.removesuffix("-bert")}  # As in "roberta-bert"
+            # For example, "roberta-bert".
+            kind = {"encoder_type": model_type.removesuffix("-bert")}
         args = {**args, "model_type": model_type}
         return cls(**kind, encoder_decoder_name=str(model_dir), args=args, use_cuda=False)
 
-    def _prompt(self, text: str, args: Any, is_length_given: bool) -> Prompt:
+    def _prompt(self, text: str, args: Any, is_length_given: bool) -> WrapperPrompt:
         if is_length_given and not args.model_type.startswith("mbart"):
-            args.max_length += 1  # For these types it counts the decoder's first token too.
+            args.max_length += 1  # For these types, max_length includes the start token.
         self._check_positions(args.max_length)
-        self._tokenize(text)  # Refuses what the network cannot read.
+        self._tokenize(text)  # This refuses a text that the network cannot read.
         # The wrapper gives the network no mask, so padding is part of the input and must stay.
-        return Prompt(self._clip(text), self.max_length, args)
+        return WrapperPrompt(self._clip(text), self.max_length, args)
 
 
-class SimpleGenerator(_Generator):
+class SimpleGenerator(_WrappedGenerator):
     """A `LanguageGenerationModel`. Answers `[{"generated_text": ...}]`, the prompt included.
 
     It samples unless `do_sample` is false, as the wrapper does.
     """
 
-    max_batch_size = 1  # The wrapper takes one prompt, so company would only be a wait.
+    max_batch_size = 1  # The wrapper takes one prompt at a time, so a larger chunk gains nothing.
     examples: Sequence[Any] = ("Once upon a time",)
     _wrapper_class = "language_generation.LanguageGenerationModel"
     _transformers5_stand_in = "TextGenerator"
@@ -182,17 +191,17 @@ class SimpleGenerator(_Generator):
             raise SetupError("For XLM the library asks for a language at the terminal.")
 
     def _adapt_to(self, wrapper: Any) -> None:
-        """Nothing to check: this wrapper does not use max_seq_length."""
+        """Skip the check of `max_seq_length`, which this wrapper does not use."""
 
     def _suit_chunks_to(self, device: str) -> None:
-        """The same on every device."""
+        """Keep chunks of one item on every device."""
 
-    def _prompt(self, text: str, args: Any, is_length_given: bool) -> Prompt:
-        length = count_tokens(self.tokenizer, checked(text), _MOST_PROMPT_TOKENS, "prompt")
+    def _prompt(self, text: str, args: Any, is_length_given: bool) -> WrapperPrompt:
+        length = count_tokens(self.tokenizer, check_not_blank(text), _MAX_PROMPT_TOKENS, "prompt")
         self._check_ids(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
         self._check_positions(length + args.max_length)
-        return Prompt(text, length, args)
+        return WrapperPrompt(text, length, args)
 
-    def predict(self, batch: list[Prompt]) -> list[list[GeneratedText]]:
+    def predict(self, batch: list[WrapperPrompt]) -> list[list[GeneratedText]]:
         with self._using(copy.copy(batch[0].args)):
             return [_listed(self.model.generate(each.text, verbose=False)) for each in batch]

@@ -1,4 +1,4 @@
-"""Named entities with SimpleTransformers' `NERModel`."""
+"""The handler for SimpleTransformers' `NERModel`, which tags named entities."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any, Literal, NamedTuple
 
 from surehand.core.errors import InvalidInput
 from surehand.models.base import read_json
+from surehand.models.catalog import ARGS_FILE
 from surehand.models.huggingface.text import Tokens
-from surehand.models.simple_transformers import ARGS_FILE
-from surehand.models.simple_transformers.encoder import WrappedEncoder
+from surehand.models.simple_transformers.wrapper import WrappedEncoder
 
 Entity = dict[str, Any]
 
@@ -31,7 +31,7 @@ class Sentence:
     tokens: Tokens
     words: list[_Word]
     positions: list[int]
-    """Of the first token of each word that fits, since that token carries the word's tag."""
+    """For each word that fits, the position of its first token, which carries the word's tag."""
 
 
 class SimpleNER(WrappedEncoder):
@@ -47,7 +47,7 @@ class SimpleNER(WrappedEncoder):
 
     def _build(self, cls: Any, model_dir: Path, model_type: str, args: dict[str, Any]) -> Any:
         if not read_json(model_dir / ARGS_FILE).get("labels_list"):
-            # The library would assume CoNLL's tags, in an order of its own.
+            # Without a saved list, the wrapper would assume the CoNLL tags in its own order.
             names = read_json(model_dir / "config.json").get("id2label", {})
             args = {"labels_list": [names[key] for key in sorted(names, key=int)], **args}
         return super()._build(cls, model_dir, model_type, args)
@@ -108,14 +108,19 @@ def _words(item: str | list[str]) -> Iterator[_Word]:
     return (_Word(word, None, None) for word in item)
 
 
-def _kind(entity: Entity) -> str:
+def _entity_type(entity: Entity) -> str:
     return re.sub("^[BI]-", "", entity["entity"])
 
 
 def _runs(entities: list[Entity]) -> list[list[Entity]]:
+    """Group consecutive words that belong to the same entity."""
     runs: list[list[Entity]] = []
     for entity in entities:
-        if runs and _kind(runs[-1][0]) == _kind(entity) and not entity["entity"].startswith("B-"):
+        if (
+            runs
+            and _entity_type(runs[-1][0]) == _entity_type(entity)
+            and not entity["entity"].startswith("B-")
+        ):
             runs[-1].append(entity)
         else:
             runs.append([entity])
@@ -124,7 +129,7 @@ def _runs(entities: list[Entity]) -> list[list[Entity]]:
 
 def _joined(run: list[Entity]) -> Entity:
     return {
-        "entity_group": _kind(run[0]),
+        "entity_group": _entity_type(run[0]),
         "score": fmean(entity["score"] for entity in run),
         "word": " ".join(entity["word"] for entity in run),
         "start": run[0]["start"],

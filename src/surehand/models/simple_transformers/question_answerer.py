@@ -1,4 +1,4 @@
-"""Extractive question answering with SimpleTransformers' `QuestionAnsweringModel`."""
+"""The handler for SimpleTransformers' `QuestionAnsweringModel`."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from typing import Any, ClassVar
 from surehand.core.errors import InvalidInput, SetupError
 from surehand.models.huggingface.question_answerer import Answer, Question, check_answer_count
 from surehand.models.huggingface.text import Tokens
-from surehand.models.simple_transformers.encoder import WrappedEncoder, cost_of
+from surehand.models.simple_transformers.wrapper import WrappedEncoder, cost_of
 
 
 @dataclass(frozen=True)
-class Reading:
-    """A question as the library's own feature code prepares it."""
+class SquadFeatures:
+    """One question and its context, as SimpleTransformers' SQuAD code prepares them."""
 
     example: Any
     features: list[Any]
@@ -40,7 +40,7 @@ class SimpleQuestionAnswerer(WrappedEncoder):
 
     def _build(self, cls: Any, model_dir: Path, model_type: str, args: dict[str, Any]) -> Any:
         if model_type != "auto":
-            # Its feature code needs a fast tokenizer, which it loads for no other type.
+            # The wrapper needs a fast tokenizer, and loads one only for the type "auto".
             raise SetupError(
                 f'QuestionAnsweringModel runs only the model type "auto", not "{model_type}". '
                 "Serve this folder with surehand.QuestionAnswerer."
@@ -54,15 +54,17 @@ class SimpleQuestionAnswerer(WrappedEncoder):
             "simpletransformers.question_answering.question_answering_utils"
         )
 
-    def preprocess(self, item: Question) -> Reading:
+    def preprocess(self, item: Question) -> SquadFeatures:
         args, question = self.model.args, self._clip(item["question"])
-        asked = len(self.tokenizer.tokenize(question)[: args.max_query_length])
-        room = self.max_length - asked - self.tokenizer.num_special_tokens_to_add(pair=True)
+        question_length = len(self.tokenizer.tokenize(question)[: args.max_query_length])
+        room = (
+            self.max_length - question_length - self.tokenizer.num_special_tokens_to_add(pair=True)
+        )
         if room < 1:
             raise InvalidInput(f"the question leaves none of {self.max_length} tokens for context")
-        if not asked or not self._whole_ids(item["context"], min(room, args.doc_stride)):
+        if not question_length or not self._whole_ids(item["context"], min(room, args.doc_stride)):
             raise InvalidInput("the question and the context must each hold a word")
-        # One question at a time, because the library merges questions whose ids are equal.
+        # Prepare one question at a time, because the library merges questions whose ids are equal.
         paragraph = {"context": item["context"], "qas": [{"id": 0, "question": question}]}
         paragraphs = self._squad.build_examples([paragraph])
         _, (example,), features = self.model.load_and_cache_examples(
@@ -72,12 +74,12 @@ class SimpleQuestionAnswerer(WrappedEncoder):
         windows = [{name: getattr(each, name) for name in names} for each in features]
         for window in windows:
             self._check_ids(window["input_ids"])
-        return Reading(example, features, windows)
+        return SquadFeatures(example, features, windows)
 
-    def cost(self, reading: Reading) -> int:  # type: ignore[override]
+    def cost(self, reading: SquadFeatures) -> int:  # type: ignore[override]
         return cost_of(reading.windows)
 
-    def predict(self, batch: list[Reading]) -> list[list[Answer]]:
+    def predict(self, batch: list[SquadFeatures]) -> list[list[Answer]]:
         outputs = self._forward([reading.windows for reading in batch])
         return [self._answers(reading, logits) for reading, logits in zip(batch, outputs)]
 
@@ -88,7 +90,7 @@ class SimpleQuestionAnswerer(WrappedEncoder):
     def _read(self, output: Any) -> Iterator[Any]:
         return zip(output.start_logits.tolist(), output.end_logits.tolist())
 
-    def _answers(self, reading: Reading, logits: list[Any]) -> list[Answer]:
+    def _answers(self, reading: SquadFeatures, logits: list[Any]) -> list[Answer]:
         args = self.model.args
         results = [
             self._squad.RawResult(feature.unique_id, *pair)
@@ -105,15 +107,15 @@ class SimpleQuestionAnswerer(WrappedEncoder):
             version_2_with_negative=True,
             null_score_diff_threshold=0,
         )
-        spans = _Spans(reading, logits)
+        spans = _AnswerLocator(reading, logits)
         located = map(spans.locate, best["answer"], best["probability"])
         return [answer for answer in located if answer]
 
 
-class _Spans:
-    """The library gives an answer's words, but not where in the context it found them."""
+class _AnswerLocator:
+    """Finds an answer's offsets in the context, since the library returns only its words."""
 
-    def __init__(self, reading: Reading, logits: list[Any]) -> None:
+    def __init__(self, reading: SquadFeatures, logits: list[Any]) -> None:
         self._example = reading.example
         self._starts: dict[int, float] = defaultdict(lambda: -inf)
         self._ends: dict[int, float] = defaultdict(lambda: -inf)
@@ -123,14 +125,14 @@ class _Spans:
                 self._ends[word] = max(self._ends[word], ends[token])
 
     def locate(self, words: str, score: float) -> Answer | None:
-        """At the occurrence that the model rates highest."""
+        """Return the answer at the occurrence of `words` that the model scores highest."""
         if not words:
             return Answer(answer="", score=score, start=0, end=0)
         pattern = r"\s+".join(map(re.escape, words.split()))
         found = re.finditer(f"(?=({pattern}))", self._example.context_text)
         span = max((match.span(1) for match in found), key=self._rating, default=None)
         if not span:
-            return None  # With no span to offer, the library makes one up: "empty".
+            return None  # When the library has no span, it invents the answer "empty".
         return Answer(answer=words, score=score, start=span[0], end=span[1])
 
     def _rating(self, span: tuple[int, int]) -> float:

@@ -1,4 +1,4 @@
-"""Text vectors with SimpleTransformers' `RepresentationModel`."""
+"""The handler for SimpleTransformers' `RepresentationModel`, which turns texts into vectors."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from surehand.core.errors import InvalidInput, SetupError
+from surehand.models.catalog import architecture_of
 from surehand.models.huggingface.text import Tokens
-from surehand.models.simple_transformers import architecture_of
 from surehand.models.simple_transformers.wrapper import WrappedModel
 
 
@@ -22,7 +22,7 @@ class SimpleRepresentation(WrappedModel):
     _wrapper_class = "language_representation.RepresentationModel"
 
     def _check_folder(self, model_dir: Path, model_type: str) -> None:
-        # Its networks name their weights as only BERT's checkpoints do.
+        # The wrapper's networks use BERT's names for their weights, so no other checkpoint loads.
         if model_type != "bert" and not architecture_of(model_dir).endswith("TextRepresentation"):
             raise SetupError(
                 f"RepresentationModel cannot read the weights of a {model_type} model, so the "

@@ -1,20 +1,27 @@
-"""Building a SimpleTransformers wrapper that is fit to serve."""
+"""The base classes that load a SimpleTransformers wrapper, such as `NERModel`, for serving."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.models.base import read_json, require
-from surehand.models.huggingface.limits import check_unicode
-from surehand.models.huggingface.missing_weights import refusing_random_heads
-from surehand.models.huggingface.pretrained import check_tokenizer
-from surehand.models.huggingface.text import TextModel, embedding_rows
-from surehand.models.simple_transformers import ARGS_FILE, EXTRA, architecture_of
+from surehand.models.catalog import ARGS_FILE, architecture_of
+from surehand.models.huggingface.pretrained import check_tokenizer, checking_head_weights
+from surehand.models.huggingface.text import (
+    EncoderModel,
+    TextModel,
+    Tokens,
+    check_unicode,
+    embedding_rows,
+)
 
-# A folder remembers how it was trained. None of that may reach a server.
+# A folder keeps the args that it was trained with. These override the ones that are wrong for
+# serving.
 _SERVING_ARGS = {
     "silent": True,
     "no_cache": True,
@@ -25,23 +32,36 @@ _SERVING_ARGS = {
     "thread_count": None,
     "manual_seed": None,
     "wandb_project": None,
-    # These name the model that training began from, which would be downloaded.
+    # These three name the model that training began from, which the wrapper would download.
     "tokenizer_name": None,
     "config_name": None,
     "base_marian_model_name": None,
 }
 _NEEDS_MORE_THAN_TEXT = ("layoutlm", "layoutlmv2", "eet5", "rag-token", "rag-sequence")
 
+# SimpleTransformers pads every text to max_seq_length. These architectures answer the same without
+# that padding. Others may not: MobileBERT looks at the next token, and BigBird's attention depends
+# on the length. This is a list, and not `padding_is_safe`, because one short input permanently
+# switches BigBird to another kind of attention.
+_IGNORES_PADDING = {
+    *("albert", "bert", "camembert", "deberta", "distilbert", "electra", "flaubert", "longformer"),
+    *("modernbert", "mpnet", "rembert", "roberta", "squeezebert", "xlm", "xlm-roberta"),
+}
+_MAX_WINDOWS = 128
+_WINDOWS_PER_PASS = 16
+_MAX_CHARACTERS_PER_TOKEN = 30
+_XLNET_CLS_SEGMENT = 2
+
 
 class WrappedModel(TextModel):
-    """`self.model` is the wrapper. It is built on the CPU, and placed like any other model."""
+    """A handler whose `self.model` is the wrapper. It is built on the CPU, and then placed."""
 
     _wrapper_class: ClassVar[str]
-    """Its path below the `simpletransformers` package."""
+    """The wrapper's dotted path within the `simpletransformers` package."""
     _head: ClassVar[str] = ""
-    """How the saved architecture's name must end. The library fills any other head at random."""
+    """The ending that the saved architecture's name must have. Any other head would be random."""
     _transformers5_stand_in: ClassVar[str | None] = None
-    """For a wrapper that needs transformers 4: the handler that reads its folder without it."""
+    """If the wrapper needs transformers 4, the handler that serves its folder on version 5."""
     _option_types: ClassVar[dict[str, type]] = {
         "args": dict,
         "model_type": str,
@@ -56,7 +76,7 @@ class WrappedModel(TextModel):
         self._check_folder(model_dir, model_type)
         _check_runnable(saved, model_type, device)
         cls = self._import_wrapper()
-        with refusing_random_heads(model_dir):
+        with checking_head_weights(model_dir):
             wrapper = self._build(cls, model_dir, model_type, self._args(saved))
         self._check_arg_names(wrapper.args)
         self.tokenizer = getattr(wrapper, "encoder_tokenizer", None) or wrapper.tokenizer
@@ -84,9 +104,9 @@ class WrappedModel(TextModel):
             )
 
     def _import_wrapper(self) -> Any:
-        require("simpletransformers", EXTRA)
+        require("simpletransformers", "simpletransformers")
         module, _, name = self._wrapper_class.rpartition(".")
-        version = require("transformers", EXTRA).__version__
+        version = require("transformers", "simpletransformers").__version__
         if self._transformers5_stand_in and int(version.partition(".")[0]) >= 5:
             raise SetupError(
                 f"SimpleTransformers' {name} needs transformers 4, and {version} is installed. "
@@ -96,8 +116,9 @@ class WrappedModel(TextModel):
         return getattr(import_module(f"simpletransformers.{module}"), name)
 
     def _args(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """A dict, which the library merges over the saved args. An object would replace them."""
-        # `config` goes to from_pretrained, so a folder could otherwise vouch for its own code.
+        """Return args as a dict, which is merged into the saved args. An object replaces them."""
+        # `config` goes to from_pretrained, so override trust_remote_code in it. Otherwise a folder
+        # could declare its own code trusted.
         config = {**(saved.get("config") or {}), **self._trust()}
         return {**self.options.get("args", {}), **_SERVING_ARGS, "config": config}
 
@@ -133,7 +154,7 @@ class WrappedModel(TextModel):
             )
 
     def _clip(self, text: str) -> str:
-        return super()._clip(checked(text))
+        return super()._clip(check_not_blank(text))
 
     def _pad_token_id(self) -> int | None:
         token_id: int | None = self.tokenizer.pad_token_id
@@ -152,8 +173,73 @@ def _check_runnable(saved: dict[str, Any], model_type: str, device: str) -> None
         raise SetupError(f"A quantised model cannot run on {device}. Set device to cpu.")
 
 
-def checked(text: str) -> str:
-    """Blank text has no answer, and makes the library's generator reuse its last prompt."""
+def check_not_blank(text: str) -> str:
+    """Refuse blank text, for which LanguageGenerationModel would reuse its previous prompt."""
     if not text or text.isspace():
         raise InvalidInput("the text is empty")
     return check_unicode(text)
+
+
+class WrappedEncoder(WrappedModel, EncoderModel):
+    """Runs the wrapper's network directly, to avoid the process pool and padding of its `predict`.
+
+    An item is one or more windows of tokens, and each window is one row of the network's input.
+    """
+
+    def _adapt_to(self, wrapper: Any) -> None:
+        super()._adapt_to(wrapper)
+        # Quantised layers use one scale for the whole batch, so padding and other rows both change
+        # a row's answer.
+        self._is_quantised = wrapper.args.dynamic_quantize
+        ignores_padding = wrapper.config.model_type in _IGNORES_PADDING
+        self._keeps_padding = self._is_quantised or not ignores_padding
+        if not self._is_quantised:
+            self._speed_up(wrapper.model)
+
+    def _filled(self, tokens: Tokens) -> Tokens:
+        """Pad to `max_seq_length` as SimpleTransformers does, if that can change the answer."""
+        if not self._keeps_padding:
+            return tokens
+        return dict(self.tokenizer.pad(tokens, padding="max_length", max_length=self.max_length))
+
+    def _framed(self, ids: list[int], separators: int = 1) -> Tokens:
+        """Add the special tokens as SimpleTransformers does, which differs from the tokenizer."""
+        self._check_ids(ids)
+        cls, ids = self.tokenizer.cls_token_id, ids + [self.tokenizer.sep_token_id] * separators
+        if self.model.args.model_type == "xlnet":
+            segments = [0] * len(ids) + [_XLNET_CLS_SEGMENT]
+            tokens = {"input_ids": [*ids, cls], "token_type_ids": segments}
+        else:
+            tokens = {"input_ids": [cls, *ids]}
+        return self._filled({**tokens, "attention_mask": [1] * (len(ids) + 1)})
+
+    def _whole_ids(self, text: str, step: int) -> list[int]:
+        """Tokenise a whole text that will be read in windows, which start `step` tokens apart."""
+        maximum = self.options.get("max_windows", _MAX_WINDOWS) * step
+        if len(text) <= maximum * _MAX_CHARACTERS_PER_TOKEN:
+            encoded = self.tokenizer(check_not_blank(text), add_special_tokens=False, verbose=False)
+            ids: list[int] = encoded["input_ids"]
+            if len(ids) <= maximum:
+                return ids
+        raise InvalidInput(
+            f"the text is longer than {maximum} tokens. Split it, or raise the max_windows option"
+        )
+
+    def _forward(self, items: list[list[Tokens]]) -> list[list[Any]]:
+        """Return, for each item, the network's output for each of its windows."""
+        rows = [window for windows in items for window in windows]
+        size = 1 if self._is_quantised else max(len(items), _WINDOWS_PER_PASS)
+        outputs = (
+            output
+            for start in range(0, len(rows), size)
+            for output in self._read(self.model.model(**self._pad(rows[start : start + size])))
+        )
+        return [list(islice(outputs, len(windows))) for windows in items]
+
+    def _read(self, output: Any) -> Iterator[Any]:
+        """Split the output of one pass into a value for each row."""
+        yield from output[0].float().cpu()
+
+
+def cost_of(windows: list[Tokens]) -> int:
+    return len(windows) * len(windows[0]["input_ids"])

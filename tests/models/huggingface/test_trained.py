@@ -44,15 +44,23 @@ def test_texts_share_a_pass_and_get_the_pipelines_answers(model_id, task, parame
 
 
 def test_an_answer_is_found_at_the_end_of_a_long_context():
-    client, folder = recognised("distilbert/distilbert-base-cased-distilled-squad")
+    client, _ = recognised("distilbert/distilbert-base-cased-distilled-squad")
     contexts = [TEXTS[0], "The weather was mild all week. " * 150 + TEXTS[0]]
     items = [{"question": "Where does Wolfgang live?", "context": each} for each in contexts]
     answers = client.predict(items)
     assert [(each["answer"], each["end"]) for each in answers] == [
         ("Berlin", len(context) - 1) for context in contexts
     ]
-    if hasattr(transformers, "QuestionAnsweringPipeline"):
-        assert answers == close_to(pipeline("question-answering", folder)(items))
+
+
+@pytest.mark.skipif(
+    not hasattr(transformers, "QuestionAnsweringPipeline"), reason="needs transformers 4"
+)
+def test_an_answer_in_a_long_context_is_the_pipelines():
+    client, folder = recognised("distilbert/distilbert-base-cased-distilled-squad")
+    contexts = [TEXTS[0], "The weather was mild all week. " * 150 + TEXTS[0]]
+    items = [{"question": "Where does Wolfgang live?", "context": each} for each in contexts]
+    assert client.predict(items) == close_to(pipeline("question-answering", folder)(items))
 
 
 def test_t5_translates():

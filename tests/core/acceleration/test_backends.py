@@ -3,10 +3,10 @@ import torch
 
 from support.huggingface_models import TEXTS, close_to, text_model
 from surehand import TextClassifier, TokenClassifier
-from surehand.core.acceleration import side_by_side
+from surehand.core.acceleration import backends
 from surehand.testing import Client
 
-EVEN_SPANS = side_by_side._even_spans
+EVEN_SPANS = backends._even_spans
 
 
 @pytest.mark.parametrize(
@@ -27,10 +27,10 @@ def test_only_an_even_division_of_enough_rows_is_used(starts, count, spans):
 @pytest.mark.parametrize(
     ("handler", "head"), [(TextClassifier, "Sequence"), (TokenClassifier, "Token")]
 )
-def test_texts_get_the_same_answers_side_by_side_as_alone(handler, head, monkeypatch):
+def test_texts_get_the_same_answers_on_parallel_threads_as_alone(handler, head, monkeypatch):
     divisions = []
 
-    def noting(*arguments):
+    def recording(*arguments):
         divisions.append(EVEN_SPANS(*arguments))
         return divisions[-1]
 
@@ -40,6 +40,6 @@ def test_texts_get_the_same_answers_side_by_side_as_alone(handler, head, monkeyp
     settings = {"runtime": "onnx", "precision": "int8", "max_batch_cost": 4096}
     client = Client(handler, folder, device="cpu", **settings)
     alone = [client.predict([text])[0] for text in TEXTS]
-    monkeypatch.setattr(side_by_side, "_even_spans", noting)
+    monkeypatch.setattr(backends, "_even_spans", recording)
     assert client.predict(TEXTS * 8) == close_to(alone * 8)
     assert len(divisions[0]) == 3

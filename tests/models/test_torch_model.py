@@ -13,7 +13,7 @@ from support.items import refusal
 from support.servers import HOSTS, REPO, pack, serve
 from surehand import TorchModule
 from surehand.core.engine.discovery import HandlerFile
-from surehand.models import catalog, torch_module
+from surehand.models import catalog
 from surehand.testing import Client, RequestError, SetupError
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
@@ -237,9 +237,9 @@ def test_an_output_without_rows_is_the_models_fault(tmp_path):
 
 
 def test_an_exported_graph_moves_with_its_weights(folders):
-    from surehand.models.torch_module.programs import Exported
+    from surehand.models.torch_model import _ExportedProgram
 
-    program = Exported(folders["exported"] / "model.pt2", "meta")
+    program = _ExportedProgram(folders["exported"] / "model.pt2", "meta")
     tensors = {name: torch.tensor([row], device="meta") for name, row in TAGGED[0].items()}
     assert program.call(program.module, tensors)["mean"].is_meta
 
@@ -248,7 +248,7 @@ def test_an_exported_graph_moves_with_its_weights(folders):
 @pytest.mark.parametrize("form", ["scripted", "exported"])
 def test_on_a_gpu(folders, form):
     client = Client(TorchModule, folders[form], device="cuda")
-    assert all(each.is_cuda for each in client.handler.model.parameters())
+    assert {each.device.type for each in client.handler.model.parameters()} == {"cuda"}
     assert_tagged_as_alone(client.predict(TAGGED))
 
 
@@ -257,7 +257,7 @@ def test_a_folder_is_recognised_by_what_its_files_hold(folders, tmp_path):
         assert catalog.choose(folder, "it").class_name == "TorchModule"
     torch.save(DENSE.state_dict(), tmp_path / "weights.pt")
     (tmp_path / "notes.ts").write_text("not a zip file")
-    assert torch_module.recognise(tmp_path) is None
+    assert catalog.recognise_torch(tmp_path) is None
     with pytest.raises(SetupError, match="holds no file saved by"):
         Client(TorchModule, tmp_path)
 

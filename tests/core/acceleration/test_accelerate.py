@@ -1,4 +1,5 @@
 import logging
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -21,9 +22,9 @@ from surehand import (
 )
 from surehand.cli.announcer import Announcer
 from surehand.cli.ports import Address
-from surehand.core.acceleration import backends, hardware
+from surehand.core.acceleration import backends
 from surehand.core.acceleration.accelerate import Accelerated
-from surehand.core.acceleration.plan import PREPARED
+from surehand.core.acceleration.plan import PREPARED, AccelerationUnsupported
 from surehand.core.engine.loading import Loader, ModelSpec
 from surehand.core.engine.model_info import model_info_of
 from surehand.core.model_config import ModelConfig
@@ -53,7 +54,7 @@ class Own(Handler):
 @pytest.fixture
 def any_cpu(monkeypatch):
     """torch emulates half precision where there are no instructions for it."""
-    monkeypatch.setattr(hardware, "_cpu_has", lambda _: True)
+    monkeypatch.setattr(backends, "_cpu_has", lambda _: True)
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +89,7 @@ def test_the_default_settings_leave_a_module_alone():
     ],
 )
 @pytest.mark.usefixtures("any_cpu")
-def test_a_persons_module_in_each_runtime_and_precision(settings, least, most, caplog):
+def test_a_users_module_in_each_runtime_and_precision(settings, least, most, caplog):
     client = Client(Own, device="cpu", **settings)
     assert isinstance(client.handler.model, Accelerated)
     assert least <= abs(client.predict(ROWS) - EXPECTED).max() <= most
@@ -198,19 +199,26 @@ def test_a_setting_that_cannot_be_honoured_is_an_error(handler, architecture, se
         Client(handler, text_model(architecture) if architecture else ".", **settings)
 
 
+def test_an_unused_precision_has_its_own_error_which_can_cross_processes():
+    with pytest.raises(AccelerationUnsupported) as caught:
+        Client(TextGenerator, text_model("GPT2LMHeadModel"), **INT8)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), str(copy)) == (AccelerationUnsupported, str(caught.value))
+
+
 @pytest.mark.parametrize(
     ("settings", "name", "reason"),
     [(BFLOAT16, "_cpu_has", "no bfloat16 instructions"), (ONNX, "find_spec", "not installed")],
 )
 def test_a_machine_that_lacks_something_runs_float32(settings, name, reason, monkeypatch, caplog):
-    monkeypatch.setattr(hardware, name, lambda _: None)
+    monkeypatch.setattr(backends, name, lambda _: None)
     np.testing.assert_allclose(Client(Own, device="cpu", **settings).predict(ROWS), EXPECTED, 1e-5)
     assert reason in caplog.text
 
 
 def test_a_fallback_shows_in_what_serve_prints(monkeypatch, capsys):
-    monkeypatch.setattr(hardware, "_cpu_has", lambda _: False)
-    announcer = Announcer(["plain", "halved"], "KServe")
+    monkeypatch.setattr(backends, "_cpu_has", lambda _: False)
+    announcer = Announcer(["plain", "halved"], "the built-in server")
     announcer.addresses = (Address("127.0.0.1", 1),) * 2
     for name, settings in (("plain", {}), ("halved", BFLOAT16)):
         spec = ModelSpec(lambda: Own, Path(), ModelConfig({"device": "cpu", **settings}))
@@ -222,7 +230,7 @@ def test_a_fallback_shows_in_what_serve_prints(monkeypatch, capsys):
 
 def test_sums_that_saturate_on_the_serving_machine_are_caught(tmp_path, monkeypatch, caplog):
     prepare(tmp_path, device="cpu", **INT8)
-    monkeypatch.setattr(backends, "make", None)  # Nothing may be quantised again.
+    monkeypatch.setattr(backends, "prepare", None)  # Nothing may be quantised again.
     assert isinstance(Client(Own, tmp_path, device="cpu", **INT8).handler.model, Accelerated)
     exact = torch.ops.onednn.qlinear_pointwise
     monkeypatch.setattr(torch.ops.onednn, "qlinear_pointwise", lambda *x: exact(*x).clamp(-9, 9))

@@ -35,8 +35,9 @@ def test_each_word_gets_the_library_s_tag(architecture, max_batch_size):
     client = Client(SimpleNER, folder, max_batch_size=max_batch_size)
     answers = client.predict(TEXTS, ignore_labels=[])
     assert [[{each["word"]: each["entity"]} for each in answer] for answer in answers] == tags
-    for text, answer, words in zip(TEXTS, answers, logits):
-        for entity, word in zip(answer, words):
+    for text, answer, words in zip(TEXTS, answers, logits, strict=True):
+        assert answer
+        for entity, word in zip(answer, words, strict=True):
             assert text[entity["start"] : entity["end"]] == entity["word"]
             first_token = word[entity["word"]][0]
             assert entity["score"] == pytest.approx(softmax(first_token).max(), abs=1e-4)

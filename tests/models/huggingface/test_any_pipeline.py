@@ -15,8 +15,7 @@ from PIL import Image
 from support import huggingface_models as tiny
 from support.huggingface_models import close_to, opened, picture, pipeline, refusal, wav
 from surehand import AnyPipeline, place
-from surehand.models.huggingface.audio import read_wav
-from surehand.models.huggingface.pictures import to_png
+from surehand.models.media import read_wav, to_png
 from surehand.testing import Client, SetupError
 
 PICTURES = [picture(), picture(64, 48, "L", "JPEG")]

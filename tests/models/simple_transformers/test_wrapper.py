@@ -20,7 +20,7 @@ from support.simple_models import (
     tagger,
     trained,
 )
-from surehand.models import simple_transformers
+from surehand.models.catalog import CATALOG, recognise_simple_transformers
 from surehand.testing import Client, SetupError
 
 MODELS = {
@@ -33,15 +33,10 @@ MODELS = {
 }
 
 
-def chosen_for(folder):
-    entry = simple_transformers.recognise(folder)
-    return entry and entry.class_name
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_a_saved_folder_serves_quietly_and_is_left_untouched(name, tmp_path, monkeypatch, capfd):
     _, folder = MODELS[name]()
-    assert chosen_for(folder) == name
+    assert recognise_simple_transformers(folder) == name
     threads = torch.get_num_threads()
     change_saved_args(folder, silent=False, use_cached_eval_features=True, n_gpu=2)
     change_saved_args(folder, thread_count=threads + 1, use_multiprocessed_decoding=True)
@@ -98,11 +93,11 @@ def leaves(value):
 )
 def test_the_saved_args_choose_the_handler(tmp_path, saved, name):
     (tmp_path / "model_args.json").write_text(json.dumps(saved))
-    assert chosen_for(tmp_path) == name
+    assert recognise_simple_transformers(tmp_path) == name
 
 
 def test_naming_the_handlers_imports_no_library():
-    names = ", ".join(entry.class_name for entry in simple_transformers.ENTRIES)
+    names = ", ".join(entry.class_name for entry in CATALOG if entry.extra == "simpletransformers")
     code = f"import sys; from surehand import {names}; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"numpy", "simpletransformers", "torch", "transformers"} & set(imported)

@@ -17,9 +17,7 @@ from support.huggingface_models import (
     tokenizer,
     vision_model,
 )
-from surehand.models import huggingface
-from surehand.models.catalog import choose
-from surehand.models.huggingface.tasks import task_of
+from surehand.models.catalog import choose, recognise_transformers, task_of
 from surehand.repository.sources import open_source
 from surehand.testing import Client, SetupError
 
@@ -87,7 +85,7 @@ def test_a_task_is_told_from_the_folders_files(tmp_path, architecture, config, p
 )
 def test_an_odd_config_is_not_recognised(tmp_path, config):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert huggingface.recognise(tmp_path) is None
+    assert recognise_transformers(tmp_path) is None
 
 
 def test_a_task_among_the_options_chooses_the_general_handler(tmp_path_factory):
@@ -97,7 +95,7 @@ def test_a_task_among_the_options_chooses_the_general_handler(tmp_path_factory):
         scratch = tmp_path_factory.mktemp("scratch")
         return open_source(str(folder), None, None, assignments, scratch).handler.class_name
 
-    assert huggingface.recognise(folder) is None
+    assert recognise_transformers(folder) is None
     assert chosen("handler.task=feature-extraction") == "AnyPipeline"
     (folder / "model-config.yaml").write_text("handler:\n  task: feature-extraction\n")
     assert chosen() == "AnyPipeline"
@@ -106,9 +104,10 @@ def test_a_task_among_the_options_chooses_the_general_handler(tmp_path_factory):
 def test_choosing_and_importing_a_handler_loads_no_library():
     script = (
         "import sys, pathlib, surehand\n"
-        "from surehand.models import huggingface\n"
-        "assert huggingface.recognise(pathlib.Path(sys.argv[1]))\n"
-        "[getattr(surehand, entry.class_name) for entry in huggingface.ENTRIES]\n"
+        "from surehand.models import catalog\n"
+        "assert catalog.choose(pathlib.Path(sys.argv[1]), 'it')\n"
+        "names = [each.class_name for each in catalog.CATALOG if each.extra == 'transformers']\n"
+        "assert len([getattr(surehand, name) for name in names]) == 7\n"
         "assert not {'torch', 'transformers', 'numpy', 'PIL'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, folder_for("AnyPipeline")], check=True)

@@ -196,7 +196,7 @@ def test_multi_label_gives_the_labels_that_the_library_does(architecture, thresh
     flags, scores = predict_alone(wrapper, TEXTS)
     answers = Client(SimpleMultiLabel, folder).predict(TEXTS)
     assert 0 < np.mean(flags) < 1
-    for answer, flag, score in zip(answers, flags, scores):
+    for answer, flag, score in zip(answers, flags, scores, strict=True):
         applying = [index for index in np.argsort(-score) if flag[index]]
         assert column(answer, "label") == list(map(str, applying))
         assert column(answer, "score") == close_to(score[applying])
@@ -206,7 +206,7 @@ def test_multi_label_takes_each_label_s_best_window():
     wrapper, folder = multi_label(sliding_window=True)
     _, windows = predict_alone(wrapper, LONG_TEXTS[:8])
     client = Client(SimpleMultiLabel, folder)
-    for answer, scores in zip(client.predict(LONG_TEXTS[:8], threshold=0), windows):
+    for answer, scores in zip(client.predict(LONG_TEXTS[:8], threshold=0), windows, strict=True):
         assert column(answer, "score") == close_to(sorted(scores.max(0), reverse=True))
     assert_refused(client, "rain", "threshold", threshold=2)
     assert_refused(client, "rain", "top_k", top_k=0)

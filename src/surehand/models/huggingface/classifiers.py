@@ -1,0 +1,141 @@
+"""The text and image classifiers, which turn logits into labels as the pipelines do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from surehand.core.errors import InvalidInput
+from surehand.models.base import in_groups
+from surehand.models.huggingface.pretrained import Pretrained, load_weights
+from surehand.models.huggingface.text import BatchedModel, EncoderModel, Tokens
+from surehand.models.media import example_image, read_rgb_image
+
+Activation = Literal["softmax", "sigmoid", "none"]
+
+Pixels = dict[str, Any]
+
+
+class Label(TypedDict):
+    label: str
+    score: float
+
+
+def scores_of(rows: list[Any], config: Any, activation: Activation | None) -> list[list[float]]:
+    import torch
+
+    logits = torch.stack(rows).float()
+    activation = activation or _default_activation(config)
+    if activation != "none":
+        logits = logits.softmax(-1) if activation == "softmax" else logits.sigmoid()
+    return logits.tolist()
+
+
+def _default_activation(config: Any) -> Activation:
+    if config.problem_type == "regression":
+        return "none"
+    is_independent = config.problem_type == "multi_label_classification"
+    return "sigmoid" if is_independent or config.num_labels == 1 else "softmax"
+
+
+def check_label_count(top_k: int | None) -> None:
+    if top_k is not None and top_k < 1:
+        raise InvalidInput("top_k must be 1 or more, or null for every label")
+
+
+def best_labels(scores: list[float], config: Any, top_k: int | None) -> list[Label]:
+    check_label_count(top_k)
+    ranked = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)
+    names = config.id2label
+    return [Label(label=str(names[index]), score=scores[index]) for index in ranked[:top_k]]
+
+
+class TextPair(TypedDict):
+    text: str
+    text_pair: str
+
+
+class _TextField(TypedDict):
+    text: str
+
+
+class TextOrPair(_TextField, total=False):
+    text_pair: str
+
+
+class TextClassifier(EncoderModel, BatchedModel):
+    """Answers as the text-classification pipeline does: `{"label": "POSITIVE", "score": 0.99}`.
+
+    With `top_k`, an answer is a list of that many labels, the best first; null gives them all.
+    """
+
+    examples: Sequence[Any] = ("A warm, sharp and very funny film.",)
+    _auto_class = "AutoModelForSequenceClassification"
+
+    def _decides(self, network: Any) -> str | None:
+        by_problem = {"regression": None, "multi_label_classification": "each"}
+        return by_problem.get(network.config.problem_type, "best")
+
+    def preprocess(self, item: str | tuple[str, str] | TextOrPair) -> Tokens:
+        if isinstance(item, str):
+            return self._tokenize(item)
+        if not isinstance(item, dict):
+            return self._tokenize(*item)
+        if "text_pair" in item:
+            return self._tokenize(item["text"], item["text_pair"])
+        return self._tokenize(item["text"])
+
+    def predict(
+        self, batch: list[Tokens], function_to_apply: Activation | None = None
+    ) -> list[list[float]]:
+        config = self.model.config
+        # BART and T5 refuse a batch whose rows differ in their number of end tokens.
+        end = config.eos_token_id if config.is_encoder_decoder else -1
+        ends = [tokens["input_ids"].count(end) for tokens in batch]
+        return scores_of(self._logits_as_if_alone(batch, ends), config, function_to_apply)
+
+    def postprocess(self, scores: list[float], top_k: int | None = 0) -> Label | list[Label]:
+        if top_k == 0:
+            return best_labels(scores, self.model.config, 1)[0]
+        return best_labels(scores, self.model.config, top_k)
+
+
+class ImageClassifier(Pretrained):
+    """Answers as the image-classification pipeline does, with the `top_k` best labels."""
+
+    _cpu_budget = 8 * 224 * 224
+    _gpu_budget = 128 * 224 * 224
+
+    def load(self, model_dir: Path, device: str) -> Any:
+        transformers = self._start_loading(model_dir, device)
+        self.processor = transformers.AutoImageProcessor.from_pretrained(model_dir, **self._source)
+        if not self._overrides("examples"):
+            self.examples = [example_image()]
+        return load_weights(transformers.AutoModelForImageClassification, model_dir, **self._source)
+
+    def preprocess(self, image: bytes) -> Pixels:
+        pixels = self.processor(images=read_rgb_image(image), return_tensors="pt")
+        return dict(pixels.to(self.model.dtype))
+
+    def cost(self, item: Pixels) -> int:
+        """Pixels, as the model sees them."""
+        height, width = item["pixel_values"].shape[-2:]
+        return int(height * width)
+
+    def predict(
+        self, batch: list[Pixels], function_to_apply: Activation | None = None
+    ) -> list[list[float]]:
+        # Some processors keep an image's proportions, and padding would change its answer.
+        shapes = [pixels["pixel_values"].shape for pixels in batch]
+        logits = in_groups(self._logits, batch, shapes)
+        return scores_of(logits, self.model.config, function_to_apply)
+
+    def postprocess(self, scores: list[float], top_k: int | None = 5) -> list[Label]:
+        return best_labels(scores, self.model.config, top_k)
+
+    def _logits(self, batch: list[Pixels]) -> Any:
+        import torch
+
+        inputs = {name: torch.cat([each[name] for each in batch]) for name in batch[0]}
+        return self.model(**{name: each.to(self.device) for name, each in inputs.items()}).logits
