@@ -1,3 +1,5 @@
+"""Options, markers and the environment that every test shares."""
+
 import logging
 import os
 from pathlib import Path

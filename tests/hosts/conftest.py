@@ -1,4 +1,4 @@
-"""The servers that these tests share. Those that take `archive` run one and the same file."""
+"""The servers that these tests share. All fixtures that take `archive` serve the same file."""
 
 import zipfile
 
@@ -20,8 +20,8 @@ def archive(tmp_path_factory, pytestconfig):
 
 
 @pytest.fixture(scope="package")
-def kserve(archive, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kserve")
+def built_in(archive, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("built_in")
     with serve(archive, "--set", f"handler.loads={folder / 'loads'}") as server:
         server.folder = folder
         yield server
@@ -29,7 +29,7 @@ def kserve(archive, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def torchserve(archive):
-    """Started as a person would, from the config.properties that `pack` wrote."""
+    """Stock TorchServe, started from the config.properties that `pack` wrote."""
     properties = (archive.parents[1] / "config/config.properties").read_text()
     with stock_torchserve(archive.parent, "model", properties) as server:
         yield server
@@ -59,7 +59,7 @@ def seldon_grpc(seldon):
 
 @pytest.fixture(scope="package")
 def plain_torchserve(tmp_path_factory):
-    """An archive from the archiver alone, on a TorchServe that decodes bodies, as by default."""
+    """A `torch-model-archiver` archive, on a TorchServe that decodes bodies, as is its default."""
     folder = tmp_path_factory.mktemp("plain")
     config = folder / "model-config.yaml"
     config.write_text(
@@ -73,11 +73,12 @@ def plain_torchserve(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def own_kserve(tmp_path_factory):
+def kserve_model(tmp_path_factory):
+    """`KServeModel` under the `ModelServer` of KServe's Python library."""
     with own_model_server(tmp_path_factory.mktemp("own"), workers=1) as server:
         yield server
 
 
-@pytest.fixture(params=["kserve", "torchserve", "plain_torchserve", "own_kserve"])
+@pytest.fixture(params=["built_in", "torchserve", "plain_torchserve", "kserve_model"])
 def server(request):
     return request.getfixturevalue(request.param)

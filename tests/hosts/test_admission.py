@@ -1,11 +1,11 @@
-"""What KServe lets in: the key, the queue and the limits."""
+"""Admission on the built-in server: the API key, the queue and the size limits."""
 
 import gzip
 import json
 import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import grpc
 import httpx
@@ -27,7 +27,7 @@ MEMORY_CAP = 1_000_000_000
 def server(tmp_path_factory):
     flags = [f"--set={key}={value}" for key, value in LIMITS.items()]
     env = {"SUREHAND_API_KEY": f"{KEY}\n"}
-    with probe(tmp_path_factory.mktemp("doors"), *flags, env=env) as server:
+    with probe(tmp_path_factory.mktemp("admission"), *flags, env=env) as server:
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
         server.http.headers["authorization"] = f"Bearer {KEY}"
         yield server
@@ -178,7 +178,7 @@ def test_a_body_that_stalls_is_given_up_at_the_deadline_and_grpc_deadlines_drop_
     request.parameters["pause"].string_param = "0.2"
     request.parameters["mark"].string_param = "hasty"
     with sending(server, b"[", head=f"{BEARER}\r\nContent-Length: 9") as connection:
-        with stub_for(server) as stub, suppress(grpc.RpcError):
+        with stub_for(server) as stub, pytest.raises(grpc.RpcError):
             stub.ModelInfer(request, metadata=[("x-api-key", KEY)], timeout=1)
         assert connection.recv(100).startswith(b"HTTP/1.1 504")
     assert 0 < len(marks(server, "hasty")) < 10
@@ -189,7 +189,7 @@ def test_a_burst_that_fits_in_a_few_chunks_is_not_taken_for_overload(server):
     assert at_once(lambda n: server.predict([n], pause=0.3), range(48)) == [[n] for n in range(48)]
 
 
-def test_a_flood_that_got_in_before_its_pace_was_known_is_refused_and_not_left_to_expire(server):
+def test_a_flood_admitted_before_its_service_time_was_known_gets_429s_and_no_504s(server):
     server.predict([0] * 400)
     # Unequal parameters share no chunk, so this is 15 seconds of work for a timeout of 5.
     statuses = at_once(lambda n: server.v1([n], pause=0.25 + n / 1e6).status_code, range(60))

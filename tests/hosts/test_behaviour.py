@@ -10,8 +10,8 @@ import pytest
 
 from support.servers import at_once
 
-EVERY_HOST = ["kserve", "torchserve", "mms", "seldon", "seldon_grpc"]
-ALREADY_RUNNING = ["kserve", "torchserve", "plain_torchserve", "own_kserve"]
+EVERY_HOST = ["built_in", "torchserve", "mms", "seldon", "seldon_grpc"]
+ALREADY_RUNNING = ["built_in", "torchserve", "plain_torchserve", "kserve_model"]
 
 
 def pytest_generate_tests(metafunc):
@@ -52,13 +52,13 @@ def test_one_bad_request_in_sixteen_fails_alone(server, poison, status):
     items = [*range(8), poison, *range(8, 15)]
     halvings = server.log.count("Halving a chunk")
 
-    def had_company():
+    def shared_a_chunk():
         responses = at_once(lambda item: server.v1([item], pause=0.05), items)
         assert responses.pop(8).status_code == status
         assert [each.json() for each in responses] == [{"predictions": [n]} for n in range(15)]
         return server.log.count("Halving a chunk") > halvings
 
-    server.wait_for(had_company, "the bad request to share a chunk")
+    server.wait_for(shared_a_chunk, "the bad request to share a chunk")
 
 
 def test_out_of_memory_is_not_the_callers_problem(server):
@@ -70,7 +70,7 @@ def test_each_caller_gets_its_own_parameters(server):
     answers = at_once(lambda n: server.predict([n], tell=n % 2 == 1, pause="0.02")[0], range(16))
     assert answers[::2] == list(range(0, 16, 2))
     assert [answer["item"] for answer in answers[1::2]] == list(range(1, 16, 2))
-    assert all(item % 2 == 1 for answer in answers[1::2] for item in answer["chunk"])
+    assert {item % 2 for answer in answers[1::2] for item in answer["chunk"]} == {1}
 
 
 def test_an_item_of_the_wrong_type_is_named(server, pytestconfig):

@@ -1,4 +1,4 @@
-"""Command lines as people type them, to handlers that take text, bytes and dicts."""
+"""curl commands as people type them, sent to handlers that take text, bytes and dicts."""
 
 import gzip
 import json
@@ -107,7 +107,7 @@ def test_answered_as_the_clean_request_is(curl, kind, arguments, answer):
 
 
 @pytest.mark.parametrize(
-    ("kind", "arguments", "cure"),
+    ("kind", "arguments", "advice"),
     [
         ("str", f"{JSON} -d @cp1252", "charset=windows-1252"),
         ("str", f"{JSON} -d \"'{{instances:[a]}}'\"", "cmd.exe"),
@@ -125,10 +125,10 @@ def test_answered_as_the_clean_request_is(curl, kind, arguments, answer):
         ("dict", "-F data=@lines.json", "put several in a list"),
     ],
 )
-def test_refused_with_the_cure(curl, kind, arguments, cure):
+def test_a_refusal_says_what_to_change(curl, kind, arguments, advice):
     status, body = curl(kind, arguments)
     assert status == 400
-    assert cure in body["error"]
+    assert advice in body["error"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""KServe's own clients, unchanged."""
+"""The REST and gRPC clients of KServe's Python library, against the built-in server."""
 
 import asyncio
 
@@ -36,41 +36,43 @@ def with_rest_client(protocol, use):
     asyncio.run(run())
 
 
-def test_rest_v1(kserve):
+def test_rest_v1(built_in):
     async def use(client):
-        assert await client.is_server_live(kserve.url)
-        assert await client.is_model_ready(kserve.url, kserve.name)
-        answer = await client.infer(kserve.url, {"instances": ["é", [1]]}, kserve.name)
+        assert await client.is_server_live(built_in.url)
+        assert await client.is_model_ready(built_in.url, built_in.name)
+        answer = await client.infer(built_in.url, {"instances": ["é", [1]]}, built_in.name)
         assert answer == {"predictions": ["é", [1]]}
         with pytest.raises(httpx.HTTPStatusError, match="not that") as refusal:
-            await client.infer(kserve.url, {"instances": ["refuse"]}, kserve.name)
+            await client.infer(built_in.url, {"instances": ["refuse"]}, built_in.name)
         assert refusal.value.response.status_code == 400
 
     with_rest_client("v1", use)
 
 
 @pytest.mark.parametrize("binary", [False, True])
-def test_rest_v2(kserve, binary):
+def test_rest_v2(built_in, binary):
     async def use(client):
-        assert await client.is_server_live(kserve.url)
-        assert await client.is_server_ready(kserve.url)
-        assert await client.is_model_ready(kserve.url, kserve.name)
-        request = request_for(kserve.name, binary, pause=0.001, binary_data_output=binary)
-        check_echo(await client.infer(kserve.url, request, kserve.name))
+        assert await client.is_server_live(built_in.url)
+        assert await client.is_server_ready(built_in.url)
+        assert await client.is_model_ready(built_in.url, built_in.name)
+        request = request_for(built_in.name, binary, pause=0.001, binary_data_output=binary)
+        check_echo(await client.infer(built_in.url, request, built_in.name))
         with pytest.raises(httpx.HTTPStatusError, match="unknown parameter"):
-            await client.infer(kserve.url, request_for(kserve.name, binary, paws=1), kserve.name)
+            await client.infer(
+                built_in.url, request_for(built_in.name, binary, paws=1), built_in.name
+            )
 
     with_rest_client("v2", use)
 
 
 @pytest.mark.parametrize("binary", [False, True])
-def test_grpc(kserve, binary):
+def test_grpc(built_in, binary):
     async def use():
-        async with InferenceGRPCClient(kserve.grpc_address) as client:
+        async with InferenceGRPCClient(built_in.grpc_address) as client:
             assert await client.is_server_live()
             assert await client.is_server_ready()
-            assert await client.is_model_ready(kserve.name)
-            check_echo(await client.infer(request_for(kserve.name, binary, pause="0.001")))
+            assert await client.is_model_ready(built_in.name)
+            check_echo(await client.infer(request_for(built_in.name, binary, pause="0.001")))
             with pytest.raises(grpc.RpcError) as refusal:
                 await client.infer(request_for("other", binary))
             assert refusal.value.code() == grpc.StatusCode.NOT_FOUND

@@ -1,4 +1,4 @@
-"""Crashes and hangs on KServe."""
+"""How the built-in server recovers from workers that crash or hang."""
 
 import os
 import re
@@ -27,7 +27,7 @@ def shared(tmp_path_factory):
 
 @pytest.fixture
 def server(shared):
-    """With a worker that has answered, so that no pause is due, and whose budget has recovered."""
+    """The shared server, after enough answers to reset its restart delay and its chunk budget."""
     shared.predict([0] * 2000)
     return shared
 
@@ -38,16 +38,16 @@ def worker_of(server):
 
 @contextmanager
 def between_workers(server):
-    """Whatever is sent meanwhile reaches the next worker at once, and so shares a chunk."""
+    """Holds back the next worker, so that the requests sent meanwhile all share its first chunk."""
     (server.folder / "gate").unlink()
     os.kill(worker_of(server), signal.SIGKILL)
-    server.wait_for(lambda: server.get(READY).status_code == 503, "the front to notice")
+    server.wait_for(lambda: server.get(READY).status_code == 503, "the front end to notice")
     yield
     (server.folder / "gate").touch()
 
 
 @pytest.mark.parametrize(
-    ("poison", "status", "cause", "deaths", "logged"),
+    ("poison", "status", "cause", "exits", "logged"),
     [
         ("die", 500, "crash", 2, "exited with code 7"),
         ("die early", 500, "crash", 2, "exited with code 7"),
@@ -57,7 +57,7 @@ def between_workers(server):
     ],
 )
 def test_the_item_that_ends_workers_is_found_and_fails_alone(
-    server, poison, status, cause, deaths, logged
+    server, poison, status, cause, exits, logged
 ):
     requests = [[n] for n in range(12)] + [[0, 1, poison, 3]]
     restarts, log_length = server.metric("restarts_total", cause=cause), len(server.log)
@@ -66,13 +66,13 @@ def test_the_item_that_ends_workers_is_found_and_fails_alone(
             calls = [threads.submit(server.v1, items) for items in requests]
             server.wait_for(lambda: server.metric("queue_items") == 16, "every request")
             assert server.get(LIVE).is_success
-        *innocent, guilty = [call.result() for call in calls]
-    assert [each.json() for each in innocent] == [{"predictions": [n]} for n in range(12)]
-    assert guilty.status_code == status
-    assert guilty.json()["error"].startswith("instances[2]: the worker ")
-    assert server.metric("restarts_total", cause=cause) == restarts + deaths
+        *others, failed = [call.result() for call in calls]
+    assert [each.json() for each in others] == [{"predictions": [n]} for n in range(12)]
+    assert failed.status_code == status
+    assert failed.json()["error"].startswith("instances[2]: the worker ")
+    assert server.metric("restarts_total", cause=cause) == restarts + exits
     assert logged in server.log[log_length:]
-    assert f"instances[2] of request {guilty.headers['x-request-id']}" in server.log
+    assert f"instances[2] of request {failed.headers['x-request-id']}" in server.log
 
 
 def test_a_long_request_outlives_any_number_of_kills_and_keeps_its_answers(server):
@@ -172,7 +172,7 @@ def test_liveness_fails_only_once_reloading_has_failed_again_and_again(server):
     assert server.get(LIVE).is_success
 
 
-def test_a_bad_input_spares_the_other_worker_and_all_end_with_the_front(tmp_path):
+def test_a_bad_input_spares_the_other_worker_and_all_end_with_the_front_end(tmp_path):
     with probe(tmp_path, "--workers", "2") as server:
         answers = server.predict(list(range(200)), tell=True)
         assert [answer["item"] for answer in answers] == list(range(200))

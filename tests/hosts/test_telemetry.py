@@ -13,7 +13,7 @@ from surehand.cli.ports import free_ports
 from surehand.core.telemetry.metrics import Metric
 
 
-@pytest.fixture(params=["kserve", "torchserve", "own_kserve"])
+@pytest.fixture(params=["built_in", "torchserve", "kserve_model"])
 def server(request):
     return request.getfixturevalue(request.param)
 
@@ -35,7 +35,7 @@ def test_the_same_metrics_on_each_server(server):
         return server.metric("requests_total", code="too_large")
 
     codes = ("ok", "invalid_input", "model_failed")
-    for _ in range(2):  # TorchServe gets metrics in rounds, so the second has no earlier test's.
+    for _ in range(2):  # TorchServe reports in rounds. Two rounds flush the earlier tests' values.
         count = refused()
         server.v1([0] * 5001)
         server.wait_for(lambda count=count: refused() > count, "a round of metrics")
@@ -70,20 +70,20 @@ def test_an_answer_has_its_id_and_times_and_the_log_has_the_id_but_no_input(serv
     assert "private words" not in server.log
 
 
-def test_a_callers_own_id_is_kept_unless_it_could_forge_a_log_line(kserve):
+def test_a_callers_own_id_is_kept_unless_it_could_forge_a_log_line(built_in):
     def id_for(offered, path="/predictions/{}"):
-        response = kserve.post(path, json=[1], headers={"X-Request-ID": offered})
+        response = built_in.post(path, json=[1], headers={"X-Request-ID": offered})
         return response.headers["x-request-id"]
 
     assert id_for("abc-1") == id_for("abc-1", "/predictions/nobody") == "abc-1"
     for offered in ("a code=ok", "é".encode(), "a" * 200):
         assert re.fullmatch("[0-9a-f]{32}", id_for(offered))
-    with grpc.insecure_channel(kserve.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
+    with grpc.insecure_channel(built_in.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
         infer = GRPCInferenceServiceStub(channel).ModelInfer
-        _, call = infer.with_call(infer_request(kserve, "BYTES", [1], bytes_contents=[b"a"]))
+        _, call = infer.with_call(infer_request(built_in, "BYTES", [1], bytes_contents=[b"a"]))
         assert dict(call.trailing_metadata())["x-request-id"] == "id-1"
         with pytest.raises(grpc.RpcError) as refusal:
-            infer(infer_request(kserve, "BYTES", [2]), metadata=[("x-request-id", "abc-2")])
+            infer(infer_request(built_in, "BYTES", [2]), metadata=[("x-request-id", "abc-2")])
         assert dict(refusal.value.trailing_metadata())["x-request-id"] == "abc-2"
 
 
@@ -103,9 +103,9 @@ def test_with_json_logs_every_line_is_json_even_a_hangs_stack():
     assert any("in wait_for_ever" in each["message"] for each in records)
 
 
-def test_the_manual_lists_every_metric(kserve):
+def test_the_manual_lists_every_metric(built_in):
     listed = set(re.findall(r"^\| `(surehand_\w+)", (REPO / "docs/operating.md").read_text(), re.M))
     gauges = re.findall(
-        r"^# TYPE (surehand_\w+)(?<!_created) gauge", kserve.get("/metrics").text, re.M
+        r"^# TYPE (surehand_\w+)(?<!_created) gauge", built_in.get("/metrics").text, re.M
     )
     assert listed == {metric.full_name for metric in Metric} | set(gauges)

@@ -1,3 +1,5 @@
+"""What only TorchServe has: its gRPC services, its own routes, and how it handles failed loads."""
+
 import json
 import math
 
@@ -140,7 +142,7 @@ def test_an_import_error_reaches_callers_and_the_log_plainly(troubled):
     )
     assert (response.status_code, response.json()["code"]) == (503, "not_ready")
     assert cause in response.json()["error"]
-    troubled.wait_for(lambda: f"broken cannot serve. {cause}" in troubled.log, "the verdict")
+    troubled.wait_for(lambda: f"broken cannot serve. {cause}" in troubled.log, "the log line")
     assert "ts.torch_handler.broken" not in troubled.log
 
 

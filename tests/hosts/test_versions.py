@@ -34,7 +34,7 @@ class Versioned(Handler):
 
 @pytest.fixture
 def build(tmp_path):
-    """Writes an archive in place, as `cp` would."""
+    """A function that writes an archive over its target, as `cp` would."""
     folders = (tmp_path / str(number) for number in itertools.count())
 
     def build(target, name, helper, version="1.0"):
@@ -55,12 +55,14 @@ def version_of(server, name):
 
 @contextmanager
 def steady_traffic(server):
-    """Eight callers, any of whose failures fails the test."""
+    """Keeps eight callers sending. Any failed or wrong answer fails the test."""
     stop = threading.Event()
 
     def call(caller):
+        answers = []
         while not stop.is_set():
-            assert server.predict([caller])[0][0] == caller
+            answers.append(server.predict([caller])[0][0])
+        assert set(answers) == {caller}
 
     with ThreadPoolExecutor(8) as threads:
         callers = [threads.submit(call, caller) for caller in range(8)]

@@ -1,4 +1,4 @@
-"""The routes and bodies that KServe and TorchServe share."""
+"""The routes and bodies that the built-in server, `KServeModel` and TorchServe share."""
 
 import gzip
 import json
@@ -75,7 +75,7 @@ def test_predictions(server, request_, answer):
         ({"files": [("data", ("f", bytes(9000))), ("data", ("g", b"a"))]}, "twice"),
     ],
 )
-def test_a_request_that_cannot_be_read_is_told_the_cure(server, request_, text):
+def test_a_request_that_cannot_be_read_is_told_what_to_change(server, request_, text):
     response = server.post("/predictions/{}", **request_)
     assert response.status_code == 400
     assert text in response.json()["error"]

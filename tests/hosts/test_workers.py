@@ -1,4 +1,4 @@
-"""Loading, deadlines and death, on both servers."""
+"""Loading, deadlines and worker exits, on the built-in server and on TorchServe."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,7 +41,7 @@ def test_a_worker_that_dies_or_hangs_is_replaced(impatient, word, status):
     loads = len(loads_in(impatient.folder))
     restarts = impatient.metric("restarts_total")
     refusals = impatient.metric("requests_total", code="invalid_input")
-    for _ in range(4):  # TorchServe goes round its workers, so the one that dies has had some.
+    for _ in range(4):  # TorchServe rotates its workers, so the one that dies has counted some.
         impatient.v1(["refuse"])
     response = impatient.v1([word])
     # TorchServe's front end answers for a dead worker by itself.
@@ -59,7 +59,7 @@ def test_chunk_timeout_limits_each_call_and_not_their_sum(impatient):
 
 
 def test_sigterm_finishes_what_was_accepted(impatient):
-    """The last in this file, since it ends the server."""
+    """This test must stay the last in the file, because it ends the server."""
     with ThreadPoolExecutor(6) as threads:
         # Unequal parameters, so that they queue up instead of sharing a chunk.
         accepted = [
@@ -68,6 +68,7 @@ def test_sigterm_finishes_what_was_accepted(impatient):
         ]
         impatient.wait_for(lambda: len(marks(impatient, "busy")) >= 3, "the work to be under way")
         family = impatient.descendants()
+        assert set(loads_in(impatient.folder)) & {each.pid for each in family}
         impatient.process.terminate()
         assert [each.result() for each in accepted] == [[n] for n in range(6)]
     assert impatient.process.wait(60) == 0

@@ -1,4 +1,4 @@
-"""A person's own `kserve.ModelServer`. Arguments: HTTP port, gRPC port, workers, file of loads."""
+"""A user's own `kserve.ModelServer`. Arguments: HTTP port, gRPC port, workers, file of loads."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Echoes what it gets, misbehaves on request, and notes each load in a file."""
+"""The probe: a handler that echoes its items, misbehaves on request, and records each load."""
 
 import ctypes
 import multiprocessing

@@ -1,4 +1,4 @@
-"""`seldon-core-microservice`, which listens on every interface and has no setting for it."""
+"""Runs `seldon-core-microservice` on loopback. By itself it listens on every interface."""
 
 import runpy
 import socket

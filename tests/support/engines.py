@@ -1,4 +1,4 @@
-"""Driving the engine directly."""
+"""A handler and helpers for tests that run the engine with no server."""
 
 from surehand import Handler
 from surehand.core.engine.engine import Engine

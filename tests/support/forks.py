@@ -4,7 +4,7 @@ import multiprocessing
 
 
 def in_forked_child(function):
-    """What it returns or, if it raises, the error's type and text."""
+    """Returns the function's result or, if it raises, the error's type and text."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
 

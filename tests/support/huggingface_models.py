@@ -69,7 +69,7 @@ def vocabulary():
 
 
 def tokenizer(framed=True, typed=False, limit=POSITIONS, **settings):
-    """WordPiece. A framed one adds [CLS] and [SEP]; a decoder's adds nothing."""
+    """A WordPiece tokenizer. A framed one adds [CLS] and [SEP]; a decoder's adds nothing."""
     core = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary(), unk_token="[UNK]"))
     core.normalizer = tokenizers.normalizers.BertNormalizer()
     core.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
@@ -164,7 +164,7 @@ def wav(frames, rate=16_000, width=2, channels=1):
 
 
 def close_to(expected):
-    """Equal to the same structure, with its floats equal but for rounding."""
+    """A copy of `expected` whose floats compare equal within rounding."""
     if isinstance(expected, dict):
         return {key: close_to(value) for key, value in expected.items()}
     if isinstance(expected, (list, tuple)):

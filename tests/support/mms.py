@@ -13,16 +13,16 @@ from surehand.torchserve_files.generator.profiles import find_target
 from surehand.torchserve_files.store import read_served
 
 MMS_PYTHON = REPO / ".venv-mms/bin/python"
-# Beside Multi Model Server, another package has taken the name of torch-model-archiver's.
+# Multi Model Server's archiver overwrites torch-model-archiver, so packing uses the main .venv.
 BASE_PYTHON = REPO / ".venv/bin/python"
 BASE_SUREHAND = (BASE_PYTHON, *SUREHAND[1:])
 
 
 @contextmanager
 def stock_mms(archive, properties="", python=MMS_PYTHON, env=None, **registration):
-    """The archive on free ports, configured and registered as `pack --server mms` has it.
+    """Serves the archive on free ports, with the config and registration of `pack --server mms`.
 
-    `properties` and `registration` override that. Every worker has loaded, or failed to.
+    `properties` and `registration` override those. It yields once every worker has tried to load.
     """
     served, target = [read_served(archive)], find_target()
     (url,) = map(httpx.URL, registration_urls(served, target))

@@ -55,7 +55,7 @@ def starting_seldon(folder, interface, *flags, env=None):
 
 @contextmanager
 def seldon(folder, interface, *flags, env=None):
-    """Once it is healthy. `send` takes a Seldon message, and `v1` translates to and from one."""
+    """Seldon, once it is healthy. `send` takes a Seldon message, and `v1` translates to one."""
     with starting_seldon(folder, interface, *flags, env=env) as server:
         server.wait_for(lambda: server.get("/health/status").is_success, "Seldon to be healthy")
         yield server

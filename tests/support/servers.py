@@ -96,9 +96,9 @@ class Server:
         return self.http.get(self.url + path)
 
     def metric(self, name, **labels):
-        """The sum of the series that have these labels."""
+        """The sum of the series that have these labels, or 0 if there are none yet."""
         text = self.http.get(self.metrics_url or f"{self.url}/metrics").text
-        # TorchServe's client library names a counter and its samples alike.
+        # TorchServe gives a counter and its samples one name, which the parser would change.
         families = text_string_to_metric_families(re.sub(r"(?m)^#.*\n", "", text))
         return sum(
             sample.value
@@ -125,7 +125,7 @@ class Server:
 
 @contextmanager
 def sending(server, content, length=None, head=""):
-    """A connection on which a request has been sent, or begun if it is shorter than `length`."""
+    """Sends a request and yields its open connection. A larger `length` leaves it unfinished."""
     host, port = server.url.removeprefix("http://").split(":")
     head = head or f"Content-Length: {length or len(content)}"
     with socket.create_connection((host, int(port)), timeout=60) as connection:
@@ -179,7 +179,7 @@ def serve(source, *flags, host="kserve", command=SUREHAND, cwd=None, env=None):
 
 @contextmanager
 def stock_torchserve(store, name, properties, python=sys.executable, env=None):
-    """TorchServe as a person starts it, with `properties` moved to free ports."""
+    """TorchServe, started without surehand, with `properties` moved to free ports."""
     from surehand.cli.ports import free_ports
 
     inference, management, metrics, grpc, grpc_management = free_ports(5)

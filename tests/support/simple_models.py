@@ -168,7 +168,7 @@ def change_saved_args(folder, **changes):
 
 @contextmanager
 def one_thread():
-    """So that the library's pool cannot hang here, with no help from surehand."""
+    """Limits torch to one thread, so that the library's process pool cannot hang after a fork."""
     import torch
 
     threads = torch.get_num_threads()

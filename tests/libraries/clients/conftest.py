@@ -1,4 +1,7 @@
-"""Nothing here may import kserve: its protobuf messages have the same names as tritonclient's."""
+"""The servers for the clients' tests.
+
+Nothing here may import kserve: its protobuf messages have the same names as tritonclient's.
+"""
 
 import pytest
 
@@ -8,7 +11,7 @@ ECHO = REPO / "tests/libraries/clients/echo.py"
 
 
 @pytest.fixture(scope="session")
-def kserve():
+def built_in():
     with serve(ECHO) as server:
         yield server
 

@@ -1,3 +1,5 @@
+"""A handler that returns its items, or refuses them on request."""
+
 from surehand import Handler, InvalidInput
 
 

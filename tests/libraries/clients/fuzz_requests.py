@@ -146,7 +146,8 @@ HTTP_DECODERS = [
 DECODERS = [*HTTP_DECODERS, as_long_json, over_torchserve_model_infer, over_grpc]
 
 
-def one_request(data):
+def is_answered(data):
+    """False if the request is refused with a 4xx. Any other failure is raised."""
     tables = (DECODERS, HEADERS, SIGNATURES)
     decode, headers, signature = (
         table[choice % len(table)] for table, choice in zip(tables, data.ljust(3))
@@ -157,10 +158,16 @@ def one_request(data):
         answers = [to_jsonable(signature.validate_item(item)) for item in call.items]
         call.reply(answers)
     except DecodeError:
-        pass  # gRPC itself refuses what is not protobuf.
+        return False  # gRPC itself refuses what is not protobuf.
     except RequestError as error:
         if not 400 <= error_response(error).status < 500:
             raise
+        return False
+    return True
+
+
+def one_request(data):
+    is_answered(data)
 
 
 KEYS = ["a", "b", "b64", "k", "tags", "instances", "inputs", "outputs", "parameters", "id", "name"]
@@ -253,6 +260,8 @@ if __name__ == "__main__":
     logging.disable()
     # So that inputs of a few hundred bytes cross the reader's windows.
     long_json._NARROWEST, long_json._WIDEST, long_json.LONG = 8, 32, 64
+    answering = {seed[0] for seed in seeds() if is_answered(seed)}
+    assert answering == set(range(len(DECODERS))), "a decoder refuses every seed"
     corpus = Path(sys.argv[1])
     corpus.mkdir(exist_ok=True)
     for number, seed in enumerate(seeds()):

@@ -1,3 +1,5 @@
+"""A short, seeded run of the fuzzer in `fuzz_requests.py`."""
+
 import sys
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""Requests that Schemathesis generates from the OpenAPI description, on both servers."""
+
 import re
 import sys
 
@@ -14,7 +16,7 @@ CHECKS = [
     "response_schema_conformance",
 ]
 # TorchServe's front end has no probe for one model.
-ONLY_ON_KSERVE = ["modelReady", "modelReadyV1"]
+ONLY_BUILT_IN = ["modelReady", "modelReadyV1"]
 HOOKS = """
 import schemathesis
 
@@ -25,12 +27,12 @@ def filter_failure(context, failure, case, response):
 """
 
 
-@pytest.mark.parametrize("host", ["kserve", "torchserve"])
+@pytest.mark.parametrize("host", ["built_in", "torchserve"])
 def test_generated_requests_get_no_500_and_the_answers_described(host, request, tmp_path):
     server = request.getfixturevalue(host)
     (tmp_path / "schemathesis.toml").write_text(f'[parameters]\n"path.model" = "{server.name}"\n')
     (tmp_path / "hooks.py").write_text(HOOKS)
-    left_out = ONLY_ON_KSERVE if host == "torchserve" else []
+    left_out = ONLY_BUILT_IN if host == "torchserve" else []
     result = surehand(
         *("run", DESCRIPTION, "--url", server.url, "--checks", ",".join(CHECKS)),
         *("--seed", 1, "--max-examples", 60, "--generation-database", "none", "--no-color"),

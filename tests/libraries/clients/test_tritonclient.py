@@ -1,3 +1,5 @@
+"""Triton's client, over JSON, binary tensors and gRPC."""
+
 import json
 
 import numpy as np
@@ -26,8 +28,8 @@ class Caller:
 
 
 @pytest.fixture(params=["json", "binary", "grpc"])
-def caller(request, kserve):
-    caller = Caller(kserve, request.param)
+def caller(request, built_in):
+    caller = Caller(built_in, request.param)
     yield caller
     caller.client.close()
 
@@ -59,9 +61,9 @@ def test_text_several_inputs_and_a_chosen_output(caller):
 
 
 @pytest.mark.parametrize("transport", ["binary", "grpc"])
-def test_what_json_cannot_carry(kserve, transport):
+def test_what_json_cannot_carry(built_in, transport):
     arrays = {"file": np.array([b"\xff\x00", b"\x80"], object), "half": np.array([0.5, 2], "f2")}
-    caller = Caller(kserve, transport)
+    caller = Caller(built_in, transport)
     result = caller.infer(arrays)
     caller.client.close()
     for name, array in arrays.items():

@@ -1,4 +1,4 @@
-"""The reported handler: EasyOCR on Multi Model Server, without surehand."""
+"""A classic EasyOCR handler for Multi Model Server, which does not use surehand."""
 
 import easyocr
 import torch

@@ -1,3 +1,5 @@
+"""EasyOCR's real English weights."""
+
 import hashlib
 import subprocess
 import sys

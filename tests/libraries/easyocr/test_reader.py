@@ -1,3 +1,5 @@
+"""`EasyOCRReader`, compared with EasyOCR's own answers."""
+
 import shutil
 import sys
 

@@ -1,3 +1,5 @@
+"""A tiny Keras image classifier, and the scores that Keras itself gives."""
+
 import io
 import os
 

@@ -1,3 +1,5 @@
+"""`KerasModel`, compared with Keras's own answers."""
+
 import io
 import os
 import shutil
@@ -193,7 +195,7 @@ def test_place_leaves_a_model_on_the_torch_back_end_alone(classifier_dir):
     code = (
         "import keras, surehand, sys;"
         "model = surehand.place(keras.saving.load_model(sys.argv[1]), 'meta');"
-        "sys.exit(any(each.is_meta for each in model.parameters()))"
+        "sys.exit({each.is_meta for each in model.parameters()} != {False})"
     )
     command = [sys.executable, "-c", code, classifier_dir / "model.keras"]
     subprocess.run(command, env={**os.environ, "KERAS_BACKEND": "torch"}, check=True)

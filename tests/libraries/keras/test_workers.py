@@ -15,8 +15,8 @@ from surehand.cli.ports import free_ports
 
 HERE = Path(__file__).parent
 IMAGES = [saved(noise(30, 20, seed)) for seed in range(16)]
-KSERVE_PROBES = ("/", "/v2/health/live", "/v2/health/ready", "/v2/models/model/ready")
-PROBES = {"kserve": KSERVE_PROBES, "own": KSERVE_PROBES, "torchserve": ("/ping",)}
+V2_PROBES = ("/", "/v2/health/live", "/v2/health/ready", "/v2/models/model/ready")
+PROBES = {"kserve": V2_PROBES, "own": V2_PROBES, "torchserve": ("/ping",)}
 
 
 @contextmanager

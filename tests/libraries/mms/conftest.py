@@ -1,3 +1,5 @@
+"""A stand-in for torch on a machine with two GPUs."""
+
 import pytest
 
 from support.projects import write_tree

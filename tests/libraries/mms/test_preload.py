@@ -1,4 +1,4 @@
-"""Failure D: with `preload_model=true`, each worker loads once and the parent never does."""
+"""With `preload_model=true`, each worker loads once and the parent process never does."""
 
 import venv
 from importlib.util import find_spec
@@ -18,7 +18,7 @@ PRELOAD = "preload_model=true"
 
 
 def bare_python(folder, *more):
-    """One that has Multi Model Server and no surehand."""
+    """A Python that has Multi Model Server and no surehand."""
     venv.create(folder, symlinks=True)
     packages = next(folder.glob("lib/*/site-packages"))
     for name in ("mms", "psutil", *more):
@@ -27,7 +27,7 @@ def bare_python(folder, *more):
 
 
 def family(server):
-    """The parent, and the process ids of its workers."""
+    """The preloading parent process, and the process ids of its workers."""
     (java,) = psutil.Process(server.process.pid).children()
     (parent,) = (each for each in java.children() if "--preload-model" in each.cmdline())
     return parent, sorted(each.pid for each in parent.children() if each.cmdline())
@@ -128,14 +128,14 @@ def test_an_archive_from_the_archiver_alone_loads_only_in_the_workers(tmp_path, 
     write_tree(tmp_path, files)
     archive = plain(tmp_path / "w.py", tmp_path, "--config-file", tmp_path / "c.yaml")
     with stock_mms(archive, PRELOAD, env={"NOTES": str(tmp_path)}) as server:
-        assert sorted(loads_in(tmp_path)) == family(server)[1]
+        assert sorted(loads_in(tmp_path)) == family(server)[1] != []
         assert sorted(each["pid"] for each in from_both(server)) == sorted(loads_in(tmp_path))
 
 
 def test_a_guarded_handler_loads_only_in_the_workers_each_with_a_gpu_id(tmp_path, two_gpus):
     archive, env = plain(WITNESS.with_name("classic.py"), tmp_path), {"NOTES": str(tmp_path)}
     with stock_mms(archive, PRELOAD, env={**env, **two_gpus}, initial_workers=2) as server:
-        assert sorted(loads_in(tmp_path)) == family(server)[1]
+        assert sorted(loads_in(tmp_path)) == family(server)[1] != []
         seen = set()
         server.wait_for(
             lambda: seen.add(server.v1([]).json()["gpu_id"]) or None in seen or len(seen) == 2,

@@ -135,13 +135,13 @@ def test_pack_says_what_to_do_when_the_servers_archiver_has_replaced_torchserves
 
 
 @pytest.mark.parametrize(
-    ("flag", "cure"),
+    ("flag", "advice"),
     [("--install-requirements", "Leave out --install"), ("--profile=kserve", "another --profile")],
 )
-def test_pack_refuses_what_only_torchserve_can_do(tmp_path, flag, cure):
+def test_pack_refuses_what_only_torchserve_can_do(tmp_path, flag, advice):
     write_tree(tmp_path, {"echo.py": ECHO})
     arguments = ["pack", "echo.py", "--name", "a", "--out", "out", "--server", "mms", flag]
-    assert_plain_error(surehand(*arguments, command=BASE_SUREHAND, cwd=tmp_path), cure)
+    assert_plain_error(surehand(*arguments, command=BASE_SUREHAND, cwd=tmp_path), advice)
     assert not (tmp_path / "out").exists()
 
 

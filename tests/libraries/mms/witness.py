@@ -1,4 +1,4 @@
-"""Notes which process imports it and which loads it."""
+"""A handler that records which process imports it and which process loads it."""
 
 import multiprocessing
 import os

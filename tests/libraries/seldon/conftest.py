@@ -1,3 +1,5 @@
+"""The probe handler under the real Seldon wrapper, on REST and gRPC."""
+
 import shutil
 
 import pytest

@@ -1,4 +1,4 @@
-"""Seldon's threads and processes: failure E, loading, health and hangs."""
+"""Seldon's threads and processes: concurrent calls, loading, health and hangs."""
 
 import json
 import re
@@ -71,6 +71,7 @@ def test_before_the_fork_no_handler_is_imported_and_nothing_is_started(project):
     result = surehand("-c", script, command=[PYTHON], cwd=project(), env=INSTALLED)
     threads, *modules = result.stdout.split()
     assert threads == "1", result.stdout
+    assert "surehand" in modules
     assert not {"probe", "numpy", "torch", "seldon_core", "flask", "grpc"} & set(modules)
 
 
@@ -87,7 +88,7 @@ def test_a_grpc_request_whose_deadline_has_passed_is_dropped(grpc):
         grpc.send({"data": {"ndarray": [0] * 160}, "meta": {"tags": tags}}, timeout=0.5)
     assert raised.value.code() == StatusCode.DEADLINE_EXCEEDED
     grpc.wait_for(lambda: "code=deadline_exceeded" in grpc.log, "the request to end")
-    assert sum(marks(grpc, "dropped")) < 160
+    assert 0 < sum(marks(grpc, "dropped")) < 160
 
 
 def test_a_load_that_seldon_would_swallow_stops_the_server(project):

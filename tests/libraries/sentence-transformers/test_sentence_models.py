@@ -1,3 +1,5 @@
+"""`Embedder` and `Reranker`, compared with sentence-transformers' own answers."""
+
 import json
 import shutil
 
@@ -223,7 +225,7 @@ def test_recognition(embedder_dir, reranker_dir, tmp_path):
 def test_place_moves_the_wrapper(request, cls, folder):
     model = place(cls(str(request.getfixturevalue(folder)), device="cpu").train(), "meta")
     assert model.device.type == "meta"
-    assert all(each.is_meta for each in (*model.parameters(), *model.buffers()))
+    assert {each.is_meta for each in (*model.parameters(), *model.buffers())} == {True}
     assert not any(each.training for each in model.modules())
 
 

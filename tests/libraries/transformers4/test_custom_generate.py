@@ -1,3 +1,5 @@
+"""On transformers 4, a model folder's own `generate` code runs only with `trust_remote_code`."""
+
 import pytest
 
 from support.huggingface_models import add_custom_generate

@@ -1,3 +1,5 @@
+"""`SimpleGenerator`, compared with SimpleTransformers' own answers on transformers 4."""
+
 import pytest
 
 from support.simple_models import (

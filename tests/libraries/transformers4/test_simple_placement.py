@@ -1,3 +1,5 @@
+"""`place` on the SimpleTransformers wrappers that need transformers 4."""
+
 import pytest
 
 from support.simple_models import pretrained, trained

@@ -1,3 +1,5 @@
+"""`SimpleQuestionAnswerer`, compared with SimpleTransformers' own answers on transformers 4."""
+
 import pytest
 
 from support.simple_models import (
@@ -42,10 +44,11 @@ def test_answers_are_the_library_s_for_each_question_alone(model, client, monkey
         ranked, best = client.predict(ITEMS, top_k=30), client.predict(ITEMS)
         assert capfd.readouterr() == ("", "")
     assert best == [answers[0] for answers in ranked] == client.predict(ITEMS, top_k=1)
-    for item, answers in zip(ITEMS, ranked):
+    for item, answers in zip(ITEMS, ranked, strict=True):
         asked = {"context": item["context"], "qas": [{"id": 0, "question": item["question"]}]}
         (texts,), (scores,) = predict_alone(model[0], [asked])
         listed = answers[:-1]  # The wrapper drops its last candidate.
+        assert listed
         assert [each["answer"] for each in listed] == texts["answer"]
         assert [each["score"] for each in listed] == pytest.approx(scores["probability"], abs=1e-4)
         for each in answers:

@@ -14,7 +14,7 @@ from support.servers import REPO, running
 from surehand.cli.ports import free_ports
 
 _MOVED = re.compile(r"(?<![\w/])/(?:opt/surehand|src|tmp|mnt/models)\b")
-# An id with no name and no home. Anyone but root is unprivileged already.
+# Root runs containers as a user id with no name and no home. Other users are unprivileged.
 _AS_STRANGER = (
     ["setpriv", "--reuid=54321", "--regid=54321", "--clear-groups", "--no-new-privs"]
     if os.geteuid() == 0

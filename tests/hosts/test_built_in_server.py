@@ -1,3 +1,5 @@
+"""gRPC, probes and loading on the built-in server, and on `KServeModel` where that has them."""
+
 import asyncio
 import json
 import pickle
@@ -5,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import grpc
-import kserve as kserve_sdk
+import kserve
 import numpy as np
 import psutil
 import pytest
@@ -18,22 +20,22 @@ from surehand.cli.ports import free_ports
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 
-@pytest.fixture(params=["kserve", "own_kserve"])
+@pytest.fixture(params=["built_in", "kserve_model"])
 def server(request):
     return request.getfixturevalue(request.param)
 
 
 def test_kserves_own_clients(server):
     def request():
-        tensor = kserve_sdk.InferInput("x", [2, 2], "FP32")
+        tensor = kserve.InferInput("x", [2, 2], "FP32")
         tensor.set_data_from_numpy(np.eye(2, dtype=np.float32))
-        return kserve_sdk.InferRequest(server.name, [tensor], request_id="1")
+        return kserve.InferRequest(server.name, [tensor], request_id="1")
 
     async def call():
-        async with kserve_sdk.InferenceGRPCClient(server.grpc_address) as client:
+        async with kserve.InferenceGRPCClient(server.grpc_address) as client:
             assert await client.is_model_ready(server.name)
             over_grpc = await client.infer(request())
-        client = kserve_sdk.InferenceRESTClient(kserve_sdk.RESTConfig(protocol="v2"))
+        client = kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v2"))
         over_rest = await client.infer(server.url, request(), server.name)
         await client.close()
         return over_grpc, over_rest
@@ -82,32 +84,35 @@ def test_the_model_is_idle_within_one_chunk_of_64_callers_leaving(server):
             callers.enter_context(sending(server, json.dumps(body).encode()))
         server.wait_for(lambda: server.metric("queue_items") > 63 * 32 - 200, "a full queue")
         server.wait_for(lambda: marks(server, "left"), "the work to begin")
-    server.wait_for(lambda: server.metric("queue_bytes") == 0, "the front to notice")
+    server.wait_for(lambda: server.metric("queue_bytes") == 0, "the front end to notice")
     begun = len(marks(server, "left"))
-    server.predict([0] * 4900)  # It would take turns with the others, were they still there.
+    server.predict([0] * 4900)  # It would take turns with any work that was left.
     assert len(marks(server, "left")) <= begun + 1 < 64
     assert server.metric("requests_total", code="caller_left") > 32
 
 
-def test_the_front_has_no_torch_and_no_java_and_listens_on_loopback(kserve):
-    front = psutil.Process(kserve.process.pid)
-    assert not any("libtorch" in each.path for each in front.memory_maps())
-    assert [child.pid for child in front.children()] == loads_in(kserve.folder)
+def test_the_front_end_has_no_torch_and_no_java_and_listens_on_loopback(built_in):
+    front = psutil.Process(built_in.process.pid)
+    libraries = " ".join(each.path for each in front.memory_maps())
+    assert "grpc" in libraries
+    assert "libtorch" not in libraries
+    assert [child.pid for child in front.children()] == loads_in(built_in.folder)
     listening = [each.laddr.ip for each in front.connections() if each.status == "LISTEN"]
     assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 2
 
 
-def test_nobody_can_unload_the_model(kserve):
-    assert kserve.post("/v2/repository/models/{}/unload").status_code == 404
-    with pytest.raises(grpc.RpcError):
-        grpc_call(kserve, INFER.replace("ModelInfer", "RepositoryModelUnload"), b"\x0a\x05model")
-    assert kserve.predict([1]) == [1]
+def test_nobody_can_unload_the_model(built_in):
+    assert built_in.post("/v2/repository/models/{}/unload").status_code == 404
+    with pytest.raises(grpc.RpcError) as refusal:
+        grpc_call(built_in, INFER.replace("ModelInfer", "RepositoryModelUnload"), b"\x0a\x05model")
+    assert refusal.value.code() == grpc.StatusCode.NOT_FOUND
+    assert built_in.predict([1]) == [1]
 
 
-def test_curls_default_content_type_is_read_for_what_it_holds(kserve):
+def test_curls_default_content_type_is_read_for_what_it_holds(built_in):
     headers = {"content-type": "application/x-www-form-urlencoded"}
     for path in ("/predictions/{}", "/v1/models/{}:predict"):
-        response = kserve.post(path, content='{"instances": ["a=b"]}', headers=headers)
+        response = built_in.post(path, content='{"instances": ["a=b"]}', headers=headers)
         assert response.json() == {"predictions": ["a=b"]}
 
 
@@ -125,7 +130,7 @@ def test_ready_means_loaded(tmp_path):
     probes = ["/ping", "/v2/health/ready", "/v2/models/probe/ready", "/v1/models/probe"]
     with running(command) as server:
         server.name, server.url = "probe", f"http://127.0.0.1:{port}"
-        server.wait_for(lambda: server.get("/v2/health/live").is_success, "the front")
+        server.wait_for(lambda: server.get("/v2/health/live").is_success, "the front end")
         assert [server.get(path).status_code for path in probes] == [503] * 4
         assert server.v1([1]).json()["code"] == "not_ready"
         server.wait_for(lambda: "Still loading probe" in server.log, "a sign of progress")
@@ -148,7 +153,7 @@ def test_under_ones_own_server_with_two_workers_each_process_that_serves_loads_o
         server.wait_for(lambda: pids.update(at_once(pid, range(16))) or len(pids) == 2, "both")
         assert sorted(loads_in(tmp_path)) == sorted(pids)
         assert server.process.pid not in pids
-        for _ in range(2):  # KServe keeps gRPC in the parent.
+        for _ in range(2):  # KServe's ModelServer keeps gRPC in the parent.
             grpc_call(server, INFER, infer_request(server, "INT64", [1], int64_contents=[1]))
         assert sorted(loads_in(tmp_path)) == sorted([*pids, server.process.pid])
 
@@ -181,6 +186,8 @@ def test_kserve_model_reports_a_failed_load_tries_again_and_pickles_unloaded():
     assert Flaky.loads == 2
 
 
-def test_a_get_or_a_parameter_in_the_url_is_told_the_cure(kserve):
-    assert "no GET route" in kserve.get("/predictions/model").json()["error"]
-    assert 'under "parameters"' in kserve.post("/predictions/{}?pause=0", json=[1]).json()["error"]
+def test_a_get_or_a_parameter_in_the_url_is_told_what_to_change(built_in):
+    assert "no GET route" in built_in.get("/predictions/model").json()["error"]
+    assert (
+        'under "parameters"' in built_in.post("/predictions/{}?pause=0", json=[1]).json()["error"]
+    )

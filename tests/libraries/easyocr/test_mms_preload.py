@@ -1,6 +1,7 @@
-"""Failure D, on the real Multi Model Server with `preload_model=true` and two workers.
+"""CUDA in the forked workers of the real Multi Model Server, with `preload_model=true`.
 
-It needs a CUDA build of torch, but no GPU: asking whether there is one is what spoils a fork.
+These tests need a CUDA build of torch, but no GPU. A process that has only asked whether there is
+a GPU already forks children that cannot use CUDA.
 """
 
 import io
@@ -27,16 +28,16 @@ class Reader(EasyOCRReader):
 
 {CLASSIC[CLASSIC.index("def reach_for_cuda") :]}
 """
-REPORTED = "Cannot re-initialize CUDA in forked subprocess"
+FORK_ERROR = "Cannot re-initialize CUDA in forked subprocess"
 
 
 @contextmanager
 def preloading(archive, folder):
-    """The server is lent by its own environment, since it would replace this one's archiver."""
+    """Links the server in from its own environment: installing it would replace the archiver."""
     assert torch.backends.cuda.is_built()
-    (folder / "lent").mkdir()
-    (folder / "lent/mms").symlink_to(next(MMS_PYTHON.parents[1].glob("lib/*/site-packages/mms")))
-    how = {"python": sys.executable, "env": {"PYTHONPATH": str(folder / "lent")}}
+    (folder / "linked").mkdir()
+    (folder / "linked/mms").symlink_to(next(MMS_PYTHON.parents[1].glob("lib/*/site-packages/mms")))
+    how = {"python": sys.executable, "env": {"PYTHONPATH": str(folder / "linked")}}
     with stock_mms(archive, "preload_model=true", **how, initial_workers=2) as server:
         yield server
 
@@ -61,8 +62,10 @@ def assert_cuda_could_start(outcome):
     assert outcome.startswith("cuda:" if torch.cuda.is_available() else "Found no NVIDIA driver")
 
 
-def test_without_surehand_the_reported_error_is_seen(weights_dir, tmp_path):
-    assert REPORTED in read_hello(plain(CLASSIC, tmp_path, "--extra-files", weights_dir), tmp_path)
+def test_without_surehand_the_fork_error_is_seen(weights_dir, tmp_path):
+    assert FORK_ERROR in read_hello(
+        plain(CLASSIC, tmp_path, "--extra-files", weights_dir), tmp_path
+    )
 
 
 def test_it_is_gone_with_a_surehand_handler(weights_dir, tmp_path):
@@ -87,5 +90,5 @@ def test_where_the_import_has_used_cuda_the_error_names_the_setting(tmp_path):
     )
     with preloading(plain(code, tmp_path), tmp_path) as server:
         error = server.v1(["a"]).json()["error"]
-    assert REPORTED in error
+    assert FORK_ERROR in error
     assert "set preload_model=false" in error
