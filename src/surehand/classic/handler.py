@@ -1,4 +1,4 @@
-"""A classic handler as a surehand handler whose items are whole requests."""
+"""Running a classic handler inside a surehand handler, each of whose items is a whole request."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ import ts
 from ts.context import Context, RequestProcessor
 from ts.utils.util import PredictionException, get_yaml_config
 
-from surehand.classic import entry
-from surehand.classic.metrics import Metrics
+from surehand.classic import entry_point
+from surehand.classic.metrics import ContextMetrics
 from surehand.classic.replies import failure
 from surehand.core.errors import WorkerDied, summarize
 from surehand.core.logs import logger, share_with_libraries
@@ -50,20 +50,20 @@ class ClassicHandler(Handler):
             int(device.partition(":")[2] or 0) if device.startswith("cuda") else None,
             ts.__version__,
             registration.limits_image_pixels,
-            Metrics(self._name, registration.metrics_config),
+            ContextMetrics(self._name, registration.metrics_config),
             get_yaml_config(model_dir / config_file) if config_file else {},
         )
         share_with_libraries()
-        handle = entry.start(registration.handler, model_dir, self._context)
+        handle = entry_point.initialize(registration.handler, model_dir, self._context)
         torch = sys.modules.get("torch")
         self._wants_gradients = not torch or torch.is_grad_enabled()
         envelopes = {registration.envelope_on(is_v2=each) for each in (False, True)}
-        self._entries = {name: entry.enveloped(handle, name) for name in envelopes}
+        self._entry_points = {name: entry_point.with_envelope(handle, name) for name in envelopes}
 
     def predict(self, requests: list[Any], envelope: str = "", kind: str = "") -> list[Any]:
-        """Raising has the engine halve the batch until the guilty request is alone."""
+        """On an exception, the engine halves the chunk until the failing request runs alone."""
         try:
-            return self._answer(requests, self._entries[envelope])
+            return self._answer(requests, self._entry_points[envelope])
         except PredictionException as error:
             if len(requests) > 1:
                 raise
@@ -72,7 +72,7 @@ class ClassicHandler(Handler):
             response = failure(507 if status == 413 else status, str(error.message))
             return [(response.body, response.status, response.headers)]
 
-    def _answer(self, requests: list[Any], handle: entry.EntryPoint) -> list[Any]:
+    def _answer(self, requests: list[Any], handle: entry_point.EntryPoint) -> list[Any]:
         context, rows, started = self._context, [], time.monotonic()
         context.request_ids, context.request_processor, context.cl_socket = {}, [], None
         context.metrics.request_ids = context.request_ids
@@ -92,7 +92,7 @@ class ClassicHandler(Handler):
 
     @contextmanager
     def _own_gradients(self) -> Iterator[None]:
-        """The engine turns them off, but explanations need them, so here the handler decides."""
+        """The engine turns gradients off, but explanations need them, so the handler decides."""
         if not (torch := sys.modules.get("torch")):
             yield
             return
@@ -116,7 +116,7 @@ class ClassicHandler(Handler):
             status, body = _status(200 if status is None else status), _encode(answer)
             headers = _headers(self._context.get_response_headers(index))
         except (ValueError, RecursionError) as error:
-            # TorchServe's worker dies of these, and its clients may count on the 500.
+            # TorchServe's worker dies on such an answer, and its clients may rely on that 500.
             raise WorkerDied(f"the handler's answer cannot be sent: {summarize(error)}") from error
         return b"" if status in _WITHOUT_BODY else body, status, headers
 
@@ -127,11 +127,11 @@ def _status(code: Any) -> int:
     raise WorkerDied(f"the handler chose the status {code!r}. Use one from 200 to 599")
 
 
-def _headers(chosen: dict[Any, Any]) -> dict[str, str]:
-    for name, value in chosen.items():
+def _headers(given: dict[Any, Any]) -> dict[str, str]:
+    for name, value in given.items():
         if not isinstance(value, str) or not _HEADER.fullmatch(f"{name}: {value}"):
             raise ValueError(f"the header {name!r} is not one line of Latin-1 text")
-    lowered = {name.lower(): value.strip() for name, value in chosen.items()}
+    lowered = {name.lower(): value.strip() for name, value in given.items()}
     return {name: value for name, value in lowered.items() if name not in _SERVERS_OWN_HEADERS}
 
 

@@ -1,4 +1,4 @@
-"""The answers that TorchServe's front end makes by itself, byte for byte."""
+"""The responses that TorchServe's own front end writes, reproduced byte for byte."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ _LINE_SEPARATORS = {0x2028: "\\u2028", 0x2029: "\\u2029"}  # Gson escapes these.
 _INTERNAL = "InternalServerException"
 
 
-class Answered(errors.RequestError):
-    """A failure that has its response already. Logs and metrics still count it as one."""
+class TorchServeError(errors.RequestError):
+    """A failure that carries its response, as TorchServe would have written it."""
 
     def __init__(self, response: HttpResponse, code: str = "") -> None:
         super().__init__(response.body[:600].decode(errors="replace"))
@@ -22,22 +22,22 @@ class Answered(errors.RequestError):
         self.code = code or (errors.ModelFailed if self.status >= 500 else errors.InvalidInput).code
 
 
-def document(value: Any, status: int = 200) -> HttpResponse:
+def json_response(value: Any, status: int = 200) -> HttpResponse:
     text = json.dumps(value, indent=2, ensure_ascii=False).translate(_LINE_SEPARATORS)
     return HttpResponse(f"{text}\n".encode(errors="replace"), status, {"content-type": JSON})
 
 
 def failure(status: int, message: str, kind: str = _INTERNAL) -> HttpResponse:
-    return document({"code": status, "type": kind, "message": message}, status)
+    return json_response({"code": status, "type": kind, "message": message}, status)
 
 
-def not_found(kind: str, message: str) -> Answered:
-    return Answered(failure(404, message, kind), errors.NotFound.code)
+def _not_found(kind: str, message: str) -> TorchServeError:
+    return TorchServeError(failure(404, message, kind), errors.NotFound.code)
 
 
-def no_route() -> Answered:
+def no_route() -> TorchServeError:
     message = "Requested resource is not found, please refer to API document."
-    return not_found("ResourceNotFoundException", message)
+    return _not_found("ResourceNotFoundException", message)
 
 
 def read_only() -> HttpResponse:
@@ -45,18 +45,18 @@ def read_only() -> HttpResponse:
     return failure(405, message, "MethodNotAllowedException")
 
 
-def no_model(name: str) -> Answered:
-    return not_found("ModelNotFoundException", f"Model not found: {name}")
+def no_model(name: str) -> TorchServeError:
+    return _not_found("ModelNotFoundException", f"Model not found: {name}")
 
 
-def no_version(name: str, version: str) -> Answered:
+def no_version(name: str, version: str) -> TorchServeError:
     message = f"Model version: {version} does not exist for model: {name}"
-    return not_found("ModelVersionNotFoundException", message)
+    return _not_found("ModelVersionNotFoundException", message)
 
 
-def refusal(error: errors.RequestError) -> HttpResponse:
-    """What TorchServe's clients expect where surehand's would get this error."""
-    if isinstance(error, Answered):
+def torchserve_error_response(error: errors.RequestError) -> HttpResponse:
+    """Translate one of surehand's errors into the response that TorchServe's clients expect."""
+    if isinstance(error, TorchServeError):
         return error.response
     if isinstance(error, errors.TooLarge):
         return HttpResponse(b"", 413, {})
@@ -68,7 +68,7 @@ def refusal(error: errors.RequestError) -> HttpResponse:
     if isinstance(error, errors.OutOfMemory):
         return failure(507, "Out of resources")
     if isinstance(error, errors.ModelFailed):
-        is_cuda = "CUDA" in str(error)
+        is_cuda = "CUDA" in str(error)  # TorchServe's worker chooses the status by this word too.
         return failure(507, "Out of resources") if is_cuda else failure(503, "Prediction failed")
     kind = "BadRequestException" if error.status == 400 else _INTERNAL
     return failure(error.status, str(error), kind)

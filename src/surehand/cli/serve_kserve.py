@@ -1,4 +1,4 @@
-"""`surehand serve` on KServe."""
+"""`surehand serve` on the built-in server."""
 
 from __future__ import annotations
 
@@ -31,22 +31,24 @@ async def serve(
     stopping, registry = asyncio.Event(), ModelRegistry()
     for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, _on_signal, stopping, registry)
-    announcer = Announcer([source.key for source in sources], "KServe")
+    announcer = Announcer([source.key for source in sources], "the built-in server")
     for source in sources:
         registry.add(source)
     try:
         del sys.argv[1:]  # Importing kserve parses the command line as its own.
-        # On a thread, so that the workers start and load meanwhile.
+        # The import is slow, so it runs on a thread while the workers start and load.
         await asyncio.to_thread(importlib.import_module, "surehand.server.app")
-        from surehand.server.app import front
+        from surehand.server.app import front_end
 
         http = address_of(listener)
-        async with front(registry, listener, str(Address(http.host, grpc_port)), key) as grpc_port:
+        async with front_end(
+            registry, listener, str(Address(http.host, grpc_port)), key
+        ) as grpc_port:
             announcer.addresses = (http, Address(http.host, grpc_port))
             announcer.authorization = f"Bearer ${VARIABLE}" if key else ""
-            chores = [stopping.wait(), _run(registry, announcer, watch)]
+            tasks = [stopping.wait(), _run(registry, announcer, watch)]
             done, pending = await asyncio.wait(
-                map(asyncio.ensure_future, chores), return_when=asyncio.FIRST_COMPLETED
+                map(asyncio.ensure_future, tasks), return_when=asyncio.FIRST_COMPLETED
             )
             for task in pending:
                 task.cancel()
@@ -57,24 +59,24 @@ async def serve(
 
 
 async def _run(registry: ModelRegistry, announcer: Announcer, watch: Watch | None) -> None:
-    """Ends only by raising the error that leaves nothing to serve."""
-    chores = [_announce(name, registry, announcer) for name in registry.pools]
+    """This never returns. It raises once no model is left that could load."""
+    tasks = [_announce(name, registry, announcer) for name in registry.models]
     await asyncio.gather(
-        *chores, _tick(announcer), reap_orphans_for_ever(), *([watch(registry)] if watch else [])
+        *tasks, _tick(announcer), reap_orphans_for_ever(), *([watch(registry)] if watch else [])
     )
 
 
 async def _announce(name: str, registry: ModelRegistry, announcer: Announcer) -> None:
-    pool = registry.pools[name]
+    model = registry.models[name]
     try:
-        report = await pool.loaded()
+        info = await model.pool.loaded()
     except SetupError as error:
-        if registry.pools[name] is not pool:  # A newer version loaded first.
+        if registry.models[name] is not model:  # A newer version loaded first.
             return await _announce(name, registry, announcer)
         return announcer.failed(name, error)
-    if classic := registry.source(pool).classic:
-        return announcer.loaded_classic(name, report.workers, report.device, classic.handler)
-    return announcer.loaded(name, report.workers, report.summary())
+    if classic := model.source.classic:
+        return announcer.loaded_classic(name, info.workers, info.device, classic.handler)
+    return announcer.loaded(name, info.workers, info.summary())
 
 
 async def _tick(announcer: Announcer) -> None:
@@ -85,7 +87,7 @@ async def _tick(announcer: Announcer) -> None:
 
 def _on_signal(stopping: asyncio.Event, registry: ModelRegistry) -> None:
     if stopping.is_set():
-        registry.abandon()
+        registry.abort_requests()
     else:
         say(STOPPING)
     stopping.set()

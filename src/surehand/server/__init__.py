@@ -1,1 +1,4 @@
-"""Private. The KServe host. Workers import this package too, so this file imports nothing."""
+"""Private. The built-in server's front end: HTTP and gRPC in front of each model's worker pool.
+
+`routes` has the HTTP route table, and `endpoint` takes an inference request through a pool.
+"""

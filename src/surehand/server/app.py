@@ -1,4 +1,9 @@
-"""The front process: KServe's data plane, started part by part so that it binds where told."""
+"""Starting and stopping the front end.
+
+KServe's Python library answers the probe and metadata routes, so that they stay the same as on any
+other KServe runtime. Its `ModelServer` always listens on every interface, so this module starts
+the library's parts itself.
+"""
 
 from __future__ import annotations
 
@@ -10,28 +15,37 @@ import socket
 import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
-from kserve.model_repository import ModelRepository
+import yaml
+from kserve import errors as kserve_errors
+from kserve import model_repository
+from kserve.model_server import app as kserve_app
 from kserve.protocol.dataplane import DataPlane
 from kserve.protocol.model_repository_extension import ModelRepositoryExtension
+from kserve.protocol.rest.server import RESTServer
+from starlette.requests import Request
+from starlette.responses import Response
 
 from surehand.core.errors import SetupError
+from surehand.core.protocol.messages import error_response
+from surehand.server import routes
 from surehand.server.auth import ApiKey
 from surehand.server.grpc_server import grpc_server
-from surehand.server.http_server import http_server
-from surehand.server.model import PooledModel
+from surehand.server.http_server import HttpServer
+from surehand.server.kserve_model import PooledModel
 from surehand.server.registry import ModelRegistry
 
-_SENDING_SECONDS = 5  # After the last deadline, for the answers to go out.
+_SENDING_SECONDS = 5  # How long the last responses get to go out, after the last deadline.
 
 
 @asynccontextmanager
-async def front(
+async def front_end(
     registry: ModelRegistry, listener: socket.socket, grpc_address: str, key: ApiKey | None
 ) -> AsyncIterator[int]:
-    """Serves while open, and gives the gRPC port. Closing it finishes what was accepted."""
-    _quieten()
-    _allow_many_connections()
+    """Serve HTTP and gRPC, and yield the gRPC port. Leaving waits for the accepted requests."""
+    _quieten_libraries()
+    _raise_open_file_limit()
     plane = _DataPlane(registry)
     extension = ModelRepositoryExtension(plane.model_registry)
     grpc = grpc_server(registry, plane, extension, key)
@@ -39,35 +53,59 @@ async def front(
         grpc_port = grpc.add_insecure_port(grpc_address)
     except RuntimeError:
         raise SetupError(f"Cannot listen on {grpc_address}. Choose another --grpc-port.") from None
-    http = http_server(registry, plane, extension, key)
-    gc.freeze()  # Or each full collection would go through all that KServe imports.
+    _set_up_kserve_routes(registry, plane, extension)
+    http = HttpServer(routes.Router(registry, key))
+    gc.freeze()  # Otherwise each full collection would go through all that kserve has imported.
     await grpc.start()
     serving = asyncio.ensure_future(http.serve([listener]))
     try:
         yield grpc_port
     finally:
-        grace = max(pool.settings.timeout for pool in registry.pools.values()) + _SENDING_SECONDS
+        grace = max(pool.settings.timeout for pool in registry.pools) + _SENDING_SECONDS
         http.config.timeout_graceful_shutdown = int(grace)
         http.should_exit = True
         await asyncio.gather(serving, grpc.stop(grace))
 
 
-def _quieten() -> None:
-    """KServe logs four lines for each request, and the form parser one for each bad form."""
+def _set_up_kserve_routes(
+    registry: ModelRegistry, plane: DataPlane, extension: ModelRepositoryExtension
+) -> None:
+    """Build the application behind `routes.from_kserve`, and give it surehand's error bodies."""
+
+    async def not_found(request: Request, _: Exception) -> Response:
+        return routes.refuse(request.scope, routes.no_route(registry, request.scope))
+
+    async def not_ready(request: Request, _: Exception) -> Response:
+        return routes.to_starlette(error_response(routes.NOT_READY))
+
+    RESTServer("kserve.model_server:app", plane, extension, 0).create_application()
+    kserve_app.router.redirect_slashes = False
+    description = Path(__file__).with_name("openapi.yaml")
+    kserve_app.openapi = lambda: yaml.safe_load(description.read_bytes())
+    for missing in (404, 405, kserve_errors.ModelNotFound):
+        kserve_app.add_exception_handler(missing, not_found)
+    for unready in ("ModelNotReady", "ServerNotReady", "ServerNotLive"):
+        kserve_app.add_exception_handler(getattr(kserve_errors, unready), not_ready)
+
+
+def _quieten_libraries() -> None:
+    """kserve logs four lines for each request, and the form parser one for each bad form."""
     for name in ("kserve", "kserve.trace", "uvicorn"):
         logging.getLogger(name).setLevel(logging.WARNING)
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", message="ORJSONResponse is deprecated")
 
 
-def _allow_many_connections() -> None:
-    """At the usual 1,024, a crowd of callers would leave none to start a worker with."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+def _raise_open_file_limit() -> None:
+    """At the usual limit of 1,024, many callers would leave no file descriptor for a new worker."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
-class _Repository(ModelRepository):  # type: ignore[misc]
+class _RegistryView(model_repository.ModelRepository):  # type: ignore[misc]
+    """Shows the registry's models to kserve."""
+
     def __init__(self, registry: ModelRegistry) -> None:
         super().__init__()
         self._registry = registry
@@ -76,16 +114,15 @@ class _Repository(ModelRepository):  # type: ignore[misc]
         return self.get_models().get(name)
 
     def get_models(self) -> dict[str, PooledModel]:
-        return {
-            name: PooledModel(name, self._registry.pools[name]) for name in self._registry.names
-        }
+        models = self._registry.models
+        return {name: PooledModel(name, models[name].pool) for name in self._registry.names}
 
 
 class _DataPlane(DataPlane):  # type: ignore[misc]
-    """KServe's own is live and ready whatever becomes of the models."""
+    """kserve's own data plane reports live and ready whatever state the models are in."""
 
     def __init__(self, registry: ModelRegistry) -> None:
-        super().__init__(_Repository(registry))
+        super().__init__(_RegistryView(registry))
         self._registry = registry
 
     async def live(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The optional key that callers must send."""
+"""The optional API key that callers must send."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ class ApiKey:
         problem = "the API key is wrong" if any(offers) else "this server needs an API key"
         raise Unauthorized(f'{problem}. Send it as "Authorization: Bearer KEY"')
 
-    def erased_from(self, headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
-        """A classic handler is given every header, and may log them."""
+    def redact(self, headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+        """Blank the key, because a classic handler is given every header and may log them."""
         return [
             (
                 name,
@@ -42,5 +42,5 @@ class ApiKey:
 
 
 def take_from_environment() -> ApiKey | None:
-    """Removes the variable, so that no worker inherits it."""
+    """Read the key and remove its variable, so that no worker inherits it."""
     return ApiKey(os.environ.pop(VARIABLE)) if VARIABLE in os.environ else None

@@ -1,148 +1,127 @@
-"""The inference routes. KServe's own parse by content type, and lack 413, 429 and 504."""
+"""Taking an inference request through a worker pool: read, decode, submit and reply.
+
+This works on ASGI's own messages, since Starlette's objects cost as much as a quick model does.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeVar
 
-from starlette.applications import Starlette
-from starlette.datastructures import QueryParams
-from starlette.routing import Route as HttpRoute
 from starlette.types import Receive, Scope, Send
 
 from surehand.core.errors import CallerLeft, RequestError
-from surehand.core.protocol import routes
 from surehand.core.protocol.compression import inflate
 from surehand.core.protocol.limits import check_body_size
-from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, error_response
-from surehand.core.protocol.routes import HttpRequest, Route
+from surehand.core.protocol.long_json import LONG
+from surehand.core.protocol.messages import DecodedRequest, HttpResponse
+from surehand.core.protocol.routes import Route
 from surehand.core.protocol.v2 import ModelMetadata
-from surehand.core.telemetry.request_stats import ID_HEADER, RequestStats, request_id
-from surehand.server.asgi import headers_of, send_response
-from surehand.server.forms import read_form
-from surehand.server.visit import Visit
+from surehand.core.telemetry.request_stats import RequestStats
+from surehand.server.dialects import Dialect, ReceivedRequest
 from surehand.workers.pool import WorkerPool
+from surehand.workers.request import InflightRequest
 
-# One thread, since a body counts against the queue only once it is inflated.
+# A body counts against the queue only once it is inflated, so only one is inflated at a time.
 _INFLATER = ThreadPoolExecutor(1, "inflate")
-_METHODS = ["POST", "PUT"]
-_PATHS = {
-    Route.PREDICTIONS: "/predictions/{}",
-    Route.V1: "/v1/models/{}:predict",
-    Route.V2: "/v2/models/{}/infer",
-}
-_PATTERNS = {
-    Route.PREDICTIONS: re.compile("/predictions/([^/]+)(?:/([^/]+))?/?"),
-    Route.V1: re.compile("/v1/models/([^/]+):predict()/?"),
-    Route.V2: re.compile("/v2/models/([^/]+)(?:/versions/([^/]+))?/infer/?"),
-}
+_SEND_BYTES = 1 << 18
+_Result = TypeVar("_Result")
 
 
-def match_route(method: str, path: str) -> tuple[Route, str, str | None] | None:
-    """The inference route, the model's name and any version, if this is a call to one."""
-    for route, pattern in _PATTERNS.items():
-        if method in _METHODS and (match := pattern.fullmatch(path)):
-            return route, match[1], match[2] or None
-    return None
+async def infer(
+    pool: WorkerPool,
+    request: InflightRequest,
+    decode: Callable[[ModelMetadata], DecodedRequest[_Result]],
+) -> _Result:
+    """Decode a request, submit its items, and encode the answers. gRPC comes this way too."""
+    info = await pool.model_info()
+    model = ModelMetadata(pool.name, info.settings, info.interface)
+    decoded = await _call(decode, model, request.bytes)
+    answers = await pool.submit(
+        decoded.items, decoded.parameters, item_label=decoded.item_label, request=request
+    )
+    return await _call(decoded.reply, answers, request.answer_bytes)
 
 
-def add_inference_routes(app: Starlette, pool: WorkerPool) -> None:
-    """Call this before KServe adds its routes: the earlier one wins."""
-    for route, path in _PATHS.items():
-        endpoint = Inference(pool, route)
-        app.router.routes.append(HttpRoute(path.format(pool.name), endpoint, methods=_METHODS))
+async def _call(function: Callable[[Any], _Result], argument: object, size: int) -> _Result:
+    """Work on many bytes goes to a thread, so that the server still answers its probes."""
+    return await asyncio.to_thread(function, argument) if size >= LONG else function(argument)
 
 
-def trace_of(headers: Mapping[str, str]) -> RequestStats:
-    return RequestStats(request_id(headers.get(ID_HEADER)))
+@dataclass(slots=True)
+class InferenceEndpoint:
+    """The ASGI application for one inference route of one model."""
 
-
-class Passage:
-    """An ASGI application that takes a request through a pool. A subclass gives the wire format."""
-
-    def __init__(self, pool: WorkerPool) -> None:
-        self._pool = pool
-
-    def stats(self, headers: Mapping[str, str]) -> RequestStats:
-        return trace_of(headers)
-
-    def encoding(self, headers: dict[str, str]) -> str:
-        return headers.pop("content-encoding", "")
-
-    def decode(
-        self,
-        scope: Scope,
-        headers: dict[str, str],
-        body: bytes,
-        stats: RequestStats,
-        model: ModelMetadata,
-    ) -> DecodedRequest[HttpResponse]:
-        raise NotImplementedError
-
-    def refusal(self, error: RequestError) -> HttpResponse:
-        return error_response(error)
+    pool: WorkerPool
+    dialect: Dialect
+    protocol: Route
+    explains: bool | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = headers_of(scope)
-        stats, has_begun = self.stats(headers), False
+        stats, is_sending = RequestStats(self.dialect.request_id(headers)), False
         try:
-            with self._pool.visit(stats) as visit:
-                response = await self._answer(scope, headers, receive, visit)
-                has_begun = True
-                # Inside the visit, so that an unread answer stays in the queue until its deadline.
-                visit.hold_answer(len(response.body))
+            with self.pool.open_request(stats) as request:
+                response = await self._answer(scope, headers, receive, request)
+                # The request stays open while it is sent, so that a response which nobody reads
+                # counts against the queue and is dropped at the deadline.
+                request.hold_response(len(response.body))
+                is_sending = True
                 await send_response(response.with_headers(stats.headers()), send)
         except RequestError as error:
-            if not has_begun:
-                await send_response(self.refusal(error).with_headers(stats.headers()), send)
+            if not is_sending:
+                response = self.dialect.error_response(error)
+                await send_response(response.with_headers(stats.headers()), send)
 
     async def _answer(
-        self, scope: Scope, headers: dict[str, str], receive: Receive, visit: Visit
+        self, scope: Scope, headers: dict[str, str], receive: Receive, request: InflightRequest
     ) -> HttpResponse:
-        pool, declared = self._pool, int(headers.get("content-length", 0))
-        check_body_size(declared, pool.settings)
-        pool.check_room()
-        visit.expect_bytes(declared)
-        body = await self._read_body(receive, visit)
-        if encoding := self.encoding(headers):
+        pool, declared_bytes = self.pool, int(headers.get("content-length", 0))
+        check_body_size(declared_bytes, pool.settings)
+        pool.check_capacity()
+        request.check_bytes(declared_bytes)
+        body = await self._read_body(receive, request)
+        if self.dialect.inflates_bodies and (encoding := headers.pop("content-encoding", "")):
             loop = asyncio.get_running_loop()
             body = await loop.run_in_executor(_INFLATER, inflate, body, encoding, pool.settings)
-            visit.hold_bytes(len(body) - visit.bytes)
-        visit.end_with(receive)  # After the body, only a disconnect comes.
-        return await pool.answer(visit, partial(self.decode, scope, headers, body, visit.stats))
+            request.hold_bytes(len(body) - request.bytes)
+        request.abort_on_disconnect(receive)  # After the body, a disconnect is the only message.
+        received = ReceivedRequest(
+            request.stats.id, self.protocol, self.explains, scope, headers, body
+        )
+        return await infer(pool, request, partial(self.dialect.decode_http, received))
 
-    async def _read_body(self, receive: Receive, visit: Visit) -> bytes:
+    async def _read_body(self, receive: Receive, request: InflightRequest) -> bytes:
         pieces, has_more = [], True
         while has_more:
             message = await receive()
             if message["type"] != "http.request":
                 raise CallerLeft
             piece, has_more = message.get("body", b""), message.get("more_body", False)
-            check_body_size(visit.bytes + len(piece), self._pool.settings)
-            visit.hold_bytes(len(piece))
+            check_body_size(request.bytes + len(piece), self.pool.settings)
+            request.hold_bytes(len(piece))
             pieces.append(piece)
         return b"".join(pieces)
 
 
-class Inference(Passage):
-    """One route of one of surehand's own models."""
+def headers_of(scope: Scope) -> dict[str, str]:
+    """The names are in lower case. Of a repeated header, the first is kept."""
+    pairs = reversed(scope["headers"])
+    return {name.decode("latin-1"): value.decode("latin-1") for name, value in pairs}
 
-    def __init__(self, pool: WorkerPool, route: Route) -> None:
-        super().__init__(pool)
-        self._route = route
 
-    def decode(
-        self,
-        scope: Scope,
-        headers: dict[str, str],
-        body: bytes,
-        stats: RequestStats,
-        model: ModelMetadata,
-    ) -> DecodedRequest[HttpResponse]:
-        if scope["query_string"]:
-            routes.check_no_parameter_among(QueryParams(scope["query_string"]), model)
-        part = Part(body, headers.get("content-type", ""))
-        return routes.decode(HttpRequest(self._route, read_form(part) or part, headers), model)
+async def send_response(response: HttpResponse, send: Send) -> None:
+    """The body goes out in pieces, so that a slow reader does not make uvicorn buffer all of it."""
+    body = response.body
+    headers = [(name.encode(), value.encode("latin-1")) for name, value in response.headers.items()]
+    if response.status != 204:
+        headers.append((b"content-length", b"%d" % len(body)))
+    await send({"type": "http.response.start", "status": response.status, "headers": headers})
+    for start in range(0, len(body) or 1, _SEND_BYTES):
+        end = start + _SEND_BYTES
+        piece, has_more = body[start:end], end < len(body)
+        await send({"type": "http.response.body", "body": piece, "more_body": has_more})

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol over gRPC."""
+"""The Open Inference Protocol's gRPC messages, to and from surehand's tensors."""
 
 from __future__ import annotations
 
@@ -13,14 +13,9 @@ from grpc_interceptor.exceptions import GrpcException
 from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 
 from surehand.core.errors import InvalidInput, RequestError, quote
-from surehand.core.protocol.limits import check_body_size, check_count
-from surehand.core.protocol.messages import DecodedRequest, grpc_status
+from surehand.core.protocol.limits import check_count
+from surehand.core.protocol.messages import grpc_status
 from surehand.core.protocol.tensors import Tensor, element_bytes
-from surehand.core.protocol.v2 import ModelMetadata, decode_tensors
-from surehand.core.telemetry.request_stats import RequestStats
-from surehand.workers.pool import WorkerPool
-
-Decode = Callable[[Any, ModelMetadata], DecodedRequest[Any]]
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -32,12 +27,13 @@ _CONTENTS = {
     "FP64": "fp64_contents",
     "BYTES": "bytes_contents",
 }
-# The number and wire type of the two kinds of parameter that KServe's definition lacks.
+# The field number and wire type of two kinds of parameter that Triton's clients send, and that
+# KServe's definition of the message lacks.
 _TRITON_DOUBLE, _TRITON_UINT64 = (4, 1), (5, 0)
 
 
-class Refusal(GrpcException):  # type: ignore[misc]
-    """A request's error, in the form that KServe's gRPC interceptor passes on."""
+class GrpcError(GrpcException):  # type: ignore[misc]
+    """A request's error, in the form that kserve's own interceptor passes on to the caller."""
 
     def __init__(self, error: RequestError) -> None:
         self.error = error
@@ -45,42 +41,39 @@ class Refusal(GrpcException):  # type: ignore[misc]
         super().__init__(details, StatusCode[name])
 
 
-async def infer(pool: WorkerPool, request: Any, decode: Decode, stats: RequestStats) -> Any:
-    """From a `ModelInferRequest` to its `ModelInferResponse`."""
-    try:
-        with pool.visit(stats) as visit:
-            size = request.ByteSize()
-            check_body_size(size, pool.settings)
-            pool.check_room()
-            visit.hold_bytes(size)
-            return await pool.answer(visit, partial(decode, request))
-    except RequestError as error:
-        raise Refusal(error) from None
+class InferMessage:
+    """A `ModelInferRequest`. `parameters` replaces the message's own."""
 
+    def __init__(self, message: Any, parameters: Mapping[str, Any] | None = None) -> None:
+        self.id: str = message.id
+        self._message = message
+        self._parameters = message.parameters if parameters is None else parameters
 
-def decode(
-    parameters: Mapping[str, Any], request: Any, model: ModelMetadata
-) -> DecodedRequest[Any]:
-    inputs = inputs_of(request)
-    check_count("outputs", len(request.outputs))
-    check_count("parameters", len(parameters))
-    given = {name: _value(name, each) for name, each in parameters.items()}
-    wanted = [output.name for output in request.outputs]
-    reply = partial(write, request.id, model.name, bool(request.raw_input_contents))
-    return decode_tensors(inputs, given, wanted, model, reply)
+    def size(self) -> int:
+        return int(self._message.ByteSize())
 
+    def inputs(self) -> list[Tensor]:
+        inputs, raw = self._message.inputs, list(self._message.raw_input_contents)
+        check_count("inputs", len(inputs))
+        if raw and len(raw) != len(inputs):
+            raise InvalidInput("raw_input_contents must have one entry for each input")
+        contents = raw or map(_contents, inputs)
+        return [
+            Tensor(each.name, each.datatype.upper(), list(each.shape), data)
+            for each, data in zip(inputs, contents)
+        ]
 
-def inputs_of(request: Any) -> list[Tensor]:
-    check_count("inputs", len(request.inputs))
-    raw = list(request.raw_input_contents)
-    if raw and len(raw) != len(request.inputs):
-        raise InvalidInput("raw_input_contents must have one entry for each input")
-    return [
-        Tensor(
-            each.name, each.datatype.upper(), list(each.shape), raw[at] if raw else _contents(each)
-        )
-        for at, each in enumerate(request.inputs)
-    ]
+    def parameters(self) -> dict[str, Any]:
+        check_count("parameters", len(self._parameters))
+        return {name: _value(name, each) for name, each in self._parameters.items()}
+
+    def output_names(self) -> list[str]:
+        check_count("outputs", len(self._message.outputs))
+        return [output.name for output in self._message.outputs]
+
+    def writer(self, model: str) -> Callable[[list[Tensor]], Any]:
+        """Return a function that makes the `ModelInferResponse`, raw if the request was."""
+        return partial(_write, self.id, model, bool(self._message.raw_input_contents))
 
 
 def _contents(tensor: Any) -> list[Any]:
@@ -101,12 +94,14 @@ def _value(name: str, parameter: Any) -> Any:
     raise InvalidInput(f"the parameter {quote(name)} has no value. Send a float as a string")
 
 
-def write(request_id: str, name: str, as_raw: bool, outputs: list[Tensor]) -> Any:
+def _write(request_id: str, name: str, as_raw: bool, outputs: list[Tensor]) -> Any:
     response = pb.ModelInferResponse(id=request_id, model_name=name)
     as_raw = as_raw or any(tensor.datatype not in _CONTENTS for tensor in outputs)
     for tensor in outputs:
-        title = element_bytes(tensor.name).decode()
-        output = response.outputs.add(name=title, datatype=tensor.datatype, shape=tensor.shape)
+        tensor_name = element_bytes(tensor.name).decode()
+        output = response.outputs.add(
+            name=tensor_name, datatype=tensor.datatype, shape=tensor.shape
+        )
         for key, text in tensor.parameters.items():
             output.parameters[key].string_param = text
         if as_raw:

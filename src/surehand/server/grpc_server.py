@@ -1,4 +1,4 @@
-"""The front's gRPC side: the key, inference, and KServe's servicer for the rest."""
+"""The gRPC server. surehand checks the key and runs inference; kserve's servicer does the rest."""
 
 from __future__ import annotations
 
@@ -12,60 +12,63 @@ from google.protobuf.message import DecodeError
 from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import add_GRPCInferenceServiceServicer_to_server
 from kserve.protocol.grpc.servicer import InferenceServicer
 
-from surehand.core.errors import DeadlineExceeded, InvalidInput, NotFound, QueueFull, RequestError
+from surehand.core.errors import DeadlineExceeded, InvalidInput, QueueFull, RequestError
+from surehand.core.protocol.limits import check_body_size
 from surehand.core.telemetry.request_stats import ID_HEADER, RequestStats, request_id
-from surehand.server import classic_rpc, grpc_codec
 from surehand.server.auth import ApiKey
-from surehand.server.metrics import NO_MODEL
-from surehand.server.registry import ModelRegistry
+from surehand.server.dialects import Dialect, NativeDialect
+from surehand.server.endpoint import infer
+from surehand.server.grpc_codec import GrpcError, InferMessage
+from surehand.server.metrics import count_unrouted
+from surehand.server.registry import ModelRegistry, ServedModel
 from surehand.workers.pool import WorkerPool
 
-_LARGEST_MESSAGE = 2**31 - 1
-_READS_AT_ONCE = 4
-_TURN_SECONDS = 1
+_MAX_MESSAGE_BYTES = 2**31 - 1
+_MAX_CONCURRENT_READS = 4
+_SLOW_READ_SECONDS = 1
 _PROBES = ("/ServerLive", "/ServerReady", "/ModelReady")
 
 
 def grpc_server(registry: ModelRegistry, plane: Any, extension: Any, key: ApiKey | None) -> Any:
-    settings = [pool.settings for pool in registry.pools.values()]
+    settings = [pool.settings for pool in registry.pools]
     options = {
-        "grpc.so_reuseport": 0,  # Or two servers would share the port, with no error.
+        "grpc.so_reuseport": 0,  # Otherwise two servers could share the port in silence.
         "grpc.max_receive_message_length": max(each.max_body_bytes for each in settings),
-        "grpc.http2.bdp_probe": 0,  # It would let megabytes of each unread message pile up.
-        "grpc.max_send_message_length": _LARGEST_MESSAGE,
+        "grpc.http2.bdp_probe": 0,  # The probe lets megabytes of each unread message pile up.
+        "grpc.max_send_message_length": _MAX_MESSAGE_BYTES,
     }
-    interceptors = [_Door(key, max(each.timeout for each in settings))]
+    interceptors = [AuthInterceptor(key, max(each.timeout for each in settings))]
     server = grpc.aio.server(interceptors=interceptors, options=list(options.items()))
     add_GRPCInferenceServiceServicer_to_server(_Servicer(plane, extension, registry), server)
     return server
 
 
-def _refusal(error: RequestError) -> grpc_codec.Refusal:
-    RequestStats(request_id(None)).end(NO_MODEL.model, error, NO_MODEL.measure)
-    return grpc_codec.Refusal(error)
+def _refuse(error: RequestError) -> GrpcError:
+    count_unrouted(RequestStats(request_id(None)), error)
+    return GrpcError(error)
 
 
-class _Intake:
-    """gRPC tells a message's size only once it is all in memory, so few are read at a time."""
+class _MessageReader:
+    """gRPC gives a message's size only once it is all in memory, so few are read at a time."""
 
     def __init__(self) -> None:
-        self._turns = asyncio.Semaphore(_READS_AT_ONCE)
+        self._permits = asyncio.Semaphore(_MAX_CONCURRENT_READS)
         self._slow_reads = 0
 
     async def read(self, context: Any, seconds: float) -> Any:
-        async with self._turns:
+        async with self._permits:
             reading = asyncio.ensure_future(context.read())
             try:
-                await asyncio.wait([reading], timeout=_TURN_SECONDS)
+                await asyncio.wait([reading], timeout=_SLOW_READ_SECONDS)
             except asyncio.CancelledError:
                 reading.cancel()
                 raise
         if reading.done():
             return reading.result()
-        # It goes on outside its turn, so that a slow sender holds nobody up.
+        # A slow read gives up its permit and goes on, so that it holds up no other caller.
         self._slow_reads += 1
         try:
-            if self._slow_reads > _READS_AT_ONCE:
+            if self._slow_reads > _MAX_CONCURRENT_READS:
                 raise QueueFull("too many slow messages are arriving at once. Try again later")
             return await asyncio.wait_for(reading, seconds)
         except asyncio.TimeoutError:
@@ -75,13 +78,16 @@ class _Intake:
             reading.cancel()
 
 
-class _Door(grpc.aio.ServerInterceptor):  # type: ignore[misc]
-    """Serves each call as a stream of one message, which is read only once the call is let in."""
+class AuthInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
+    """Checks the API key before a call's message is read.
+
+    gRPC reads a unary call's message first, so each call is served as a stream of one message.
+    """
 
     def __init__(self, key: ApiKey | None, timeout: float) -> None:
         self._key = key
         self._timeout = timeout
-        self._probes, self._others = _Intake(), _Intake()
+        self._probes, self._others = _MessageReader(), _MessageReader()
 
     async def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         handler = await continuation(details)
@@ -91,16 +97,20 @@ class _Door(grpc.aio.ServerInterceptor):  # type: ignore[misc]
 
         async def answer(_: object, context: Any) -> Any:
             try:
-                request = await self._let_in(context, is_probe, handler.request_deserializer)
+                request = await self._authorize_and_read(
+                    context, is_probe, handler.request_deserializer
+                )
                 return await handler.unary_unary(request, context)
-            except grpc_codec.Refusal as refusal:
-                code, text = refusal.status_code, refusal.details
-            request = None  # Or the traceback of the abort would keep it.
+            except GrpcError as error:
+                code, text = error.status_code, error.details
+            request = None  # Otherwise the abort's traceback would keep the message in memory.
             return await context.abort(code, text, context.trailing_metadata() or ())
 
         return grpc.stream_unary_rpc_method_handler(answer, None, handler.response_serializer)
 
-    async def _let_in(self, context: Any, is_probe: bool, parse: Callable[[bytes], Any]) -> Any:
+    async def _authorize_and_read(
+        self, context: Any, is_probe: bool, parse: Callable[[bytes], Any]
+    ) -> Any:
         try:
             if self._key and not is_probe:
                 self._key.check(dict(context.invocation_metadata()))
@@ -111,11 +121,11 @@ class _Door(grpc.aio.ServerInterceptor):  # type: ignore[misc]
                 raise InvalidInput("the call has no message")
             return parse(content)
         except DecodeError:
-            raise _refusal(
+            raise _refuse(
                 InvalidInput("the message is not valid protobuf for this method")
             ) from None
         except RequestError as error:
-            raise _refusal(error) from None
+            raise _refuse(error) from None
 
 
 class _Servicer(InferenceServicer):  # type: ignore[misc]
@@ -123,35 +133,48 @@ class _Servicer(InferenceServicer):  # type: ignore[misc]
         super().__init__(plane, extension)
         self._registry = registry
 
-    def _pool(self, name: str, version: str = "") -> WorkerPool:
-        # Triton's clients ask for version 1 by habit.
-        has_choice = len(self._registry.versions(name)) > 1
-        try:
-            return self._registry.pool(name, version if version and has_choice else None)
-        except NotFound as error:
-            raise _refusal(error) from None
-
     async def ModelInfer(self, request: Any, context: Any) -> Any:
         offered = dict(context.invocation_metadata()).get(ID_HEADER)
         stats = RequestStats(request_id(offered or request.id))
         try:
-            pool = self._pool(request.model_name, request.model_version)
-            decode: grpc_codec.Decode = partial(grpc_codec.decode, request.parameters)
-            if classic := self._registry.source(pool).classic:
-                decode = partial(classic_rpc.decode, classic)
-            return await grpc_codec.infer(pool, request, decode, stats)
+            model = self._model(request.model_name, request.model_version)
+            return await model_infer(model.pool, model.dialect, InferMessage(request), stats)
         finally:
             context.set_trailing_metadata(tuple(stats.headers().items()))
 
     async def ModelReady(self, request: Any, context: Any) -> Any:
-        self._pool(request.name)
+        self._model(request.name)
         return await super().ModelReady(request, context)
 
     async def ModelMetadata(self, request: Any, context: Any) -> Any:
-        self._pool(request.name)
+        self._model(request.name)
         return await super().ModelMetadata(request, context)
 
     async def RepositoryModelLoad(self, request: Any, context: Any) -> None:
-        raise _refusal(self._registry.no_such("repository API"))
+        """kserve's own load and unload would need no credentials, and could not be undone."""
+        raise _refuse(NativeDialect.no_route("repository API", self._registry.names))
 
     RepositoryModelUnload = RepositoryModelLoad
+
+    def _model(self, name: str, version: str = "") -> ServedModel:
+        # Triton's clients always ask for version 1, so a model with one version ignores it.
+        is_chosen = version and len(self._registry.versions(name)) > 1
+        try:
+            return self._registry.get(name, version if is_chosen else None, NativeDialect)
+        except RequestError as error:
+            raise _refuse(error) from None
+
+
+async def model_infer(
+    pool: WorkerPool, dialect: Dialect, message: InferMessage, stats: RequestStats
+) -> Any:
+    """Return the `ModelInferResponse`, or raise `GrpcError`."""
+    try:
+        with pool.open_request(stats) as request:
+            size = message.size()
+            check_body_size(size, pool.settings)
+            pool.check_capacity()
+            request.hold_bytes(size)
+            return await infer(pool, request, partial(dialect.decode_grpc, message))
+    except RequestError as error:
+        raise GrpcError(error) from None

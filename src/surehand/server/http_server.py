@@ -1,114 +1,100 @@
-"""The front's HTTP side: the key, the inference routes, and KServe's application for the rest."""
+"""The HTTP server: uvicorn, with a limit on a request's head and fewer packets for a response."""
 
 from __future__ import annotations
 
-import re
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import uvicorn
-import yaml
-from kserve import errors as kserve_errors
-from kserve.model_server import app
-from kserve.protocol.rest.server import RESTServer
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from surehand.classic import replies
-from surehand.core.errors import NotReady, RequestError, quote
-from surehand.core.protocol.messages import error_response
-from surehand.server import endpoint, management
-from surehand.server.asgi import headers_of, to_http
-from surehand.server.auth import ApiKey
-from surehand.server.classic_rest import classic_route
-from surehand.server.connection import Connection
-from surehand.server.metrics import NO_MODEL
-from surehand.server.registry import ModelRegistry
+from surehand.server.dialects import SPELLED_NAMES
 
-_HEALTHY = replies.document({"status": "Healthy"})
-_OPEN_PATHS = re.compile(
-    r"/(|ping|metrics|v2/health/(live|ready)|v2/models/[^/]+/ready|v1/models/[^/:]+)/?"
-)
+MAX_HEAD_BYTES = 65_536
+_SMALL_WRITE_BYTES = 4096
+_KEEP_ALIVE_SECONDS = 65  # Longer than the 60 s after which most load balancers close first.
 
 
-def http_server(
-    registry: ModelRegistry, plane: Any, extension: Any, key: ApiKey | None
-) -> uvicorn.Server:
-    async def not_found(request: Request, *_: object) -> Response:
-        what = f"{request.method} route {quote(request.url.path)}"
-        error = replies.no_route() if registry.is_all_classic else registry.no_such(what)
-        return _refuse(request.scope, error)
+class HttpServer(uvicorn.Server):
+    def __init__(self, application: ASGIApp) -> None:
+        config = uvicorn.Config(
+            application,
+            http=_Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
 
-    async def not_ready(*_: object) -> Response:
-        return to_http(error_response(NotReady("no worker has the model loaded")))
-
-    async def ping(_: Request) -> Response:
-        return to_http(_HEALTHY) if registry.ready else await not_ready()
-
-    async def models(request: Request) -> Response:
-        return to_http(await management.answer(registry, request))
-
-    for path in ("/ping", "/ping/"):
-        app.add_route(path, ping, methods=["GET", "POST"])
-    for path in ("/models", "/models/{rest:path}"):
-        app.add_route(path, models, methods=["GET", "POST", "PUT", "DELETE"])
-    # KServe's unload needs no credentials and cannot be undone. Its other POST route explains.
-    app.add_route("/{path:path}", not_found, methods=["POST"])
-    server = RESTServer("kserve.model_server:app", plane, extension, 0)
-    server.create_application()
-    app.openapi = lambda: yaml.safe_load(Path(__file__).with_name("openapi.yaml").read_bytes())
-    for missing in (404, 405, kserve_errors.ModelNotFound):
-        app.add_exception_handler(missing, not_found)
-    for unready in ("ModelNotReady", "ServerNotReady", "ServerNotLive"):
-        app.add_exception_handler(getattr(kserve_errors, unready), not_ready)
-    config = server.config
-    config.app, config.http, config.ws = _Door(registry, key), Connection, "none"
-    config.access_log = config.proxy_headers = False
-    return _Uvicorn(config)
-
-
-def _refuse(scope: Scope, error: RequestError) -> Response:
-    stats = endpoint.trace_of(headers_of(scope))
-    stats.end(NO_MODEL.model, error, NO_MODEL.measure, path=quote(scope["path"]))
-    response = error.response if isinstance(error, replies.Answered) else error_response(error)
-    return to_http(response.with_headers(stats.headers()))
-
-
-class _Door:
-    def __init__(self, registry: ModelRegistry, key: ApiKey | None) -> None:
-        self._registry = registry
-        self._key = key
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        chosen = self._choose(scope) if scope["type"] == "http" else None
-        await (chosen or app)(scope, receive, send)
-
-    def _choose(self, scope: Scope) -> ASGIApp | None:
-        method, path = scope["method"], scope["path"]
-        if method in ("GET", "HEAD") and _OPEN_PATHS.fullmatch(path):
-            return None
-        try:
-            if self._key:
-                self._key.check(headers_of(scope))
-                scope["headers"] = self._key.erased_from(scope["headers"])
-            if self._registry.has_classic and (classic := classic_route(self._registry, scope)):
-                return classic
-            if found := endpoint.match_route(method, path):
-                route, name, version = found
-                pool = self._registry.pool(name, version)
-                return (
-                    None if self._registry.source(pool).classic else endpoint.Inference(pool, route)
-                )
-        except RequestError as error:
-            return _refuse(scope, error)
-        return None
-
-
-class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The command line owns the signals, because gRPC and the workers must stop too."""
+        """Leave signals to the command line, which must stop gRPC and the workers too."""
         yield
+
+
+class _Connection(HttpToolsProtocol):
+    """This class is internal to uvicorn, whose public API has no way to do these three things.
+
+    It limits the size of a request's head, which uvicorn does only with its slower parser. It
+    keeps the spelling of header names for classic handlers. And it coalesces small writes.
+    """
+
+    _head_bytes = 0
+    """The bytes that have arrived since the last complete head or piece of a body."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.transport = _CoalescingTransport(transport)  # type: ignore[assignment]
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The URL and headers are over {MAX_HEAD_BYTES:,} bytes.")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.scope.setdefault(SPELLED_NAMES, []).append(name)  # type: ignore[misc]
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+
+class _CoalescingTransport:
+    """Sends a response's head and body in one packet, which saves both ends a system call."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self._held = b""
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if self._held or len(data) > _SMALL_WRITE_BYTES:
+            data, self._held = self._held + data, b""
+            self._transport.write(data)
+        else:
+            self._held = data
+            self._call_soon(self._flush)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        if self._held and not self.is_closing():
+            self.write(b"")

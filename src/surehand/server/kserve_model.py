@@ -1,8 +1,9 @@
-"""A handler as a `kserve.Model`, for people who start `kserve.ModelServer` themselves."""
+"""A worker pool as a `kserve.Model`, and `KServeModel` for people who run `kserve.ModelServer`."""
 
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import threading
 from collections.abc import Mapping
@@ -12,25 +13,75 @@ from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
-from kserve.model_server import app
+import kserve
+from kserve.model_server import app as kserve_app
+from starlette import routing
 
 from surehand.core.engine.loading import Loader, ModelSpec
-from surehand.core.errors import SetupError
+from surehand.core.errors import RequestError, SetupError
 from surehand.core.logs import log_to_stderr
 from surehand.core.model_config import config_from_arguments
-from surehand.core.protocol.messages import error_response
+from surehand.core.protocol import routes as protocols
+from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, error_response
+from surehand.core.protocol.v2 import ModelMetadata
+from surehand.core.telemetry.request_stats import RequestStats
 from surehand.handler import Handler
-from surehand.server import endpoint, grpc_codec
-from surehand.server.asgi import to_http
-from surehand.server.model import PooledModel
+from surehand.server.dialects import NativeDialect
+from surehand.server.endpoint import InferenceEndpoint, infer
+from surehand.server.grpc_codec import GrpcError, InferMessage
+from surehand.server.grpc_server import model_infer
+from surehand.server.metrics import PrometheusMetrics, export_gauges
+from surehand.server.routes import ROUTES, Inference, to_starlette
 from surehand.workers.launch import on_thread
 from surehand.workers.pool import WorkerPool
 
 _KSERVE_HOOKS = ("preprocess", "validate", "predict", "postprocess")
+_DIALECT = NativeDialect()
+
+
+class PooledModel(kserve.Model):  # type: ignore[misc]
+    def __init__(self, name: str, pool: WorkerPool) -> None:
+        super().__init__(name)
+        self._pool = pool
+        # kserve registers only a model that is ready at the start. `healthy` gives the real state.
+        self.ready = True
+
+    def load(self) -> bool:
+        """Do nothing, since kserve calls this on the event loop whenever a model is not healthy."""
+        return True
+
+    async def healthy(self) -> bool:
+        self._pool.start()
+        return self._pool.ready
+
+    async def predict(self, payload: Any, headers: dict[str, str] | None = None) -> Any:
+        """Answer a request that kserve has decoded itself."""
+        stats = RequestStats(_DIALECT.request_id(headers or {}))
+        if isinstance(payload, kserve.InferRequest):
+            # The parameters travel beside the message, which has no field for a float.
+            parameters, payload.parameters = payload.parameters or {}, None
+            message = InferMessage(payload.to_grpc(), parameters)
+            response = await model_infer(self._pool, _DIALECT, message, stats)
+            return response if payload.from_grpc else kserve.InferResponse.from_grpc(response)
+
+        def decode(model: ModelMetadata) -> DecodedRequest[HttpResponse]:
+            if isinstance(payload, bytes):
+                request = protocols.HttpRequest(protocols.Route.V1, Part(payload))
+                return protocols.decode(request, model)
+            return protocols.from_envelope(payload, model)
+
+        try:
+            with self._pool.open_request(stats) as request:
+                self._pool.check_capacity()
+                return json.loads((await infer(self._pool, request, decode)).body)
+        except RequestError as error:
+            raise GrpcError(error) from None
 
 
 @dataclass(frozen=True)
-class _Given:
+class _HandlerClass:
+    """A `ModelSpec` takes a function that returns the class. Unlike a lambda, this one pickles."""
+
     handler: type[Handler]
 
     def __call__(self) -> type[Handler]:
@@ -58,7 +109,7 @@ class KServeModel(PooledModel):
         if not Path(model_dir).is_dir():
             raise SetupError(f"There is no folder at {model_dir}. Check model_dir.")
         chosen = config_from_arguments(config, options, settings, "KServeModel")
-        self._spec = ModelSpec(_Given(handler), Path(model_dir).resolve(), chosen)
+        self._spec = ModelSpec(_HandlerClass(handler), Path(model_dir).resolve(), chosen)
         self._children = 0
         super().__init__(name, self._make_pool(name, slot=0))
         self.engine = True
@@ -66,18 +117,19 @@ class KServeModel(PooledModel):
     def _make_pool(self, name: str, slot: int) -> WorkerPool:
         self._loader = Loader(self._spec, slot)
         one_thread = self._spec.config.with_settings({"workers": 1}).settings
-        return WorkerPool(name, on_thread(self._loader), one_thread, hold_early=True)
+        launch, metrics = on_thread(self._loader), PrometheusMetrics(name)
+        return WorkerPool(name, launch, one_thread, metrics, waits_for_load=True)
 
     def start(self) -> None:
         log_to_stderr(self._pool.settings.log_format, self._pool.settings.log_level)
-        self._pool.show_gauges()
-        app.add_exception_handler(grpc_codec.Refusal, _answer_refusal)
-        # A subclass's own KServe hooks run only behind KServe's own routes.
+        export_gauges(self._pool)
+        kserve_app.add_exception_handler(GrpcError, _send_as_http)
+        # A subclass that overrides kserve's hooks needs kserve's own routes, which call them.
         if all(getattr(type(self), hook) is getattr(PooledModel, hook) for hook in _KSERVE_HOOKS):
-            endpoint.add_inference_routes(app, self._pool)
+            _add_inference_routes(self._pool)
 
     async def start_engine(self) -> None:
-        # With several workers, KServe spawns them in this turn of the loop. This process then
+        # With several workers, kserve spawns them in this turn of the loop. This process then
         # serves only gRPC, so it loads only if a gRPC caller comes.
         await asyncio.sleep(0)
         if not self._children:
@@ -95,14 +147,28 @@ class KServeModel(PooledModel):
         self.__dict__.update(state)
         self._pool = self._make_pool(self.name, slot or 0)
         if slot is not None:
-            # KServe calls nothing on the model in a child, so arriving is the cue to load.
+            # kserve calls nothing on the model in a child process, so it loads as it is unpickled.
             self.start()
             threading.Thread(target=self._load_early, daemon=True).start()
 
     def _load_early(self) -> None:
-        with suppress(SetupError):  # The pool meets it again, and reports it.
+        with suppress(SetupError):  # The pool gets the same error, and reports it.
             self._loader.engine()
 
 
-async def _answer_refusal(_: object, refusal: grpc_codec.Refusal) -> Any:
-    return to_http(error_response(refusal.error))
+def _add_inference_routes(pool: WorkerPool) -> None:
+    """kserve's own routes parse by content type, and have no 413, 429 or 504.
+
+    These are added before kserve adds those, and the earlier route wins.
+    """
+    for methods, path, resolve, _ in ROUTES:
+        if "{version}" in path or not isinstance(resolve, Inference):
+            continue
+        if resolve.dialect is NativeDialect:
+            endpoint = InferenceEndpoint(pool, _DIALECT, resolve.protocol)
+            route = routing.Route(path.format(name=pool.name), endpoint, methods=methods)
+            kserve_app.router.routes.append(route)
+
+
+async def _send_as_http(_: object, error: GrpcError) -> Any:
+    return to_starlette(error_response(error.error))

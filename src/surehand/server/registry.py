@@ -1,128 +1,127 @@
-"""The models that one server has, and putting a new version in the place of an old one."""
+"""The models that one server is running, and replacing a model with a new version."""
 
 from __future__ import annotations
 
 import asyncio
 import shutil
 import time
-from collections.abc import Coroutine
-from typing import Any
+from dataclasses import dataclass
 
-from surehand.classic.spec import spec_for
-from surehand.core.engine.loading import ModelSpec
-from surehand.core.errors import NotFound, nearest, quote
+from surehand.core.errors import RequestError
 from surehand.repository.sources import ModelSource
+from surehand.server.dialects import Dialect, NativeDialect, spec_and_dialect
+from surehand.server.metrics import PrometheusMetrics, export_gauges
 from surehand.workers.launch import in_processes
 from surehand.workers.pool import WorkerPool
 
-_MOST_NAMED = 10
+
+@dataclass(frozen=True, eq=False)
+class ServedModel:
+    """One version of one model."""
+
+    source: ModelSource
+    pool: WorkerPool
+    dialect: Dialect
 
 
 class ModelRegistry:
     def __init__(self) -> None:
-        self.pools: dict[str, WorkerPool] = {}
-        """The version of each model that new requests go to, by its source's key."""
-        self._sources: dict[WorkerPool, ModelSource] = {}
-        """Those, and the versions that are loading or finishing their last requests."""
-        self._chores: set[asyncio.Task[None]] = set()
-        self.has_classic = False
-        self._born = time.monotonic()
+        self.models: dict[str, ServedModel] = {}
+        """Those that new requests go to, by `ModelSource.key`."""
+        self.dialects: set[type[Dialect]] = set()
+        """Those that the models have. A route of any other dialect is not served."""
+        self._running: set[ServedModel] = set()
+        """The served models, and those that are loading or finishing their last requests."""
+        self._unloading: set[asyncio.Task[None]] = set()
+        self._started_at = time.monotonic()
 
     @property
     def ready(self) -> bool:
-        """At the start, each model gets its chunk_timeout to load. Then any one is enough."""
-        pools, age = self.pools.values(), time.monotonic() - self._born
-        awaited = (pool.is_starting and age < pool.settings.chunk_timeout for pool in pools)
-        return not any(awaited) and any(pool.ready for pool in pools)
+        """At the start, each model gets its `chunk_timeout` to load. After that, one is enough."""
+        pools, age = self.pools, time.monotonic() - self._started_at
+        is_waiting = any(pool.is_starting and age < pool.settings.chunk_timeout for pool in pools)
+        return not is_waiting and any(pool.ready for pool in pools)
 
     @property
     def alive(self) -> bool:
-        """False only if a model that once loaded no longer does, and a restart harms no other."""
-        pools = self.pools.values()
+        """False if a model that once loaded now cannot, and a restart would harm no other."""
+        pools = self.pools
         return any(pool.ready for pool in pools) or not any(pool.is_broken for pool in pools)
 
     @property
-    def names(self) -> list[str]:
-        return [key for key, pool in self.pools.items() if key == self.source(pool).name]
+    def pools(self) -> list[WorkerPool]:
+        return [model.pool for model in self.models.values()]
 
     @property
-    def is_all_classic(self) -> bool:
-        """Then its clients know only TorchServe's errors."""
-        return all(self.source(pool).classic for pool in self.pools.values())
+    def names(self) -> list[str]:
+        return [key for key, model in self.models.items() if key == model.source.name]
 
-    def source(self, pool: WorkerPool) -> ModelSource:
-        return self._sources[pool]
+    @property
+    def default_dialect(self) -> type[Dialect]:
+        """It answers a request that names no known model: the one that all share, or the native."""
+        return next(iter(self.dialects)) if len(self.dialects) == 1 else NativeDialect
 
-    def versions(self, name: str) -> list[WorkerPool]:
-        return [pool for pool in self.pools.values() if self._sources[pool].name == name]
+    def versions(self, name: str) -> list[ServedModel]:
+        return [model for model in self.models.values() if model.source.name == name]
 
-    def find(self, name: str, version: str | None = None) -> WorkerPool | None:
+    def find(self, name: str, version: str | None = None) -> ServedModel | None:
         if version is None:
-            return None if "/" in name else self.pools.get(name)
-        return next((p for p in self.versions(name) if self.source(p).version == version), None)
+            return None if "/" in name else self.models.get(name)
+        return next((each for each in self.versions(name) if each.source.version == version), None)
 
-    def pool(self, name: str, version: str | None = None) -> WorkerPool:
-        if pool := self.find(name, version):
-            return pool
-        raise self.no_such(
-            f"version {quote(version)} of " * bool(version) + f"model {quote(name)}", name
-        )
+    def get(self, name: str, version: str | None, dialect: type[Dialect]) -> ServedModel:
+        """Like `find`, but a missing model raises that dialect's 404."""
+        if model := self.find(name, version):
+            return model
+        raise dialect.no_model(name, version, self.names)
 
-    def no_such(self, what: str, meant: str = "") -> NotFound:
-        names = sorted(self.names)[:_MOST_NAMED]
-        listed = ", ".join(map(quote, names)) + ", ..." * (len(self.names) > _MOST_NAMED)
-        example = nearest(meant, self.names) or (names[0] if len(names) == 1 else "NAME")
-        return NotFound(f"no {what}. This server has {listed}: POST to /predictions/{example}")
+    def no_route(self, route: str) -> RequestError:
+        return self.default_dialect.no_route(route, self.names)
 
     def add(self, source: ModelSource) -> None:
-        """It answers 503 until it has loaded, and keeps trying if it cannot."""
-        self._put_in_service(self._start(source))
+        """Serve a model at once. It answers 503 until it has loaded, and retries a failed load."""
+        self._publish(self._start(source))
 
     async def swap_in(self, source: ModelSource) -> None:
-        """Load beside what serves under that name, if anything, and take over only once warm."""
-        pool = self._start(source)
+        """Load a model beside any that has its name, and replace that one only after warm-up."""
+        model = self._start(source)
         try:
-            await pool.loaded()
+            await model.pool.loaded()
         except BaseException:
-            self._later(self._retire(pool))
+            self._unload_later(model)
             raise
-        self._put_in_service(pool)
+        self._publish(model)
 
-    def abandon(self) -> None:
-        """Fail every open request."""
-        for pool in self._sources:
-            pool.abandon()
+    def abort_requests(self) -> None:
+        for model in self._running:
+            model.pool.abort_requests()
 
     async def stop(self) -> None:
-        await asyncio.gather(*(pool.stop() for pool in self._sources))
+        await asyncio.gather(*(model.pool.stop() for model in self._running))
 
-    def _start(self, source: ModelSource) -> WorkerPool:
-        spec = ModelSpec(source.handler, source.model_dir, source.config)
-        folder = source.handler.path.parent
-        if source.classic:
-            spec, folder = (
-                spec_for(source.name, source.classic, source.root, source.config),
-                source.root,
-            )
-        launch = in_processes(spec, folder, source.unpack)
-        pool = WorkerPool(source.key, launch, spec.config.settings, hold_early=False)
-        self._sources[pool] = source
-        self.has_classic = self.has_classic or bool(source.classic)
+    def _start(self, source: ModelSource) -> ServedModel:
+        spec, dialect = spec_and_dialect(source)
+        launch = in_processes(spec, source.handler.path.parent, source.unpack)
+        pool = WorkerPool(source.key, launch, spec.config.settings, PrometheusMetrics(source.key))
+        model = ServedModel(source, pool, dialect)
+        self._running.add(model)
         pool.start()
-        return pool
+        return model
 
-    def _put_in_service(self, pool: WorkerPool) -> None:
-        if pool.name in self.pools:
-            self._later(self._retire(self.pools[pool.name]))
-        self.pools[pool.name] = pool
-        pool.show_gauges()
+    def _publish(self, model: ServedModel) -> None:
+        if replaced := self.models.get(model.source.key):
+            self._unload_later(replaced)
+        self.models[model.source.key] = model
+        self.dialects = {type(each.dialect) for each in self.models.values()}
+        export_gauges(model.pool)
 
-    async def _retire(self, pool: WorkerPool) -> None:
-        await pool.drained()
-        await pool.stop()
-        await asyncio.to_thread(shutil.rmtree, self._sources.pop(pool).scratch, ignore_errors=True)
+    def _unload_later(self, model: ServedModel) -> None:
+        task = asyncio.ensure_future(self._unload(model))
+        self._unloading.add(task)  # The event loop keeps only a weak reference to a task.
+        task.add_done_callback(self._unloading.discard)
 
-    def _later(self, chore: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.ensure_future(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+    async def _unload(self, model: ServedModel) -> None:
+        await model.pool.drain()
+        await model.pool.stop()
+        self._running.remove(model)
+        await asyncio.to_thread(shutil.rmtree, model.source.scratch, ignore_errors=True)

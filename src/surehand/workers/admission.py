@@ -1,27 +1,34 @@
-"""What a model has accepted and not yet answered, and whether it can take more."""
+"""Deciding whether a model can take one more request, and estimating how long its queue is."""
 
 from __future__ import annotations
 
 from surehand.core.errors import QueueFull
 from surehand.core.settings import Settings
 
-# Small and large requests take turns, so what is ahead of either may get only half the time.
-_TURNS = 2
-_NEGLIGIBLE_SHARE = 0.05  # Of the timeout. A request with less ahead gains nothing by coming back.
+# The scheduler alternates between small and large requests, so either kind may get only half of
+# a worker's time.
+_WORST_SLOWDOWN = 2
+# A request with less than this share of the timeout ahead of it would gain nothing by retrying.
+_NEGLIGIBLE_SHARE = 0.05
 
 
 class AdmissionController:
-    """An empty one admits anything, so that no request is too large ever to get in."""
+    """Counts the work that a model has accepted and not answered, and refuses more with a 429.
+
+    An empty queue admits anything, so that no request is too large ever to get in.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.items = 0
         self.bytes = 0
         self.seconds_per_item = 0.0
-        """With every worker busy."""
+        """The time that one item adds to the queue while every worker is busy."""
         self._small_items = 0
+        """The items of requests that fit in one chunk, which overtake larger requests."""
 
     def check_bytes(self, more: int, own: int) -> None:
+        """`own` is how many of the counted bytes belong to the request that asks for `more`."""
         limit = self.settings.max_queue_bytes
         if self.bytes > own and self.bytes + more > limit:
             raise QueueFull(f"the queue is full (max_queue_bytes is {limit:,}). Try again later")
@@ -33,12 +40,11 @@ class AdmissionController:
         self.check_time(count)
 
     def check_time(self, count: int, counted: int = 0) -> None:
-        """`counted` of the request's items are in the backlog already."""
-        timeout, waiting = self.settings.timeout, self.items
-        if self._is_small(count):
-            waiting = self._small_items
+        """Refuse a request that might time out. `counted` of its items are in the queue already."""
+        timeout = self.settings.timeout
+        waiting = self._small_items if self._is_small(count) else self.items
         ahead = (waiting - counted) * self.seconds_per_item
-        needed = _TURNS * ahead + count * self.seconds_per_item
+        needed = _WORST_SLOWDOWN * ahead + count * self.seconds_per_item
         if needed > timeout and ahead > _NEGLIGIBLE_SHARE * timeout:
             raise QueueFull(
                 f"about {ahead:,.1f} s of work is waiting, so this request might not finish "
@@ -47,7 +53,37 @@ class AdmissionController:
 
     def add_items(self, change: int, request_items: int) -> None:
         self.items += change
-        self._small_items += change * self._is_small(request_items)
+        if self._is_small(request_items):
+            self._small_items += change
 
     def _is_small(self, count: int) -> bool:
         return count <= self.settings.max_batch_size
+
+
+class ServiceTimeEstimator:
+    """Runs in a worker, and estimates the time that an item takes when chunks are full."""
+
+    def __init__(self, chunk_items: int) -> None:
+        self.seconds_per_item = 0.0
+        self._chunk_items = chunk_items
+        self._unattributed_seconds = 0.0
+        self._single_item_seconds = 0.0
+
+    def record_step(self, seconds: float, answered: int, is_work_waiting: bool) -> None:
+        seconds += self._unattributed_seconds
+        # A step that only preprocesses is charged to the items that the next step answers.
+        self._unattributed_seconds = seconds if is_work_waiting and not answered else 0.0
+        if not answered:
+            return
+        if is_work_waiting:
+            sample = seconds / answered
+        else:
+            # This chunk was not full, and on a GPU a full one may take no longer. So count only
+            # the time by which it was slower than a single item.
+            if answered == 1:
+                self._single_item_seconds = seconds
+            growth = (seconds - self._single_item_seconds) / answered
+            sample = max(seconds / self._chunk_items, growth)
+        # The estimate rises at once and falls slowly, since a request that is admitted by mistake
+        # waits for its whole timeout.
+        self.seconds_per_item = max(sample, (sample + self.seconds_per_item) / 2)

@@ -1,4 +1,4 @@
-"""Keeping a model's workers alive."""
+"""Keeping a model's workers running: each slot starts a new worker when its last one exits."""
 
 from __future__ import annotations
 
@@ -11,123 +11,126 @@ from functools import partial
 from surehand.core.engine.model_info import ModelInfo
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
-from surehand.core.telemetry.metrics import Metric
-from surehand.server.metrics import PrometheusMetrics
+from surehand.core.telemetry.metrics import Measure, Metric
 from surehand.workers.handle import WorkerHandle
 from surehand.workers.ipc import LowerBudget, Update
-from surehand.workers.launch import Launch
+from surehand.workers.launch import Launcher
 from surehand.workers.recovery import WorkerExit, recover
 from surehand.workers.request import Shard
 
-_TRIES_AT_RELOADING = 3  # In a row, before callers are told rather than kept waiting.
-# The first pause and the longest, in seconds. Each doubles until a worker answers again.
-_AFTER_A_DEATH = (0.1, 5)
-_AFTER_A_FAILED_LOAD = (1, 60)
-_SLOWER = 10
+# After this many failed reloads in a row, callers get a 503 instead of waiting for a worker.
+_MAX_FAILED_RELOADS = 3
+# The first and the longest backoff, in seconds. Each doubles until a worker answers again.
+_BACKOFF_AFTER_EXIT = (0.1, 5)
+_BACKOFF_AFTER_FAILED_LOAD = (1, 60)
+_RELOAD_SLOWDOWN = 10  # A reload that takes this many times as long as the last load has hung.
 
 
 class WorkerGroup:
     def __init__(
         self,
-        launch: Launch,
-        workers: int | None,
-        meters: PrometheusMetrics,
+        name: str,
+        launch: Launcher,
+        size: int | None,
+        measure: Measure,
         on_change: Callable[[list[Shard]], None],
         on_update: Callable[[Update], None],
     ) -> None:
-        """`on_change` is told when a worker comes or goes, and gets any work to run again.
+        """`on_change` is called when a worker comes or goes, with any shards to run again.
 
-        With no number of `workers`, the first one says how many to add.
+        With no `size`, one worker starts, and says how many more to add once it has seen the GPUs.
         """
-        self.links: dict[int, WorkerHandle] = {}
-        self.report: ModelInfo | None = None
-        self.failure: SetupError | None = None
+        self.workers: dict[int, WorkerHandle] = {}
+        """Those that have loaded the model, by slot."""
+        self.info: ModelInfo | None = None
+        self.load_error: SetupError | None = None
         """Why the last load failed, unless one has succeeded since."""
         self.failed_loads: Counter[int] = Counter()
-        """In a row, by slot."""
+        """How many loads in a row have failed in each slot."""
+        self._name = name
         self._launch = launch
-        self._workers = workers
-        self._meters = meters
+        self._size = size
+        self._measure = measure
         self._on_change = on_change
         self._on_update = on_update
-        self._keepers: list[asyncio.Task[None]] = []
-        self._lethal_loads: dict[int, float] = {}
+        self._slot_tasks: list[asyncio.Task[None]] = []
+        self._oom_chunk_loads: dict[int, float] = {}
+        """By slot, the load of a chunk in which the kernel killed the last worker."""
         self._load_seconds = 0.0
 
     @property
     def slots(self) -> int:
-        return len(self._keepers)
+        return len(self._slot_tasks)
 
     @property
-    def has_given_up(self) -> bool:
-        """Whether it is no use to wait for a worker. The tries go on all the same."""
-        tries = _TRIES_AT_RELOADING if self.report else 1
+    def is_failing(self) -> bool:
+        """Whether so many loads have failed that callers should not wait. The retries go on."""
+        limit = _MAX_FAILED_RELOADS if self.info else 1
         failures = [self.failed_loads[slot] for slot in range(self.slots)]
-        return bool(failures) and min(failures) >= tries
+        return bool(failures) and min(failures) >= limit
 
     def start(self) -> None:
-        """Safe to call again."""
-        self._grow(self._workers or 1)
+        """Calling this again does nothing."""
+        self._grow(self._size or 1)
 
     async def stop(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        for task in self._slot_tasks:
+            task.cancel()
+        await asyncio.gather(*self._slot_tasks, return_exceptions=True)
 
-    def _grow(self, workers: int) -> None:
-        while self.slots < workers:
-            self._keepers.append(asyncio.ensure_future(self._keep(self.slots)))
+    def _grow(self, size: int) -> None:
+        while self.slots < size:
+            self._slot_tasks.append(asyncio.ensure_future(self._supervise(self.slots)))
 
-    async def _keep(self, slot: int) -> None:
-        idle_deaths = 0
+    async def _supervise(self, slot: int) -> None:
+        exits_without_answer = 0
         while True:
+            worker = WorkerHandle(slot)
             try:
-                has_answered = await self._live(WorkerHandle(slot))
+                await self._run(worker)
             except Exception as error:
-                self._note_failed_load(slot, error)
-                await asyncio.sleep(_pause(self.failed_loads[slot], *_AFTER_A_FAILED_LOAD))
-                logger.error("%s did not load, and is trying again. %s", self._meters.model, error)
+                self._on_failed_load(slot, error)
+                await asyncio.sleep(_backoff(self.failed_loads[slot], *_BACKOFF_AFTER_FAILED_LOAD))
+                logger.error("%s did not load, and is trying again. %s", self._name, error)
             else:
-                idle_deaths = 0 if has_answered else idle_deaths + 1
-                await asyncio.sleep(_pause(idle_deaths, *_AFTER_A_DEATH))
+                exits_without_answer = 0 if worker.has_answered else exits_without_answer + 1
+                await asyncio.sleep(_backoff(exits_without_answer, *_BACKOFF_AFTER_EXIT))
 
-    async def _live(self, link: WorkerHandle) -> bool:
-        """One worker's life. Returns whether it answered anything."""
-        # A first load may take any time. One that takes far longer than before has hung.
-        report = self.report
-        limit = max(report.settings.timeout, _SLOWER * self._load_seconds) if report else None
+    async def _run(self, worker: WorkerHandle) -> None:
+        load_timeout = None  # A first load may take any time.
+        if self.info:
+            load_timeout = max(self.info.settings.timeout, _RELOAD_SLOWDOWN * self._load_seconds)
         try:
-            death = await link.live(
-                self._launch, partial(self._welcome, link), self._on_update, limit
+            worker_exit = await worker.run(
+                self._launch, partial(self._on_ready, worker), self._on_update, load_timeout
             )
         finally:
-            self.links.pop(link.slot, None)
-        self._note_death(death)
-        return link.has_answered
+            self.workers.pop(worker.slot, None)
+        self._on_exit(worker_exit)
 
-    def _welcome(self, link: WorkerHandle, report: ModelInfo) -> None:
-        self.report, self.failure, self.failed_loads[link.slot] = report, None, 0
-        self.links[link.slot] = link
-        self._load_seconds = time.monotonic() - link.born
-        if link.slot in self._lethal_loads:
-            link.send(LowerBudget(self._lethal_loads.pop(link.slot)))
-        self._meters.measure(Metric.LOADS_TOTAL, 1, "ok")
-        self._grow(self._workers or report.workers)
+    def _on_ready(self, worker: WorkerHandle, info: ModelInfo) -> None:
+        self.info, self.load_error, self.failed_loads[worker.slot] = info, None, 0
+        self.workers[worker.slot] = worker
+        self._load_seconds = time.monotonic() - worker.started_at
+        if worker.slot in self._oom_chunk_loads:
+            worker.send(LowerBudget(self._oom_chunk_loads.pop(worker.slot)))
+        self._measure(Metric.LOADS_TOTAL, 1, "ok")
+        self._grow(self._size or info.workers)
         self._on_change([])
 
-    def _note_failed_load(self, slot: int, error: Exception) -> None:
-        self.failure = SetupError(str(error) if isinstance(error, SetupError) else summarize(error))
+    def _on_failed_load(self, slot: int, error: Exception) -> None:
+        self.load_error = error if isinstance(error, SetupError) else SetupError(summarize(error))
         self.failed_loads[slot] += 1
-        self._meters.measure(Metric.LOADS_TOTAL, 1, "failed")
+        self._measure(Metric.LOADS_TOTAL, 1, "failed")
         self._on_change([])
 
-    def _note_death(self, death: WorkerExit) -> None:
-        self._meters.measure(Metric.RESTARTS_TOTAL, 1, death.ending.cause)
-        if death.ending.cause == "killed" and len(death.last_call.items) > 1:
-            # The kernel raises no MemoryError: it kills.
-            self._lethal_loads[death.slot] = death.last_call.load
-        self._on_change(recover(self._meters.model, death))
+    def _on_exit(self, worker_exit: WorkerExit) -> None:
+        self._measure(Metric.RESTARTS_TOTAL, 1, worker_exit.reason.cause)
+        if worker_exit.reason.cause == "killed" and len(worker_exit.last_call.items) > 1:
+            # Out of memory, the kernel kills a process instead of raising MemoryError in it.
+            self._oom_chunk_loads[worker_exit.slot] = worker_exit.last_call.load
+        self._on_change(recover(self._name, worker_exit))
 
 
-def _pause(failures: int, first: float, longest: float) -> float:
+def _backoff(failures: int, first: float, longest: float) -> float:
     return min(first * 2.0 ** min(failures - 1, 20), longest) if failures else 0

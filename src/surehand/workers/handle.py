@@ -1,4 +1,4 @@
-"""One worker, as the front sees it."""
+"""The front end's handle on one worker: its socket, the shards that it holds, and its health."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from contextlib import suppress
 from surehand.core.engine.model_info import ModelInfo
 from surehand.core.engine.watchdog import STALL_SIGNAL
 from surehand.core.errors import SetupError
-from surehand.workers.ipc import Cancel, Run, Update, frame, receive
-from surehand.workers.launch import Launch, Running
-from surehand.workers.recorder import Recorder
+from surehand.workers.ipc import CallRecord, CancelShard, Command, RunShard, Update, frame, receive
+from surehand.workers.launch import LaunchedWorker, Launcher
 from surehand.workers.recovery import STALL, WorkerExit, exit_reason_of
 from surehand.workers.request import Shard
 
 _EXIT_WAIT_SECONDS = 2
-_STALL_SLACK_SECONDS = 3  # The worker's own timer goes first, since it knows a hang for certain.
+# The worker's own watchdog gets this head start, because it can tell a hang for certain.
+_STALL_SLACK_SECONDS = 3
+_HEARTBEAT_POLL_SECONDS = 0.25
 _STREAM_BUFFER_BYTES = 1 << 20
 
 
@@ -29,57 +30,55 @@ class WorkerHandle:
     def __init__(self, slot: int) -> None:
         self.slot = slot
         self.pid: int | None = None
-        self.born = time.monotonic()
-        self.still_seconds = 0.0
-        """For how long it has had work and shown no sign of getting on."""
+        self.started_at = time.monotonic()
+        self.stalled_seconds = 0.0
+        """For how long the worker has had work and made no progress."""
         self.items_held = 0
-        self.suspects_held = 0
+        self.quarantined_held = 0
         self.has_answered = False
-        self._next_ticket = itertools.count()
-        self._pieces: dict[int, Shard] = {}
-        self._tickets: dict[Shard, int] = {}
-        self._outbox: list[object] = []
-        self._was_sent_something = False
+        self._next_shard_id = itertools.count()
+        self._shards: dict[int, Shard] = {}
+        self._shard_ids: dict[Shard, int] = {}
+        self._outbox: list[Command] = []
+        self._has_new_commands = False
         self._has_stalled = False
-        self._recorder: Recorder | None = None
+        self._record: CallRecord | None = None
         self._writer: asyncio.StreamWriter
 
-    async def live(
+    async def run(
         self,
-        launch: Launch,
+        launch: Launcher,
         on_ready: Callable[[ModelInfo], None],
         on_update: Callable[[Update], None],
-        load_limit: float | None,
+        load_timeout: float | None,
     ) -> WorkerExit:
-        """The worker's whole life. A failed load raises `SetupError`."""
+        """Start the worker, and return when it has exited. A failed load raises `SetupError`."""
         ours, theirs = socket.socketpair()
         reader, self._writer = await asyncio.open_connection(sock=ours, limit=_STREAM_BUFFER_BYTES)
         try:
             async with launch(theirs, self.slot) as worker:
                 # A child that the handler forked may hold the socket open after the worker dies.
                 worker.exit_code.add_done_callback(lambda _: _stop_reading(ours))
-                report = await _await_report(reader, load_limit)
-                if report:
-                    self._recorder, self.pid = worker.recorder, worker.pid
-                    on_ready(report)
-                    watch = asyncio.ensure_future(self._watch(worker, report, ours))
+                info = await _wait_for_load(reader, load_timeout)
+                if info:
+                    self._record, self.pid = worker.record, worker.pid
+                    on_ready(info)
+                    monitor = asyncio.ensure_future(self._detect_stall(worker, info, ours))
                     try:
                         while received := await receive(reader):
                             on_update(received[0])
-                            self._take(*received)
+                            self._deliver(*received)
                     finally:
-                        watch.cancel()
+                        monitor.cancel()
                 self._writer.close()
                 await asyncio.wait([worker.exit_code], timeout=_EXIT_WAIT_SECONDS)
-                ending = exit_reason_of(
-                    worker.exit_code.result() if worker.exit_code.done() else None
-                )
-                if not report:
-                    raise SetupError(f"The worker {ending.story} while it loaded the model.")
-                last_call, stacks = worker.recorder.last_call(), worker.recorder.stacks()
-                self._add_time_inside(self._pieces)
-                ending = STALL if self._has_stalled else ending
-                return WorkerExit(self.slot, ending, last_call, stacks, self._pieces)
+                code = worker.exit_code.result() if worker.exit_code.done() else None
+                reason = STALL if self._has_stalled else exit_reason_of(code)
+                if not info:
+                    raise SetupError(f"The worker {reason.description} while it loaded the model.")
+                self._charge_unfinished_call(self._shards)
+                record = worker.record
+                return WorkerExit(self.slot, reason, record.read(), record.stacks(), self._shards)
         finally:
             self._writer.transport.abort()
 
@@ -89,75 +88,78 @@ class WorkerHandle:
 
     @property
     def items_in_handler(self) -> int:
-        return len(self._recorder.last_call().items) if self._recorder else 0
+        return len(self._record.read().items) if self._record else 0
 
-    def send(self, message: object) -> None:
-        """All of one turn of the event loop go together, and so can share a chunk."""
+    def send(self, command: Command) -> None:
+        """The commands of one turn of the event loop go in one frame, so they can share a chunk."""
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
-        self._outbox.append(message)
+        self._outbox.append(command)
+
+    def assign(self, shard: Shard) -> None:
+        shard_id = next(self._next_shard_id)
+        self.send(RunShard(shard_id, shard.to_job()))
+        self._shards[shard_id], self._shard_ids[shard] = shard, shard_id
+        self._count(shard, 1)
+
+    def cancel(self, shard: Shard) -> None:
+        """Drop the shard's remaining work, if this worker holds it."""
+        if shard in self._shard_ids:
+            self._charge_unfinished_call([self._shard_ids[shard]])
+            self.send(CancelShard(self._shard_ids[shard]))
+            self._forget(shard)
 
     def _flush(self) -> None:
-        messages, self._outbox = self._outbox, []
+        commands, self._outbox = self._outbox, []
         if self.is_open:
-            self._was_sent_something = True
-            self._writer.write(frame(messages))
+            self._has_new_commands = True
+            self._writer.write(frame(commands))
 
-    def give(self, piece: Shard) -> None:
-        ticket = next(self._next_ticket)
-        self.send(Run(ticket, piece.job()))
-        self._pieces[ticket], self._tickets[piece] = piece, ticket
-        self._count(piece, 1)
+    def _deliver(self, update: Update, size: int) -> None:
+        for result in update.results:
+            self.has_answered = self.has_answered or bool(result.answers)
+            if shard := self._shards.get(result.shard_id):
+                shard.request.answer_bytes += size // len(update.results)
+                shard.request.add_result(shard, result)
+                if result.done:
+                    self._forget(shard)
 
-    def withdraw(self, piece: Shard) -> None:
-        """Drop the piece's remaining work, if this worker holds it."""
-        if piece in self._tickets:
-            self._add_time_inside([self._tickets[piece]])
-            self.send(Cancel(self._tickets[piece]))
-            self._forget(piece)
+    def _forget(self, shard: Shard) -> None:
+        del self._shards[self._shard_ids.pop(shard)]
+        self._count(shard, -1)
 
-    def _add_time_inside(self, tickets: Iterable[int]) -> None:
-        """A call that has not ended is in no report, and would pass for time in the queue."""
-        if not self._recorder or not self.still_seconds:
+    def _count(self, shard: Shard, sign: int) -> None:
+        self.items_held += sign * len(shard.positions)
+        if shard.is_quarantined:
+            self.quarantined_held += sign
+
+    def _charge_unfinished_call(self, shard_ids: Iterable[int]) -> None:
+        """A worker reports only calls that end, so a hung one would count as queue time."""
+        if not self._record or not self.stalled_seconds:
             return
-        inside = {ticket for ticket, _ in self._recorder.last_call().items}
-        for ticket in inside.intersection(tickets):
-            stats = self._pieces[ticket].order.stats
-            stats.started = stats.started or time.monotonic() - self.still_seconds
-            stats.model_seconds += self.still_seconds
+        in_handler = {shard_id for shard_id, _ in self._record.read().items}
+        for shard_id in in_handler.intersection(shard_ids):
+            stats = self._shards[shard_id].request.stats
+            stats.started = stats.started or time.monotonic() - self.stalled_seconds
+            stats.model_seconds += self.stalled_seconds
 
-    def _take(self, update: Update, size: int) -> None:
-        for reply in update.replies:
-            self.has_answered = self.has_answered or bool(reply.answers)
-            if piece := self._pieces.get(reply.ticket):
-                piece.order.answer_bytes += size // len(update.replies)
-                piece.order.take(piece, reply)
-                if reply.done:
-                    self._forget(piece)
-
-    def _forget(self, piece: Shard) -> None:
-        del self._pieces[self._tickets.pop(piece)]
-        self._count(piece, -1)
-
-    def _count(self, piece: Shard, sign: int) -> None:
-        self.items_held += sign * len(piece.positions)
-        self.suspects_held += sign * (piece.suspected_at is not None)
-
-    async def _watch(self, worker: Running, report: ModelInfo, connection: socket.socket) -> None:
-        """For a worker that is frozen, or stuck where its own timer is not set or not heard."""
+    async def _detect_stall(
+        self, worker: LaunchedWorker, info: ModelInfo, connection: socket.socket
+    ) -> None:
+        """End a worker that its own watchdog cannot: one that is frozen, or has lost its timer."""
         if not worker.pid:
             return
-        limit = report.settings.chunk_timeout + _STALL_SLACK_SECONDS
-        pulse, still_since = -1, time.monotonic()
-        while self.still_seconds < limit:
-            await asyncio.sleep(0.25)
-            has_work = self._pieces or self._was_sent_something or worker.recorder.last_call().items
-            if pulse != worker.recorder.pulse() or not has_work:
-                pulse, still_since = worker.recorder.pulse(), time.monotonic()
-                self._was_sent_something = False
-                self.still_seconds = 0.0
+        limit = info.settings.chunk_timeout + _STALL_SLACK_SECONDS
+        heartbeat, last_progress = -1, time.monotonic()
+        while self.stalled_seconds < limit:
+            await asyncio.sleep(_HEARTBEAT_POLL_SECONDS)
+            has_work = self._shards or self._has_new_commands or worker.record.read().items
+            if heartbeat != worker.record.heartbeat() or not has_work:
+                heartbeat, last_progress = worker.record.heartbeat(), time.monotonic()
+                self._has_new_commands = False
+                self.stalled_seconds = 0.0
             else:
-                self.still_seconds = time.monotonic() - still_since
+                self.stalled_seconds = time.monotonic() - last_progress
         self._has_stalled = True
         with suppress(ProcessLookupError):
             os.kill(worker.pid, STALL_SIGNAL)
@@ -166,12 +168,13 @@ class WorkerHandle:
         _stop_reading(connection)
 
 
-async def _await_report(reader: asyncio.StreamReader, limit: float | None) -> ModelInfo | None:
+async def _wait_for_load(reader: asyncio.StreamReader, timeout: float | None) -> ModelInfo | None:
+    """Return None if the worker exits without saying why."""
     try:
-        received = await asyncio.wait_for(receive(reader), limit)
+        received = await asyncio.wait_for(receive(reader), timeout)
     except asyncio.TimeoutError:
         raise SetupError(
-            f"The load had not ended after {limit:.0f} s. The log shows where."
+            f"The load had not ended after {timeout:.0f} s. The log shows where."
         ) from None
     if received and isinstance(received[0], SetupError):
         raise received[0]

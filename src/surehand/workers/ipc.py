@@ -1,12 +1,18 @@
-"""The messages between the front and a worker: pickles on a private socket pair."""
+"""How the front end and a worker communicate.
+
+Messages are pickles on a private socket pair. A worker also keeps a record in shared memory of
+what its handler is running, which the front end can still read after a crash.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import mmap
+import os
 import pickle
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from surehand.core.engine.job import Job
@@ -16,28 +22,45 @@ from surehand.core.telemetry.metrics import Sample
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 18
 
+_RECORD_HEAD = struct.Struct("QQd")  # The heartbeat, the number of items, and the chunk's load
+_RECORD_ITEM = struct.Struct("QQ")  # A shard id, and the item's position in its request
+_RECORD_OF_ONE = struct.Struct(_RECORD_HEAD.format + _RECORD_ITEM.format)
+_MAX_RECORDED_ITEMS = 65_536
+_RECORD_BYTES = _RECORD_HEAD.size + _MAX_RECORDED_ITEMS * _RECORD_ITEM.size
+_MAX_STACK_BYTES = 200_000
 
-class Run(NamedTuple):
-    ticket: int
+
+class RunShard(NamedTuple):
+    shard_id: int
     job: Job
 
 
-class Cancel(NamedTuple):
-    ticket: int
+class CancelShard(NamedTuple):
+    shard_id: int
 
 
 class LowerBudget(NamedTuple):
-    """The worker before this one was killed inside a chunk of this load."""
+    """The previous worker in this slot was killed while it ran a chunk of this load."""
 
     failed_load: float
 
 
-class Reply(NamedTuple):
-    """A job's new answers. A long job sends them as it goes, so that a crash loses few."""
+class SetChunkLimits(NamedTuple):
+    """New values of `max_batch_size` and `max_batch_cost`, for a worker that is idle."""
 
-    ticket: int
+    limits: dict[str, Any]
+
+
+Command = RunShard | CancelShard | LowerBudget | SetChunkLimits
+"""What the front end sends. A worker sends one `ModelInfo` or `SetupError`, then `Update`s."""
+
+
+class ShardResult(NamedTuple):
+    """A shard's new answers. A long shard sends several of these, so that a crash loses little."""
+
+    shard_id: int
     answers: dict[int, Any]
-    """By their items' positions in the request."""
+    """Keyed by each item's position in its request."""
     done: bool
     error: RequestError | None
     started: float | None
@@ -45,9 +68,11 @@ class Reply(NamedTuple):
 
 
 class Update(NamedTuple):
-    replies: list[Reply]
+    results: list[ShardResult]
     measurements: list[tuple[str, float]]
+    """Values of surehand's metrics, each with the name of its `Metric`."""
     samples: list[Sample]
+    """Values of the metrics that the handler reports itself."""
     seconds_per_item: float
 
 
@@ -57,7 +82,7 @@ def frame(message: object) -> bytes:
 
 
 async def receive(reader: asyncio.StreamReader) -> tuple[Any, int] | None:
-    """The next message and its size, or None once the other end has gone."""
+    """Return a worker's next message and its size, or None once the worker has gone."""
     try:
         (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
         return pickle.loads(await reader.readexactly(length)), length
@@ -65,8 +90,8 @@ async def receive(reader: asyncio.StreamReader) -> tuple[Any, int] | None:
         return None
 
 
-class Inbox:
-    """A worker's way to receive. Each frame is a list of messages."""
+class CommandReader:
+    """Reads the front end's frames in a worker. Each frame is a list of commands."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -76,8 +101,8 @@ class Inbox:
         if not self._buffer:
             self._fill(wait=True)
 
-    def take(self) -> Iterator[Any]:
-        """Every message that has arrived. One that has begun to arrive is waited for."""
+    def take(self) -> Iterator[Command]:
+        """Yield the commands that have arrived, waiting only for a frame that is half read."""
         while self._buffer or self._fill(wait=False):
             (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
             yield from pickle.loads(self._read(length))
@@ -98,3 +123,53 @@ class Inbox:
             raise ConnectionResetError
         self._buffer += received
         return True
+
+
+class HandlerCall(NamedTuple):
+    items: list[tuple[int, int]]
+    """The shard id and position of each item that is inside the handler. Empty between calls."""
+    load: float
+
+
+class CallRecord:
+    """The handler's current call, in shared memory so that writing it costs no system call.
+
+    When a worker hangs or crashes, its stack traces follow the record in the same file.
+    """
+
+    def __init__(self, fd: int = -1) -> None:
+        """A worker that is a thread of this process needs no file."""
+        self.fd = fd
+        if fd >= 0:
+            os.ftruncate(fd, _RECORD_BYTES)
+            os.lseek(fd, _RECORD_BYTES, os.SEEK_SET)
+        self._memory = mmap.mmap(fd, _RECORD_BYTES)
+        self._writes = 0
+
+    def write_item(self, shard_id: int, position: int) -> None:
+        self._writes += 1
+        _RECORD_OF_ONE.pack_into(self._memory, 0, self._writes, 1, 0, shard_id, position)
+
+    def write_chunk(self, items: Sequence[tuple[int, int]], load: float) -> None:
+        self._writes += 1
+        kept = items[:_MAX_RECORDED_ITEMS]
+        for at, item in enumerate(kept):
+            _RECORD_ITEM.pack_into(self._memory, _RECORD_HEAD.size + at * _RECORD_ITEM.size, *item)
+        _RECORD_HEAD.pack_into(self._memory, 0, self._writes, len(kept), load)
+
+    def clear(self) -> None:
+        self.write_chunk((), 0)
+
+    def heartbeat(self) -> int:
+        """A number that keeps changing while the worker makes progress."""
+        return int(_RECORD_HEAD.unpack_from(self._memory)[0])
+
+    def read(self) -> HandlerCall:
+        _, count, load = _RECORD_HEAD.unpack_from(self._memory)
+        written = self._memory[_RECORD_HEAD.size : _RECORD_HEAD.size + count * _RECORD_ITEM.size]
+        return HandlerCall(list(_RECORD_ITEM.iter_unpack(written)), load)
+
+    def stacks(self) -> str:
+        if self.fd < 0:
+            return ""
+        return os.pread(self.fd, _MAX_STACK_BYTES, _RECORD_BYTES).decode(errors="replace").strip()

@@ -1,4 +1,4 @@
-"""The two ways to start a worker: in a process of its own, or on a thread of this one."""
+"""Starting a worker: in a process of its own, or on a thread of this one."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,98 +28,100 @@ from surehand.core.devices.processes import (
 from surehand.core.engine.loading import Loader, ModelSpec
 from surehand.core.engine.once import Once
 from surehand.core.logs import logger
-from surehand.workers.loop import work
-from surehand.workers.recorder import Recorder
+from surehand.workers.ipc import CallRecord
+from surehand.workers.loop import run_worker
 
 
-class Running(NamedTuple):
+class LaunchedWorker(NamedTuple):
     exit_code: asyncio.Future[int]
-    recorder: Recorder
+    record: CallRecord
     pid: int | None
-    """None for a thread, which cannot be ended."""
+    """None for a thread, which cannot be killed."""
 
 
-Launch = Callable[[socket.socket, int], AbstractAsyncContextManager[Running]]
+Launcher = Callable[[socket.socket, int], AbstractAsyncContextManager[LaunchedWorker]]
 """Takes the worker's end of a socket pair, and its slot. Leaving the context ends the worker."""
 
-# The filter keeps files in the current folder from shadowing installed packages.
-_BOOT = (
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "from surehand.workers.loop import main; main()"
-)
-_DYING_SECONDS = 30
-_workers: set[int] = set()
+_WORKER_PROGRAM = Path(__file__).with_name("main.py")
+_KILL_SECONDS = 30
+_worker_pids: set[int] = set()
 
 
-def in_processes(spec: ModelSpec, folder: Path, unpack: Callable[[], None]) -> Launch:
-    """Fresh interpreters: nothing is forked, and unlike a thread they can be stopped."""
+def in_processes(
+    spec: ModelSpec, folder: Path, unpack: Callable[[], None] = lambda: None
+) -> Launcher:
+    """Each worker is a fresh interpreter that runs in `folder`. `unpack` runs before the first."""
     adopt_orphans()
     unpacking: Once[None] = Once()
     is_unpacked = False
 
     @asynccontextmanager
-    async def launch(connection: socket.socket, slot: int) -> AsyncIterator[Running]:
+    async def launch(connection: socket.socket, slot: int) -> AsyncIterator[LaunchedWorker]:
         nonlocal is_unpacked
-        with ExitStack() as ours:
-            with connection, tempfile.TemporaryFile() as orders, ExitStack() as theirs:
+        with ExitStack() as until_exit:
+            with connection, tempfile.TemporaryFile() as spec_file, ExitStack() as until_started:
                 if not is_unpacked:  # A restart must not wait for a thread that requests keep busy.
                     await asyncio.to_thread(unpacking.run, unpack)
                     is_unpacked = True
-                pickle.dump((spec, slot, folder), orders)
-                orders.seek(0)
-                recorder = Recorder(ours.enter_context(tempfile.TemporaryFile()).fileno())
-                tether, our_end = os.pipe()
-                theirs.callback(os.close, tether)
-                ours.callback(os.close, our_end)
-                fds = [connection.fileno(), recorder.fd, orders.fileno()]
-                # Not the event loop's way, which in uvloop is a full fork under gRPC's threads.
+                pickle.dump((spec, slot, folder), spec_file)
+                spec_file.seek(0)
+                record = CallRecord(until_exit.enter_context(tempfile.TemporaryFile()).fileno())
+                # The worker is killed when this pipe closes, even if the front end gets SIGKILL.
+                read_end, write_end = os.pipe()
+                until_started.callback(os.close, read_end)
+                until_exit.callback(os.close, write_end)
+                fds = [connection.fileno(), record.fd, spec_file.fileno()]
+                # uvloop starts a subprocess with a full fork, unsafe beside gRPC's threads.
                 process = subprocess.Popen(
-                    tethered([sys.executable, "-u", "-c", _BOOT, *map(str, fds)]),
-                    stdin=tether,
+                    tethered([sys.executable, "-u", str(_WORKER_PROGRAM), *map(str, fds)]),
+                    stdin=read_end,
                     pass_fds=fds,
-                    # Its own group: Ctrl-C must not reach it, and its children must end with it.
+                    # In its own group, Ctrl-C does not reach it, and its children end with it.
                     start_new_session=True,
                 )
-            _workers.add(process.pid)
-            ours.callback(_workers.discard, process.pid)
-            exit_code = _exit_code_of(process)
+            _worker_pids.add(process.pid)
+            until_exit.callback(_worker_pids.discard, process.pid)
+            exit_code = wait_on_thread(process.wait)
             try:
-                yield Running(exit_code, recorder, process.pid)
+                yield LaunchedWorker(exit_code, record, process.pid)
             finally:
-                await _end_group(process.pid, exit_code)
+                await _kill_and_reap(process.pid, exit_code)
 
     return launch
 
 
-def _exit_code_of(process: subprocess.Popen[bytes]) -> asyncio.Future[int]:
-    waiter = ThreadPoolExecutor(1, "waiter")  # Its own, since it waits for a worker's whole life.
-    code = asyncio.wrap_future(waiter.submit(process.wait))
-    waiter.shutdown(wait=False)
-    return code
+def on_thread(loader: Loader) -> Launcher:
+    """For a process that belongs to another server. A crash or a hang is not recovered from."""
+
+    @asynccontextmanager
+    async def launch(connection: socket.socket, slot: int) -> AsyncIterator[LaunchedWorker]:
+        record = CallRecord()
+        run = partial(run_worker, connection, loader, record, has_watchdog=False)
+        threading.Thread(target=run, name="surehand", daemon=True).start()
+        yield LaunchedWorker(asyncio.get_running_loop().create_future(), record, None)
+
+    return launch
 
 
-async def _end_group(leader: int, exit_code: asyncio.Future[int]) -> None:
-    kill_group(leader)
-    give_up_at = time.monotonic() + _DYING_SECONDS
-    while not (exit_code.done() and reap_group(leader)):
-        if time.monotonic() > give_up_at:
-            logger.error("Process group %d is stuck in the kernel, most often in a driver.", leader)
-            return
-        await asyncio.sleep(0.01)
+def wait_on_thread(wait: Callable[[], int]) -> asyncio.Future[int]:
+    """The wait lasts for a worker's whole life, so it must not take one of the loop's threads."""
+    executor = ThreadPoolExecutor(1, "waiter")
+    exit_code = asyncio.wrap_future(executor.submit(wait))
+    executor.shutdown(wait=False)
+    return exit_code
 
 
 async def reap_orphans_for_ever() -> None:
     while True:
         await asyncio.sleep(1)
-        reap_orphans(_workers)
+        reap_orphans(_worker_pids)
 
 
-def on_thread(loader: Loader) -> Launch:
-    @asynccontextmanager
-    async def launch(connection: socket.socket, slot: int) -> AsyncIterator[Running]:
-        recorder = Recorder()
-        arguments = (connection, loader, recorder, False)
-        threading.Thread(target=work, args=arguments, name="surehand", daemon=True).start()
-        yield Running(asyncio.get_running_loop().create_future(), recorder, None)
-
-    return launch
+async def _kill_and_reap(leader: int, exit_code: asyncio.Future[int]) -> None:
+    kill_group(leader)
+    give_up_at = time.monotonic() + _KILL_SECONDS
+    while not (exit_code.done() and reap_group(leader)):
+        if time.monotonic() > give_up_at:
+            logger.error("Process group %d is stuck in the kernel, most often in a driver.", leader)
+            return
+        await asyncio.sleep(0.01)

@@ -1,220 +1,258 @@
-"""One model: letting requests in, and dealing them to its workers."""
+"""The worker pool of one model. Every transport, and `tune`, runs items through `submit`."""
 
 from __future__ import annotations
 
 import asyncio
 import math
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from surehand.core.engine.model_info import ModelInfo
-from surehand.core.errors import NotReady, SetupError
-from surehand.core.protocol.long_json import LONG
-from surehand.core.protocol.messages import DecodedRequest
-from surehand.core.protocol.v2 import ModelMetadata
+from surehand.core.errors import NotReady, RequestError, SetupError
+from surehand.core.protocol.limits import check_item_count
 from surehand.core.settings import Settings
-from surehand.core.telemetry.metrics import Metric
+from surehand.core.telemetry.metrics import Metric, Sample
 from surehand.core.telemetry.request_stats import RequestStats
-from surehand.server import own_meters
-from surehand.server.metrics import PrometheusMetrics
-from surehand.server.visit import Visit
 from surehand.workers.admission import AdmissionController
 from surehand.workers.group import WorkerGroup
 from surehand.workers.handle import WorkerHandle
-from surehand.workers.ipc import Update
-from surehand.workers.launch import Launch
-from surehand.workers.request import Order, Shard
+from surehand.workers.ipc import SetChunkLimits, Update
+from surehand.workers.launch import Launcher
+from surehand.workers.request import InflightRequest, Shard
 
-_SECOND_THOUGHTS_SECONDS = 1
-_LEAST_PATIENCE_SECONDS = 1  # With a worker that may have hung, before new work goes elsewhere.
-_Reply = TypeVar("_Reply")
+_RECHECK_SECONDS = 1  # For this long after its arrival, a request that has not run can be refused.
+_MIN_STALL_SECONDS = 1  # A worker that stalls for less than this still gets new shards.
+
+
+class PoolMetrics:
+    """Where a pool sends its measurements. This base class discards them."""
+
+    def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
+        """Take a value of one of surehand's metrics."""
+
+    def record(self, sample: Sample) -> None:
+        """Take a value of a metric that the handler reports itself."""
 
 
 class WorkerPool:
-    def __init__(self, name: str, launch: Launch, settings: Settings, hold_early: bool) -> None:
-        """With `hold_early`, requests wait for the first load instead of getting a 503."""
+    """Admits requests, splits them into shards, and dispatches those to the workers.
+
+    async with WorkerPool("news", in_processes(spec, folder), settings) as pool:
+        await pool.loaded()
+        answers = await pool.submit(["Markets closed higher."])
+    """
+
+    def __init__(
+        self,
+        name: str,
+        launch: Launcher,
+        settings: Settings,
+        metrics: PoolMetrics | None = None,
+        *,
+        waits_for_load: bool = False,
+    ) -> None:
+        """With `waits_for_load`, a request during the first load waits instead of getting a 503."""
         self.name = name
         self.settings = settings
-        self._hold_early = hold_early
-        self._backlog = AdmissionController(settings)
-        self._meters = PrometheusMetrics(name)
-        self._crew = WorkerGroup(
-            launch, settings.workers, self._meters, self._on_change, self._on_update
+        """Once a worker has loaded, these include the limits that the handler's class sets."""
+        self.admission = AdmissionController(settings)
+        self._waits_for_load = waits_for_load
+        self._metrics = metrics or PoolMetrics()
+        self._group = WorkerGroup(
+            name, launch, settings.workers, self._metrics.measure, self._on_change, self._on_update
         )
         self._changed = asyncio.Event()
-        self._visits: set[Visit] = set()
-        self._orders: dict[Order, None] = {}
-        self._parked: dict[Shard, None] = {}
-        """Work that waits for a worker, in order."""
+        self._open_requests: set[InflightRequest] = set()
+        # These two are ordered sets.
+        self._queued_requests: dict[InflightRequest, None] = {}
+        self._pending_shards: dict[Shard, None] = {}
+
+    async def __aenter__(self) -> WorkerPool:
+        self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def submit(
+        self,
+        items: Sequence[Any],
+        parameters: Mapping[str, Any] | None = None,
+        deadline: float | None = None,
+        *,
+        item_label: str = "instances[{}]",
+        request: InflightRequest | None = None,
+    ) -> list[Any]:
+        """Return one answer for each item, in order, or raise `RequestError`.
+
+        `deadline` is on the clock of `time.monotonic`, and defaults to the `timeout` setting. A
+        transport that opened a `request` in order to read the body passes that instead.
+        """
+        if request is None:
+            with self.open_request(RequestStats(), deadline) as request:
+                self.check_capacity()
+                await self.model_info()
+                return await self.submit(items, parameters, item_label=item_label, request=request)
+        request.stats.items = len(items)
+        check_item_count(len(items), self.settings)
+        self.admission.check_items(len(items))
+        shard = request.enqueue(items, parameters or {}, item_label)
+        self._queued_requests[request] = None
+        try:
+            self._dispatch(shard)
+            return await request.outcome
+        finally:
+            for shard in request.shards:
+                self._pending_shards.pop(shard, None)
+                for worker in self._group.workers.values():
+                    worker.cancel(shard)
+            request.dequeue()
+            del self._queued_requests[request]
+
+    def open_request(self, stats: RequestStats, deadline: float | None = None) -> InflightRequest:
+        """Use the result in a `with` statement. Closing it logs and counts the request."""
+        if deadline is None:
+            deadline = stats.arrival + self.settings.timeout
+        request = InflightRequest(stats, deadline, self.admission, self._on_close)
+        self._open_requests.add(request)
+        return request
+
+    def check_capacity(self) -> None:
+        """Refuse a request that cannot be admitted, before any time is spent on reading it."""
+        self.start()
+        if self._group.is_failing or not (self.info or self._waits_for_load):
+            raise self._not_ready()
+        self.admission.check_items(1)
+
+    async def model_info(self) -> ModelInfo:
+        """Wait until a first worker has loaded. If that load fails, raise a 503."""
+        if not self.info:
+            await self._wait_until(lambda: not self.is_starting)
+        if not self.info:
+            raise self._not_ready()
+        return self.info
+
+    def start(self) -> None:
+        """Calling this again does nothing."""
+        self._group.start()
+
+    async def loaded(self) -> ModelInfo:
+        """Wait for every worker, or raise the `SetupError` that kept one from loading."""
+        group = self._group
+        await self._wait_until(lambda: bool(group.load_error) or len(group.workers) == group.slots)
+        if group.load_error:
+            raise type(group.load_error)(str(group.load_error))
+        return await self.model_info()
+
+    def set_chunk_limits(self, limits: dict[str, Any]) -> None:
+        """For `tune`: change the chunk limits of idle workers. A restart undoes this."""
+        self.settings = self.admission.settings = replace(self.settings, **limits)
+        for worker in self.workers:
+            worker.send(SetChunkLimits(limits))
+
+    async def drain(self) -> None:
+        """Wait for the open requests, each of which ends by its deadline."""
+        while self._open_requests:
+            await asyncio.sleep(0.05)
+
+    def abort_requests(self) -> None:
+        for request in self._open_requests:
+            request.abort(NotReady("the server was told to stop at once"))
+
+    async def stop(self) -> None:
+        await self._group.stop()
+        self._group.load_error = SetupError("It was stopped.")
+        self._changed.set()
+
+    @property
+    def info(self) -> ModelInfo | None:
+        return self._group.info
+
+    @property
+    def workers(self) -> list[WorkerHandle]:
+        """Those that can take work now."""
+        return [worker for worker in self._group.workers.values() if worker.is_open]
 
     @property
     def ready(self) -> bool:
-        return bool(self.open_links())
+        return bool(self.workers)
 
     @property
     def is_starting(self) -> bool:
-        return not self._crew.report and not self._crew.has_given_up
+        return not self.info and not self._group.is_failing
 
     @property
     def is_broken(self) -> bool:
-        """Whether it has served, and now cannot load."""
-        return bool(self._crew.report) and self._crew.has_given_up
+        """Whether the model loaded once, and now cannot."""
+        return bool(self.info) and self._group.is_failing
 
-    @property
-    def effective_settings(self) -> Settings:
-        """With what the handler's class says, once it has loaded."""
-        return self._backlog.settings
-
-    @property
-    def device(self) -> str:
-        return self._crew.report.device if self._crew.report else ""
-
-    @property
-    def waiting_items(self) -> int:
-        inside = sum(link.items_in_handler for link in self.open_links())
-        return max(0, self._backlog.items - inside)
-
-    def open_links(self) -> list[WorkerHandle]:
-        return [link for link in self._crew.links.values() if link.is_open]
-
-    def start(self) -> None:
-        """Safe to call again."""
-        self._crew.start()
-
-    def show_gauges(self) -> None:
-        self._meters.show(
-            queue_items=lambda: self._backlog.items,
-            queue_bytes=lambda: self._backlog.bytes,
-            workers_ready=lambda: len(self.open_links()),
-        )
-
-    async def loaded(self) -> ModelInfo:
-        """Wait for every worker, or raise the error that stopped one from loading."""
-        crew = self._crew
-        await self._until(lambda: bool(crew.failure) or len(crew.links) == crew.slots)
-        if crew.failure or not crew.report:
-            raise SetupError(str(crew.failure))
-        return crew.report
-
-    async def drained(self) -> None:
-        """Wait for the open requests, each of which ends by its deadline."""
-        while self._visits:
-            await asyncio.sleep(0.05)
-
-    def abandon(self) -> None:
-        for visit in self._visits:
-            visit.cut_short(NotReady("the server was told to stop at once"))
-
-    async def stop(self) -> None:
-        await self._crew.stop()
-        self._crew.failure = SetupError("It was stopped.")
-        self._changed.set()
-
-    def visit(self, stats: RequestStats) -> Visit:
-        return Visit(stats, self._backlog, self._meters, self._visits)
-
-    def check_room(self) -> None:
-        """Refuse what cannot get in, before any time goes into reading it."""
-        self.start()
-        if self._crew.has_given_up or not (self._crew.report or self._hold_early):
-            raise self._not_ready()
-        self._backlog.check_items(1)
-
-    async def answer(
-        self, visit: Visit, decode: Callable[[ModelMetadata], DecodedRequest[_Reply]]
-    ) -> _Reply:
-        await self._until(lambda: not self.is_starting)
-        report = self._crew.report
-        if not report:
-            raise self._not_ready()
-        model = ModelMetadata(self.name, report.settings, report.interface)
-        call = await _apply(decode, model, visit.bytes)
-        count = visit.stats.items = len(call.items)
-        self._backlog.check_items(count)
-        order = Order(call, visit, self._backlog)
-        return await _apply(call.reply, await self._run(order), order.answer_bytes)
-
-    async def _run(self, order: Order) -> list[Any]:
-        self._orders[order] = None
-        try:
-            self._deal(Shard(order, range(len(order.call.items))))
-            return await order.outcome
-        finally:
-            for piece in order.pieces:
-                self._parked.pop(piece, None)
-                for link in self._crew.links.values():
-                    link.withdraw(piece)
-            order.close()
-            del self._orders[order]
-
-    def _deal(self, piece: Shard) -> None:
-        """A large piece is shared among the workers, the least busy first."""
-        links = self._links_for(piece)
-        if not links:
-            self._parked[piece] = None
-            if self._crew.has_given_up:
-                piece.order.fail(self._not_ready())
+    def _dispatch(self, shard: Shard) -> None:
+        """Split a large shard among the workers. A small one goes to the least busy."""
+        workers = self._workers_for(shard)
+        if not workers:
+            self._pending_shards[shard] = None
+            if self._group.is_failing:
+                shard.request.fail(self._not_ready())
             return
-        count = len(piece.positions)
-        share = max(self._backlog.settings.max_batch_size, math.ceil(count / len(links)))
-        parts = [piece]
-        if share < count:
-            parts = piece.divide(
-                [piece.positions[at : at + share] for at in range(0, count, share)]
-            )
-        for link, part in zip(links, parts):
-            link.give(part)
+        count = len(shard.positions)
+        size = max(self.settings.max_batch_size, math.ceil(count / len(workers)))
+        parts = [shard]
+        if size < count:
+            parts = shard.split([shard.positions[at : at + size] for at in range(0, count, size)])
+        for worker, part in zip(workers, parts):
+            worker.assign(part)
 
-    def _links_for(self, piece: Shard) -> list[WorkerHandle]:
-        links = sorted(self.open_links(), key=lambda link: link.items_held)
-        slot = piece.suspected_at
-        if slot is not None and not self._crew.failed_loads[slot]:
-            # It waits for the new worker there, so that one input never ends a healthy second one.
-            return [link for link in links if link.slot == slot]
-        chunk_seconds = self._backlog.seconds_per_item * self._backlog.settings.max_batch_size
-        patience = max(_LEAST_PATIENCE_SECONDS, 2 * chunk_seconds * len(links))
-        sound = [each for each in links if not each.suspects_held and each.still_seconds < patience]
-        return sound or links
+    def _workers_for(self, shard: Shard) -> list[WorkerHandle]:
+        workers = sorted(self.workers, key=lambda worker: worker.items_held)
+        slot = shard.quarantine_slot
+        if slot is not None and not self._group.failed_loads[slot]:
+            # The item waits for that slot's new worker, so that it cannot kill a healthy one too.
+            return [worker for worker in workers if worker.slot == slot]
+        chunk_seconds = self.admission.seconds_per_item * self.settings.max_batch_size
+        stall_limit = max(_MIN_STALL_SECONDS, 2 * chunk_seconds * len(workers))
+        healthy = [
+            worker
+            for worker in workers
+            if not worker.quarantined_held and worker.stalled_seconds < stall_limit
+        ]
+        return healthy or workers
 
     def _on_change(self, to_run_again: list[Shard]) -> None:
-        if self._crew.report:
-            self._backlog.settings = self._crew.report.settings
-        waiting, self._parked = [*to_run_again, *self._parked], {}
-        # Suspects go last, since one of them may end the worker again.
-        for piece in sorted(waiting, key=_place_in_line):
-            self._deal(piece)
+        if self.info:
+            self.settings = self.admission.settings = self.info.settings
+        shards, self._pending_shards = [*to_run_again, *self._pending_shards], {}
+        # Quarantined items go last, since one of them may kill the worker again.
+        for shard in sorted(shards, key=lambda each: (each.is_quarantined, each.request.deadline)):
+            self._dispatch(shard)
         self._changed.set()
 
     def _on_update(self, update: Update) -> None:
-        self._backlog.seconds_per_item = update.seconds_per_item / len(self._crew.links)
+        self.admission.seconds_per_item = update.seconds_per_item / len(self._group.workers)
         for name, value in update.measurements:
-            self._meters.measure(Metric[name], value)
+            self._metrics.measure(Metric[name], value)
         for sample in update.samples:
-            own_meters.record(sample)
-        # A flood gets in before its first chunks show how slow the work is.
-        since = time.monotonic() - _SECOND_THOUGHTS_SECONDS
-        for order in reversed(self._orders):
-            if order.stats.arrival < since or order.stats.started:
+            self._metrics.record(sample)
+        # A burst is admitted before its first chunks show how slow the work is. Now that they
+        # have, refuse the newest requests until the rest can finish in time.
+        since = time.monotonic() - _RECHECK_SECONDS
+        for request in reversed(self._queued_requests):
+            if request.stats.arrival < since or request.stats.started:
                 break
-            if not order.outcome.done() and order.is_still_in_time():
+            if not request.is_settled and not request.fail_if_late():
                 break
+
+    def _on_close(self, request: InflightRequest, error: RequestError | None) -> None:
+        self._open_requests.remove(request)
+        request.stats.end(self.name, error, self._metrics.measure)
 
     def _not_ready(self) -> NotReady:
-        if self._crew.failure:
-            return NotReady(f"the model did not load. {self._crew.failure}")
+        if self._group.load_error:
+            return NotReady(f"the model did not load. {self._group.load_error}")
         return NotReady("the model is still loading. Wait until /ping answers 200")
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             self._changed.clear()
             await self._changed.wait()
-
-
-async def _apply(function: Callable[[Any], _Reply], argument: object, size: int) -> _Reply:
-    """On a thread if there are many bytes to go through, so that probes go on."""
-    return await asyncio.to_thread(function, argument) if size >= LONG else function(argument)
-
-
-def _place_in_line(piece: Shard) -> tuple[bool, float]:
-    return piece.suspected_at is not None, piece.order.deadline

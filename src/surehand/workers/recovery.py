@@ -1,7 +1,8 @@
-"""After a worker's death: which of its work runs again, and which input is to blame.
+"""Crash recovery: which of a dead worker's items run again, and which one caused its death.
 
-Each item that was inside the handler runs again by itself. That costs a few small calls and one
-more death, where halving the chunk would cost a death, and so a reload, at every level.
+Each item that was inside the handler is quarantined, which means that it runs again by itself.
+That costs a few small calls and one more crash. Halving the chunk instead would cost a crash, and
+so a reload of the model, at every level.
 """
 
 from __future__ import annotations
@@ -15,19 +16,22 @@ from typing import NamedTuple
 from surehand.core.engine.watchdog import BROKEN_CUDA_EXIT_CODE, HANG_SIGNAL
 from surehand.core.errors import DeadlineExceeded, WorkerDied
 from surehand.core.logs import logger
-from surehand.workers.recorder import LastCall
+from surehand.workers.ipc import HandlerCall
 from surehand.workers.request import Shard
 
-# Something else may have ended the worker, so the less a death says, the more it takes to convict.
-_STRIKES = {"hang": 1, "stall": 2, "crash": 2, "cuda": 2, "killed": 3}
-_STRIKES_OUTSIDE_THE_HANDLER = 4
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+# How many workers must die on an item before its request fails. A cause that could also lie
+# elsewhere, such as a kill from outside, needs more.
+_MAX_ATTEMPTS = {"hang": 1, "stall": 2, "crash": 2, "cuda": 2, "killed": 3}
+_MAX_ATTEMPTS_OUTSIDE_THE_HANDLER = 4
+_EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_MAX_LOGGED_ITEMS = 64
 
 
 class ExitReason(NamedTuple):
     cause: str
-    story: str
-    """Follows "the worker"."""
+    """The label in the restarts metric."""
+    description: str
+    """It completes a sentence that starts with "the worker"."""
 
 
 STALL = ExitReason("stall", "did nothing for longer than chunk_timeout")
@@ -43,7 +47,7 @@ def exit_reason_of(code: int | None) -> ExitReason:
     if code == -signal.SIGKILL:
         return ExitReason("killed", "was killed (most often for want of memory)")
     if code < 0:
-        cause = "killed" if -code in _FROM_OUTSIDE else "crash"
+        cause = "killed" if -code in _EXTERNAL_SIGNALS else "crash"
         return ExitReason(cause, f"ended on a signal ({signal.strsignal(-code)})")
     return ExitReason("crash", f"exited with code {code}")
 
@@ -51,58 +55,74 @@ def exit_reason_of(code: int | None) -> ExitReason:
 @dataclass(frozen=True)
 class WorkerExit:
     slot: int
-    ending: ExitReason
-    last_call: LastCall
+    reason: ExitReason
+    last_call: HandlerCall
     stacks: str
-    held: Mapping[int, Shard]
-    """By ticket."""
+    shards: Mapping[int, Shard]
+    """Those that the worker held, by shard id."""
 
 
-def recover(model: str, death: WorkerExit) -> list[Shard]:
-    """Fails the request that is proven guilty, if one is. Returns the work to run again."""
-    held = {ticket: each for ticket, each in death.held.items() if not each.order.outcome.done()}
-    inside: defaultdict[int, set[int]] = defaultdict(set)
-    for ticket, position in death.last_call.items:
-        inside[ticket].add(position)
-    bystanders: list[Shard] = []
-    suspects: list[Shard] = []
-    for ticket, piece in held.items():
-        unanswered = piece.order.unanswered(piece.positions)
-        accused = [[each] for each in unanswered if each in inside[ticket]]
-        others = [each for each in unanswered if each not in inside[ticket]]
-        parts = piece.divide([*accused, others] if others or not accused else accused)
-        suspects += parts[: len(accused)]
-        bystanders += parts[len(accused) :]
-    _log(model, death, suspects)
-    for suspect in suspects:
-        suspect.strikes += 1
-        suspect.suspected_at = death.slot
-        if len(death.last_call.items) == 1 and suspect.strikes >= _STRIKES[death.ending.cause]:
-            _convict(suspect, f"{_label(suspect)}: ", "this item", death.ending)
-    if bystanders and not death.last_call.items:
-        # It may have died of taking in a request, or of sending out the answers.
-        largest = max(bystanders, key=lambda piece: piece.order.size)
-        largest.strikes += 1
-        if largest.strikes >= _STRIKES_OUTSIDE_THE_HANDLER:
-            _convict(largest, "", "this request", death.ending)
-    return [each for each in bystanders + suspects if not each.order.outcome.done()]
+def recover(model: str, worker_exit: WorkerExit) -> list[Shard]:
+    """Return the shards to run again. A request that has used up its attempts fails instead."""
+    reason, in_handler = worker_exit.reason, worker_exit.last_call.items
+    quarantined, others = _isolate(worker_exit)
+    _log(model, worker_exit, quarantined)
+    for shard in quarantined:
+        shard.attempts += 1
+        shard.quarantine_slot = worker_exit.slot
+        if len(in_handler) == 1 and shard.attempts >= _MAX_ATTEMPTS[reason.cause]:
+            _fail(shard, reason, f"{_label(shard)}: the worker {reason.description} on this item")
+    if others and not in_handler:
+        # The worker may have died while it unpickled a request or pickled the answers. The
+        # largest request is the likeliest cause.
+        largest = max(others, key=lambda shard: shard.request.bytes)
+        largest.attempts += 1
+        if largest.attempts >= _MAX_ATTEMPTS_OUTSIDE_THE_HANDLER:
+            _fail(largest, reason, f"the worker {reason.description} on this request")
+    return [shard for shard in others + quarantined if not shard.request.is_settled]
 
 
-def _convict(piece: Shard, where: str, what: str, ending: ExitReason) -> None:
-    kind = DeadlineExceeded if ending.cause in ("hang", "stall") else WorkerDied
-    message = f"{where}the worker {ending.story} on {what}, and was replaced"
-    logger.error("%s.", message, extra={"fields": {"request_id": piece.order.stats.id}})
-    piece.order.fail(kind(f"{message}. The server's log has more"))
+def _isolate(worker_exit: WorkerExit) -> tuple[list[Shard], list[Shard]]:
+    """Return a shard for each item that was inside the handler, and shards of the other items."""
+    in_handler: defaultdict[int, set[int]] = defaultdict(set)
+    for shard_id, position in worker_exit.last_call.items:
+        in_handler[shard_id].add(position)
+    isolated: list[Shard] = []
+    others: list[Shard] = []
+    for shard_id, shard in worker_exit.shards.items():
+        if shard.request.is_settled:
+            continue
+        unanswered = shard.request.unanswered(shard.positions)
+        singles = [[each] for each in unanswered if each in in_handler[shard_id]]
+        rest = [each for each in unanswered if each not in in_handler[shard_id]]
+        parts = shard.split([*singles, rest] if rest or not singles else singles)
+        isolated += parts[: len(singles)]
+        others += parts[len(singles) :]
+    return isolated, others
 
 
-def _log(model: str, death: WorkerExit, suspects: list[Shard]) -> None:
-    lines = [f"Replacing worker {death.slot} of {model}: it {death.ending.story}."]
-    if suspects:
-        named = (f"{_label(each)} of request {each.order.stats.id}" for each in suspects[:64])
-        lines.append(f"In the handler: {', '.join(named)}{', ...' * (len(suspects) > 64)}")
-    fields = {"model": model, "cause": death.ending.cause}
-    logger.error("%s", "\n".join(filter(None, [*lines, death.stacks])), extra={"fields": fields})
+def _fail(shard: Shard, reason: ExitReason, what_happened: str) -> None:
+    kind = DeadlineExceeded if reason.cause in ("hang", "stall") else WorkerDied
+    message = f"{what_happened}, and was replaced"
+    logger.error("%s.", message, extra={"fields": {"request_id": shard.request.stats.id}})
+    shard.request.fail(kind(f"{message}. The server's log has more"))
 
 
-def _label(suspect: Shard) -> str:
-    return suspect.order.call.item_label.format(suspect.positions[0])
+def _log(model: str, worker_exit: WorkerExit, quarantined: list[Shard]) -> None:
+    lines = [
+        f"Replacing worker {worker_exit.slot} of {model}: it {worker_exit.reason.description}."
+    ]
+    if quarantined:
+        shown = quarantined[:_MAX_LOGGED_ITEMS]
+        names = [f"{_label(each)} of request {each.request.stats.id}" for each in shown]
+        if len(shown) < len(quarantined):
+            names.append("...")
+        lines.append(f"In the handler: {', '.join(names)}")
+    if worker_exit.stacks:
+        lines.append(worker_exit.stacks)
+    fields = {"model": model, "cause": worker_exit.reason.cause}
+    logger.error("%s", "\n".join(lines), extra={"fields": fields})
+
+
+def _label(shard: Shard) -> str:
+    return shard.request.item_label.format(shard.positions[0])

@@ -1,105 +1,217 @@
-"""A decoded request in the front, and the pieces of it that workers hold."""
+"""A request from its arrival to its answer, and the shards of it that workers run."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from surehand.core.engine.job import Job
-from surehand.core.errors import QueueFull, RequestError
-from surehand.core.protocol.messages import DecodedRequest
+from surehand.core.errors import TOO_LATE, CallerLeft, DeadlineExceeded, QueueFull, RequestError
+from surehand.core.protocol.messages import as_request_error
 from surehand.core.telemetry.request_stats import RequestStats
-from surehand.server.visit import Visit
 from surehand.workers.admission import AdmissionController
-from surehand.workers.ipc import Reply
+from surehand.workers.ipc import ShardResult
 
+# Most requests end sooner than this, and watching for a disconnect would only slow them.
+_UNWATCHED_SECONDS = 0.05
 _UNANSWERED = object()
 
 
-class Order:
-    """It holds the items until they are answered, so that any of them can be run again."""
+class InflightRequest:
+    """A context in which a request has a deadline and counts against the queue's limits.
+
+    It opens before the body is read, and closes once the response is sent. Any exception inside
+    comes out as a `RequestError`. It keeps the items, so that they can run again after a crash.
+    """
+
+    items: Sequence[Any] = ()
+    parameters: Mapping[str, Any]
+    item_label: str
+    outcome: asyncio.Future[list[Any]]
+    """All the answers, or the first error. Like the three above, it is set by `enqueue`."""
 
     def __init__(
-        self, call: DecodedRequest[Any], visit: Visit, backlog: AdmissionController
+        self,
+        stats: RequestStats,
+        deadline: float,
+        admission: AdmissionController,
+        on_close: Callable[[InflightRequest, RequestError | None], None],
     ) -> None:
-        self.call = call
-        self.stats = visit.stats
-        self.deadline = visit.deadline
-        self.size = visit.bytes
+        self.stats = stats
+        self.deadline = deadline
+        self.bytes = 0
+        """How many it holds in memory: those of its body, and later those of its response."""
         self.answer_bytes = 0
-        self.pieces: set[Shard] = set()
-        self.outcome: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
-        self._answers: list[Any] = [_UNANSWERED] * len(call.items)
-        self._backlog = backlog
-        self._waiting = 0
-        self._count(len(call.items))
+        self.shards: set[Shard] = set()
+        """Those that have not finished."""
+        self._admission = admission
+        self._on_close = on_close
+        self._answers: list[Any] = []
+        self._queued_items = 0
+        self._task: Any = None
+        self._abort_error: RequestError | None = None
+        self._is_watched = False
+        self._wait_for_disconnect: Callable[[], Awaitable[object]] | None = None
+        self._disconnect_task: asyncio.Future[None] | None = None
 
-    def take(self, piece: Shard, reply: Reply) -> None:
-        if self.outcome.done():
+    def __enter__(self) -> InflightRequest:
+        self._task = asyncio.current_task()
+        self._timer = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, self._start_watch)
+        return self
+
+    def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
+        task, self._task = self._task, None
+        self._timer.cancel()
+        self._stop_watching_caller()
+        self._admission.bytes -= self.bytes
+        is_cancelled = isinstance(raised, asyncio.CancelledError)
+        error = None
+        if is_cancelled:
+            error = self._abort_error or CallerLeft()
+        elif raised:
+            error = as_request_error(raised)
+        self._on_close(self, error)
+        if self._abort_error and hasattr(task, "uncancel"):
+            task.uncancel()
+        # A cancellation that `abort` did not cause belongs to the caller, and passes through.
+        if error and error is not raised and (self._abort_error or not is_cancelled):
+            raise error from None
+
+    def abort(self, error: RequestError) -> None:
+        """Interrupt whatever the request is waiting for, so that the context raises `error`."""
+        if self._task and not self._abort_error:
+            self._abort_error = error
+            self._task.cancel()
+
+    def abort_on_disconnect(self, wait: Callable[[], Awaitable[object]]) -> None:
+        """`wait` returns when the caller has gone."""
+        self._wait_for_disconnect = wait
+        if self._is_watched:
+            self._disconnect_task = asyncio.ensure_future(self._abort_after(wait))
+
+    def check_bytes(self, count: int) -> None:
+        self._admission.check_bytes(count, self.bytes)
+
+    def hold_bytes(self, count: int) -> None:
+        self.check_bytes(count)
+        self.bytes += count
+        self._admission.bytes += count
+
+    def hold_response(self, count: int) -> None:
+        """Count the response's bytes in place of the body's. A response is never refused."""
+        self._stop_watching_caller()  # ASGI also reports a disconnect when the response ends.
+        self._admission.bytes += count - self.bytes
+        self.bytes = count
+
+    def enqueue(
+        self, items: Sequence[Any], parameters: Mapping[str, Any], item_label: str
+    ) -> Shard:
+        """Count the items as queued, and return one shard that holds them all."""
+        self.items, self.parameters, self.item_label = items, parameters, item_label
+        self.outcome = asyncio.get_running_loop().create_future()
+        self._answers = [_UNANSWERED] * len(items)
+        self._count_queued(len(items))
+        return Shard(self, range(len(items)))
+
+    def dequeue(self) -> None:
+        self._count_queued(-self._queued_items)
+        self.shards.clear()
+        self.items = self._answers = []
+        if not self.outcome.cancel() and not self.outcome.cancelled():
+            self.outcome.exception()  # Otherwise asyncio logs an error that nobody awaited.
+        del self.outcome  # A slow reader should hold only its response in memory.
+
+    def add_result(self, shard: Shard, result: ShardResult) -> None:
+        if self.is_settled:
             return
-        for position, answer in reply.answers.items():
+        for position, answer in result.answers.items():
             self._answers[position] = answer
-        self._count(-len(reply.answers))
-        self.stats.started = self.stats.started or reply.started
-        self.stats.model_seconds += reply.model_seconds
-        if reply.error:
-            self.fail(reply.error)
-        elif reply.done:
-            self.pieces.remove(piece)
-            if not self.pieces:
+        self._count_queued(-len(result.answers))
+        self.stats.started = self.stats.started or result.started
+        self.stats.model_seconds += result.model_seconds
+        if result.error:
+            self.fail(result.error)
+        elif result.done:
+            self.shards.remove(shard)
+            if not self.shards:
                 self.outcome.set_result(self._answers)
 
     def fail(self, error: RequestError) -> None:
-        if not self.outcome.done():
+        if not self.is_settled:
             self.outcome.set_exception(error)
-            self._count(-self._waiting)
+            self._count_queued(-self._queued_items)
 
-    def is_still_in_time(self) -> bool:
-        """Refuses the request if not."""
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has its answers or an error, or has left the queue."""
+        return not self.shards or self.outcome.done()
+
+    def fail_if_late(self) -> bool:
+        """Refuse the request after all if the queue ahead of it has turned out to be too slow."""
         try:
-            self._backlog.check_time(len(self._answers), self._waiting)
+            self._admission.check_time(len(self.items), self._queued_items)
         except QueueFull as error:
             self.fail(error)
-            return False
-        return True
-
-    def close(self) -> None:
-        self._count(-self._waiting)
-        self.pieces.clear()
-        if not self.outcome.cancel() and not self.outcome.cancelled():
-            self.outcome.exception()  # Or asyncio logs one that came as the caller left.
+            return True
+        return False
 
     def unanswered(self, positions: Sequence[int]) -> list[int]:
         return [each for each in positions if self._answers[each] is _UNANSWERED]
 
-    def _count(self, change: int) -> None:
-        self._waiting += change
-        self._backlog.add_items(change, len(self._answers))
+    def _count_queued(self, change: int) -> None:
+        self._queued_items += change
+        self._admission.add_items(change, len(self.items))
+
+    def _start_watch(self) -> None:
+        self._is_watched, left = True, max(0, self.deadline - time.monotonic())
+        late = DeadlineExceeded(TOO_LATE)
+        self._timer = asyncio.get_running_loop().call_later(left, self.abort, late)
+        if self._wait_for_disconnect:
+            self.abort_on_disconnect(self._wait_for_disconnect)
+
+    def _stop_watching_caller(self) -> None:
+        self._wait_for_disconnect = None
+        if self._disconnect_task:
+            self._disconnect_task.cancel()
+
+    async def _abort_after(self, wait: Callable[[], Awaitable[object]]) -> None:
+        await wait()
+        self.abort(CallerLeft())
 
 
 @dataclass(eq=False)
 class Shard:
-    order: Order
+    """The items of one request that go to one worker."""
+
+    request: InflightRequest
     positions: Sequence[int]
-    strikes: int = 0
-    """The deaths of workers that it may have caused."""
-    suspected_at: int | None = None
-    """Set for one item that was in the handler when the worker in this slot died."""
+    attempts: int = 0
+    """How many workers have died in a way that this shard may have caused."""
+    quarantine_slot: int | None = None
+    """Set for a single item that was in the handler when the worker in this slot died."""
 
     def __post_init__(self) -> None:
-        self.order.pieces.add(self)
+        self.request.shards.add(self)
 
-    def divide(self, groups: Sequence[Sequence[int]]) -> list[Shard]:
-        self.order.pieces.remove(self)
-        return [Shard(self.order, each, self.strikes, self.suspected_at) for each in groups]
+    @property
+    def is_quarantined(self) -> bool:
+        return self.quarantine_slot is not None
 
-    def job(self) -> Job:
-        call, order = self.order.call, self.order
-        items = [call.items[position] for position in self.positions]
-        alone = self.suspected_at is not None
-        stats = RequestStats(order.stats.id)
+    def split(self, groups: Sequence[Sequence[int]]) -> list[Shard]:
+        self.request.shards.remove(self)
+        return [Shard(self.request, each, self.attempts, self.quarantine_slot) for each in groups]
+
+    def to_job(self) -> Job:
+        request = self.request
         return Job(
-            items, call.parameters, order.deadline, call.item_label, stats, self.positions, alone
+            [request.items[position] for position in self.positions],
+            request.parameters,
+            request.deadline,
+            request.item_label,
+            RequestStats(request.stats.id),
+            self.positions,
+            alone=self.is_quarantined,
         )

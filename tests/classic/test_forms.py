@@ -1,16 +1,14 @@
-"""TorchServe's forms and paths, read without a server. Their oddities are in the other files."""
+"""TorchServe's forms, read without a server. Their oddities are in the other files."""
 
-from contextlib import suppress
 from urllib.parse import urlencode
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from classic.calls import FORM, MULTIPART, part, parts
-from surehand.classic.routes import target_of
+from surehand.classic.forms import fields_of
 from surehand.core.errors import RequestError
 from surehand.core.protocol.messages import Part
-from surehand.server.classic_forms import fields_of
 
 names = st.from_regex(r"[a-zé_-]{1,8}", fullmatch=True)
 values = st.lists(st.sampled_from([b"\r", b"\n", b"-", b"cu", b"%", b"&", b"\xff"])).map(b"".join)
@@ -37,11 +35,9 @@ def test_a_form_gives_back_what_was_sent(fields):
 
 @given(st.lists(st.sampled_from(PIECES)).map(b"".join), st.sampled_from([FORM, MULTIPART]))
 def test_any_body_gives_named_fields_or_a_refusal(body, content_type):
-    with suppress(RequestError):
-        assert all(name for name, _ in fields_of(Part(body, content_type)))
-
-
-@given(st.lists(st.sampled_from(["predictions", "models", "v1", "v2", "m:predict", "infer", ""])))
-def test_a_path_names_only_a_model_that_it_holds(segments):
-    target = target_of("/" + "/".join(segments))
-    assert not target or target.name in {*segments, "m"}
+    try:
+        names = [name for name, _ in fields_of(Part(body, content_type))]
+    except RequestError as error:
+        names = [error.code]
+    assert "" not in names
+    assert "internal_error" not in names

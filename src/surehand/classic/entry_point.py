@@ -1,6 +1,7 @@
 """Finding and initializing a classic handler by TorchServe's rules.
 
-TorchServe's own loader imports torch, and hides a failed import behind a second one.
+TorchServe's own loader is not used, because it imports torch and reports a handler's failed import
+as a missing built-in handler.
 """
 
 from __future__ import annotations
@@ -25,10 +26,10 @@ from surehand.handler import Handler
 from surehand.torchserve_files.manifest import module_of
 
 EntryPoint = Callable[[Any, Any], Any]
-"""Takes a batch and the context."""
+"""A classic handler's `handle`, which takes a batch and the context."""
 
 
-def start(handler: str, root: Path, context: Any) -> EntryPoint:
+def initialize(handler: str, root: Path, context: Any) -> EntryPoint:
     module = _import(module_of(handler), root)
     classes = list_classes_from_module(module)
     if any(issubclass(each, Handler) for each in classes):
@@ -54,16 +55,16 @@ def start(handler: str, root: Path, context: Any) -> EntryPoint:
     return handle  # type: ignore[no-any-return]
 
 
-def enveloped(entry: EntryPoint, envelope: str) -> EntryPoint:
+def with_envelope(handle: EntryPoint, envelope: str) -> EntryPoint:
     if not envelope:
-        return entry
+        return handle
     module = f"ts.torch_handler.request_envelope.{envelope}"
     if not envelope.isidentifier() or not importlib.util.find_spec(module):
         raise SetupError(
             f"There is no service_envelope named {quote(envelope)}. "
             "Use body, json, kserve, kservev2 or auto."
         )
-    wrapper = list_classes_from_module(importlib.import_module(module))[0](entry)
+    wrapper = list_classes_from_module(importlib.import_module(module))[0](handle)
     return wrapper.handle  # type: ignore[no-any-return]
 
 
@@ -86,7 +87,7 @@ def _import(name: str, root: Path) -> ModuleType:
 
 
 def _initialize_only_once(instance: Any, context: Any) -> None:
-    """By instance, unlike `@guarded`: nobody has promised that a class holds only one model."""
+    """Guard one instance, unlike `@guarded`, since a class here might hold several models."""
     if callable(getattr(instance, "initialize", None)):
         with suppress(AttributeError):
             instance.initialize = _OnlyOnce(instance.initialize, context)
@@ -103,5 +104,5 @@ class _OnlyOnce:
         return self._once.run(call) if len(given) == 1 and given[0] is self._context else call()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A handler that gives its own methods to a process pool is pickled, and a lock is not."""
+        """A handler that uses a process pool is pickled, and this object's lock cannot be."""
         return partial, (self._initialize,)

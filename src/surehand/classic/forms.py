@@ -1,4 +1,8 @@
-"""A body's fields just as TorchServe makes them, oddities and all, since handlers rely on them."""
+"""Splitting a body into fields exactly as TorchServe's Java front end does.
+
+Classic handlers rely on its quirks, such as lines that end in LF alone, and a field that is lost
+in silence. No Python form parser has those.
+"""
 
 from __future__ import annotations
 
@@ -6,34 +10,38 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
-from surehand.classic.replies import Answered, failure
+from python_multipart.multipart import parse_options_header
+
+from surehand.classic.replies import TorchServeError, failure
+from surehand.core.errors import InvalidInput
 from surehand.core.protocol.bodies import URL_ENCODED
+from surehand.core.protocol.forms import check_field_count, unquote_field
 from surehand.core.protocol.messages import Part
-from surehand.server.forms import boundary_of, check_field_count, field_of, unquote
 
 _FIELD = re.compile(rb"([^=&]*)(?:&|=([^&\r\n]*)(&|\r?\n|\r|\Z))")
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _HEADER = re.compile(rb"^([\w-]+) *:(.*)", re.MULTILINE)
-_LONGEST_HEAD = 8192
+_MAX_HEAD_BYTES = 8192
 _BAD_ESCAPE = re.compile(rb"%(?![0-9A-Fa-f]{2})")
 
 
 def fields_of(body: Part) -> list[tuple[str, Part]]:
-    if body.content_type.startswith("multipart/form-data") and (boundary := boundary_of(body)):
+    is_multipart = body.content_type.startswith("multipart/form-data")
+    if is_multipart and (boundary := parse_options_header(body.content_type)[1].get(b"boundary")):
         return list(_multipart(body.content, boundary))
-    bare = _bare(body)
+    bare = _without_charset(body)
     if bare.content_type.lower() == URL_ENCODED:
         check_field_count(body.content.count(b"&") + 1)
         return list(_url_encoded(body.content))
     return [("body", bare)]
 
 
-def _bare(part: Part) -> Part:
+def _without_charset(part: Part) -> Part:
     return Part(part.content, part.content_type.partition(";")[0])
 
 
 def _url_encoded(content: bytes) -> Iterator[tuple[str, Part]]:
-    """A last field with no `=` is lost, and so is all that follows a value's line."""
+    """A last field with no `=` is lost, and so is everything after a line break in a value."""
     position = 0
     while field := _FIELD.match(content, position):
         name, value, end = field[1], field[2] or b"", field[3]
@@ -42,11 +50,11 @@ def _url_encoded(content: bytes) -> Iterator[tuple[str, Part]]:
             raise _malformed("Bad end of line")
         if _BAD_ESCAPE.search(name):
             raise _malformed(f"Bad string: '{name.decode(errors='replace')}'")
-        title = _name(unquote(name))
+        field_name = _name(unquote_field(name))
         if bad := _BAD_ESCAPE.search(value):
             text = value.decode(errors="replace")
             raise _malformed(f"Invalid hex byte at index '{bad.start()}' in string: '{text}'")
-        yield title, Part(unquote(value))
+        yield field_name, Part(unquote_field(value))
         if end not in (None, b"&"):
             return
 
@@ -61,10 +69,21 @@ def _multipart(content: bytes, boundary: bytes) -> Iterator[tuple[str, Part]]:
         check_field_count(count)
         end = closing.start() - content.endswith(b"\r", 0, closing.start())
         blank = _BLANK_LINE.search(content, opening.end() - 1, closing.start() + 1)
-        head = content[opening.end() : blank.start() if blank else end][:_LONGEST_HEAD]
+        head = content[opening.end() : blank.start() if blank else end][:_MAX_HEAD_BYTES]
         headers = {name.lower(): value.strip() for name, value in _HEADER.findall(head)}
-        name, part = field_of(headers, content[blank.end() : end] if blank else b"")
-        yield _name(re.sub(rb"[:,=;]", b" ", name)), _bare(part)
+        yield _field(headers, content[blank.end() : end] if blank else b"")
+
+
+def _field(headers: dict[bytes, bytes], content: bytes) -> tuple[str, Part]:
+    """Only a file keeps its content type."""
+    disposition = headers.get(b"content-disposition", b"")
+    options = parse_options_header(disposition)[1]
+    if b"name" not in options:
+        raise InvalidInput("a part of the multipart form has no name")
+    is_file = b"filename" in options or b"filename*=" in disposition.lower()
+    file_type = headers.get(b"content-type", b"application/octet-stream").decode("latin-1")
+    part = _without_charset(Part(content, file_type if is_file else ""))
+    return _name(re.sub(rb"[:,=;]", b" ", options[b"name"])), part
 
 
 def _name(raw: bytes) -> str:
@@ -74,5 +93,5 @@ def _name(raw: bytes) -> str:
     return name
 
 
-def _malformed(message: str) -> Answered:
-    return Answered(failure(500, message, "ErrorDataDecoderException"), "invalid_input")
+def _malformed(message: str) -> TorchServeError:
+    return TorchServeError(failure(500, message, "ErrorDataDecoderException"), "invalid_input")

@@ -1,0 +1,88 @@
+"""Turning a request into the one item that `ClassicHandler` takes, and its answer into a reply."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+from urllib.parse import parse_qsl
+
+from surehand.classic.replies import TorchServeError
+from surehand.core.errors import ModelFailed
+from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part
+from surehand.core.protocol.tensors import Tensor, items_of, pack
+from surehand.core.protocol.v2_rest import read_inputs
+from surehand.core.settings import Settings
+
+_NOT_CACHED = {"cache-control": "no-cache; no-store, must-revalidate, private"}
+
+
+def classic_request(
+    request_id: str,
+    headers: Mapping[str, str],
+    fields: Sequence[tuple[str, Part]],
+    envelope: str,
+) -> DecodedRequest[HttpResponse]:
+    item = (request_id, headers, [(name, part.content_type, part.content) for name, part in fields])
+    # BaseHandler reads these two headers from a batch's first request only. As parameters, they
+    # keep requests that differ in them out of each other's chunks.
+    kind = "".join(name for name in ("explain", "describe") if headers.get(name) == "True")
+    parameters = {"envelope": envelope, "kind": kind} if envelope or kind else {}
+    return DecodedRequest([item], parameters, "the request", _reply)
+
+
+def _reply(answers: list[Any]) -> HttpResponse:
+    ((body, status, headers),) = answers
+    response = HttpResponse(body, status, {**headers, **_NOT_CACHED})
+    if status >= 400:
+        raise TorchServeError(response)
+    return response
+
+
+def query_fields(query_string: bytes) -> list[tuple[str, str]]:
+    """TorchServe also splits a query string at semicolons."""
+    return parse_qsl(query_string.decode("latin-1").replace(";", "&"), keep_blank_values=True)
+
+
+def v2_body(request_id: str, inputs: Sequence[Tensor], settings: Settings) -> Part:
+    """Write a gRPC call as v2 JSON, which is how KServe's TorchServe runtime passes one on."""
+    document = {"id": request_id, "inputs": [_tensor_to_json(each, settings) for each in inputs]}
+    return Part(json.dumps(document).encode())
+
+
+def v2_outputs(response: HttpResponse) -> list[Tensor]:
+    """Read a handler's v2 JSON back into the tensors of a gRPC response."""
+    try:
+        outputs = json.loads(response.body)["outputs"]
+        return [_packed(each) for each in read_inputs({"inputs": outputs})]
+    except (ValueError, LookupError, TypeError):
+        raise ModelFailed(
+            "the handler's answer is not v2 JSON, so gRPC cannot carry it. "
+            "Set service_envelope=kservev2, or use HTTP"
+        ) from None
+
+
+def _tensor_to_json(tensor: Tensor, settings: Settings) -> dict[str, Any]:
+    """KServe's runtime does not check a shape, and its clients send a file with the shape [-1]."""
+    if tensor.datatype == "BYTES":
+        elements = tensor.data
+        if isinstance(elements, bytes):
+            elements = items_of([replace(tensor, shape=[abs(math.prod(tensor.shape))])], settings)
+        values = [base64.b64encode(each).decode() for each in elements]
+    else:
+        if isinstance(tensor.data, bytes):
+            items_of([tensor], settings)  # This refuses bytes that do not fill the shape.
+        values = tensor.values()
+    return {"name": tensor.name, "shape": tensor.shape, "datatype": tensor.datatype, "data": values}
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    if tensor.datatype == "BYTES":
+        return replace(tensor, data=list(map(str, tensor.data)))
+    data = pack(tensor.datatype, tensor.values())
+    if data is None:
+        raise ValueError(tensor.name)
+    return replace(tensor, data=data)

@@ -1,0 +1,214 @@
+"""The two ways in which a served model talks to its callers.
+
+A `Handler` has the native dialect. A classic handler has TorchServe's: other routes, other error
+bodies, and requests that are passed on whole. Each model has one, so that no other part of the
+server needs to ask which kind of handler it has.
+"""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from urllib.parse import parse_qsl
+
+from starlette.types import Scope
+
+from surehand.classic import replies
+from surehand.classic.forms import fields_of
+from surehand.classic.requests import classic_request, query_fields, v2_body, v2_outputs
+from surehand.classic.spec import classic_spec
+from surehand.core.engine.loading import ModelSpec
+from surehand.core.errors import NotFound, RequestError, nearest, quote
+from surehand.core.protocol import routes
+from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, error_response
+from surehand.core.protocol.routes import HttpRequest, Route
+from surehand.core.protocol.v2 import ModelMetadata, decode_tensors
+from surehand.core.telemetry.request_stats import ID_HEADER, request_id
+from surehand.repository.sources import ModelSource
+from surehand.server.forms import read_form
+from surehand.torchserve_files.registration import Registration
+from surehand.workers.pool import WorkerPool
+
+if TYPE_CHECKING:  # It imports kserve, which is slow, so the workers are started first.
+    from surehand.server.grpc_codec import InferMessage
+
+SPELLED_NAMES = "surehand.header_names"
+"""The key in an ASGI scope for the headers' names as they were sent, which ASGI does not keep."""
+_MAX_LISTED_MODELS = 10
+
+
+class ReceivedRequest(NamedTuple):
+    """An HTTP inference request whose body has been read."""
+
+    id: str
+    protocol: Route
+    explains: bool | None
+    """Whether the route asks for an explanation. None on a route that has no such choice."""
+    scope: Scope
+    headers: dict[str, str]
+    body: bytes
+
+
+class Dialect(Protocol):
+    inflates_bodies: bool
+    """Whether the server undoes a body's Content-Encoding."""
+
+    def request_id(self, headers: Mapping[str, str]) -> str: ...
+
+    def decode_http(
+        self, request: ReceivedRequest, model: ModelMetadata
+    ) -> DecodedRequest[HttpResponse]: ...
+
+    def decode_grpc(self, message: InferMessage, model: ModelMetadata) -> DecodedRequest[Any]: ...
+
+    def error_response(self, error: RequestError) -> HttpResponse: ...
+
+    def registration(self, pool: WorkerPool) -> Registration:
+        """The batch and queue sizes that the management API reports."""
+
+    async def customized_metadata(self, pool: WorkerPool, scope: Scope) -> dict[str, Any]:
+        """The fields that `?customized=true` adds to the management API's description."""
+
+    @staticmethod
+    def no_model(name: str, version: str | None, served: Sequence[str]) -> RequestError: ...
+
+    @staticmethod
+    def no_route(route: str, served: Sequence[str]) -> RequestError: ...
+
+
+def spec_and_dialect(source: ModelSource) -> tuple[ModelSpec, Dialect]:
+    if source.classic:
+        spec = classic_spec(source.name, source.classic, source.root, source.config)
+        return spec, ClassicDialect(source.classic)
+    return ModelSpec(source.handler, source.model_dir, source.config), NativeDialect()
+
+
+class NativeDialect(Dialect):
+    inflates_bodies = True
+
+    def request_id(self, headers: Mapping[str, str]) -> str:
+        return request_id(headers.get(ID_HEADER))
+
+    def decode_http(
+        self, request: ReceivedRequest, model: ModelMetadata
+    ) -> DecodedRequest[HttpResponse]:
+        if query := request.scope["query_string"]:
+            names = dict(parse_qsl(query.decode("latin-1"), keep_blank_values=True))
+            routes.check_no_parameter_among(names, model)
+        body = Part(request.body, request.headers.get("content-type", ""))
+        payload = read_form(body) or body
+        return routes.decode(HttpRequest(request.protocol, payload, request.headers), model)
+
+    def decode_grpc(self, message: InferMessage, model: ModelMetadata) -> DecodedRequest[Any]:
+        return decode_tensors(
+            message.inputs(),
+            message.parameters(),
+            message.output_names(),
+            model,
+            message.writer(model.name),
+        )
+
+    def error_response(self, error: RequestError) -> HttpResponse:
+        return error_response(error)
+
+    def registration(self, pool: WorkerPool) -> Registration:
+        return Registration("", pool.settings.max_batch_size, 0, 0, pool.settings.max_queue)
+
+    async def customized_metadata(self, pool: WorkerPool, scope: Scope) -> dict[str, Any]:
+        return {}
+
+    @staticmethod
+    def no_model(name: str, version: str | None, served: Sequence[str]) -> RequestError:
+        prefix = f"version {quote(version)} of " if version else ""
+        return _not_found(f"{prefix}model {quote(name)}", served, name)
+
+    @staticmethod
+    def no_route(route: str, served: Sequence[str]) -> RequestError:
+        return _not_found(route, served)
+
+
+def _not_found(what: str, served: Sequence[str], asked_for: str = "") -> NotFound:
+    shown = [quote(name) for name in sorted(served)[:_MAX_LISTED_MODELS]]
+    if len(shown) < len(served):
+        shown.append("...")
+    example = nearest(asked_for, served) or (served[0] if len(served) == 1 else "NAME")
+    return NotFound(
+        f"no {what}. This server has {', '.join(shown)}: POST to /predictions/{example}"
+    )
+
+
+class ClassicDialect(Dialect):
+    inflates_bodies = False  # TorchServe leaves that to the handler.
+
+    def __init__(self, registration: Registration) -> None:
+        self._registration = registration
+
+    def request_id(self, headers: Mapping[str, str]) -> str:
+        """Never the caller's own id, since handlers rely on no two requests having the same."""
+        return str(uuid.uuid4())
+
+    def decode_http(
+        self, request: ReceivedRequest, model: ModelMetadata
+    ) -> DecodedRequest[HttpResponse]:
+        headers, fields = _headers_as_sent(request.scope, len(request.body)), []
+        if request.explains is None:  # TorchServe's older routes make fields of the query string.
+            query = query_fields(request.scope["query_string"])
+            fields = [(name, Part(value.encode())) for name, value in query]
+        else:
+            if request.protocol is Route.PREDICTIONS:
+                headers["url_path"] = request.scope["path_params"].get("rest", "")
+            headers["explain"] = str(request.explains)
+        fields += fields_of(Part(request.body, request.headers.get("content-type", "")))
+        envelope = self._registration.envelope_on(is_v2=request.protocol is Route.V2)
+        return classic_request(request.id, headers, fields, envelope)
+
+    def decode_grpc(self, message: InferMessage, model: ModelMetadata) -> DecodedRequest[Any]:
+        fields = [("data", v2_body(message.id, message.inputs(), model.settings))]
+        envelope = self._registration.envelope_on(is_v2=True)
+        decoded = classic_request(self.request_id({}), {}, fields, envelope)
+        write = message.writer(model.name)
+        return replace(decoded, reply=lambda answers: write(v2_outputs(decoded.reply(answers))))
+
+    def error_response(self, error: RequestError) -> HttpResponse:
+        return replies.torchserve_error_response(error)
+
+    def registration(self, pool: WorkerPool) -> Registration:
+        return self._registration
+
+    async def customized_metadata(self, pool: WorkerPool, scope: Scope) -> dict[str, Any]:
+        headers = {**_headers_as_sent(scope, 0), "describe": "True"}
+        envelope = self._registration.envelope_on(is_v2=False)
+        decoded = classic_request(self.request_id({}), headers, [], envelope)
+        answers = await pool.submit(
+            decoded.items, decoded.parameters, item_label=decoded.item_label
+        )
+        body, document = decoded.reply(answers).body, None
+        with suppress(ValueError, RecursionError):
+            document = json.loads(body)
+        return {"customizedMetadata": document if isinstance(document, dict) else {}}
+
+    @staticmethod
+    def no_model(name: str, version: str | None, served: Sequence[str]) -> RequestError:
+        if version and name in served:
+            return replies.no_version(name, version)
+        return replies.no_model(name)
+
+    @staticmethod
+    def no_route(route: str, served: Sequence[str]) -> RequestError:
+        return replies.no_route()
+
+
+def _headers_as_sent(scope: Scope, body_bytes: int) -> dict[str, str]:
+    """TorchServe reads a whole body before the handler runs, and corrects the headers to match."""
+    headers = {
+        spelled.decode("latin-1"): value.decode("latin-1")
+        for spelled, (name, value) in zip(scope.get(SPELLED_NAMES, ()), scope["headers"])
+        if name not in (b"transfer-encoding", b"expect")
+    }
+    if all(name != b"content-length" for name, _ in scope["headers"]):
+        headers["content-length"] = str(body_bytes)
+    return headers

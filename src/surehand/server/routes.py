@@ -1,0 +1,214 @@
+"""Every HTTP route of the built-in server, and the router that checks the key and picks one.
+
+To add a route, write an async function like `ping`, add `Route(GET, "/path", respond(function))`
+to `ROUTES`, and describe it in openapi.yaml.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kserve.model_server import app as kserve_app
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from surehand.classic import replies
+from surehand.classic.requests import query_fields
+from surehand.core.errors import InvalidInput, NotReady, RequestError, quote
+from surehand.core.protocol import routes as protocols
+from surehand.core.protocol.messages import HttpResponse, as_request_error, error_response
+from surehand.core.telemetry.request_stats import ID_HEADER, RequestStats, request_id
+from surehand.server import management
+from surehand.server.auth import ApiKey
+from surehand.server.dialects import ClassicDialect, Dialect, NativeDialect
+from surehand.server.endpoint import InferenceEndpoint, headers_of
+from surehand.server.metrics import count_unrouted
+from surehand.server.registry import ModelRegistry
+
+Resolver = Callable[[ModelRegistry, Scope], ASGIApp | None]
+"""Returns the application that answers a request, or None to leave it to a later route."""
+
+NOT_READY = NotReady("no worker has the model loaded")
+
+
+class Route(NamedTuple):
+    methods: tuple[str, ...] | None
+    """None stands for every method but OPTIONS, which is what TorchServe takes."""
+    path: str
+    """A regular expression, in which the names of `_PATH_PARAMETERS` stand in braces."""
+    resolve: Resolver
+    is_public: bool = False
+    """Whether it needs no API key."""
+
+
+_PATH_PARAMETERS = {"name": "[^/:]+", "version": "[^/]+", "rest": ".+"}
+
+
+@dataclass(frozen=True)
+class Inference:
+    """Resolves an inference route, for the models of one dialect."""
+
+    dialect: type[Dialect]
+    protocol: protocols.Route
+    explains: bool | None = None
+
+    def __call__(self, registry: ModelRegistry, scope: Scope) -> ASGIApp | None:
+        if self.dialect not in registry.dialects:
+            return None
+        name = scope["path_params"].get("name") or _name_in_query(registry, scope)
+        version = scope["path_params"].get("version")
+        known = registry.find(name) or registry.find(name, version)
+        if (type(known.dialect) if known else registry.default_dialect) is not self.dialect:
+            return None
+        model = registry.get(name, version, self.dialect)
+        if type(model.dialect) is not self.dialect:  # A model's versions can differ in it.
+            return None
+        return InferenceEndpoint(model.pool, model.dialect, self.protocol, self.explains)
+
+
+def _name_in_query(registry: ModelRegistry, scope: Scope) -> str:
+    """TorchServe's /invocations takes `?model_name=`, which a server of one model does not need."""
+    name = dict(reversed(query_fields(scope["query_string"]))).get("model_name")
+    if not name and len(registry.names) == 1:
+        return registry.names[0]
+    if name is None:
+        missing = InvalidInput("Parameter model_name is required.")
+        raise replies.TorchServeError(replies.torchserve_error_response(missing))
+    return name
+
+
+def respond(function: Callable[[ModelRegistry, Request], Awaitable[HttpResponse]]) -> Resolver:
+    """Resolve a route to an async function that returns a response or raises `RequestError`."""
+
+    async def application(
+        registry: ModelRegistry, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        try:
+            response = to_starlette(await function(registry, Request(scope, receive)))
+        except Exception as error:
+            response = refuse(scope, as_request_error(error))
+        await response(scope, receive, send)
+
+    return lambda registry, _: functools.partial(application, registry)
+
+
+def from_kserve(registry: ModelRegistry, scope: Scope) -> ASGIApp:
+    """Resolve a route to the application of KServe's Python library, which `app` sets up."""
+    application: ASGIApp = kserve_app
+    return application
+
+
+async def ping(registry: ModelRegistry, request: Request) -> HttpResponse:
+    if not registry.ready:
+        return error_response(NOT_READY)
+    return replies.json_response({"status": "Healthy"})
+
+
+GET, POST, PUT, DELETE, ANY = ("GET", "HEAD"), ("POST",), ("PUT",), ("DELETE",), None
+PREDICTIONS, V1, V2 = protocols.Route.PREDICTIONS, protocols.Route.V1, protocols.Route.V2
+native = functools.partial(Inference, NativeDialect)
+classic = functools.partial(Inference, ClassicDialect)
+
+# The first route that matches and resolves answers. Slashes at the end of a path are ignored.
+ROUTES = [
+    # Probes and metrics
+    Route(GET, "/ping", respond(ping), is_public=True),
+    Route(POST, "/ping", respond(ping)),
+    Route(GET, "", from_kserve, is_public=True),
+    Route(GET, "/metrics", from_kserve, is_public=True),
+    Route(GET, "/v1/models/{name}", from_kserve, is_public=True),
+    Route(GET, "/v2/health/(live|ready)", from_kserve, is_public=True),
+    Route(GET, "/v2/models/{name}/ready", from_kserve, is_public=True),
+    # Inference with a Handler
+    Route(POST + PUT, "/predictions/{name}", native(PREDICTIONS)),
+    Route(POST + PUT, "/predictions/{name}/{version}", native(PREDICTIONS)),
+    Route(POST + PUT, "/v1/models/{name}:predict", native(V1)),
+    Route(POST + PUT, "/v2/models/{name}/infer", native(V2)),
+    Route(POST + PUT, "/v2/models/{name}/versions/{version}/infer", native(V2)),
+    # Inference with a classic handler. TorchServe looks for the v1 verb anywhere after the name.
+    Route(ANY, "/predictions/{name}(/{version}(/{rest})?)?", classic(PREDICTIONS, explains=False)),
+    Route(ANY, "/explanations/{name}(/{version}(/{rest})?)?", classic(PREDICTIONS, explains=True)),
+    Route(ANY, "/v1/models/(?=[^/]*:predict){name}:[^/]*", classic(V1, explains=False)),
+    Route(ANY, "/v1/models/(?=[^/]*:explain){name}:[^/]*", classic(V1, explains=True)),
+    Route(ANY, "/v2/models/{name}(:[^/]*)?/infer", classic(V2, explains=False)),
+    Route(ANY, "/v2/models/{name}(:[^/]*)?/explain", classic(V2, explains=True)),
+    Route(ANY, "/invocations", classic(PREDICTIONS)),
+    Route(ANY, "/models/{name}/invoke", classic(PREDICTIONS)),
+    Route(ANY, "/(?!models/){name}(/{version})?/predict", classic(PREDICTIONS)),
+    # Metadata
+    Route(GET, "/v1/models", from_kserve),
+    Route(GET, "/v2(/models)?", from_kserve),
+    Route(GET, "/v2/models/{name}", from_kserve),
+    Route(GET, "/v2/models/{name}/versions/{version}(/ready)?", from_kserve),
+    Route(GET, r"/openapi\.json", from_kserve),
+    # The part of TorchServe's management API that changes nothing
+    Route(GET, "/models", respond(management.list_models)),
+    Route(GET, "/models/{name}(/{version})?", respond(management.describe_model)),
+    Route(GET, "/models/{rest}", respond(management.no_route)),
+    Route(POST + PUT + DELETE, "/models(/{rest})?", respond(management.read_only)),
+]
+
+
+@functools.lru_cache(maxsize=256)
+def matching_routes(method: str, path: str) -> list[tuple[Route, dict[str, str]]]:
+    """Return each route that matches, in order, with the path's parameters."""
+    groups = {name: f"(?P<{name}>{pattern})" for name, pattern in _PATH_PARAMETERS.items()}
+    matches = []
+    for route in ROUTES:
+        takes_method = method in route.methods if route.methods else method != "OPTIONS"
+        pattern = route.path.format_map(groups)
+        if takes_method and (match := re.fullmatch(pattern, path.rstrip("/"), re.DOTALL)):
+            matches.append(
+                (route, {name: text for name, text in match.groupdict().items() if text})
+            )
+    return matches
+
+
+class Router:
+    """The server's ASGI application."""
+
+    def __init__(self, registry: ModelRegistry, key: ApiKey | None) -> None:
+        self._registry = registry
+        self._key = key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            application = self._resolve(scope)
+        except RequestError as error:
+            application = refuse(scope, error)
+        await application(scope, receive, send)
+
+    def _resolve(self, scope: Scope) -> ASGIApp:
+        matches = matching_routes(scope["method"], scope["path"])
+        is_public = bool(matches) and matches[0][0].is_public
+        if self._key and not is_public:
+            self._key.check(headers_of(scope))
+            scope["headers"] = self._key.redact(scope["headers"])
+        for route, parameters in matches:
+            scope["path_params"] = dict(parameters)
+            if application := route.resolve(self._registry, scope):
+                return application
+        raise no_route(self._registry, scope)
+
+
+def no_route(registry: ModelRegistry, scope: Scope) -> RequestError:
+    return registry.no_route(f"{scope['method']} route {quote(scope['path'])}")
+
+
+def refuse(scope: Scope, error: RequestError) -> Response:
+    """Log, count and answer a request that reached no model."""
+    stats = RequestStats(request_id(headers_of(scope).get(ID_HEADER)))
+    count_unrouted(stats, error, path=quote(scope["path"]))
+    response = (
+        error.response if isinstance(error, replies.TorchServeError) else error_response(error)
+    )
+    return to_starlette(response.with_headers(stats.headers()))
+
+
+def to_starlette(response: HttpResponse) -> Response:
+    return Response(response.body, response.status, response.headers)
