@@ -5,38 +5,38 @@ import pytest
 from surehand.core.settings import Settings
 from surehand.tune import search
 from surehand.tune.agreement import Agreement
+from surehand.tune.pools import Capabilities
 from surehand.tune.search import Goal, Search
 from surehand.tune.trials import Candidate
-from surehand.tune.worker import Loaded
 
 
 class ScriptedTrials:
     """`script` gives a candidate's speed, and its misses in the search and among the held-out."""
 
     deadline, seconds_to_measure, held_out = math.inf, 0, 1000
-    obstacles = {
+    unsupported = {
         ("onnx", "int8"): None,
         ("eager", "bfloat16"): "lacking",
         ("onnx", "float32"): None,
     }
-    loaded = Loaded(Settings(), "cpu", False, True, obstacles, 1)
+    capabilities = Capabilities(Settings(), "cpu", False, True, unsupported, 1)
 
     def __init__(self, script):
         self._script = script
         self.reference = Candidate({"runtime": "eager", "precision": "float32"}, 10, 1, [0.1])
         self.candidates = [self.reference]
 
-    def measure(self, alike, deadline):
-        self.candidates += alike
-        for each in alike:
+    def measure(self, group, deadline):
+        self.candidates += group
+        for each in group:
             each.speed, misses, _ = self._script(**each.settings)
             each.in_search, each.chunk_seconds = Agreement(misses, 200), 1
             each.latencies = [each.settings.get("workers", 1) / each.speed]
 
-    def judge(self, candidate):
+    def validate(self, candidate):
         candidate.held_out = Agreement(self._script(**candidate.settings)[2], self.held_out)
 
-    def seconds_to_judge(self, candidate):
+    def seconds_to_validate(self, candidate):
         return 0
 
 
@@ -98,9 +98,9 @@ def test_more_workers_must_make_up_for_what_a_lone_item_loses():
 
 def test_of_two_that_are_alike_in_bulk_the_one_that_is_quicker_alone_is_kept():
     class Uneven(ScriptedTrials):
-        def measure(self, alike, deadline):
-            super().measure(alike, deadline)
-            for each in alike:
+        def measure(self, group, deadline):
+            super().measure(group, deadline)
+            for each in group:
                 each.latencies = [0.02 if each.settings["precision"] == "int8" else 0.04]
 
     def script(precision, **_):

@@ -51,8 +51,8 @@ def tune(
     given = assignments or []
     latency = None if max_latency is None else _seconds(max_latency, "--max-latency")
     goal = Goal(_share(agreement), latency, ModelConfig().with_assignments(given).chosen)
-    order = run.TuneOptions(out, _seconds(time, "--time"), goal, force)
-    order.check()
+    options = run.TuneOptions(out, _seconds(time, "--time"), goal, force)
+    options.check()
     items = read_samples(samples)
     if out.exists() and out.samefile(samples):
         raise SetupError(f"{out} holds the samples. Give --out another file, such as tuned.yaml.")
@@ -63,7 +63,7 @@ def tune(
         opened.refuse_classic("tune", "Rewrite it as one, or serve it with --set")
         opened.unpack()
         opened = replace(opened, config=opened.config.with_assignments(given))
-        run.tune(opened, items, order, scratch)
+        run.tune(opened, items, options, scratch)
     say(f"Wrote {out}. Give it to serve or pack with --config {shlex.quote(str(out))}.")
 
 

@@ -1,4 +1,4 @@
-"""Whether two answers are the same to a caller, and how much a sample can tell of that."""
+"""Whether two answers count as the same, and what a sample proves about how often they are."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-_LEAST_COSINE = 0.99
+_MIN_COSINE = 0.99
 _TOLERANCE = 0.02
 _SIZE_TOLERANCE = 0.1
-_SHORTEST_EMBEDDING = 32  # A shorter vector is more likely a score for each class.
-_DOUBT = 0.05
+_MIN_EMBEDDING_SIZE = 32  # A shorter vector is more likely a score for each class.
+_SIGNIFICANCE = 0.05
 
 
 def agree(expected: Any, got: Any, labels_vary: bool = True) -> bool:
-    """Labels must be equal, and then their scores may differ. Embeddings go by their cosine."""
+    """Labels must be equal, but their scores may differ. Embeddings are compared by cosine."""
     expected, got = (x.tolist() if hasattr(x, "tolist") else x for x in (expected, got))
     if isinstance(expected, dict) and isinstance(got, dict):
         is_labelled = labels_vary and any(isinstance(value, str) for value in expected.values())
@@ -48,9 +48,7 @@ def _vectors_agree(expected: list[float], got: list[float]) -> bool:
     cosine = sum(a * b for a, b in zip(expected, got)) / sizes
     is_same_size = math.isclose(math.hypot(*expected), math.hypot(*got), rel_tol=_SIZE_TOLERANCE)
     return (
-        cosine >= _LEAST_COSINE
-        and is_same_size
-        and (len(got) >= _SHORTEST_EMBEDDING or is_same_best)
+        cosine >= _MIN_COSINE and is_same_size and (len(got) >= _MIN_EMBEDDING_SIZE or is_same_best)
     )
 
 
@@ -75,18 +73,21 @@ class Agreement:
         return self.least_among(1)
 
     def least_among(self, rivals: int) -> float:
-        """What the true share is above, with 95% confidence (Clopper and Pearson's bound).
+        """The lower bound on the true agreement, at 95% confidence (Clopper and Pearson).
 
-        The best of several that were judged on the same items may owe that to luck.
+        The best of several candidates on the same items may have been lucky, so the bound is
+        corrected for their number (Bonferroni).
         """
         low, high = 0.0, 1.0
         for _ in range(30):
             share = (low + high) / 2
-            low, high = (share, high) if self._chance_at(share) < _DOUBT / rivals else (low, share)
+            low, high = (
+                (share, high) if self._chance_at(share) < _SIGNIFICANCE / rivals else (low, share)
+            )
         return low
 
     def _chance_at(self, share: float) -> float:
-        """Of as few misses as these."""
+        """The probability of this few misses, if the true agreement is `share`."""
         count = self.count
         return sum(
             math.exp(
@@ -104,5 +105,5 @@ class Agreement:
 
 
 def items_to_show(wanted: float) -> int | None:
-    """The fewest, all agreeing, that show this share. No number shows 100%."""
-    return math.ceil(math.log(_DOUBT) / math.log(wanted)) if wanted < 1 else None
+    """How many items, all agreeing, prove this agreement. No number proves 100%."""
+    return math.ceil(math.log(_SIGNIFICANCE) / math.log(wanted)) if wanted < 1 else None

@@ -26,8 +26,8 @@ def name_of(candidate: Candidate) -> str:
     return " ".join(words)
 
 
-class Bar:
-    """The time used. Where there is no terminal to draw it on, a line for each step."""
+class ProgressBar:
+    """Shows the time used. Where there is no terminal, it prints a line for each step."""
 
     def __init__(self, console: Console, seconds: float) -> None:
         self._console, self._started = console, time.monotonic()
@@ -44,7 +44,7 @@ class Bar:
     def tick(self) -> None:
         self.progress.update(self._task, completed=time.monotonic() - self._started, refresh=True)
 
-    def announce(self, candidate: Candidate, doing: str) -> None:
+    def show(self, candidate: Candidate, doing: str) -> None:
         text = f"{doing}: {name_of(candidate)}"
         if text != self.progress.tasks[0].description and not self._console.is_terminal:
             self._console.print(f"{time.monotonic() - self._started:4.0f} s  {text}")
@@ -67,7 +67,7 @@ def table(candidates: list[Candidate], kept: Candidate) -> Table:
             alone = "/".join(f"{each.latency(at) * 1000:.1f}" for at in (0.5, LATENCY_QUANTILE))
             in_search = str(each.in_search or "reference")
             cells = [f"{each.speed:,.1f}", alone, in_search, str(each.held_out or "")]
-        result.add_row("*" * (each is kept), *map(Text, (name_of(each), *cells)))
+        result.add_row("*" if each is kept else "", *map(Text, (name_of(each), *cells)))
     return result
 
 
@@ -80,7 +80,9 @@ def notes(candidates: list[Candidate], skipped: dict[str, str]) -> Iterator[str]
         yield f"Not tried: {names}: {reason}."
 
 
-def verdict(kept: Candidate, tried: list[Candidate], wanted: float, unread: int) -> Iterator[str]:
+def conclusion(
+    kept: Candidate, tried: list[Candidate], wanted: float, unread: int
+) -> Iterator[str]:
     found, reference = kept.held_out, tried[0]
     if not found:
         yield f"Kept {name_of(kept)}: no faster candidate was shown to agree."

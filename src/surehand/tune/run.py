@@ -14,7 +14,7 @@ from surehand.core.model_config import ModelConfig
 from surehand.repository.sources import ModelSource
 from surehand.torchserve_files.generator.model_keys import model_config_text
 from surehand.tune import report
-from surehand.tune.crew import Launcher
+from surehand.tune.pools import PoolLauncher
 from surehand.tune.samples import Sample
 from surehand.tune.search import LATENCY_QUANTILE, Goal, Search
 from surehand.tune.trials import Candidate, Trials
@@ -41,42 +41,42 @@ class TuneOptions:
             )
 
 
-def tune(source: ModelSource, samples: list[Sample], order: TuneOptions, scratch: Path) -> None:
-    if {"runtime", "precision"} <= set(order.goal.fixed):
+def tune(source: ModelSource, samples: list[Sample], options: TuneOptions, scratch: Path) -> None:
+    if {"runtime", "precision"} <= set(options.goal.fixed):
         AccelerationPlan(source.config.settings).check_possible()
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _WIDTH_IN_A_FILE
-    bar = report.Bar(console, order.seconds)
+    bar = report.ProgressBar(console, options.seconds)
     with bar.progress:
-        trials = Trials(Launcher(source, scratch, bar.tick), samples, order.seconds, bar.announce)
-        search = Search(trials, order.goal, source.config.chosen)
+        trials = Trials(PoolLauncher(source, scratch, bar.tick), samples, options.seconds, bar.show)
+        search = Search(trials, options.goal, source.config.chosen)
         kept = search.run()
     console.print(report.table(trials.candidates, kept))
     for line in report.notes(trials.candidates, search.skipped):
         console.print(line, soft_wrap=True)
-    if not search.is_quick(kept):
+    if not search.meets_latency(kept):
         raise SetupError(
             "No candidate that agrees is within --max-latency, so nothing was written. "
             f"The best takes {kept.latency(LATENCY_QUANTILE) * 1000:.1f} ms."
         )
-    for line in report.verdict(kept, trials.candidates, order.goal.agreement, trials.unread):
+    for line in report.conclusion(kept, trials.candidates, options.goal.agreement, trials.unread):
         console.print(line, soft_wrap=True)
-    for name in sorted({"runtime", "precision"}.intersection(order.goal.fixed)):
+    for name in sorted({"runtime", "precision"}.intersection(options.goal.fixed)):
         if kept.settings[name] != source.config.chosen[name].replace("native", "float32"):
             console.print(f"So the file has {name} {kept.settings[name]}, not what --set gave.")
-    order.check()
-    _write(order.out, model_config_text(_with(source.config, kept)))
+    options.check()
+    _write_atomically(options.out, model_config_text(_tuned_config(source.config, kept)))
 
 
-def _with(config: ModelConfig, kept: Candidate) -> ModelConfig:
+def _tuned_config(config: ModelConfig, kept: Candidate) -> ModelConfig:
     chosen = {**config.chosen, **kept.settings}
     if not chosen["close_calls"]:
         del chosen["close_calls"]
     return replace(config, chosen=chosen)
 
 
-def _write(path: Path, text: str) -> None:
+def _write_atomically(path: Path, text: str) -> None:
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")

@@ -1,21 +1,23 @@
-"""A file of the person's own inputs: a text on each line, or JSON Lines."""
+"""Reading a file of the user's own inputs: a text on each line, TSV, or JSON Lines."""
 
 from __future__ import annotations
 
+import csv
+import io
+import itertools
 import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from surehand.core.errors import RequestError, SetupError
-from surehand.core.schema.text import decode_text, parse_json
+from surehand.core.schema.text import parse_json
 
 MAX_BYTES = 100_000_000
 MAX_ITEMS = 20_000
 """Later lines are not read. This many can show an agreement of 99.98%."""
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_QUOTED_CELL = re.compile(r'"([^"]*(?:""[^"]*)*)"(?:\t|$)')  # As spreadsheets write one
 _USUAL_TITLES = ("text", "sentence", "input", "content", "query", "question", "review")
 _ROWS_TO_COMPARE = 100
 _NUMBER = re.compile(r"\s*-?[\d.]+\s*")
@@ -28,7 +30,7 @@ class Sample(NamedTuple):
 
 
 def read_samples(path: Path) -> list[Sample]:
-    """Each distinct item once: one seen in the search must not come again among the held-out."""
+    """Return each distinct item once, so that the search and held-out sets cannot overlap."""
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
@@ -42,48 +44,45 @@ def read_samples(path: Path) -> list[Sample]:
 
 
 def _lines(content: bytes, path: Path) -> list[Sample]:
+    """Return the lines that are not blank."""
+    not_text = SetupError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
     try:
-        text = decode_text(content)
-    except RequestError:
-        text = "\0"
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeError:
+        raise not_text from None
     if "\0" in text:
-        raise SetupError(f"{path} is not text in UTF-8 or UTF-16. Save it as UTF-8.")
-    lines: list[Sample] = []
-    number, position = 1, 0
-    for match in re.finditer(r"[^\r\n]+", text):  # splitlines would also cut inside a text.
-        gap = text[position : match.start()]
-        number += len(gap) - gap.count("\r\n")
-        position = match.end()
-        line = match[0].lstrip("\ufeff")  # Files that were joined each bring a mark.
-        if line.strip():
-            lines.append(Sample(number, line))
-        if len(lines) == MAX_ITEMS:
-            break
-    return lines
+        raise not_text
+    # Where files were joined, each one's byte order mark starts a line.
+    lines = (line.rstrip("\n").lstrip("\ufeff") for line in io.StringIO(text, newline=None))
+    numbered = (Sample(number, line) for number, line in enumerate(lines, 1) if line.strip())
+    return list(itertools.islice(numbered, MAX_ITEMS))
 
 
-def _first_cell(line: str) -> str:
-    quoted = _QUOTED_CELL.match(line)
-    return quoted[1].replace('""', '"') if quoted else line.partition("\t")[0]
+def _cells(line: str) -> list[str]:
+    """Spreadsheets quote their cells. In other files, a quotation mark is part of the text."""
+    try:
+        return next(csv.reader([line], csv.excel_tab, strict=True))
+    except csv.Error:
+        return line.split("\t")
 
 
-def _has_titles(lines: list[Sample]) -> bool:
-    """The first row has a usual title, or a word above a column that is otherwise numbers."""
-    if _first_cell(lines[0].item).strip().lower() in _USUAL_TITLES:
+def _has_header(rows: list[list[str]]) -> bool:
+    """Whether the first row has a usual title, or a word above a column of numbers."""
+    if rows[0][0].strip().lower() in _USUAL_TITLES:
         return True
-    # From the right, since a quoted text may hold tabs.
-    rows = (reversed(line.split("\t")[1:]) for _, line in lines[:_ROWS_TO_COMPARE])
-    return len(lines) > 1 and any(
+    columns = zip(*(reversed(row[1:]) for row in rows[:_ROWS_TO_COMPARE]))
+    return len(rows) > 1 and any(
         top.strip() and not _NUMBER.fullmatch(top) and all(map(_NUMBER.fullmatch, rest))
-        for top, *rest in zip(*rows)
+        for top, *rest in columns
     )
 
 
 def _parsed(lines: list[Sample], path: Path) -> list[Sample]:
     suffix = path.suffix.lower()
     if suffix == ".tsv":
-        cells = [Sample(number, _first_cell(line)) for number, line in lines]
-        return cells[1:] if lines and _has_titles(lines) else cells
+        rows = [_cells(line) for _, line in lines]
+        samples = [Sample(number, row[0]) for (number, _), row in zip(lines, rows)]
+        return samples[1:] if rows and _has_header(rows) else samples
     parsed = []
     for number, line in lines:
         try:

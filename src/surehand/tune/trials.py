@@ -10,27 +10,28 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from surehand.core.acceleration.plan import AccelerationUnsupported
 from surehand.core.errors import SetupError
 from surehand.tune.agreement import Agreement
-from surehand.tune.crew import Crew, Launcher, OutOfTime
+from surehand.tune.pools import CandidateFailed, CandidatePool, OutOfTime, PoolLauncher
 from surehand.tune.samples import Sample
-from surehand.tune.worker import Failed, Loaded
 
-BUDGET_NAMES = ("max_batch_size", "max_batch_cost")
-# Shares of the whole time: for float32 to answer the search's items, and the held-out ones.
+_CHUNK_LIMITS = ("max_batch_size", "max_batch_cost")
+# The shares of --time in which float32 must answer the search set and the held-out set. They
+# decide how many samples each set gets.
 _SEARCH_SHARE, _HELD_OUT_SHARE = 1 / 60, 1 / 7
-_WARM_UP_ITEMS, _LONE_ITEMS, _MOST_REPEATS = 16, 20, 10
+_WARM_UP_ITEMS, _SINGLE_ITEMS, _MAX_REPEATS = 16, 20, 10
 
 
 @dataclass(eq=False)
 class Candidate:
     settings: dict[str, Any]
-    """Where it differs from the person's config."""
+    """The settings in which it differs from the user's config."""
     speed: float = 0
     """Items a second, in one large request."""
     chunk_seconds: float = 0
     latencies: list[float] = field(default_factory=list)
-    """Of single items, sorted."""
+    """The seconds that single items took, sorted."""
     in_search: Agreement | None = None
     held_out: Agreement | None = None
     problem: str | None = None
@@ -40,28 +41,28 @@ class Candidate:
         return self.latencies[math.ceil(quantile * len(self.latencies)) - 1]
 
     @property
-    def merit(self) -> float:
-        """Items a second, in a geometric mean where bulk counts twice as much as a lone item."""
+    def score(self) -> float:
+        """A geometric mean of bulk speed and single-item speed, in which bulk counts double."""
         return float(self.speed ** (2 / 3) / self.latency(0.5) ** (1 / 3))
 
     @property
-    def budget(self) -> dict[str, Any]:
-        return {name: self.settings[name] for name in BUDGET_NAMES if name in self.settings}
+    def chunk_limits(self) -> dict[str, Any]:
+        return {name: self.settings[name] for name in _CHUNK_LIMITS if name in self.settings}
 
 
 class Trials:
-    """Making one runs the reference: the person's config, eagerly and in float32."""
+    """The constructor runs the reference, which is the user's config in eager float32."""
 
     def __init__(
         self,
-        launcher: Launcher,
+        launcher: PoolLauncher,
         samples: list[Sample],
         seconds: float,
-        announce: Callable[[Candidate, str], None],
+        show: Callable[[Candidate, str], None],
     ) -> None:
         self.deadline = time.monotonic() + seconds
         self.candidates: list[Candidate] = []
-        self._launcher, self._seconds, self._announce = launcher, seconds, announce
+        self._launcher, self._seconds, self._show = launcher, seconds, show
         shuffled = random.Random(0).sample(samples, len(samples))
         # A handler that does not use `accelerate` takes no precision but its own.
         for precision in ("float32", "native"):
@@ -73,78 +74,83 @@ class Trials:
                 break
             except OutOfTime:
                 raise SetupError("The time ran out on the reference. Raise --time.") from None
-            except Failed as error:
-                if precision == "native" or "cannot use runtime" not in str(error):
+            except CandidateFailed as error:
+                if precision == "native" or not isinstance(
+                    error.__cause__, AccelerationUnsupported
+                ):
                     raise SetupError(f"The reference run failed: {error}") from None
         self.candidates.append(self.reference)
 
     def _run_reference(self, samples: list[Sample]) -> None:
-        self._announce(self.reference, "Answering")
-        with self._launcher.crew(self.reference.settings, self.deadline) as crew:
+        self._show(self.reference, "Answering")
+        with self._launcher.pool(self.reference.settings, self.deadline) as pool:
             started = time.monotonic()  # The slow imports are done, and no later load repeats them.
-            self.loaded: Loaded = crew.loaded()
+            self.capabilities = pool.load()
             self.load_seconds = time.monotonic() - started
             first = samples[: min(_WARM_UP_ITEMS, max(1, len(samples) // 4))]
-            affordable = self._seconds * len(first) / crew.together(first, {}).seconds
+            affordable = self._seconds * len(first) / pool.run_batch(first).seconds
             size = max(len(first), min(len(samples) // 4, int(affordable * _SEARCH_SHARE)))
             self._search = samples[:size]
             started = time.monotonic()
-            self._expected = self._time(self.reference, crew)
+            self._expected = self._time(self.reference, pool)
             self._timing_seconds = time.monotonic() - started
             affordable = self._seconds * self.reference.speed
             self._held_out = samples[size:][: max(1, int(affordable * _HELD_OUT_SHARE))]
-            self._expected_held_out = crew.together(self._held_out, {}).answers
+            self._expected_held_out = pool.run_batch(self._held_out).answers
         self.unread = len(samples) - size - len(self._held_out)
 
-    def measure(self, alike: list[Candidate], deadline: float) -> None:
-        """These differ only in their chunk budget, so they share their processes."""
-        self.candidates += alike
-        self._announce(alike[0], "Trying")
+    def measure(self, group: list[Candidate], deadline: float) -> None:
+        """The candidates of a group differ only in their chunk limits, so they share one pool."""
+        self.candidates += group
+        self._show(group[0], "Trying")
         started = time.monotonic()
-        with self._noting_failure(alike), self._launcher.crew(alike[0].settings, deadline) as crew:
-            crew.loaded()
+        with (
+            self._recording_failure(group),
+            self._launcher.pool(group[0].settings, deadline) as pool,
+        ):
+            pool.load()
             loaded = time.monotonic()
-            crew.together(self._search[: _WARM_UP_ITEMS * len(crew.connections)], {})
-            for candidate in alike:
-                self._announce(candidate, "Trying")
+            pool.run_batch(self._search[: _WARM_UP_ITEMS * pool.size])
+            for candidate in group:
+                self._show(candidate, "Trying")
                 candidate.load_seconds = loaded - started
-                candidate.in_search = Agreement.between(self._expected, self._time(candidate, crew))
+                candidate.in_search = Agreement.between(self._expected, self._time(candidate, pool))
 
-    def judge(self, candidate: Candidate) -> None:
-        self._announce(candidate, "Judging")
+    def validate(self, candidate: Candidate) -> None:
+        self._show(candidate, "Validating")
         try:
-            with self._launcher.crew(candidate.settings, self.deadline) as crew:
-                crew.loaded()
-                answers = crew.together(self._held_out, {}).answers
+            with self._launcher.pool(candidate.settings, self.deadline) as pool:
+                pool.load()
+                answers = pool.run_batch(self._held_out).answers
             candidate.held_out = Agreement.between(self._expected_held_out, answers)
-        except Failed as error:
+        except CandidateFailed as error:
             candidate.problem = str(error)
 
-    def seconds_to_judge(self, candidate: Candidate) -> float:
+    def seconds_to_validate(self, candidate: Candidate) -> float:
         loading = max(self.load_seconds, candidate.load_seconds)
         return loading + 1.3 * len(self._held_out) / candidate.speed
 
     @property
     def seconds_to_measure(self) -> float:
-        """A quicker candidate takes no less, since it is repeated more often."""
+        """A faster candidate takes just as long to measure, since it is repeated more often."""
         return self.load_seconds + self._timing_seconds
 
     @contextmanager
-    def _noting_failure(self, candidates: list[Candidate]) -> Iterator[None]:
+    def _recording_failure(self, candidates: list[Candidate]) -> Iterator[None]:
         try:
             yield
-        except Failed as error:
+        except CandidateFailed as error:
             for candidate in candidates:
                 candidate.problem = None if candidate.in_search else str(error)
 
-    def _time(self, candidate: Candidate, crew: Crew) -> list[Any]:
-        """Returns its answers. It is repeated, since a cold start and noise only slow a run."""
-        replies = [crew.together(self._search, candidate.budget)]
+    def _time(self, candidate: Candidate, pool: CandidatePool) -> list[Any]:
+        """Keep the fastest of several runs, since noise only slows one. Return its answers."""
+        runs = [pool.run_batch(self._search, candidate.chunk_limits)]
         enough = self._seconds * _SEARCH_SHARE * 1.2
-        while len(replies) < _MOST_REPEATS and sum(each.seconds for each in replies) < enough:
-            replies.append(crew.together(self._search, candidate.budget))
-        best = min(replies, key=lambda reply: reply.seconds)
+        while len(runs) < _MAX_REPEATS and sum(each.seconds for each in runs) < enough:
+            runs.append(pool.run_batch(self._search, candidate.chunk_limits))
+        best = min(runs, key=lambda run: run.seconds)
         candidate.speed = len(self._search) / best.seconds
-        candidate.chunk_seconds = best.seconds / best.steps
-        candidate.latencies = sorted(crew.alone(self._search[:_LONE_ITEMS]))
+        candidate.chunk_seconds = best.chunk_seconds
+        candidate.latencies = sorted(pool.run_singly(self._search[:_SINGLE_ITEMS]))
         return best.answers

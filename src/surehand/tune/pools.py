@@ -1,0 +1,286 @@
+"""A worker pool for each candidate, so that a crash or a hang costs only that candidate.
+
+The pool is the built-in server's, and only its workers start differently. Importing torch takes
+longer than loading most models, so they are forked from a process that has imported it once.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import multiprocessing
+import os
+import resource
+import signal
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.reduction import DupFd
+from pathlib import Path
+from typing import Any, TypeVar
+
+from surehand.core.devices.processes import end_with_parent
+from surehand.core.engine.engine import Engine
+from surehand.core.engine.loading import Loader, ModelSpec
+from surehand.core.engine.model_info import ModelInfo, model_info_of
+from surehand.core.errors import RequestError, SetupError
+from surehand.core.logs import logger
+from surehand.core.settings import Settings
+from surehand.core.telemetry.metrics import Metric
+from surehand.models.catalog import CATALOG
+from surehand.repository.dependencies import dependencies_of
+from surehand.repository.sources import ModelSource
+from surehand.tune.samples import MAX_ITEMS, Sample
+from surehand.workers.ipc import CallRecord
+from surehand.workers.launch import LaunchedWorker, wait_on_thread
+from surehand.workers.loop import run_worker
+from surehand.workers.pool import PoolMetrics, WorkerPool
+
+RUNTIMES_AND_PRECISIONS = (
+    *(("onnx", "int8"), ("eager", "bfloat16"), ("eager", "float16"), ("eager", "int8")),
+    *(("onnx", "float32"), ("compile", "bfloat16"), ("compile", "float16"), ("compile", "float32")),
+)
+"""Those to try, the most promising first."""
+
+_SLOW_IMPORTS = {
+    "torch": ["torch"],
+    "transformers": ["transformers.modeling_utils", "transformers.models.auto.tokenization_auto"],
+    "sentence_transformers": ["sentence_transformers"],
+    "simpletransformers": ["transformers.modeling_utils"],
+}
+_WEEK = 7 * 24 * 3600
+# All the samples go in one request, which only --time may limit.
+_NO_LIMITS = {
+    "timeout": _WEEK,
+    "chunk_timeout": _WEEK,
+    "max_items": MAX_ITEMS,
+    "max_queue": MAX_ITEMS,
+}
+_TICK_SECONDS = 0.25
+_Result = TypeVar("_Result")
+
+
+class CandidateFailed(Exception):
+    """The text says why the candidate cannot be used."""
+
+
+class OutOfTime(CandidateFailed):
+    def __init__(self) -> None:
+        super().__init__("out of time")
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What the search needs to know of the loaded handler and its machine."""
+
+    settings: Settings
+    device: str
+    has_cost: bool
+    classifies: bool
+    unsupported: dict[tuple[str, str], str | None]
+    """For each runtime and precision, why it cannot run. Empty if the handler takes none."""
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class TimedRun:
+    answers: list[Any]
+    seconds: float
+    chunk_seconds: float
+
+
+class CandidatePool(PoolMetrics):
+    """Calls a `WorkerPool` from the synchronous search, and reads its metrics."""
+
+    def __init__(self, launcher: PoolLauncher, spec: ModelSpec, deadline: float) -> None:
+        self._deadline, self._tick = deadline, launcher.tick
+        self._loop = asyncio.new_event_loop()
+        self._chunks = 0
+        self._has_crashed = False
+        # With no count, the pool adds the others after the first, whose exports they then reuse.
+        settings = replace(spec.config.settings, workers=None)
+        self._pool = WorkerPool("tune", partial(launcher.launch, spec), settings, self)
+
+    def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
+        if metric is Metric.CHUNK_ITEMS:
+            self._chunks += 1
+        elif metric is Metric.RESTARTS_TOTAL:
+            self._has_crashed = True
+
+    @property
+    def size(self) -> int:
+        return len(self._pool.workers)
+
+    def load(self) -> Capabilities:
+        info = self._wait(self._load())
+        assert isinstance(info, _TuneModelInfo)
+        if info.fallback:
+            raise CandidateFailed(info.fallback)
+        return info.capabilities
+
+    def run_batch(
+        self, samples: Sequence[Sample], limits: dict[str, Any] | None = None
+    ) -> TimedRun:
+        """Time all the samples as one request. Chunk `limits` also hold for later calls."""
+        return self._wait(self._run_batch(samples, limits))
+
+    def run_singly(self, samples: Sequence[Sample]) -> list[float]:
+        """Return the seconds that each sample takes as a request of its own."""
+        return [self.run_batch([sample]).seconds for sample in samples]
+
+    def close(self) -> None:
+        self._loop.run_until_complete(self._stop())
+        self._loop.close()
+
+    async def _load(self) -> ModelInfo:
+        self._pool.start()
+        try:
+            return await self._pool.loaded()
+        except SetupError as error:
+            raise CandidateFailed(error) from error
+
+    async def _run_batch(
+        self, samples: Sequence[Sample], limits: dict[str, Any] | None
+    ) -> TimedRun:
+        if limits:
+            self._pool.set_chunk_limits(limits)
+        items = [sample.item for sample in samples]
+        started, self._chunks = time.perf_counter(), 0
+        try:
+            answers = await self._pool.submit(items)
+        except RequestError as error:
+            raise CandidateFailed(await self._first_bad_line(samples) or error) from None
+        seconds = time.perf_counter() - started
+        return TimedRun(answers, seconds, seconds / math.ceil(self._chunks / self.size))
+
+    async def _first_bad_line(self, samples: Sequence[Sample]) -> str | None:
+        """Send each sample as a request of its own, so that the engine finds those that fail."""
+        requests = [
+            self._pool.submit([item], item_label=f"the samples' line {line}")
+            for line, item in sorted(samples, key=lambda sample: sample.line)
+        ]
+        results = await asyncio.gather(*requests, return_exceptions=True)
+        errors = [each for each in results if isinstance(each, RequestError)]
+        if len(errors) == len(results):
+            return f"{errors[0]}. Every item tried fails: are they as a request sends them?"
+        return str(errors[0]) if errors else None
+
+    async def _stop(self) -> None:
+        await self._pool.stop()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+
+    def _wait(self, work: Awaitable[_Result]) -> _Result:
+        task = asyncio.ensure_future(work, loop=self._loop)
+        while not task.done() and not self._has_crashed:
+            self._loop.run_until_complete(asyncio.wait([task], timeout=_TICK_SECONDS))
+            if not task.done():
+                self._tick()
+                if time.monotonic() > self._deadline:
+                    raise OutOfTime
+        # The pool would recover from a crash, but nobody wants the settings that caused one.
+        if self._has_crashed:
+            if task.done():
+                task.exception()  # Otherwise asyncio logs an error that nobody awaited.
+            raise CandidateFailed("its process crashed")
+        return task.result()
+
+
+class PoolLauncher:
+    def __init__(self, source: ModelSource, scratch: Path, tick: Callable[[], None]) -> None:
+        """`tick` is called several times a second while a pool works."""
+        self.tick = tick
+        self._source, self._scratch = source, scratch
+        dependencies = dependencies_of(source.handler.path, source.model_dir)
+        ready_made = (entry.modules for entry in CATALOG if entry.class_name in dependencies.names)
+        modules = sorted(dependencies.modules.union(*ready_made))
+        self._context = multiprocessing.get_context("forkserver")
+        slow = [name for module in modules for name in _SLOW_IMPORTS.get(module, [])]
+        self._context.set_forkserver_preload([__name__, *slow])
+
+    @contextmanager
+    def pool(self, settings: dict[str, Any], deadline: float) -> Iterator[CandidatePool]:
+        source, level = self._source, logger.level
+        config = source.config.with_settings({**settings, **_NO_LIMITS})
+        spec = ModelSpec(source.handler, source.model_dir, config, self._scratch / "prepared")
+        logger.setLevel(logging.CRITICAL)  # The pool's log lines would break the progress bar.
+        try:
+            with closing(CandidatePool(self, spec, deadline)) as pool:
+                yield pool
+        finally:
+            logger.setLevel(level)
+
+    @asynccontextmanager
+    async def launch(
+        self, spec: ModelSpec, connection: socket.socket, slot: int
+    ) -> AsyncIterator[LaunchedWorker]:
+        folder, log = self._source.handler.path.parent, self._scratch / "workers.log"
+        with tempfile.TemporaryFile() as file:
+            record = CallRecord(file.fileno())
+            arguments = (connection, DupFd(record.fd), spec, slot, folder, log)
+            process = self._context.Process(target=_run_forked_worker, args=arguments)
+            with connection:
+                process.start()
+
+            def wait() -> int:
+                process.join()
+                return process.exitcode or 0
+
+            exit_code = wait_on_thread(wait)
+            try:
+                yield LaunchedWorker(exit_code, record, process.pid)
+            finally:
+                process.kill()
+                await exit_code
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TuneModelInfo(ModelInfo):
+    capabilities: Capabilities
+
+
+def _run_forked_worker(
+    connection: socket.socket, record_fd: Any, spec: ModelSpec, slot: int, folder: Path, log: Path
+) -> None:
+    end_with_parent(os.getppid())
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent ends its workers.
+    with log.open("ab") as file:  # The model's own output would break the progress bar.
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.chdir(folder)
+    multiprocessing.set_start_method(None, force=True)  # A handler's pools start as on a server.
+    loader, record = Loader(spec, slot), CallRecord(record_fd.detach())
+    run_worker(connection, loader, record, has_watchdog=False, describe=partial(_describe, loader))
+
+
+def _describe(loader: Loader, engine: Engine) -> ModelInfo:
+    plan, unsupported = loader.plan, {}
+    if plan.modules:
+        from surehand.core.acceleration.hardware import obstacle
+
+        unsupported = {
+            (runtime, precision): obstacle(
+                Settings(runtime=runtime, precision=precision), plan.device
+            )
+            for runtime, precision in RUNTIMES_AND_PRECISIONS
+        }
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    has_cost = "cost" in engine.signature.hooks
+    capabilities = Capabilities(
+        engine.settings, plan.device, has_cost, plan.classifies, unsupported, peak_bytes
+    )
+    info = replace(
+        model_info_of(engine),
+        workers=engine.settings.workers or 1,
+        fallback=next(iter(plan.fallbacks), ""),
+    )
+    return _TuneModelInfo(**vars(info), capabilities=capabilities)
