@@ -1,4 +1,4 @@
-"""One model handler and one archive, for TorchServe and KServe.
+"""One model handler and one archive, for TorchServe and for the built-in server.
 
 The public API is `__all__` and `surehand.testing`. Every other module is private.
 """

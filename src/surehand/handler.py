@@ -1,4 +1,4 @@
-"""The class that people subclass."""
+"""The base class of every surehand handler."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ class Handler:
     """
 
     max_batch_size: int = Settings.max_batch_size
-    """The most items in one call of `predict`."""
+    """The largest number of items in one call of `predict`."""
     max_batch_cost: float | None = None
-    """The most that a call's items times its largest `cost` may come to."""
+    """The limit on one call of `predict`: its number of items times their largest `cost`."""
     examples: Sequence[Any] = ()
     """Items as a request would send them, for warm-up and for the trial run in `pack`."""
 
     model: Any
     """What `load` returned."""
     device: str
-    """Such as "cpu", "cuda:1" or "mps"."""
+    """The device that this worker uses, such as "cpu", "cuda:1" or "mps"."""
     options: dict[str, Any]
     """The `handler:` section of `model-config.yaml`."""
 
@@ -47,7 +47,7 @@ class Handler:
         torchserve.give_entry_point(sys.modules.get(cls.__module__))
 
     def load(self, model_dir: Path, device: str) -> Any:
-        """Runs once in each worker. What it returns is placed on `device` as `self.model`."""
+        """Load the model, once in each worker. The result is moved to `device` as `self.model`."""
 
     if TYPE_CHECKING:
         # Each handler chooses its own types and parameters, so no one signature fits.
@@ -64,7 +64,7 @@ class Handler:
 
         @placeholder
         def cost(self, item):
-            """The size of one preprocessed item, in any unit: tokens, pixels."""
+            """Return the size of one preprocessed item, in any unit, such as tokens or pixels."""
             return 1
 
         @placeholder
@@ -78,9 +78,9 @@ class Handler:
             return answer
 
     def initialize(self, context: Any) -> None:
-        """TorchServe's way to load. However often it is called, a process loads once."""
+        """TorchServe calls this to load the model. Each process loads it only once."""
         torchserve.initialize(self, context)
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
-        """TorchServe's way to answer a batch of requests."""
+        """TorchServe calls this to answer a batch of requests."""
         return torchserve.worker_for(self, context).answer(data, context)

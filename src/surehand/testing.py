@@ -43,7 +43,7 @@ class Client(Generic[_Handler]):
         self.handler: _Handler = self._engine.handler
 
     def predict(self, items: Iterable[Any], /, **parameters: Any) -> list[Any]:
-        """One request. Returns its answers as a caller would decode them from JSON.
+        """Send one request, and return its answers as a caller would decode them from JSON.
 
         A failure raises `RequestError`, with the `status` and `code` that a server would send.
         Calls from several threads enter the handler one at a time, and may share chunks.

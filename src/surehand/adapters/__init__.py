@@ -1,1 +1,1 @@
-"""Private. Thin translations that run inside another server's worker."""
+"""Runs a handler inside another server's worker: TorchServe, Multi Model Server or Seldon."""

@@ -1,4 +1,4 @@
-"""`@guarded`: surehand's safety for a classic handler or KServe model that already exists."""
+"""`@guarded`, which protects an existing classic handler or `kserve.Model`."""
 
 from __future__ import annotations
 
@@ -21,18 +21,20 @@ _Class = TypeVar("_Class", bound=type)
 _Method = Callable[..., Any]
 _LOCK_POLL_SECONDS = 0.001
 
-# What the running call holds already, so that `super()` and a model's calls to itself pass.
+# The guards that the running call holds, so that `super()` and calls on `self` do not block.
 _held: ContextVar[frozenset[tuple[int, str]]] = ContextVar("held", default=frozenset())
 
 
 class _Guard:
-    """Kept outside the model, because KServe pickles models and a lock does not pickle."""
+    """A model's locks. They are kept outside it, because KServe's library pickles models."""
 
     def __init__(self) -> None:
         self.once: Once[Any] = Once()
         self.pending_load: Callable[[], Any] | None = None
-        """A load to finish before any call: Multi Model Server serves on after a failed one."""
-        # Reentrant, because a plain method on an event loop must not wait for that loop.
+        """A failed load to retry before any call, since Multi Model Server keeps serving after one.
+        """
+        # The lock is reentrant, so that a plain method on an event loop does not wait for that
+        # loop.
         self.lock = threading.RLock()
         self.queues: weakref.WeakKeyDictionary[Any, asyncio.Lock] = weakref.WeakKeyDictionary()
 
@@ -120,7 +122,7 @@ def _mms_context(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _deferred_to_workers(method: _Method) -> _Method:
-    """A call in Multi Model Server's parent is made in each worker instead, with a GPU id."""
+    """Defer a call in Multi Model Server's parent process to each worker, which gets a GPU id."""
     if inspect.iscoroutinefunction(method):
         return method
 
@@ -138,7 +140,7 @@ def _deferred_to_workers(method: _Method) -> _Method:
 
 
 class _NotLoaded(Exception):
-    """KServe's `load` reports a failure by returning False, which must stay retryable too."""
+    """Raised when a `kserve.Model`'s `load` returns False, so that the load can be retried."""
 
 
 def _load_once(load: _Method) -> _Method:
@@ -147,7 +149,7 @@ def _load_once(load: _Method) -> _Method:
 
     def guarded_load(self: Any, *args: Any, **kwargs: Any) -> Any:
         def attempt() -> Any:
-            # On the model, so that it still holds in a process that the model is pickled to.
+            # The result is stored on the model, so that a pickled copy does not load again.
             if "_surehand_loaded" not in vars(self):
                 result = load(self, *args, **kwargs)
                 if result is False:
@@ -188,7 +190,8 @@ def _one_at_a_time(guard_of: Callable[[Any], _Guard], method: _Method) -> _Metho
         async def call_when_free() -> Any:
             nonlocal entered
             async with guard.queues.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-                while not guard.lock.acquire(blocking=False):  # Only another thread can hold it.
+                # Only another thread can hold the lock here.
+                while not guard.lock.acquire(blocking=False):
                     await asyncio.sleep(_LOCK_POLL_SECONDS)
                 entered = True
                 try:

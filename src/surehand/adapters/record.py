@@ -1,4 +1,4 @@
-"""`surehand.json`: what `surehand pack` says of an archive, for whichever server opens it."""
+"""`surehand.json`, which tells a server where a packed archive's handler and model are."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class ArchiveMetadata:
-    """Paths are relative to the archive's root."""
+    """The contents of `surehand.json`. Paths are relative to the archive's root."""
 
     handler_file: str
     handler_class: str | None

@@ -1,1 +1,1 @@
-"""Private. The engine and all that it needs. It knows no server, and archives carry it."""
+"""The engine and what it needs. Archives carry this package, so it imports no server."""

@@ -1,4 +1,4 @@
-"""Private. Every error that surehand reports; a request's error knows its own status and code."""
+"""The errors that surehand reports, and helpers for their messages."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class QueueFull(RequestError):
 
 
 class CallerLeft(RequestError):
-    """Nobody is there to get this, so it shows only in logs and metrics."""
+    """The caller disconnected, so this error appears only in logs and metrics."""
 
     status = 499
     code = "caller_left"
@@ -77,7 +77,7 @@ class DeadlineExceeded(RequestError):
 
 
 class SetupError(Exception):
-    """A handler, setting, path or environment needs mending. The text says how."""
+    """A handler, a setting, a path or the environment is wrong. The message says how to fix it."""
 
 
 def shorten(text: str, limit: int = 60) -> str:
@@ -89,12 +89,12 @@ def counted(number: int, noun: str) -> str:
 
 
 def quote(value: object) -> str:
-    """Someone's text, made short and safe to put in a one-line message."""
+    """Quote a user's value, shortened and escaped so that it fits in a one-line message."""
     return '"' + repr(shorten(str(value)))[1:-1] + '"'
 
 
 def summarize(error: BaseException) -> str:
-    """An exception's type and text, on one line."""
+    """Return an exception's type and message on one line."""
     try:
         text = " ".join(shorten(str(error), 500).split())
     except Exception:
@@ -108,7 +108,7 @@ def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The sentence that follows "unknown name": the nearest known one, or else all of them."""
+    """Return a sentence that suggests the nearest known name, or else lists them all."""
     names = sorted(known)
     match = nearest(name, names)
     if match:

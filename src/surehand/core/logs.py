@@ -1,4 +1,7 @@
-"""Private. surehand's logger. A record's `fields` follow its message, or become JSON members."""
+"""surehand's logger, in text or JSON.
+
+A record's `fields` are written after its message in text, and as members in JSON.
+"""
 
 from __future__ import annotations
 
@@ -53,20 +56,20 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
 
 
 def log_to_stderr(log_format: str = "text", level: str = "info") -> None:
-    """For processes that surehand runs in as the server. Call it again to change its choices."""
+    """Set up logging in a server or worker process. A later call changes the format and level."""
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())
         logger.propagate = False
     logger.handlers[0].setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
     logger.setLevel(level.upper())
-    # A collector expects the libraries' records and warnings in the same form.
+    # A log collector expects the libraries' records and warnings to be JSON too.
     if log_format == "json" and not logging.root.handlers:
         logging.root.addHandler(logger.handlers[0])
         logging.captureWarnings(True)
 
 
 def share_with_libraries() -> None:
-    """Show every logger's records as surehand's own are shown."""
+    """Write every library's log records with surehand's handler and level."""
     logging.root.handlers[:] = logger.handlers
     logging.root.setLevel(logger.level)
 

@@ -1,4 +1,4 @@
-"""Private. `model-config.yaml`, and the layers that override it."""
+"""Reads `model-config.yaml`, and applies overrides from the environment and from `--set`."""
 
 from __future__ import annotations
 
@@ -40,15 +40,15 @@ class YamlError(SetupError):
 @dataclass(frozen=True)
 class ModelConfig:
     chosen: dict[str, Any] = field(default_factory=dict)
-    """The settings that someone gave. They win over the handler's class attributes."""
+    """The settings that the user gave. They override the handler's class attributes."""
     options: dict[str, Any] = field(default_factory=dict)
     """The `handler:` section."""
     torchserve: dict[str, Any] = field(default_factory=dict)
-    """Every other top-level key, which is TorchServe's."""
+    """The other top-level keys, which belong to TorchServe."""
 
     @property
     def settings(self) -> Settings:
-        """The settings as far as they are known without the handler."""
+        """The given settings and the defaults, without the handler's class attributes."""
         return Settings(**self.chosen)
 
     def with_settings(self, checked: Mapping[str, Any]) -> ModelConfig:
@@ -83,7 +83,7 @@ class ModelConfig:
 
 
 def _option_value(text: str) -> Any:
-    """Text stays text unless it is a list, a mapping, or just how JSON writes a value."""
+    """Parse a list, a mapping, or a value spelled exactly as JSON spells it. Keep other text."""
     with suppress(ValueError, RecursionError):
         if json.dumps(json.loads(text), ensure_ascii=False) == text:
             return json.loads(text)
@@ -99,7 +99,7 @@ def config_from_arguments(
     settings: Mapping[str, Any],
     origin: str,
 ) -> ModelConfig:
-    """For the classes that take settings as keywords, which stand where `--set` does."""
+    """Build the config of a class, such as `Client`, whose keyword arguments act like `--set`."""
     config = read_model_config(Path(file)) if file else ModelConfig()
     config = replace(config, options={**config.options, **(options or {})})
     return config.with_environment().with_settings(check_settings(settings, origin))
@@ -109,7 +109,8 @@ def config_file_in(folder: Path) -> Path | None:
     for path in (folder / name for name in CONFIG_NAMES):
         if path.is_file():
             return path
-    if (folder / "model_config.yaml").is_file():  # Some libraries save their own under this name.
+    # This is only a warning, because some libraries save their own config under this name.
+    if (folder / "model_config.yaml").is_file():
         logger.warning("Not reading model_config.yaml. surehand's file is %s.", FILE_NAME)
     return None
 
@@ -172,14 +173,14 @@ def _parse_yaml(content: bytes, origin: str) -> Any:
 
 
 def compose_yaml(content: bytes | str) -> yaml.Node | None:
-    """The nodes, which know their places. It refuses aliases that multiply past any real need."""
+    """Parse YAML into nodes that know their positions. Refuse aliases that expand too far."""
     import yaml
 
     sizes: dict[yaml.Node, int] = {}
 
     def size(node: yaml.Node) -> int:
         if node not in sizes:
-            sizes[node] = _MAX_VALUES  # What it counts for inside itself
+            sizes[node] = _MAX_VALUES  # A node that contains itself then exceeds the limit.
             sizes[node] = 1 + sum(map(size, _children(node)))
         if sizes[node] > _MAX_VALUES:
             problem = f"its aliases expand to over {_MAX_VALUES:,} values"
@@ -193,7 +194,7 @@ def compose_yaml(content: bytes | str) -> yaml.Node | None:
 
 
 def repeated_keys(root: yaml.Node | None) -> Iterator[tuple[yaml.Node, yaml.Node]]:
-    """Each key that its mapping gives again, with the later one."""
+    """Yield each pair of keys that have the same name in one mapping, the earlier one first."""
     waiting = [root] if root else []
     seen = set(waiting)
     while waiting:

@@ -1,4 +1,4 @@
-"""Private. The settings, their defaults, and how each is read from text."""
+"""The settings, their defaults, and how each one is parsed."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from surehand.core.errors import SetupError, quote, suggest
 from surehand.core.logs import logger
 
 _VARIABLE_PREFIX = "SUREHAND_"
-_LARGEST = 2**31 - 1  # TorchServe reads these into Java ints
+_LARGEST = 2**31 - 1  # TorchServe reads these settings into Java ints.
 _LONGEST_SECONDS = 7 * 24 * 3600
 
 
@@ -43,7 +43,7 @@ class Settings:
 
 
 def _number(value: object, units: Mapping[str, float], largest: float) -> float | None:
-    """The positive number that a value or text such as "30 s" stands for."""
+    """Return the positive number in a value such as 30 or "30 s", or None if it has none."""
     if isinstance(value, str):
         match = re.fullmatch(r"\+?([\d_.]+(?:e[+-]?\d+)?)\s*([a-z]*)", value.strip().lower())
         try:
@@ -133,7 +133,7 @@ def normalize_name(name: object) -> str:
 
 
 def check_settings(values: Mapping[Any, object], origin: str) -> dict[str, Any]:
-    """Typed values under their proper names. `origin` tells the person where to look."""
+    """Parse settings and normalise their names. Errors start with `origin`, such as a path."""
     checked: dict[str, Any] = {}
     for key, value in values.items():
         name = normalize_name(key)
@@ -162,6 +162,7 @@ def settings_from_environment() -> dict[str, Any]:
         if name in _PARSERS:
             found.update(check_settings({name: text}, variable))
         else:
-            # Not an error: Kubernetes adds variables for a service named surehand-something.
+            # This is only a warning, because Kubernetes sets such variables for any service whose
+            # name starts with surehand.
             logger.warning("Ignoring %s: no such setting. %s", variable, suggest(name, _PARSERS))
     return found

@@ -1,5 +1,8 @@
-"""Multi Model Server forks its workers from one parent, which under `preload_model` is told to
-load the model. Neither threads nor CUDA survive a fork, so that load is left to each worker."""
+"""Workarounds for Multi Model Server's forked workers and for its reply format.
+
+The server forks its workers from one parent process. With `preload_model`, it tells that parent to
+load the model. Threads and CUDA do not survive a fork, so surehand defers that load to each worker.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from surehand.core.logs import log_to_stderr, logger
 from surehand.core.protocol.messages import JSON
 
 _READ_STEP = 16
-_NUMBERS_BYTES = 6 * 4  # Four lengths, the status and the count of headers
+_NUMBERS_BYTES = 6 * 4  # A reply has four lengths, a status and a count of headers.
 
 
 class _PreloadParent:
@@ -24,13 +27,13 @@ class _PreloadParent:
         self.loads: list[Callable[[], object]] = []
         self.slots: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
         self.own_slot: int | None = None
-        # Unlike `os.register_at_fork`, this runs once the child is a whole `Process`, which may
-        # start a pool of its own. A load that it misses happens at the first request.
+        # Unlike `os.register_at_fork`, this runs once the child is a complete `Process`, which may
+        # start a pool of its own. If it does not run, the model loads at the first request.
         register_after_fork(self, _PreloadParent._start_worker)
 
     def _start_worker(self) -> None:
         if os.getppid() != self._pid:
-            return  # A worker's own pool
+            return  # This process belongs to a worker's own pool.
         try:
             self.own_slot = next(n for n in itertools.count() if try_lock_byte(self.slots, n))
         except OSError:  # This file system has no locks.
@@ -38,7 +41,7 @@ class _PreloadParent:
         for load in self.loads:
             try:
                 load()
-            except Exception:  # multiprocessing would drop it without a word.
+            except Exception:  # multiprocessing would drop the error silently.
                 log_to_stderr()
                 logger.exception("The load failed:")
 
@@ -47,7 +50,7 @@ _parent: _PreloadParent | None = None
 
 
 def is_mms(context: Any) -> bool:
-    """TorchServe too gives its `server_name` as MMS."""
+    """Check the context's class, because TorchServe also reports its `server_name` as MMS."""
     return type(context).__module__ == "mms.context"
 
 
@@ -58,7 +61,7 @@ def is_forked() -> bool:
 
 
 def defer_to_workers(context: Any, load: Callable[[], object]) -> bool:
-    """In the parent, have each worker call `load` as it starts. False in any other process."""
+    """In the parent, make each worker call `load` when it starts. Elsewhere, return False."""
     global _parent
     if not is_mms(context) or is_forked():
         return False
@@ -68,16 +71,19 @@ def defer_to_workers(context: Any, load: Callable[[], object]) -> bool:
 
 
 def preload_slot() -> int | None:
-    """The lowest number that no other worker had. Under preload, none is given a `gpu_id`."""
+    """Return this worker's number under `preload_model`, where the server gives no `gpu_id`."""
     return _parent.own_slot if _parent else None
 
 
 def lay_out(bodies: list[bytes], context: Any) -> None:
-    """Send no headers, and fill each reply to a whole step.
+    """Drop the replies' headers, and pad each reply to a multiple of 16 bytes.
 
-    The first status lies inside a step, and so then does every other.
+    The server's Java front end decodes what has arrived after each read of its socket. If a read
+    ends inside a header or a status, it kills the worker and fails the batch. Its reads end at
+    multiples of 16 bytes, so with this padding no status is split between two reads.
     """
-    context.get_response_content_type = lambda _: JSON  # It has a field of its own.
+    # The content type has a field of its own, so it is not a header.
+    context.get_response_content_type = lambda _: JSON
     for index, body in enumerate(bodies):
         context.get_response_headers(index).clear()
         status, phrase = context.get_response_status(index)

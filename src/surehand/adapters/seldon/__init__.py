@@ -1,1 +1,1 @@
-"""Private. A handler under Seldon Core's Python wrapper."""
+"""Runs a handler under Seldon Core's Python wrapper."""

@@ -1,4 +1,4 @@
-"""What a Seldon message means, in its JSON form, and the message that answers it."""
+"""Decodes a Seldon message, in its JSON form, and builds the reply."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def decode(message: Any, model: ModelMetadata) -> DecodedRequest[Message]:
             raise InvalidInput(
                 f'{quote(name)} is out of place. Send {{"meta": {{"tags": {{"parameters": ...}}}}}}'
             )
-    tags.pop("parameters", None)  # They are not meant for the graph's next model.
+    tags.pop("parameters", None)  # The graph's next model must not get this model's parameters.
     passed_on = {"puid": meta.get("puid"), "tags": tags, "requestPath": meta.get("requestPath")}
     meta = _as_sent({key: value for key, value in passed_on.items() if value})
     return replace(
@@ -57,7 +57,7 @@ def _field(holder: Message, key: str, kind: type, default: Any = None) -> Any:
 
 
 def _as_sent(value: Any) -> Any:
-    """Seldon's own encoder fails on bytes and arrays, and writes NaN, which is not JSON."""
+    """Convert a value to plain JSON types. Seldon's encoder fails on bytes and writes NaN."""
     return json.loads(dump_json(value))
 
 
@@ -66,7 +66,7 @@ def _from_data(message: Message, model: ModelMetadata) -> DecodedRequest[Message
     if "ndarray" in data:
         rows = _field(data, "ndarray", list)
         if rows and all(type(row) is list and list(map(type, row)) == [str] for row in rows):
-            # A table of one column, which is the text itself to a handler that takes text.
+            # Treat one column of text as a tensor, so that a handler of `str` gets each cell.
             rows = items_of([Tensor("ndarray", "BYTES", [len(rows), 1], rows)], model.settings)
         return DecodedRequest(rows, {}, "ndarray[{}]", _as_ndarray)
     if "tensor" not in data:
@@ -82,7 +82,7 @@ def _as_ndarray(answers: list[Any]) -> Message:
 
 
 def _as_tensor(answers: list[Any]) -> Message:
-    """An ndarray, if they are not all finite numbers of one shape."""
+    """Reply with a tensor, or with an ndarray unless all answers are finite and of one shape."""
     if not any(isinstance(answer, dict) for answer in answers):
         (output,) = outputs_of(answers, {} if answers else {SOLE_OUTPUT: "FP64"})
         if output.datatype not in ("BYTES", "BOOL"):
@@ -98,7 +98,7 @@ def _from_text(message: Message, model: ModelMetadata) -> DecodedRequest[Message
 
 
 def _from_binary(message: Message, model: ModelMetadata) -> DecodedRequest[Message]:
-    """Seldon gives base64 as text, or as bytes for a form's file. A bytearray is the content."""
+    """Decode `binData`. Text and bytes hold base64, and a bytearray from gRPC is the content."""
     sent = message["binData"]
     if not isinstance(sent, bytearray):
         text = sent.decode() if isinstance(sent, bytes) else _field(message, "binData", str)

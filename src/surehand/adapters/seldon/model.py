@@ -1,4 +1,4 @@
-"""A handler as the object that Seldon Core's Python wrapper serves."""
+"""The object that Seldon Core's Python wrapper serves, and its worker's model thread."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class SeldonModel:
         self._thread: ModelThread | None = None
 
     def __call__(self, **parameters: Any) -> SeldonModel:
-        """Seldon calls what it takes for a class, with the deployment's parameters."""
+        """Return a model with the deployment's parameters. Seldon calls this object as a class."""
         return SeldonModel(**{**self._given, **parameters}) if parameters else self
 
     def load(self) -> None:
@@ -69,13 +69,14 @@ class SeldonModel:
         log_to_stderr(settings.log_format, settings.log_level)
         try:
             self._thread = self._once.run(self._start)
-        except SetupError as error:  # Never one of the types that Seldon would swallow
+        except SetupError as error:  # Seldon swallows some types of error, but not this one.
             log_load_failure(error)
             logger.error("%s cannot serve. %s", self._handler, error)
             raise SetupError(str(error)) from None
 
     def _start(self) -> ModelThread:
-        os.chdir(self._handler.path.parent)  # As on every other server
+        # The other servers also run a handler in its own folder.
+        os.chdir(self._handler.path.parent)
         with self._slots.claim() as slot:
             return ModelThread(Loader(self._spec, slot))
 
@@ -100,7 +101,7 @@ class SeldonModel:
         return request.send(decoded.reply(thread.answer(job)))
 
     def health_status_raw(self) -> dict[str, Any]:
-        """Seldon answers 200 to whatever this returns, so bad news is raised."""
+        """Report health. A failure is raised, because Seldon answers 200 to any returned value."""
         try:
             info = model_info_of(self._loaded().engine)
             self._slots.check_grpc_workers()
@@ -115,7 +116,7 @@ class SeldonModel:
 
 
 def _locate(source: object, model_dir: Any) -> tuple[HandlerFile, Path, Path]:
-    """The handler, the model's folder, and the folder where the config would be."""
+    """Return the handler's file, the model's folder, and the folder to search for the config."""
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(
             'SeldonModel takes the path of the handler\'s file, such as "handler.py", '
@@ -138,9 +139,10 @@ def _locate(source: object, model_dir: Any) -> tuple[HandlerFile, Path, Path]:
 
 
 class ModelThread:
-    """Loads the model and makes every call to it, while the request threads wait.
+    """The one thread that loads and calls the model, while the request threads wait.
 
-    Taking turns would not do: OpenMP and cuBLAS keep threads and memory for each thread that calls.
+    A lock would not be enough, because OpenMP and cuBLAS keep threads and memory for every thread
+    that calls them.
     """
 
     def __init__(self, loader: Loader) -> None:
@@ -182,7 +184,10 @@ class ModelThread:
 
 
 class WorkerSlots:
-    """Made before the fork. Each worker locks one byte, which the kernel frees when it ends."""
+    """Numbers Seldon's workers and tracks which are alive. Create it before the fork.
+
+    Each worker locks one byte of a shared file, and the kernel frees the lock when the worker ends.
+    """
 
     def __init__(self) -> None:
         self._rest = tempfile.TemporaryFile()  # noqa: SIM115
@@ -190,7 +195,10 @@ class WorkerSlots:
 
     @contextmanager
     def claim(self) -> Iterator[int]:
-        """Around the load. Gives this worker's number among its kind, which chooses its GPU."""
+        """Enclose the load, and yield the worker's number, which chooses its GPU.
+
+        REST workers and gRPC workers are numbered separately.
+        """
         if multiprocessing.parent_process() is None:  # gunicorn forks without multiprocessing.
             yield next(slot for slot in itertools.count() if try_lock_byte(self._rest, slot))
             return
@@ -204,7 +212,10 @@ class WorkerSlots:
         os.pwrite(self._grpc.fileno(), _SERVING, slot)
 
     def check_grpc_workers(self) -> None:
-        """Only REST workers answer probes, and Seldon replaces only those."""
+        """Raise `NotReady` if a gRPC worker is loading or has ended.
+
+        Only REST workers answer probes, so they must report on the gRPC workers too.
+        """
         for slot in range(os.fstat(self._grpc.fileno()).st_size):
             if try_lock_byte(self._grpc, slot, fcntl.LOCK_SH):
                 raise NotReady(

@@ -1,6 +1,6 @@
-"""One request to Seldon's wrapper, on REST or gRPC: reading its message, and replying.
+"""Reads and answers one request to Seldon's wrapper, over REST or gRPC.
 
-Seldon is no dependency, so its libraries are looked up only once it has called.
+Seldon is not a dependency, so its libraries are imported only when a request arrives.
 """
 
 from __future__ import annotations
@@ -45,7 +45,8 @@ class _RestRequest:
     def decode(self, model: ModelMetadata) -> DecodedRequest[Message]:
         check_body_size(self._http.content_length or len(self._http.get_data()), model.settings)
         message = self._sent
-        if self._is_unparsed and not isinstance(message, dict):  # A form is parsed all the same.
+        # Seldon parses a form even with PAYLOAD_PASSTHROUGH.
+        if self._is_unparsed and not isinstance(message, dict):
             content = message.encode() if isinstance(message, str) else message
             message = bodies.read_json(Part(content, self._http.content_type or ""))
         check_nesting(message)
@@ -55,7 +56,7 @@ class _RestRequest:
         return dump_json(message) if self._is_unparsed else message
 
     def fail(self, error: RequestError) -> Message:
-        if self._is_unparsed:  # Seldon then reads no status from what is returned.
+        if self._is_unparsed:  # In this mode, Seldon reads no status from a returned value.
             raise as_seldon_exception(error)
         return _failure(error)
 
@@ -85,7 +86,7 @@ class _GrpcRequest:
         name, details = grpc_status(error)
         if self._context:
             self._context.abort(import_module("grpc").StatusCode[name], details)
-        raise RuntimeError(details)  # The caller gets UNKNOWN, with these in its text.
+        raise RuntimeError(details)  # The caller gets UNKNOWN, with the details in its text.
 
 
 SeldonRequest = Union[_RestRequest, _GrpcRequest]
@@ -103,12 +104,15 @@ def _failure(error: RequestError) -> Message:
 def as_seldon_exception(error: RequestError) -> Exception:
     kind = import_module("seldon_core.flask_utils").SeldonMicroserviceException
     exception = kind(str(error), error.status, reason=error.code)
-    exception.to_dict = lambda: _failure(error)  # Its own has -1 for every code.
+    exception.to_dict = lambda: _failure(error)  # Seldon's own version always gives the code -1.
     return exception  # type: ignore[no-any-return]
 
 
 def _grpc_context() -> Any:
-    """Seldon's servicer keeps it from the model, and nothing else can set a status."""
+    """Find the gRPC context on the stack.
+
+    Only the context can set a status, and Seldon has no API that passes it to the model.
+    """
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__") != "seldon_core.wrapper":
         frame = frame.f_back
@@ -116,12 +120,15 @@ def _grpc_context() -> Any:
 
 
 def _from_protobuf(value: Any) -> Any:
-    """As JSON would have it. protobuf's own converter refuses NaN, and copies bytes to base64."""
+    """Convert a message to its JSON form.
+
+    protobuf's own converter refuses NaN, and would copy all bytes to base64.
+    """
     if isinstance(value, (str, int, float)):
         return value
     if isinstance(value, bytes):
         return bytearray(value)
-    if not hasattr(value, "ListFields"):  # A map or a repeated field
+    if not hasattr(value, "ListFields"):  # This is a map or a repeated field.
         if hasattr(value, "keys"):
             return {key: _from_protobuf(value[key]) for key in value}
         return list(map(_from_protobuf, value))

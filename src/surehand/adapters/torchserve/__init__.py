@@ -22,16 +22,20 @@ _workers: dict[object, Worker] = {}
 
 
 def handle(data: Batch | None, context: Any) -> list[bytes] | None:
-    """For an archive from `surehand pack`. It imports the handler itself, to report a failure."""
+    """The entry point of an archive from `surehand pack`.
+
+    It imports the handler itself, so that it can report a failed import to callers.
+    """
     return _enter(_worker(METADATA_FILE, context, _locate_packed), data, context)
 
 
 def give_entry_point(module: ModuleType | None) -> None:
-    """TorchServe refuses a file that has two classes, unless the file also has a `handle`."""
+    """Add `handle` to a handler's module, as TorchServe otherwise refuses a file of two classes."""
     if module is None or module.__name__.startswith("surehand."):
         return
     existing = vars(module).get("handle")
-    is_spent = getattr(existing, "closed", False) is True  # with open(...) as handle
+    # A closed file from `with open(...) as handle` may be replaced.
+    is_spent = getattr(existing, "closed", False) is True
     if existing is None or is_spent or getattr(existing, "func", None) is _handle_module:
         vars(module)["handle"] = partial(_handle_module, module)
 
@@ -51,7 +55,7 @@ def initialize(handler: Any, context: Any) -> None:
 def _handle_module(module: ModuleType, data: Batch | None, context: Any) -> list[bytes] | None:
     find: Callable[[], type] = partial(find_handler, module)
     try:
-        key: object = find()  # The same key as `worker_for`, so that both ways share one load.
+        key: object = find()  # `worker_for` uses this key too, so both share one load.
     except Exception:
         key = module  # The worker meets this error again, and reports it.
     return _enter(_worker(key, context, lambda root: (find, root)), data, context)
@@ -59,7 +63,8 @@ def _handle_module(module: ModuleType, data: Batch | None, context: Any) -> list
 
 def _locate_packed(root: Path) -> tuple[Callable[[], Any], Path]:
     metadata = parse_metadata((root / METADATA_FILE).read_bytes(), "The archive")
-    os.chdir(metadata.handler(root).path.parent)  # As for a plain archive, and on KServe.
+    # A plain archive and the built-in server also run a handler in its own folder.
+    os.chdir(metadata.handler(root).path.parent)
     return metadata.handler(root), root / metadata.model_dir
 
 

@@ -1,7 +1,7 @@
-"""TorchServe's gRPC `ModelInfer`, which its front end translates to and from JSON.
+"""TorchServe's gRPC `ModelInfer`, which its Java front end translates to and from JSON.
 
-On the way in it drops parameters and raw contents, and turns BYTES into base64. On the way out it
-ignores the status, and a missing field or a null makes it kill the worker.
+In a request, the front end drops parameters and raw contents, and turns BYTES into base64. In a
+reply, it ignores the status, and it kills the worker if a field is missing or null.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _UNSIGNED_BITS = {"UINT32": 32, "UINT64": 64}
 
 
 def is_v2_json(body: Part) -> bool:
-    """KServe's stock wrapper sends v2 requests through `Predictions`, as JSON."""
+    """Detect a v2 request that KServe's TorchServe wrapper has sent through `Predictions`."""
     try:
         return starts_like_json(body.content) and bool(v2_rest.read_inputs(bodies.read_json(body)))
     except InvalidInput:

@@ -1,4 +1,4 @@
-"""The metrics, through TorchServe's own Prometheus endpoint."""
+"""Publishes surehand's metrics on TorchServe's own Prometheus endpoint."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ _FLUSH_SECONDS = 0.5
 
 
 class MetricsObserver(Observer):
-    """Each value costs a line that the front end parses and logs, so they are added up first.
+    """Adds up metric values, and sends the totals to TorchServe twice a second.
 
-    That makes a distribution two counters, its `_sum` and its `_count`.
+    TorchServe parses and logs a line for every value sent, which is too slow to do for each
+    request. A histogram therefore becomes two counters, `_sum` and `_count`.
     """
 
     def __init__(self, context: Any) -> None:
         cache = getattr(context, "metrics", None)
-        # Multi Model Server's has no such method, and no endpoint behind it.
+        # Multi Model Server has neither this method nor a metrics endpoint.
         self._cache: Any = cache if hasattr(cache, "add_metric_to_cache") else None
         self._model = context.model_name
         self._lock = threading.Lock()
@@ -48,7 +49,9 @@ class MetricsObserver(Observer):
         self.flush()
 
     def flush(self) -> None:
-        """Call it after anything rare, since what is not yet sent dies with the worker."""
+        """Send the totals now. Call this after a rare event, since unsent totals die with the
+        worker.
+        """
         with self._lock:
             totals, self._totals = self._totals, defaultdict(float)
             for (name, label_name, label), value in totals.items():

@@ -1,6 +1,6 @@
-"""The folder through which `surehand serve` and its TorchServe's workers speak.
+"""The folder through which `surehand serve` talks to the workers of its TorchServe.
 
-Archives carry this code, so the variable and the files' names are part of their format.
+Archives carry this code, so the variable and the file names are part of the archive format.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ class RunFolder:
     path: Path
 
     def config_file(self, model: str) -> Path:
-        """It stands in for the archive's own."""
+        """Return the path of the config that replaces the one in the model's archive."""
         return self.path / f"{model}.model-config.yaml"
 
     @contextmanager
     def batch(self) -> Iterator[bool]:
-        """Keeps `close` waiting while a worker answers. False if the server is closing."""
+        """Make `close` wait while a worker answers a batch. Yield False once it was called."""
         with self._locked(fcntl.LOCK_SH):
             yield not (self.path / "closing").exists()
 
@@ -37,7 +37,7 @@ class RunFolder:
 
     @contextmanager
     def _locked(self, kind: int) -> Iterator[None]:
-        # A POSIX lock, since a pool that the model forks would inherit an flock.
+        # This is a POSIX lock, because a pool that the model forks would inherit an flock.
         with (self.path / "batches.lock").open("a+b") as file:
             fcntl.lockf(file, kind)
             yield

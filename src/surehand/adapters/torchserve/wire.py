@@ -1,4 +1,4 @@
-"""One request of a TorchServe batch: undoing what the front end did to it, and replying."""
+"""Recovers one request of a TorchServe batch as the caller sent it, and replies to it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.text import too_deep
 from surehand.core.telemetry import RequestStats
 
-# The default size limit each way. A longer answer kills the worker, which is not told the limit.
+# This is TorchServe's default limit on a request or a response. A longer response kills the worker,
+# and a worker cannot learn the configured limit.
 MAX_MESSAGE_BYTES = 6_553_500
 
 _BODY_LOST = (
@@ -24,7 +25,7 @@ _BODY_LOST = (
     "Send the header Content-Type: application/json, or text/plain for text, "
     "or application/octet-stream for a file"
 )
-_PART_HEAD_BYTES = 2048  # More than a boundary, a name and a file name come to
+_PART_HEAD_BYTES = 2048  # This exceeds a form part's boundary, name and file name together.
 
 
 class TorchServeRequest:
@@ -32,9 +33,9 @@ class TorchServeRequest:
         self._row = row
         self._context = context
         self._index = index
-        # The front end makes the id, and puts it in the answer in place of the caller's own.
+        # TorchServe makes the id, and its response carries that id instead of the caller's.
         self.stats = RequestStats(str((context.request_ids or {}).get(index, "")))
-        # Besides the headers, this holds a dict under each field's name.
+        # Besides the headers, this holds a dict of properties under each field's name.
         self._properties = context.get_all_request_header(index)
         self._headers = {
             name.lower(): value
@@ -61,7 +62,8 @@ class TorchServeRequest:
         else:
             name = "body" if "body" in self._row else next(iter(self._row), "body")
             payload = Part(self._part(name).content, content_type or self._field_type(name))
-        # /predictions alone has `url_path`; /invocations and its kin have no `explain` either.
+        # Only /predictions sets `url_path`. Routes such as /invocations set neither that nor
+        # `explain`, and the v1 and v2 routes set only `explain`.
         is_protocol = "explain" in self._headers and "url_path" not in self._headers
         route = Route.V1_OR_V2 if is_protocol else Route.PREDICTIONS
         return routes.decode(HttpRequest(route, payload, self._headers), model)
@@ -72,8 +74,8 @@ class TorchServeRequest:
         if not self._row or not all(map(bodies.is_field_name, self._row)):
             raise InvalidInput(_BODY_LOST)
         fields = {name: self._part(name) for name in self._row}
-        # Of files under one name, the front end keeps the last. Only the length shows it, and
-        # not once a JSON file has been parsed.
+        # TorchServe keeps only the last of several files with one name. Content-Length is the only
+        # sign of that, and it cannot be compared once a JSON file has been parsed.
         if kind != bodies.URL_ENCODED and not any(map(self._is_parsed, fields)):
             sent = self._headers.get("content-length", "")
             kept = sum(len(part.content) + _PART_HEAD_BYTES for part in fields.values())
@@ -102,7 +104,7 @@ class TorchServeRequest:
         return str(described.get("content-type") or "") if isinstance(described, dict) else ""
 
     def _part(self, name: str) -> Part:
-        """The field as it was sent, whether `decode_input_request` has parsed it or not."""
+        """Return a field as it was sent, even if TorchServe's `decode_input_request` parsed it."""
         value, content_type = self._row.get(name, b""), self._field_type(name)
         if isinstance(value, (bytes, bytearray)):
             return Part(bytes(value), content_type)

@@ -1,4 +1,4 @@
-"""One model in one TorchServe worker: loading it, and answering the front end's batches."""
+"""Loads a model and answers batches in a worker of TorchServe or of Multi Model Server."""
 
 from __future__ import annotations
 
@@ -38,12 +38,13 @@ from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.telemetry import Metric
 
 Locate = Callable[[Path], tuple[Callable[[], Any], Path]]
-"""From the archive's root to its handler and its model folder."""
+"""A function that takes the archive's root and returns its handler and its model folder."""
 
 _Decoded = Union[tuple[DecodedRequest[HttpResponse], Job], RequestError]
 
 _STOPPING = "the server is stopping"
-_SHARE_FOR_WORK = 0.9  # Of the response timeout. The rest is for decoding and encoding.
+# The engine gets this share of the response timeout. The rest is for decoding and encoding.
+_SHARE_FOR_WORK = 0.9
 _SHARE_BEFORE_STACKS = 0.97
 _PAUSE_PER_FAILED_SECOND = 10
 
@@ -51,7 +52,8 @@ _BETWEEN_FORKS_SECONDS = 0.25
 
 
 class Worker:
-    _response_timeout: float = 120  # The server's default, until the config asks for another
+    # This is the server's default, which the model's config may change.
+    _response_timeout: float = 120
 
     def __init__(self, locate: Locate) -> None:
         self._locate = locate
@@ -71,7 +73,9 @@ class Worker:
         return self._engine
 
     def start(self, context: Any) -> None:
-        """Load, and stay up if that fails: TorchServe would queue callers behind a dead worker."""
+        """Load the model. Survive a failure, as TorchServe would queue callers behind a dead
+        worker.
+        """
         if not self._metrics:
             log_to_stderr()
             self._metrics = MetricsObserver(context)
@@ -138,7 +142,7 @@ class Worker:
         config = self._configure(context, root)
         if self._metrics:
             log_to_stderr(config.settings.log_format, config.settings.log_level)
-        # A worker is never told the timeout in effect, only what its own config asked for.
+        # TorchServe does not tell a worker the timeout in effect, so use the one in the config.
         asked = config.torchserve.get("responseTimeout")
         if type(asked) is int and asked > 0:
             self._response_timeout = asked
@@ -157,7 +161,7 @@ class Worker:
             return dump_json({"loaded": True, **model_info_of(self._engine).summary()})
         return dump_json({"loaded": False, "error": self._failure})
 
-    # The rest is what Multi Model Server does another way.
+    # `MmsWorker` overrides the methods below.
 
     def _read_config(self, context: Any, root: Path) -> ModelConfig:
         if self._run_folder:
@@ -200,6 +204,8 @@ def _respond(request: TorchServeRequest, outcome: _Decoded) -> tuple[bytes, Requ
 
 
 class MmsWorker(Worker):
+    """A worker of Multi Model Server, from which TorchServe descends."""
+
     _response_timeout = 120 * 60
 
     def answer(self, batch: list[dict[str, Any]], context: Any) -> list[bytes]:
@@ -211,7 +217,8 @@ class MmsWorker(Worker):
         config = super()._configure(context, root)
         if _server_chose_one_thread():
             del os.environ["OMP_NUM_THREADS"]
-            if "torch" in sys.modules and not config.settings.threads:  # It has read the variable.
+            # torch has already read the variable, so its thread count must be set again.
+            if "torch" in sys.modules and not config.settings.threads:
                 share = max(1, usable_cores() // (config.settings.workers or 1))
                 return config.with_settings({"threads": share})
         return config
@@ -225,7 +232,7 @@ class MmsWorker(Worker):
         return read_model_config(root / name)
 
     def _count_workers(self, root: Path) -> int:
-        """The parent forks them one after another, so the first must wait to see the last."""
+        """Count until the number stops growing, since the server forks workers one by one."""
         before, now = 0, count_workers(root)
         while now > before:
             time.sleep(_BETWEEN_FORKS_SECONDS)
@@ -240,11 +247,14 @@ class MmsWorker(Worker):
         return is_forked()
 
     def _is_replacement(self) -> bool:
-        return False  # All of a model's workers share one socket, so nothing tells.
+        return False  # A model's workers share one socket, so a replacement cannot be recognised.
 
 
 def _server_chose_one_thread() -> bool:
-    """The parent sets the variable unless the person has. /proc has those that it started with."""
+    """Tell whether the server, and not the user, set OMP_NUM_THREADS to 1.
+
+    /proc shows the environment that the process started with, before the server changed it.
+    """
     with suppress(OSError):
         given = b"\0" + Path("/proc/self/environ").read_bytes()
         return os.environ.get("OMP_NUM_THREADS") == "1" and b"\0OMP_NUM_THREADS=" not in given
@@ -252,14 +262,15 @@ def _server_chose_one_thread() -> bool:
 
 
 def count_workers(model_dir: Path) -> int:
-    """This one included. 0 where there is no /proc, or this is no worker.
+    """Count this model's workers in /proc, including this one. TorchServe does not tell them.
 
-    The front end starts a model's workers together, in its folder, and each then imports torch.
-    So all of them exist before any loads the model.
+    The count is 0 without /proc or outside a worker. TorchServe starts a model's workers together,
+    in the model's folder, and each first imports torch. So all of them exist before any loads the
+    model.
     """
     folder, parent, count = model_dir.resolve(), str(os.getppid()).encode(), 0
     for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError, IndexError):  # It has ended.
+        with suppress(OSError, IndexError):  # The process has ended.
             count += (
                 (process / "stat").read_bytes().rpartition(b")")[2].split()[1] == parent
                 and b"model_service_worker" in (process / "cmdline").read_bytes()
@@ -269,7 +280,10 @@ def count_workers(model_dir: Path) -> int:
 
 
 def is_replacement() -> bool:
-    """Whether this TorchServe has had a worker on this socket before. Ask once."""
+    """Tell whether this TorchServe has had a worker on this socket before.
+
+    The call leaves a marker file for the next worker, so make it only once.
+    """
     with suppress(ValueError, IndexError, OSError):
         note = sys.argv[sys.argv.index("--sock-name") + 1] + ".surehand"
         server = str(os.getppid()).encode().ljust(16)

@@ -1,1 +1,1 @@
-"""Private. Where a model runs: its device, its threads and its memory."""
+"""Where a model runs: its device, its threads, its memory and its processes."""

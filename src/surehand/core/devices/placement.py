@@ -1,4 +1,4 @@
-"""Putting a loaded model on its device, whatever wraps it."""
+"""Moves a loaded model to its device, finding the torch modules inside any wrapper."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ class _Place:
     """`place(model, device)` moves a model to a device, sets eval mode, and returns the model.
 
     It takes a torch module, any object that holds modules, or a dict, list or tuple of these, and
-    updates a wrapper's own `device`. What must not move is left where it is, with a log line.
+    updates a wrapper's own `device`. A model that must not be moved, such as a quantised one, is
+    left where it is, and the log says why.
     """
 
     def __init__(self) -> None:
@@ -58,7 +59,8 @@ class _Place:
         if id(model) in entered:
             return model
         entered.add(id(model))
-        # Each part of a plain container stands alone: one that must stay holds back no other.
+        # A container's elements are placed separately, so one that must stay does not keep the
+        # others from moving.
         parts = model.items() if isinstance(model, dict) else enumerate(model)
         placed = (
             (key, part, self._place(part, device, entered))
@@ -83,7 +85,8 @@ class _Place:
         paths = list(_paths_to(wrapper, self._moves_as_one))
         modules = [path[-1] for path in paths if not self._mover_for(path[-1])]
         for module in modules:
-            with suppress(AttributeError, NotImplementedError):  # Keras, and torch.export
+            # Keras models have no eval, and torch.export's modules refuse it.
+            with suppress(AttributeError, NotImplementedError):
                 module.eval()
         # A wrapper sends its inputs to one device, so its modules move together or not at all.
         reason = next(filter(None, map(_reason_not_to_move, modules)), None)
@@ -106,7 +109,7 @@ def _is_data(value: Any) -> bool:
 
 
 def _with_parts(container: Any, moved: dict[Any, Any]) -> Any:
-    """A tensor does not move in place, so its container gets the moved one."""
+    """Put the moved tensors into their container, since `Tensor.to` returns a copy."""
     if moved and isinstance(container, tuple):
         parts = [moved.get(index, part) for index, part in enumerate(container)]
         return getattr(container, "_make", tuple)(parts)
@@ -122,14 +125,14 @@ def _move_module(module: Any, device: str) -> None:
     for part in module.modules():
         _update_device_attribute(part, device)
         if isinstance(part, torch.nn.DataParallel):
-            # It spreads over every GPU and demands the first; a worker has one. With no ids it
-            # calls its module directly.
+            # DataParallel uses every GPU and needs its weights on the first, but a worker has only
+            # one. With no device ids, it calls its module directly.
             index = [target.index or 0] if target.type == "cuda" else []
             vars(part).update(device_ids=index, output_device=target, src_device_obj=target)
 
 
 def _update_device_attribute(holder: Any, device: str) -> None:
-    """Update the device that a wrapper sends its inputs to, in the form that it keeps."""
+    """Set a wrapper's device attribute, keeping its type: `torch.device`, text or an index."""
     torch, stored = sys.modules.get("torch"), _attributes_of(holder)
     for name in _DEVICE_ATTRIBUTES:
         old = stored.get(name)
@@ -140,12 +143,12 @@ def _update_device_attribute(holder: Any, device: str) -> None:
         elif type(old) is int and device.startswith(("cpu", "cuda")):
             object.__setattr__(holder, name, -1 if device == "cpu" else int(device[5:] or 0))
     if _is_from(holder, "simpletransformers") and hasattr(stored.get("args"), "n_gpu"):
-        holder.args.n_gpu = 1  # Or each predict wraps the model in DataParallel.
+        holder.args.n_gpu = 1  # Otherwise each predict wraps the model in DataParallel.
         holder.args.fp16 = holder.args.fp16 and device.startswith("cuda")
 
 
 def _attributes_of(holder: Any) -> dict[str, Any]:
-    """Only what the object stores. A property might compute, download or fail."""
+    """Return an object's stored attributes. Properties are skipped, as they may do any work."""
     stored = dict(getattr(holder, "__dict__", {}))
     for cls in type(holder).__mro__:
         if "__slots__" in vars(cls):
@@ -163,7 +166,7 @@ def _is_from(value: Any, package: str) -> bool:
 
 
 def _paths_to(root: Any, is_wanted: Callable[[Any], bool]) -> Iterator[tuple[Any, ...]]:
-    """For each wanted object in reach, the shortest chain of holders that ends in it."""
+    """Yield the shortest chain of references from `root` to each wanted object."""
     seen = {id(root)}
     waiting: deque[tuple[Any, ...]] = deque([(root,)])
     while waiting:
@@ -184,7 +187,7 @@ def _parts(holder: Any) -> Iterable[Any]:
 
 
 def _reason_not_to_move(module: Any) -> str | None:
-    """Why this module would break, or lose what it was loaded for, if it were moved."""
+    """Return the reason why moving this module would break it, or None if it can move."""
     if _is_from(module, "keras"):
         return "Keras places its own weights"
     for part in module.modules():
@@ -197,7 +200,7 @@ def _reason_not_to_move(module: Any) -> str | None:
 
 
 def _class_path(module: Any) -> str:
-    """A TorchScript module keeps the name of the class that it was made from."""
+    """Return the module's class path. For TorchScript, it is that of the original class."""
     script = vars(module).get("_c")
     return str(script.qualified_name) if script is not None else f"{type(module).__module__}."
 

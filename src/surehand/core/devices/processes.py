@@ -1,4 +1,4 @@
-"""Keeping child processes from deadlocking, and from outliving their parent."""
+"""Process control: safe forks, children that end with their parent, and worker numbering."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from typing import IO
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PARENT_POLL_SECONDS = 0.2
-# Looked up now, because the dynamic linker's lock may be held at the moment of a fork.
+# prctl is looked up at import, because the dynamic linker may be locked during a fork.
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 _forking_thread = threading.local()
 
 
 @functools.cache
 def make_forks_safe() -> None:
-    """For a process that runs a model, whose libraries may fork a pool inside `predict`."""
+    """Make forks safe in a process whose model's libraries may start a pool inside `predict`."""
     os.register_at_fork(before=_note_parent, after_in_child=_reset_child)
 
 
@@ -46,7 +46,7 @@ def _reset_child() -> None:
 
 
 def end_with_parent(parent: int, from_main_thread: bool = True) -> None:
-    # Linux sends its signal when the starting thread ends, which is too soon for any but the main.
+    # Linux sends the signal when the thread that forked ends, so this suits only the main thread.
     if _prctl and from_main_thread:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         _end_if_orphaned(parent)
@@ -83,7 +83,10 @@ def kill_group(leader: int) -> None:
 
 
 def reap_group(leader: int) -> bool:
-    """Collect the group's dead, which no init does in a container. True once none is left."""
+    """Reap the group's dead processes, and return whether none is left.
+
+    A container often has no init process to reap them.
+    """
     try:
         while os.waitpid(-leader, os.WNOHANG)[0]:
             pass
@@ -93,7 +96,7 @@ def reap_group(leader: int) -> bool:
 
 
 def reap_orphans(own_children: Container[int]) -> None:
-    """Collect the dead that `adopt_orphans` brought, and leave those that others wait for."""
+    """Reap the dead processes that `adopt_orphans` adopted, but not `own_children`."""
     with suppress(ChildProcessError):
         while _prctl and (dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
             if dead.si_pid in own_children:
@@ -102,7 +105,7 @@ def reap_orphans(own_children: Container[int]) -> None:
 
 
 def adopt_orphans() -> None:
-    """Become the parent of any descendant that loses its own, so as to wait for it."""
+    """Adopt every descendant whose parent dies, so that this process can wait for it."""
     if _prctl:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, which in a container are not the host's."""
+"""A worker's cores and memory: how much it may use, and recovery when memory runs out."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ _THREAD_VARIABLES = (
 )
 
 _OUT_OF_MEMORY_TYPES = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError"}
-# torch's CPU and MPS allocators, cuBLAS, cuDNN, XLA and ONNX Runtime have no type of their own.
+# torch's CPU and MPS allocators, cuBLAS, cuDNN, XLA and ONNX Runtime raise a general error when
+# memory runs out, so its text is the only signal.
 _OUT_OF_MEMORY_TEXT = re.compile(
     r"out of memory|can't allocate memory|not enough memory|failed to allocate"
     r"|_ALLOC_FAILED|RESOURCE_EXHAUSTED|std::bad_alloc",
@@ -28,23 +29,26 @@ _OUT_OF_MEMORY_TEXT = re.compile(
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that this process can keep busy. torch counts the host's, even in a container."""
+    """Count the cores that this process may use. In a container, torch counts the host's."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     limits = _cgroup_limits(root, "cpu", v1=["cfs_quota_us", "cfs_period_us"])
-    # Rounded down: threads past the quota are throttled, and stall the others at each barrier.
+    # The quota is rounded down, because a throttled thread stalls all the others.
     return max(1, min([cores, *(quota // period for quota, period in limits)]))
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    """The bytes that this process and its neighbours may hold in all, whether free now or not."""
+    """Return the memory limit of this machine or container in bytes, including what is in use."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = _cgroup_limits(root, "memory", v1=["limit_in_bytes"])
     return min([installed, *(numbers[0] for numbers in limits)])
 
 
 def _cgroup_limits(root: Path, controller: str, v1: list[str]) -> Iterator[list[int]]:
-    """The numbers of each limit on this process's group and its ancestors. In v2 it is `max`."""
+    """Yield the numbers in each limit on this process's cgroup and on its ancestors.
+
+    `v1` names the limit's files in cgroup v1. In v2 the file is always `CONTROLLER.max`.
+    """
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -57,17 +61,17 @@ def _cgroup_limits(root: Path, controller: str, v1: list[str]) -> Iterator[list[
         group = Path(path.lstrip("/"))
         for ancestor in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / controllers / ancestor
-            with suppress(OSError, ValueError):  # No such file, or "max"
+            with suppress(OSError, ValueError):  # The file is missing, or it says "max".
                 words = " ".join((folder / name).read_text() for name in files).split()
                 if min(numbers := [int(word) for word in words]) > 0:
                     yield numbers
 
 
 def limit_threads(wanted: int | None, workers: int) -> None:
-    """Cap the math libraries, whether they are imported yet or not."""
+    """Limit the math libraries' threads, whether or not they have been imported yet."""
     threads = wanted or max(1, usable_cores() // workers)
     if not wanted and ("OMP_NUM_THREADS" in os.environ or threads == os.cpu_count()):
-        return  # The person's own choice, or torch's, which leaves out hyperthreads.
+        return  # Keep the user's choice, or torch's default, which leaves out hyperthreads.
     os.environ.update(dict.fromkeys(_THREAD_VARIABLES, str(threads)))
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(threads)

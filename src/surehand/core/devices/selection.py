@@ -1,4 +1,4 @@
-"""Choosing a worker's device."""
+"""Chooses a worker's device."""
 
 from __future__ import annotations
 
@@ -11,12 +11,15 @@ from typing import Any
 from surehand.core.errors import SetupError
 from surehand.core.logs import logger
 
-# NVIDIA, NVIDIA on Jetson, AMD, and any GPU under WSL.
+# One of these exists with a driver for NVIDIA, NVIDIA Jetson, AMD, or any GPU under WSL.
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/nvhost-ctrl", "/dev/nvmap", "/dev/kfd", "/dev/dxg")
 
 
 def _torch_if_useful() -> Any:
-    """torch, unless importing it (seconds, and 200 MB) could only find that there is no GPU."""
+    """Return torch, or None if it is not yet imported and there can be no GPU.
+
+    Importing torch takes seconds and 200 MB, which a model that does not use it should not pay.
+    """
     if "torch" not in sys.modules:
         has_driver = sys.platform == "darwin" or any(Path(each).exists() for each in _DRIVER_FILES)
         if not has_driver or not find_spec("torch"):
@@ -36,9 +39,10 @@ def default_workers(device: str) -> int:
 
 
 def choose_device(wanted: str, slot: int | None) -> str:
-    """The device for the setting `wanted`, made current so that a bare `.cuda()` lands there too.
+    """Choose the device for the setting `wanted`, and make it the target of a bare `.cuda()`.
 
-    Slots go round the visible GPUs. None means that the host gave this worker no GPU.
+    `slot` is the worker's number, and workers take the visible GPUs in rotation. None means that
+    the server gave this worker no GPU.
     """
     if wanted == "cpu":
         return wanted
@@ -63,7 +67,7 @@ def choose_device(wanted: str, slot: int | None) -> str:
 
 
 def make_current(device: str) -> None:
-    """Each thread has a current GPU of its own."""
+    """Make a GPU the current one. CUDA keeps this choice for each thread."""
     if device.startswith("cuda:"):
         sys.modules["torch"].cuda.set_device(int(device.partition(":")[2]))
 

@@ -1,1 +1,1 @@
-"""Private. Loads a handler once and runs requests through it in chunks. Knows no server."""
+"""Loads a handler once and runs requests through it in chunks, under any server."""

@@ -1,4 +1,4 @@
-"""Finding the handler class in a file."""
+"""Imports a handler's file and finds the handler class in it."""
 
 from __future__ import annotations
 
@@ -20,10 +20,12 @@ Sources = Mapping[Path, bytes]
 
 @dataclass(frozen=True)
 class HandlerFile:
+    """A handler's file. Calling it imports the file and returns the handler class."""
+
     path: Path
     class_name: str | None = None
     pinned: Sources = field(default_factory=dict)
-    """The text to import in place of these files', which may have been edited since."""
+    """The source to import for each of these files, even if the file has been edited since."""
 
     def __call__(self) -> type:
         if self.pinned:
@@ -62,7 +64,7 @@ def _classes_of(module: ModuleType) -> list[type]:
 
 
 def find_handler(module: ModuleType, class_name: str | None = None) -> type:
-    """The named class, or else the file's one handler that is neither private nor a base."""
+    """Return the named class, or else the file's only handler that is not private or a base."""
     file = Path(module.__file__ or module.__name__).name
     handlers = {
         name: value
@@ -96,6 +98,8 @@ def find_handler(module: ModuleType, class_name: str | None = None) -> type:
 
 
 class _PinnedLoader(SourceFileLoader):
+    """Imports a module from saved source, whatever its file holds now."""
+
     def __init__(self, name: str, path: Path, source: bytes) -> None:
         super().__init__(name, str(path))
         self._source = source

@@ -1,4 +1,4 @@
-"""The engine: requests in, chunks through the handler, answers out."""
+"""The engine, which runs requests through a handler in chunks."""
 
 from __future__ import annotations
 
@@ -41,16 +41,16 @@ _PREPROCESS_SLICE_SECONDS = 0.1
 
 
 class Observer:
-    """A host overrides what it has a use for."""
+    """Receives the engine's events. A server overrides the methods that it needs."""
 
     def entering_hook(self, job: Job, index: int) -> None:
-        """The handler is about to get this one item."""
+        """Called before one item is validated, preprocessed or postprocessed."""
 
     def entering_predict(self, chunk: Sequence[QueuedItem]) -> None:
-        """The handler is about to get these."""
+        """Called before `predict` runs on a chunk."""
 
     def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
-        """Take one measurement."""
+        """Record one value of a metric."""
 
 
 def _measure_chunk(observer: Observer, chunk: Sequence[QueuedItem], started: float) -> None:
@@ -66,7 +66,12 @@ def _measure_chunk(observer: Observer, chunk: Sequence[QueuedItem], started: flo
 
 
 class Engine:
-    """Synchronous, and driven in steps, so that a host can take in requests between chunks."""
+    """A synchronous engine that works in steps, so that a server can add jobs between chunks.
+
+    A job's items are validated when it is admitted, preprocessed a window at a time, grouped into
+    chunks for `predict`, and then postprocessed. A chunk that fails is halved and run again, until
+    the failure belongs to one job.
+    """
 
     def __init__(self, handler: Any, signature: Signature, settings: Settings) -> None:
         self.handler = handler
@@ -76,7 +81,7 @@ class Engine:
         self.observer = Observer()
         self.items_answered = 0
         self.fallbacks: Sequence[str] = ()
-        """Why the model runs in float32, and not as its settings ask."""
+        """The reasons why the model runs in eager float32 instead of as its settings ask."""
         self._hooks = Hooks(handler, signature, self.watchdog)
         self._budget = ChunkBudget(
             settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
@@ -95,7 +100,7 @@ class Engine:
         return bool(self._inbox or self._progress)
 
     def submit(self, job: Job) -> None:
-        # Checked before any lock, which a thread that exists only in the parent may hold.
+        # Check for a fork before taking any lock, which one of the parent's threads may have held.
         if os.getpid() != self._pid:
             raise NotReady(FORKED)
         self._inbox.append(job)
@@ -105,12 +110,12 @@ class Engine:
             self._finish(job, error)
 
     def lower_budget(self, failed_load: float) -> None:
-        """A chunk of this many items times its largest cost did not fit in memory."""
+        """Make chunks smaller, because one with this load (see `ChunkBudget`) ran out of memory."""
         self._budget.lower(failed_load)
         self.observer.measure(Metric.MEMORY_BACKOFFS_TOTAL)
 
     def step(self) -> list[Job]:
-        """Do a slice of work, with at most one call of `predict`. Returns the jobs that ended."""
+        """Do some work, with at most one call of `predict`, and return the jobs that ended."""
         with self._lock:
             make_current(getattr(self.handler, "device", "cpu"))
             try:
@@ -124,7 +129,8 @@ class Engine:
     def run(self, jobs: Sequence[Job], cutoff: float = math.inf) -> None:
         """Work until these jobs have ended. Several threads may call this at once.
 
-        `cutoff` is when the host would kill the worker: no step starts that might run past it.
+        `cutoff` is the time at which the server would kill the worker. No step starts if it might
+        run past that time.
         """
         for job in jobs:
             self.submit(job)
@@ -137,7 +143,8 @@ class Engine:
                     break
                 try:
                     self.step()
-                except BaseException:  # Ctrl-C took a chunk with it, so its jobs would never end.
+                except BaseException:
+                    # Ctrl-C has lost the running chunk, so its jobs would never end.
                     for interrupted in list(self._progress):
                         self.cancel(interrupted, NotReady("the engine was interrupted"))
                     raise
@@ -156,7 +163,7 @@ class Engine:
             self._run(chunk)
 
     def _admit(self, job: Job) -> None:
-        """Check the whole request before any of it costs model time."""
+        """Validate a job's parameters and all its items, and then queue it."""
         if job.done:
             return
         try:
@@ -201,7 +208,7 @@ class Engine:
         return queue.take_chunk(progress, self._budget)
 
     def _preprocess_window(self, progress: JobProgress, queue: BatchQueue, pause_at: float) -> None:
-        """Preprocess the task's next window of items, or as many as there is time for."""
+        """Preprocess the job's next window of items, or as many as fit before `pause_at`."""
         hooks, budget, arguments = self._hooks, self._budget, progress.arguments
         while True:
             index = progress.next_index
@@ -237,7 +244,8 @@ class Engine:
             self._deliver(chunk, answers)
             return
         if out_of_memory:
-            release_memory()  # Only now, as the traceback held the chunk's tensors.
+            # Free memory after the except block, because the traceback holds the chunk's tensors.
+            release_memory()
 
     def _predict(self, chunk: list[QueuedItem]) -> list[Any]:
         self.observer.entering_predict(chunk)
@@ -278,7 +286,7 @@ class Engine:
             self._retries.append([item for item in chunk if item.progress in first])
         else:
             if isinstance(error, OutOfMemory):
-                self._budget.restore()  # The item was at fault, so others need not pay for it.
+                self._budget.restore()  # One item was too large, so other chunks need not shrink.
             self._fail(jobs[0].job, error, chunk[0].position if len(chunk) == 1 else None)
 
     def _next_retry(self) -> list[QueuedItem]:
@@ -297,7 +305,7 @@ class Engine:
         return [item for item in chunk if not item.progress.job.done]
 
     def _preprocess_again(self, item: QueuedItem) -> QueuedItem:
-        """The failed call may have changed the value in place, so it is made again."""
+        """Rebuild an item's value, because the failed call may have changed it in place."""
         job = item.progress.job
         if type(item.value) in SCALAR_TYPES or job.done:
             return item

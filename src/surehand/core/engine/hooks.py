@@ -1,4 +1,4 @@
-"""Calling a handler's hooks, and saying what went wrong in them."""
+"""Calls a handler's hooks, and turns their failures into request errors."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ from surehand.core.errors import (
 from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
 from surehand.core.schema.signature import Arguments, Signature
 
-_MIN_COST = 1e-9  # Halving a load of zero would never shrink a chunk.
+# A cost of zero is raised to this, or halving the budget would never shrink a chunk.
+_MIN_COST = 1e-9
 
 
 class Hooks:
-    """Every method raises only `RequestError`, whatever the handler does."""
+    """Whatever a hook raises, except `KeyboardInterrupt`, comes out as a `RequestError`."""
 
     def __init__(self, handler: Any, signature: Signature, watchdog: Watchdog) -> None:
         self._begin_call = watchdog.begin_call
@@ -98,7 +99,7 @@ class Hooks:
             raise error
         self._note_failure(error)
         if isinstance(error, InvalidInput):
-            # A new one, because the front process could not unpickle a person's own subclass.
+            # Make a plain InvalidInput, because the front end cannot unpickle a user's subclass.
             return InvalidInput(shorten(str(error), 2000))
         if isinstance(error, RequestError) and type(error).__module__ == RequestError.__module__:
             return type(error)(str(error))
@@ -109,7 +110,8 @@ class Hooks:
 
 def _as_list(returned: Any, count: int) -> list[Any] | None:
     if isinstance(returned, tuple) and any(_is_column(each, count) for each in returned):
-        return None  # (labels, scores) for two callers would give one of them both labels.
+        # Refuse (labels, scores): with two items, the first would get both labels as its answer.
+        return None
     if hasattr(returned, "iloc") and hasattr(returned, "columns"):
         return list(returned.to_dict("records"))  # Iterating a DataFrame gives its column names.
     if isinstance(returned, (str, bytes, Mapping, Set)) or getattr(returned, "ndim", 1) == 0:

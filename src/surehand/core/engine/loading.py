@@ -1,4 +1,4 @@
-"""Loading a handler, once in each process."""
+"""Loads and warms up a handler once in each process, and describes the loaded model."""
 
 from __future__ import annotations
 
@@ -39,34 +39,36 @@ _INTERNAL_MODULES = ("surehand.core.engine.", "contextlib", "importlib", "_froze
 _Result = TypeVar("_Result")
 
 
-# Tried in turn on a handler without examples, to find a request that its annotation accepts.
+# For a handler without examples, the sample is the first of these that it accepts.
 _SAMPLE_ITEMS: tuple[Any, ...] = ("Hello there!", [1, 2, 3], 1, ["Hello", "there!"], {}, b"Hello")
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that a process needs to load a model. It holds nothing loaded, so it pickles."""
+    """Everything that a process needs to load a model. It can be pickled."""
 
     handler: Callable[[], Any]
-    """Gives the handler: its class, or an instance that has not loaded."""
+    """Returns the handler's class, or an instance that has not been loaded."""
     model_dir: Path
     config: ModelConfig
     prepare_in: Path | None = None
-    """Where to keep what is exported and quantised, if not just for this start."""
+    """The folder that keeps the exported or quantised model. None keeps it for this run only."""
 
 
 class Loader:
+    """Turns a `ModelSpec` into an `Engine`. `slot` is the worker's number, which picks its GPU."""
+
     def __init__(self, spec: ModelSpec, slot: int | None = 0) -> None:
         self._spec = spec
         self._slot = slot
         self.plan = AccelerationPlan()
-        """What became of the settings for speed, once the handler has loaded."""
-        # Two guards, so that trying a failed warm-up again does not load again.
+        """The runtime and precision that were asked for, and how the load applied them."""
+        # These are separate, so that retrying a failed warm-up does not load the model again.
         self._handler: Once[tuple[Any, Signature]] = Once()
         self._engine: Once[Engine] = Once()
 
     def engine(self) -> Engine:
-        """The loaded and warmed-up engine. Every failure is a `SetupError`."""
+        """Return the engine, loading and warming it up first. Every failure is a `SetupError`."""
         return self._engine.run(self._start)
 
     def _start(self) -> Engine:
@@ -82,7 +84,7 @@ class Loader:
         AccelerationPlan(settings).check_possible()
         make_forks_safe()
         with _setup_step("Choosing a device"):
-            # Before the import, which may start a math library or call `.cuda()`.
+            # This precedes the handler's import, which may start a math library or call `.cuda()`.
             limit_threads(settings.threads, settings.workers or default_workers(settings.device))
             device = choose_device(settings.device, self._slot)
         with _setup_step(f"Importing {self._spec.handler}"):
@@ -122,7 +124,7 @@ class Loader:
 
 
 def _warn_of_typos(cls: type) -> None:
-    """Only a warning, since every other name is the person's own."""
+    """Warn of names like `pre_process`. They are not errors, as other names are the user's."""
     own = {
         name
         for base in cls.__mro__
@@ -136,7 +138,7 @@ def _warn_of_typos(cls: type) -> None:
 
 
 def log_load_failure(error: SetupError) -> None:
-    """Log the traceback from the first frame that is not surehand's. The host adds the verdict."""
+    """Log a failed load's traceback, from the first frame that is not surehand's."""
     cause = error.__cause__
     if not cause:
         return
@@ -179,7 +181,7 @@ def _advice(error: BaseException) -> str:
 
 
 class Once(Generic[_Result]):
-    """Runs a load once in a process, for any number of threads. A failed one can be tried again."""
+    """Runs a load once in a process, however many threads ask. A failed load can be retried."""
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -188,10 +190,13 @@ class Once(Generic[_Result]):
         self._results: list[_Result] = []
 
     def refuse_if_forked(self) -> None:
-        """Takes no lock, since a thread that exists only in the parent may hold it."""
+        """Raise if the load began in a parent process.
+
+        This takes no lock, because one of the parent's threads may have held it during the fork.
+        """
         if os.getpid() == self._pid:
             return
-        # Loading again is no cure: a runtime's thread pools stay broken in the child.
+        # Loading again would not help, because a runtime's thread pools stay broken in the child.
         if self._results or self._running:
             raise SetupError(FORKED)
         self._pid, self._lock = os.getpid(), threading.RLock()
@@ -212,17 +217,19 @@ class Once(Generic[_Result]):
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What a worker reports about its model once it has loaded."""
+
     handler: str
     device: str
     workers: int
     settings: Settings
     interface: Interface
     examples: int
-    """How many it answered in warming up."""
+    """The number of examples that the handler answered during warm-up."""
     sample: list[Any]
-    """One item to show in a first request, or none if none is known."""
+    """A list of one item to show in an example request. It is empty if no item is known."""
     fallback: str = ""
-    """A sentence, if the model does not run in the runtime and precision of its settings."""
+    """A sentence that explains why the runtime or precision differs from the settings, if so."""
 
     def summary(self) -> dict[str, Any]:
         names = "handler", "device", "examples", "sample", "fallback"

@@ -1,4 +1,4 @@
-"""What is waiting to run: whose turn it is, and which items go together."""
+"""The engine's jobs and queues: which job runs next, and which items share a chunk."""
 
 from __future__ import annotations
 
@@ -24,21 +24,23 @@ _CHUNKS_PER_WINDOW = 32
 
 @dataclass(eq=False)
 class Job:
+    """One request, or one part of a request, as the engine sees it."""
+
     items: Sequence[Any]
     parameters: Mapping[str, Any] = field(default_factory=dict)
     deadline: float = math.inf
-    """On the clock of `time.monotonic`."""
+    """The time, by `time.monotonic`, at which the job fails if it has not ended."""
     item_label: str = "instances[{}]"
-    """How an error names an item."""
+    """The pattern with which an error message names an item."""
     stats: RequestStats = field(default_factory=RequestStats)
     positions: Sequence[int] = ()
-    """Where these items stand in their request, if they are only part of it."""
+    """Each item's index in the whole request, if this job is only a part of it."""
     alone: bool = False
-    """Whether to keep it out of other requests' chunks."""
+    """Whether the job's items must not share a chunk with those of other jobs."""
 
     answers: list[Any] = field(default_factory=list, init=False)
     answered: list[int] = field(default_factory=list, init=False)
-    """The index of each answer, as it comes."""
+    """The indexes of the items answered so far, in the order of their answers."""
     error: RequestError | None = field(default=None, init=False)
     done: bool = field(default=False, init=False)
 
@@ -61,20 +63,21 @@ class JobProgress:
         self.serial = serial
         self.values = values
         self.arguments = arguments
-        # A small request's chunk is not filled from a large one, whose items it would wait for.
+        # Small and large jobs have separate queues, so that a small job's chunk is not filled up
+        # with a large job's items, which would delay it.
         is_small = len(values) <= chunk_items
         self.queue_key: Hashable = job if job.alone else (arguments.key, is_small)
         self.unanswered = len(values)
         self.next_index = 0
         self.window: list[QueuedItem] = []
-        """Preprocessed items that join the lane once there are enough to sort."""
+        """Preprocessed items, which join the batch queue once there are enough of them to sort."""
         self.window_cost = 0.0
         self.queued: dict[int, QueuedItem] = {}
-        """By index, the costliest first."""
+        """The job's items that are in the batch queue, by index, with the costliest first."""
 
 
 class QueuedItem(NamedTuple):
-    """A preprocessed item. Entries sort costliest first, then by arrival."""
+    """A preprocessed item. Items sort with the costliest first, and then by arrival."""
 
     negative_cost: float
     serial: int
@@ -88,12 +91,12 @@ class QueuedItem(NamedTuple):
 
 
 class BatchQueue:
-    """The sorted items of the requests that have equal parameters, and so may share a call."""
+    """The sorted items of all jobs that have equal parameters, and so may share a chunk."""
 
     def __init__(self) -> None:
         self.jobs: set[JobProgress] = set()
         self.to_preprocess: OrderedDict[JobProgress, None] = OrderedDict()
-        """The tasks that have items left, none of them in the lane."""
+        """The jobs that have items left to preprocess and none in this queue."""
         self._items: list[QueuedItem] = []
 
     def __len__(self) -> int:
@@ -118,9 +121,10 @@ class BatchQueue:
         progress.queued, progress.window = {}, []
 
     def take_chunk(self, progress: JobProgress, budget: ChunkBudget) -> list[QueuedItem]:
-        """Take out the chunk that holds this task's costliest item, with any request's items.
+        """Remove and return the chunk that holds this job's costliest item.
 
-        Chunks are marked off from the top, so taking one leaves the others as well matched.
+        The chunk may hold other jobs' items too. Chunk boundaries are counted from the start of the
+        queue, so that the remaining chunks still hold items of similar cost.
         """
         items = self._items
         position = bisect_left(items, next(iter(progress.queued.values())))
@@ -137,9 +141,10 @@ class BatchQueue:
 
 
 class FairQueue:
-    """The smallest and the oldest request take turns: small ones pass, and large ones go on.
+    """Chooses the next job, alternating between the smallest and the oldest.
 
-    Size counts whole chunks, so requests that fit in one go in the order that they came.
+    So a small job can overtake a large one, and the large one still gets every other turn. Size is
+    counted in whole chunks, so jobs that fit in one chunk run in order of arrival.
     """
 
     def __init__(self, chunk_items: int) -> None:
@@ -176,7 +181,11 @@ class FairQueue:
 
 
 class ChunkBudget:
-    """A chunk's load is its items times its largest cost, since all are padded to that."""
+    """Limits the size of a chunk. The limit drops when memory runs out, and recovers slowly.
+
+    A chunk's load is its number of items times its largest cost, because every item is padded to
+    the largest.
+    """
 
     def __init__(self, max_items: int, max_load: float | None, costs_vary: bool) -> None:
         self._max_items = max_items
@@ -187,7 +196,7 @@ class ChunkBudget:
         self.window_cost = self._max_load * _CHUNKS_PER_WINDOW
 
     def capacity(self, largest_cost: float) -> int:
-        """How many items fit beside and including one of this cost. One over budget runs alone."""
+        """Return how many items fit in a chunk with this largest cost. It is at least one."""
         load = min(self._max_load, self._ceiling)
         if largest_cost * self._max_items <= load:
             return self._max_items

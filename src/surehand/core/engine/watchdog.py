@@ -1,4 +1,4 @@
-"""Ends a worker that can do no more good, after writing down where every thread was."""
+"""Ends a worker that hangs or whose CUDA context is broken, and logs where it was."""
 
 from __future__ import annotations
 
@@ -18,37 +18,41 @@ from surehand.core.logs import logger
 
 HANG_SIGNAL = signal.SIGALRM
 STALL_SIGNAL = signal.SIGVTALRM
-"""A supervisor sends this if the timer did not go off, as when a library has taken it over."""
+"""The front end sends this if the timer did not fire, as when a library has taken it over."""
 BROKEN_CUDA_EXIT_CODE = 86
 _MIN_WARNING_SECONDS = 5
-_SLACK_SECONDS = 0.01  # Calls that begin this close together share one setting of the timer.
+_SLACK_SECONDS = 0.01  # Calls that begin within this time share one setting of the timer.
 
 
 class Watchdog:
-    """The kernel's timer and faulthandler need no GIL, so they work when native code is stuck."""
+    """Kills the process, after dumping its stacks, if one call of a hook takes too long.
+
+    It uses the kernel's timer and faulthandler, which work even while native code holds the GIL.
+    """
 
     def __init__(self) -> None:
         self._seconds = 0.0
         self._rearm_at = 0.0
 
     def enable(self, seconds: float, stacks_fd: int = 2, is_supervised: bool = False) -> None:
-        """For a host that owns the process, to call on the main thread."""
+        """Turn the watchdog on. Call this on the main thread of a dedicated worker process."""
         if self._seconds:
             return
         numbers = [STALL_SIGNAL, HANG_SIGNAL]
         if is_supervised and callable(signal.getsignal(HANG_SIGNAL)):
-            numbers.pop()  # The handler sets alarms of its own, so hangs are for the supervisor.
+            numbers.pop()  # The handler uses SIGALRM itself, so the front end must detect hangs.
             self._rearm_at = math.inf
         for number in numbers:
             # `chain` passes the signal on to its default action, which ends the process.
             signal.signal(number, signal.SIG_DFL)
             faulthandler.register(number, file=stacks_fd, all_threads=True, chain=True)
-        faulthandler.enable(stacks_fd, all_threads=True)  # For a crash in native code
+        # This dumps the stacks on a crash in native code.
+        faulthandler.enable(stacks_fd, all_threads=True)
         self._seconds = seconds
 
     @contextmanager
     def stacks_after(self, seconds: float) -> Iterator[None]:
-        """For a host that may kill the worker before the timer does."""
+        """Dump the stacks after `seconds`, in case the server kills the worker before the timer."""
         if self._seconds:
             faulthandler.dump_traceback_later(seconds, file=2)
         try:
@@ -75,7 +79,7 @@ class Watchdog:
 
 @contextmanager
 def warn_while_slow(seconds: float) -> Iterator[None]:
-    """Nothing limits a load, so a long one says where it is, at growing intervals."""
+    """Log the stack of a slow load at growing intervals, since a load has no timeout."""
     loader, started, finished = threading.get_ident(), time.monotonic(), threading.Event()
 
     def warn() -> None:

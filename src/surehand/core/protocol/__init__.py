@@ -1,1 +1,1 @@
-"""Private. Request bytes to items, and answers to response bytes. Knows no server."""
+"""Turns request bytes into items and answers into response bytes, under any server."""

@@ -1,4 +1,4 @@
-"""Reading a body or a form field by what its sender said of it."""
+"""Reads a body or a form field according to its Content-Type and Content-Encoding."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _CHARSET_NAME = re.compile(r"'?([^\s']+)")
 _FIRST_FIELD = re.compile(rb"([^\s=]{1,300})=")
 
 MAX_MEMBERS = 100_000
-# zlib copies whatever input follows a member, so it is given little at a time.
+# zlib copies all the input that follows a member, so it gets this much at a time.
 _WINDOW = 1 << 14
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
@@ -56,7 +56,7 @@ def _parse_charset(parameters: str) -> str | None:
 
 
 def is_field_name(name: str) -> bool:
-    """False for the start of JSON or of a file, which `curl -d` labels as a form all the same."""
+    """Tell a field's name from the start of JSON or a file, which `curl -d` also calls a form."""
     is_json = name.lstrip().startswith(("{", "[", '"', "'{", "'["))
     return name.isprintable() and "\ufffd" not in name and not is_json
 
@@ -73,7 +73,7 @@ def read_json(part: Part, parse: Parse = parse_json) -> Any:
 
 
 def read_body(part: Part, parse: Parse = parse_json) -> Any:
-    """Parsed JSON, or the raw item that the handler's annotation will settle."""
+    """Return parsed JSON, or else a raw item that the handler's annotation will convert."""
     kind = media_type(part.content_type)
     if kind == "application/json" or kind.endswith("+json"):
         return read_json(part, parse)
@@ -81,7 +81,7 @@ def read_body(part: Part, parse: Parse = parse_json) -> Any:
         return TextFile(part.content, _charset(part.content_type))
     if not part.content:
         raise InvalidInput("the body is empty. Send JSON, text or a file")
-    if kind not in ("", URL_ENCODED):  # The second is what `curl -d` calls anything.
+    if kind not in ("", URL_ENCODED):  # `curl -d` labels any body as a form.
         return part.content
     try:
         text = decode_text(part.content, _charset(part.content_type))
@@ -104,7 +104,8 @@ def read_field(part: Part, parse: Parse, form_type: str) -> Any:
         return read_body(part, parse) if part.content else b""
     # A multipart field may be binary, whatever charset the form names.
     charset = _charset(form_type) if form_type.lower().startswith(URL_ENCODED) else None
-    if not charset and b"\0" in part.content[:2]:  # A file, or UTF-16 with no mark
+    # This is a binary file, or UTF-16 with no byte order mark.
+    if not charset and b"\0" in part.content[:2]:
         return part.content
     try:
         return LooseText(
@@ -115,6 +116,7 @@ def read_field(part: Part, parse: Parse, form_type: str) -> Any:
 
 
 def inflate(content: bytes, content_encoding: str, settings: Settings) -> bytes:
+    """Undo Content-Encoding, without ever holding more than `max_body_bytes`."""
     encoding = content_encoding.strip().lower()
     if encoding in ("", "identity"):
         return content
@@ -138,7 +140,11 @@ def _starts_like_zlib(content: bytes) -> bool:
 
 
 def _inflate(content: bytes, wbits: int, settings: Settings) -> bytes:
-    """Files joined with `cat`, and bgzip's, have several members."""
+    """Decompress every member of a stream, up to `max_body_bytes`.
+
+    Files joined with `cat`, and bgzip's output, have several members. The gzip module would not do:
+    it cannot read deflate, and it takes unlimited time over empty members and padding.
+    """
     pieces, size, at = [], 0, 0
     for _ in range(MAX_MEMBERS):
         inflater = zlib.decompressobj(wbits)

@@ -1,7 +1,7 @@
-"""Reading and writing long JSON a piece at a time.
+"""Reads and writes long JSON a piece at a time.
 
-`json` holds the GIL until it is done, which would stall a server's other threads for seconds, and
-it cannot stop at a limit.
+One call of `json` holds the GIL until it is done, which would stall a server's other threads for
+seconds. It also cannot stop when a request passes a limit.
 """
 
 from __future__ import annotations
@@ -23,14 +23,14 @@ from surehand.core.schema.text import (
 )
 
 LONG = 1 << 18
-"""Characters or bytes. Anything shorter is parsed within milliseconds."""
+"""The length from which JSON is read in pieces. Anything shorter parses in milliseconds."""
 
 Place = tuple[Any, ...]
 """The keys that lead to a value, with None for each step into a list."""
 Check = Callable[[Place, int, Any], None]
-"""Told of a growing list or object: its members' place, their count, and what holds it.
+"""Called as a list or object grows, with its members' place, their count, and its parent.
 
-The place of an object's members ends in `...`.
+It raises to stop the parse. The place of an object's members ends in `...`.
 """
 
 _NARROWEST, _WIDEST = 1 << 8, 1 << 16
@@ -40,9 +40,10 @@ _SPACE = re.compile(r"[ \t\n\r]{0,65536}")
 
 @cache
 def _run_pattern() -> re.Pattern[str]:
-    """Whole members, up to the last comma or the bracket that closes what holds them.
+    """Match a run of whole members, up to the last comma or to their closing bracket.
 
-    It only pairs quotes and brackets. Text can match in one way only, so the time is linear.
+    The pattern only pairs quotes and brackets. Text can match in one way only, so matching takes
+    linear time.
     """
     plain, string = r'[^"\[\]{}]*', r'"[^"\\]*(?:\\.[^"\\]*)*"'
     members = f"{plain}(?:{string}{plain})*"
@@ -52,7 +53,7 @@ def _run_pattern() -> re.Pattern[str]:
 
 
 def parse_request(text: str, check: Check) -> Any:
-    """As `parse_json`. In a long text, `check` can refuse a value before all of it is read."""
+    """Parse like `parse_json`, but let `check` refuse a long text before all of it is read."""
     return parse_json(text, _IncrementalParser(check).document if len(text) >= LONG else None)
 
 
@@ -86,16 +87,16 @@ class _IncrementalParser:
             if self._add_run(members, opener, closer, len(place)):
                 self._window = min(self._window * 2, _WIDEST)
             else:
-                # Narrow, or each level around one long value would scan the same window.
+                # Shrink the window, or every level around one long value would scan it again.
                 start, self._window = self._at, _NARROWEST
                 self._add_one(members, place)
-                room = 2 * (self._at - start)  # For the next, if it is much like this one
+                room = 2 * (self._at - start)  # Leave room for a next member of similar length.
                 self._window = room if _NARROWEST < room < _WIDEST else _NARROWEST
             self._check(inside, len(members), holder)
         return members
 
     def _add_run(self, members: Any, opener: str, closer: str, depth: int) -> bool:
-        """Hands `json` as many members as fit a window. False if the next does not."""
+        """Parse as many members as fit in the window. Return False if not even one fits."""
         found = _run_pattern().match(self._text, self._at, self._at + self._window)
         if not found or not found[0].strip():
             return False
@@ -135,7 +136,7 @@ class _IncrementalParser:
 
 
 def dump_pieces(pieces: Iterable[list[Any]]) -> bytes:
-    """One JSON list, of the values in all these."""
+    """Write the values of all the pieces as one JSON list."""
     return b"[%b]" % b",".join(dump_json(piece)[1:-1] for piece in pieces)
 
 

@@ -1,4 +1,4 @@
-"""Requests and responses as every host hands them over, and the JSON that goes out."""
+"""The request and response types that all servers share, their limits, and JSON output."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class DecodedRequest(Generic[_Reply]):
 
 
 def as_request_error(error: BaseException) -> RequestError:
-    """An unforeseen error is logged in full and answered briefly."""
+    """Return a `RequestError` as it is. Log any other in full, and return a generic one."""
     if isinstance(error, RequestError):
         return error
     logger.error("A request failed inside surehand.", exc_info=error)
@@ -79,19 +79,19 @@ def error_response(error: RequestError) -> HttpResponse:
 
 
 def grpc_status(error: RequestError) -> tuple[str, str]:
-    """The status's name and its details, which travel in a header that clients limit to 8 KB."""
+    """Return the gRPC status name and details. The details are short, as clients allow 8 KB."""
     details = json.dumps({"error": shorten(str(error), 600), "code": error.code})
     return _GRPC_STATUSES.get(error.status, "INTERNAL"), details
 
 
 def dump_json(value: Any) -> bytes:
-    """Strict JSON from plain values: NaN and infinity become null, and bytes `{"b64": ...}`."""
+    """Write strict JSON. NaN and infinity become null, and bytes become `{"b64": ...}`."""
     try:
         text = _ENCODER.encode(value)
     except ValueError:
         try:
             text = _ENCODER.encode(_finite(value))
-        except ValueError as error:  # An integer of thousands of digits
+        except ValueError as error:  # An integer has thousands of digits.
             raise ModelFailed(f"an answer cannot be written as JSON: {error}") from None
     # A lone surrogate has no UTF-8 form; its backslash escape is valid JSON.
     return text.encode(errors="backslashreplace")

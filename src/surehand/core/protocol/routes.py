@@ -1,4 +1,4 @@
-"""What a request means on each route."""
+"""Decodes an HTTP request on each inference route into items and parameters."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Route(enum.Enum):
     V1 = enum.auto()
     V2 = enum.auto()
     V1_OR_V2 = enum.auto()
-    """For a host that cannot tell which of the two was called."""
+    """Either route, for TorchServe, whose workers cannot tell which one was called."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class HttpRequest:
     payload: Part | Mapping[str, Part]
     """A body, or a form's fields."""
     headers: Mapping[str, str] = field(default_factory=dict)
-    """Under lower-case names."""
+    """The headers, with their names in lower case."""
 
 
 def decode(request: HttpRequest, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
@@ -117,7 +117,7 @@ def _parser(model: ModelMetadata, is_protocol: bool = False) -> bodies.Parse:
     def check(place: Place, length: int, holder: Any) -> None:
         if place in ((None,), ("instances", None)):
             check_item_count(length, model.settings)
-        elif is_protocol:  # Elsewhere, "inputs" may be a key of the one item.
+        elif is_protocol:  # On /predictions, "inputs" may be a key of the single item.
             v2_rest.check_growth(place, length, holder)
 
     return lambda text: parse_request(text, check)
@@ -132,7 +132,7 @@ def _from_body(body: Part, model: ModelMetadata) -> DecodedRequest[HttpResponse]
 
 
 def from_json(value: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
-    """A list is many items, and anything but the envelope is one."""
+    """Treat a list as many items, `{"instances": ...}` as its list, and the rest as one item."""
     if isinstance(value, list):
         return DecodedRequest(
             value, {}, "instances[{}]", lambda answers: HttpResponse(dump_answers(answers))
@@ -156,12 +156,12 @@ def _from_form(
 
 
 def _parse_item(text: str) -> Any:
-    """A list in a form is one item, so max_items does not count it."""
+    """Parse a form field's JSON. A list there is one item, so max_items does not apply."""
     return parse_request(text, lambda *_: None)
 
 
 def _envelope_or_itself(value: str | bytes, model: ModelMetadata) -> Any:
-    """Clients label a JSON file as they do any other."""
+    """Parse `{"instances": ...}` even from a file that the client did not label as JSON."""
     with suppress(InvalidInput):
         text = decode_text(value) if isinstance(value, bytes) else value
         if '"instances"' in text and text.lstrip().startswith("{"):

@@ -1,4 +1,7 @@
-"""The Open Inference Protocol, apart from how it travels."""
+"""The Open Inference Protocol (v2): input tensors to items, and answers to output tensors.
+
+Both HTTP and gRPC use this module.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ from surehand.core.schema.signature import ANY_OUTPUT, SOLE_OUTPUT, Interface
 from surehand.core.schema.text import MAX_OBJECTS
 from surehand.core.settings import Settings
 
-# What tritonclient, MLServer's codecs and KServe's clients put in "parameters" by themselves.
+# tritonclient, MLServer's codecs and KServe's clients add these parameters by themselves.
 _CLIENT_PARAMETERS = frozenset(
     {"binary_data_output", "content_type", "headers", "priority", "timeout"}
     | {"sequence_id", "sequence_start", "sequence_end", "triton_enable_empty_final_response"}
@@ -39,7 +42,7 @@ _Reply = TypeVar("_Reply")
 
 MAX_RANK = 16
 PIECE = 1 << 13
-"""The values given to one call into C, which holds the GIL until it returns."""
+"""The number of values packed in one call, since `struct` holds the GIL until it returns."""
 _SPARE_LISTS = 10_000
 _LENGTH = struct.Struct("<I")
 
@@ -87,7 +90,7 @@ class Tensor:
     datatype: str
     shape: Sequence[int]
     data: bytes | list[Any]
-    """The protocol's binary form, or the values."""
+    """The data in the protocol's binary form, or as a list of values."""
     parameters: dict[str, Any] = field(default_factory=dict)
 
     def values(self) -> list[Any]:
@@ -105,7 +108,7 @@ def element_bytes(element: str | bytes) -> bytes:
 
 
 def pack(datatype: str, values: Sequence[Any]) -> bytes | None:
-    """The binary form of these numbers, or None if they are not of this datatype."""
+    """Pack numbers into the binary form. Return None if they do not fit the datatype."""
     if len(values) > PIECE:
         return _joined(pack, datatype, values)
     if datatype == "BOOL" and not all(value in (0, 1) for value in values):
@@ -135,7 +138,7 @@ def _joined(
 
 
 def whole(value: Any) -> Any:
-    """Some JSON writers have only floats, and spell 2 as 2.0."""
+    """Turn 2.0 into 2, because some JSON writers have only floats."""
     return int(value) if type(value) is float and value.is_integer() else value
 
 
@@ -179,7 +182,7 @@ def _check_shape(shape: Sequence[Any], settings: Settings) -> None:
     if not all(map(is_size, shape)):
         raise InvalidInput("shape must hold whole numbers of 0 or more")
     check_item_count(shape[0], settings)
-    # No data backs the other sizes of an empty tensor, and numpy still multiplies them.
+    # An empty tensor can claim any other sizes, and numpy overflows when it multiplies them.
     if 0 in shape and math.prod(filter(None, shape)) > 2**48:
         raise TooLarge("the shape is too large for an array, even an empty one. Send smaller sizes")
 
@@ -189,7 +192,7 @@ def _check_objects_implied(inputs: Sequence[Tensor], settings: Settings) -> None
     for tensor in inputs:
         *lists, values = accumulate(tensor.shape, operator.mul)
         objects += max(rows, values) if tensor.datatype == "BYTES" else rows
-        # Sizes of 0 and 1 cost a sender nothing, yet each becomes a list for every value before it.
+        # A size of 0 or 1 adds no data to the request, but it adds a level of lists in memory.
         excess_lists += max(0, sum(lists) - 2 * values)
     if excess_lists > MAX_RANK * rows + _SPARE_LISTS:
         raise TooLarge("the shape is mostly sizes of 0 or 1. Leave those out")
@@ -258,14 +261,14 @@ def _split(data: bytes, size: int) -> list[bytes]:
 
 
 def outputs_of(answers: list[Any], declared: Mapping[str, str]) -> list[Tensor]:
-    """One output for each key of dict answers, else one named `predictions`."""
+    """Make one output for each key of dict answers, or else one output named `predictions`."""
     names = list(dict.fromkeys(chain.from_iterable(answers))) if _all(answers, dict) else []
     if not answers:
         names = [name for name in declared if name != ANY_OUTPUT]
     if not names:
         return [_tensor(SOLE_OUTPUT, answers, declared.get(SOLE_OUTPUT))]
     if len(names) * len(answers) > 1000 + 100 * sum(map(len, answers)):
-        # Keys that are data, such as words, would make a table that is nearly all nulls.
+        # When the keys are data, such as words, one output for each would be nearly all nulls.
         return [json_tensor(SOLE_OUTPUT, [len(answers)], answers)]
     return [
         _tensor(
@@ -316,7 +319,7 @@ def _from_leaves(
     if not _all(leaves, bool, int, float):
         return None
     found = "BOOL" if _all(leaves, bool) else "INT64" if _all(leaves, bool, int) else "FP64"
-    # An annotation that the answers do not fit is passed over rather than made to lose data.
+    # If the answers do not fit the annotated datatype, use their own, so that no data is lost.
     for datatype in (declared, found):
         packed = pack(datatype, leaves) if datatype and datatype != "BYTES" else None
         if datatype and packed is not None:

@@ -46,7 +46,7 @@ def decode_binary(
 
 
 def check_growth(place: Place, length: int, holder: Any) -> None:
-    """Refuses, while a long request is still being read, what `decode` would refuse."""
+    """Apply the limits of `decode` early, while a long request is still being parsed."""
     if place in (("inputs", None), ("outputs", None), ("parameters", ...)):
         check_count(place[0], length)
     elif place == ("inputs", None, "shape", None):
@@ -142,7 +142,7 @@ def as_json(tensor: Tensor) -> dict[str, Any]:
 
 
 def _dump_tensor(tensor: Tensor) -> bytes:
-    data, step = tensor.data, 8 * PIECE  # A whole number of values of any datatype
+    data, step = tensor.data, 8 * PIECE  # The step is a multiple of every datatype's size.
     if not isinstance(data, bytes) or len(data) <= step:
         return dump_json(as_json(tensor))
     described = as_json(replace(tensor, data=b""))

@@ -1,1 +1,1 @@
-"""Private. What a handler's signature accepts, and the plain values that its answers become."""
+"""Validates items and parameters against a handler's annotations, and converts its answers."""

@@ -1,4 +1,4 @@
-"""Reading annotations the same way on every supported Python, without importing their libraries."""
+"""Reads annotations alike on every supported Python, without importing their libraries."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _WRAPPERS = ("Annotated", "Required", "NotRequired", "ReadOnly")
 
 
 class _SpellOutUnions(ast.NodeTransformer):
-    """Python 3.9 cannot evaluate `int | None`, which handlers write all the same."""
+    """Rewrites `int | None` as a `Union`, because Python 3.9 cannot evaluate the former."""
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
@@ -30,7 +30,7 @@ class _SpellOutUnions(ast.NodeTransformer):
 def resolve(annotation: Any, namespace: dict[str, Any], metadata: list[Any] | None = None) -> Any:
     """Evaluate an annotation written as text, and strip wrappers that do not change the type.
 
-    `notes` collects what `Annotated` held.
+    The extra arguments of `Annotated` are appended to `metadata`.
     """
     while True:
         origin = typing.get_origin(annotation)
@@ -54,7 +54,7 @@ def resolve(annotation: Any, namespace: dict[str, Any], metadata: list[Any] | No
 
 
 def base_of(annotation: Any) -> Any:
-    """`list` for `list[int]`, and a plain class for itself."""
+    """Return the class without its arguments, such as `list` for `list[int]`."""
     return typing.get_origin(annotation) or annotation
 
 
@@ -80,21 +80,21 @@ def is_mapping(annotation: Any) -> bool:
 
 
 def is_subclass(annotation: Any, module: str, name: str) -> bool:
-    """Whether it derives from a library's class. It cannot if the library was never imported."""
+    """Tell whether an annotation derives from a library's class, without importing the library."""
     parent = getattr(sys.modules.get(module), name, None)
     base = base_of(annotation)
     return parent is not None and isinstance(base, type) and issubclass(base, parent)
 
 
 def array_dtype(annotation: Any) -> Any:
-    """The dtype in `NDArray[np.float32]`, or None where it is left open."""
+    """Return the dtype in `NDArray[np.float32]`, or None if the annotation names none."""
     scalar = argument(argument(annotation, 1), 0)
     numpy = sys.modules["numpy"]
     return numpy.dtype(scalar) if scalar in numpy.sctypeDict.values() else None
 
 
 def record_fields(annotation: Any) -> dict[str, Any] | None:
-    """The field types of a TypedDict, dataclass or pydantic model, as they were written."""
+    """Return the unresolved field types of a TypedDict, a dataclass or a pydantic model."""
     if not isinstance(annotation, type):
         return None
     if is_subclass(annotation, "pydantic", "BaseModel"):

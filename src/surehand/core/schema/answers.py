@@ -1,4 +1,4 @@
-"""Answers as plain values, which any process can unpickle and any wire format can carry."""
+"""Converts answers to plain values, which any process can unpickle and any protocol can send."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ class UnsendableAnswer(TypeError):
 
 
 def to_jsonable(answer: Any, depth: int = 0) -> Any:
-    """A copy made of None, bool, int, float, str, bytes, list, dict and numeric numpy values.
+    """Copy an answer into None, bool, int, float, str, bytes, list, dict and numpy numbers.
 
-    It is a copy because a model may reuse its output buffer for the next chunk.
+    It must be a copy, because a model may reuse its output buffer for the next chunk.
     """
     kind = type(answer)
     if kind in SCALAR_TYPES:
@@ -45,7 +45,8 @@ def to_jsonable(answer: Any, depth: int = 0) -> Any:
     if numpy and (kind is numpy.ndarray or isinstance(answer, numpy.generic)):
         if datatype_of(answer.dtype):
             return answer.copy()
-        wide = answer.astype(float) if answer.dtype.kind == "f" else answer  # long double
+        # A long double has no Python type, so it is narrowed first.
+        wide = answer.astype(float) if answer.dtype.kind == "f" else answer
         return to_jsonable(wide.tolist(), depth + 1)
     return to_jsonable(_simplify(answer), depth + 1)
 
@@ -94,5 +95,5 @@ def _simplify(answer: Any) -> Any:
 
 def _from_tensor(tensor: Any, torch: Any) -> Any:
     if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float64):
-        tensor = tensor.float()  # numpy has no bfloat16 or float8
+        tensor = tensor.float()  # numpy has no bfloat16 or float8.
     return tensor.numpy() if "numpy" in sys.modules else tensor.tolist()

@@ -1,4 +1,6 @@
-"""Items whose Python type the transport does not settle. The handler's annotation does.
+"""Raw items, whose Python type is decided by the handler's annotation and not by the request.
+
+Each row shows what an item becomes under each annotation.
 
 | Item         | Unannotated  | `str`   | `bytes`    | Anything else |
 |--------------|--------------|---------|------------|---------------|
@@ -39,19 +41,19 @@ SCALAR_TYPES = frozenset({str, int, float, bool, bytes, type(None)})
 
 
 class LooseText(str):
-    """A form field, a parameter or a BYTES element in JSON: text for want of other types."""
+    """Text from a form field, a parameter or a BYTES element, which may spell another type."""
 
     __slots__ = ()
 
 
 class LooseBytes(bytes):
-    """A binary BYTES element, which is how those transports carry text too."""
+    """A BYTES element in binary form, which may hold text."""
 
     __slots__ = ()
 
 
 class Form(dict[str, Any]):
-    """A form's fields. It reads as any dict does, and a mismatch can say what was sent."""
+    """A form's fields. It acts as a dict, and its type lets an error say that a form was sent."""
 
     __slots__ = ()
 
@@ -85,7 +87,7 @@ def unpack(datatype: str, packed: bytes) -> list[Any]:
 
 
 def datatype_of(dtype: Any) -> str | None:
-    """The protocol's name for a numpy dtype, if it has one."""
+    """Return the protocol's name for a numpy dtype, or None if it has none."""
     if dtype.kind == "b":
         return "BOOL"
     name = {"i": "INT", "u": "UINT", "f": "FP"}.get(dtype.kind, "") + str(dtype.itemsize * 8)
@@ -93,7 +95,7 @@ def datatype_of(dtype: Any) -> str | None:
 
 
 def cast_if_it_fits(array: Any, dtype: Any) -> Any:
-    """The array as `dtype`, or None if that would overflow a float or change another number."""
+    """Cast an array, or return None if a float would overflow or any other number would change."""
     if array.dtype == dtype:
         return array
     numpy = sys.modules["numpy"]
@@ -113,7 +115,7 @@ def _nest(flat: list[Any], shape: Sequence[int]) -> Any:
 
 
 def to_python(item: Any) -> Any:
-    """The item as ordinary Python values, in containers that a handler is free to change."""
+    """Convert a raw item to ordinary Python values, in new containers that a handler may change."""
     kind = type(item)
     if kind in SCALAR_TYPES:
         return item

@@ -1,4 +1,4 @@
-"""Readers for single values. Each returns the value as its type, or raises `Mismatch`."""
+"""Validators for single values. Each returns the converted value or raises `InvalidInput`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Mismatch(InvalidInput):
 
 
 def at(step: int | str, validate: Callable[[Any], Any], value: Any) -> Any:
-    """Read one part of a value, and add its place to any mismatch."""
+    """Validate one element or field, and add its index or key to the path of any error."""
     try:
         return validate(value)
     except InvalidInput as error:
@@ -68,7 +68,7 @@ def _describe(value: Any) -> str:
 
 
 def parsed(value: Any) -> Any:
-    """What a value from a transport without types spells in JSON; any other value as it is."""
+    """Parse untyped text or bytes as JSON if possible. Return any other value unchanged."""
     if not isinstance(value, (LooseText, bytes)):
         return value
     try:
@@ -78,7 +78,7 @@ def parsed(value: Any) -> Any:
 
 
 def parsed_container(value: Any) -> Any:
-    """As `parsed`, where a list or an object is wanted: one that is miswritten says how."""
+    """Act like `parsed`, but report the syntax error if the value starts like a list or object."""
     if not isinstance(value, (LooseText, bytes)):
         return value
     try:
@@ -161,7 +161,7 @@ def validate_null(value: Any) -> None:
 
 
 def decode_base64(text: str) -> bytes:
-    """Either alphabet, padded or not, wrapped or not, and with or without a `data:` prefix."""
+    """Decode standard or URL-safe base64, with optional padding, breaks and `data:` prefix."""
     prefix = _DATA_URL_PREFIX.match(text)
     text = text[prefix.end() :] if prefix else text
     written = text.encode("ascii", "replace")
@@ -182,7 +182,10 @@ def _base64_problem(text: str) -> str:
 
 
 def _spaces_are_layout(written: bytes) -> bool:
-    """Indents, or line breaks that a shell made into spaces. Any other may have been a `+`."""
+    """Tell whether the spaces are only indents, or line breaks that a shell made into spaces.
+
+    Any other space may be a `+` that form decoding replaced.
+    """
     if not _INNER_SPACE.search(written):
         return True
     width = written.index(b" ")

@@ -1,4 +1,4 @@
-"""A handler's hooks, read once: the item that it takes, its parameters and its outputs."""
+"""Reads a handler's signatures once, to learn its item type, parameters and outputs."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def defines(cls: type, hook: str) -> bool:
 
 @dataclass(frozen=True)
 class Interface:
-    """What a process that never imports the handler needs to know about it."""
+    """What the front end, which never imports the handler, needs to know about it."""
 
     parameters: frozenset[str] = frozenset()
     outputs: Mapping[str, str] = field(default_factory=dict)
@@ -47,13 +47,13 @@ class Interface:
 
 @dataclass(frozen=True)
 class Arguments:
-    """A request's parameters, dealt out to the hooks."""
+    """A request's validated parameters, grouped by the hook that takes them."""
 
     by_hook: Mapping[str, Mapping[str, Any]]
     key: Hashable
-    """Equal only for requests that may share a call."""
+    """Two requests may share a chunk only if their keys are equal."""
     mutable: frozenset[str]
-    """The names given as lists or objects, which one call must not change for the next."""
+    """The parameters that hold lists or objects. Each call of a hook gets its own copy."""
 
     def for_hook(self, hook: str) -> Mapping[str, Any]:
         if not self.mutable:
@@ -105,7 +105,7 @@ class _Hook:
             ) from error
 
     def element(self, annotation: Any) -> Any:
-        """`T` for `list[T]`."""
+        """Return `T` for the annotation `list[T]`."""
         annotation = ann.resolve(annotation, self.namespace)
         if ann.is_sequence(annotation):
             return ann.argument(annotation, 0)
@@ -145,7 +145,7 @@ class Signature:
             answer = last.returns if "postprocess" in self.hooks else last.element(last.returns)
             return declared_outputs(answer, last.namespace)
         except Exception:
-            return {}  # The answers themselves decide, as they do with no annotation.
+            return {}  # The datatypes then come from the answers, as they do with no annotation.
 
     def bind(self, given: Mapping[str, Any]) -> Arguments:
         return (
@@ -199,11 +199,11 @@ def _frozen(value: Any) -> Hashable:
     try:
         return pickle.dumps(value)
     except Exception:
-        return object()  # Not comparable, so this request shares no call.
+        return object()  # The value cannot be compared, so this request shares no chunk.
 
 
 def declared_outputs(answer: Any, namespace: dict[str, Any]) -> dict[str, str]:
-    """Datatypes by output name, for the annotation of one answer."""
+    """Return the v2 datatype of each output that the annotation of one answer declares."""
     answer = ann.resolve(answer, namespace)
     fields = ann.record_fields(answer)
     if fields is not None:

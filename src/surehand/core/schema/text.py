@@ -1,4 +1,4 @@
-"""Bytes to text, and text to JSON, as people really write them."""
+"""Decodes text and parses JSON, with limits, and with errors that say how to fix the request."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from surehand.core.errors import InvalidInput, TooLarge, quote
 
 MAX_NESTING = 100
 MAX_OBJECTS = 5_000_000
-"""Each takes as few as three bytes to send, and 60 or more to hold."""
+"""The limit on lists and objects. Each takes only 3 bytes to send, but 60 or more in memory."""
 
 GZIP_MARK = b"\x1f\x8b"
-# Not strict, because `"$(base64 FILE)"` puts real line breaks in a string.
+# The decoder is not strict, because `"$(base64 FILE)"` puts real line breaks in a string.
 DECODER = json.JSONDecoder(strict=False)
 
 _ENCODINGS_WITH_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _TWO_LATIN_CHARACTERS = re.compile(rb"(?:[^\0]\0){2}|(?:\0[^\0]){2}")
 # Python has these codecs, but they are not character sets, and punycode takes quadratic time.
 _NOT_CHARSETS = {"idna", "punycode", "raw-unicode-escape", "undefined", "unicode-escape"}
-# The class of bytes to skip covers each byte order mark, and the zeros of UTF-16 and UTF-32.
+# This skips white space, any byte order mark, and the zero bytes of UTF-16 and UTF-32.
 _JSON_START = re.compile(rb"[\s\x00\xef\xbb\xbf\xfe\xff]*'?[\[{]")
 _JSON_SPACE = " \t\n\r"
 _FROM_FILE = "Put the JSON in a file, and send it with curl --data-binary @FILE"
@@ -44,7 +44,8 @@ def decode_text(raw: bytes, charset: str | None = None) -> str:
             declared = codecs.lookup(charset).name if charset else "utf-8"
             if declared in _NOT_CHARSETS:
                 raise LookupError(declared)
-            # json takes one zero byte for UTF-16, but plain text may hold one, unlike JSON.
+            # json assumes UTF-16 or UTF-32 from one zero byte, but plain UTF-8 text may hold one
+            # too.
             is_utf16 = encoding != "utf-8" and _TWO_LATIN_CHARACTERS.match(raw)
             if not is_utf16 or declared not in ("utf-8", "utf-16"):
                 encoding = charset or "utf-8"
@@ -66,12 +67,12 @@ def _why_not_text(raw: bytes, encoding: str, error: UnicodeDecodeError) -> str:
 
 
 def starts_like_json(content: bytes) -> bool:
-    """Also inside the single quotes that cmd.exe leaves on."""
+    """Tell whether a list or object starts here, even in the single quotes that cmd.exe keeps."""
     return _JSON_START.match(content, 0, _WINDOW) is not None
 
 
 def parse_json(text: str, decode: Callable[[str], Any] | None = None) -> Any:
-    """`decode` stands in for the standard parser, and must limit the nesting itself."""
+    """Parse JSON within the limits. A custom `decode` must limit the nesting itself."""
     brackets = text.count("[") + text.count("{")
     if brackets > MAX_OBJECTS:
         _check_object_count(text)

@@ -1,7 +1,7 @@
-"""Turns an annotation into a reader: a function that checks a value and converts it.
+"""Turns an annotation into a validator: a function that checks a value and converts it.
 
-A reader never returns a container that it was given. The raw item stays as it was sent, so it can
-be read again after a handler has changed its copy and then failed.
+A validator never returns a container that it was given. The raw item stays as it was sent, so it
+can be validated again after a handler has changed its copy and then failed.
 """
 
 from __future__ import annotations
@@ -165,7 +165,7 @@ def _dataclass(cls: Any, validators: Mapping[str, Validator]) -> Validator:
         given = validate_object(value)
         try:
             return cls(**{field.name: given[field.name] for field in fields if field.name in given})
-        except ValueError as error:  # From its own __post_init__
+        except ValueError as error:  # The dataclass's `__post_init__` refused the values.
             raise Mismatch(shorten(str(error), 300)) from None
 
     return validate
@@ -180,7 +180,7 @@ def _union(members: list[tuple[Any, Validator]]) -> Validator:
                 return validate_member(value)
             except InvalidInput as problem:
                 problems.append(problem)
-        # A member that got past the value's outer type knows best what is wrong.
+        # Prefer the error of a member that accepted the outer type, since it is more specific.
         wanted = [getattr(problem, "wanted", None) for problem in problems]
         if None in wanted:
             raise problems[wanted.index(None)]
@@ -232,7 +232,7 @@ def _array(dtype: Any) -> Validator:
 
 
 def _check_numbers(value: Any, wanted: str = "a number") -> None:
-    """Before numpy sees a string, and widens every element to the longest."""
+    """Refuse text first, because numpy would widen every element to the longest string."""
     if isinstance(value, (list, tuple)):
         if not set(map(type, value)) <= {int, float, bool}:
             for index, each in enumerate(value):
@@ -253,7 +253,7 @@ def _pydantic_validator(model: Any) -> Callable[[Any], Any]:
 def _with_constraints(
     validate: Callable[[Any], Any], annotation: Any, metadata: list[Any]
 ) -> Callable[[Any], Any]:
-    """Apply what `Annotated[int, Field(gt=0)]` says. Other notes are not checks."""
+    """Add pydantic's constraints, as in `Annotated[int, Field(gt=0)]`. Ignore other metadata."""
     checks = [each for each in metadata if type(each).__module__.startswith(_CHECKING_PACKAGES)]
     if not checks:
         return validate
@@ -274,7 +274,7 @@ def _checked(validate: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _with_bytes(annotation: Any, value: Any) -> Any:
-    """pydantic would give a `bytes` field the letters of its base64."""
+    """Decode the base64 in `bytes` fields, which pydantic would keep as literal characters."""
     if ann.is_union(annotation) and value is not None:
         members = [each for each in get_args(annotation) if each is not type(None)]
         annotation = members[0] if len(members) == 1 else Any
@@ -287,7 +287,8 @@ def _with_bytes(annotation: Any, value: Any) -> Any:
         fields = {
             field.alias or name: field.annotation
             for name, field in annotation.model_fields.items()
-            if not any(hasattr(each, "encoder") for each in field.metadata)  # Base64Bytes
+            # pydantic decodes a Base64Bytes field itself.
+            if not any(hasattr(each, "encoder") for each in field.metadata)
         }
         return {
             key: at(key, partial(_with_bytes, fields.get(key)), each) for key, each in value.items()

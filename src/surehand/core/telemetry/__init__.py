@@ -1,4 +1,4 @@
-"""Every metric, under the name that it has on each server."""
+"""The metrics, and the id and timings of each request."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _TIMES = ("queue_ms", "model_ms", "total_ms")
 
 
 class Metric(enum.Enum):
-    """One with buckets is a distribution. Any other is a counter, which may have a label."""
+    """A metric with buckets is a histogram. Any other is a counter, which may have a label."""
 
     REQUESTS_TOTAL = "Requests that ended, by error code or ok", "code"
     LOADS_TOTAL = "Loads of the model in a worker", "outcome"
@@ -48,7 +48,7 @@ class Metric(enum.Enum):
 
 
 class MetricSample(NamedTuple):
-    """One value of a metric that a handler has named itself."""
+    """One value of a custom metric that a classic handler has recorded."""
 
     name: str
     kind: str
@@ -57,29 +57,31 @@ class MetricSample(NamedTuple):
 
 
 OWN_SAMPLES: deque[MetricSample] = deque(maxlen=100_000)
-"""Those that this process has yet to pass on."""
+"""The custom metric values that this worker has not yet sent to the front end."""
 
 
 class Measure(Protocol):
-    """How a host takes one measurement."""
+    """The function with which a server records one value of a metric."""
 
     def __call__(self, metric: Metric, value: float = 1, label: str = "", /) -> None: ...
 
 
 def request_id(offered: str | None) -> str:
-    """The caller's own id if it can stand in a header and a log line, or else a new one."""
+    """Return the caller's id if it is safe in a header and a log line, or else a random one."""
     return offered if offered and _PLAIN_ID.fullmatch(offered) else os.urandom(16).hex()
 
 
 @dataclass
 class RequestStats:
+    """One request's id and timings, for its response headers, the log and the metrics."""
+
     id: str = ""
     arrival: float = field(default_factory=time.monotonic)
     items: int = 0
     started: float | None = None
-    """When its first chunk began."""
+    """The time at which the request's first chunk began."""
     model_seconds: float = 0.0
-    """Spent in the calls of `predict` that held any of its items."""
+    """The time spent in the calls of `predict` that held any of the request's items."""
 
     def headers(self) -> dict[str, str]:
         queue, model, total = self._milliseconds()
@@ -89,7 +91,8 @@ class RequestStats:
     def end(self, model: str, error: RequestError | None, measure: Measure, **more: str) -> None:
         code, seconds = error.code if error else "ok", time.monotonic() - self.arrival
         measure(Metric.REQUESTS_TOTAL, 1, code)
-        if self.started is not None:  # Quick refusals would make an overloaded server look fast.
+        # Refused requests are not timed, because they would make an overloaded server look fast.
+        if self.started is not None:
             measure(Metric.REQUEST_SECONDS, seconds)
             measure(Metric.QUEUE_SECONDS, self.started - self.arrival)
         level = _level(error, seconds)
@@ -97,7 +100,7 @@ class RequestStats:
             return
         times = {name: round(ms, 1) for name, ms in zip(_TIMES, self._milliseconds())}
         fields = {"request_id": self.id, "model": model, "code": code, "items": self.items, **times}
-        # Never the error's text, which may quote the input.
+        # The error's message is left out of the log, because it may quote the input.
         outcome = "failed" if error else "was answered"
         logger.log(level, "A request %s.", outcome, extra={"fields": {**fields, **more}})
 
@@ -111,7 +114,7 @@ def _level(error: RequestError | None, seconds: float) -> int:
     if not error:
         return logging.INFO if seconds >= _SLOW_SECONDS else logging.DEBUG
     if isinstance(error, QueueFull):
-        return logging.DEBUG  # A line for each would add to the overload.
+        return logging.DEBUG  # Logging every refusal would add to the overload.
     return logging.WARNING if error.status >= 500 else logging.INFO
 
 
