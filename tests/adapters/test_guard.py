@@ -123,8 +123,8 @@ def test_a_kserve_model_is_entered_once_at_a_time_though_callers_give_up():
         calls[0].cancel()
         return [body["predictions"] for body, _ in await asyncio.gather(*calls[1:])]
 
-    for answers in at_once(lambda n: asyncio.run(crowd(n)), range(2)):
-        assert answers == [[n] for n in range(1, 8)]
+    answers = at_once(lambda n: asyncio.run(crowd(n)), range(2))
+    assert answers == [[[n] for n in range(1, 8)]] * 2
     assert model.overlaps.most == 1
 
 

@@ -1,7 +1,5 @@
-from contextlib import suppress
-
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from support.strategies import json_values
@@ -113,16 +111,25 @@ def test_assignments_set_settings_and_options():
     st.sampled_from(SETTING_NAMES),
     json_values | st.floats() | st.from_regex(r"[\d._e+-]{1,6} ?(s|MB)?"),
 )
+@example("timeout", "1.5s")
 def test_any_value_is_refused_or_read_the_same_way_twice(name, value):
-    with suppress(SetupError):
+    try:
         checked = check_settings({name: value}, "test")
+    except SetupError as error:
+        checked = str(error)
+    if isinstance(checked, str):
+        assert checked.startswith(f"test: {name} must be")
+    else:
         assert parse(model_config_text(ModelConfig(checked))).chosen == checked
 
 
 @given(st.binary(max_size=40) | st.text("surehand: {}[]&*!?|>-<\n\t'\"#%1", max_size=40))
 def test_any_file_is_a_config_or_a_plain_error(content):
-    with suppress(SetupError):
-        assert isinstance(parse(content).settings, Settings)
+    try:
+        outcome = parse(content).settings
+    except SetupError as error:
+        outcome = str(error)
+    assert isinstance(outcome, Settings) or outcome.startswith("f.yaml")
 
 
 @given(st.dictionaries(st.text(max_size=8), json_values, max_size=3))

@@ -1,12 +1,15 @@
-"""A library that forks inside `predict`. Each case runs in a process of its own."""
+"""Forks inside `predict`, and children that must end with their parent."""
 
 import re
+import signal
+import subprocess
 import sys
 
 import psutil
 import pytest
 
 from support.servers import is_running, running, surehand, wait_for
+from surehand.core.devices.processes import kill_on_stdin_close
 
 PRELUDE = """
 import multiprocessing, os, signal, sys, threading, time
@@ -108,3 +111,13 @@ def test_a_forked_child_lives_as_long_as_its_worker_and_no_longer(kind, work):
         finally:
             if is_running(child):
                 child.kill()
+
+
+def test_a_command_is_killed_when_its_standard_input_closes():
+    command = kill_on_stdin_close(["sh", "-c", "echo started; sleep 30"])
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        assert process.stdout.readline() == b"started\n"
+        assert process.poll() is None
+        process.stdin.close()
+        assert process.wait(20) == -signal.SIGKILL

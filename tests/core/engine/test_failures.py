@@ -13,9 +13,9 @@ from surehand.core.engine.scheduler import Job
 
 
 @given(st.lists(st.lists(st.integers(-2, 20), max_size=20), max_size=16), st.integers(1, 32))
-def test_only_guilty_requests_fail(requests, size):
+def test_only_requests_with_a_bad_item_fail(requests, size):
     results = run(engine_for(Recorder, max_batch_size=size), *requests)
-    for items, result in zip(requests, results):
+    for items, result in zip(requests, results, strict=True):
         if any(item < 0 for item in items):
             assert (result.status, result.code) == (500, "model_failed")
         else:
@@ -30,7 +30,7 @@ def test_halving_finds_one_request_in_sixteen_with_few_calls(caplog):
     assert caplog.text.count("Traceback") == 1
 
 
-def test_the_rest_of_a_guilty_request_is_dropped():
+def test_the_rest_of_a_failed_request_is_dropped():
     engine = engine_for(Recorder, max_batch_size=2)
     run(engine, [-9, *[1] * 100])
     assert len(engine.handler.chunks) == 1
@@ -67,7 +67,7 @@ def test_any_hook_may_raise_anything_and_harm_only_its_request(hook, trouble, st
     assert (first, error.status, last) == ([1, 2], status, [4])
 
 
-def test_innocents_survive_a_model_that_changes_its_items_and_then_fails():
+def test_other_requests_survive_a_model_that_changes_its_items_and_then_fails():
     class Destructive(Handler):
         def predict(self, records: list[dict]):
             words = [record["words"].pop() for record in records]
@@ -161,7 +161,7 @@ def test_only_an_item_too_large_by_itself_fails_for_memory(requests):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("surehand.core.engine.engine.release_memory", lambda: None)  # It is slow.
         results = run(engine_for(Cramped), *requests)
-    for items, result in zip(requests, results):
+    for items, result in zip(requests, results, strict=True):
         if any(item > Cramped.room for item in items):
             assert result.code == "out_of_memory"
         else:
@@ -218,5 +218,6 @@ def test_a_tuple_of_columns_is_not_dealt_out_as_answers():
         def predict(self, texts):
             return [text.upper() for text in texts], [len(text) for text in texts]
 
-    for error in run(engine_for(Wrapped), ["alice"], ["bob"]):
+    alice, bob = run(engine_for(Wrapped), ["alice"], ["bob"])
+    for error in (alice, bob):
         assert "Return a list with one answer for each item" in str(error)

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 import httpx
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from support.strategies import json_values
@@ -84,6 +84,7 @@ def test_any_request_is_items_or_a_4xx(content, content_type, route, headers):
         (b"{a:1}", "", "a shell may have removed them"),
         (b"{'a': 1}", "", "straight double quotes"),
         (b'{"a": 1}\n{"a": 2}', "", "put several in a list"),
+        (b" [1]\n\x0c", "", "Extra data (line 2, column 1)"),
         (b'{"a": [1', "", "ends too soon"),
         (b"request.json", "application/json", 'at "request.json"'),
         (b"--b\r\n", "application/json", "multipart form"),
@@ -180,10 +181,18 @@ PIECES = [
 ]
 
 
-@given(st.lists(st.sampled_from(PIECES), max_size=14).map(b"".join))
-def test_any_multipart_body_is_fields_or_a_400(content):
-    with suppress(InvalidInput):
-        assert read_form(Part(content, "multipart/form-data; boundary=b"))
+def test_any_multipart_body_is_fields_or_a_400():
+    forms = []
+
+    @given(st.lists(st.sampled_from(PIECES), max_size=14).map(b"".join))
+    @example(b'--b\r\nContent-Disposition: form-data; name="a"\r\n\r\nx\r\n--b--')
+    def read(content):
+        with suppress(InvalidInput):
+            forms.append(read_form(Part(content, "multipart/form-data; boundary=b")))
+
+    read()
+    assert {"a": Part(b"x")} in forms
+    assert all(forms)
 
 
 def test_a_form_cannot_repeat_a_name_or_grow_without_bound():

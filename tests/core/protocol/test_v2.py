@@ -4,7 +4,7 @@ from typing import TypedDict
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from numpy.typing import NDArray
@@ -111,12 +111,19 @@ inputs = st.fixed_dictionaries(
 )
 
 
-@given(st.lists(inputs, max_size=2), json_values, st.binary(max_size=8))
-def test_any_v2_request_is_answered_or_refused(inputs, outputs, tail):
-    head = json.dumps({"inputs": inputs, "outputs": outputs or None}).encode()
-    with suppress(InvalidInput, TooLarge):
-        call = v2_rest.decode_binary(head + tail, str(len(head)), MODEL)
-        assert call.reply(to_python(call.items)).status == 200
+def test_any_v2_request_is_answered_or_refused():
+    responses = []
+
+    @given(st.lists(inputs, max_size=2), json_values, st.binary(max_size=8))
+    @example([tensor([1])], None, b"")
+    def send(inputs, outputs, tail):
+        head = json.dumps({"inputs": inputs, "outputs": outputs or None}).encode()
+        with suppress(InvalidInput, TooLarge):
+            call = v2_rest.decode_binary(head + tail, str(len(head)), MODEL)
+            responses.append(call.reply(to_python(call.items)))
+
+    send()
+    assert {response.status for response in responses} == {200}
 
 
 class Scored(TypedDict):
@@ -157,7 +164,9 @@ def test_answers_whose_keys_are_data_do_not_become_a_table_of_nulls():
 
 @given(st.lists(json_values, max_size=4))
 def test_any_answers_make_outputs_with_a_row_for_each(answers):
-    for output in outputs_of(answers, {}):
+    outputs = outputs_of(answers, {})
+    assert outputs
+    for output in outputs:
         assert output.shape[0] == len(answers)
         assert len(output.values()) == np.prod(output.shape)
 

@@ -181,8 +181,12 @@ def test_every_spelling_of_base64_gives_the_bytes(content):
 def test_base64_whose_plus_signs_became_spaces_is_never_misread(text):
     # A whole group of them at either end cannot be told from an indent.
     assume(text.count("+") < 4)
-    with suppress(InvalidInput):
-        assert read(bytes, text.replace("+", " ")) == base64.b64decode(text)
+    try:
+        content = read(bytes, text.replace("+", " "))
+    except InvalidInput:
+        assert "+" in text
+    else:
+        assert content == base64.b64decode(text)
 
 
 class Page(pydantic.BaseModel):
