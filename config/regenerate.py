@@ -8,9 +8,9 @@ from surehand.core.model_config import ModelConfig
 from surehand.torchserve_files.generator.model_keys import explained_config_text
 from surehand.torchserve_files.generator.profiles import Profile, find_target
 from surehand.torchserve_files.generator.properties import properties_text
-from surehand.torchserve_files.store import ServedArchive
+from surehand.torchserve_files.generator.snapshot import SnapshotModel
 
-MODEL = ServedArchive("model", "1.0", "model.mar", ModelConfig(), size=400_000_000)
+MODEL = SnapshotModel("model", "1.0", "model.mar", ModelConfig(), size=400_000_000)
 
 for profile in Profile:
     gpus = 2 if profile is Profile.gpu else 0

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from surehand.check.rendering import as_json, as_text
 from surehand.core.errors import SetupError
 from surehand.core.model_config import parse_model_config
-from surehand.torchserve_files.store import read_served
+from surehand.torchserve_files.generator.snapshot import read_snapshot_model
 
 from .samples import (
     LOOPS,
@@ -102,7 +102,7 @@ def test_any_damage_to_an_archive(store, name, at, bytes_, is_cut):
     path.write_bytes(content[:at] + bytes_ + (b"" if is_cut else content[at + len(bytes_) :]))
     assert_reported(path)
     with suppress(SetupError):
-        assert read_served(path).name == "x"
+        assert read_snapshot_model(path).name == "x"
 
 
 def bomb(template):
@@ -121,7 +121,7 @@ def test_yaml_that_would_explode(tmp_path, text):
     with pytest.raises(SetupError, match=r"aliases expand|nested too deeply"):
         parse_model_config(text.encode(), "c.yaml")
     with pytest.raises(SetupError, match=r"aliases expand|nested too deeply"):
-        read_served(archive(tmp_path / "m.mar", yaml=text))
+        read_snapshot_model(archive(tmp_path / "m.mar", yaml=text))
 
 
 def test_deep_json_and_deep_python(tmp_path):
@@ -138,14 +138,14 @@ def test_a_flood_of_findings_is_cut_short(tmp_path):
 
 def test_a_config_that_inflates_is_not_read(tmp_path):
     path = archive(tmp_path / "m.mar", yaml=" " * 5_000_000)
-    for read in (check, read_served):
+    for read in (check, read_snapshot_model):
         with pytest.raises(SetupError, match="too large"):
             read(path)
     with zipfile.ZipFile(path, "w", zipfile.ZIP_BZIP2) as file:
         file.writestr("handler.py", "")
     assert brief(check(path)) == ["error bad-archive"]
     with pytest.raises(SetupError, match="more than deflate"):
-        read_served(path)
+        read_snapshot_model(path)
 
 
 @pytest.mark.parametrize("kind", [tarfile.REGTYPE, tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME])
@@ -154,7 +154,7 @@ def test_a_tar_that_claims_terabytes(tmp_path, kind):
     header.size, header.type = 10**13, kind
     (tmp_path / "m.tar.gz").write_bytes(gzip.compress(header.tobuf(tarfile.GNU_FORMAT)))
     with pytest.raises(SetupError, match=r"unpacks to more|not a whole \.tar\.gz"):
-        read_served(tmp_path / "m.tar.gz")
+        read_snapshot_model(tmp_path / "m.tar.gz")
     if kind == tarfile.REGTYPE:
         with pytest.raises(SetupError, match="unpacks to more"):
             check(tmp_path / "m.tar.gz")
@@ -168,7 +168,7 @@ def test_a_pipe_is_refused_without_waiting(tmp_path, name):
     with pytest.raises(SetupError, match="not a regular file"):
         check(tmp_path / name)
     with pytest.raises(SetupError, match="not a regular file"):
-        read_served(tmp_path / name)
+        read_snapshot_model(tmp_path / name)
 
 
 def test_pipes_and_loops_inside_a_store(tmp_path):
@@ -178,4 +178,4 @@ def test_pipes_and_loops_inside_a_store(tmp_path):
     (folder / "loop").symlink_to(folder)
     (folder / "dangling").symlink_to("nowhere")
     assert brief(check(config(tmp_path, "load_models=all"), folder.parent)) == []
-    assert read_served(folder).name == "m"
+    assert read_snapshot_model(folder).name == "m"

@@ -8,8 +8,9 @@ from support.servers import REPO, pack, plain_archive
 from surehand.check.running import check_path
 from surehand.torchserve_files.generator.profiles import Profile, Target
 from surehand.torchserve_files.generator.properties import properties_text, warnings_in
+from surehand.torchserve_files.generator.snapshot import read_snapshot_models
 from surehand.torchserve_files.startup import Machine
-from surehand.torchserve_files.store import read_store
+from surehand.torchserve_files.store import Store
 
 from .samples import LOOPS, ONE_WORKER, SUREHAND, archive, brief, check, config
 
@@ -170,7 +171,9 @@ def test_what_pack_writes_is_clean(packed, part):
 @pytest.mark.parametrize("profile", Profile)
 def test_each_generated_profile_is_clean(packed, tmp_path, profile):
     store, target = packed / "model-store", Target(profile, 8, 2, 16 * 10**9)
-    report = check(config(tmp_path, properties_text(read_store(store), target=target)), store)
+    report = check(
+        config(tmp_path, properties_text(read_snapshot_models(Store(store)), target=target)), store
+    )
     assert (brief(report), len(report.models)) == ([], 1)
 
 
@@ -181,7 +184,9 @@ def test_check_and_config_agree_on_memory(tmp_path, gpus, gigabytes, fits):
     for name, size in (("a", 10**9), ("b", 2 * 10**9)):
         with (archive(store / name) / "weights.bin").open("wb") as file:
             file.truncate(size)
-    text = properties_text(read_store(store), target=Target(Profile.throughput, *machine))
+    text = properties_text(
+        read_snapshot_models(Store(store)), target=Target(Profile.throughput, *machine)
+    )
     findings = check_path(config(tmp_path, text), store, machine=Machine(*machine)).findings
     said = [*warnings_in(text), *(each.message for each in findings)]
     assert ["7.5 GB" in each for each in said] == ([] if fits else [True, True])
@@ -192,7 +197,7 @@ def test_a_long_config_is_read_whatever_its_name(tmp_path, name):
     files = {"tuning.conf": ONE_WORKER + "batchSize: 3\n#" + "-" * 50_000}
     archive(tmp_path / name, files=files, configFile="tuning.conf")
     assert check(tmp_path / name).models[0].settings["batchSize"].value == 3
-    assert read_store(tmp_path)[0].config.torchserve["batchSize"] == 3
+    assert read_snapshot_models(Store(tmp_path))[0].config.torchserve["batchSize"] == 3
 
 
 def test_a_store_with_a_model_one_folder_down(tmp_path):

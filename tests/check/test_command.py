@@ -13,7 +13,7 @@ from surehand.cli.main import app
 
 from .samples import ONE_WORKER, SIMPLE_TRANSFORMERS_REPORT, archive, config, models, snapshot
 
-MANUAL = (REPO / "docs" / "check.md").read_text()
+MANUAL = (REPO / "docs/reference/check.md").read_text()
 
 
 @pytest.fixture(autouse=True)

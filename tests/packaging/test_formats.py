@@ -16,8 +16,8 @@ from surehand.core.errors import SetupError
 from surehand.core.model_config import ModelConfig, read_model_config
 from surehand.packaging.requirements import requirements_of
 from surehand.repository.dependencies import Dependencies
+from surehand.torchserve_files.archive import open_for_serving
 from surehand.torchserve_files.generator.model_keys import with_torchserve_keys
-from surehand.torchserve_files.reading import read_archive
 
 MANIFEST = {
     "modelName": "old",
@@ -76,7 +76,7 @@ def test_any_manifest_record_or_truncation_is_read_or_refused(tmp_path_factory, 
     for key in MANIFEST:
         manifest = json.dumps({"model": MANIFEST | {key: value}})
         with suppress(SetupError):
-            assert read_archive(
+            assert open_for_serving(
                 zipped(path, FORMAT_1 | {"MAR-INF/MANIFEST.json": manifest})
             ).is_packed
     for key in RECORD:
@@ -86,7 +86,7 @@ def test_any_manifest_record_or_truncation_is_read_or_refused(tmp_path_factory, 
             )
     path.write_bytes(zipped(path, FORMAT_1).read_bytes()[:cut])
     with pytest.raises(SetupError, match="not a whole zip"):
-        read_archive(path)
+        open_for_serving(path)
 
 
 @given(st.binary(max_size=20) | st.text("ab=<>1.;[]@ #-\\\r\n", max_size=20).map(str.encode))

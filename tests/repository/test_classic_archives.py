@@ -14,12 +14,11 @@ from hypothesis import strategies as st
 from support.projects import assert_plain_error, write_tree
 from support.servers import surehand
 from support.strategies import json_values
-from surehand.cli.ports import Address
-from surehand.cli.serving import Serving
 from surehand.core.errors import SetupError
 from surehand.core.logs import logger
-from surehand.packaging.requirements import not_installed
-from surehand.torchserve_files.reading import read_archive
+from surehand.repository.dependencies import missing_requirements
+from surehand.repository.model_repository import ModelRepository, RepositoryOptions
+from surehand.torchserve_files.archive import open_for_serving
 from surehand.torchserve_files.registration import BY_ROUTE, Registration
 
 FORMATS = ("m.mar", "m.tar.gz", "m")
@@ -27,21 +26,6 @@ STREAMS = """from ts.handler_utils.utils import send_intermediate_predict_respon
 def handle(data, context):
     send([1], context.request_ids, "", 200, context)
 """
-
-
-@pytest.fixture
-def opened(tmp_path_factory):
-    """The sources by key, as `surehand serve` opens them."""
-
-    def opened(source, *assignments, config=None, name=None, **flags):
-        address = Address("127.0.0.1", 0)
-        serving = Serving(
-            str(source), False, None, name, address, 0, config, flags, assignments, False
-        )
-        lineup = serving.lineup(tmp_path_factory.mktemp("scratch"), serving.overrides())
-        return {each.key: each for each in lineup.open_all(name).values()}
-
-    return opened
 
 
 @pytest.fixture
@@ -90,8 +74,8 @@ def test_whose_handler_it_is_is_decided_without_running_it(tmp_path, code, decla
     files = {"base.py": base, "lib/inner.py": base, "circle.py": "from handler import B as A"}
     files["MAR-INF/MANIFEST.json"] = json.dumps({"model": model})
     assert (
-        read_archive(archive(tmp_path / "m.mar", handler=code, files=files)).is_classic
-        is is_classic
+        open_for_serving(archive(tmp_path / "m.mar", handler=code, files=files)).is_surehand
+        is not is_classic
     )
 
 
@@ -409,16 +393,16 @@ def test_a_workflow_is_named_by_check_and_refused(tmp_path, opened, log):
 
 
 @pytest.mark.parametrize(
-    ("command", "cure"),
+    ("command", "remedy"),
     [
         ("pack m.mar --name m --out dist", "needs no packing"),
         ("tune m.mar --samples s.txt --out t.yaml", "serve it with --set"),
         ("serve m.mar --server torchserve --port 0", "Run torchserve itself"),
     ],
 )
-def test_the_commands_that_need_surehands_handler_say_so(tmp_path, command, cure):
+def test_the_commands_that_need_surehands_handler_say_so(tmp_path, command, remedy):
     archive(write_tree(tmp_path, {"s.txt": "a\nb"}) / "m.mar")
-    assert_plain_error(surehand(*command.split(), cwd=tmp_path), "written for TorchServe", cure)
+    assert_plain_error(surehand(*command.split(), cwd=tmp_path), "written for TorchServe", remedy)
 
 
 _KEYS = "load_models models model_snapshot job_queue_size max_request_size metrics_config".split()  # noqa: SIM905
@@ -435,9 +419,10 @@ def test_any_config_manifest_or_yaml_is_served_or_refused(tmp_path_factory, key,
     for properties, how in [*cases, *(("", {field: value}) for field in declared)]:
         archive(folder / "m.mar", **how)
         (folder / "config.properties").write_bytes(properties.encode(errors="replace"))
-        serving = Serving(str(folder), False, None, None, Address("", 0), 0, None, {}, (), False)
         try:
-            [source] = serving.lineup(folder.parent, serving.overrides()).open_all(None).values()
+            [source] = (
+                ModelRepository(RepositoryOptions(str(folder)), folder.parent).open_all().values()
+            )
         except SetupError as error:
             assert "Cannot read" not in str(error)  # noqa: PT017
         else:
@@ -447,4 +432,4 @@ def test_any_config_manifest_or_yaml_is_served_or_refused(tmp_path_factory, key,
 
 @given(st.binary(max_size=20) | st.text("ab=<>1.;'[]@ #-/\\\r\n", max_size=20).map(str.encode))
 def test_any_requirements_are_named_on_one_line(content):
-    assert all(name.isprintable() for name in not_installed(content))
+    assert all(name.isprintable() for name in missing_requirements(content))

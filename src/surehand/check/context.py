@@ -9,17 +9,8 @@ from pathlib import Path
 
 from surehand.core.errors import SetupError
 from surehand.core.model_config import FILE_NAME, config_from_document
-from surehand.packaging.contents import SMALL_FILE_BYTES
 from surehand.torchserve_files import startup
-from surehand.torchserve_files.archives import (
-    ENDINGS,
-    Archive,
-    Store,
-    archive_of,
-    is_code_or_config,
-    is_unpacked_archive,
-)
-from surehand.torchserve_files.config import Config, parse_config
+from surehand.torchserve_files.archive import Archive, open_archive
 from surehand.torchserve_files.generator.model_keys import with_torchserve_keys
 from surehand.torchserve_files.keys import PROPERTIES
 from surehand.torchserve_files.layout import (
@@ -31,10 +22,13 @@ from surehand.torchserve_files.layout import (
     store_in,
     store_of,
 )
-from surehand.torchserve_files.members import Damaged, Members, read_members
+from surehand.torchserve_files.location import Location, SourceFile, read_file
+from surehand.torchserve_files.members import DamagedArchive, Members, is_code_or_config
 from surehand.torchserve_files.model_yaml import ModelYaml, parse_model_yaml
-from surehand.torchserve_files.source import Location, SourceFile, read_file
-from surehand.torchserve_files.startup import Load, Machine, Model, Setting
+from surehand.torchserve_files.properties import Config, parse_config
+from surehand.torchserve_files.secret_files import SMALL_FILE_BYTES
+from surehand.torchserve_files.startup import LoadRequest, Machine, RegisteredModel, ResolvedSetting
+from surehand.torchserve_files.store import Store, is_archive
 from surehand.torchserve_files.unsupported import is_workflow, workflows_in
 
 _FOR_MMS = (
@@ -53,8 +47,8 @@ class LintContext:
     """One that is in no archive yet."""
     archives: list[Archive] = field(default_factory=list)
     workflows: list[Path] = field(default_factory=list)
-    loads: list[Load] = field(default_factory=list)
-    models: list[Model] = field(default_factory=list)
+    loads: list[LoadRequest] = field(default_factory=list)
+    models: list[RegisteredModel] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What could not be checked, and what was assumed."""
 
@@ -75,9 +69,9 @@ class Finder:
             raise SetupError(f"{path} does not exist.")
         if self.store_path and not self.store_path.is_dir():
             raise SetupError(f"--model-store: {self.store_path} is not a folder.")
-        if is_unpacked_archive(path) or (path.is_file() and path.name.endswith(ENDINGS)):
+        if is_archive(path):
             subject.archives = [self._store(path.parent).open(path)]
-            subject.loads = [startup.load_alone(subject.archives[0])]
+            subject.loads = [startup.request_for(subject.archives[0])]
         elif is_workflow(path):
             subject.workflows = [path]
         elif path.is_dir():
@@ -87,7 +81,7 @@ class Finder:
         else:
             self._add_config(subject, path)
         subject.workflows += _workflows_of(subject)
-        subject.loads = subject.loads or startup.loads_of(subject.config, subject.store)
+        subject.loads = subject.loads or startup.load_requests(subject.config, subject.store)
         loaded = [load.archive for load in subject.loads if load.archive]
         subject.archives = list(dict.fromkeys(loaded + subject.archives))
         if subject.config.is_for_mms:
@@ -101,10 +95,7 @@ class Finder:
 
     def _add_folder(self, subject: LintContext, folder: Path) -> None:
         config, store = config_in(folder), self.store_path or store_in(folder)
-        if not store and any(
-            each.name.endswith((*ENDINGS, ".war")) or is_unpacked_archive(each)
-            for each in folder.iterdir()
-        ):
+        if not store and (Store(folder).paths() or workflows_in(folder)):
             store = folder
         if config:
             self._add_config(subject, config, store)
@@ -138,9 +129,9 @@ def _open_archive(path: Path) -> Archive:
         return size <= SMALL_FILE_BYTES or is_code_or_config(name, size)
 
     try:
-        return archive_of(read_members(path, keep))
-    except Damaged as error:
-        return Archive(path, Members(path), damage=error.problem)
+        return open_archive(path, keep)
+    except DamagedArchive as error:
+        return Archive(Members(path), damage=error.problem)
 
 
 def _workflows_of(subject: LintContext) -> list[Path]:
@@ -150,15 +141,17 @@ def _workflows_of(subject: LintContext) -> list[Path]:
     return workflows_in(store) if store else []
 
 
-def _model_for(yaml: ModelYaml, subject: LintContext) -> Model:
+def _model_for(yaml: ModelYaml, subject: LintContext) -> RegisteredModel:
     settings = startup.settings_of(subject.config, None, yaml, subject.machine)
     if "surehand" in yaml.fields:
         with suppress(SetupError):
             packed = with_torchserve_keys(config_from_document(yaml.document, "")).torchserve
             for name, setting in settings.items():
                 if not setting.place or setting.value != packed[name]:
-                    settings[name] = Setting(packed[name], "surehand pack")
-    return Model(yaml.source.name, "", Load("", "", Location(yaml.source), None), settings)
+                    settings[name] = ResolvedSetting(packed[name], "surehand pack")
+    return RegisteredModel(
+        yaml.source.name, "", LoadRequest("", "", Location(yaml.source), None), settings
+    )
 
 
 def _assumptions(subject: LintContext) -> list[str]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from surehand.check.findings import Fix
-from surehand.torchserve_files.source import Location, Node, SourceFile
+from surehand.torchserve_files.location import Location, Node, SourceFile
 
 
 def comment_out(place: Location, summary: str) -> Fix:

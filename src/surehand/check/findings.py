@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from surehand.torchserve_files.source import Location
+from surehand.torchserve_files.location import Location
 
 # `--fix` goes in this order, since each kind of fault can hide the later ones.
 CODES = (

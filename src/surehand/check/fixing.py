@@ -11,7 +11,7 @@ from pathlib import Path
 
 from surehand.check.findings import CODES, Finding
 from surehand.core.errors import SetupError
-from surehand.torchserve_files.source import read_file
+from surehand.torchserve_files.location import read_file
 
 
 @dataclass(frozen=True)

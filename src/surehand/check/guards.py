@@ -7,8 +7,8 @@ from pathlib import Path
 
 from surehand.check.findings import Finding
 from surehand.check.listeners import listeners_of
-from surehand.torchserve_files.config import Config, parse_config
-from surehand.torchserve_files.source import Location
+from surehand.torchserve_files.location import Location
+from surehand.torchserve_files.properties import Config, parse_config
 
 _SWITCHES = (
     "disable_token_authorization",

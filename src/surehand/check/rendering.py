@@ -12,8 +12,8 @@ from surehand.check.findings import Finding
 from surehand.check.redaction import as_typed, masked, printable
 from surehand.check.running import Report
 from surehand.core.errors import counted
-from surehand.torchserve_files.source import Location
-from surehand.torchserve_files.startup import Model
+from surehand.torchserve_files.location import Location
+from surehand.torchserve_files.startup import RegisteredModel
 
 _BEFORE, _AFTER = 50, 40
 """How much of a long line to show around the place."""
@@ -98,7 +98,7 @@ def _totals(report: Report) -> str:
     return _bold(f"Found {found or 'no faults'}.") + offer
 
 
-def _model(model: Model) -> Iterator[str]:
+def _model(model: RegisteredModel) -> Iterator[str]:
     archive = f" ({masked(model.load.url)})" if model.load.url else ""
     yield _bold(printable(f"{model.name} {model.version}".strip() + archive)) + " runs with:"
     for name, setting in model.settings.items():

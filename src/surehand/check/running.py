@@ -12,8 +12,8 @@ from surehand.check.rules import findings_for
 from surehand.check.trials import Trials
 from surehand.core.devices.capacity import usable_cores, usable_memory
 from surehand.core.devices.selection import count_gpus
-from surehand.torchserve_files.source import Location
-from surehand.torchserve_files.startup import Machine, Model
+from surehand.torchserve_files.location import Location
+from surehand.torchserve_files.startup import Machine, RegisteredModel
 
 _MOST_ROUNDS = 40
 
@@ -23,7 +23,7 @@ class Report:
     findings: list[Finding]
     """What is left, by file and line."""
     fixed: list[Mended]
-    models: list[Model]
+    models: list[RegisteredModel]
     notes: list[str]
 
     @property

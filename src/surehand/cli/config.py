@@ -42,38 +42,39 @@ def config(
 
     from surehand.core.devices.selection import count_gpus
     from surehand.core.model_config import ModelConfig
-    from surehand.torchserve_files.generator.listeners import Listeners
     from surehand.torchserve_files.generator.model_keys import explained_config_text
     from surehand.torchserve_files.generator.profiles import parse_size
     from surehand.torchserve_files.generator.properties import (
+        Listeners,
         properties_text,
         queue_warnings,
         warnings_in,
     )
-    from surehand.torchserve_files.store import ServedArchive, find_store, read_store
+    from surehand.torchserve_files.generator.snapshot import SnapshotModel, read_snapshot_models
+    from surehand.torchserve_files.store import find_store
 
     _check_flags(profile, gpus, host, yaml)
     profile = profile or (Profile.gpu if (count_gpus() if gpus is None else gpus) else Profile.cpu)
     target = find_target(profile, cores, gpus, parse_size(memory, "--memory"))
     model_bytes = parse_size(model_size, "--model-size")
     if model_store:
-        model_store = find_store(model_store)
-        archives = read_store(model_store)
+        store = find_store(model_store)
+        model_store, models = store.path, read_snapshot_models(store)
     elif yaml:
-        archives = [ServedArchive("", "", "", ModelConfig())]
+        models = [SnapshotModel("", "", "", ModelConfig())]
     else:
         raise SetupError("Give --model-store: the models' names come from its archives.")
-    archives = [replace(each, size=model_bytes or each.size) for each in archives]
+    models = [replace(each, size=model_bytes or each.size) for each in models]
     if not yaml:
         listeners = Listeners(host) if host else None
-        text = properties_text(archives, listeners, target=target, store=str(model_store))
-    elif len(archives) == 1:
-        (only,) = archives
+        text = properties_text(models, listeners, target=target, store=str(model_store))
+    elif len(models) == 1:
+        (only,) = models
         text = explained_config_text(only.config, target, only.size, only.is_surehand)
     else:
-        raise SetupError(f"--yaml is for one model, and {model_store} holds {len(archives)}.")
+        raise SetupError(f"--yaml is for one model, and {model_store} holds {len(models)}.")
     sys.stdout.write(text)
-    for warning in (*warnings_in(text), *(() if yaml else queue_warnings(archives, target))):
+    for warning in (*warnings_in(text), *(() if yaml else queue_warnings(models, target))):
         print(f"warning: {warning}", file=sys.stderr)
 
 

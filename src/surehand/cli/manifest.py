@@ -6,6 +6,7 @@ from typing import Annotated, Any, Optional
 
 import typer
 
+from surehand.cli.options import Assignments
 from surehand.core.errors import SetupError
 
 
@@ -70,14 +71,7 @@ def manifest(
     replicas: Annotated[
         Optional[str], _option("COUNT|MIN-MAX", "A range scales with the load. Default: 1.")
     ] = None,
-    assignments: Annotated[
-        Optional[list[str]],
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="A setting, or handler.KEY for an option. Repeatable.",
-        ),
-    ] = None,
+    assignments: Assignments = None,
     api_key_secret: Annotated[
         Optional[str], _option("NAME", "A Secret whose entry api-key callers must send.")
     ] = None,

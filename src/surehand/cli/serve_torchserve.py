@@ -32,10 +32,10 @@ from surehand.core.errors import SetupError
 from surehand.core.settings import is_setting_variable
 from surehand.packaging.building import build_archive
 from surehand.repository.sources import ModelSource
-from surehand.torchserve_files.generator.listeners import Listeners
+from surehand.torchserve_files import defaults
 from surehand.torchserve_files.generator.model_keys import model_config_text, with_torchserve_keys
-from surehand.torchserve_files.generator.properties import properties_text
-from surehand.torchserve_files.store import ServedArchive
+from surehand.torchserve_files.generator.properties import Listeners, properties_text
+from surehand.torchserve_files.generator.snapshot import SnapshotModel
 from surehand.torchserve_files.unpacking import is_zip
 
 _POLL_SECONDS = 0.2
@@ -50,7 +50,7 @@ def check_java() -> None:
         )
     if not home and not shutil.which("java"):
         raise SetupError(
-            "TorchServe needs Java 17: install it, or leave out --server to use KServe."
+            "TorchServe needs Java 17: install it, or leave out --server for the built-in server."
         )
 
 
@@ -91,7 +91,7 @@ def serve(
                 _drain([served[name] for name in announcer.serving], management, run)
 
 
-def _add_to_store(source: ModelSource, run: RunFolder) -> ServedArchive:
+def _add_to_store(source: ModelSource, run: RunFolder) -> SnapshotModel:
     workers = source.config.settings.workers or default_workers(source.config.settings.device)
     config = with_torchserve_keys(source.config.with_settings({"workers": workers}))
     run.config_file(source.name).write_text(model_config_text(config))
@@ -104,13 +104,13 @@ def _add_to_store(source: ModelSource, run: RunFolder) -> ServedArchive:
             source.unpack()
             target = target.with_suffix("")
             target.symlink_to(source.root)
-        return ServedArchive(source.name, source.archive.version, target.name, config)
+        return SnapshotModel(source.name, source.archive.version, target.name, config)
     # This archive only points at the files, so that no weights are copied.
     record = ArchiveMetadata(
         str(source.handler.path), source.handler.class_name, str(source.model_dir)
     )
-    build_archive(target, "1.0", record, config, {})
-    return ServedArchive(source.name, "1.0", target.name, config)
+    build_archive(target, defaults.MODEL_VERSION, record, config, {})
+    return SnapshotModel(source.name, defaults.MODEL_VERSION, target.name, config)
 
 
 @contextmanager
@@ -146,7 +146,7 @@ def _torchserve(scratch: Path) -> Iterator[subprocess.Popen[bytes]]:
 
 
 def _announce_if_settled(
-    archive: ServedArchive, management: Management, announcer: Announcer
+    archive: SnapshotModel, management: Management, announcer: Announcer
 ) -> None:
     """TorchServe's /ping is 200 while workers load, so its management API is asked instead."""
     name, restarts = archive.name, management.folder / "restarts.log"
@@ -167,7 +167,7 @@ def _announce_if_settled(
     return announcer.loaded(name, len(workers), summary)
 
 
-def _drain(archives: Sequence[ServedArchive], management: Management, run: RunFolder) -> None:
+def _drain(archives: Sequence[SnapshotModel], management: Management, run: RunFolder) -> None:
     """The front end cannot close its port, so its workers turn away whoever comes later."""
     say(STOPPING)
     management.renew_own_key()  # It lasts only an hour.

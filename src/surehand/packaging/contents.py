@@ -10,15 +10,13 @@ from pathlib import Path
 
 from surehand.core.errors import SetupError
 from surehand.torchserve_files.members import MANIFEST
+from surehand.torchserve_files.secret_files import (
+    SECRET_TEXT,
+    SMALL_FILE_BYTES,
+    is_named_like_a_secret,
+)
 
 _LEFT_OUT = {
-    "a secret": (
-        *(".env", ".env.*", "*.env", ".netrc", ".pypirc", "key_file.json", "kubeconfig"),
-        *("id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", "*.p12", "*.pfx", "*.jks", "*.key"),
-        *("credentials", "credentials.*", "secret.*", "secrets", "secrets.*", "kaggle.json"),
-        *("token", "token.txt", "hf_token", "hf_token.*"),
-        *("client_secret*.json", "*service?account*.json"),
-    ),
     "training state": (
         *("optimizer.pt", "optimizer.bin", "optimizer.pth", "optimizer.safetensors"),
         *("*optim_states.pt", "scheduler.pt", "scheduler.bin", "rng_state*.pth"),
@@ -31,12 +29,6 @@ _LEFT_OUT = {
         *("*.pyc", "*.mar", "*.log", "*.ipynb", "*.swp", "*~"),
     ),
 }
-# A private key, or a password in one of pip's addresses.
-SECRET_TEXT = re.compile(
-    rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\\n|\s)+[A-Za-z0-9+/:]{4}"
-    rb"|(index-url[ =]+|git\+)https?://[^\s/@$]+@"
-)
-SMALL_FILE_BYTES = 16_384
 
 
 @dataclass
@@ -75,11 +67,9 @@ class Contents:
         return path in self.code or any(relative.match(pattern) for pattern in self.keep if pattern)
 
 
-def is_named_like_a_secret(name: str) -> bool:
-    return _reason_for_name(name.lower()) == "a secret"
-
-
 def _reason_for_name(name: str) -> str | None:
+    if is_named_like_a_secret(name):
+        return "a secret"
     for reason, patterns in _LEFT_OUT.items():
         if any(fnmatch(name, pattern) for pattern in patterns):
             return reason

@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import javaproperties
-
 from surehand.adapters.record import ArchiveMetadata
 from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, needs_preparing
 from surehand.core.engine.loading import ModelSpec
@@ -20,6 +18,7 @@ from surehand.packaging.requirements import requirements_of
 from surehand.packaging.trial import prepare, try_archive
 from surehand.repository.dependencies import Dependencies, dependencies_of
 from surehand.repository.sources import ModelSource, check_name
+from surehand.torchserve_files.archive import open_for_serving
 from surehand.torchserve_files.generator.mms import (
     is_for_mms,
     mms_properties_text,
@@ -34,8 +33,9 @@ from surehand.torchserve_files.generator.properties import (
     stamped,
     warnings_in,
 )
-from surehand.torchserve_files.reading import read_archive
-from surehand.torchserve_files.store import read_served, read_store
+from surehand.torchserve_files.generator.snapshot import read_snapshot_model, read_snapshot_models
+from surehand.torchserve_files.properties import parse_config
+from surehand.torchserve_files.store import Store
 
 _MOST_LISTED = 20
 
@@ -99,14 +99,14 @@ def pack(source: ModelSource, order: PackOptions, say: Callable[[str], None]) ->
         # Without this, TorchServe's pip cannot see the server's torch, and fetches another.
         config = replace(config, torchserve={"useVenv": True, **config.torchserve})
     store = order.archive.parent
-    served = read_store(store, skip=[order.archive]) if store.is_dir() else []
+    served = read_snapshot_models(Store(store), skip=[order.archive])
     _summarize(contents, model_bytes, say)
     with _scratch_in(order.out) as scratch:
         built = scratch / order.archive.name
         files = {**contents.files, **_prepared(source, order, scratch / PREPARED, say)}
         build_archive(built, order.version, record, config, files, requirements)
         install = order.install_requirements or (bool(served) and _installs(earlier))
-        archives = [read_served(built), *served]
+        archives = [read_snapshot_model(built), *served]
         if for_mms:
             text, urls = mms_properties_text(archives, target), registration_urls(archives, target)
         else:
@@ -115,7 +115,7 @@ def pack(source: ModelSource, order: PackOptions, say: Callable[[str], None]) ->
             say(f"Warning: {warning}")
         if order.trial:
             say("Trying the archive in a clean process.")
-            description = try_archive(read_archive(built), scratch)
+            description = try_archive(open_for_serving(built), scratch)
             tried = description["examples"]
             outcome = (
                 f"answered {tried} of {tried} examples" if tried else "loaded, but ran no examples"
@@ -190,7 +190,7 @@ def _summarize(contents: Contents, model_bytes: int, say: Callable[[str], None])
 
 
 def _installs(properties: str) -> bool:
-    return javaproperties.loads(properties).get("install_py_dep_per_model") == "true"
+    return parse_config(properties.encode("latin-1"), Path()).is_on("install_py_dep_per_model")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import sys
 from dataclasses import dataclass
@@ -11,8 +12,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from surehand.core.errors import InvalidInput, SetupError, quote
-from surehand.core.schema.text import decode_text
+from surehand.core.errors import SetupError, quote
 from surehand.models.catalog import CATALOG
 from surehand.repository.dependencies import Dependencies
 
@@ -52,13 +52,13 @@ def _listed(path: Path, includers: tuple[Path, ...] = ()) -> list[Requirement]:
     if path.resolve() in includers or not (includers or path.is_file()):
         return []
     try:
-        lines = decode_text(path.read_bytes()).splitlines()
-    except InvalidInput:
-        raise SetupError(f"{path} is not text. Save it as UTF-8.") from None
+        content = path.read_bytes()
     except (OSError, ValueError):
         raise SetupError(
             f"{includers[-1] if includers else path}: cannot read {quote(path.name)}."
         ) from None
+    # Package names are ASCII, so a byte that does not decode can only be in a comment or a typo.
+    lines = content.decode(json.detect_encoding(content), "replace").splitlines()
     listed = []
     for number, line in enumerate(lines, 1):
         text = _LOGIN.sub(r"\1", line.partition(" #")[0].strip(" \t\\"))
@@ -69,30 +69,9 @@ def _listed(path: Path, includers: tuple[Path, ...] = ()) -> list[Requirement]:
             try:
                 listed.append(Requirement(text.partition(" --")[0]))
             except InvalidRequirement:
-                cure = "write it as name, name==1.0 or name @ URL"
-                raise SetupError(f"{path}, line {number}: {cure}.") from None
+                remedy = "write it as name, name==1.0 or name @ URL"
+                raise SetupError(f"{path}, line {number}: {remedy}.") from None
     return listed
-
-
-def not_installed(listing: bytes) -> list[str]:
-    """What pip would fetch for a requirements.txt. A path or a URL is named by its last part."""
-    missing = []
-    for line in listing.decode("utf-8-sig", "replace").splitlines():
-        text = line.partition(" #")[0].partition(" --")[0].strip(" \t\\")
-        if not text or text.startswith(("#", "-")):
-            continue
-        try:
-            wanted = Requirement(text)
-            if wanted.marker and not wanted.marker.evaluate():
-                continue
-            version = metadata.version(wanted.name)
-            if not wanted.specifier.contains(version, prereleases=True):
-                missing.append(f"{wanted.name}{wanted.specifier} (not {version})")
-        except metadata.PackageNotFoundError:
-            missing.append(f"{wanted.name}{wanted.specifier}")
-        except (ValueError, LookupError, RecursionError):
-            missing.append(quote(text.partition("?")[0].rpartition("/")[2].rpartition("@")[2]))
-    return missing
 
 
 def _pinned(requirement: Requirement) -> str:

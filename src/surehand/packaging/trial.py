@@ -16,7 +16,7 @@ from surehand.core.errors import SetupError
 from surehand.core.model_config import FILE_NAME
 from surehand.core.settings import is_setting_variable
 from surehand.packaging.building import ENTRY_MODULE
-from surehand.torchserve_files.reading import Archive
+from surehand.torchserve_files.archive import Archive
 
 # `-c` puts the unpacked archive first on the path, so the carried copy of surehand is what runs.
 _SCRIPT = f"""

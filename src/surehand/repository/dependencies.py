@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import ast
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 
-from surehand.core.errors import SetupError
+from packaging.requirements import Requirement
+
+from surehand.core.errors import SetupError, quote
 
 _TAKES_A_PATH = re.compile("[Pp]ath|join|open|load|read|dir|import|with_name|from_pretrained")
 
@@ -96,3 +100,24 @@ def _possible_paths(node: ast.AST) -> list[str]:
 def _texts(nodes: Sequence[ast.AST]) -> list[str]:
     values = (node.value for node in nodes if isinstance(node, ast.Constant))
     return [value for value in values if isinstance(value, str) and len(value) < 256]
+
+
+def missing_requirements(content: bytes) -> list[str]:
+    """What pip would install for a requirements.txt. A path or URL is named by its last part."""
+    missing = []
+    for line in content.decode(json.detect_encoding(content), "replace").splitlines():
+        text = line.partition(" #")[0].partition(" --")[0].strip(" \t\\")
+        if not text or text.startswith(("#", "-")):
+            continue
+        try:
+            wanted = Requirement(text)
+            if wanted.marker and not wanted.marker.evaluate():
+                continue
+            version = metadata.version(wanted.name)
+            if not wanted.specifier.contains(version, prereleases=True):
+                missing.append(f"{wanted.name}{wanted.specifier} (not {version})")
+        except metadata.PackageNotFoundError:
+            missing.append(f"{wanted.name}{wanted.specifier}")
+        except (ValueError, LookupError, RecursionError):
+            missing.append(quote(text.partition("?")[0].rpartition("/")[2].rpartition("@")[2]))
+    return missing

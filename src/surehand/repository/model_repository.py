@@ -1,122 +1,170 @@
-"""What `serve` was asked to serve, as its files stand now."""
+"""The models that `surehand serve` was asked to serve, as their files stand now."""
 
 from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from surehand.core.errors import SetupError
 from surehand.core.logs import logger
-from surehand.core.model_config import CONFIG_NAMES
-from surehand.repository.archive_set import Listing, ModelVersion, Stamp, archive_set_at, stamp_of
+from surehand.core.model_config import CONFIG_NAMES, ModelConfig, read_model_config
 from surehand.repository.dependencies import dependencies_of
-from surehand.repository.sources import ModelSource, check_name
+from surehand.repository.scanner import (
+    Fingerprint,
+    ModelVersion,
+    ScanResult,
+    fingerprint_of,
+    scanner_for,
+)
+from surehand.repository.sources import ModelSource, check_name, from_archive, open_source
+from surehand.torchserve_files.layout import is_a_config
+
+
+@dataclass(frozen=True)
+class RepositoryOptions:
+    source: str
+    """A handler file, model folder, Hugging Face id, archive, store or config.properties."""
+    model_dir: str | None = None
+    name: str | None = None
+    """The name to serve under. It applies only when there is one model."""
+    config_file: Path | None = None
+    """A model-config.yaml or a config.properties."""
+    overrides: ModelConfig = field(default_factory=ModelConfig)
+    """The settings from flags and environment variables. They win over every file."""
+    assignments: Sequence[str] = ()
+    """The `--set` flags as typed. They can decide which ready-made handler is used."""
+    watch: bool = False
+    for_torchserve: bool = False
+    """Whether the models will run on TorchServe, to which surehand gives no classic archive."""
 
 
 class ModelRepository:
-    def __init__(
-        self,
-        text: str,
-        opener: Callable[[ModelVersion, Path], ModelSource],
-        config_file: Path | None,
-        properties: Path | None,
-        scratch: Path,
-        is_watched: bool,
-    ) -> None:
-        """`opener` is given a private folder."""
-        self._text = text
-        self._opener = opener
-        self._config_files = [config_file] if config_file else []
-        self._scratch = scratch
-        self._is_watched = is_watched
-        self._roster = archive_set_at(Path(text).expanduser(), properties, self._config_files)
-        self._sole: ModelSource | None = None
-        """The model, if it is in no archive."""
-        self._code: set[Path] = set()
-        self._code_stamp: Stamp | None = None
+    """Finds the model versions at a SOURCE, and opens them for a server to load.
 
-    def open_all(self, name: str | None) -> dict[ModelVersion, ModelSource]:
-        """One that cannot be opened is logged and left out, unless it is the only one."""
-        if not self._roster:
-            source = self._open(ModelVersion(self._text, frozenset()))
-            self._sole = source = replace(source, name=check_name(name or source.name))
-            return {self.entries()[source.key]: self._pinned(source)}
-        listing = self._roster.listing()
-        if listing.asked == 1:
-            if listing.left_out:
-                raise listing.left_out[0][1]
-            (own,) = listing.entries
-            self._roster.rename(own, name if name and not listing.is_named_by_config else own)
-            listing = self._roster.listing()
-        if name and name not in listing.entries:
-            whose = "the config's" if listing.is_named_by_config else "their own"
-            logger.warning(
-                "Not using --name. Models keep %s: %s.", whose, ", ".join(listing.entries)
-            )
+    A server starts with `open_all`. To load a model later, pick it from `versions`, which looks at
+    the files again, and pass it to `open`. The watcher does so whenever `fingerprint` changes.
+    """
+
+    def __init__(self, options: RepositoryOptions, scratch: Path) -> None:
+        self._options, self._scratch = options, scratch
+        file = options.config_file
+        properties = file if file and is_a_config(file) else None
+        self._yaml = None if properties else file
+        self._shared_files = [self._yaml] if self._yaml else []
+        path = Path(options.source).expanduser()
+        self._scanner = scanner_for(path, properties, self._shared_files)
+        self._loose_model: ModelSource | None = None
+        """The one model, when SOURCE is a handler or a model folder and so there is no scanner."""
+        self._code: set[Path] = set()
+        self._code_fingerprint: Fingerprint | None = None
+
+    def open_all(self) -> dict[ModelVersion, ModelSource]:
+        """Open every version. One that fails is logged and left out, unless it is the only one."""
+        name = self._options.name
+        if not self._scanner:
+            source = self._open(ModelVersion(self._options.source, frozenset()))
+            self._loose_model = source = replace(source, name=check_name(name or source.name))
+            return {self.versions()[source.key]: self._with_pinned_code(source)}
+        scan = self._scanner.scan()
+        if scan.requested == 1:
+            if scan.failures:
+                raise scan.failures[0][1]
+            (own,) = scan.versions
+            self._scanner.rename(own, name if name and not scan.is_named_by_config else own)
+            scan = self._scanner.scan()
+        if name and name not in scan.versions:
+            whose = "the config's" if scan.is_named_by_config else "their own"
+            logger.warning("Not using --name. Models keep %s: %s.", whose, ", ".join(scan.versions))
+        _log_failures(scan)
         opened = {}
-        for key, entry in _logged(listing).items():
+        for key, version in scan.versions.items():
             try:
-                opened[entry] = self.open(entry)
+                opened[version] = self.open(version)
             except SetupError as error:
-                if listing.asked == 1:
+                if scan.requested == 1:
                     raise
                 logger.error("Leaving out %s. %s", key, error)
         if not opened:
-            raise SetupError(f"No archive in {self._text} can be served. The causes are above.")
+            raise SetupError(
+                f"No archive in {self._options.source} can be served. The causes are above."
+            )
         return opened
 
-    def open(self, entry: ModelVersion) -> ModelSource:
-        name = check_name(entry.name)
-        return self._pinned(replace(self._open(entry), name=name, is_default=entry.is_default))
+    def versions(self) -> dict[str, ModelVersion]:
+        """The versions that can be served now, by `ModelSource.key`. Call `open_all` first."""
+        if self._scanner:
+            scan = self._scanner.scan()
+            _log_failures(scan)
+            return scan.versions
+        assert self._loose_model
+        version = ModelVersion(self._options.source, self.fingerprint(), self._loose_model.name)
+        return {self._loose_model.key: version}
 
-    def stamp(self) -> Stamp:
-        """Of everything. It is cheap enough to poll."""
-        if self._roster:
-            return self._roster.stamp()
-        return stamp_of([*self._files_of_sole(), *self._config_files])
+    def open(self, version: ModelVersion) -> ModelSource:
+        name = check_name(version.name)
+        source = replace(self._open(version), name=name, is_default=version.is_default)
+        return self._with_pinned_code(source)
 
-    def entries(self) -> dict[str, ModelVersion]:
-        """By `ModelSource.key`."""
-        if self._roster:
-            return _logged(self._roster.listing())
-        assert self._sole
-        return {self._sole.key: ModelVersion(self._text, self.stamp(), self._sole.name)}
+    def fingerprint(self) -> Fingerprint:
+        """A value that changes when any model's files do. It is cheap enough to poll."""
+        if self._scanner:
+            return self._scanner.fingerprint()
+        return fingerprint_of([*self._watched_files(), *self._shared_files])
 
-    def _open(self, entry: ModelVersion) -> ModelSource:
+    def _open(self, version: ModelVersion) -> ModelSource:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         try:
-            return self._opener(entry, folder)
+            return self._open_in(folder, version)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
-    def _pinned(self, source: ModelSource) -> ModelSource:
-        """A worker that is replaced must get the code that its model began with."""
-        if source.archive or not self._is_watched:
+    def _open_in(self, folder: Path, version: ModelVersion) -> ModelSource:
+        options = self._options
+        if not version.archive:
+            source = open_source(
+                version.source, options.model_dir, self._yaml, options.assignments, folder
+            )
+            return replace(source, config=source.config.overridden_by(options.overrides))
+        if options.model_dir:
+            raise SetupError(
+                f"--model-dir goes with a handler file, and {options.source} is not one."
+            )
+        config = read_model_config(self._yaml) if self._yaml else ModelConfig()
+        config = config.overridden_by(options.overrides)
+        source = from_archive(version.archive, config, folder, version.classic_settings)
+        if options.for_torchserve:
+            source.refuse_classic("--server torchserve", "Run torchserve itself, or leave that out")
+        return source
+
+    def _with_pinned_code(self, source: ModelSource) -> ModelSource:
+        """Keep a copy of watched code, so that a restarted worker runs its own version of it."""
+        if source.archive or not self._options.watch:
             return source
         files = dependencies_of(source.handler.path, source.model_dir).code
         pinned = {path: path.read_bytes() for path in files}
         return replace(source, handler=replace(source.handler, pinned=pinned))
 
-    def _files_of_sole(self) -> list[Path]:
-        source = self._sole
-        if not source or not self._is_watched:
+    def _watched_files(self) -> list[Path]:
+        """The files whose change makes a new version of a model that is in no archive."""
+        source = self._loose_model
+        if not source or not self._options.watch:
             return []
-        if source.handler.path.is_relative_to(source.scratch):  # A ready-made handler
-            return [path for path in source.model_dir.glob("[!.]*") if path.suffix != ".log"]
         handler = source.handler.path
-        if self._code_stamp != (stamp := stamp_of([handler.parent, *self._code])):
-            self._code_stamp = stamp
-            with suppress(SetupError, OSError):  # Opening it will say what is wrong.
+        if handler.is_relative_to(source.scratch):  # A ready-made handler has no code to watch.
+            return [path for path in source.model_dir.glob("[!.]*") if path.suffix != ".log"]
+        fingerprint = fingerprint_of([handler.parent, *self._code])
+        if fingerprint != self._code_fingerprint:
+            self._code_fingerprint = fingerprint
+            with suppress(SetupError, OSError):  # `open` reports the error.
                 self._code = dependencies_of(handler, source.model_dir).code
         return [handler, *self._code, *(handler.with_name(name) for name in CONFIG_NAMES)]
 
 
-def _logged(listing: Listing) -> dict[str, ModelVersion]:
-    for file, error in listing.left_out:
+def _log_failures(scan: ScanResult) -> None:
+    for file, error in scan.failures:
         logger.error("Leaving out %s. %s", file, error)
-    return listing.entries

@@ -14,17 +14,20 @@ from surehand.core.logs import logger
 from surehand.core.model_config import ModelConfig, config_file_in, read_model_config
 from surehand.models import catalog
 from surehand.repository import hub
-from surehand.repository.classic_settings import ClassicSettings, refusal, terms_alone
-from surehand.torchserve_files.archives import is_unpacked_archive
+from surehand.repository.classic_settings import (
+    ClassicSettings,
+    default_classic_settings,
+    unsupported_error,
+)
+from surehand.torchserve_files import defaults
+from surehand.torchserve_files.archive import Archive, open_for_serving
 from surehand.torchserve_files.generator.model_keys import without_derived_keys
 from surehand.torchserve_files.layout import store_in
-from surehand.torchserve_files.members import holds_a_model
-from surehand.torchserve_files.reading import Archive, read_archive
 from surehand.torchserve_files.registration import Registration
+from surehand.torchserve_files.store import Store, is_archive, is_unpacked_archive
 from surehand.torchserve_files.unpacking import is_inside, is_zip
 from surehand.torchserve_files.unsupported import is_workflow, workflow
 
-_ENDINGS = (".mar", ".tar.gz", ".tgz")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
 
@@ -45,7 +48,7 @@ class ModelSource:
 
     @property
     def version(self) -> str:
-        return self.archive.version if self.archive else "1.0"
+        return self.archive.version if self.archive else defaults.MODEL_VERSION
 
     @property
     def key(self) -> str:
@@ -61,11 +64,11 @@ class ModelSource:
             self.root.mkdir(exist_ok=True)
             self.archive.unpack(self.root)
 
-    def refuse_classic(self, command: str, cure: str) -> None:
+    def refuse_classic(self, command: str, remedy: str) -> None:
         if self.archive and self.classic:
             raise SetupError(
                 f"The handler in {self.archive.path} was written for TorchServe, and {command} "
-                f"needs a surehand.Handler. {cure}."
+                f"needs a surehand.Handler. {remedy}."
             )
 
 
@@ -103,7 +106,7 @@ def open_source(
     if model_dir and (path.exists() or hub.could_be_id(text)):
         raise SetupError(f"--model-dir goes with a handler file, and {text} is not one.")
     if archive:
-        return from_archive(read_archive(archive), config, scratch)
+        return from_archive(open_for_serving(archive), config, scratch)
     return _from_model(text, config, assignments, scratch)
 
 
@@ -147,22 +150,24 @@ def from_archive(
     archive: Archive,
     config: ModelConfig | None,
     scratch: Path,
-    terms: ClassicSettings | None = None,
+    classic_settings: ClassicSettings | None = None,
 ) -> ModelSource:
-    """`terms` are for a classic one. With none, it runs as it would with no config.properties."""
+    """Without `classic_settings`, a classic archive runs as if there were no config.properties."""
     root = scratch / "archive"
-    record = archive.record
-    if not (is_inside(record.handler_file) and is_inside(record.model_dir)):
+    metadata = archive.metadata
+    if not (is_inside(metadata.handler_file) and is_inside(metadata.model_dir)):
         raise SetupError(f"{archive.path} names a handler or model outside itself. Pack it again.")
     own = without_derived_keys(archive.config) if archive.is_packed else archive.config
     config = own.overridden_by(config) if config else own
     classic = None
-    if archive.is_classic:
+    if not archive.is_surehand:
         if unused := [*config.options, *(config.torchserve.keys() - {"minWorkers", "maxWorkers"})]:
             message = "Not using %s: a classic handler reads the YAML in its archive."
             logger.warning(message, ", ".join(sorted(map(str, unused))))
-        classic, config = (terms or terms_alone(archive.contents)).overridden_by(config)
-    handler, model_dir = record.handler(root), root / record.model_dir
+        classic, config = (classic_settings or default_classic_settings(archive)).overridden_by(
+            config
+        )
+    handler, model_dir = metadata.handler(root), root / metadata.model_dir
     return ModelSource(archive.name, handler, model_dir, config, scratch, archive, classic)
 
 
@@ -171,7 +176,7 @@ def _archive_at(path: Path) -> Path | None:
     if is_archive(path):
         return path.absolute()
     if is_workflow(path):
-        raise refusal(path, [workflow(path)])
+        raise unsupported_error(path, [workflow(path)])
     if path.is_file():
         raise SetupError(
             f"{path} is not a handler (.py) or an archive (.mar, .tar.gz). "
@@ -181,10 +186,6 @@ def _archive_at(path: Path) -> Path | None:
     if len(archives) > 1:
         raise SetupError(f"{path} holds {len(archives)} archives. Name one, such as {archives[0]}.")
     return archives[0].absolute() if archives else None
-
-
-def is_archive(path: Path) -> bool:
-    return is_unpacked_archive(path) or (path.is_file() and path.name.lower().endswith(_ENDINGS))
 
 
 def holds_its_own_model(folder: Path) -> bool:
@@ -197,17 +198,13 @@ def archives_at(folder: Path) -> list[Path]:
     if holds_its_own_model(folder):
         return []
     store = store_in(folder)
-    paths = [path for place in filter(None, [folder, store]) for path in place.glob("[!.]*")]
-    found = sorted(path for path in paths if path != store and _is_in_a_store(path))
+    paths = Store(folder).paths() + (Store(store).paths() if store else [])
+    found = sorted(path for path in paths if path != store)
     if found and not store and not any(path.is_dir() or is_zip(path) for path in found):
         with suppress(SetupError):  # A model's folder may have a .tar.gz among its files.
             catalog.choose(folder, str(folder))
             return []
     return found
-
-
-def _is_in_a_store(path: Path) -> bool:
-    return holds_a_model(path) if path.is_dir() else path.name.endswith(_ENDINGS)
 
 
 def _model_folder(text: str) -> Path:

@@ -3,63 +3,62 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from surehand.core.errors import SetupError
 from surehand.core.logs import logger
-from surehand.repository.archive_set import ModelVersion, Stamp
 from surehand.repository.model_repository import ModelRepository
+from surehand.repository.scanner import Fingerprint, ModelVersion
 from surehand.repository.sources import ModelSource
-from surehand.server.registry import ModelRegistry
 
 # Polling, because network volumes send no events.
 _POLL_SECONDS = 0.5
 
 
 async def watch(
-    lineup: ModelRepository,
+    repository: ModelRepository,
     started_with: Mapping[ModelVersion, ModelSource],
-    registry: ModelRegistry,
+    swap_in: Callable[[ModelSource], Awaitable[None]],
+    is_served: Callable[[str], bool],
 ) -> None:
-    tried = {source.key: entry for entry, source in started_with.items()}
+    """Run until cancelled. `swap_in` loads a version and serves it, or raises and keeps the old."""
+
+    async def load(key: str, version: ModelVersion) -> None:
+        logger.info("Loading %s from %s.", key, version.source)
+        try:
+            await swap_in(await asyncio.to_thread(repository.open, version))
+        except Exception as error:
+            kept = ", so the old one goes on" if is_served(key) else ""
+            logger.error("The new version of %s did not load%s. %s", key, kept, error)
+        else:
+            logger.info("Serving the new version of %s.", key)
+
+    tried = {source.key: version for version, source in started_with.items()}
     loading: dict[str, asyncio.Task[None]] = {}
-    previous: Stamp | None = None
-    handled: Stamp | None = None
+    previous: Fingerprint | None = None
+    handled: Fingerprint | None = None
     try:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             try:
-                stamp = await asyncio.to_thread(lineup.stamp)
+                fingerprint = await asyncio.to_thread(repository.fingerprint)
             except OSError:  # A volume has gone for the moment, and what has loaded goes on.
                 continue
-            is_still_changing, previous = stamp != previous, stamp
-            if is_still_changing or stamp == handled:
+            is_still_changing, previous = fingerprint != previous, fingerprint
+            if is_still_changing or fingerprint == handled:
                 continue
-            handled = stamp
+            handled = fingerprint
             try:
-                entries = await asyncio.to_thread(lineup.entries)
+                versions = await asyncio.to_thread(repository.versions)
             except (SetupError, OSError) as error:
                 logger.error("What has loaded goes on as it is. %s", error)
                 continue
-            for name, entry in entries.items():
-                if entry != tried.get(name):
-                    tried[name] = entry
-                    if name in loading:
-                        loading[name].cancel()
-                    loading[name] = asyncio.ensure_future(_swap(lineup, registry, name, entry))
+            for key, version in versions.items():
+                if version != tried.get(key):
+                    tried[key] = version
+                    if key in loading:
+                        loading[key].cancel()
+                    loading[key] = asyncio.ensure_future(load(key, version))
     finally:
         for task in loading.values():
             task.cancel()
-
-
-async def _swap(
-    lineup: ModelRepository, registry: ModelRegistry, name: str, entry: ModelVersion
-) -> None:
-    logger.info("Loading %s from %s.", name, entry.source)
-    try:
-        await registry.swap_in(await asyncio.to_thread(lineup.open, entry))
-    except Exception as error:
-        kept = ", so the old one goes on" if name in registry.pools else ""
-        logger.error("The new version of %s did not load%s. %s", name, kept, error)
-    else:
-        logger.info("Serving the new version of %s.", name)

@@ -10,8 +10,8 @@ from functools import cached_property
 from pathlib import PurePosixPath
 
 import surehand
+from surehand.torchserve_files.location import Location, SourceFile
 from surehand.torchserve_files.members import Members
-from surehand.torchserve_files.source import Location, SourceFile
 
 _MOST_MODULES = 300
 _MOST_MODULES_SEARCHED = 100  # Each can be a level of recursion.

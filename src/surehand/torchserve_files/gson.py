@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from surehand.torchserve_files.source import Location, Node
+from surehand.torchserve_files.location import Location, Node
 
 _DEEPEST = 50
 _SPACE = re.compile(r"(?:[ \t\r\n]+|(?:#|//)[^\r\n]*|/\*.*?\*/)*", re.DOTALL)

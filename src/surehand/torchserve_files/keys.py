@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class ValueType:
     wanted: str
     pattern: str = ".*"
     otherwise: str = ""
@@ -26,33 +26,37 @@ class Kind:
 _NUMBER = r"(?P<number>[+-]?[0-9]{1,30})"
 _THROWS = 'TorchServe fails with "For input string" as soon as it needs the value'
 _FALSE = "TorchServe reads it as false"
-INT = Kind("a whole number", _NUMBER, _THROWS, True, 2**31 - 1)
-RARELY_READ_INT = Kind("a whole number", _NUMBER, _THROWS, False, 2**31 - 1)
-LONG = Kind("a whole number", _NUMBER, _THROWS, True, 2**63 - 1)
-PORT = Kind("a port number", r"\+?(?P<number>[0-9]{1,5})", "TorchServe stops", True, 65535)
-MINUTES = Kind("a number", r"\s*[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?\s*", "TorchServe uses 60")
+INT = ValueType("a whole number", _NUMBER, _THROWS, True, 2**31 - 1)
+RARELY_READ_INT = ValueType("a whole number", _NUMBER, _THROWS, False, 2**31 - 1)
+LONG = ValueType("a whole number", _NUMBER, _THROWS, True, 2**63 - 1)
+PORT = ValueType("a port number", r"\+?(?P<number>[0-9]{1,5})", "TorchServe stops", True, 65535)
+MINUTES = ValueType(
+    "a number", r"\s*[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?\s*", "TorchServe uses 60"
+)
 # The other words for false are false too.
-BOOL = Kind("true or false", r"(?i)true|[\s\"']*(false|no|off|0)\b.*", _FALSE)
-WORKER_BOOL = Kind(
+BOOL = ValueType("true or false", r"(?i)true|[\s\"']*(false|no|off|0)\b.*", _FALSE)
+WORKER_BOOL = ValueType(
     "true or false, in lower case", r"true|(?i:[\s\"']*(false|no|off|0)\b.*)", _FALSE
 )
-ADDRESS = Kind(
+ADDRESS = ValueType(
     "like http://127.0.0.1:8080",
     r"(?i)https?://(?P<host>[^:^/\s]+)(:(?P<number>[0-9]{1,5}))?|unix:/.*",
     'TorchServe stops with "Invalid binding address"',
     True,
     65534,
 )
-HOST = Kind(
+HOST = ValueType(
     "a host alone, such as 127.0.0.1",
     r"[\w.-]*|\[?[\w.]*:[\w.]*:[\w.:%]*\]?",
     "TorchServe stops with an UnknownHostException",
     True,
 )
-ENVELOPE = Kind("body, json, kserve or kservev2", "body|json|kserve|kservev2|", "no worker starts")
-METRICS_MODE = Kind("log or prometheus", r"(?i)\s*(log|prometheus)\s*", "TorchServe uses log")
-RUNTIME = Kind("python, python3 or LSP", "python3?|LSP", "TorchServe stops", True)
-TEXT, PATH, JSON = Kind("text"), Kind("a path"), Kind("JSON")
+ENVELOPE = ValueType(
+    "body, json, kserve or kservev2", "body|json|kserve|kservev2|", "no worker starts"
+)
+METRICS_MODE = ValueType("log or prometheus", r"(?i)\s*(log|prometheus)\s*", "TorchServe uses log")
+RUNTIME = ValueType("python, python3 or LSP", "python3?|LSP", "TorchServe stops", True)
+TEXT, PATH, JSON = ValueType("text"), ValueType("a path"), ValueType("JSON")
 
 _KEYS_BY_KIND = {
     INT: """default_workers_per_model default_response_timeout default_startup_timeout

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from surehand.core.errors import SetupError
-from surehand.torchserve_files.config import Config, parse_config
 from surehand.torchserve_files.keys import PROPERTIES
-from surehand.torchserve_files.source import read_file
+from surehand.torchserve_files.location import read_file
+from surehand.torchserve_files.properties import Config, parse_config
 
 CONFIG_NAME = "config.properties"
 STORE_NAMES = ("model-store", "model_store")
@@ -43,7 +43,7 @@ def config_for(folder: Path) -> Path | None:
     if folder.resolve().name in STORE_NAMES:
         return config
     with suppress(OSError, SetupError):  # Another's config need not be readable.
-        store = store_of(parse_config(read_file(config), config, fills_in=True), config)
+        store = store_of(parse_config(read_file(config), config, substitute=True), config)
         return config if store and store.samefile(folder) else None
     return None
 
@@ -52,7 +52,7 @@ def store_in(folder: Path) -> Path | None:
     return _first(Path.is_dir, *(folder / name for name in STORE_NAMES))
 
 
-def homes_of(config: Path) -> list[Path]:
+def working_dirs(config: Path) -> list[Path]:
     """Where TorchServe is likely to be started for this file."""
     in_layout = config.absolute().parent.name == "config"
     return [config.parent, *[Path(os.path.normpath(config.parent / ".."))] * in_layout]
@@ -60,11 +60,11 @@ def homes_of(config: Path) -> list[Path]:
 
 def stores_named(stated: str, config: Path) -> list[Path]:
     """The folders that a `model_store` may mean."""
-    return [home / stated for home in (*homes_of(config), Path())]
+    return [home / stated for home in (*working_dirs(config), Path())]
 
 
 def file_named(stated: str, config: Path) -> Path | None:
-    return _first(Path.is_file, *(home / stated for home in (*homes_of(config), Path())))
+    return _first(Path.is_file, *(home / stated for home in (*working_dirs(config), Path())))
 
 
 def folder_named(stated: str, config: Path) -> Path | None:
@@ -72,7 +72,7 @@ def folder_named(stated: str, config: Path) -> Path | None:
 
 
 def store_of(config: Config, path: Path) -> Path | None:
-    stated, homes = config.text("model_store").strip(), homes_of(path)
+    stated, homes = config.text("model_store").strip(), working_dirs(path)
     if stated and not config.is_for_kserve:
         return folder_named(stated, path)
     beside = (home / name for home in homes for name in STORE_NAMES)

@@ -31,7 +31,7 @@ Member = tuple[str, int, "Callable[[], bytes] | None"]
 _Listing = Callable[[Path], Iterator[Member]]
 
 
-class Damaged(SetupError):
+class DamagedArchive(SetupError):
     """It cannot be unpacked."""
 
     def __init__(self, path: Path, problem: str) -> None:
@@ -65,13 +65,15 @@ class Members:
         return self.texts.get(name)
 
 
-def is_config(name: str, _size: int) -> bool:
-    """What is likely to be asked for. Anything else takes a second pass."""
-    return name in (MANIFEST, METADATA_FILE) or name.endswith((".yaml", ".yml"))
+def is_code_or_config(name: str, _size: int) -> bool:
+    """The files that an `Archive` usually reads. Reading any other takes a second pass."""
+    return name in (MANIFEST, METADATA_FILE) or name.endswith((".py", ".txt", ".yaml", ".yml"))
 
 
 def read_members(
-    path: Path, keep: Callable[[str, int], bool] = is_config, listing: _Listing | None = None
+    path: Path,
+    keep: Callable[[str, int], bool] = is_code_or_config,
+    listing: _Listing | None = None,
 ) -> Members:
     """As TorchServe would unpack them, unless a `listing` is given."""
     if not (path.is_dir() or path.is_file()):  # Opening a pipe would wait for ever.
@@ -82,7 +84,7 @@ def read_members(
     members, kept = Members(path, listing), 0
     try:
         for written, size, read in listing(path):
-            name = landing_of(path, written)
+            name = member_path(path, written)
             members.count += 1
             is_kept = size <= MAX_FILE_BYTES and keep(name, size)
             kept += size * is_kept
@@ -99,25 +101,27 @@ def read_members(
         if isinstance(error, OSError) and error.filename:
             raise
         kind = ".tar.gz" if listing is _tar else "zip"
-        raise Damaged(path, f"it is not a whole {kind} archive") from None
+        raise DamagedArchive(path, f"it is not a whole {kind} archive") from None
     return members
 
 
-def landing_of(path: Path, written: str) -> str:
+def member_path(path: Path, written: str) -> str:
     name = os.path.normpath(written.lstrip("/"))
     if ".." in PurePosixPath(name).parts:
-        raise lands_outside(path, written)
+        raise outside_error(path, written)
     return name
 
 
-def lands_outside(path: Path, name: str) -> Damaged:
-    return Damaged(path, f"its file {quote(name)} would land outside its folder")
+def outside_error(path: Path, name: str) -> DamagedArchive:
+    return DamagedArchive(path, f"its file {quote(name)} would land outside its folder")
 
 
 def _java_zip(path: Path) -> Iterator[Member]:
     for member, read in zip_entries(path):
         if member.compress_type == zipfile.ZIP_STORED and member.flag_bits & 8:
-            raise Damaged(path, "it was streamed without compression, which Java does not read")
+            raise DamagedArchive(
+                path, "it was streamed without compression, which Java does not read"
+            )
         yield member.filename, member.file_size, read
 
 
@@ -132,7 +136,7 @@ def zip_entries(path: Path) -> Iterator[tuple[zipfile.ZipInfo, Callable[[], byte
             # zipfile inflates the others in memory with no limit, and Java cannot read them.
             is_plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
             if member.flag_bits & 1 or not is_plain:
-                raise Damaged(path, "it is encrypted, or compressed with more than deflate")
+                raise DamagedArchive(path, "it is encrypted, or compressed with more than deflate")
             yield member, None if member.is_dir() else partial(read, member)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import yaml
 
+from surehand.core.errors import SetupError
 from surehand.core.model_config import YamlError, compose_yaml, repeated_keys, yaml_errors
-from surehand.torchserve_files.source import Location, Node, SourceFile, wide_codec
+from surehand.torchserve_files.location import Location, Node, SourceFile, wide_encoding
 
 _LEVELS_PLACED = 2
 
@@ -32,20 +33,25 @@ class ModelYaml:
     def is_utf8(self) -> bool:
         return self.source.codec == "utf-8"
 
+    def require_utf8(self) -> None:
+        if not self.is_utf8:
+            raise SetupError(f"{self.source.name} is not UTF-8. Save it so, and pack it again.")
+
 
 def parse_model_yaml(content: bytes, name: str, path: Path | None = None) -> ModelYaml:
-    is_utf8 = not wide_codec(content) and content.decode(errors="replace").encode() == content
+    """Parse without raising. As in TorchServe, the last of two equal keys wins."""
+    is_utf8 = not wide_encoding(content) and content.decode(errors="replace").encode() == content
     codec = "utf-8" if is_utf8 else "latin-1"
     result = ModelYaml(SourceFile(name, content.decode(codec), codec, path))
     try:
         with yaml_errors(content, name):
-            root = compose_yaml(result.source.text) if is_utf8 else None
-            for earlier, later in repeated_keys(root):
+            root = compose_yaml(result.source.text if is_utf8 else content)
+            for earlier, later in repeated_keys(root) if is_utf8 else ():
                 result.repeated += [(_place(result.source, earlier), _place(result.source, later))]
             result.document = root and yaml.SafeLoader("").construct_document(root)
     except YamlError as error:
-        result.error = error
-    if result.document is not None and root:
+        result.error = error if is_utf8 else None  # The encoding is the fault to report.
+    if is_utf8 and result.document is not None and root:
         result.root = _node(result.source, root, root, result.document, _LEVELS_PLACED)
     return result
 

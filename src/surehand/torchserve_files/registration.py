@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
+from surehand.torchserve_files import defaults
+
 BY_ROUTE = "auto"
 """An envelope of surehand's own: `kserve` on the v1 routes and `kservev2` on the v2 routes."""
 
@@ -15,11 +17,11 @@ class Registration:
 
     handler: str
     """As in the manifest: `module[.py][:function]`, or a built-in name."""
-    batch_size: int = 1
-    max_batch_delay: int = 100
+    batch_size: int = defaults.BATCH_SIZE
+    max_batch_delay: int = defaults.MAX_BATCH_DELAY
     """In milliseconds. It is reported, but never waited for."""
-    startup_timeout: int = 120
-    job_queue_size: int = 100
+    startup_timeout: int = defaults.STARTUP_TIMEOUT
+    job_queue_size: int = defaults.JOB_QUEUE_SIZE
     envelope: str = ""
     decodes_input: bool = True
     limits_image_pixels: bool = True

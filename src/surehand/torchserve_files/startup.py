@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from surehand.torchserve_files.archives import Archive, Store
-from surehand.torchserve_files.config import VARIABLE, Config
+from surehand.torchserve_files import defaults
+from surehand.torchserve_files.archive import Archive
 from surehand.torchserve_files.keys import INT, MODEL_NUMBERS
+from surehand.torchserve_files.location import Location, Node
 from surehand.torchserve_files.model_yaml import ModelYaml
-from surehand.torchserve_files.source import Location, Node
+from surehand.torchserve_files.properties import VARIABLE, Config
+from surehand.torchserve_files.store import Store
 
 _URL = re.compile(r"(?i)(file?|https?)://")
 _SERVER_DEFAULTS = {
@@ -19,13 +21,6 @@ _SERVER_DEFAULTS = {
     "responseTimeout": "default_response_timeout",
     "startupTimeout": "default_startup_timeout",
     "jobQueueSize": "job_queue_size",
-}
-_DEFAULTS = {
-    "batchSize": 1,
-    "maxBatchDelay": 100,
-    "responseTimeout": 120,
-    "startupTimeout": 120,
-    "jobQueueSize": 100,
 }
 SETTINGS = (*MODEL_NUMBERS, "jobQueueSize")
 
@@ -38,14 +33,14 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Setting:
+class ResolvedSetting:
     value: int | str
     """Text where it is a `$$VARIABLE$$`."""
     origin: str
     place: Location | None = None
     """None if nobody wrote it."""
     is_server_wide: bool = False
-    beats: tuple[Setting, ...] = ()
+    overrides: tuple[ResolvedSetting, ...] = ()
     """The other values that someone wrote for it."""
 
     @property
@@ -54,7 +49,7 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadRequest:
     """One archive that the config asks for."""
 
     url: str
@@ -75,11 +70,11 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Model:
+class RegisteredModel:
     name: str
     version: str
-    load: Load
-    settings: dict[str, Setting] = field(default_factory=dict)
+    load: LoadRequest
+    settings: dict[str, ResolvedSetting] = field(default_factory=dict)
 
 
 def versions_in(models: Node | None) -> Iterator[tuple[str, str, Node]]:
@@ -107,13 +102,13 @@ def _number(text: str) -> int | str | None:
     return int(text) if INT.accepts(text) else text if VARIABLE.search(text) else None
 
 
-def loads_of(config: Config, store: Store | None) -> list[Load]:
+def load_requests(config: Config, store: Store | None) -> list[LoadRequest]:
     """With no word of what to load, this is what `--models all` would."""
     if not config.is_readable:
         return []
     if "model_snapshot" in config.in_effect:
         return [
-            Load(
+            LoadRequest(
                 file.value,
                 name,
                 file.place,
@@ -126,23 +121,32 @@ def loads_of(config: Config, store: Store | None) -> list[Load]:
         ]
     entry = config.in_effect.get("load_models")
     if not entry or not entry.value:
-        return [load_alone(archive) for archive in store.archives()] if store else []
+        return list(map(request_for, _every_archive(store))) if store else []
     if entry.value.lower() == "all":
         return (
-            [Load(name, "", entry.place, store.find(name)) for name in store.names] if store else []
+            [LoadRequest(name, "", entry.place, store.find(name)) for name in store.load_all_names]
+            if store
+            else []
         )
     loads = []
     for item in re.finditer(r"(?:([^,=]*)=)?([^,]+)", entry.value):
         archive = store.find(item[2]) if store and not _URL.match(item[2]) else None
-        loads.append(Load(item[2], item[1] or "", entry.locate(*item.span(2)), archive))
+        loads.append(LoadRequest(item[2], item[1] or "", entry.locate(*item.span(2)), archive))
     return loads
 
 
-def load_alone(archive: Archive) -> Load:
-    return Load(archive.path.name, "", archive.place, archive)
+def _every_archive(store: Store) -> list[Archive]:
+    """The store's archives, and any other file that `--models all` would fail on."""
+    paths = (store.path / name for name in store.load_all_names)
+    tried = [store.open(path) for path in paths if path.is_file()]
+    return sorted({*tried, *store.archives()}, key=lambda archive: archive.path)
 
 
-def models_of(config: Config, loads: list[Load], machine: Machine) -> list[Model]:
+def request_for(archive: Archive) -> LoadRequest:
+    return LoadRequest(archive.path.name, "", archive.place, archive)
+
+
+def models_of(config: Config, loads: list[LoadRequest], machine: Machine) -> list[RegisteredModel]:
     root = config.root("model_snapshot")
     count = json_number(root.fields.get("modelCount")) if root else 1
     if count is None or (isinstance(count, int) and count <= 0):
@@ -154,15 +158,15 @@ def models_of(config: Config, loads: list[Load], machine: Machine) -> list[Model
         if load.in_snapshot and not (archive and archive.damage):
             version = archive.version if archive else load.written_version
             settings = _snapshot_settings(config, load.in_snapshot, yaml)
-            models.append(Model(load.name, version, load, settings))
+            models.append(RegisteredModel(load.name, version, load, settings))
         elif archive and not archive.damage:
             entry = entries.get((load.name, archive.version))
             settings = settings_of(config, entry, yaml, machine)
-            models.append(Model(load.name, archive.version, load, settings))
+            models.append(RegisteredModel(load.name, archive.version, load, settings))
     return models
 
 
-def default_of(versions: list[Model]) -> Model:
+def default_of(versions: list[RegisteredModel]) -> RegisteredModel:
     """The last that a snapshot marks, or else the first that is registered."""
     marks = (each.load.in_snapshot.fields if each.load.in_snapshot else {} for each in versions)
     values = (getattr(fields.get("defaultVersion"), "value", "") for fields in marks)
@@ -172,67 +176,75 @@ def default_of(versions: list[Model]) -> Model:
 
 def settings_of(
     config: Config, entry: Node | None, yaml: ModelYaml | None, machine: Machine
-) -> dict[str, Setting]:
+) -> dict[str, ResolvedSetting]:
     """For a model that `load_models` or `--models` loads. `entry` is its part of `models`."""
     from_yaml = _from_yaml(yaml)
     if yaml and yaml.root:
-        silent = Setting(120, f"the default once there is a {_file_name(yaml)}")
-        from_yaml = {"responseTimeout": silent, "startupTimeout": silent, **from_yaml}
+        from_yaml = _timeouts(f"the default once there is a {_file_name(yaml)}") | from_yaml
     from_models = {k: v for k, v in _from_json(entry, "models").items() if v.number > 0}
     allowed = _number(config.text("number_of_gpu"))
     gpus = min(machine.gpus, allowed) if isinstance(allowed, int) else machine.gpus
-    each = Setting(gpus or machine.cores, f"one for each {'GPU' if gpus else 'CPU'}")
+    each = ResolvedSetting(gpus or machine.cores, f"one for each {'GPU' if gpus else 'CPU'}")
     last = dict.fromkeys(("minWorkers", "maxWorkers"), each)
     return _first_of(from_yaml, from_models, _from_server(config), last)
 
 
-def _snapshot_settings(config: Config, entry: Node, yaml: ModelYaml | None) -> dict[str, Setting]:
-    silent = Setting(120, "the default with a model_snapshot")
-    stated = {"responseTimeout": silent, "startupTimeout": silent}
-    stated.update(_from_json(entry, "model_snapshot"))
-    missing = dict.fromkeys(("minWorkers", "maxWorkers"), Setting(0, "not given"))
+def _snapshot_settings(
+    config: Config, entry: Node, yaml: ModelYaml | None
+) -> dict[str, ResolvedSetting]:
+    stated = _timeouts("the default with a model_snapshot") | _from_json(entry, "model_snapshot")
+    missing = dict.fromkeys(("minWorkers", "maxWorkers"), ResolvedSetting(0, "not given"))
     return _first_of(stated, _from_yaml(yaml), _from_server(config), missing)
 
 
-def _first_of(*layers: Mapping[str, Setting]) -> dict[str, Setting]:
-    defaults = {name: Setting(value, "the default") for name, value in _DEFAULTS.items()}
+def _timeouts(origin: str) -> dict[str, ResolvedSetting]:
+    """The default timeouts. A YAML file or a snapshot imposes them over the server-wide ones."""
+    names = ("responseTimeout", "startupTimeout")
+    return {name: ResolvedSetting(defaults.MODEL_SETTINGS[name], origin) for name in names}
+
+
+def _first_of(*layers: Mapping[str, ResolvedSetting]) -> dict[str, ResolvedSetting]:
+    last = {
+        name: ResolvedSetting(value, "the default")
+        for name, value in defaults.MODEL_SETTINGS.items()
+    }
     settings = {}
     for name in SETTINGS:
-        first, *rest = (layer[name] for layer in (*layers, defaults) if name in layer)
-        settings[name] = replace(first, beats=tuple(each for each in rest if each.place))
+        first, *rest = (layer[name] for layer in (*layers, last) if name in layer)
+        settings[name] = replace(first, overrides=tuple(each for each in rest if each.place))
     return settings
 
 
-def _from_json(entry: Node | None, origin: str) -> dict[str, Setting]:
+def _from_json(entry: Node | None, origin: str) -> dict[str, ResolvedSetting]:
     return {
-        name: Setting(value, origin, node.key)
+        name: ResolvedSetting(value, origin, node.key)
         for name, node in (entry.fields.items() if entry else ())
         if name in MODEL_NUMBERS and (value := json_number(node)) is not None
     }
 
 
-def _from_yaml(yaml: ModelYaml | None) -> dict[str, Setting]:
+def _from_yaml(yaml: ModelYaml | None) -> dict[str, ResolvedSetting]:
     settings = {}
     for name, node in yaml.fields.items() if yaml else ():
         if yaml and name in SETTINGS and type(node.value) is int and abs(node.value) < 2**31:
             value = max(1, node.value) if name in ("minWorkers", "batchSize") else node.value
             if value > 0:
-                settings[name] = Setting(value, _file_name(yaml), node.key)
+                settings[name] = ResolvedSetting(value, _file_name(yaml), node.key)
     least, most = settings.pop("minWorkers", None), settings.pop("maxWorkers", None)
     if least and most and least.number <= most.number:
         settings.update(minWorkers=least, maxWorkers=most)
     return settings
 
 
-def _from_server(config: Config) -> dict[str, Setting]:
+def _from_server(config: Config) -> dict[str, ResolvedSetting]:
     settings = {}
     for name, key in _SERVER_DEFAULTS.items():
         entry = config.in_effect.get(key)
         value = _number(entry.value) if entry else None
         if entry and value is not None and (value or not name.endswith("Workers")):
-            settings[name] = Setting(value, entry.key.text, entry.key, is_server_wide=True)
+            settings[name] = ResolvedSetting(value, entry.key.text, entry.key, is_server_wide=True)
     if config.is_on("debug"):
-        settings.update(dict.fromkeys(("minWorkers", "maxWorkers"), Setting(1, "debug")))
+        settings.update(dict.fromkeys(("minWorkers", "maxWorkers"), ResolvedSetting(1, "debug")))
     return settings
 
 

@@ -1,92 +1,105 @@
-"""The archives in a model store, in each format that TorchServe loads, without unpacking them."""
+"""A model store: the folder of archives that TorchServe loads models from."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import yaml
+from surehand.core.errors import SetupError
+from surehand.torchserve_files.archive import Archive, open_archive
+from surehand.torchserve_files.layout import STORE_NAMES
+from surehand.torchserve_files.members import DAMAGE, MANIFEST, holds_a_model, tar_entries
 
-from surehand.adapters.record import METADATA_FILE
-from surehand.core.errors import SetupError, quote
-from surehand.core.model_config import ModelConfig, compose_yaml, parse_model_config, yaml_errors
-from surehand.core.settings import normalize_name
-from surehand.torchserve_files.generator.model_keys import without_derived_keys
-from surehand.torchserve_files.manifest import read_config_file, read_manifest, version_order
-from surehand.torchserve_files.members import MANIFEST, holds_a_model, read_members
-
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+ENDINGS = (".mar", ".tar.gz", ".tgz", ".model")
+"""The endings of archive files. TorchServe reads a .mar as a zip and the others as a .tar.gz."""
+_AMBIGUOUS_ENDINGS = (".tgz", ".model")  # Data sets and tokenizers have these endings too.
+_SKIPPED_BY_LOAD_ALL = ".tgz"  # TorchServe loads such a file only if the config names it.
 
 
-@dataclass(frozen=True)
-class ServedArchive:
-    name: str
-    version: str
-    file_name: str
-    config: ModelConfig
-    is_surehand: bool = True
-    """Whether its handler is known to be surehand's, and so to answer a whole batch."""
-    size: int = 0
-    """Unpacked, in bytes."""
-    runtime: str = "python"
-    packed_queue: object = None
-    """The `jobQueueSize` that `pack` wrote, which TorchServe takes over any config's."""
+@dataclass
+class Store:
+    path: Path
+    opener: Callable[[Path], Archive] = open_archive
+    opened: dict[Path, Archive] = field(default_factory=dict)
+
+    def paths(self) -> list[Path]:
+        """The files and folders that look like archives now. None of them is read through."""
+        return sorted(filter(_looks_like_an_archive, self.path.glob("[!.]*")))
+
+    def archives(self) -> list[Archive]:
+        """The opened archives, without broken links, pipes and unrelated tarballs."""
+        opened = (self.open(path) for path in self.paths() if path.is_file() or path.is_dir())
+        return [archive for archive in opened if not is_unrelated_tarball(archive)]
+
+    @cached_property
+    def load_all_names(self) -> list[str]:
+        """The names that `load_models=all` tries to load, whether or not they hold a model."""
+        endings = tuple(set(ENDINGS) - {_SKIPPED_BY_LOAD_ALL})
+        return sorted(
+            each.name
+            for each in self.path.iterdir()
+            if not each.name.startswith(".")
+            and (each.is_dir() or (each.is_file() and each.name.endswith(endings)))
+        )
+
+    def find(self, url: str) -> Archive | None:
+        """The archive that TorchServe opens for a name in `load_models` or a `marName`."""
+        if not url or ".." in url or "\0" in url or len(url.encode(errors="replace")) > 255:
+            return None
+        inside = self.path / re.split(r"[/\\]", url)[-1]
+        if Path(url).is_absolute() and not inside.is_file() and Path(url).is_dir():
+            return self.open(Path(url))
+        exists = inside != self.path and (inside.is_file() or inside.is_dir())
+        return self.open(inside) if exists else None
+
+    def open(self, path: Path) -> Archive:
+        if path not in self.opened:
+            self.opened[path] = self.opener(path)
+        return self.opened[path]
 
 
-def find_store(folder: Path) -> Path:
-    """The folder itself, or the store in the one that `pack` wrote."""
-    for store in (folder / "model-store", folder):
-        if store.is_dir() and any(map(_is_archive, store.iterdir())):
-            return store
+def find_store(folder: Path) -> Store:
+    """The store inside a deployment folder, such as `pack` writes, or else the folder itself."""
+    for path in (*(folder / name for name in STORE_NAMES), folder):
+        if Store(path).paths():
+            return Store(path)
     raise SetupError(
         f"{folder} is not a folder of archives (.mar, .tar.gz, or folders with {MANIFEST})."
     )
 
 
-def read_store(store: Path, skip: Collection[Path] = ()) -> list[ServedArchive]:
-    """By name, and the highest version of each first."""
-    paths = [path for path in sorted(store.iterdir()) if path not in skip and _is_archive(path)]
-    archives = sorted(
-        map(read_served, paths), key=lambda archive: version_order(archive.version), reverse=True
-    )
-    return sorted(archives, key=lambda archive: archive.name)
+def is_archive(path: Path) -> bool:
+    """Whether a path from the command line names one archive, packed or unpacked."""
+    return is_unpacked_archive(path) or (path.is_file() and path.name.lower().endswith(ENDINGS))
 
 
-def _is_archive(path: Path) -> bool:
-    if path.name.startswith("."):
+def is_unpacked_archive(folder: Path) -> bool:
+    """The manifest must be at the top, because one level down it may be a store of one model."""
+    return (folder / MANIFEST).is_file()
+
+
+def is_unrelated_tarball(archive: Archive) -> bool:
+    return archive.path.name.endswith(_AMBIGUOUS_ENDINGS) and not archive.manifest.root
+
+
+def _looks_like_an_archive(path: Path) -> bool:
+    if path.is_dir():
+        return holds_a_model(path)
+    if not path.name.endswith(_AMBIGUOUS_ENDINGS):
+        return path.name.endswith(ENDINGS)
+    try:
+        return path.is_file() and next(tar_entries(path), None) is not None
+    except (*DAMAGE, OSError, SetupError):
         return False
-    return holds_a_model(path) if path.is_dir() else path.name.endswith((".mar", ".tar.gz"))
 
 
-def read_served(path: Path) -> ServedArchive:
-    if ".." in path.name or "$$" in path.name:
-        raise SetupError(f'TorchServe cannot load {quote(path.name)}: rename it without ".." or $.')
-    members = read_members(path)
-    name, version, _, runtime, config_file = manifest = read_manifest(members)
-    # In a config, TorchServe would replace $$NAME$$ with that environment variable.
-    if not _NAME.fullmatch(name) or "$$" in version + runtime:
-        raise SetupError(f"{path} has no usable name and version in {MANIFEST}. Pack it again.")
-    content, origin = read_config_file(members, manifest), f"{path}: {config_file}"
-    document = _parse_yaml(content, origin)
-    is_packed = METADATA_FILE in members.sizes
-    if is_packed:
-        config = without_derived_keys(parse_model_config(content, origin))
-    elif "surehand" in map(normalize_name, document):
-        config = parse_model_config(content, origin)
-    else:  # Another handler's own keys need not follow surehand's rules.
-        config = ModelConfig(torchserve=document)
-    size, queue = members.total_size, document.get("jobQueueSize") if is_packed else None
-    return ServedArchive(name, version, path.name, config, is_packed, size, runtime, queue)
+def __getattr__(name: str) -> object:
+    """`read_served` is the former name of `generator.snapshot.read_snapshot_model`."""
+    if name != "read_served":
+        raise AttributeError(name)
+    from surehand.torchserve_files.generator.snapshot import read_snapshot_model
 
-
-def _parse_yaml(content: bytes, origin: str) -> dict[str, Any]:
-    """As TorchServe does, this lets a key be given twice."""
-    with yaml_errors(content, origin):
-        root = compose_yaml(content)
-        document = root and yaml.SafeLoader("").construct_document(root)
-    if not isinstance(document, dict):
-        raise SetupError(f'{origin} needs "key: value" lines, or TorchServe will not start.')
-    return document
+    return read_snapshot_model

@@ -9,15 +9,15 @@ from pathlib import Path, PurePosixPath
 
 from surehand.core.errors import SetupError, quote
 from surehand.core.logs import logger
-from surehand.torchserve_files.archives import is_code_or_config
 from surehand.torchserve_files.members import (
     DAMAGE,
-    Damaged,
+    DamagedArchive,
     Member,
     Members,
     folder_entries,
-    landing_of,
-    lands_outside,
+    is_code_or_config,
+    member_path,
+    outside_error,
     read_members,
     tar_entries,
     zip_entries,
@@ -41,7 +41,7 @@ def _plainly_inside(path: Path) -> Iterator[Member]:
     """Stricter than TorchServe, which drops a leading slash."""
     for member, read in zip_entries(path):
         if not is_inside(member.filename):
-            raise lands_outside(path, member.filename)
+            raise outside_error(path, member.filename)
         yield member.filename, member.file_size, read
 
 
@@ -72,7 +72,7 @@ def extract(members: Members, folder: Path) -> None:
             _untar(members, folder)
     except DAMAGE as error:
         kind = "zip" if is_zip(path) else ".tar.gz"
-        raise Damaged(path, f"it is not a whole {kind} archive ({error})") from None
+        raise DamagedArchive(path, f"it is not a whole {kind} archive ({error})") from None
     except OSError as error:
         raise SetupError(f"Cannot unpack {path} into {folder}: {error.strerror}.") from None
 
@@ -90,10 +90,10 @@ def _untar(members: Members, folder: Path) -> None:
     """It makes only plain files and folders, so that nothing can lead out of `folder`."""
     bytes_left = members.total_size
     for count, (written, member, archive) in enumerate(tar_entries(members.path), 1):
-        target = folder / landing_of(members.path, written)
+        target = folder / member_path(members.path, written)
         bytes_left -= member.size if member.isfile() else 0
         if bytes_left < 0 or count > members.count:
-            raise Damaged(members.path, "it changed while it was read")
+            raise DamagedArchive(members.path, "it changed while it was read")
         if member.isdir():
             if "/" in member.name:  # Not the top folder, which is dropped
                 target.mkdir(parents=True, exist_ok=True)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from surehand.torchserve_files.archives import Archive
+from surehand.torchserve_files.archive import Archive
 from surehand.torchserve_files.code import Module
-from surehand.torchserve_files.source import Location, Node, SourceFile
+from surehand.torchserve_files.location import Location, Node, SourceFile
 
 _STAY = "keep it on TorchServe"
 _SEND = "send_intermediate_predict_response"
@@ -25,15 +25,15 @@ class Unsupported(NamedTuple):
     place: Location
     what: str
     """It follows "it needs"."""
-    cure: str
+    remedy: str
 
 
 def unsupported_in(archive: Archive) -> Iterator[Unsupported]:
-    runtime = archive.manifest.fields.get("runtime") if archive.manifest else None
+    runtime = archive.manifest.runtime
     if runtime and runtime.value == "LSP":
-        cure = f"pack the model with a Python handler, or {_STAY}"
-        yield Unsupported(runtime.place, "TorchServe's C++ runtime", cure)
-    handler = archive.declared("handler")
+        remedy = f"pack the model with a Python handler, or {_STAY}"
+        yield Unsupported(runtime.place, "TorchServe's C++ runtime", remedy)
+    handler = archive.manifest.field("handler")
     if handler and not archive.code.handler:
         yield from _llm_server(archive.handler_module, handler.place)
     yield from _in_yaml(archive.yaml.fields if archive.yaml else {})
@@ -50,8 +50,8 @@ def workflows_in(store: Path) -> list[Path]:
 
 
 def workflow(path: Path) -> Unsupported:
-    cure = f"serve the .mar files in it and chain them in the client, or {_STAY}"
-    return Unsupported(Location(SourceFile(str(path))), "TorchServe's workflows", cure)
+    remedy = f"serve the .mar files in it and chain them in the client, or {_STAY}"
+    return Unsupported(Location(SourceFile(str(path))), "TorchServe's workflows", remedy)
 
 
 def _llm_server(module: str, place: Location) -> Iterator[Unsupported]:
@@ -62,16 +62,16 @@ def _llm_server(module: str, place: Location) -> Iterator[Unsupported]:
 def _in_yaml(fields: dict[str, Node]) -> Iterator[Unsupported]:
     for key, what in _SWITCHES.items():
         if key in fields and fields[key].value is True:
-            cure = f"take {key} out if the handler can answer a plain batch, or {_STAY}"
-            yield Unsupported(fields[key].key, f"{what} ({key})", cure)
+            remedy = f"take {key} out if the handler can answer a plain batch, or {_STAY}"
+            yield Unsupported(fields[key].key, f"{what} ({key})", remedy)
     torchrun = fields["torchrun"].fields if "torchrun" in fields else {}
     counts = [fields.get("parallelLevel"), torchrun.get("nproc-per-node"), torchrun.get("nnodes")]
     asked = [node for node in counts if node and type(node.value) is int and node.value > 1]
     kind = fields.get("parallelType")
     if node := kind if kind and kind.value else next(iter(asked), None):
         what = f"a model that is split over GPUs, as by torchrun ({node.key.text})"
-        cure = f"take out the parallel keys if one worker can hold it, or {_STAY}"
-        yield Unsupported(node.key, what, cure)
+        remedy = f"take out the parallel keys if one worker can hold it, or {_STAY}"
+        yield Unsupported(node.key, what, remedy)
 
 
 def _in_code(module: Module) -> Iterator[Unsupported]:
@@ -84,6 +84,6 @@ def _in_code(module: Module) -> Iterator[Unsupported]:
     for node in nodes:
         called = node.func if isinstance(node, ast.Call) else None
         if called and getattr(called, "id", getattr(called, "attr", "")) in {_SEND, *aliases}:
-            cure = f"return the whole answer instead, or {_STAY}"
-            yield Unsupported(module.place(called), f"streaming ({_SEND})", cure)
+            remedy = f"return the whole answer instead, or {_STAY}"
+            yield Unsupported(module.place(called), f"streaming ({_SEND})", remedy)
             return

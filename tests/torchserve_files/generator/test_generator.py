@@ -25,7 +25,7 @@ from surehand.torchserve_files.generator.model_keys import (
 )
 from surehand.torchserve_files.generator.profiles import Profile, find_target, parse_size
 from surehand.torchserve_files.generator.properties import properties_text
-from surehand.torchserve_files.store import read_served
+from surehand.torchserve_files.generator.snapshot import read_snapshot_model
 
 
 def models(text):
@@ -219,7 +219,7 @@ def test_any_archive_gives_a_config_that_java_reads_back_or_an_error(
             archive.writestr("MAR-INF/MANIFEST.json", json.dumps({"model": model}))
             archive.writestr("c", json.dumps(keys))
         with suppress(SetupError):
-            served = read_served(path)
+            served = read_snapshot_model(path)
             text = properties_text([served], target=find_target(Profile.gpu, gpus=2))
             stated = models(text)["m"][served.version]
             assert 1 <= stated["minWorkers"] <= stated["maxWorkers"]

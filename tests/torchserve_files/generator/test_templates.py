@@ -64,9 +64,9 @@ def _quick_jvm(monkeypatch):
 def test_the_templates_are_what_the_command_prints(config, packed, monkeypatch, profile):
     monkeypatch.chdir(packed.parents[1])
     flags = ["--profile", profile, "--model-size", "400MB", "--gpus", 2 * (profile == "gpu")]
-    cure = "run python config/regenerate.py"
-    assert config(*flags, "--model-store", ".") == template(profile, "config.properties"), cure
-    assert config(*flags, "--yaml") == template(profile, "model-config.yaml"), cure
+    remedy = "run python config/regenerate.py"
+    assert config(*flags, "--model-store", ".") == template(profile, "config.properties"), remedy
+    assert config(*flags, "--yaml") == template(profile, "model-config.yaml"), remedy
 
 
 def test_the_script_writes_those_templates(tmp_path):

@@ -10,9 +10,13 @@ from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.redaction import SECRET_WORD, shown
 from surehand.check.rules.registry import Findings, archive_rule
-from surehand.packaging.contents import SECRET_TEXT, SMALL_FILE_BYTES, is_named_like_a_secret
-from surehand.torchserve_files.archives import Archive
+from surehand.torchserve_files.archive import Archive
 from surehand.torchserve_files.keys import RUNTIME
+from surehand.torchserve_files.secret_files import (
+    SECRET_TEXT,
+    SMALL_FILE_BYTES,
+    is_named_like_a_secret,
+)
 
 _NOT_LOADED = "TorchServe does not load this model"
 _WORKER_NEEDS = {"ts", "torch", "yaml", "psutil", "packaging"}
@@ -23,7 +27,7 @@ _SECRET_ASSIGNMENT = re.compile(
 
 @archive_rule
 def whole(archive: Archive, _: LintContext) -> Findings:
-    runtime = archive.manifest.fields.get("runtime") if archive.manifest else None
+    runtime = archive.manifest.runtime
     problem = archive.damage
     if runtime and not RUNTIME.accepts(str(runtime.value)):
         problem = f"its runtime must be {RUNTIME.wanted}"
@@ -36,7 +40,7 @@ def whole(archive: Archive, _: LintContext) -> Findings:
 def declared_files(archive: Archive, subject: LintContext) -> Findings:
     is_installed = subject.config.is_on("install_py_dep_per_model")
     for field in ("serializedFile", "modelFile", "configFile", "requirementsFile"):
-        node, name = archive.declared(field), archive.text(field)
+        node, name = archive.manifest.field(field), archive.manifest.text(field)
         if node and not any(f"{file}/".startswith(f"{name}/") for file in archive.members.sizes):
             yield Finding(
                 "missing-file",

@@ -10,22 +10,22 @@ from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, model_rule
-from surehand.torchserve_files.archives import Archive
+from surehand.torchserve_files.archive import Archive
 from surehand.torchserve_files.code import Module
 from surehand.torchserve_files.keys import ENVELOPE
-from surehand.torchserve_files.source import Location
-from surehand.torchserve_files.startup import Model
+from surehand.torchserve_files.location import Location
+from surehand.torchserve_files.startup import RegisteredModel
 
 _ONLY_LOOK = {"len", "isinstance", "type", "print", "debug", "info", "warning", "error", "format"}
 _DEEPEST_CALL = 4
 
 
-def _is_surehand(model: Model) -> bool:
+def _is_surehand(model: RegisteredModel) -> bool:
     return bool(model.load.archive and model.load.archive.is_surehand)
 
 
 @model_rule
-def envelope(model: Model, subject: LintContext) -> Findings:
+def envelope(model: RegisteredModel, subject: LintContext) -> Findings:
     config, size = subject.config, model.settings["batchSize"].number
     entry = config.in_effect.get("service_envelope")
     kind, what = config.text("service_envelope"), "the envelope {}"
@@ -60,7 +60,7 @@ def envelope(model: Model, subject: LintContext) -> Findings:
 
 
 @model_rule
-def first_request_only(model: Model, _: LintContext) -> Findings:
+def first_request_only(model: RegisteredModel, _: LintContext) -> Findings:
     archive, size = model.load.archive, model.settings["batchSize"]
     if archive and size.number > 1 and (place := _read_of_the_first_alone(archive)):
         yield Finding(
@@ -74,11 +74,11 @@ def first_request_only(model: Model, _: LintContext) -> Findings:
 
 
 def _read_of_the_first_alone(archive: Archive) -> Location | None:
-    module, handler = archive.code.handler, archive.declared("handler")
+    module, handler = archive.code.handler, archive.manifest.field("handler")
     if not module:  # One of TorchServe's own handlers has this fault.
         return handler.place if handler and handler.value == "text_classifier" else None
     functions = _Functions(module)
-    entry = functions.entry(archive.text("handler").partition(":")[2] or "handle")
+    entry = functions.entry(archive.manifest.text("handler").partition(":")[2] or "handle")
     if not entry or archive.is_surehand:
         return None
     reads = list(functions.reads_of_first_argument(entry, _DEEPEST_CALL))

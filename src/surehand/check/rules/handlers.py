@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import json
 import re
 import sys
 from importlib.util import find_spec
@@ -12,7 +13,7 @@ from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, archive_rule
-from surehand.torchserve_files.archives import Archive
+from surehand.torchserve_files.archive import Archive
 from surehand.torchserve_files.code import Import
 from surehand.torchserve_files.members import MANIFEST
 
@@ -33,20 +34,21 @@ _FLATTENS = "--extra-files packs a folder's contents, not the folder: pass the o
 
 @archive_rule
 def handler_is_there(archive: Archive, subject: LintContext) -> Findings:
-    node, module = archive.declared("handler"), archive.handler_module
-    is_cpp = (
-        archive.manifest and getattr(archive.manifest.fields.get("runtime"), "value", "") == "LSP"
-    )
+    node, module = archive.manifest.field("handler"), archive.handler_module
+    runtime = archive.manifest.runtime
+    is_cpp = runtime and runtime.value == "LSP"
     if archive.damage or is_cpp or (not node and subject.config.text("default_service_handler")):
         return
     if not node:
-        message = "the manifest names no handler" if archive.manifest else f"it has no {MANIFEST}"
+        message = (
+            "the manifest names no handler" if archive.manifest.root else f"it has no {MANIFEST}"
+        )
         help = "pack it with `surehand pack` or torch-model-archiver"
         yield Finding("bad-handler", archive.place, message, _DIES, help, is_error=True)
         return
-    files = [archive.record.handler_file] if archive.record else []
-    is_carried = bool(archive.record) or module in archive.code.importable
-    if not is_carried and archive.text("handler") not in BUILT_IN:
+    files = [archive.metadata.handler_file] if archive.is_packed else []
+    is_carried = archive.is_packed or module in archive.code.importable
+    if not is_carried and archive.manifest.text("handler") not in BUILT_IN:
         files = (
             [] if "." in module and _is_installed(module.partition(".")[0]) else [f"{module}.py"]
         )
@@ -67,10 +69,10 @@ def code_parses(archive: Archive, _: LintContext) -> Findings:
 
 @archive_rule
 def entry_point(archive: Archive, _: LintContext) -> Findings:
-    module, node = archive.code.handler, archive.declared("handler")
-    if not module or not node or module.error or archive.record:
+    module, node = archive.code.handler, archive.manifest.field("handler")
+    if not module or not node or module.error or archive.is_packed:
         return
-    function = archive.text("handler").partition(":")[2] or "handle"
+    function = archive.manifest.text("handler").partition(":")[2] or "handle"
     classes = {each.name: each for each in module.statements() if isinstance(each, ast.ClassDef)}
     place, message, help = node.place, "", f"add a function {function}(data, context)"
     if function in classes:
@@ -115,8 +117,9 @@ def imports(archive: Archive, _: LintContext) -> Findings:
 def _missing_module(needed: Import, archive: Archive) -> Findings:
     parts, carried = needed.module.split("."), archive.code.importable
     top, place, name = parts[0], needed.place, shown(needed.module)
-    listing = archive.text("requirementsFile") or "requirements.txt"
-    requirements = archive.members.texts.get(listing, b"").decode(errors="replace").lower()
+    listing = archive.manifest.text("requirementsFile") or "requirements.txt"
+    content = archive.members.texts.get(listing, b"")
+    requirements = content.decode(json.detect_encoding(content), "replace").lower()
     is_listed = top.lower() in requirements.replace("-", "_")
     is_library = top in _COMMON_LIBRARIES or is_listed
     loose = next((each for each in [*parts[1:], *needed.names] if each in carried), None)
@@ -150,7 +153,7 @@ def _is_installed(module: str) -> bool:
 @archive_rule
 def flattened_data(archive: Archive, _: LintContext) -> Findings:
     files = archive.code.files
-    for module in archive.code.modules if not archive.record else ():
+    for module in archive.code.modules if not archive.is_packed else ():
         for node in ast.walk(module.tree):
             text = _relative_path(node)
             if text not in files and "/" in text and PurePosixPath(text).name in files:

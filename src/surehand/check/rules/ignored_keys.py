@@ -12,7 +12,6 @@ from surehand.check.rules.registry import Findings, config_rule
 from surehand.core.errors import nearest
 from surehand.core.settings import SETTING_NAMES
 from surehand.torchserve_files import startup
-from surehand.torchserve_files.config import Config
 from surehand.torchserve_files.keys import (
     INT,
     MMS_ONLY,
@@ -21,7 +20,7 @@ from surehand.torchserve_files.keys import (
     YAML_KEYS,
     same_name,
 )
-from surehand.torchserve_files.properties import Property
+from surehand.torchserve_files.properties import Config, Property
 
 _VARIABLE_NAME = re.compile(
     r"(OMP|MKL|KMP|CUDA|NCCL|PYTHON|HF_|LD_)\w{0,30}|\w{1,30}_(THREADS|LOCATION)"
@@ -102,7 +101,7 @@ def _stated(field: str, subject: LintContext) -> str:
 
 
 def _give(
-    model: startup.Model, fields: dict[str, int], entry: Property, config: Config
+    model: startup.RegisteredModel, fields: dict[str, int], entry: Property, config: Config
 ) -> Fix | None:
     values = " and ".join(f"{name} {value}" for name, value in fields.items())
     summary = f"gave {shown(model.name)} {values}, from {shown(entry.name)}"

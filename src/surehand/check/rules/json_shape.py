@@ -13,10 +13,15 @@ from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, config_rule
 from surehand.core.errors import nearest
 from surehand.torchserve_files import keys, startup
-from surehand.torchserve_files.config import VARIABLE, Config
 from surehand.torchserve_files.gson import BadJson, Document, parse_json
-from surehand.torchserve_files.properties import BadEscape, Property, parse_properties
-from surehand.torchserve_files.source import LINE_END, Location, Node, SourceFile
+from surehand.torchserve_files.location import LINE_END, Location, Node, SourceFile
+from surehand.torchserve_files.properties import (
+    VARIABLE,
+    BadEscape,
+    Config,
+    Property,
+    parse_properties,
+)
 
 _STOPS = "TorchServe stops as it starts"
 _SLIPS = {
@@ -152,7 +157,7 @@ def fields(config: Config, _: LintContext) -> Findings:
         yield from _fields_of(node, keys.SNAPSHOT_FIELDS, "model_snapshot")
 
 
-def _fields_of(mapping: Node, known: Mapping[str, keys.Kind], key: str) -> Findings:
+def _fields_of(mapping: Node, known: Mapping[str, keys.ValueType], key: str) -> Findings:
     for name, node in mapping.fields.items():
         if name not in known:
             help, fix = _real_field(name, node, mapping, known)
@@ -170,7 +175,7 @@ def _fields_of(mapping: Node, known: Mapping[str, keys.Kind], key: str) -> Findi
             )
 
 
-def _is_readable(name: str, node: Node, kind: keys.Kind, key: str) -> bool:
+def _is_readable(name: str, node: Node, kind: keys.ValueType, key: str) -> bool:
     if kind is keys.JSON or (name != "marName" and kind is keys.TEXT):
         return True
     if node.value is None:
@@ -183,7 +188,7 @@ def _is_readable(name: str, node: Node, kind: keys.Kind, key: str) -> bool:
 
 
 def _real_field(
-    name: str, node: Node, mapping: Node, known: Mapping[str, keys.Kind]
+    name: str, node: Node, mapping: Node, known: Mapping[str, keys.ValueType]
 ) -> tuple[str, Fix | None]:
     if meant := keys.same_name(name, known):
         fix = Fix(f"renamed {shown(name)} to {meant}", node.key, json.dumps(meant))

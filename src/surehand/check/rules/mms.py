@@ -9,9 +9,9 @@ from surehand.check.findings import Finding
 from surehand.check.listeners import listeners_of
 from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings
-from surehand.torchserve_files.archives import Archive
-from surehand.torchserve_files.config import Config
+from surehand.torchserve_files.archive import Archive
 from surehand.torchserve_files.keys import MMS_PROPERTIES, same_name
+from surehand.torchserve_files.properties import Config
 
 _FOR_ANY_SERVER = ("missing-module", "flattened-file", "clashing-file", "secret")
 

@@ -13,8 +13,8 @@ from surehand.core.errors import SetupError, nearest
 from surehand.core.model_config import MAX_FILE_BYTES, config_from_document
 from surehand.core.settings import normalize_name
 from surehand.torchserve_files.keys import INT, PROPERTIES, TORCHRUN_KEYS, YAML_KEYS, same_name
+from surehand.torchserve_files.location import Location, Node
 from surehand.torchserve_files.model_yaml import ModelYaml
-from surehand.torchserve_files.source import Location, Node
 
 _STOPS = "TorchServe stops as it loads the model"
 _WANTED = {
@@ -39,8 +39,8 @@ def readable(yaml: ModelYaml, _: LintContext) -> Findings:
         problem = error.problem
         if not place.line or is_secret(place.whole_lines.text):
             problem = re.sub(r"'[^']{3,}'", "...", problem)
-        problem, _stop, cure = masked(problem).partition(". ")
-        help = cure.rstrip(".") or "mend it at the mark"
+        problem, _stop, remedy = masked(problem).partition(". ")
+        help = remedy.rstrip(".") or "mend it at the mark"
         effect = "TorchServe goes on without its settings, and each worker dies reading it"
         yield Finding("syntax", place, problem.rstrip("."), effect, help, is_error=True)
     elif yaml.is_utf8 and not yaml.root:
@@ -174,8 +174,8 @@ def half_a_pair(yaml: ModelYaml, subject: LintContext) -> Findings:
 @yaml_rule
 def surehand_settings(yaml: ModelYaml, subject: LintContext) -> Findings:
     for _, (node, problem) in _refusals(yaml) if _is_for_surehand(yaml, subject) else ():
-        message, _stop, cure = masked(problem).partition(". ")
-        help = cure.rstrip(".") or "see the table of settings in the manual"
+        message, _stop, remedy = masked(problem).partition(". ")
+        help = remedy.rstrip(".") or "see the table of settings in the manual"
         effect = "surehand refuses the file, and the model does not load"
         yield Finding("bad-value", node.key, message.rstrip("."), effect, help, is_error=True)
 

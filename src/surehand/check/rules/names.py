@@ -9,11 +9,12 @@ from surehand.check.redaction import masked, shown
 from surehand.check.rules.registry import Findings, config_rule, fleet_rule, model_rule
 from surehand.check.rules.values import without_strays
 from surehand.torchserve_files import startup
-from surehand.torchserve_files.archives import Archive, Store
-from surehand.torchserve_files.config import VARIABLE, Config
+from surehand.torchserve_files.archive import Archive
 from surehand.torchserve_files.layout import stores_named
-from surehand.torchserve_files.source import Node
-from surehand.torchserve_files.startup import Load, Model
+from surehand.torchserve_files.location import Node
+from surehand.torchserve_files.properties import VARIABLE, Config
+from surehand.torchserve_files.startup import LoadRequest, RegisteredModel
+from surehand.torchserve_files.store import Store
 
 _MOST_LISTED = 5
 
@@ -50,7 +51,7 @@ def missing_archives(config: Config, subject: LintContext) -> Findings:
     for load in missing if subject.store else ():
         assert subject.store
         meant = _meant_archive(load, subject.store, subject.loads, len(missing) == 1)
-        help, fix = f"it holds {_listed(subject.store.names) or 'no archive'}", None
+        help, fix = f"it holds {_listed(subject.store.load_all_names) or 'no archive'}", None
         if meant:
             text = edits.as_json(meant.path.name)
             help = f"write {shown(meant.path.name)}, or pack the model as {shown(load.url)}"
@@ -72,7 +73,9 @@ def missing_archives(config: Config, subject: LintContext) -> Findings:
         )
 
 
-def _meant_archive(load: Load, store: Store, loads: list[Load], is_alone: bool) -> Archive | None:
+def _meant_archive(
+    load: LoadRequest, store: Store, loads: list[LoadRequest], is_alone: bool
+) -> Archive | None:
     """Only where there is no choice to make."""
     taken = {each.archive for each in loads}
     free = [each for each in store.archives() if each not in taken and not each.damage]
@@ -120,7 +123,12 @@ def unknown_models(config: Config, subject: LintContext) -> Findings:
 
 
 def _unknown_model(
-    table: Node, name: str, version: str, meant: Model | None, bare: list[Model], is_sure: bool
+    table: Node,
+    name: str,
+    version: str,
+    meant: RegisteredModel | None,
+    bare: list[RegisteredModel],
+    is_sure: bool,
 ) -> Finding:
     node, kind, wanted, fix = table.fields[name], "name", meant.name if meant else "", None
     message = f"no model that is loaded is named {shown(name)}"
@@ -158,7 +166,7 @@ def _unlike_their_files(table: Node, subject: LintContext) -> Findings:
 
 
 @model_rule
-def other_version(model: Model, _: LintContext) -> Findings:
+def other_version(model: RegisteredModel, _: LintContext) -> Findings:
     node, written = model.load.in_snapshot, model.load.written_version
     if node and written != model.version:
         yield Finding(
@@ -171,8 +179,8 @@ def other_version(model: Model, _: LintContext) -> Findings:
 
 
 @fleet_rule
-def duplicate_models(models: list[Model], subject: LintContext) -> Findings:
-    first: dict[tuple[str, str], Model] = {}
+def duplicate_models(models: list[RegisteredModel], subject: LintContext) -> Findings:
+    first: dict[tuple[str, str], RegisteredModel] = {}
     for model in models:
         twin = first.setdefault((model.name, model.version), model)
         if twin is not model:

@@ -10,8 +10,8 @@ from surehand.check.findings import Finding
 from surehand.check.listeners import listeners_of
 from surehand.check.rules.json_shape import on_one_line
 from surehand.check.rules.registry import Findings, config_rule
-from surehand.torchserve_files.config import Config
-from surehand.torchserve_files.source import LINE_END
+from surehand.torchserve_files.location import LINE_END
+from surehand.torchserve_files.properties import Config
 
 
 @config_rule
@@ -33,8 +33,8 @@ def port_clashes(config: Config, _: LintContext) -> Findings:
 @config_rule
 def open_management(config: Config, _: LintContext) -> Findings:
     listeners = listeners_of(config)
-    inference, cure = listeners.get("inference"), "http://127.0.0.1:8081"
-    for name, loopback in (("management", cure), ("gRPC management", "127.0.0.1")):
+    inference, remedy = listeners.get("inference"), "http://127.0.0.1:8081"
+    for name, loopback in (("management", remedy), ("gRPC management", "127.0.0.1")):
         listener = listeners.get(name)
         if not (listener and listener.place and listener.is_public):
             continue

@@ -7,7 +7,7 @@ from pathlib import Path
 from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.rules.registry import Findings, archive_rule, workflow_rule
-from surehand.torchserve_files.archives import Archive
+from surehand.torchserve_files.archive import Archive
 from surehand.torchserve_files.unsupported import Unsupported, unsupported_in, workflow
 
 
@@ -24,4 +24,4 @@ def workflows(path: Path, _: LintContext) -> Findings:
 
 def _finding(found: Unsupported) -> Finding:
     effect = "TorchServe runs it, and `surehand serve` refuses it"
-    return Finding("needs-torchserve", found.place, f"it needs {found.what}", effect, found.cure)
+    return Finding("needs-torchserve", found.place, f"it needs {found.what}", effect, found.remedy)

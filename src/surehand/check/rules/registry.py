@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from surehand.check.context import LintContext
 from surehand.check.findings import Finding
-from surehand.torchserve_files.archives import Archive
-from surehand.torchserve_files.config import Config
+from surehand.torchserve_files.archive import Archive
 from surehand.torchserve_files.model_yaml import ModelYaml
-from surehand.torchserve_files.startup import Model
+from surehand.torchserve_files.properties import Config
+from surehand.torchserve_files.startup import RegisteredModel
 
 Findings = Iterator[Finding]
 Part = TypeVar("Part")
@@ -41,7 +41,7 @@ def _archives(subject: LintContext) -> list[Archive]:
     return subject.archives
 
 
-def _models(subject: LintContext) -> list[Model]:
+def _models(subject: LintContext) -> list[RegisteredModel]:
     return [model for model in subject.models if model.load.url]
 
 

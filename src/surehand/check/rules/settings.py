@@ -6,14 +6,14 @@ from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, config_rule, fleet_rule, model_rule
-from surehand.torchserve_files.config import Config
 from surehand.torchserve_files.generator.profiles import size
 from surehand.torchserve_files.generator.sizing import memory_needed, worker_bytes
-from surehand.torchserve_files.source import Location
-from surehand.torchserve_files.startup import Model, Setting
+from surehand.torchserve_files.location import Location
+from surehand.torchserve_files.properties import Config
+from surehand.torchserve_files.startup import RegisteredModel, ResolvedSetting
 
 
-def _place(model: Model, name: str) -> Location:
+def _place(model: RegisteredModel, name: str) -> Location:
     return model.settings[name].place or model.load.place
 
 
@@ -31,11 +31,11 @@ def beside_a_snapshot(config: Config, _: LintContext) -> Findings:
 
 
 @fleet_rule
-def overridden(models: list[Model], _: LintContext) -> Findings:
+def overridden(models: list[RegisteredModel], _: LintContext) -> Findings:
     in_use = {setting.place for model in models for setting in model.settings.values()}
     for model in models:
         for name, winner in model.settings.items():
-            for loser in winner.beats:
+            for loser in winner.overrides:
                 if loser.place and _is_a_surprise(model, name, loser, loser.place in in_use):
                     key = loser.place.text.strip("\"'")
                     yield Finding(
@@ -49,18 +49,20 @@ def overridden(models: list[Model], _: LintContext) -> Findings:
                     )
 
 
-def _is_a_surprise(model: Model, name: str, loser: Setting, reaches_others: bool) -> bool:
+def _is_a_surprise(
+    model: RegisteredModel, name: str, loser: ResolvedSetting, reaches_others: bool
+) -> bool:
     winner = model.settings[name]
     if loser.value == winner.value:
         return False
     if loser.is_server_wide:  # It is there to be overridden, but not for all, nor by silence.
         return not winner.place or not (reaches_others or name in ("maxWorkers", "jobQueueSize"))
     # `pack` fills in its YAML for when no config says otherwise.
-    return loser.origin == "models" or not (model.load.archive and model.load.archive.record)
+    return loser.origin == "models" or not (model.load.archive and model.load.archive.is_packed)
 
 
 @model_rule
-def worker_count(model: Model, subject: LintContext) -> Findings:
+def worker_count(model: RegisteredModel, subject: LintContext) -> Findings:
     least, most = model.settings["minWorkers"], model.settings["maxWorkers"]
     name, place = shown(model.name), _place(model, "minWorkers")
     if "models" in subject.config.spilled:
@@ -83,7 +85,7 @@ def worker_count(model: Model, subject: LintContext) -> Findings:
 
 
 @model_rule
-def too_small(model: Model, _: LintContext) -> Findings:
+def too_small(model: RegisteredModel, _: LintContext) -> Findings:
     """A snapshot's zeros are taken literally, and so are those of the server's defaults."""
     for name in ("batchSize", "responseTimeout", "startupTimeout", "jobQueueSize"):
         setting = model.settings[name]
@@ -94,7 +96,7 @@ def too_small(model: Model, _: LintContext) -> Findings:
 
 
 @fleet_rule
-def memory(models: list[Model], subject: LintContext) -> Findings:
+def memory(models: list[RegisteredModel], subject: LintContext) -> Findings:
     total, there_is = memory_needed(list(map(_workers_and_size, models))), subject.machine.memory
     if models and total > there_is:
         model = max(models, key=lambda each: memory_needed([_workers_and_size(each)]))
@@ -110,6 +112,6 @@ def memory(models: list[Model], subject: LintContext) -> Findings:
         )
 
 
-def _workers_and_size(model: Model) -> tuple[int, int]:
+def _workers_and_size(model: RegisteredModel) -> tuple[int, int]:
     archive = model.load.archive
     return max(0, model.settings["minWorkers"].number), archive.members.total_size if archive else 0

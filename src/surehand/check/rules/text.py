@@ -11,10 +11,10 @@ from surehand.check.context import LintContext
 from surehand.check.findings import Finding, Fix
 from surehand.check.redaction import as_typed, shown
 from surehand.check.rules.registry import Findings, config_rule, yaml_rule
-from surehand.torchserve_files.config import Config
 from surehand.torchserve_files.keys import JSON, LAUNCHER_KEYS, PATH, PROPERTIES
+from surehand.torchserve_files.location import Location, SourceFile, wide_encoding
 from surehand.torchserve_files.model_yaml import ModelYaml
-from surehand.torchserve_files.source import Location, SourceFile, wide_codec
+from surehand.torchserve_files.properties import Config
 
 _BOM = codecs.BOM_UTF8.decode("latin-1")
 _WINDOWS_PATH = re.compile(r"[\w:.]+\\[^\\u\s:=]")
@@ -22,7 +22,7 @@ _CONTINUED_BY_A_KEY = re.compile(r"(\\)(?:\r\n|\r|\n)[ \t]*(\w+)[ \t]*=")
 
 
 def _not_utf8(source: SourceFile, effect: str, is_fatal: bool) -> Findings:
-    content, wide = source.content, wide_codec(source.content)
+    content, wide = source.content, wide_encoding(source.content)
     place, text = Location(source), None
     try:
         content.decode()
@@ -48,7 +48,7 @@ def _not_utf8(source: SourceFile, effect: str, is_fatal: bool) -> Findings:
 @config_rule
 def config_encoding(config: Config, _: LintContext) -> Findings:
     effect = "the torchserve command stops with a UnicodeDecodeError"
-    if (wide_codec(config.source.content) or "").endswith("e"):
+    if (wide_encoding(config.source.content) or "").endswith("e"):
         effect = "TorchServe finds no key in it"
     return _not_utf8(config.source, effect, True)
 

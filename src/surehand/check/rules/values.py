@@ -11,11 +11,10 @@ from surehand.check.findings import Finding, Fix
 from surehand.check.redaction import is_secret, shown
 from surehand.check.rules.registry import Findings, config_rule
 from surehand.torchserve_files import keys
-from surehand.torchserve_files.config import VARIABLE, Config
-from surehand.torchserve_files.keys import PROPERTIES, Kind
-from surehand.torchserve_files.layout import homes_of
-from surehand.torchserve_files.properties import Property
-from surehand.torchserve_files.source import Location
+from surehand.torchserve_files.keys import PROPERTIES, ValueType
+from surehand.torchserve_files.layout import working_dirs
+from surehand.torchserve_files.location import Location
+from surehand.torchserve_files.properties import VARIABLE, Config, Property
 
 _SPACE = r"(?:[ \t\f]|\xc2\xa0)"
 _COMMENT = re.compile(rf"(?<![ \t\f\xa0]){_SPACE}+(#|//|;)")
@@ -61,7 +60,9 @@ def without_strays(entry: Property) -> tuple[int, int, list[str]]:
     return start, end, strays
 
 
-def _stray_text(entry: Property, kind: Kind, start: int, end: int, strays: list[str]) -> Finding:
+def _stray_text(
+    entry: Property, kind: ValueType, start: int, end: int, strays: list[str]
+) -> Finding:
     what, is_hidden = " and ".join(strays), is_secret(entry.name)
     effect = f"Java reads it as {'part of the secret' if is_hidden else shown(entry.value)}"
     fix = None
@@ -123,7 +124,7 @@ def old_snapshot(config: Config, _: LintContext) -> Findings:
     path = config.source.path
     if not path or path.name != "config.properties":
         return  # TorchServe reads any other only with --ts-config, which a snapshot cannot beat.
-    for home in homes_of(path):
+    for home in working_dirs(path):
         folder = home / os.environ.get("LOG_LOCATION", "logs") / "config"
         if newest := max(folder.glob("[0-9]*.cfg"), default=None):
             yield Finding(

@@ -6,12 +6,16 @@ from collections.abc import Iterator, Sequence
 from urllib.parse import urlencode
 
 from surehand.core.errors import SetupError
-from surehand.torchserve_files.generator.listeners import LOOPBACK, Listeners
 from surehand.torchserve_files.generator.model_keys import choose_keys
 from surehand.torchserve_files.generator.profiles import Profile, Target
-from surehand.torchserve_files.generator.properties import Section, explained, request_limit
-from surehand.torchserve_files.generator.snapshot import SnapshotModel, plan_entries
-from surehand.torchserve_files.store import ServedArchive
+from surehand.torchserve_files.generator.properties import (
+    LOOPBACK,
+    Listeners,
+    Section,
+    explained,
+    request_limit,
+)
+from surehand.torchserve_files.generator.snapshot import SnapshotEntry, SnapshotModel, plan_entries
 
 _MARK = "For Multi Model Server"
 _MANAGEMENT = f"http://{LOOPBACK}:{Listeners.management}"
@@ -22,28 +26,28 @@ def is_for_mms(properties: str) -> bool:
     return f"\n# {_MARK}" in properties
 
 
-def mms_properties_text(archives: Sequence[ServedArchive], target: Target) -> str:
-    entries = _plan(archives, target)
+def mms_properties_text(models: Sequence[SnapshotModel], target: Target) -> str:
+    entries = _plan(models, target)
     return explained(list(_sections(entries, target)), entries, target)
 
 
-def registration_urls(archives: Sequence[ServedArchive], target: Target) -> list[str]:
-    return [_registration_url(entry) for entry in _plan(archives, target)]
+def registration_urls(models: Sequence[SnapshotModel], target: Target) -> list[str]:
+    return [_registration_url(entry) for entry in _plan(models, target)]
 
 
-def _plan(archives: Sequence[ServedArchive], target: Target) -> list[SnapshotModel]:
-    """Multi Model Server has one version of a model: here, the first in `archives`."""
+def _plan(models: Sequence[SnapshotModel], target: Target) -> list[SnapshotEntry]:
+    """Multi Model Server has one version of a model: here, the first in `models`."""
     if target.profile is Profile.kserve:
         raise SetupError("The kserve profile is for TorchServe in a pod. Give another --profile.")
-    first: dict[str, ServedArchive] = {}
-    for archive in archives:
-        first.setdefault(archive.name, archive)
+    first: dict[str, SnapshotModel] = {}
+    for model in models:
+        first.setdefault(model.name, model)
     return plan_entries(list(first.values()), target)
 
 
-def _registration_url(entry: SnapshotModel) -> str:
+def _registration_url(entry: SnapshotEntry) -> str:
     query = {
-        "url": entry.archive.file_name,
+        "url": entry.model.file_name,
         "initial_workers": entry.workers,
         "batch_size": entry.keys["batchSize"].value,
         "max_batch_delay": entry.keys["maxBatchDelay"].value,
@@ -51,7 +55,7 @@ def _registration_url(entry: SnapshotModel) -> str:
     return f"{_MANAGEMENT}/models?{urlencode(query)}"
 
 
-def _sections(entries: Sequence[SnapshotModel], target: Target) -> Iterator[Section]:
+def _sections(entries: Sequence[SnapshotEntry], target: Target) -> Iterator[Section]:
     calls = "".join(f"\n  POST {_registration_url(entry)}" for entry in entries)
     yield (
         f"{_MARK}. It batches no model that it loads at start, so there is no\n"
@@ -79,7 +83,7 @@ def _sections(entries: Sequence[SnapshotModel], target: Target) -> Iterator[Sect
     )
     yield (
         "With true, malformed JSON kills a worker. Handlers that are not surehand's need true.",
-        {"decode_input_request": not all(each.archive.is_surehand for each in entries)},
+        {"decode_input_request": not all(each.model.is_surehand for each in entries)},
     )
     yield (
         "Follows max_body_bytes where memory allows, with room for surehand's own, clearer 413.",
@@ -90,8 +94,8 @@ def _sections(entries: Sequence[SnapshotModel], target: Target) -> Iterator[Sect
     yield queue.reason, {"job_queue_size": queue.value}
 
 
-def _seconds(entry: SnapshotModel, target: Target) -> int:
-    archive = entry.archive
+def _seconds(entry: SnapshotEntry, target: Target) -> int:
+    model = entry.model
     # Not the day that surehand's handlers get to load on TorchServe, which a batch would get too.
-    load = choose_keys(archive.config, target, archive.size, is_surehand=False)["startupTimeout"]
+    load = choose_keys(model.config, target, model.size, is_surehand=False)["startupTimeout"]
     return int(max(entry.keys["responseTimeout"].value, load.value))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import ipaddress
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -13,11 +15,51 @@ import javaproperties
 
 from surehand.adapters.torchserve.wire import MAX_MESSAGE_BYTES
 from surehand.core.errors import SetupError, quote
-from surehand.torchserve_files.generator.listeners import BEHIND_WRAPPER, LOOPBACK, Listeners
+from surehand.torchserve_files import defaults
 from surehand.torchserve_files.generator.profiles import Profile, Target, find_target
 from surehand.torchserve_files.generator.sizing import memory_warning
-from surehand.torchserve_files.generator.snapshot import SnapshotModel, plan_entries, snapshot_of
-from surehand.torchserve_files.store import ServedArchive
+from surehand.torchserve_files.generator.snapshot import (
+    SnapshotEntry,
+    SnapshotModel,
+    plan_entries,
+    snapshot_of,
+)
+
+LOOPBACK = defaults.HOST
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+@dataclass(frozen=True)
+class Listeners:
+    host: str = LOOPBACK
+    """For inference. Management is always on loopback."""
+    inference: int = defaults.HTTP_PORTS["inference"]
+    management: int = defaults.HTTP_PORTS["management"]
+    metrics: int = defaults.HTTP_PORTS["metrics"]
+    grpc_inference: int = defaults.GRPC_PORTS["inference"]
+    grpc_management: int = defaults.GRPC_PORTS["management"]
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}", self.host):
+            raise SetupError(
+                f"TorchServe cannot listen on {quote(self.host)}: give --host an IPv4 address or "
+                "a name, with no port."
+            )
+
+    @property
+    def need_tokens(self) -> bool:
+        return not is_loopback(self.host)
+
+
+# KServe's wrapper shares the container, and takes 8080 and 8081 itself.
+BEHIND_WRAPPER = Listeners(inference=8085, management=8086)
+
 
 _STAMP = "# Written by surehand, which replaces this file only while it is unedited: "
 _WARNING = "# Warning: "
@@ -30,17 +72,17 @@ Section = tuple[str, dict[str, Any]]
 
 
 def properties_text(
-    archives: Sequence[ServedArchive],
+    models: Sequence[SnapshotModel],
     listeners: Listeners | None = None,
     install_requirements: bool = False,
     target: Target | None = None,
     store: str = "model-store",
 ) -> str:
-    """The first of a model's versions in `archives` is its default."""
+    """The first of a model's versions in `models` is its default."""
     target = target or find_target()
-    entries = plan_entries(archives, target)
+    entries = plan_entries(models, target)
     if target.profile is Profile.kserve:
-        _check_wrapper_finds(archives)
+        _check_wrapper_finds(models)
         where = _in_a_pod(listeners or BEHIND_WRAPPER)
     else:
         where = _on_a_machine(listeners or Listeners(), store)
@@ -48,8 +90,8 @@ def properties_text(
     return explained([*sections, _models(entries, target)], entries, target)
 
 
-def explained(sections: Sequence[Section], entries: Sequence[SnapshotModel], target: Target) -> str:
-    warning = memory_warning(target, [(each.workers, each.archive.size) for each in entries])
+def explained(sections: Sequence[Section], entries: Sequence[SnapshotEntry], target: Target) -> str:
+    warning = memory_warning(target, [(each.workers, each.model.size) for each in entries])
     text = f"# {target}\n" + (f"{_WARNING}{warning}\n" if warning else "")
     for reason, values in sections:
         text += "\n" + "".join(f"# {line}\n" for line in reason.splitlines())
@@ -88,8 +130,8 @@ def _in_a_pod(listeners: Listeners) -> Iterator[Section]:
     yield "Where KServe mounts it. The wrapper looks here too.", {"model_store": _MOUNTED_STORE}
 
 
-def _check_wrapper_finds(archives: Sequence[ServedArchive]) -> None:
-    names = [archive.file_name for archive in archives]
+def _check_wrapper_finds(models: Sequence[SnapshotModel]) -> None:
+    names = [model.file_name for model in models]
     files = [name for name in names if name.endswith((".mar", ".tar.gz"))]
     if files == names and not any(PurePath(name).suffixes == [".mar"] for name in names):
         raise SetupError(
@@ -114,8 +156,8 @@ def _behaviour(install_requirements: bool) -> Iterator[Section]:
     )
 
 
-def _capacity(entries: Sequence[SnapshotModel], target: Target) -> Iterator[Section]:
-    has_others = not all(each.archive.is_surehand for each in entries)
+def _capacity(entries: Sequence[SnapshotEntry], target: Target) -> Iterator[Section]:
+    has_others = not all(each.model.is_surehand for each in entries)
     yield (
         "surehand decodes bodies itself. Other handlers need this to be true.",
         {"decode_input_request": has_others},
@@ -136,23 +178,23 @@ def _capacity(entries: Sequence[SnapshotModel], target: Target) -> Iterator[Sect
         yield "Workers are dealt out among this many GPUs.", {"number_of_gpu": target.gpus}
 
 
-def request_limit(entries: Sequence[SnapshotModel], target: Target) -> int:
+def request_limit(entries: Sequence[SnapshotEntry], target: Target) -> int:
     return min(max(_body_bytes(each, target) for each in entries) + MAX_MESSAGE_BYTES, 2**31 - 1)
 
 
-def _body_bytes(entry: SnapshotModel, target: Target) -> int:
-    config = entry.archive.config
+def _body_bytes(entry: SnapshotEntry, target: Target) -> int:
+    config = entry.model.config
     if "max_body_bytes" in config.chosen or not target.profile:
         return config.settings.max_body_bytes
     return min(config.settings.max_body_bytes, target.memory // _MEMORY_FOR_EACH_BODY_BYTE)
 
 
-def _models(entries: Sequence[SnapshotModel], target: Target) -> Section:
+def _models(entries: Sequence[SnapshotEntry], target: Target) -> Section:
     lines = ["Each name is the manifest's. Keep this on one line: KServe's wrapper reads no more."]
     for entry in entries:
         lines += entry.explain()
     workers = sum(entry.workers for entry in entries)
-    if len(entries) == 1 and entries[0].archive.is_surehand:
+    if len(entries) == 1 and entries[0].model.is_surehand:
         lines.append("Threads: each worker counts the others, and takes its share of the cores.")
     elif target.profile:
         lines += [
@@ -186,13 +228,13 @@ def warnings_in(text: str) -> list[str]:
     return re.findall(rf"^{_WARNING}(.*)", text, re.MULTILINE)
 
 
-def queue_warnings(archives: Sequence[ServedArchive], target: Target) -> Iterator[str]:
+def queue_warnings(models: Sequence[SnapshotModel], target: Target) -> Iterator[str]:
     """For each archive that was packed with another queue than the profile would give it."""
-    for entry in plan_entries(archives, target):
-        packed, wanted = entry.archive.packed_queue, entry.keys["jobQueueSize"].value
+    for entry in plan_entries(models, target):
+        packed, wanted = entry.model.packed_queue, entry.keys["jobQueueSize"].value
         if target.profile and packed and packed != wanted:
             yield (
-                f"{quote(entry.archive.file_name)} has jobQueueSize {packed}, which beats this "
+                f"{quote(entry.model.file_name)} has jobQueueSize {packed}, which beats this "
                 f"profile's {wanted}. Pack it again with `surehand pack --profile "
                 f"{target.profile.value}`, or with jobQueueSize: {wanted} in its model-config.yaml."
             )

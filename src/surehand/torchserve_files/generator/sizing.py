@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 from surehand.core.errors import counted
 from surehand.core.model_config import ModelConfig
 from surehand.core.settings import Settings
+from surehand.torchserve_files import defaults
 from surehand.torchserve_files.generator.profiles import Profile, Target, size
 
 _FRONT_END_BYTES = 500_000_000
 _PYTHON_AND_TORCH_BYTES = 500_000_000
 _SLOW_DISK_BYTES_A_SECOND = 10_000_000
 _CORES_A_WORKER = 2  # Two workers with a core each were no faster than one with both.
-_STOCK_QUEUE = 100
-_STOCK_TIMEOUT = 120
 
 
 class Choice(NamedTuple):
@@ -77,8 +76,10 @@ def choose_batching(target: Target, is_surehand: bool) -> dict[str, Choice]:
 
 def choose_queue(target: Target, workers: int, batch_size: int) -> Choice:
     batches = 2 if target.profile is Profile.latency else 16
-    if batches * workers * batch_size <= _STOCK_QUEUE:
-        return Choice(_STOCK_QUEUE, "Short, since time in the queue has no limit. More get a 503.")
+    if batches * workers * batch_size <= defaults.JOB_QUEUE_SIZE:
+        return Choice(
+            defaults.JOB_QUEUE_SIZE, "Short, since time in the queue has no limit. More get a 503."
+        )
     reason = f"{batches} batches for each worker. More get a 503 at once, instead of a long wait."
     return Choice(min(batches * workers * batch_size, 2**31 - 1), reason)
 
@@ -91,9 +92,11 @@ def choose_timeouts(settings: Settings, model_bytes: int, is_surehand: bool) -> 
         )
         startup = Choice(24 * 3600, "Seconds. A load that is cut short only starts again.")
     else:
-        response = Choice(_STOCK_TIMEOUT, "Seconds for a batch, after which the worker is killed.")
+        response = Choice(
+            defaults.RESPONSE_TIMEOUT, "Seconds for a batch, after which the worker is killed."
+        )
         startup = Choice(
-            _STOCK_TIMEOUT + model_bytes // _SLOW_DISK_BYTES_A_SECOND,
+            defaults.STARTUP_TIMEOUT + model_bytes // _SLOW_DISK_BYTES_A_SECOND,
             f"Seconds to import, and to read {size(model_bytes)} from a slow disk.",
         )
     return {"responseTimeout": response, "startupTimeout": startup}

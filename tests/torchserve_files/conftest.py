@@ -2,6 +2,7 @@ import json
 import zipfile
 
 import pytest
+from repository.conftest import opened  # noqa: F401
 from typer.testing import CliRunner
 
 from support.projects import write_tree

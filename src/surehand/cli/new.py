@@ -1,24 +1,30 @@
 """`surehand new`."""
 
-from __future__ import annotations
-
 import keyword
 import re
 import shlex
 import tempfile
 from pathlib import Path
 from string import Template
+from typing import Annotated
+
+import typer
 
 from surehand.cli.console import say
 from surehand.core.errors import SetupError
-from surehand.repository.sources import check_name
 
 _TEMPLATES = Path(__file__).with_name("template")
 _TAKEN_NAMES = ("Handler", "InvalidInput", "Path", "Client", "RequestError")
 
 
-def scaffold(folder: Path) -> None:
-    name = check_name(folder.resolve().name)
+def new(name: Annotated[Path, typer.Argument(help="The folder to make.")]) -> None:
+    """Start a handler, with its config and a passing test."""
+    from surehand.repository.sources import check_name
+
+    _write_project(name, check_name(name.resolve().name))
+
+
+def _write_project(folder: Path, name: str) -> None:
     texts = {
         template.stem: Template(template.read_text()).substitute(class_name=_class_name(name))
         for template in sorted(_TEMPLATES.glob("*.txt"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -87,12 +87,7 @@ def read_file(path: Path) -> bytes:
     return content
 
 
-def wide_codec(content: bytes) -> str | None:
-    """UTF-16 or UTF-32, known by its mark or by the zero bytes of its first letters."""
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if re.match(rb"([^\0]\0){2}", content):
-        return "utf-16-le"
-    return "utf-16-be" if re.match(rb"(\0[^\0]){2}", content) else None
+def wide_encoding(content: bytes) -> str | None:
+    """The codec of a file saved as UTF-16 or UTF-32, or None for any other file."""
+    encoding = json.detect_encoding(content)
+    return None if encoding.startswith("utf-8") else encoding

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 import ts
+from check.samples import javap
 
 from surehand.check.rules.handlers import BUILT_IN
 from surehand.torchserve_files import keys
-
-from .samples import javap
 
 PACKAGE = Path(ts.__file__).parent
 CLASSES = (

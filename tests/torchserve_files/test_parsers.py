@@ -6,14 +6,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from check.samples import JAR, QUICK_JVM
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from surehand.torchserve_files.gson import BadJson, parse_json
+from surehand.torchserve_files.location import Location, SourceFile
 from surehand.torchserve_files.properties import BadEscape, parse_properties
-from surehand.torchserve_files.source import Location, SourceFile
-
-from .samples import JAR, QUICK_JVM
 
 
 def texts_of(*pieces):

@@ -1,0 +1,89 @@
+"""`surehand pack`."""
+
+import tempfile
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Optional
+
+import typer
+
+from surehand.cli.console import say
+from surehand.cli.options import Assignments, ModelDir
+from surehand.torchserve_files.generator.profiles import Profile
+
+
+class PackedFor(str, Enum):
+    kserve = "kserve"
+    torchserve = "torchserve"
+    mms = "mms"
+
+
+def pack(
+    source: Annotated[str, typer.Argument(help="A handler file, model folder or Hugging Face id.")],
+    name: Annotated[str, typer.Option(help="The model's name in URLs.")],
+    out: Annotated[
+        Path, typer.Option(help="Gets model-store/NAME.mar and config/config.properties.")
+    ],
+    model_dir: ModelDir = None,
+    version: Annotated[str, typer.Option(help="The model's version.")] = "1.0",
+    config: Annotated[
+        Optional[Path],
+        typer.Option(help="A model-config.yaml. Default: the one beside the handler."),
+    ] = None,
+    assignments: Assignments = None,
+    profile: Annotated[
+        Optional[Profile],
+        typer.Option(case_sensitive=False, help="Tune TorchServe's config, as `config` does."),
+    ] = None,
+    server: Annotated[
+        Optional[PackedFor],
+        typer.Option(
+            case_sensitive=False,
+            help="Whose config to write. mms is Multi Model Server; the other two share one.",
+        ),
+    ] = None,
+    keep: Annotated[
+        Optional[list[str]],
+        typer.Option(metavar="PATTERN", help="Files to pack that would be left out. Repeatable."),
+    ] = None,
+    install_requirements: Annotated[
+        bool,
+        typer.Option("--install-requirements", help="Have TorchServe pip install them at start."),
+    ] = False,
+    trial: Annotated[bool, typer.Option(help="Load the archive and run its examples.")] = True,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace the archive if it exists.")
+    ] = False,
+) -> None:
+    """Make an archive that runs on TorchServe, KServe and Multi Model Server."""
+    import shlex
+    from dataclasses import replace
+
+    from surehand.packaging import packing
+    from surehand.repository.sources import open_source
+
+    for_mms = server is PackedFor.mms if server else None
+    order = packing.PackOptions(
+        name, out, version, force, trial, install_requirements, keep or (), profile, for_mms
+    )
+    order.check()
+    with tempfile.TemporaryDirectory(prefix="surehand-", ignore_cleanup_errors=True) as scratch:
+        opened = open_source(source, model_dir, config, assignments or [], Path(scratch).resolve())
+        opened.refuse_classic("pack", "It needs no packing: give it to `surehand serve`")
+        opened.unpack()
+        packed = packing.pack(
+            replace(opened, config=opened.config.with_assignments(assignments or [])), order, say
+        )
+    archive, properties, store = (
+        shlex.quote(str(path)) for path in (order.archive, order.properties, order.archive.parent)
+    )
+    if packed.registrations:
+        properties = shlex.quote(str(packed.properties))  # An edited one may be TorchServe's.
+        say(f"Wrote {archive} and {properties}. Serve them with:\n")
+        say(f"  multi-model-server --start --mms-config {properties} --model-store {store}")
+        for url in packed.registrations:
+            say(f"  curl --retry 9 --retry-connrefused -X POST {shlex.quote(url)}")
+        return
+    say(f"Wrote {archive} and {properties}. Serve them with either of:\n")
+    say(f"  surehand serve {archive}")
+    say(f"  torchserve --start --foreground --ncs --ts-config {properties} --model-store {store}")

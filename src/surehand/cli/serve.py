@@ -1,0 +1,127 @@
+"""`surehand serve`: its flags, and the choice between the built-in server and TorchServe."""
+
+import os
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Optional
+
+import typer
+
+from surehand.cli.console import say
+from surehand.cli.options import Assignments, ModelDir
+from surehand.core.errors import SetupError
+from surehand.core.logs import log_to_stderr
+from surehand.core.model_config import ModelConfig
+from surehand.core.settings import check_settings
+
+if TYPE_CHECKING:
+    from surehand.server.registry import ModelRegistry
+
+
+class Server(str, Enum):
+    kserve = "kserve"
+    torchserve = "torchserve"
+
+
+def serve(
+    source: Annotated[
+        str,
+        typer.Argument(help="A handler file, model folder, Hugging Face id, archive or store."),
+    ],
+    server: Annotated[
+        Server,
+        typer.Option(
+            case_sensitive=False, help="kserve is the built-in server. torchserve needs Java."
+        ),
+    ] = Server.kserve,
+    model_dir: ModelDir = None,
+    name: Annotated[Optional[str], typer.Option(help="The model's name in URLs.")] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="For HTTP. 0 takes a free one.")
+    ] = 8080,
+    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 0,
+    workers: Annotated[
+        Optional[str], typer.Option(metavar="COUNT", help="Default: one, or one for each GPU.")
+    ] = None,
+    timeout: Annotated[
+        Optional[str], typer.Option(metavar="SECONDS", help="A request's deadline. Default: 600.")
+    ] = None,
+    config: Annotated[
+        Optional[Path],
+        typer.Option(help="A model-config.yaml or config.properties. Default: the one beside it."),
+    ] = None,
+    assignments: Assignments = None,
+    watch: Annotated[
+        bool,
+        typer.Option("--watch", help="Swap in a changed handler or archive. Built-in server only."),
+    ] = False,
+) -> None:
+    """Serve a model, or all of a store's, in the foreground.
+
+    On the built-in server, callers must send the key in SUREHAND_API_KEY, if that is set.
+    """
+    import uvloop
+
+    from surehand.cli import serve_kserve, serve_torchserve
+    from surehand.cli.ports import Address, listen
+    from surehand.repository import watcher
+    from surehand.repository.model_repository import ModelRepository, RepositoryOptions
+    from surehand.server import auth
+
+    key = auth.take_from_environment()
+    on_torchserve = server is Server.torchserve
+    if on_torchserve:
+        if key or watch:
+            feature = auth.VARIABLE if key else "--watch"
+            raise SetupError(f"{feature} works only on the built-in server. Leave out --server.")
+        serve_torchserve.check_java()
+    assignments = assignments or []
+    overrides = overrides_from({"workers": workers, "timeout": timeout}, assignments)
+    log_to_stderr(overrides.settings.log_format, overrides.settings.log_level)
+    options = RepositoryOptions(
+        source, model_dir, name, config, overrides, assignments, watch, on_torchserve
+    )
+    temporary = tempfile.TemporaryDirectory(prefix="surehand-", ignore_cleanup_errors=True)
+    with temporary as folder, listen(Address(host, port), "--port") as listener:
+        if grpc_port:
+            listen(Address(host, grpc_port), "--grpc-port").close()
+        _await_mount(Path(source))
+        scratch = Path(folder).resolve()
+        repository = ModelRepository(options, scratch)
+        opened = repository.open_all()
+        sources = list(opened.values())
+        log_to_stderr(sources[0].config.settings.log_format, sources[0].config.settings.log_level)
+        if on_torchserve:
+            serve_torchserve.serve(sources, listener, grpc_port, scratch)
+            return
+
+        async def watch_for(registry: "ModelRegistry") -> None:
+            await watcher.watch(
+                repository, opened, registry.swap_in, lambda model: model in registry.names
+            )
+
+        # Unlike asyncio's own loop, uvloop joins the writes of one iteration into one system call.
+        uvloop.run(
+            serve_kserve.serve(sources, listener, grpc_port, key, watch_for if watch else None)
+        )
+
+
+def overrides_from(flags: Mapping[str, Optional[str]], assignments: Sequence[str]) -> ModelConfig:
+    """Merge the environment, the settings that have their own flag, and `--set`. The last wins."""
+    config = ModelConfig().with_environment()
+    for key, value in flags.items():
+        if value is not None:
+            config = config.with_settings(check_settings({key: value}, f"--{key}"))
+    return config.with_assignments(assignments)
+
+
+def _await_mount(path: Path) -> None:
+    """For an oci:// model, KServe sets this variable, and a sidecar links the folder in later."""
+    if os.environ.get("MODEL_INIT_MODE") == "async" and path.is_absolute() and not path.exists():
+        say(f"Waiting for {path}...")
+        while not path.exists():
+            time.sleep(0.2)
