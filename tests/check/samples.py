@@ -10,7 +10,7 @@ from pathlib import Path
 import ts
 
 from support.projects import write_tree
-from surehand.check.running import check_path
+from surehand.check.linter import check_path
 from surehand.torchserve_files.startup import Machine
 
 JAR = Path(ts.__file__).parent / "frontend" / "model-server.jar"

@@ -4,13 +4,12 @@ import gzip
 import os
 import tarfile
 import zipfile
-from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surehand.check.rendering import as_json, as_text
+from surehand.check.report import as_json, as_text
 from surehand.core.errors import SetupError
 from surehand.core.model_config import parse_model_config
 from surehand.torchserve_files.generator.snapshot import read_snapshot_model
@@ -59,11 +58,10 @@ def store(tmp_path_factory):
 
 
 def assert_reported(path, store=None):
-    with suppress(SetupError):
-        report = check(path, store)
-        assert as_json(report).isascii()
-        plain = as_text(report).replace("\x1b[", "").replace("\n", "")
-        assert plain.isprintable()
+    report = check(path, store)
+    assert as_json(report).isascii()
+    plain = as_text(report).replace("\x1b[", "").replace("\n", "")
+    assert plain.isprintable()
 
 
 @given(
@@ -101,7 +99,10 @@ def test_any_damage_to_an_archive(store, name, at, bytes_, is_cut):
     at %= len(content)
     path.write_bytes(content[:at] + bytes_ + (b"" if is_cut else content[at + len(bytes_) :]))
     assert_reported(path)
-    with suppress(SetupError):
+    if "bad-archive" in [each.code for each in check(path).findings]:
+        with pytest.raises(SetupError, match=name):
+            read_snapshot_model(path)
+    elif not check(path).errors:
         assert read_snapshot_model(path).name == "x"
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from support.projects import ECHO, write_tree
 from support.servers import REPO, pack, plain_archive
-from surehand.check.running import check_path
+from surehand.check.linter import check_path
 from surehand.torchserve_files.generator.profiles import Profile, Target
 from surehand.torchserve_files.generator.properties import properties_text, warnings_in
 from surehand.torchserve_files.generator.snapshot import read_snapshot_models
@@ -137,7 +137,11 @@ def test_reading_only_the_first_request(tmp_path, handler, is_found):
     assert found_in(tmp_path, handler) == []
 
 
-@pytest.mark.parametrize("file", sorted((REPO / "handlers").glob("*.py")), ids=lambda f: f.stem)
+SAMPLE_HANDLERS = sorted((REPO / "handlers").glob("*.py"))
+assert SAMPLE_HANDLERS
+
+
+@pytest.mark.parametrize("file", SAMPLE_HANDLERS, ids=lambda f: f.stem)
 def test_no_error_in_the_sample_handlers(tmp_path, file):
     found = found_in(tmp_path, file.read_text(), yaml=ONE_WORKER + "batchSize: 8")
     assert {each.partition(":")[0] for each in found} <= {"warning missing-module"}

@@ -78,7 +78,7 @@ def test_exit_2(tmp_path, arguments, phrase):
 
 
 def test_a_fault_of_its_own_is_exit_2_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("surehand.check.running.findings_for", lambda _: {}["hunter2"])
+    monkeypatch.setattr("surehand.check.autofix.findings_for", lambda _: {}["hunter2"])
     result = run(config(tmp_path, ""))
     assert (result.exit_code, "hunter2" in result.output) == (2, False)
 

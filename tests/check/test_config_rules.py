@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from surehand.check.running import check_path
+from surehand.check.linter import check_path
 
 from .samples import (
     MACHINE,

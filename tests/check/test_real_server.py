@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from support.servers import running, stock_torchserve, wait_for
-from surehand.check.running import check_path
+from surehand.check.linter import check_path
 from surehand.cli.ports import free_ports
 
 from .samples import (

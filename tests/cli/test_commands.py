@@ -35,6 +35,7 @@ def test_importing_and_asking_for_help_import_nothing_heavy(arguments):
 
 
 def test_every_public_name_resolves():
+    assert "Handler" in package.__all__
     assert all(callable(getattr(package, name)) for name in package.__all__)
     assert not hasattr(package, "Engine")
 
@@ -65,6 +66,7 @@ def test_two_servers_coexist_print_a_curl_that_works_and_leave_nothing_behind(ec
             ).stdout
             assert json.loads(answer) == {"predictions": ["it's an example"]}
             family = server.descendants()
+            assert family
             server.process.send_signal(ending)
             server.process.wait(60)
             wait_for(
@@ -123,7 +125,7 @@ def test_a_taken_port(echo, host, flag):
     )
 
 
-def test_without_java_torchserve_says_so_and_kserve_works(echo):
+def test_without_java_torchserve_says_so_and_the_built_in_server_works(echo):
     no_java = {"PATH": str(echo.parent), "JAVA_HOME": ""}
     assert_plain_error(surehand("serve", echo, "--server", "torchserve", env=no_java), "needs Java")
     with serve(echo, env=no_java) as server:

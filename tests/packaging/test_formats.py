@@ -2,7 +2,6 @@
 
 import json
 import zipfile
-from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -15,7 +14,7 @@ from surehand.adapters.record import parse_metadata
 from surehand.core.errors import SetupError
 from surehand.core.model_config import ModelConfig, read_model_config
 from surehand.packaging.requirements import requirements_of
-from surehand.repository.dependencies import Dependencies
+from surehand.repository.dependencies import Dependencies, missing_requirements
 from surehand.torchserve_files.archive import open_for_serving
 from surehand.torchserve_files.generator.model_keys import with_torchserve_keys
 
@@ -50,7 +49,7 @@ def zipped(path, files):
 
 @pytest.mark.parametrize("host", HOSTS)
 def test_format_1(tmp_path, host):
-    # On KServe the installed surehand runs, never the copy that the archive carries.
+    # On the built-in server the installed surehand runs, never the copy that the archive carries.
     carried = {"surehand/__init__.py": "1/0"} if host == "kserve" else {}
     with serve(zipped(tmp_path / "old.mar", FORMAT_1 | carried), host=host) as server:
         assert server.predict(["a"]) == ["a"]
@@ -75,15 +74,21 @@ def test_any_manifest_record_or_truncation_is_read_or_refused(tmp_path_factory, 
     path = tmp_path_factory.getbasetemp() / "any.mar"
     for key in MANIFEST:
         manifest = json.dumps({"model": MANIFEST | {key: value}})
-        with suppress(SetupError):
-            assert open_for_serving(
-                zipped(path, FORMAT_1 | {"MAR-INF/MANIFEST.json": manifest})
-            ).is_packed
+        zipped(path, FORMAT_1 | {"MAR-INF/MANIFEST.json": manifest})
+        is_unusable = isinstance(value, (list, dict))
+        names_a_missing_file = key == "configFile" and value not in (None, "")
+        if is_unusable or names_a_missing_file:
+            with pytest.raises(SetupError, match=r"any\.mar has no "):
+                open_for_serving(path)
+        else:
+            assert open_for_serving(path).metadata.handler_file == RECORD["handler_file"]
     for key in RECORD:
-        with suppress(SetupError):
-            assert isinstance(
-                parse_metadata(json.dumps(RECORD | {key: value}).encode(), "a").model_dir, str
-            )
+        content = json.dumps(RECORD | {key: value}).encode()
+        if key == "format" and not (isinstance(value, (int, float)) and not value > 1):
+            with pytest.raises(SetupError, match=r"archive format|damaged"):
+                parse_metadata(content, "a")
+        else:
+            assert isinstance(parse_metadata(content, "a").model_dir, str)
     path.write_bytes(zipped(path, FORMAT_1).read_bytes()[:cut])
     with pytest.raises(SetupError, match="not a whole zip"):
         open_for_serving(path)
@@ -93,10 +98,22 @@ def test_any_manifest_record_or_truncation_is_read_or_refused(tmp_path_factory, 
 def test_any_requirements_file_is_read_or_refused(tmp_path_factory, content):
     folder = tmp_path_factory.getbasetemp()
     (folder / "requirements.txt").write_bytes(content)
-    with suppress(SetupError):
-        assert not any(
-            line.startswith("-") for line in requirements_of(Dependencies(), folder).lines
-        )
+    try:
+        lines = requirements_of(Dependencies(), folder).lines
+    except SetupError as error:
+        assert "requirements.txt" in str(error)  # noqa: PT017
+    else:
+        assert not any(line.startswith("-") for line in lines)
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_requirements_are_read_however_they_were_saved(tmp_path, encoding):
+    content = "--pre\r\n# café\r\nnot-installed>=1\r\n".encode(encoding)
+    (tmp_path / "requirements.txt").write_bytes(content)
+    assert requirements_of(Dependencies(), tmp_path).lines == ["not-installed>=1"]
+    assert missing_requirements(content) == ["not-installed>=1"]
 
 
 def test_the_plain_recipe_gives_torchserve_what_pack_does():

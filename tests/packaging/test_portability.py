@@ -1,5 +1,6 @@
 """An archive needs neither surehand nor a recent Python where it runs."""
 
+import ast
 import os
 import shutil
 import subprocess
@@ -26,31 +27,8 @@ class Repeat(Handler):
         return [str(text) * (times or 1) for text in texts]
 """
 
-AS_WORKER = """
-import importlib, os, pathlib, sys
-from ts.context import Context, RequestProcessor
-from surehand_entry import handle
-
-assert sys.version_info[:2] == (3, 9)
-context = Context("model", os.getcwd(), {}, 1, None, "")
-handle(None, context)
-context.request_processor = [RequestProcessor({"explain": "False"})]
-body = b'{"instances": ["a", 1], "parameters": {"times": "2"}}'
-print(handle([{"body": body}], context)[0].decode())
-
-import surehand
-from surehand.core.schema.signature import Signature
-
-for file in pathlib.Path("surehand").rglob("*.py"):
-    try:
-        module = importlib.import_module(".".join(file.with_suffix("").parts))
-    except ModuleNotFoundError as error:
-        assert error.name in ("numpy", "torch") and "models" in file.parts, error
-        continue
-    for name in set(surehand.__all__) & set(vars(module)) if "models" in file.parts else ():
-        if hasattr(getattr(module, name), "predict") and name != "Handler":
-            Signature(getattr(module, name))
-"""
+CARRIED = {"__init__.py", "handler.py", "adapters", "core", "models"}
+PYTHON_3_9_WORKER = Path(__file__).with_name("python_3_9_worker.py")
 
 
 def pack_repeat(folder, *flags, more=None):
@@ -69,13 +47,75 @@ def python_3_9():
     return pytest.skip("needs Python 3.9")
 
 
-def test_the_worker_code_runs_on_python_3_9_with_only_the_standard_library(tmp_path):
-    with zipfile.ZipFile(pack_repeat(tmp_path / "code")) as archive:
-        archive.extractall(tmp_path / "root")
-    (tmp_path / "root/ts").symlink_to(Path(ts.__file__).parent)
-    result = surehand("-S", "-B", "-c", AS_WORKER, command=[python_3_9()], cwd=tmp_path / "root")
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("carried")
+    with zipfile.ZipFile(pack_repeat(folder / "code")) as archive:
+        archive.extractall(folder / "root")
+    return folder / "root"
+
+
+def modules_in(root):
+    files = {file.relative_to(root): file for file in (root / "surehand").rglob("*.py")}
+    return {
+        ".".join(inside.with_suffix("").parts).removesuffix(".__init__"): file
+        for inside, file in files.items()
+    }
+
+
+def imported_by(file):
+    """Every module that a file names in an import, in functions too."""
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_an_archive_carries_the_allowed_packages_whole_and_nothing_else(unpacked):
+    assert {path.name for path in (unpacked / "surehand").iterdir()} == CARRIED
+    package = REPO / "src/surehand"
+    assert set(modules_in(unpacked)) == {
+        name
+        for name, file in modules_in(package.parent).items()
+        if file.relative_to(package).parts[0] in CARRIED
+    }
+
+
+def test_carried_code_imports_no_module_that_is_left_behind(unpacked):
+    carried = modules_in(unpacked)
+    left_behind = set(modules_in(REPO / "src")) - set(carried)
+    outside = {
+        (name, imported)
+        for name, file in carried.items()
+        for imported in left_behind.intersection(imported_by(file))
+    }
+    assert outside == {("surehand", "surehand.server.kserve_model")}  # It is imported lazily.
+
+
+def test_every_carried_module_imports_on_python_3_9(unpacked, tmp_path):
+    root = shutil.copytree(unpacked, tmp_path / "root")
+    (root / "ts").symlink_to(Path(ts.__file__).parent)
+    shutil.copy(PYTHON_3_9_WORKER, root)
+    modules = sorted(modules_in(root))
+    arguments = ["-S", "-B", PYTHON_3_9_WORKER.name, *modules]
+    result = surehand(*arguments, command=[python_3_9()], cwd=root)
     assert result.returncode == 0, result.stdout
     assert '{"predictions":["aa","11"]}' in result.stdout
+    assert len(modules) > 50
+    assert f"Imported {len(modules)} modules." in result.stdout
+
+
+def test_the_trial_runs_the_copy_that_the_archive_carries(tmp_path):
+    code = HANDLER + (
+        "\n    def load(self, model_dir, device):\n"
+        "        import surehand\n"
+        "        assert surehand.__file__ == str(model_dir.parent / 'surehand/__init__.py')\n"
+    )
+    handler = write_tree(tmp_path, {"repeat.py": code}) / "repeat.py"
+    result = surehand("pack", handler, "--name", "a", "--out", tmp_path / "out")
+    assert "Repeat answered 1 of 1 examples" in result.stdout
 
 
 def python_without_surehand(folder):

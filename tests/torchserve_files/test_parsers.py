@@ -77,6 +77,7 @@ def test_properties_are_read_as_java_reads_them(java, text):
 
 
 @given(PROPERTIES.filter(lambda text: "u" not in text))
+@example("a=b\\\n  \\tc")
 def test_each_character_is_traced_to_where_it_was_written(text):
     for entry in parse_properties(SourceFile("", text)):
         for index, character in enumerate(entry.value):

@@ -54,7 +54,7 @@ class LintContext:
 
 
 @dataclass
-class Finder:
+class ContextLoader:
     """It opens each archive once, however often `--fix` has the configs read again."""
 
     path: Path
@@ -63,60 +63,60 @@ class Finder:
     read: Callable[[Path], bytes] = read_file
     _stores: dict[Path, Store] = field(default_factory=dict)
 
-    def find(self) -> LintContext:
-        path, subject = self.path, LintContext(self.machine)
+    def load(self) -> LintContext:
+        path, context = self.path, LintContext(self.machine)
         if not path.exists():
             raise SetupError(f"{path} does not exist.")
         if self.store_path and not self.store_path.is_dir():
             raise SetupError(f"--model-store: {self.store_path} is not a folder.")
         if is_archive(path):
-            subject.archives = [self._store(path.parent).open(path)]
-            subject.loads = [startup.request_for(subject.archives[0])]
+            context.archives = [self._store(path.parent).open(path)]
+            context.loads = [startup.request_for(context.archives[0])]
         elif is_workflow(path):
-            subject.workflows = [path]
+            context.workflows = [path]
         elif path.is_dir():
-            self._add_folder(subject, path)
+            self._add_folder(context, path)
         elif path.suffix.lower() in (".yaml", ".yml"):
-            subject.loose_yaml = parse_model_yaml(self.read(path), str(path), path)
+            context.loose_yaml = parse_model_yaml(self.read(path), str(path), path)
         else:
-            self._add_config(subject, path)
-        subject.workflows += _workflows_of(subject)
-        subject.loads = subject.loads or startup.load_requests(subject.config, subject.store)
-        loaded = [load.archive for load in subject.loads if load.archive]
-        subject.archives = list(dict.fromkeys(loaded + subject.archives))
-        if subject.config.is_for_mms:
-            subject.notes.append(_FOR_MMS)
+            self._add_config(context, path)
+        context.workflows += _workflows_of(context)
+        context.loads = context.loads or startup.load_requests(context.config, context.store)
+        loaded = [load.archive for load in context.loads if load.archive]
+        context.archives = list(dict.fromkeys(loaded + context.archives))
+        if context.config.is_for_mms:
+            context.notes.append(_FOR_MMS)
         else:
-            subject.models = startup.models_of(subject.config, subject.loads, self.machine)
-        if subject.loose_yaml and subject.loose_yaml.fields and not subject.config.source.path:
-            subject.models += [_model_for(subject.loose_yaml, subject)]
-        subject.notes += _assumptions(subject)
-        return subject
+            context.models = startup.models_of(context.config, context.loads, self.machine)
+        if context.loose_yaml and context.loose_yaml.fields and not context.config.source.path:
+            context.models += [_model_for(context.loose_yaml, context)]
+        context.notes += _assumptions(context)
+        return context
 
-    def _add_folder(self, subject: LintContext, folder: Path) -> None:
+    def _add_folder(self, context: LintContext, folder: Path) -> None:
         config, store = config_in(folder), self.store_path or store_in(folder)
         if not store and (Store(folder).paths() or workflows_in(folder)):
             store = folder
         if config:
-            self._add_config(subject, config, store)
+            self._add_config(context, config, store)
         elif store:
-            subject.store = self._store(store)
+            context.store = self._store(store)
             if beside := config_for(folder):
-                subject.notes.append(f"`serve` would use {beside}. Give that file to check both.")
+                context.notes.append(f"`serve` would use {beside}. Give that file to check both.")
         if (yaml := folder / FILE_NAME).is_file():
-            subject.loose_yaml = parse_model_yaml(self.read(yaml), str(yaml), yaml)
-        subject.archives = subject.store.archives() if subject.store else []
-        if not (config or subject.archives or subject.loose_yaml or _workflows_of(subject)):
+            context.loose_yaml = parse_model_yaml(self.read(yaml), str(yaml), yaml)
+        context.archives = context.store.archives() if context.store else []
+        if not (config or context.archives or context.loose_yaml or _workflows_of(context)):
             raise SetupError(
                 f"{folder} holds no {CONFIG_NAME}, no {FILE_NAME} and no model archive."
             )
 
-    def _add_config(self, subject: LintContext, path: Path, store: Path | None = None) -> None:
-        config = subject.config = parse_config(self.read(path), path)
+    def _add_config(self, context: LintContext, path: Path, store: Path | None = None) -> None:
+        config = context.config = parse_config(self.read(path), path)
         if not (is_named_like_a_config(path) or config.in_effect.keys() & PROPERTIES):
             raise SetupError(f"{path} is not a {CONFIG_NAME}, a {FILE_NAME} or a model archive.")
         if store := store or self.store_path or store_of(config, path):
-            subject.store = self._store(store)
+            context.store = self._store(store)
 
     def _store(self, path: Path) -> Store:
         return self._stores.setdefault(path, Store(path, _open_archive))
@@ -134,15 +134,15 @@ def _open_archive(path: Path) -> Archive:
         return Archive(Members(path), damage=error.problem)
 
 
-def _workflows_of(subject: LintContext) -> list[Path]:
-    stated, path = subject.config.text("workflow_store"), subject.config.source.path
+def _workflows_of(context: LintContext) -> list[Path]:
+    stated, path = context.config.text("workflow_store"), context.config.source.path
     own = folder_named(stated, path) if stated and path else None
-    store = own or (subject.store.path if subject.store else None)
+    store = own or (context.store.path if context.store else None)
     return workflows_in(store) if store else []
 
 
-def _model_for(yaml: ModelYaml, subject: LintContext) -> RegisteredModel:
-    settings = startup.settings_of(subject.config, None, yaml, subject.machine)
+def _model_for(yaml: ModelYaml, context: LintContext) -> RegisteredModel:
+    settings = startup.settings_of(context.config, None, yaml, context.machine)
     if "surehand" in yaml.fields:
         with suppress(SetupError):
             packed = with_torchserve_keys(config_from_document(yaml.document, "")).torchserve
@@ -154,16 +154,16 @@ def _model_for(yaml: ModelYaml, subject: LintContext) -> RegisteredModel:
     )
 
 
-def _assumptions(subject: LintContext) -> list[str]:
-    config = subject.config
+def _assumptions(context: LintContext) -> list[str]:
+    config = context.config
     if not config.source.path:
         return [f"With no {CONFIG_NAME} to check, its defaults are assumed."]
     if not config.is_readable:
         return ["The rest is checked once the file can be read."]
-    if not subject.store:
+    if not context.store:
         return ["No model store was found, so no archive was checked. Add --model-store DIR."]
     if not (config.loads_models or config.is_for_mms):
         return [f"{config.source.name} loads no model by itself, so --models all is assumed."]
-    if not all(load.is_local for load in subject.loads):
+    if not all(load.is_local for load in context.loads):
         return ["Archives that a URL or a variable names were not checked."]
     return []

@@ -25,7 +25,8 @@ def add_fields(mapping: Node, fields: Mapping[str, object], summary: str) -> Fix
     closing = Location(mapping.place.source, mapping.place.end - 1, mapping.place.end)
     ends = [node.place.end for node in mapping.fields.values()]
     at = max(ends) if ends else closing.start
-    return Fix(summary, Location(closing.source, at, at), "," * bool(ends) + as_json(fields)[1:-1])
+    text = as_json(fields)[1:-1]
+    return Fix(summary, Location(closing.source, at, at), f",{text}" if ends else text)
 
 
 def add_line(after: Location, line: str, summary: str) -> Fix:

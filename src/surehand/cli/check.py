@@ -32,9 +32,9 @@ def check(
     fix: Annotated[bool, typer.Option("--fix", help="Make the safe fixes, in place.")] = False,
 ) -> None:
     """Say what TorchServe will really do with a config or an archive."""
+    from surehand.check.linter import check_path
     from surehand.check.redaction import printable
-    from surehand.check.rendering import as_json, as_text
-    from surehand.check.running import check_path
+    from surehand.check.report import as_json, as_text
 
     try:
         report = check_path(path, model_store, fix)

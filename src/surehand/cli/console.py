@@ -9,11 +9,14 @@ from surehand.core.logs import logger, logs_json
 STOPPING = "Stopping once the open requests are answered. Press Ctrl-C again to stop now."
 
 
-def say(text: str) -> None:
+def echo(text: str) -> None:
     if logs_json():
         logger.info("%s", " ".join(text.split()))
     else:
         print(text, flush=True)
+
+
+say = echo  # Its former name
 
 
 def stop_signals() -> list[signal.Signals]:

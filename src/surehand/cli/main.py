@@ -9,7 +9,7 @@ import typer
 from surehand import __version__
 from surehand.cli.check import check
 from surehand.cli.config import config
-from surehand.cli.console import say, stop_signals
+from surehand.cli.console import echo, stop_signals
 from surehand.cli.manifest import manifest
 from surehand.cli.new import new
 from surehand.cli.pack import pack
@@ -29,7 +29,7 @@ app = typer.Typer(
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        say(f"surehand {__version__}")
+        echo(f"surehand {__version__}")
         raise typer.Exit
 
 

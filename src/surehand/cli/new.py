@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from surehand.cli.console import say
+from surehand.cli.console import echo
 from surehand.core.errors import SetupError
 
 _TEMPLATES = Path(__file__).with_name("template")
@@ -39,10 +39,10 @@ def _write_project(folder: Path, name: str) -> None:
         for file_name in texts:
             Path(scratch, file_name).replace(folder / file_name)
     handler = shlex.quote(str(folder / "handler.py"))
-    say(f"Wrote {', '.join(texts)} in {folder}. Next:\n")
-    say(f"  pytest {shlex.quote(str(folder))}")
-    say(f"  surehand serve {handler}")
-    say(f"  surehand pack {handler} --name {name} --out dist")
+    echo(f"Wrote {', '.join(texts)} in {folder}. Next:\n")
+    echo(f"  pytest {shlex.quote(str(folder))}")
+    echo(f"  surehand serve {handler}")
+    echo(f"  surehand pack {handler} --name {name} --out dist")
 
 
 def _class_name(name: str) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, Optional
 
 import typer
 
-from surehand.cli.console import say
+from surehand.cli.console import echo
 from surehand.cli.options import Assignments, ModelDir
 from surehand.torchserve_files.generator.profiles import Profile
 
@@ -59,31 +59,32 @@ def pack(
     import shlex
     from dataclasses import replace
 
-    from surehand.packaging import packing
+    from surehand.packaging.pack import PackOptions, pack_model
     from surehand.repository.sources import open_source
 
     for_mms = server is PackedFor.mms if server else None
-    order = packing.PackOptions(
+    options = PackOptions(
         name, out, version, force, trial, install_requirements, keep or (), profile, for_mms
     )
-    order.check()
+    options.check()
     with tempfile.TemporaryDirectory(prefix="surehand-", ignore_cleanup_errors=True) as scratch:
         opened = open_source(source, model_dir, config, assignments or [], Path(scratch).resolve())
         opened.refuse_classic("pack", "It needs no packing: give it to `surehand serve`")
         opened.unpack()
-        packed = packing.pack(
-            replace(opened, config=opened.config.with_assignments(assignments or [])), order, say
+        packed = pack_model(
+            replace(opened, config=opened.config.with_assignments(assignments or [])), options, echo
         )
     archive, properties, store = (
-        shlex.quote(str(path)) for path in (order.archive, order.properties, order.archive.parent)
+        shlex.quote(str(path))
+        for path in (options.archive, options.properties, options.archive.parent)
     )
     if packed.registrations:
         properties = shlex.quote(str(packed.properties))  # An edited one may be TorchServe's.
-        say(f"Wrote {archive} and {properties}. Serve them with:\n")
-        say(f"  multi-model-server --start --mms-config {properties} --model-store {store}")
+        echo(f"Wrote {archive} and {properties}. Serve them with:\n")
+        echo(f"  multi-model-server --start --mms-config {properties} --model-store {store}")
         for url in packed.registrations:
-            say(f"  curl --retry 9 --retry-connrefused -X POST {shlex.quote(url)}")
+            echo(f"  curl --retry 9 --retry-connrefused -X POST {shlex.quote(url)}")
         return
-    say(f"Wrote {archive} and {properties}. Serve them with either of:\n")
-    say(f"  surehand serve {archive}")
-    say(f"  torchserve --start --foreground --ncs --ts-config {properties} --model-store {store}")
+    echo(f"Wrote {archive} and {properties}. Serve them with either of:\n")
+    echo(f"  surehand serve {archive}")
+    echo(f"  torchserve --start --foreground --ncs --ts-config {properties} --model-store {store}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Optional
 
 import typer
 
-from surehand.cli.console import say
+from surehand.cli.console import echo
 from surehand.cli.options import Assignments, ModelDir
 from surehand.core.errors import SetupError
 from surehand.core.logs import log_to_stderr
@@ -122,6 +122,6 @@ def overrides_from(flags: Mapping[str, Optional[str]], assignments: Sequence[str
 def _await_mount(path: Path) -> None:
     """For an oci:// model, KServe sets this variable, and a sidecar links the folder in later."""
     if os.environ.get("MODEL_INIT_MODE") == "async" and path.is_absolute() and not path.exists():
-        say(f"Waiting for {path}...")
+        echo(f"Waiting for {path}...")
         while not path.exists():
             time.sleep(0.2)

@@ -16,10 +16,10 @@ from pathlib import Path
 from surehand.adapters.record import ArchiveMetadata
 from surehand.adapters.torchserve import run_folder
 from surehand.adapters.torchserve.run_folder import RunFolder
-from surehand.cli.announcer import Announcer
-from surehand.cli.console import STOPPING, say
-from surehand.cli.management import Management
+from surehand.cli.console import STOPPING, echo
 from surehand.cli.ports import Address, address_of, free_ports
+from surehand.cli.progress import StartupProgress
+from surehand.cli.torchserve_client import ManagementClient
 from surehand.core.devices.processes import (
     adopt_orphans,
     kill_group,
@@ -57,38 +57,38 @@ def check_java() -> None:
 def serve(
     sources: Sequence[ModelSource], listener: socket.socket, grpc_port: int, scratch: Path
 ) -> None:
-    announcer = Announcer([source.name for source in sources], "TorchServe")
+    progress = StartupProgress([source.name for source in sources], "TorchServe")
     http = address_of(listener)
     management_port, metrics, any_grpc, grpc_management = free_ports(4)
     ports = Listeners(
         http.host, http.port, management_port, metrics, grpc_port or any_grpc, grpc_management
     )
-    announcer.addresses = (http, Address(http.host, ports.grpc_inference))
+    progress.addresses = (http, Address(http.host, ports.grpc_inference))
     run = RunFolder(scratch)
     served = {source.name: _add_to_store(source, run) for source in sources}
     (scratch / "config.properties").write_text(properties_text(list(served.values()), ports))
     listener.close()
-    management = Management(scratch, management_port)
+    management = ManagementClient(scratch, management_port)
     with _torchserve(scratch) as process:
         try:
-            while announcer.loading:
+            while progress.loading:
                 if process.poll() is not None:
                     raise SetupError("TorchServe did not start. The cause is above.")
-                announcer.authorization = management.authorization("inference")
-                announcer.advice = (
+                progress.authorization = management.authorization("inference")
+                progress.advice = (
                     f"Metrics are at http://127.0.0.1:{metrics}/metrics.\n{management.advice()}"
                 )
-                for name in list(announcer.loading):
-                    _announce_if_settled(served[name], management, announcer)
-                announcer.tick()
+                for name in list(progress.loading):
+                    _report_if_finished(served[name], management, progress)
+                progress.tick()
                 time.sleep(_POLL_SECONDS)
             while process.poll() is None:
                 reap_orphans([process.pid])
                 time.sleep(_POLL_SECONDS)
             raise SetupError("TorchServe stopped by itself. Its last words are above.")
         except KeyboardInterrupt:
-            if announcer.serving:
-                _drain([served[name] for name in announcer.serving], management, run)
+            if progress.serving:
+                _drain([served[name] for name in progress.serving], management, run)
 
 
 def _add_to_store(source: ModelSource, run: RunFolder) -> SnapshotModel:
@@ -106,10 +106,10 @@ def _add_to_store(source: ModelSource, run: RunFolder) -> SnapshotModel:
             target.symlink_to(source.root)
         return SnapshotModel(source.name, source.archive.version, target.name, config)
     # This archive only points at the files, so that no weights are copied.
-    record = ArchiveMetadata(
+    metadata = ArchiveMetadata(
         str(source.handler.path), source.handler.class_name, str(source.model_dir)
     )
-    build_archive(target, defaults.MODEL_VERSION, record, config, {})
+    build_archive(target, defaults.MODEL_VERSION, metadata, config, {})
     return SnapshotModel(source.name, defaults.MODEL_VERSION, target.name, config)
 
 
@@ -145,31 +145,31 @@ def _torchserve(scratch: Path) -> Iterator[subprocess.Popen[bytes]]:
                 time.sleep(0.01)
 
 
-def _announce_if_settled(
-    archive: SnapshotModel, management: Management, announcer: Announcer
+def _report_if_finished(
+    archive: SnapshotModel, management: ManagementClient, progress: StartupProgress
 ) -> None:
     """TorchServe's /ping is 200 while workers load, so its management API is asked instead."""
     name, restarts = archive.name, management.folder / "restarts.log"
     threads = restarts.read_text(errors="replace") if restarts.exists() else ""
     if re.search(rf"^W-\d+-{re.escape(f'{name}_{archive.version}')}$", threads, re.MULTILINE):
         died = SetupError("TorchServe's worker died while it loaded the model. See above.")
-        return announcer.failed(name, died)
+        return progress.failed(name, died)
     workers = management.describe(name).get("workers", [])
     if not workers or any(worker["status"] != "READY" for worker in workers):
         return None
     summary = management.ask_worker(name, seconds=60)
     if "loaded" not in summary:
         foreign = SetupError(f"{name} has no surehand handler. Subclass surehand.Handler.")
-        return announcer.failed(name, foreign)
+        return progress.failed(name, foreign)
     if not summary["loaded"]:
         time.sleep(_POLL_SECONDS)  # The traceback is still on its way through TorchServe's log.
-        return announcer.failed(name, SetupError(summary["error"]))
-    return announcer.loaded(name, len(workers), summary)
+        return progress.failed(name, SetupError(summary["error"]))
+    return progress.loaded(name, len(workers), summary)
 
 
-def _drain(archives: Sequence[SnapshotModel], management: Management, run: RunFolder) -> None:
+def _drain(archives: Sequence[SnapshotModel], management: ManagementClient, run: RunFolder) -> None:
     """The front end cannot close its port, so its workers turn away whoever comes later."""
-    say(STOPPING)
+    echo(STOPPING)
     management.renew_own_key()  # It lasts only an hour.
     for archive in archives:
         # The question waits in the same queue as the requests, and fails if that is full.

@@ -40,7 +40,7 @@ def carried_code() -> dict[Path, Path]:
 def build_archive(
     target: Path,
     version: str,
-    record: ArchiveMetadata,
+    metadata: ArchiveMetadata,
     config: ModelConfig,
     files: Mapping[Path, Path],
     requirements: Requirements | None = None,
@@ -50,7 +50,7 @@ def build_archive(
         stage = Path(folder)
         for inside, source in {**files, **carried_code()}.items():
             _stage(source, stage / "files" / inside)
-        (stage / "files" / METADATA_FILE).write_text(record.to_json())
+        (stage / "files" / METADATA_FILE).write_text(metadata.to_json())
         (stage / f"{ENTRY_MODULE}.py").write_text(_ENTRY_TEXT)
         (stage / FILE_NAME).write_text(model_config_text(config))
         # Relative paths, because the archiver reads commas and brackets in them as syntax.

@@ -32,7 +32,7 @@ _LEFT_OUT = {
 
 
 @dataclass
-class Contents:
+class ArchiveContents:
     code: Collection[Path]
     """Modules that the handler imports, which stay whatever they are called."""
     skip: Collection[Path]

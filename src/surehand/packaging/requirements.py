@@ -1,4 +1,4 @@
-"""The packages that an archive needs, pinned to the versions that it was tried with."""
+"""The packages that an archive dependencies, pinned to the versions that it was tried with."""
 
 from __future__ import annotations
 
@@ -34,10 +34,12 @@ class Requirements:
         return "".join(f"{line}\n" for line in self.lines)
 
 
-def requirements_of(needs: Dependencies, folder: Path, runtime: str = "eager") -> Requirements:
+def requirements_of(
+    dependencies: Dependencies, folder: Path, runtime: str = "eager"
+) -> Requirements:
     """What the code imports, and what a requirements.txt beside it names."""
-    ready_made = (entry for entry in CATALOG if entry.class_name in needs.names)
-    modules = needs.modules.union(*(entry.modules for entry in ready_made))
+    ready_made = (entry for entry in CATALOG if entry.class_name in dependencies.names)
+    modules = dependencies.modules.union(*(entry.modules for entry in ready_made))
     modules -= sys.stdlib_module_names
     providers = metadata.packages_distributions() if modules else {}  # It is slow.
     wanted = [Requirement(name) for module in modules for name in providers.get(module, [])]

@@ -114,7 +114,7 @@ def _metrics_config(config: Config) -> Path | None:
     return found.resolve() if found else None
 
 
-_HONOURED = """load_models models model_snapshot default_workers_per_model default_response_timeout
+_KEYS_IN_USE = """load_models models model_snapshot default_workers_per_model default_response_timeout
     default_startup_timeout job_queue_size max_request_size number_of_gpu service_envelope
     decode_input_request limit_max_image_pixels default_service_handler""".split()  # noqa: SIM905
 _ADDRESSES = ("inference_address", "management_address", "metrics_address")
@@ -143,7 +143,7 @@ def read_properties(path: Path) -> Config:
     config = parse_config(content, path, substitute=True)
     if not config.is_readable:
         raise _config_error(config.bad_escape or Location(config.source), "Java cannot read it")
-    for key in filter(config.in_effect.__contains__, _HONOURED):
+    for key in filter(config.in_effect.__contains__, _KEYS_IN_USE):
         entry, document = config.in_effect[key], config.json.get(key)
         kind = PROPERTIES[key]
         if variable := VARIABLE.search(entry.value):

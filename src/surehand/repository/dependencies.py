@@ -1,4 +1,4 @@
-"""What a handler file needs, read from its code without running it."""
+"""What a handler file dependencies, read from its code without running it."""
 
 from __future__ import annotations
 
@@ -31,26 +31,29 @@ class Dependencies:
 
 def dependencies_of(handler: Path, model_dir: Path) -> Dependencies:
     beside = {path.name: path for path in handler.parent.iterdir()}
-    needs = Dependencies({handler})
+    dependencies = Dependencies({handler})
     unread = [handler]
     while unread:
-        needs.code.add(unread[-1])
-        imported, named = _scan(unread.pop(), needs, must_parse=len(needs.local) == 1)
+        dependencies.code.add(unread[-1])
+        imported, named = _scan(unread.pop(), dependencies, must_parse=len(dependencies.local) == 1)
         found: set[Path] = set()
         for module in imported - {"surehand"}:
             files = {path for path in beside.values() if _provides(path, module)}
             found |= files
-            needs.modules |= set() if files else {module}
+            dependencies.modules |= set() if files else {module}
         for text in named:
             # Covers open(HERE / "labels.json") and import_module("helper"). The model folder
             # goes into the archive anyway, and must not go twice.
             first = text.removeprefix("./").partition("/")[0]
             candidates = {beside.get(first), beside.get(f"{first.partition('.')[0]}.py")}
             found |= {path for path in candidates if path and not model_dir.is_relative_to(path)}
-        for path in found - needs.local:
-            unread += path.rglob("*.py") if path.is_dir() else [path] * (path.suffix == ".py")
-        needs.local |= found
-    return needs
+        for path in found - dependencies.local:
+            if path.is_dir():
+                unread += path.rglob("*.py")
+            elif path.suffix == ".py":
+                unread.append(path)
+        dependencies.local |= found
+    return dependencies
 
 
 def _provides(path: Path, module: str) -> bool:
@@ -61,7 +64,7 @@ def _provides(path: Path, module: str) -> bool:
     return path.suffix in (".py", ".so")
 
 
-def _scan(file: Path, needs: Dependencies, must_parse: bool) -> tuple[set[str], set[str]]:
+def _scan(file: Path, dependencies: Dependencies, must_parse: bool) -> tuple[set[str], set[str]]:
     """The top-level modules that a file imports, and its strings that may be paths."""
     imported: set[str] = set()
     named: set[str] = set()
@@ -78,9 +81,9 @@ def _scan(file: Path, needs: Dependencies, must_parse: bool) -> tuple[set[str], 
             imported |= {alias.name.partition(".")[0] for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             imported.add(node.module.partition(".")[0])
-            needs.names |= {alias.name for alias in node.names}
+            dependencies.names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.Attribute):
-            needs.names.add(node.attr)
+            dependencies.names.add(node.attr)
         named.update(_possible_paths(node))
     return imported, named
 

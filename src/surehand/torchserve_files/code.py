@@ -13,8 +13,8 @@ import surehand
 from surehand.torchserve_files.location import Location, SourceFile
 from surehand.torchserve_files.members import Members
 
-_MOST_MODULES = 300
-_MOST_MODULES_SEARCHED = 100  # Each can be a level of recursion.
+_MAX_MODULES = 300
+_MAX_MODULES_SEARCHED = 100  # Each can be a level of recursion.
 _NOT_HANDLERS = {"InvalidInput", "KServeModel", "accelerate", "guarded", "place"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -110,7 +110,7 @@ class Code:
         seen = {module.file for module in modules}
         for module in modules:
             for name in _modules_run_by(module.imports()):
-                is_own = name.partition(".")[0] != "surehand" and len(modules) < _MOST_MODULES
+                is_own = name.partition(".")[0] != "surehand" and len(modules) < _MAX_MODULES
                 if is_own and (file := self._file_of(name)) and file not in seen:
                     seen.add(file)
                     modules += filter(None, [self._parse(name)])
@@ -151,7 +151,7 @@ class Code:
         if name.partition(".")[0] == "surehand":
             return set(surehand.__all__) - _NOT_HANDLERS
         module = self._by_file.get(self._file_of(name) or "")
-        if not module or len(self._handlers) > _MOST_MODULES_SEARCHED:
+        if not module or len(self._handlers) > _MAX_MODULES_SEARCHED:
             return set()
         return {each for each in self._handlers_in(module) if "." not in each}
 

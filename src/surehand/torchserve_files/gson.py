@@ -9,7 +9,7 @@ from typing import Any
 
 from surehand.torchserve_files.location import Location, Node
 
-_DEEPEST = 50
+_MAX_DEPTH = 50
 _SPACE = re.compile(r"(?:[ \t\r\n]+|(?:#|//)[^\r\n]*|/\*.*?\*/)*", re.DOTALL)
 _QUOTED = re.compile(r"""\"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", re.DOTALL)
 _BARE = re.compile(r"""[^/\\;#={}\[\]:, \t\f\r\n"'][^/\\;#={}\[\]:, \t\f\r\n]*""")
@@ -49,8 +49,8 @@ class _Reader:
     def value(self, depth: int, key: Location | None = None) -> Node:
         self._take(_SPACE)
         start = self.at
-        if depth > _DEEPEST:
-            raise self._expected(f"at most {_DEEPEST} levels")
+        if depth > _MAX_DEPTH:
+            raise self._expected(f"at most {_MAX_DEPTH} levels")
         earlier: list[Node] = []
         if self._skip("{"):
             value: Any = self._mapping(depth + 1, earlier)
@@ -117,7 +117,7 @@ class _Reader:
         return bool(mark)
 
     def _expected(self, what: str) -> BadJson:
-        ending = " where it ends" * (self.at >= len(self.text))
+        ending = " where it ends" if self.at >= len(self.text) else ""
         return BadJson(f"expected {what}{ending}", self.locate(self.at, self.at + 1))
 
 

@@ -54,8 +54,9 @@ def store_in(folder: Path) -> Path | None:
 
 def working_dirs(config: Path) -> list[Path]:
     """Where TorchServe is likely to be started for this file."""
-    in_layout = config.absolute().parent.name == "config"
-    return [config.parent, *[Path(os.path.normpath(config.parent / ".."))] * in_layout]
+    if config.absolute().parent.name == "config":
+        return [config.parent, Path(os.path.normpath(config.parent / ".."))]
+    return [config.parent]
 
 
 def stores_named(stated: str, config: Path) -> list[Path]:

@@ -17,10 +17,10 @@ from surehand.core.errors import SetupError, quote
 from surehand.core.model_config import MAX_FILE_BYTES
 
 MANIFEST = "MAR-INF/MANIFEST.json"
-_MOST_FILES = 100_000
-_MOST_KEPT_BYTES = 200_000_000
+_MAX_FILES = 100_000
+_MAX_KEPT_BYTES = 200_000_000
 # Weights hardly compress, and gzip has to be read through to reach the next name.
-_MOST_GZIP_BYTES, _MOST_GZIP_RATIO = 4 * 2**30, 50
+_MAX_GZIP_BYTES, _MAX_GZIP_RATIO = 4 * 2**30, 50
 DAMAGE = (
     *(zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError),
     *(RuntimeError, ValueError, LookupError, OverflowError),
@@ -28,7 +28,7 @@ DAMAGE = (
 
 Member = tuple[str, int, "Callable[[], bytes] | None"]
 """A name, a size and a way to read it, which a folder lacks."""
-_Listing = Callable[[Path], Iterator[Member]]
+_Lister = Callable[[Path], Iterator[Member]]
 
 
 class DamagedArchive(SetupError):
@@ -42,7 +42,7 @@ class DamagedArchive(SetupError):
 @dataclass
 class Members:
     path: Path
-    listing: _Listing | None = None
+    lister: _Lister | None = None
     sizes: dict[str, int] = field(default_factory=dict)
     texts: dict[str, bytes] = field(default_factory=dict)
     """The content of those that were kept."""
@@ -61,7 +61,7 @@ class Members:
                 "config. Move data to its own file."
             )
         if name not in self.texts:
-            self.texts |= read_members(self.path, lambda each, _: each == name, self.listing).texts
+            self.texts |= read_members(self.path, lambda each, _: each == name, self.lister).texts
         return self.texts.get(name)
 
 
@@ -73,26 +73,27 @@ def is_code_or_config(name: str, _size: int) -> bool:
 def read_members(
     path: Path,
     keep: Callable[[str, int], bool] = is_code_or_config,
-    listing: _Listing | None = None,
+    lister: _Lister | None = None,
 ) -> Members:
-    """As TorchServe would unpack them, unless a `listing` is given."""
+    """As TorchServe would unpack them, unless a `lister` is given."""
     if not (path.is_dir() or path.is_file()):  # Opening a pipe would wait for ever.
         path.stat()
         raise SetupError(f"{path} is not a regular file, so it is not a model archive.")
     is_zip = path.name.endswith(".mar")
-    listing = listing or (_folder if path.is_dir() else _java_zip if is_zip else _tar)
-    members, kept = Members(path, listing), 0
+    lister = lister or (_folder if path.is_dir() else _java_zip if is_zip else _tar)
+    members, kept = Members(path, lister), 0
     try:
-        for written, size, read in listing(path):
+        for written, size, read in lister(path):
             name = member_path(path, written)
             members.count += 1
             is_kept = size <= MAX_FILE_BYTES and keep(name, size)
-            kept += size * is_kept
-            if members.count > _MOST_FILES or kept > _MOST_KEPT_BYTES:
-                limits = f"{_MOST_FILES:,} files, or {_MOST_KEPT_BYTES:,} bytes of small ones"
+            kept += size if is_kept else 0
+            if members.count > _MAX_FILES or kept > _MAX_KEPT_BYTES:
+                limits = f"{_MAX_FILES:,} files, or {_MAX_KEPT_BYTES:,} bytes of small ones"
                 raise SetupError(f"{path} holds over {limits}. Pack only what the model needs.")
             if read:
-                members.repeated += [name] * (name in members.sizes)
+                if name in members.sizes:
+                    members.repeated.append(name)
                 members.sizes[name] = size
                 members.total_size += size
                 if is_kept:
@@ -100,7 +101,7 @@ def read_members(
     except (*DAMAGE, OSError) as error:
         if isinstance(error, OSError) and error.filename:
             raise
-        kind = ".tar.gz" if listing is _tar else "zip"
+        kind = ".tar.gz" if lister is _tar else "zip"
         raise DamagedArchive(path, f"it is not a whole {kind} archive") from None
     return members
 
@@ -158,7 +159,7 @@ def _tar(path: Path) -> Iterator[Member]:
 
 def tar_entries(path: Path) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
     """Each is named without its first folder, which TorchServe drops."""
-    limit = max(_MOST_GZIP_BYTES, _MOST_GZIP_RATIO * path.stat().st_size)
+    limit = max(_MAX_GZIP_BYTES, _MAX_GZIP_RATIO * path.stat().st_size)
     with _BoundedGzip(path) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
         for member in archive:
             if member.offset_data + member.size > limit:

@@ -96,7 +96,7 @@ def _unescape(
 
 
 VARIABLE = re.compile(r"\$\$([^$]+[^$])\$\$")
-_MOST_ENTRIES = 10_000
+_MAX_ENTRIES = 10_000
 _JSON_FRAGMENT = re.compile(r"""["'{}\[\],]""")
 
 
@@ -109,7 +109,7 @@ class Config:
     in_effect: dict[str, Property] = field(default_factory=dict)
     """The last entry for each key, or the `TS_*` variable that overrides it."""
     json: dict[str, Document | BadJson] = field(default_factory=dict)
-    spilled: dict[str, list[Property]] = field(default_factory=dict)
+    continuation_lines: dict[str, list[Property]] = field(default_factory=dict)
     """The lines after broken JSON that look like the rest of it."""
 
     def text(self, key: str, default: str = "") -> str:
@@ -155,13 +155,13 @@ def parse_config(content: bytes, path: Path, substitute: bool = False) -> Config
     try:
         for entry in parse_properties(config.source):
             config.entries.append(_filled_in(entry) if substitute else entry)
-            if len(config.entries) > _MOST_ENTRIES:
-                raise SetupError(f"{path} has over {_MOST_ENTRIES:,} keys, too many for a config.")
+            if len(config.entries) > _MAX_ENTRIES:
+                raise SetupError(f"{path} has over {_MAX_ENTRIES:,} keys, too many for a config.")
     except BadEscape as error:
         config.bad_escape = error.place
     config.in_effect = {entry.name: entry for entry in config.entries}
-    if config.text("load_models").count(",") > _MOST_ENTRIES:
-        raise SetupError(f"{path} loads over {_MOST_ENTRIES:,} models, too many to check.")
+    if config.text("load_models").count(",") > _MAX_ENTRIES:
+        raise SetupError(f"{path} loads over {_MAX_ENTRIES:,} models, too many to check.")
     if config.is_on("enable_envvars_config"):
         config.in_effect.update(_from_environment(config))
     for key in JSON_KEYS:
@@ -170,7 +170,9 @@ def parse_config(content: bytes, path: Path, substitute: bool = False) -> Config
                 config.json[key] = parse_json(given.value, given.locate)
             except BadJson as error:
                 config.json[key] = error
-                config.spilled[key] = _spilled(config.entries[config.entries.index(given) + 1 :])
+                config.continuation_lines[key] = _continuation_lines(
+                    config.entries[config.entries.index(given) + 1 :]
+                )
     return config
 
 
@@ -199,7 +201,7 @@ def _from_environment(config: Config) -> dict[str, Property]:
     return entries
 
 
-def _spilled(following: list[Property]) -> list[Property]:
+def _continuation_lines(following: list[Property]) -> list[Property]:
     for count, entry in enumerate(following):
         if not _JSON_FRAGMENT.match(entry.name):
             return following[:count]

@@ -25,7 +25,7 @@ from surehand.torchserve_files.members import (
 
 MAX_GROWTH = 100  # Weights hardly compress, and text by a factor of ten.
 ALWAYS_ALLOWED_BYTES = 1_000_000_000
-_PIECE_BYTES = 1 << 20
+_COPY_BUFFER_BYTES = 1 << 20
 
 
 def is_inside(name: str) -> bool:
@@ -37,7 +37,7 @@ def is_zip(path: Path) -> bool:
     return path.suffix.lower() == ".mar" and not path.is_dir()
 
 
-def _plainly_inside(path: Path) -> Iterator[Member]:
+def _strict_zip(path: Path) -> Iterator[Member]:
     """Stricter than TorchServe, which drops a leading slash."""
     for member, read in zip_entries(path):
         if not is_inside(member.filename):
@@ -46,7 +46,7 @@ def _plainly_inside(path: Path) -> Iterator[Member]:
 
 
 def members_to_unpack(path: Path) -> Members:
-    members = read_members(path, is_code_or_config, _plainly_inside if is_zip(path) else None)
+    members = read_members(path, is_code_or_config, _strict_zip if is_zip(path) else None)
     limit = max(ALWAYS_ALLOWED_BYTES, MAX_GROWTH * path.stat().st_size)
     if members.total_size > limit and not path.is_dir():
         raise SetupError(
@@ -61,14 +61,14 @@ def extract(members: Members, folder: Path) -> None:
     path = members.path
     try:
         if path.is_dir():
-            _check_room(members, folder)
+            _check_free_space(members, folder)
             _copy(path, folder)
         elif is_zip(path):
-            _check_room(members_to_unpack(path), folder)
+            _check_free_space(members_to_unpack(path), folder)
             with zipfile.ZipFile(path) as archive:
                 archive.extractall(folder)  # It makes no links, and stops at each stated size.
         else:
-            _check_room(members, folder)
+            _check_free_space(members, folder)
             _untar(members, folder)
     except DAMAGE as error:
         kind = "zip" if is_zip(path) else ".tar.gz"
@@ -77,7 +77,7 @@ def extract(members: Members, folder: Path) -> None:
         raise SetupError(f"Cannot unpack {path} into {folder}: {error.strerror}.") from None
 
 
-def _check_room(members: Members, folder: Path) -> None:
+def _check_free_space(members: Members, folder: Path) -> None:
     needed, free = members.total_size, shutil.disk_usage(folder).free
     if needed > free:
         raise SetupError(
@@ -101,7 +101,7 @@ def _untar(members: Members, folder: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("wb") as file:
             if content := member.isfile() and archive.extractfile(member):
-                shutil.copyfileobj(content, file, _PIECE_BYTES)
+                shutil.copyfileobj(content, file, _COPY_BUFFER_BYTES)
             else:
                 message = "%s: %s is a link or a device, so it is left empty, as by TorchServe."
                 logger.warning(message, members.path, quote(written))

@@ -11,7 +11,7 @@ from surehand.torchserve_files.archive import Archive
 from surehand.torchserve_files.code import Module
 from surehand.torchserve_files.location import Location, Node, SourceFile
 
-_STAY = "keep it on TorchServe"
+_KEEP_ON_TORCHSERVE = "keep it on TorchServe"
 _SEND = "send_intermediate_predict_response"
 _LLM_SERVERS = {"vllm_handler": "vLLM", "trt_llm_handler": "TensorRT-LLM"}
 _SWITCHES = {
@@ -31,7 +31,7 @@ class Unsupported(NamedTuple):
 def unsupported_in(archive: Archive) -> Iterator[Unsupported]:
     runtime = archive.manifest.runtime
     if runtime and runtime.value == "LSP":
-        remedy = f"pack the model with a Python handler, or {_STAY}"
+        remedy = f"pack the model with a Python handler, or {_KEEP_ON_TORCHSERVE}"
         yield Unsupported(runtime.place, "TorchServe's C++ runtime", remedy)
     handler = archive.manifest.field("handler")
     if handler and not archive.code.handler:
@@ -50,19 +50,23 @@ def workflows_in(store: Path) -> list[Path]:
 
 
 def workflow(path: Path) -> Unsupported:
-    remedy = f"serve the .mar files in it and chain them in the client, or {_STAY}"
+    remedy = f"serve the .mar files in it and chain them in the client, or {_KEEP_ON_TORCHSERVE}"
     return Unsupported(Location(SourceFile(str(path))), "TorchServe's workflows", remedy)
 
 
 def _llm_server(module: str, place: Location) -> Iterator[Unsupported]:
     if server := _LLM_SERVERS.get(module.removeprefix("ts.torch_handler.")):
-        yield Unsupported(place, f"the {server} handler", f"use {server}'s own server, or {_STAY}")
+        yield Unsupported(
+            place, f"the {server} handler", f"use {server}'s own server, or {_KEEP_ON_TORCHSERVE}"
+        )
 
 
 def _in_yaml(fields: dict[str, Node]) -> Iterator[Unsupported]:
     for key, what in _SWITCHES.items():
         if key in fields and fields[key].value is True:
-            remedy = f"take {key} out if the handler can answer a plain batch, or {_STAY}"
+            remedy = (
+                f"take {key} out if the handler can answer a plain batch, or {_KEEP_ON_TORCHSERVE}"
+            )
             yield Unsupported(fields[key].key, f"{what} ({key})", remedy)
     torchrun = fields["torchrun"].fields if "torchrun" in fields else {}
     counts = [fields.get("parallelLevel"), torchrun.get("nproc-per-node"), torchrun.get("nnodes")]
@@ -70,7 +74,7 @@ def _in_yaml(fields: dict[str, Node]) -> Iterator[Unsupported]:
     kind = fields.get("parallelType")
     if node := kind if kind and kind.value else next(iter(asked), None):
         what = f"a model that is split over GPUs, as by torchrun ({node.key.text})"
-        remedy = f"take out the parallel keys if one worker can hold it, or {_STAY}"
+        remedy = f"take out the parallel keys if one worker can hold it, or {_KEEP_ON_TORCHSERVE}"
         yield Unsupported(node.key, what, remedy)
 
 
@@ -84,6 +88,6 @@ def _in_code(module: Module) -> Iterator[Unsupported]:
     for node in nodes:
         called = node.func if isinstance(node, ast.Call) else None
         if called and getattr(called, "id", getattr(called, "attr", "")) in {_SEND, *aliases}:
-            remedy = f"return the whole answer instead, or {_STAY}"
+            remedy = f"return the whole answer instead, or {_KEEP_ON_TORCHSERVE}"
             yield Unsupported(module.place(called), f"streaming ({_SEND})", remedy)
             return

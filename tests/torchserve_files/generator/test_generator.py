@@ -1,12 +1,11 @@
 import json
 import shutil
 import zipfile
-from contextlib import suppress
 
 import javaproperties
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
@@ -16,7 +15,7 @@ from support.strategies import json_values
 from surehand.cli.main import app
 from surehand.core.errors import SetupError
 from surehand.core.model_config import parse_model_config
-from surehand.packaging import packing
+from surehand.packaging.pack import PackOptions, pack_model
 from surehand.repository.sources import open_source
 from surehand.torchserve_files.generator.model_keys import (
     model_config_text,
@@ -137,14 +136,14 @@ def test_a_profile_replaces_what_pack_derived_and_not_what_was_set(config, tmp_p
     monkeypatch.setattr("surehand.torchserve_files.generator.profiles.usable_memory", lambda: 2**34)
     monkeypatch.setattr("surehand.core.devices.selection.count_gpus", lambda: 0)
     source = open_source(str(tmp_path / "code/echo.py"), None, None, [], tmp_path)
-    first = packing.PackOptions("a", tmp_path / "out", trial=False, profile=Profile.throughput)
-    packing.pack(source, first, print)
+    first = PackOptions("a", tmp_path / "out", trial=False, profile=Profile.throughput)
+    pack_model(source, first, print)
     with zipfile.ZipFile(first.archive) as archive:
         inside = yaml.safe_load(archive.read("model-config.yaml"))
     assert inside["minWorkers"] == entry(first.properties.read_text())["minWorkers"] == 2
     stated = entry(config("--model-store", first.out, "--profile", "latency"))
     assert (stated["minWorkers"], stated["maxBatchDelay"]) == (1, 5)
-    packing.pack(source, packing.PackOptions("b", first.out, trial=False), print)
+    pack_model(source, PackOptions("b", first.out, trial=False), print)
     assert set(models(first.properties.read_text())) == {"a", "b"}
     assert "The throughput profile" in first.properties.read_text()
 
@@ -208,6 +207,7 @@ KEYS = st.sampled_from(
 )
 
 
+@example("2", {"minWorkers": 3, "maxWorkers": 2, "batchSize": 0})
 @given(json_values, st.dictionaries(KEYS, json_values | st.integers(-1, 9), max_size=3))
 def test_any_archive_gives_a_config_that_java_reads_back_or_an_error(
     tmp_path_factory, version, own
@@ -218,18 +218,29 @@ def test_any_archive_gives_a_config_that_java_reads_back_or_an_error(
         with zipfile.ZipFile(path, "w") as archive:
             archive.writestr("MAR-INF/MANIFEST.json", json.dumps({"model": model}))
             archive.writestr("c", json.dumps(keys))
-        with suppress(SetupError):
+        try:
             served = read_snapshot_model(path)
             text = properties_text([served], target=find_target(Profile.gpu, gpus=2))
-            stated = models(text)["m"][served.version]
-            assert 1 <= stated["minWorkers"] <= stated["maxWorkers"]
-            assert stated["batchSize"] >= 1
+        except SetupError:
+            is_valid = isinstance(version_given, str) and version_given.isalnum()
+            is_valid &= all(type(each) is int and 0 <= each <= 9 for each in keys.values())
+            assert not is_valid or "surehand" in keys
+            continue
+        stated = models(text)["m"][served.version]
+        assert 1 <= stated["minWorkers"] <= stated["maxWorkers"]
+        assert stated["batchSize"] >= 1
 
 
 @given(st.text("0123456789. kKGiBb-e", max_size=8))
+@example("1k")
+@example("0.0001k")
 def test_any_size_is_positive_or_refused(text):
-    with suppress(SetupError):
-        assert parse_size(text, "--memory") > 0
+    try:
+        amount = parse_size(text, "--memory")
+    except SetupError as error:
+        assert "--memory must be a size" in str(error)  # noqa: PT017
+    else:
+        assert amount > 0
 
 
 def test_sizes_have_both_kinds_of_unit():

@@ -74,6 +74,7 @@ def test_the_script_writes_those_templates(tmp_path):
     assert surehand(script, command=[sys.executable]).returncode == 0
     written = {path.relative_to(tmp_path): path.read_text() for path in tmp_path.glob("*/*")}
     kept = REPO / "config"
+    assert len(written) == 2 * len(PROFILES)
     assert written == {path.relative_to(kept): path.read_text() for path in kept.glob("*/*")}
 
 

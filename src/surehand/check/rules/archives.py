@@ -26,7 +26,7 @@ _SECRET_ASSIGNMENT = re.compile(
 
 
 @archive_rule
-def whole(archive: Archive, _: LintContext) -> Findings:
+def readable(archive: Archive, _: LintContext) -> Findings:
     runtime = archive.manifest.runtime
     problem = archive.damage
     if runtime and not RUNTIME.accepts(str(runtime.value)):
@@ -37,8 +37,8 @@ def whole(archive: Archive, _: LintContext) -> Findings:
 
 
 @archive_rule
-def declared_files(archive: Archive, subject: LintContext) -> Findings:
-    is_installed = subject.config.is_on("install_py_dep_per_model")
+def declared_files(archive: Archive, context: LintContext) -> Findings:
+    is_installed = context.config.is_on("install_py_dep_per_model")
     for field in ("serializedFile", "modelFile", "configFile", "requirementsFile"):
         node, name = archive.manifest.field(field), archive.manifest.text(field)
         if node and not any(f"{file}/".startswith(f"{name}/") for file in archive.members.sizes):

@@ -16,8 +16,18 @@ from surehand.torchserve_files.keys import ENVELOPE
 from surehand.torchserve_files.location import Location
 from surehand.torchserve_files.startup import RegisteredModel
 
-_ONLY_LOOK = {"len", "isinstance", "type", "print", "debug", "info", "warning", "error", "format"}
-_DEEPEST_CALL = 4
+_INSPECTING_CALLS = {
+    "len",
+    "isinstance",
+    "type",
+    "print",
+    "debug",
+    "info",
+    "warning",
+    "error",
+    "format",
+}
+_MAX_CALL_DEPTH = 4
 
 
 def _is_surehand(model: RegisteredModel) -> bool:
@@ -25,8 +35,8 @@ def _is_surehand(model: RegisteredModel) -> bool:
 
 
 @model_rule
-def envelope(model: RegisteredModel, subject: LintContext) -> Findings:
-    config, size = subject.config, model.settings["batchSize"].number
+def envelope(model: RegisteredModel, context: LintContext) -> Findings:
+    config, size = context.config, model.settings["batchSize"].number
     entry = config.in_effect.get("service_envelope")
     kind, what = config.text("service_envelope"), "the envelope {}"
     if config.is_for_kserve and config.is_on("enable_envvars_config"):
@@ -36,7 +46,7 @@ def envelope(model: RegisteredModel, subject: LintContext) -> Findings:
         return
     what, name = what.format(kind), shown(model.name)
     if _is_surehand(model):
-        is_safe = entry.name == "service_envelope" and all(map(_is_surehand, subject.models))
+        is_safe = entry.name == "service_envelope" and all(map(_is_surehand, context.models))
         yield Finding(
             "envelope",
             entry.key,
@@ -81,7 +91,7 @@ def _read_of_the_first_alone(archive: Archive) -> Location | None:
     entry = functions.entry(archive.manifest.text("handler").partition(":")[2] or "handle")
     if not entry or archive.is_surehand:
         return None
-    reads = list(functions.reads_of_first_argument(entry, _DEEPEST_CALL))
+    reads = list(functions.reads_of_first_argument(entry, _MAX_CALL_DEPTH))
     return module.place(reads[0]) if reads and reads[0] and all(reads) else None
 
 
@@ -134,7 +144,7 @@ class _Functions:
                 callee = self._methods.get("preprocess")
             if callee and depth and parent.args[:1] == [use]:
                 yield from self.reads_of_first_argument(callee, depth - 1)
-            elif called not in _ONLY_LOOK:
+            elif called not in _INSPECTING_CALLS:
                 yield None
         elif not isinstance(parent, (ast.Compare, ast.UnaryOp, ast.If, ast.FormattedValue)):
             yield None

@@ -33,11 +33,11 @@ _FLATTENS = "--extra-files packs a folder's contents, not the folder: pass the o
 
 
 @archive_rule
-def handler_is_there(archive: Archive, subject: LintContext) -> Findings:
+def handler_is_there(archive: Archive, context: LintContext) -> Findings:
     node, module = archive.manifest.field("handler"), archive.handler_module
     runtime = archive.manifest.runtime
     is_cpp = runtime and runtime.value == "LSP"
-    if archive.damage or is_cpp or (not node and subject.config.text("default_service_handler")):
+    if archive.damage or is_cpp or (not node and context.config.text("default_service_handler")):
         return
     if not node:
         message = (

@@ -24,7 +24,7 @@ from surehand.torchserve_files.properties import (
 )
 
 _STOPS = "TorchServe stops as it starts"
-_SLIPS = {
+_TYPOS = {
     "no-break spaces": ("\xc2\xa0", " "),
     'comma before "}"': (r",(?=(?:\s|\\[\r\n])*\})", ""),
 }
@@ -36,12 +36,12 @@ def broken_json(config: Config, _: LintContext) -> Findings:
     for key, error in config.json.items():
         if not isinstance(error, BadJson):
             continue
-        entry, spilled = config.in_effect[key], config.spilled[key]
-        whole = Location(config.source, entry.key.start, [entry, *spilled][-1].place.end)
-        if spilled:
+        entry, continuation = config.in_effect[key], config.continuation_lines[key]
+        whole = Location(config.source, entry.key.start, [entry, *continuation][-1].place.end)
+        if continuation:
             help = "put it on one line, or end its lines in a backslash with no space after it"
-            if slips := _without_slips(_joined(whole)[1])[1]:
-                help += f", and take out the {slips}"
+            if typos := _without_typos(_joined(whole)[1])[1]:
+                help += f", and take out the {typos}"
             yield Finding(
                 "multi-line-json",
                 entry.key,
@@ -54,18 +54,18 @@ def broken_json(config: Config, _: LintContext) -> Findings:
         else:
             place = error.place if error.place.end > error.place.start else entry.key
             message = f"{key} is not valid JSON: {error}"
-            help, fix = _mend(entry, error)
+            help, fix = _repair(entry, error)
             yield Finding("bad-json", place, message, _STOPS, help, fix, is_fatal=True)
 
 
 def on_one_line(whole: Location, key: str) -> Fix | None:
     comments, joined = _joined(whole)
     summary = f"put {key} on one line"
-    if not _is_whole(joined, key):
-        joined, slips = _without_slips(joined)
-        summary += f", without the {slips}"
+    if not _is_valid_json(joined, key):
+        joined, typos = _without_typos(joined)
+        summary += f", without the {typos}"
     text = whole.source.line_end.join([*comments, joined])
-    return Fix(summary, whole, text) if _is_whole(joined, key) else None
+    return Fix(summary, whole, text) if _is_valid_json(joined, key) else None
 
 
 def _joined(whole: Location) -> tuple[list[str], str]:
@@ -78,16 +78,17 @@ def _joined(whole: Location) -> tuple[list[str], str]:
     return comments, joined
 
 
-def _without_slips(text: str) -> tuple[str, str]:
+def _without_typos(text: str) -> tuple[str, str]:
     """The text, and what was taken out of it."""
-    slips = []
-    for slip, (pattern, plain) in _SLIPS.items():
+    typos = []
+    for typo, (pattern, plain) in _TYPOS.items():
         text, count = re.subn(pattern, plain, text)
-        slips += [slip] * bool(count)
-    return text, " and ".join(slips)
+        if count:
+            typos.append(typo)
+    return text, " and ".join(typos)
 
 
-def _is_whole(line: str, key: str) -> bool:
+def _is_valid_json(line: str, key: str) -> bool:
     try:
         [entry] = parse_properties(SourceFile("", line))
         return entry.name == key and bool(parse_json(entry.value, entry.locate).root.fields)
@@ -95,7 +96,7 @@ def _is_whole(line: str, key: str) -> bool:
         return False
 
 
-def _mend(entry: Property, error: BadJson) -> tuple[str, Fix | None]:
+def _repair(entry: Property, error: BadJson) -> tuple[str, Fix | None]:
     head, tail = (
         Location(entry.key.source, *span)
         for span in ((entry.key.start, error.place.start), (error.place.start, entry.place.end))
@@ -105,8 +106,8 @@ def _mend(entry: Property, error: BadJson) -> tuple[str, Fix | None]:
         return "give the comment a line of its own", Fix("moved a comment up", entry.whole, text)
     if not entry.value:
         return "remove the line", edits.comment_out(entry.whole, f"commented out {entry.name}")
-    text, what = _without_slips(entry.whole.text)
-    if what and _is_whole(text, entry.name):
+    text, what = _without_typos(entry.whole.text)
+    if what and _is_valid_json(text, entry.name):
         return f"take out the {what}", Fix(
             f"took the {what} out of {entry.name}", entry.whole, text
         )
@@ -160,7 +161,7 @@ def fields(config: Config, _: LintContext) -> Findings:
 def _fields_of(mapping: Node, known: Mapping[str, keys.ValueType], key: str) -> Findings:
     for name, node in mapping.fields.items():
         if name not in known:
-            help, fix = _real_field(name, node, mapping, known)
+            help, fix = _advice_for_field(name, node, mapping, known)
             message = f"{key} has no field {shown(name)}"
             yield Finding("ignored-key", node.key, message, "TorchServe ignores it", help, fix)
         elif not _is_readable(name, node, known[name], key):
@@ -187,7 +188,7 @@ def _is_readable(name: str, node: Node, kind: keys.ValueType, key: str) -> bool:
     return is_scalar and (kind.accepts(text) or bool(VARIABLE.search(text)))
 
 
-def _real_field(
+def _advice_for_field(
     name: str, node: Node, mapping: Node, known: Mapping[str, keys.ValueType]
 ) -> tuple[str, Fix | None]:
     if meant := keys.same_name(name, known):
@@ -202,8 +203,8 @@ def _real_field(
 
 
 @config_rule
-def required_fields(config: Config, subject: LintContext) -> Findings:
-    yamls = {load.in_snapshot: load.archive.yaml for load in subject.loads if load.archive}
+def required_fields(config: Config, context: LintContext) -> Findings:
+    yamls = {load.in_snapshot: load.archive.yaml for load in context.loads if load.archive}
     table = startup.snapshot_models(config)
     for name, _, node in startup.versions_in(table):
         if table and (missing := [f for f in keys.SNAPSHOT_REQUIRED if f not in node.fields]):

@@ -16,11 +16,11 @@ from surehand.torchserve_files.properties import Config
 _FOR_ANY_SERVER = ("missing-module", "flattened-file", "clashing-file", "secret")
 
 
-def for_mms(findings: list[Finding], subject: LintContext) -> list[Finding]:
+def for_mms(findings: list[Finding], context: LintContext) -> list[Finding]:
     """In place of what the rules for TorchServe have found."""
     kept = [each for each in findings if each.code in _FOR_ANY_SERVER]
-    config = subject.config
-    return [*kept, *_ignored_keys(config), *_open_management(config), *_preload(config, subject)]
+    config = context.config
+    return [*kept, *_ignored_keys(config), *_open_management(config), *_preload(config, context)]
 
 
 def _ignored_keys(config: Config) -> Findings:
@@ -49,10 +49,10 @@ def _open_management(config: Config) -> Findings:
         )
 
 
-def _preload(config: Config, subject: LintContext) -> Findings:
+def _preload(config: Config, context: LintContext) -> Findings:
     if not config.is_on("preload_model"):
         return
-    loaded = dict.fromkeys(load.archive for load in subject.loads if load.archive)
+    loaded = dict.fromkeys(load.archive for load in context.loads if load.archive)
     names = [shown(each.path.name) for each in loaded if not _loads_after_the_fork(each)]
     if names or not loaded:
         whose = ", ".join(names[:3]) if names else "a model whose handler is not surehand's"

@@ -60,16 +60,16 @@ def _has_text_keys(document: dict[object, object]) -> bool:
     return all(isinstance(key, str) for key in document)
 
 
-def _is_for_surehand(yaml: ModelYaml, subject: LintContext) -> bool:
-    owner = next((archive for archive in subject.archives if archive.yaml is yaml), None)
+def _is_for_surehand(yaml: ModelYaml, context: LintContext) -> bool:
+    owner = next((archive for archive in context.archives if archive.yaml is yaml), None)
     if owner:
         return owner.is_surehand
     return any(nearest(name, ["surehand"], cutoff=0.8) for name in yaml.fields)
 
 
 @yaml_rule
-def repeated(yaml: ModelYaml, subject: LintContext) -> Findings:
-    is_refused = _is_for_surehand(yaml, subject)
+def repeated(yaml: ModelYaml, context: LintContext) -> Findings:
+    is_refused = _is_for_surehand(yaml, context)
     for earlier, later in yaml.repeated:
         effect = "surehand refuses the file" if is_refused else "the last one wins"
         message = f"{shown(earlier.text)} is given again on line {later.line}"
@@ -113,9 +113,9 @@ def _is_a(value: object, kind: type | tuple[str, ...]) -> bool:
 
 
 @yaml_rule
-def ignored_keys(yaml: ModelYaml, subject: LintContext) -> Findings:
+def ignored_keys(yaml: ModelYaml, context: LintContext) -> Findings:
     """Any other key may be the handler's, so only those that look like TorchServe's count."""
-    skipped = dict(_refusals(yaml)) if _is_for_surehand(yaml, subject) else {}
+    skipped = dict(_refusals(yaml)) if _is_for_surehand(yaml, context) else {}
     effect = "TorchServe ignores it, and leaves it to the handler"
     for name, node in yaml.fields.items():
         if name in YAML_KEYS or name in skipped:
@@ -129,7 +129,7 @@ def ignored_keys(yaml: ModelYaml, subject: LintContext) -> Findings:
             help = "move it to config.properties"
         elif near := nearest(name, _BY_LOWER, cutoff=0.85):
             help = f"did you mean {_BY_LOWER[near]}?"
-        if help and not _is_read_by_code(name, yaml, subject):
+        if help and not _is_read_by_code(name, yaml, context):
             message = f"TorchServe has no key {shown(name)}"
             yield Finding("ignored-key", node.key, message, effect, help, fix)
     for name, node in yaml.fields["torchrun"].fields.items() if "torchrun" in yaml.fields else ():
@@ -141,8 +141,8 @@ def ignored_keys(yaml: ModelYaml, subject: LintContext) -> Findings:
             yield Finding("ignored-key", node.key, message, "TorchServe ignores it", help)
 
 
-def _is_read_by_code(name: str, yaml: ModelYaml, subject: LintContext) -> bool:
-    texts = [m.source.text for a in subject.archives if a.yaml is yaml for m in a.code.modules]
+def _is_read_by_code(name: str, yaml: ModelYaml, context: LintContext) -> bool:
+    texts = [m.source.text for a in context.archives if a.yaml is yaml for m in a.code.modules]
     for file in yaml.source.path.parent.glob("*.py") if yaml.source.path else ():
         if file.is_file() and file.stat().st_size <= MAX_FILE_BYTES:
             texts += [file.read_text("latin-1")]
@@ -151,10 +151,10 @@ def _is_read_by_code(name: str, yaml: ModelYaml, subject: LintContext) -> bool:
 
 
 @yaml_rule
-def half_a_pair(yaml: ModelYaml, subject: LintContext) -> Findings:
+def unpaired_worker_count(yaml: ModelYaml, context: LintContext) -> Findings:
     least, most = (yaml.fields.get(name) for name in ("minWorkers", "maxWorkers"))
     given = [node for node in (least, most) if node]
-    is_for_pack = yaml.source.path and _is_for_surehand(yaml, subject)  # It completes the pair.
+    is_for_pack = yaml.source.path and _is_for_surehand(yaml, context)  # It completes the pair.
     if not given or is_for_pack or not all(_is_a(node.value, int) for node in given):
         return
     effect = "TorchServe uses the two only as a pair, so it ignores what is here"
@@ -172,8 +172,8 @@ def half_a_pair(yaml: ModelYaml, subject: LintContext) -> Findings:
 
 
 @yaml_rule
-def surehand_settings(yaml: ModelYaml, subject: LintContext) -> Findings:
-    for _, (node, problem) in _refusals(yaml) if _is_for_surehand(yaml, subject) else ():
+def surehand_settings(yaml: ModelYaml, context: LintContext) -> Findings:
+    for _, (node, problem) in _refusals(yaml) if _is_for_surehand(yaml, context) else ():
         message, _stop, remedy = masked(problem).partition(". ")
         help = remedy.rstrip(".") or "see the table of settings in the manual"
         effect = "surehand refuses the file, and the model does not load"

@@ -6,7 +6,7 @@ from surehand.check import edits
 from surehand.check.context import LintContext
 from surehand.check.findings import Finding, Fix
 from surehand.check.redaction import masked, shown
-from surehand.check.rules.registry import Findings, config_rule, fleet_rule, model_rule
+from surehand.check.rules.registry import Findings, all_models_rule, config_rule, model_rule
 from surehand.check.rules.values import without_strays
 from surehand.torchserve_files import startup
 from surehand.torchserve_files.archive import Archive
@@ -16,18 +16,19 @@ from surehand.torchserve_files.properties import VARIABLE, Config
 from surehand.torchserve_files.startup import LoadRequest, RegisteredModel
 from surehand.torchserve_files.store import Store
 
-_MOST_LISTED = 5
+_MAX_LISTED = 5
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(map(shown, names[:_MOST_LISTED])) + ", ..." * (len(names) > _MOST_LISTED)
+    text = ", ".join(map(shown, names[:_MAX_LISTED]))
+    return f"{text}, ..." if len(names) > _MAX_LISTED else text
 
 
 @config_rule
-def missing_store(config: Config, subject: LintContext) -> Findings:
+def missing_store(config: Config, context: LintContext) -> Findings:
     """Only a warning, since it may be there on the machine that serves."""
     stated, path = config.text("model_store").strip(), config.source.path
-    if subject.store or not (stated and path) or config.is_for_kserve:
+    if context.store or not (stated and path) or config.is_for_kserve:
         return
     if not VARIABLE.search(stated):
         tried = dict.fromkeys(masked(str(each.absolute())) for each in stores_named(stated, path))
@@ -41,17 +42,17 @@ def missing_store(config: Config, subject: LintContext) -> Findings:
 
 
 @config_rule
-def missing_archives(config: Config, subject: LintContext) -> Findings:
+def missing_archives(config: Config, context: LintContext) -> Findings:
     listing = config.in_effect.get("load_models")
     if listing and without_strays(listing)[2] and "model_snapshot" not in config.in_effect:
         return  # That has a finding of its own, and is the cause.
     # TorchServe's own examples write "standalone" for no model.
-    loads = [load for load in subject.loads if load.is_local and load.url != "standalone"]
+    loads = [load for load in context.loads if load.is_local and load.url != "standalone"]
     missing = [load for load in loads if not load.archive]
-    for load in missing if subject.store else ():
-        assert subject.store
-        meant = _meant_archive(load, subject.store, subject.loads, len(missing) == 1)
-        help, fix = f"it holds {_listed(subject.store.load_all_names) or 'no archive'}", None
+    for load in missing if context.store else ():
+        assert context.store
+        meant = _meant_archive(load, context.store, context.loads, len(missing) == 1)
+        help, fix = f"it holds {_listed(context.store.load_all_names) or 'no archive'}", None
         if meant:
             text = edits.as_json(meant.path.name)
             help = f"write {shown(meant.path.name)}, or pack the model as {shown(load.url)}"
@@ -62,7 +63,7 @@ def missing_archives(config: Config, subject: LintContext) -> Findings:
         yield Finding(
             "missing-archive",
             load.place,
-            f"there is no {shown(load.url)} in {subject.store.path}",
+            f"there is no {shown(load.url)} in {context.store.path}",
             "TorchServe stops with an InvalidSnapshotException"
             if load.in_snapshot
             else "TorchServe starts without this model, and reports itself healthy",
@@ -91,8 +92,8 @@ def _meant_archive(
 
 
 @config_rule
-def spaced_alias(_: Config, subject: LintContext) -> Findings:
-    for load in subject.loads:
+def spaced_alias(_: Config, context: LintContext) -> Findings:
+    for load in context.loads:
         if not load.in_snapshot and load.alias != load.alias.strip():
             message = f"the name {shown(load.alias)} in load_models has a space in it"
             effect = "TorchServe registers the model under that name, space and all"
@@ -100,19 +101,19 @@ def spaced_alias(_: Config, subject: LintContext) -> Findings:
 
 
 @config_rule
-def unknown_models(config: Config, subject: LintContext) -> Findings:
+def unknown_models(config: Config, context: LintContext) -> Findings:
     """The commonest cause of a worker for each CPU."""
     table = config.root("models")
     if not table or "model_snapshot" in config.in_effect:
         return
-    if not subject.store or not all(load.name for load in subject.loads):
-        yield from _unlike_their_files(table, subject)
+    if not context.store or not all(load.name for load in context.loads):
+        yield from _unlike_their_files(table, context)
         return
     entries = {(name, version): node for name, version, node in startup.versions_in(table)}
-    loaded = {(model.name, model.version) for model in subject.models}
-    unread = {load.alias for load in subject.loads if not load.archive}
+    loaded = {(model.name, model.version) for model in context.models}
+    unread = {load.alias for load in context.loads if not load.archive}
     strays = [key for key in entries if key not in loaded and key[0] not in unread]
-    bare = [model for model in subject.models if (model.name, model.version) not in entries]
+    bare = [model for model in context.models if (model.name, model.version) not in entries]
     for name, version in strays:
         file = entries[name, version].fields.get("marName")
         by_file = [m for m in bare if file and m.load.url == file.value]
@@ -150,9 +151,9 @@ def _unknown_model(
     return Finding("unknown-model", node.key, message, effect, help, fix, is_sure and bool(bare))
 
 
-def _unlike_their_files(table: Node, subject: LintContext) -> Findings:
+def _unlike_their_files(table: Node, context: LintContext) -> Findings:
     """The best that can be said without the manifests."""
-    names = {load.name for load in subject.loads}
+    names = {load.name for load in context.loads}
     for name, _, node in startup.versions_in(table):
         file = node.fields.get("marName")
         if file and name not in names and not str(file.value).startswith(name):
@@ -178,8 +179,8 @@ def other_version(model: RegisteredModel, _: LintContext) -> Findings:
         )
 
 
-@fleet_rule
-def duplicate_models(models: list[RegisteredModel], subject: LintContext) -> Findings:
+@all_models_rule
+def duplicate_models(models: list[RegisteredModel], context: LintContext) -> Findings:
     first: dict[tuple[str, str], RegisteredModel] = {}
     for model in models:
         twin = first.setdefault((model.name, model.version), model)
@@ -191,5 +192,5 @@ def duplicate_models(models: list[RegisteredModel], subject: LintContext) -> Fin
                 f"{shown(model.name)} {shown(model.version)} comes twice: {files}",
                 "TorchServe serves whichever it meets first",
                 "keep one, or give each its own name or version",
-                is_error=subject.config.loads_models,
+                is_error=context.config.loads_models,
             )

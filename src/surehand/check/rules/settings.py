@@ -5,7 +5,7 @@ from __future__ import annotations
 from surehand.check.context import LintContext
 from surehand.check.findings import Finding
 from surehand.check.redaction import shown
-from surehand.check.rules.registry import Findings, config_rule, fleet_rule, model_rule
+from surehand.check.rules.registry import Findings, all_models_rule, config_rule, model_rule
 from surehand.torchserve_files.generator.profiles import size
 from surehand.torchserve_files.generator.sizing import memory_needed, worker_bytes
 from surehand.torchserve_files.location import Location
@@ -30,13 +30,13 @@ def beside_a_snapshot(config: Config, _: LintContext) -> Findings:
             )
 
 
-@fleet_rule
+@all_models_rule
 def overridden(models: list[RegisteredModel], _: LintContext) -> Findings:
     in_use = {setting.place for model in models for setting in model.settings.values()}
     for model in models:
         for name, winner in model.settings.items():
             for loser in winner.overrides:
-                if loser.place and _is_a_surprise(model, name, loser, loser.place in in_use):
+                if loser.place and _is_unexpected(model, name, loser, loser.place in in_use):
                     key = loser.place.text.strip("\"'")
                     yield Finding(
                         "overridden",
@@ -49,7 +49,7 @@ def overridden(models: list[RegisteredModel], _: LintContext) -> Findings:
                     )
 
 
-def _is_a_surprise(
+def _is_unexpected(
     model: RegisteredModel, name: str, loser: ResolvedSetting, reaches_others: bool
 ) -> bool:
     winner = model.settings[name]
@@ -62,10 +62,10 @@ def _is_a_surprise(
 
 
 @model_rule
-def worker_count(model: RegisteredModel, subject: LintContext) -> Findings:
+def worker_count(model: RegisteredModel, context: LintContext) -> Findings:
     least, most = model.settings["minWorkers"], model.settings["maxWorkers"]
     name, place = shown(model.name), _place(model, "minWorkers")
-    if "models" in subject.config.spilled:
+    if "models" in context.config.continuation_lines:
         return  # The count may be in the JSON that could not be read.
     if least.origin.startswith("one for each"):
         yield Finding(
@@ -95,9 +95,9 @@ def too_small(model: RegisteredModel, _: LintContext) -> Findings:
             yield Finding("bad-value", _place(model, name), message, effect, "make it 1 or more")
 
 
-@fleet_rule
-def memory(models: list[RegisteredModel], subject: LintContext) -> Findings:
-    total, there_is = memory_needed(list(map(_workers_and_size, models))), subject.machine.memory
+@all_models_rule
+def memory(models: list[RegisteredModel], context: LintContext) -> Findings:
+    total, there_is = memory_needed(list(map(_workers_and_size, models))), context.machine.memory
     if models and total > there_is:
         model = max(models, key=lambda each: memory_needed([_workers_and_size(each)]))
         workers, unpacked = _workers_and_size(model)

@@ -48,7 +48,7 @@ def _not_utf8(source: SourceFile, effect: str, is_fatal: bool) -> Findings:
 @config_rule
 def config_encoding(config: Config, _: LintContext) -> Findings:
     effect = "the torchserve command stops with a UnicodeDecodeError"
-    if (wide_encoding(config.source.content) or "").endswith("e"):
+    if (wide_encoding(config.source.content) or "").endswith(("-le", "-be")):  # It has no BOM.
         effect = "TorchServe finds no key in it"
     return _not_utf8(config.source, effect, True)
 
@@ -133,11 +133,13 @@ def hidden_from_the_launcher(config: Config, _: LintContext) -> Findings:
         separator = Location(entry.key.source, entry.key.end, entry.place.start)
         if entry.value and "=" not in separator.text:
             effect = "the torchserve command reads this key itself, and only as key=value"
+            if entry.name == "model_store":
+                effect += ", so it asks for --model-store"
             yield Finding(
                 "ignored-key",
                 entry.key,
                 f'{entry.name} has no "=" after it',
-                effect + ", so it asks for --model-store" * (entry.name == "model_store"),
+                effect,
                 f"write {entry.name}=...",
                 Fix(f'put "=" after {entry.name}', separator, "="),
             )

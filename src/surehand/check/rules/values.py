@@ -39,7 +39,7 @@ def values(config: Config, _: LintContext) -> Findings:
                 entry.place if entry.value else entry.key,
                 f"{name} must be {kind.wanted}, not {shown(entry.value)}",
                 kind.otherwise,
-                f"make it {kind.wanted}" + ", or remove the line" * (not entry.value),
+                f"make it {kind.wanted}" + ("" if entry.value else ", or remove the line"),
                 is_error=True,
                 is_fatal=kind.is_fatal,
             )
@@ -52,9 +52,11 @@ def without_strays(entry: Property) -> tuple[int, int, list[str]]:
         value, strays = value[: comment.start()], ["a comment"]
     trimmed = value.replace("\xc2\xa0", "  ").rstrip(" \t\f")
     is_stripped = entry.name in (*keys.LAUNCHER_KEYS, *_SPLIT_INTO_WORDS) or "cors_" in entry.name
-    strays += ["trailing spaces"] * (len(trimmed) < len(value) and not is_stripped)
+    if len(trimmed) < len(value) and not is_stripped:
+        strays.append("trailing spaces")
     start, end = len(trimmed) - len(trimmed.lstrip(" ")), len(trimmed)
-    strays += ["a space in front"] * bool(start)
+    if start:
+        strays.append("a space in front")
     if quoted := _QUOTED.fullmatch(value, start, end):
         return *quoted.span(1), [*strays, "quotes"]
     return start, end, strays
@@ -74,14 +76,18 @@ def _stray_text(
         source = entry.key.source
         head = source.text[entry.key.start : entry.place.start]
         line = head + entry.locate(start, end).text
-        above = re.sub(r"[\r\n]+", " ", above) + source.line_end * bool(above)
+        if above:
+            above = re.sub(r"[\r\n]+", " ", above) + source.line_end
         fix = Fix(f"took {what} out of {entry.name}'s value", entry.whole, above + line)
+    help = "give the value alone"
+    if "a comment" in strays:
+        help += ", and the comment a line of its own"
     return Finding(
         "stray-text",
         entry.key if is_hidden else entry.place,
         f"{entry.name} has {what} in its value",
-        effect + f", and {kind.otherwise}" * bool(kind.otherwise),
-        "give the value alone" + ", and the comment a line of its own" * ("a comment" in strays),
+        f"{effect}, and {kind.otherwise}" if kind.otherwise else effect,
+        help,
         fix,
         is_error=bool(kind.otherwise) or entry.name == "load_models",
         is_fatal=kind.is_fatal,

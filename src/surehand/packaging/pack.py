@@ -13,7 +13,7 @@ from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, needs_pr
 from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import SetupError, counted
 from surehand.packaging.building import build_archive
-from surehand.packaging.contents import Contents
+from surehand.packaging.contents import ArchiveContents
 from surehand.packaging.requirements import requirements_of
 from surehand.packaging.trial import prepare, try_archive
 from surehand.repository.dependencies import Dependencies, dependencies_of
@@ -37,7 +37,7 @@ from surehand.torchserve_files.generator.snapshot import read_snapshot_model, re
 from surehand.torchserve_files.properties import parse_config
 from surehand.torchserve_files.store import Store
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -70,123 +70,125 @@ class PackOptions:
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackResult:
     properties: Path
     """The config that was written, which lies beside any edited one."""
     registrations: list[str]
     """For Multi Model Server alone: what to post to, once it is up."""
 
 
-def pack(source: ModelSource, order: PackOptions, say: Callable[[str], None]) -> Packed:
-    needs = dependencies_of(source.handler.path, source.model_dir)
-    record, contents = _gather(source, needs, order)
+def pack_model(
+    source: ModelSource, options: PackOptions, report: Callable[[str], None]
+) -> PackResult:
+    dependencies = dependencies_of(source.handler.path, source.model_dir)
+    metadata, contents = _gather(source, dependencies, options)
     requirements = requirements_of(
-        needs,
+        dependencies,
         source.root if source.archive else source.handler.path.parent,
         source.config.settings.runtime,
     )
-    earlier = order.properties.read_text("latin-1") if order.properties.exists() else ""
-    target = find_target(order.profile or profile_of(earlier))
-    for_mms = is_for_mms(earlier) if order.for_mms is None else order.for_mms
-    if for_mms and order.install_requirements:
+    earlier = options.properties.read_text("latin-1") if options.properties.exists() else ""
+    target = find_target(options.profile or profile_of(earlier))
+    for_mms = is_for_mms(earlier) if options.for_mms is None else options.for_mms
+    if for_mms and options.install_requirements:
         raise SetupError(
             "Multi Model Server installs no requirements. Leave out --install-requirements, and "
             "install the archive's requirements.txt where the server runs."
         )
     model_bytes = sum(file.stat().st_size for file in contents.files.values())
     config = with_torchserve_keys(source.config, target, model_bytes)
-    if order.install_requirements:
+    if options.install_requirements:
         # Without this, TorchServe's pip cannot see the server's torch, and fetches another.
         config = replace(config, torchserve={"useVenv": True, **config.torchserve})
-    store = order.archive.parent
-    served = read_snapshot_models(Store(store), skip=[order.archive])
-    _summarize(contents, model_bytes, say)
-    with _scratch_in(order.out) as scratch:
-        built = scratch / order.archive.name
-        files = {**contents.files, **_prepared(source, order, scratch / PREPARED, say)}
-        build_archive(built, order.version, record, config, files, requirements)
-        install = order.install_requirements or (bool(served) and _installs(earlier))
+    store = options.archive.parent
+    served = read_snapshot_models(Store(store), skip=[options.archive])
+    _summarize(contents, model_bytes, report)
+    with _scratch_in(options.out) as scratch:
+        built = scratch / options.archive.name
+        files = {**contents.files, **_prepared(source, options, scratch / PREPARED, report)}
+        build_archive(built, options.version, metadata, config, files, requirements)
+        install = options.install_requirements or (bool(served) and _installs(earlier))
         archives = [read_snapshot_model(built), *served]
         if for_mms:
             text, urls = mms_properties_text(archives, target), registration_urls(archives, target)
         else:
             text, urls = properties_text(archives, None, install, target), []
         for warning in warnings_in(text):
-            say(f"Warning: {warning}")
-        if order.trial:
-            say("Trying the archive in a clean process.")
+            report(f"Warning: {warning}")
+        if options.trial:
+            report("Trying the archive in a clean process.")
             description = try_archive(open_for_serving(built), scratch)
             tried = description["examples"]
             outcome = (
                 f"answered {tried} of {tried} examples" if tried else "loaded, but ran no examples"
             )
-            say(f"{description['handler']} {outcome}.")
-        properties = scratch / order.properties.name
+            report(f"{description['handler']} {outcome}.")
+        properties = scratch / options.properties.name
         properties.write_text(stamped(text))
-        packed = Packed(_place_for_properties(order, say), urls)
-        for made, place in ((built, order.archive), (properties, packed.properties)):
+        packed = PackResult(_place_for_properties(options, report), urls)
+        for made, place in ((built, options.archive), (properties, packed.properties)):
             place.parent.mkdir(exist_ok=True)
             made.replace(place)
     return packed
 
 
 def _prepared(
-    source: ModelSource, order: PackOptions, folder: Path, say: Callable[[str], None]
+    source: ModelSource, options: PackOptions, folder: Path, report: Callable[[str], None]
 ) -> dict[Path, Path]:
     """What the runtime and precision need, by its path in the archive."""
     plan = AccelerationPlan(source.config.settings)
     plan.check_possible()
     if not needs_preparing(plan.settings):
         return {}
-    if not order.trial:
-        say(f"Warning: with --no-trial the model is not loaded, so each start prepares {plan}.")
+    if not options.trial:
+        report(f"Warning: with --no-trial the model is not loaded, so each start prepares {plan}.")
         return {}
-    say(f"Preparing {plan}.")
+    report(f"Preparing {plan}.")
     prepare(ModelSpec(source.handler, source.model_dir, source.config, folder))
     files = (file for file in folder.rglob("*") if file.is_file())
     return {"model" / file.relative_to(folder.parent): file for file in files}
 
 
-def _place_for_properties(order: PackOptions, say: Callable[[str], None]) -> Path:
+def _place_for_properties(options: PackOptions, report: Callable[[str], None]) -> Path:
     """The first of config.properties, .new, .new.new and so on that holds nobody's edits."""
-    path = order.properties
+    path = options.properties
     while path.exists() and not is_unedited(path.read_text("latin-1")):
         path = path.with_name(f"{path.name}.new")
-    if path != order.properties:
-        say(f"Keeping {order.properties}, which has your edits. Compare it with {path.name}.")
+    if path != options.properties:
+        report(f"Keeping {options.properties}, which has your edits. Compare it with {path.name}.")
     return path
 
 
 def _gather(
-    source: ModelSource, needs: Dependencies, order: PackOptions
-) -> tuple[ArchiveMetadata, Contents]:
+    source: ModelSource, dependencies: Dependencies, options: PackOptions
+) -> tuple[ArchiveMetadata, ArchiveContents]:
     """The model's files get a folder of their own, where they cannot shadow a module."""
     handler, model_dir = source.handler, source.model_dir
     code_dir = handler.path.parent
     # The archive gets its own list of requirements, without pip's options and their passwords.
-    skipped = [order.archive.parent, order.properties, code_dir / "requirements.txt"]
+    skipped = [options.archive.parent, options.properties, code_dir / "requirements.txt"]
     skipped.append(model_dir / PREPARED)  # It is made anew, for these settings.
-    keep = ["*"] if source.archive else order.keep
-    contents = Contents(needs.code, {path.resolve() for path in skipped}, keep)
+    keep = ["*"] if source.archive else options.keep
+    contents = ArchiveContents(dependencies.code, {path.resolve() for path in skipped}, keep)
     contents.add(model_dir.iterdir(), model_dir, "model")
     code_home = "model" if code_dir == model_dir else "handler"
     if code_home == "handler":
-        contents.add(needs.local, code_dir, code_home)
+        contents.add(dependencies.local, code_dir, code_home)
     return ArchiveMetadata(
         f"{code_home}/{handler.path.name}", handler.class_name, "model"
     ), contents
 
 
-def _summarize(contents: Contents, model_bytes: int, say: Callable[[str], None]) -> None:
+def _summarize(contents: ArchiveContents, model_bytes: int, report: Callable[[str], None]) -> None:
     left_out = sorted(each for each in contents.left_out.items() if each[0].name != "__pycache__")
-    for path, reason in left_out[:_MOST_LISTED]:
-        say(f"Leaving out {str(path)!r}: {reason}.")
-    if len(left_out) > _MOST_LISTED:
-        say(f"Leaving out {len(left_out) - _MOST_LISTED} more.")
+    for path, reason in left_out[:_MAX_LISTED]:
+        report(f"Leaving out {str(path)!r}: {reason}.")
+    if len(left_out) > _MAX_LISTED:
+        report(f"Leaving out {len(left_out) - _MAX_LISTED} more.")
     beside = sorted({path.parts[1] for path in contents.files if path.parts[0] == "handler"})
     if len(beside) > 1:
-        say(f"From the handler's folder: {', '.join(map(repr, beside))}.")
-    say(f"Packing {counted(len(contents.files), 'file')} ({model_bytes / 1e6:,.1f} MB).")
+        report(f"From the handler's folder: {', '.join(map(repr, beside))}.")
+    report(f"Packing {counted(len(contents.files), 'file')} ({model_bytes / 1e6:,.1f} MB).")
 
 
 def _installs(properties: str) -> bool:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 import typer
 
+from surehand.check.autofix import AppliedFix
 from surehand.check.findings import Finding
 from surehand.check.redaction import as_typed, masked, printable
-from surehand.check.running import Report
 from surehand.core.errors import counted
 from surehand.torchserve_files.location import Location
 from surehand.torchserve_files.startup import RegisteredModel
@@ -19,6 +19,23 @@ _BEFORE, _AFTER = 50, 40
 """How much of a long line to show around the place."""
 _UNITS = {"maxBatchDelay": " ms", "responseTimeout": " s", "startupTimeout": " s"}
 _COLOURS = {"error": "red", "warning": "yellow"}
+
+
+@dataclass(frozen=True)
+class Report:
+    findings: list[Finding]
+    """What is left, by file and line."""
+    fixed: list[AppliedFix]
+    models: list[RegisteredModel]
+    notes: list[str]
+
+    @property
+    def errors(self) -> int:
+        return sum(finding.severity == "error" for finding in self.findings)
+
+    @property
+    def is_fatal(self) -> bool:
+        return any(finding.is_fatal for finding in self.findings)
 
 
 def as_json(report: Report) -> str:
@@ -76,7 +93,7 @@ def _finding(finding: Finding) -> Iterator[str]:
         yield f"{place.line} | {before}{marked}{after}"
         yield f"{margin} | {' ' * len(before)}{_bold('^' * max(1, len(marked)), colour)}"
     yield f"{margin} = {_bold('effect')}: {printable(finding.effect)}"
-    offer = " (--fix)" * finding.is_fixable
+    offer = " (--fix)" if finding.is_fixable else ""
     yield f"{margin} = {_bold('help')}{offer}: {printable(finding.help)}"
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Management:
+class ManagementClient:
     folder: Path
     """Where TorchServe started, and so where it writes its keys."""
     port: int

@@ -1,0 +1,187 @@
+"""`--fix`: the fixes are made in memory, and each file is then replaced once."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from surehand.check.context import ContextLoader, LintContext
+from surehand.check.findings import CODES, Finding
+from surehand.check.listeners import listeners_of
+from surehand.check.rules import findings_for
+from surehand.core.errors import SetupError
+from surehand.torchserve_files.location import Location, read_file
+from surehand.torchserve_files.properties import Config, parse_config
+
+
+@dataclass(frozen=True)
+class AppliedFix:
+    code: str
+    file: str
+    line: int | None
+    summary: str
+
+
+@dataclass
+class PendingEdits:
+    applied: list[AppliedFix] = field(default_factory=list)
+    _contents: dict[Path, bytes] = field(default_factory=dict)
+
+    def read(self, path: Path) -> bytes:
+        return self._contents[path] if path in self._contents else read_file(path)
+
+    def fork(self) -> PendingEdits:
+        return PendingEdits(_contents=dict(self._contents))
+
+    def apply(self, findings: list[Finding]) -> bool:
+        """Make the first kind of fix, in one file. What follows depends on reading it again."""
+        fixable = [(each, each.fix) for each in findings if each.fix and each.is_fixable]
+        if not fixable:
+            return False
+        first, its_fix = min(fixable, key=lambda pair: CODES.index(pair[0].code))
+        source = its_fix.place.source
+        parts, done_to = [], -1
+        for finding, fix in sorted(fixable, key=lambda pair: pair[1].place.start):
+            is_alike = finding.code == first.code and fix.place.source is source
+            if is_alike and fix.place.start > done_to:
+                parts += [source.text[max(done_to, 0) : fix.place.start], fix.text]
+                done_to = fix.place.end
+                self.applied += [
+                    AppliedFix(finding.code, source.name, finding.place.line, fix.summary)
+                ]
+        assert source.path
+        self._contents[source.path] = "".join([*parts, source.text[done_to:]]).encode(source.codec)
+        return True
+
+    def save(self) -> None:
+        for path, content in self._contents.items():
+            try:
+                _replace(path.resolve(), content)
+            except OSError as error:
+                raise SetupError(f"Cannot fix {path}: {error.strerror}.") from None
+
+
+def _replace(path: Path, content: bytes) -> None:
+    before = path.stat()
+    with tempfile.TemporaryDirectory(prefix=".surehand-", dir=path.parent) as folder:
+        temporary = Path(folder, path.name)
+        with temporary.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(PermissionError):
+            os.chown(temporary, before.st_uid, before.st_gid)
+        shutil.copymode(path, temporary)
+        temporary.replace(path)
+
+
+_RISKY_KEYS = (
+    "disable_token_authorization",
+    "enable_model_api",
+    "install_py_dep_per_model",
+    "enable_envvars_config",
+    "use_env_allowed_urls",
+)
+
+
+def lint(context: LintContext) -> list[Finding]:
+    """Run every rule, and withhold the fixes that would weaken the server's security."""
+    return [_without_risky_fix(finding, context.config) for finding in findings_for(context)]
+
+
+def _without_risky_fix(finding: Finding, config: Config) -> Finding:
+    fix, source = finding.fix, config.source
+    # A file that TorchServe cannot read at all has never guarded anything.
+    if not (fix and fix.place.source is source and config.is_readable):
+        return finding
+    # With the next line, which a backslash may have swallowed.
+    end = fix.place.whole_lines.end + len(source.line_end)
+    lines = Location(source, fix.place.start, min(end, len(source.text))).whole_lines
+    head, tail = source.text[lines.start : fix.place.start], source.text[fix.place.end : lines.end]
+    if opened := _exposed_by(head + fix.text + tail) - _exposed_by(lines.text):
+        return _as_manual_fix(finding, min(opened))
+    return finding
+
+
+def _as_manual_fix(finding: Finding, harm: str) -> Finding:
+    return replace(finding, fix=None, help=f"{finding.help}; by hand, since that {harm}")
+
+
+def _exposed_by(lines: str) -> set[str]:
+    config = parse_config(lines.encode("latin-1"), Path())
+    public = (api for api, listener in listeners_of(config).items() if listener.is_public)
+    return {
+        *(f"opens {api} to the network" for api in public),
+        *(f"turns on {key}" for key in _RISKY_KEYS if config.is_on(key)),
+    }
+
+
+_MAX_SINGLE_CHECKS = 8
+"""More fixes of one kind than this are first tried together, since a trial is a whole check."""
+_MAX_FOLLOW_UPS = 4
+
+
+@dataclass(frozen=True)
+class FixVerifier:
+    loader: ContextLoader
+    pending: PendingEdits
+    context: LintContext
+    findings: list[Finding]
+
+    def without_harmful_fixes(self) -> list[Finding]:
+        kinds: dict[object, list[Finding]] = {}
+        for each in self.findings:
+            # What gets the server to start can only uncover errors.
+            if each.fix and each.is_fixable and not each.is_fatal:
+                kinds.setdefault((each.code, each.fix.place.source), []).append(each)
+        held = {old: new for kind in kinds.values() for old, new in self._withheld(kind).items()}
+        return [held.get(each, each) for each in self.findings]
+
+    def _withheld(self, kind: list[Finding]) -> dict[Finding, Finding]:
+        held: dict[Finding, Finding] = {}
+        if len(kind) > _MAX_SINGLE_CHECKS and not self._error_from(kind):
+            return held
+        harmless: list[Finding] = []
+        for each in kind:
+            if error := self._error_from([each]) or (
+                self._error_from([*harmless, each]) if harmless else None
+            ):
+                held[each] = _as_manual_fix(each, f"causes {error.code}: {error.message}")
+            else:
+                harmless.append(each)
+        return held
+
+    def _error_from(self, fixed: list[Finding]) -> Finding | None:
+        pending, new = self.pending.fork(), fixed
+        loader = replace(self.loader, read=pending.read)
+        # A renamed key's value may have a slip of its own, which `--fix` would go on to mend.
+        for _ in range(_MAX_FOLLOW_UPS):
+            if not pending.apply(new):
+                break
+            after = loader.load()
+            if _served(after) - _served(self.context):
+                return None  # The errors of a model that was not loaded were there all along.
+            new = self._new_errors(lint(after))
+        return next(iter(new), None)
+
+    def _new_errors(self, after: list[Finding]) -> list[Finding]:
+        """By kind and file, since a fix moves lines and changes the numbers in messages."""
+        more = _errors_in(after) - _errors_in(self.findings)
+        return [each for each in after if each.severity == "error" and _kind(each) in more]
+
+
+def _errors_in(findings: list[Finding]) -> Counter[tuple[str, str]]:
+    return Counter(_kind(each) for each in findings if each.severity == "error")
+
+
+def _kind(finding: Finding) -> tuple[str, str]:
+    return finding.code, finding.place.source.name
+
+
+def _served(context: LintContext) -> set[str]:
+    return {model.load.url for model in context.models if context.config.loads_models}

@@ -1,0 +1,88 @@
+"""What `serve` says while its models load, and once they have."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from surehand.cli.console import echo
+from surehand.cli.ports import Address
+from surehand.core.errors import SetupError
+from surehand.core.logs import logger
+from surehand.core.protocol.messages import dump_json
+
+_PROGRESS_SECONDS = 5
+_MAX_SAMPLE_LENGTH = 4000
+
+
+class StartupProgress:
+    """Lines rather than a spinner: the model's own output shares the terminal, or a log file."""
+
+    addresses: tuple[Address, Address]
+    """HTTP and gRPC."""
+
+    def __init__(self, names: Sequence[str], server: str) -> None:
+        self.loading = list(names)
+        self.serving: list[str] = []
+        self.authorization = ""
+        """The header's value, as a shell reads it between double quotes."""
+        self.advice = ""
+        self._is_alone = len(names) == 1
+        self._started = time.monotonic()
+        self._next_at: float = _PROGRESS_SECONDS
+        echo(f"Loading {', '.join(names)} on {server}...")
+
+    def tick(self) -> None:
+        elapsed = time.monotonic() - self._started
+        if self.loading and elapsed >= self._next_at:
+            echo(f"Still loading {', '.join(self.loading)} ({elapsed:.0f} s)...")
+            self._next_at = elapsed + max(_PROGRESS_SECONDS, elapsed / 4)
+
+    def loaded(self, name: str, workers: int, summary: dict[str, Any]) -> None:
+        note = (
+            "" if summary["examples"] else "\nThe handler has no examples, so put in your own item."
+        )
+        if summary.get("fallback"):  # An older archive's worker does not say.
+            note += f"\nWarning: {summary['fallback']}"
+        body = dump_json({"instances": summary["sample"]}).decode()
+        if len(body) > _MAX_SAMPLE_LENGTH:
+            body = '{"instances":[]}'
+        flags = ["-H", "Content-Type: application/json", "-d", body]
+        curl = self._curl(f"/v1/models/{name}:predict", flags)
+        self._serving(name, summary["handler"], workers, summary["device"], f"{curl}\n{note}")
+
+    def loaded_classic(self, name: str, workers: int, device: str, handler: str) -> None:
+        curl = self._curl(f"/predictions/{name}", ["-T", "FILE"])
+        note = "The handler is TorchServe's kind, so send what you sent to TorchServe."
+        self._serving(name, handler, workers, device, f"{curl}\n\n{note}")
+
+    def _serving(self, name: str, handler: str, workers: int, device: str, example: str) -> None:
+        http, grpc = self.addresses
+        worker_text = f"1 worker on {device}" if workers == 1 else f"{workers} workers"
+        echo(
+            f"\nServing {name} at http://{http} ({handler}, {worker_text}, gRPC at {grpc}).\n\n  {example}"
+        )
+        self.serving.append(name)
+        self._finish(name)
+
+    def failed(self, name: str, error: SetupError) -> None:
+        """Raises once there is no model left to serve."""
+        if self._is_alone:
+            raise error
+        logger.error("%s did not load. %s", name, error)
+        self._finish(name)
+
+    def _finish(self, name: str) -> None:
+        self.loading.remove(name)
+        if not self.loading and not self.serving:
+            raise SetupError("None of the models loaded. The causes are above.")
+        if not self.loading:
+            echo(f"{self.advice}Press Ctrl-C to stop.")
+
+    def _curl(self, path: str, flags: list[str]) -> str:
+        url = f"http://{self.addresses[0].for_clients()}{path}"
+        key = f' -H "Authorization: {self.authorization}"' if self.authorization else ""
+        command = ["curl", "-g"] if "[" in url else ["curl"]  # -g allows an IPv6 address.
+        return shlex.join([*command, url, *flags]) + key
