@@ -22,7 +22,7 @@ responseTimeout: 910
 # Seconds. A load that is cut short only starts again.
 startupTimeout: 86400
 
-# With workers left open, surehand's KServe server starts one for each GPU.
+# With workers left open, the built-in server starts one for each GPU.
 surehand:
   workers: auto
 handler: {}

@@ -1,4 +1,8 @@
-"""`--fix`: the fixes are made in memory, and each file is then replaced once."""
+"""`--fix`. Fixes are tried and applied in memory, and each file is then replaced once.
+
+A fix is left to the user if it would cause a new error or weaken security. A typo may be all that
+has kept a port closed or tokens on.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,8 @@ class AppliedFix:
 
 @dataclass
 class PendingEdits:
+    """The fixed contents of the files, held in memory until `save`."""
+
     applied: list[AppliedFix] = field(default_factory=list)
     _contents: dict[Path, bytes] = field(default_factory=dict)
 
@@ -39,7 +45,7 @@ class PendingEdits:
         return PendingEdits(_contents=dict(self._contents))
 
     def apply(self, findings: list[Finding]) -> bool:
-        """Make the first kind of fix, in one file. What follows depends on reading it again."""
+        """Apply the fixes of the first code, in one file. The caller must then lint again."""
         fixable = [(each, each.fix) for each in findings if each.fix and each.is_fixable]
         if not fixable:
             return False
@@ -96,10 +102,10 @@ def lint(context: LintContext) -> list[Finding]:
 
 def _without_risky_fix(finding: Finding, config: Config) -> Finding:
     fix, source = finding.fix, config.source
-    # A file that TorchServe cannot read at all has never guarded anything.
+    # A file that TorchServe cannot read has never protected anything.
     if not (fix and fix.place.source is source and config.is_readable):
         return finding
-    # With the next line, which a backslash may have swallowed.
+    # Include the next line, which a trailing backslash may have joined to this one.
     end = fix.place.whole_lines.end + len(source.line_end)
     lines = Location(source, fix.place.start, min(end, len(source.text))).whole_lines
     head, tail = source.text[lines.start : fix.place.start], source.text[fix.place.end : lines.end]
@@ -122,12 +128,14 @@ def _exposed_by(lines: str) -> set[str]:
 
 
 _MAX_SINGLE_CHECKS = 8
-"""More fixes of one kind than this are first tried together, since a trial is a whole check."""
+"""More fixes of one kind than this are first tried together, since each try is a whole check."""
 _MAX_FOLLOW_UPS = 4
 
 
 @dataclass(frozen=True)
 class FixVerifier:
+    """Tries each fix on a copy of the files, and withholds one that causes a new error."""
+
     loader: ContextLoader
     pending: PendingEdits
     context: LintContext
@@ -136,7 +144,7 @@ class FixVerifier:
     def without_harmful_fixes(self) -> list[Finding]:
         kinds: dict[object, list[Finding]] = {}
         for each in self.findings:
-            # What gets the server to start can only uncover errors.
+            # A fix that lets the server start cannot cause errors. It can only reveal them.
             if each.fix and each.is_fixable and not each.is_fatal:
                 kinds.setdefault((each.code, each.fix.place.source), []).append(each)
         held = {old: new for kind in kinds.values() for old, new in self._withheld(kind).items()}
@@ -159,18 +167,18 @@ class FixVerifier:
     def _error_from(self, fixed: list[Finding]) -> Finding | None:
         pending, new = self.pending.fork(), fixed
         loader = replace(self.loader, read=pending.read)
-        # A renamed key's value may have a slip of its own, which `--fix` would go on to mend.
+        # A renamed key's value may have its own fault, which `--fix` would go on to repair.
         for _ in range(_MAX_FOLLOW_UPS):
             if not pending.apply(new):
                 break
             after = loader.load()
             if _served(after) - _served(self.context):
-                return None  # The errors of a model that was not loaded were there all along.
+                return None  # A newly loaded model's errors were there before the fix.
             new = self._new_errors(lint(after))
         return next(iter(new), None)
 
     def _new_errors(self, after: list[Finding]) -> list[Finding]:
-        """By kind and file, since a fix moves lines and changes the numbers in messages."""
+        """Find new errors by code and file, since a fix moves lines and changes messages."""
         more = _errors_in(after) - _errors_in(self.findings)
         return [each for each in after if each.severity == "error" and _kind(each) in more]
 

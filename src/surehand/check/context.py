@@ -1,4 +1,4 @@
-"""What a path stands for: the config, the store and the archives that belong together."""
+"""Loading what the rules look at: the config, the store and the archives that belong together."""
 
 from __future__ import annotations
 
@@ -39,12 +39,14 @@ _FOR_MMS = (
 
 @dataclass
 class LintContext:
+    """Everything that is being checked. Each rule gets it as its second argument."""
+
     machine: Machine
     config: Config = field(default_factory=lambda: Config(SourceFile(CONFIG_NAME)))
-    """An empty one, if there is none."""
+    """The config.properties, or an empty config if there is none."""
     store: Store | None = None
     loose_yaml: ModelYaml | None = None
-    """One that is in no archive yet."""
+    """A model-config.yaml that is not inside an archive."""
     archives: list[Archive] = field(default_factory=list)
     workflows: list[Path] = field(default_factory=list)
     loads: list[LoadRequest] = field(default_factory=list)
@@ -55,7 +57,7 @@ class LintContext:
 
 @dataclass
 class ContextLoader:
-    """It opens each archive once, however often `--fix` has the configs read again."""
+    """Builds the `LintContext` for a path. `--fix` reloads it often, so archives are cached."""
 
     path: Path
     store_path: Path | None
@@ -123,7 +125,7 @@ class ContextLoader:
 
 
 def _open_archive(path: Path) -> Archive:
-    """Also reads whatever is small enough to be a key."""
+    """Open an archive, and also read each file that is small enough to be a private key."""
 
     def keep(name: str, size: int) -> bool:
         return size <= SMALL_FILE_BYTES or is_code_or_config(name, size)

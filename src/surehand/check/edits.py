@@ -1,4 +1,4 @@
-"""The kinds of fix that rules ask for. Each changes only the characters that it must."""
+"""Common fixes for the rules to use. Each changes only the characters that it must."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def as_json(value: object) -> str:
 
 
 def add_fields(mapping: Node, fields: Mapping[str, object], summary: str) -> Fix:
-    """To a JSON object in a properties file."""
+    """Add fields to a JSON object in a properties file."""
     closing = Location(mapping.place.source, mapping.place.end - 1, mapping.place.end)
     ends = [node.place.end for node in mapping.fields.values()]
     at = max(ends) if ends else closing.start

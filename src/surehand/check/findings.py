@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from surehand.torchserve_files.location import Location
 
-# `--fix` goes in this order, since each kind of fault can hide the later ones.
+# `--fix` works through the codes in this order, because an earlier fault can hide later ones.
 CODES = (
     *("encoding", "syntax", "empty-yaml", "stray-text", "multi-line-json", "bad-json"),
     *("missing-archive", "unknown-model", "ignored-key", "bad-value", "missing-field"),
@@ -20,10 +20,10 @@ CODES = (
 @dataclass(frozen=True)
 class Fix:
     summary: str
-    """In the past tense."""
+    """What the fix did, in the past tense."""
     place: Location
     text: str
-    """What takes the place's place."""
+    """The text that replaces `place`."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A whole check, with or without `--fix`."""
+"""Running a check, with or without `--fix`."""
 
 from __future__ import annotations
 
@@ -35,5 +35,5 @@ def check_path(
 
 
 def _reading_order(place: Location) -> tuple[bool, str, int]:
-    """The files that a person can edit come first."""
+    """The sort key for findings. Files that the user can edit come first."""
     return not place.source.path, place.source.name, place.start

@@ -1,4 +1,4 @@
-"""Where a config has TorchServe listen."""
+"""The addresses that TorchServe would listen on with a given config."""
 
 from __future__ import annotations
 

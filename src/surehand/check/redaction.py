@@ -1,4 +1,4 @@
-"""Making someone's text fit to print: no secrets, and nothing that a terminal would obey."""
+"""Making the user's text safe to print: no secrets, and no terminal control characters."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def is_secret(name: str) -> bool:
 
 @lru_cache(maxsize=8)  # One long line can have a hundred findings.
 def masked(text: str) -> str:
-    """What stays is where it was, so that a column still points at it."""
+    """Hide secrets without moving the rest of the text, so that column numbers stay right."""
     text = _IN_AN_ADDRESS.sub(lambda match: "*" * len(match[0]), text)
     text = _KEY_MATERIAL.sub(_stars_unless_a_path, text)
     return _AFTER_A_SECRET_NAME.sub(rf"\1{HIDDEN}", text)

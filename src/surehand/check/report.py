@@ -1,4 +1,4 @@
-"""A report as text or as JSON. Both pass through `secrecy`."""
+"""The result of a check, and its text and JSON forms. `redaction` keeps secrets out of both."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from surehand.torchserve_files.location import Location
 from surehand.torchserve_files.startup import RegisteredModel
 
 _BEFORE, _AFTER = 50, 40
-"""How much of a long line to show around the place."""
+"""How many characters of a long line to show before and after the location."""
 _UNITS = {"maxBatchDelay": " ms", "responseTimeout": " s", "startupTimeout": " s"}
 _COLOURS = {"error": "red", "warning": "yellow"}
 
@@ -24,7 +24,7 @@ _COLOURS = {"error": "red", "warning": "yellow"}
 @dataclass(frozen=True)
 class Report:
     findings: list[Finding]
-    """What is left, by file and line."""
+    """The findings that were not fixed, sorted by file and line."""
     fixed: list[AppliedFix]
     models: list[RegisteredModel]
     notes: list[str]
@@ -68,7 +68,7 @@ def as_json(report: Report) -> str:
 
 
 def as_text(report: Report) -> str:
-    """In colour, which `typer.echo` takes out again where there is no terminal."""
+    """Render in colour. `typer.echo` strips the colour when the output is not a terminal."""
     blocks = [
         [
             f"{_bold('fixed', 'green')}[{each.code}]: "

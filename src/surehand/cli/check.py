@@ -39,7 +39,7 @@ def check(
     try:
         report = check_path(path, model_store, fix)
         text = as_json(report) if output is Format.json else as_text(report)
-    except Exception as error:  # A traceback would exit with 1, which means that it found errors.
+    except Exception as error:  # A traceback would exit with 1, the code for "found errors".
         typer.echo(f"error: {printable(_reason(error, path))}", err=True)
         raise typer.Exit(2) from None
     typer.echo(text, color=False if os.environ.get("NO_COLOR") else None)
@@ -51,5 +51,5 @@ def _reason(error: Exception, path: Path) -> str:
         return str(error)
     if isinstance(error, OSError):
         return f"{error.filename or path}: {error.strerror}."
-    # Without the error's text, which may quote a secret.
+    # The error's text is left out, because it may quote a secret.
     return f"{path} could not be checked ({type(error).__name__}). That is a fault in surehand."

@@ -1,4 +1,4 @@
-"""What the commands tell the person."""
+"""Console output and stop signals, shared by the commands."""
 
 from __future__ import annotations
 
@@ -20,6 +20,6 @@ say = echo  # Its former name
 
 
 def stop_signals() -> list[signal.Signals]:
-    """SIGINT even where a shell's `&` has ignored it, but not SIGHUP under nohup."""
+    """The signals that stop a command. SIGINT always does, but SIGHUP does not under nohup."""
     under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]

@@ -55,7 +55,7 @@ def pack(
         bool, typer.Option("--force", help="Replace the archive if it exists.")
     ] = False,
 ) -> None:
-    """Make an archive that runs on TorchServe, KServe and Multi Model Server."""
+    """Make an archive for the built-in server, TorchServe, KServe and Multi Model Server."""
     import shlex
     from dataclasses import replace
 
@@ -79,7 +79,7 @@ def pack(
         for path in (options.archive, options.properties, options.archive.parent)
     )
     if packed.registrations:
-        properties = shlex.quote(str(packed.properties))  # An edited one may be TorchServe's.
+        properties = shlex.quote(str(packed.properties))  # The edited one may be for TorchServe.
         echo(f"Wrote {archive} and {properties}. Serve them with:\n")
         echo(f"  multi-model-server --start --mms-config {properties} --model-store {store}")
         for url in packed.registrations:

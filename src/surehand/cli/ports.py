@@ -11,7 +11,7 @@ from typing import NamedTuple
 from surehand.core.errors import SetupError, quote
 
 _BACKLOG = 2048
-# Below those that the system hands out, one of which any new connection could take meanwhile.
+# These lie below the ephemeral range, where any outgoing connection could take a port first.
 _UNASSIGNED_PORTS = range(10_000, 30_000)
 _TRIES = 200
 
@@ -32,7 +32,7 @@ def address_of(listener: socket.socket) -> Address:
 
 
 def listen(address: Address, flag: str) -> socket.socket:
-    """Taken before anything slow, so that a clash is reported at once."""
+    """Bind a socket. Call this before anything slow, so that a port in use is reported at once."""
     try:
         choices = socket.getaddrinfo(
             address.host.strip("[]"), address.port, type=socket.SOCK_STREAM
@@ -58,7 +58,7 @@ def listen(address: Address, flag: str) -> socket.socket:
 
 
 def free_ports(count: int) -> list[int]:
-    """For another process to bind, seconds from now."""
+    """Find ports that are free now, for another process to bind in a few seconds."""
     ports: list[int] = []
     for port in random.SystemRandom().sample(_UNASSIGNED_PORTS, _TRIES):
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):

@@ -1,4 +1,4 @@
-"""What `serve` says while its models load, and once they have."""
+"""What `serve` prints while its models load, and once they have loaded."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ _MAX_SAMPLE_LENGTH = 4000
 
 
 class StartupProgress:
-    """Lines rather than a spinner: the model's own output shares the terminal, or a log file."""
+    """Prints plain lines, not a spinner, because the models write to the same terminal or log."""
 
     addresses: tuple[Address, Address]
-    """HTTP and gRPC."""
+    """The HTTP address and the gRPC address."""
 
     def __init__(self, names: Sequence[str], server: str) -> None:
         self.loading = list(names)
         self.serving: list[str] = []
         self.authorization = ""
-        """The header's value, as a shell reads it between double quotes."""
+        """The Authorization header for the sample curl command, to go between double quotes."""
         self.advice = ""
         self._is_alone = len(names) == 1
         self._started = time.monotonic()
@@ -44,7 +44,7 @@ class StartupProgress:
         note = (
             "" if summary["examples"] else "\nThe handler has no examples, so put in your own item."
         )
-        if summary.get("fallback"):  # An older archive's worker does not say.
+        if summary.get("fallback"):  # An older archive's worker has no such field.
             note += f"\nWarning: {summary['fallback']}"
         body = dump_json({"instances": summary["sample"]}).decode()
         if len(body) > _MAX_SAMPLE_LENGTH:
@@ -62,13 +62,14 @@ class StartupProgress:
         http, grpc = self.addresses
         worker_text = f"1 worker on {device}" if workers == 1 else f"{workers} workers"
         echo(
-            f"\nServing {name} at http://{http} ({handler}, {worker_text}, gRPC at {grpc}).\n\n  {example}"
+            f"\nServing {name} at http://{http} ({handler}, {worker_text}, gRPC at {grpc})."
+            f"\n\n  {example}"
         )
         self.serving.append(name)
         self._finish(name)
 
     def failed(self, name: str, error: SetupError) -> None:
-        """Raises once there is no model left to serve."""
+        """Report a failed load. Raise if no model is left to serve."""
         if self._is_alone:
             raise error
         logger.error("%s did not load. %s", name, error)

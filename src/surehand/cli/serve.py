@@ -120,7 +120,7 @@ def overrides_from(flags: Mapping[str, Optional[str]], assignments: Sequence[str
 
 
 def _await_mount(path: Path) -> None:
-    """For an oci:// model, KServe sets this variable, and a sidecar links the folder in later."""
+    """Wait for an oci:// model, whose folder a KServe sidecar links in after the start."""
     if os.environ.get("MODEL_INIT_MODE") == "async" and path.is_absolute() and not path.exists():
         echo(f"Waiting for {path}...")
         while not path.exists():

@@ -39,7 +39,7 @@ from surehand.torchserve_files.generator.snapshot import SnapshotModel
 from surehand.torchserve_files.unpacking import is_zip
 
 _POLL_SECONDS = 0.2
-_HANDOVER_SECONDS = 0.5  # For the front end to pass a batch to a worker, or its answers to callers.
+_HANDOVER_SECONDS = 0.5  # Time for TorchServe to pass on a batch or its answers.
 
 
 def check_java() -> None:
@@ -105,7 +105,7 @@ def _add_to_store(source: ModelSource, run: RunFolder) -> SnapshotModel:
             target = target.with_suffix("")
             target.symlink_to(source.root)
         return SnapshotModel(source.name, source.archive.version, target.name, config)
-    # This archive only points at the files, so that no weights are copied.
+    # The archive only points at the files, so that no weights are copied.
     metadata = ArchiveMetadata(
         str(source.handler.path), source.handler.class_name, str(source.model_dir)
     )
@@ -121,7 +121,7 @@ def _torchserve(scratch: Path) -> Iterator[subprocess.Popen[bytes]]:
         for name, value in os.environ.items()
         if not is_setting_variable(name) and not name.startswith("TS_")
     }
-    # The pid file and the workers' sockets go here, so a second server meets neither.
+    # The pid file and the workers' sockets go here, so that two servers can run at once.
     environment.update(TEMP=str(scratch), TMPDIR=str(scratch), PYTHONUNBUFFERED="1")
     environment[run_folder.VARIABLE] = str(scratch)
     log_config = Path(__file__).with_name("log4j2.xml")
@@ -139,7 +139,7 @@ def _torchserve(scratch: Path) -> Iterator[subprocess.Popen[bytes]]:
         try:
             yield process
         finally:
-            kill_group(process.pid)  # On SIGTERM it would neither drain nor warn its workers.
+            kill_group(process.pid)  # SIGTERM would gain nothing: TorchServe does not drain.
             process.wait()
             while not reap_group(process.pid):
                 time.sleep(0.01)
@@ -148,7 +148,7 @@ def _torchserve(scratch: Path) -> Iterator[subprocess.Popen[bytes]]:
 def _report_if_finished(
     archive: SnapshotModel, management: ManagementClient, progress: StartupProgress
 ) -> None:
-    """TorchServe's /ping is 200 while workers load, so its management API is asked instead."""
+    """Ask the management API how the load is going. /ping answers 200 even while workers load."""
     name, restarts = archive.name, management.folder / "restarts.log"
     threads = restarts.read_text(errors="replace") if restarts.exists() else ""
     if re.search(rf"^W-\d+-{re.escape(f'{name}_{archive.version}')}$", threads, re.MULTILINE):
@@ -168,9 +168,9 @@ def _report_if_finished(
 
 
 def _drain(archives: Sequence[SnapshotModel], management: ManagementClient, run: RunFolder) -> None:
-    """The front end cannot close its port, so its workers turn away whoever comes later."""
+    """Wait for queued requests. TorchServe cannot close its port, so workers refuse later ones."""
     echo(STOPPING)
-    management.renew_own_key()  # It lasts only an hour.
+    management.renew_own_key()  # The key expires after an hour.
     for archive in archives:
         # The question waits in the same queue as the requests, and fails if that is full.
         give_up_at = time.monotonic() + archive.config.settings.timeout

@@ -12,7 +12,7 @@ from typing import Any
 @dataclass(frozen=True)
 class ManagementClient:
     folder: Path
-    """Where TorchServe started, and so where it writes its keys."""
+    """The folder that TorchServe started in, where it writes its keys."""
     port: int
 
     @property
@@ -20,7 +20,7 @@ class ManagementClient:
         return self.folder / "key_file.json"
 
     def authorization(self, api: str) -> str:
-        """Empty if tokens are off, or TorchServe has not written them yet."""
+        """The Authorization header, or "" if tokens are off or have not been written yet."""
         try:
             return f"Bearer {json.loads(self.key_file.read_bytes())[api]['key']}"
         except (FileNotFoundError, ValueError):
@@ -43,7 +43,7 @@ class ManagementClient:
         return dict((self._get(f"/models/{model}", "management", 60) or [{}])[0])
 
     def ask_worker(self, model: str, seconds: float) -> dict[str, Any]:
-        """What a worker says of itself, once those who came before have been taken."""
+        """A worker's description of itself. The question queues behind earlier requests."""
         described = self._get(f"/models/{model}?customized=true", "management", seconds) or [{}]
         summary = described[0].get("customizedMetadata")
         return summary if isinstance(summary, dict) else {}

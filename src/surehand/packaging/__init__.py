@@ -1,1 +1,1 @@
-"""Private. Making and opening model archives."""
+"""Private. `surehand pack`: choosing the files, building the archive and trying it."""

@@ -24,8 +24,8 @@ _ENTRY_TEXT = (
     "from surehand.adapters.torchserve import handle\n"
 )
 _CARRIED = ("__init__.py", "handler.py", "adapters", "core", "models")
-"""The parts of the package that an archive carries, so that it runs where surehand is missing."""
-_EARLIEST_ZIP_TIME = 315_705_600  # The first days of 1980, in any time zone
+"""The allow-list of what an archive carries, so that it runs where surehand is not installed."""
+_EARLIEST_ZIP_TIME = 315_705_600  # Zip cannot store a time before 1980.
 
 
 def carried_code() -> dict[Path, Path]:
@@ -53,7 +53,7 @@ def build_archive(
         (stage / "files" / METADATA_FILE).write_text(metadata.to_json())
         (stage / f"{ENTRY_MODULE}.py").write_text(_ENTRY_TEXT)
         (stage / FILE_NAME).write_text(model_config_text(config))
-        # Relative paths, because the archiver reads commas and brackets in them as syntax.
+        # The paths are relative, because the archiver treats commas and brackets in them as syntax.
         arguments = {
             "model-name": target.stem,
             "version": version,
@@ -65,7 +65,7 @@ def build_archive(
             "archive-format": "zip-store",
         }
         if requirements and requirements.lines:
-            # A server that installs what every manifest names must not fetch a second torch.
+            # Name the file in the manifest only if installing it cannot fetch a second torch.
             is_safe = not requirements.need_torch or config.torchserve.get("useVenv") is True
             listing = Path("." if is_safe else "files", requirements_file.FILE_NAME)
             (stage / listing).write_text(requirements.to_text(), "utf-8")
@@ -82,7 +82,7 @@ def _stage(source: Path, staged: Path) -> None:
 
 
 def _run_archiver(arguments: Mapping[str, str], stage: Path) -> None:
-    # It deletes the folder of the model's name in TMPDIR, whoever owns that.
+    # The archiver deletes $TMPDIR/<model name>, whoever owns it, so it gets its own TMPDIR.
     private = stage / "tmp"
     private.mkdir()
     flags = [f"--{name}={value}" for name, value in arguments.items()]
@@ -93,6 +93,7 @@ def _run_archiver(arguments: Mapping[str, str], stage: Path) -> None:
         capture_output=True,
         text=True,
     )
+    # Both archivers install the same module and exit with the same code. Only the usage differs.
     if "usage: model-archiver" in result.stderr:
         raise SetupError(
             "model-archiver, which Multi Model Server brings and does not need to serve, has "

@@ -34,18 +34,18 @@ _LEFT_OUT = {
 @dataclass
 class ArchiveContents:
     code: Collection[Path]
-    """Modules that the handler imports, which stay whatever they are called."""
+    """The modules that the handler imports. They are packed whatever their names."""
     skip: Collection[Path]
-    """Resolved paths to pass over in silence."""
+    """Resolved paths to leave out without telling the user."""
     keep: Sequence[str]
-    """Patterns of names that the person wants whatever the rules say."""
+    """The `--keep` patterns, which override the rules for leaving files out."""
     files: dict[Path, Path] = field(default_factory=dict)
     """The source of each path in the archive."""
     left_out: dict[Path, str] = field(default_factory=dict)
-    """The reason for each."""
+    """The paths that were left out, each with the reason."""
 
     def add(self, paths: Iterable[Path], base: Path, into: str) -> None:
-        """Add files and whole folders under `base`, keeping their places below it."""
+        """Add files and whole folders, keeping their paths relative to `base` under `into`."""
         waiting: list[tuple[Path, tuple[Path, ...]]] = [(path, ()) for path in paths]
         while waiting:
             path, ancestors = waiting.pop()

@@ -1,4 +1,4 @@
-"""`surehand pack`: a tried archive and its config.properties, written whole or not at all."""
+"""Packing a model. The archive and its config.properties are written whole or not at all."""
 
 from __future__ import annotations
 
@@ -50,9 +50,9 @@ class PackOptions:
     install_requirements: bool = False
     keep: Sequence[str] = ()
     profile: Profile | None = None
-    """None keeps the one that the folder's config has, if any."""
+    """The profile to tune for. None keeps the profile of the existing config, if there is one."""
     for_mms: bool | None = None
-    """Whether the config is for Multi Model Server. None follows the folder's config."""
+    """Whether to write a config for Multi Model Server. None follows the existing config."""
 
     @property
     def archive(self) -> Path:
@@ -72,9 +72,9 @@ class PackOptions:
 @dataclass(frozen=True)
 class PackResult:
     properties: Path
-    """The config that was written, which lies beside any edited one."""
+    """The config that was written. It has another name if the user edited the existing one."""
     registrations: list[str]
-    """For Multi Model Server alone: what to post to, once it is up."""
+    """The URLs that register the models on Multi Model Server. Empty for other servers."""
 
 
 def pack_model(
@@ -135,7 +135,7 @@ def pack_model(
 def _prepared(
     source: ModelSource, options: PackOptions, folder: Path, report: Callable[[str], None]
 ) -> dict[Path, Path]:
-    """What the runtime and precision need, by its path in the archive."""
+    """Prepare the files that the runtime and precision need, keyed by path in the archive."""
     plan = AccelerationPlan(source.config.settings)
     plan.check_possible()
     if not needs_preparing(plan.settings):
@@ -150,7 +150,7 @@ def _prepared(
 
 
 def _place_for_properties(options: PackOptions, report: Callable[[str], None]) -> Path:
-    """The first of config.properties, .new, .new.new and so on that holds nobody's edits."""
+    """The first of config.properties, .new, .new.new and so on that the user has not edited."""
     path = options.properties
     while path.exists() and not is_unedited(path.read_text("latin-1")):
         path = path.with_name(f"{path.name}.new")
@@ -162,12 +162,12 @@ def _place_for_properties(options: PackOptions, report: Callable[[str], None]) -
 def _gather(
     source: ModelSource, dependencies: Dependencies, options: PackOptions
 ) -> tuple[ArchiveMetadata, ArchiveContents]:
-    """The model's files get a folder of their own, where they cannot shadow a module."""
+    """Choose the files. The model gets its own folder, so that its files shadow no module."""
     handler, model_dir = source.handler, source.model_dir
     code_dir = handler.path.parent
     # The archive gets its own list of requirements, without pip's options and their passwords.
     skipped = [options.archive.parent, options.properties, code_dir / "requirements.txt"]
-    skipped.append(model_dir / PREPARED)  # It is made anew, for these settings.
+    skipped.append(model_dir / PREPARED)  # It is prepared again for these settings.
     keep = ["*"] if source.archive else options.keep
     contents = ArchiveContents(dependencies.code, {path.resolve() for path in skipped}, keep)
     contents.add(model_dir.iterdir(), model_dir, "model")
@@ -197,7 +197,7 @@ def _installs(properties: str) -> bool:
 
 @contextmanager
 def _scratch_in(folder: Path) -> Iterator[Path]:
-    """On the same disk as the results, so that moving them into place is atomic."""
+    """A scratch folder on the same disk as the results, so that moving them is atomic."""
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -205,5 +205,5 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
             yield Path(scratch).resolve()
     finally:
         for made in missing:
-            with suppress(OSError):  # It has results in it.
+            with suppress(OSError):  # It is not empty.
                 made.rmdir()

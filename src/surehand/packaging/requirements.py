@@ -1,4 +1,4 @@
-"""The packages that an archive dependencies, pinned to the versions that it was tried with."""
+"""The packages that an archive needs, pinned to the versions that it was tried with."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from surehand.models.catalog import CATALOG
 from surehand.repository.dependencies import Dependencies
 
 FILE_NAME = "requirements.txt"
-# The server has these. The last two pin their own torch, and so would bring a second one.
+# The server already has these. The last two pin torch, so listing them would fetch a second one.
 _SERVERS_OWN = {"surehand", "torchserve", "kserve", "torch", "torchvision", "torchaudio"}
 _INCLUDE = re.compile(r"(?:-r|--requirement)[ =]*([^\0]+)")
-# Not one that pip fills in from the environment, as ${TOKEN}.
+# This matches a login in a URL, but not a ${TOKEN} that pip fills in from the environment.
 _LOGIN = re.compile(r"(https?://)[^\s/@$]+@")
 
 
@@ -28,7 +28,7 @@ _LOGIN = re.compile(r"(https?://)[^\s/@$]+@")
 class Requirements:
     lines: list[str]
     need_torch: bool
-    """Whether pip would fetch torch for them, unless it can see the server's."""
+    """Whether pip would fetch torch for these packages if it could not see the server's."""
 
     def to_text(self) -> str:
         return "".join(f"{line}\n" for line in self.lines)
@@ -37,7 +37,7 @@ class Requirements:
 def requirements_of(
     dependencies: Dependencies, folder: Path, runtime: str = "eager"
 ) -> Requirements:
-    """What the code imports, and what a requirements.txt beside it names."""
+    """Pin the packages that the code imports, and those in a requirements.txt in `folder`."""
     ready_made = (entry for entry in CATALOG if entry.class_name in dependencies.names)
     modules = dependencies.modules.union(*(entry.modules for entry in ready_made))
     modules -= sys.stdlib_module_names
@@ -66,7 +66,7 @@ def _listed(path: Path, includers: tuple[Path, ...] = ()) -> list[Requirement]:
         text = _LOGIN.sub(r"\1", line.partition(" #")[0].strip(" \t\\"))
         if included := _INCLUDE.fullmatch(text):
             listed += _listed(path.parent / included[1], (*includers, path.resolve()))
-        # pip's other options stay behind: an index's address often holds a password.
+        # pip's other options are dropped, because an index URL often holds a password.
         elif text and not text.startswith(("#", "-")):
             try:
                 listed.append(Requirement(text.partition(" --")[0]))
@@ -94,7 +94,7 @@ def _lead_to_torch(names: list[str]) -> bool:
         try:
             needed = [Requirement(text) for text in metadata.requires(names.pop()) or []]
         except (metadata.PackageNotFoundError, InvalidRequirement):
-            return True  # It cannot be ruled out.
+            return True  # An unknown package may depend on torch.
         found = {
             canonicalize_name(each.name)
             for each in needed

@@ -1,1 +1,6 @@
-"""Private. From the SOURCE on a command line to the models to serve."""
+"""Private. From the SOURCE on a command line to the models to serve.
+
+`model_repository.ModelRepository` is the entry point for a server. It finds the versions in a store
+with `scanner`, and opens each as a `ModelSource` with `sources`. Commands that work on one model,
+such as `pack` and `tune`, call `sources.open_source` directly.
+"""

@@ -1,4 +1,7 @@
-"""From what TorchServe would do with a classic archive to surehand's own settings."""
+"""Translating a classic archive's TorchServe configuration into surehand's settings.
+
+This includes what `serve` refuses in that configuration, and what it warns that it does not use.
+"""
 
 from __future__ import annotations
 
@@ -25,23 +28,25 @@ from surehand.torchserve_files.startup import SETTINGS, Machine, RegisteredModel
 from surehand.torchserve_files.unsupported import Unsupported, unsupported_in
 
 ANY_MACHINE = Machine(cores=1, gpus=0, memory=0)
-"""It decides only the workers that nobody stated, and those are left to surehand's default."""
+"""The machine affects only an unstated worker count, for which surehand uses its own default."""
 _WEEK = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
 class ClassicSettings:
+    """What TorchServe's configuration means for one classic archive on the built-in server."""
+
     registration: Registration
     settings: tuple[tuple[str, Any], ...]
 
     def overridden_by(self, config: ModelConfig) -> tuple[Registration, ModelConfig]:
-        """What follows from other settings is worked out last, so that it follows `--set` too."""
+        """Apply `config` on top. The queue and the timeout are derived last, to follow `--set`."""
         config = replace(config, chosen={**dict(self.settings), **config.chosen})
         settings = config.settings
         workers = settings.workers or 1  # Counting the GPUs would import torch here.
         following = {
             "max_queue": self.registration.job_queue_size + workers * settings.max_batch_size,
-            # TorchServe does not count the wait in the queue, and finding a hang can take two.
+            # TorchServe's timeout excludes queueing, and detecting a hang can take two of them.
             "timeout": max(Settings.timeout, min(_WEEK, 3 * config.chosen["chunk_timeout"])),
         }
         registration = replace(self.registration, batch_size=settings.max_batch_size)
@@ -54,10 +59,8 @@ def no_config() -> Config:
 
 def unsupported_error(path: Path, found: list[Unsupported]) -> SetupError:
     needs = ", and ".join(dict.fromkeys(each.what for each in found))
-    remedy = found[0].remedy
-    return SetupError(
-        f"{path} needs {needs}, which surehand lacks. {remedy[0].upper()}{remedy[1:]}."
-    )
+    remedy = found[0].remedy[0].upper() + found[0].remedy[1:]
+    return SetupError(f"{path} needs {needs}, which surehand lacks. {remedy}.")
 
 
 def default_classic_settings(archive: Archive) -> ClassicSettings:
@@ -78,7 +81,7 @@ def classic_settings_of(model: RegisteredModel, config: Config) -> ClassicSettin
         raise SetupError(f"{archive.path} names no handler in its manifest. Pack it again.")
 
     def number(name: str, least: int = 1) -> int:
-        """A snapshot can hold a zero with which TorchServe would answer nothing."""
+        """A setting, or its default if a snapshot gives a zero that would stop all answers."""
         value = model.settings[name].number
         return value if value >= least else defaults.MODEL_SETTINGS[name]
 
@@ -163,7 +166,7 @@ def _config_error(place: Location, problem: str) -> SetupError:
 
 
 def unused_in(config: Config) -> Iterator[str]:
-    """Only what a deployment may depend on. Keys that tune the JVM go without a word."""
+    """Warn of unused keys that a deployment may depend on. JVM tuning keys get no warning."""
     if given := [key for key in (*_ADDRESSES, *_PORTS) if key in config.in_effect]:
         yield f"Not using {', '.join(given)}. {_WHERE_TO_LISTEN}"
     if not config.is_on("disable_token_authorization"):
@@ -180,7 +183,7 @@ def unused_in(config: Config) -> Iterator[str]:
 
 
 def unmatched_in(config: Config, models: list[RegisteredModel]) -> Iterator[str]:
-    """TorchServe passes over these in silence."""
+    """Warn of entries in `models` that match no loaded model, which TorchServe ignores silently."""
     loaded = {(model.name, model.version) for model in models}
     for name, version, _ in versions_in(config.root("models")):
         if (name, version) not in loaded:

@@ -1,4 +1,4 @@
-"""What a handler file dependencies, read from its code without running it."""
+"""The files and packages that a handler needs, found without running its code."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ class Dependencies:
     local: set[Path] = field(default_factory=set)
     """The files and folders beside the handler that its code imports or names."""
     code: set[Path] = field(default_factory=set)
-    """The Python files among those, in packages too."""
+    """The Python files in `local`, including those inside packages."""
     modules: set[str] = field(default_factory=set)
     """The other top-level modules that it imports."""
     names: set[str] = field(default_factory=set)
-    """The names that it takes from other modules, to spot a ready-made handler."""
+    """The names that it takes from other modules, which reveal any ready-made handler."""
 
 
 def dependencies_of(handler: Path, model_dir: Path) -> Dependencies:
@@ -75,7 +75,7 @@ def _scan(file: Path, dependencies: Dependencies, must_parse: bool) -> tuple[set
             raise SetupError(
                 f"Importing {file.name} failed: {type(error).__name__}: {error}"
             ) from None
-        return imported, named  # If the handler really imports it, the trial run says so.
+        return imported, named  # The trial run reports it, if the handler imports it.
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             imported |= {alias.name.partition(".")[0] for alias in node.names}
@@ -89,7 +89,10 @@ def _scan(file: Path, dependencies: Dependencies, must_parse: bool) -> tuple[set
 
 
 def _possible_paths(node: ast.AST) -> list[str]:
-    """A bare word counts only where a path goes: `item["data"]` does not name the folder data."""
+    """The strings that may be paths. A bare word counts only where a path is expected.
+
+    For example, `item["data"]` does not refer to a folder named data.
+    """
     if isinstance(node, ast.Constant):
         return [text for text in _texts([node]) if "." in text or "/" in text]
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):

@@ -15,7 +15,7 @@ _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "training_a
 
 
 def could_be_id(text: str) -> bool:
-    """False for what can only be a mistyped path, which should not be sent anywhere."""
+    """Whether the text may be a Hub id. A mistyped local path must not be sent to the Hub."""
     is_shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text, re.ASCII) is not None
     is_local = Path(text.partition("/")[0]).exists()
     return is_shaped and not is_local and not text.lower().endswith((".py", ".mar", ".yaml"))

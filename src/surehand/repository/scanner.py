@@ -1,4 +1,4 @@
-"""Which archives are served, under which names and on which terms, as their files stand now."""
+"""Scanning a store, or one archive, for the model versions to serve and their settings."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from surehand.torchserve_files.unpacking import is_zip
 from surehand.torchserve_files.unsupported import workflow, workflows_in
 
 Fingerprint = frozenset[tuple[Path, int, int, int]]
-"""Some files' times, sizes and inodes. It changes when they do."""
+"""The path, modification time, size and inode of some files. It changes when they do."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class ModelVersion:
 @dataclass
 class ScanResult:
     versions: dict[str, ModelVersion] = field(default_factory=dict)
-    """By `Source.key`."""
+    """The versions to serve, by `ModelSource.key`."""
     failures: list[tuple[str, SetupError]] = field(default_factory=list)
     requested: int = 0
     """How many archives were to be loaded."""
@@ -61,7 +61,7 @@ class ScanResult:
 def scanner_for(
     path: Path, properties: Path | None, shared_files: list[Path]
 ) -> StoreScanner | None:
-    """None unless `path` is an archive, a store or a config.properties."""
+    """A scanner for an archive, a store or a config.properties, or None for any other path."""
     is_store = path.is_dir() and not holds_its_own_model(path)
     if is_archive(path) or (is_store and (archives_at(path) or workflows_in(path))):
         return StoreScanner(path, properties, shared_files)
@@ -79,7 +79,7 @@ def scanner_for(
 
 class StoreScanner:
     def __init__(self, path: Path, properties: Path | None, shared_files: list[Path]) -> None:
-        """`shared_files` are files that every model depends on."""
+        """`shared_files` are files that every model depends on, such as a `--config` file."""
         self._is_single = is_archive(path)
         self._path, self._given_properties, self._shared_files = path, properties, shared_files
         self._renamed: dict[str, str] = {}
@@ -87,7 +87,7 @@ class StoreScanner:
         self._logged: set[str] = set()
 
     def rename(self, old: str, new: str) -> None:
-        """An archive that is served alone keeps that name, whatever replaces it."""
+        """Serve a model under another name. A single archive keeps it even when it is replaced."""
         self._renamed["" if self._is_single else old] = new
 
     def fingerprint(self) -> Fingerprint:
@@ -123,7 +123,7 @@ class StoreScanner:
     def _add(
         self, name: str, models: list[RegisteredModel], config: Config, result: ScanResult
     ) -> None:
-        """Every version of a classic model is served, and only the default of surehand's."""
+        """Add a model: every version of a classic one, but only the default of a surehand one."""
         default = startup.default_of(models)
         taken: dict[str, Path] = {}
         for model in (default, *(each for each in models if each is not default)):
@@ -173,7 +173,7 @@ class StoreScanner:
         return Path(named) if named else layout.config_for(self._path)
 
     def _config(self, paths: list[Path]) -> Config:
-        """The one that `pack` writes beside surehand's own archives is for TorchServe alone."""
+        """The config.properties to follow. Unless it was given, only classic archives use it."""
         opened = map(self._open, paths)
         if not (
             self._given_properties
@@ -190,7 +190,7 @@ class StoreScanner:
         return config
 
     def _load_requests(self, config: Config, paths: list[Path]) -> list[LoadRequest]:
-        """In the order of registration. For `all` that is the disk's, so here the highest leads."""
+        """The archives to load, in the config's order or else with the highest version first."""
         store = Store(self._store(), self._open_or_placeholder)
         if config.lists_models:
             loads = startup.load_requests(config, store)
@@ -208,8 +208,8 @@ class StoreScanner:
         if load.archive:
             _, opened = self._cache[load.archive.path]
             return (load.archive.path.name, opened) if isinstance(opened, SetupError) else None
-        url = load.alias if "://" in load.alias else load.url  # Its query's = makes it an alias.
-        file = quote(url.partition("?")[0].rpartition("/")[2])  # The rest may hold a password.
+        url = load.alias if "://" in load.alias else load.url  # An "=" in a URL makes an alias.
+        file = quote(url.partition("?")[0].rpartition("/")[2])  # A URL may hold a password.
         if "://" not in url:
             return file, SetupError(f"The config loads {file}, which is not in {self._store()}.")
         remedy = f"Put {file} in {self._store()}, and give load_models its name"
@@ -222,16 +222,16 @@ class StoreScanner:
         return Archive(Members(path), damage="it cannot be read")
 
     def _open(self, path: Path) -> Archive | SetupError:
-        """Once for each change, since a .tar.gz has to be read through."""
+        """Open an archive only if it has changed, since a .tar.gz has to be read to its end."""
         fingerprint = fingerprint_of([path])
         if path not in self._cache or self._cache[path][0] != fingerprint:
             try:
                 self._cache[path] = fingerprint, open_for_serving(path)
             except SetupError as error:
                 self._cache[path] = fingerprint, error
-            except Exception as error:  # Whatever is wrong with one, the others go on.
+            except Exception as error:  # One bad archive must not stop the others.
                 cause = getattr(error, "strerror", None) or summarize(error)
-                # With no stamp it is tried again: a change of rights leaves a stamp as it is.
+                # An empty fingerprint forces a retry, since chmod does not change a fingerprint.
                 self._cache[path] = frozenset(), SetupError(f"Cannot read {path}: {cause}.")
         return self._cache[path][1]
 
@@ -247,7 +247,7 @@ class StoreScanner:
 
 
 def fingerprint_of(paths: Iterable[Path]) -> Fingerprint:
-    """An unpacked archive counts with every file in it."""
+    """The fingerprint of some paths. For an unpacked archive it covers every file inside."""
     found = set()
     for path in paths:
         for file in path.rglob("*") if holds_a_model(path) else [path]:

@@ -1,4 +1,4 @@
-"""From the SOURCE on a command line to a handler, a model folder and a config."""
+"""Opening one model: from a SOURCE to its handler, model folder and config."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Everything that a worker needs to load one version of one model."""
+
     name: str
     handler: HandlerFile
     model_dir: Path
@@ -40,11 +42,11 @@ class ModelSource:
     scratch: Path
     """A private folder, which must outlive any use of the model."""
     archive: Archive | None = None
-    """Set if the files come from one. They exist only after `unpack`."""
+    """The archive that the files come from, if any. They exist on disk only after `unpack`."""
     classic: Registration | None = None
-    """Set if the handler was written for TorchServe, which makes `root` the model's folder."""
+    """The registration of a classic handler, whose model folder is `root`. Otherwise None."""
     is_default: bool = True
-    """Whether this version answers the routes that name none."""
+    """Whether this version answers requests that name no version."""
 
     @property
     def version(self) -> str:
@@ -52,7 +54,7 @@ class ModelSource:
 
     @property
     def key(self) -> str:
-        """It tells this from every other model and version on one server."""
+        """A key that is unique on one server: the name, or "name/version" if not the default."""
         return key_of(self.name, self.version, self.is_default)
 
     @property
@@ -92,7 +94,10 @@ def open_source(
     assignments: Sequence[str],
     scratch: Path,
 ) -> ModelSource:
-    """`assignments` are checked and can decide the handler, but are the caller's to apply."""
+    """Open the one model at `text`, downloading it if it is a Hub id.
+
+    `assignments` are validated and can decide which handler is used, but the caller applies them.
+    """
     ModelConfig().with_assignments(assignments)  # A typo should not wait for a download.
     config = read_model_config(config_file) if config_file else None
     file, colon, class_name = text.rpartition(".py:")
@@ -111,7 +116,7 @@ def open_source(
 
 
 def _is_project(folder: Path) -> bool:
-    """A model from Hugging Face may bring a handler.py that was written for another server."""
+    """Whether the folder has a handler.py to serve. A Hub model may have one for another server."""
     file = folder / "handler.py"
     if not file.is_file() or is_unpacked_archive(folder):
         return False
@@ -172,7 +177,7 @@ def from_archive(
 
 
 def _archive_at(path: Path) -> Path | None:
-    """The archive itself, or the one in a store or in the folder that `pack` wrote."""
+    """The archive at `path`, or the only one in the store or `pack` folder at `path`."""
     if is_archive(path):
         return path.absolute()
     if is_workflow(path):
@@ -189,12 +194,12 @@ def _archive_at(path: Path) -> Path | None:
 
 
 def holds_its_own_model(folder: Path) -> bool:
-    """Then it is no store, whatever else lies in it."""
+    """Whether the folder is a project or a model. If so it is not a store, whatever it holds."""
     return _is_project(folder) or (folder / "config.json").exists()
 
 
 def archives_at(folder: Path) -> list[Path]:
-    """Empty unless it is a store, or holds one as the folder that `pack` wrote does."""
+    """The archives in a store, or in a folder that holds a store, as the one from `pack` does."""
     if holds_its_own_model(folder):
         return []
     store = store_in(folder)

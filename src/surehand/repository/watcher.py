@@ -11,7 +11,7 @@ from surehand.repository.model_repository import ModelRepository
 from surehand.repository.scanner import Fingerprint, ModelVersion
 from surehand.repository.sources import ModelSource
 
-# Polling, because network volumes send no events.
+# The files are polled, because network volumes send no change events.
 _POLL_SECONDS = 0.5
 
 
@@ -42,7 +42,7 @@ async def watch(
             await asyncio.sleep(_POLL_SECONDS)
             try:
                 fingerprint = await asyncio.to_thread(repository.fingerprint)
-            except OSError:  # A volume has gone for the moment, and what has loaded goes on.
+            except OSError:  # A volume is briefly unavailable. Loaded models keep running.
                 continue
             is_still_changing, previous = fingerprint != previous, fingerprint
             if is_still_changing or fingerprint == handled:

@@ -1,4 +1,4 @@
-"""An archive's Python files, parsed and never run."""
+"""An archive's Python files, parsed to find the handler and its imports. They are never run."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from surehand.torchserve_files.location import Location, SourceFile
 from surehand.torchserve_files.members import Members
 
 _MAX_MODULES = 300
-_MAX_MODULES_SEARCHED = 100  # Each can be a level of recursion.
+_MAX_MODULES_SEARCHED = 100  # Searching each module can add a level of recursion.
 _NOT_HANDLERS = {"InvalidInput", "KServeModel", "accelerate", "guarded", "place"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -22,11 +22,11 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 @dataclass(frozen=True)
 class Import:
     module: str
-    """In full, from the folder that the handler is in."""
+    """The module's full name, relative to the handler's folder."""
     names: list[str]
     place: Location
     is_beyond_top: bool
-    """A relative import with no package to be relative to."""
+    """Whether it is a relative import in a file that has no package."""
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Module:
         )
 
     def statements(self, optional: bool = True) -> Iterator[ast.stmt]:
-        """What importing it runs. Without `optional`, only what it is sure to run."""
+        """The statements that an import runs. `optional` adds those in an `if` or a `try`."""
         waiting = self.tree.body[::-1]
         while waiting:
             yield (statement := waiting.pop())
@@ -72,7 +72,7 @@ class Module:
         return ".".join(filter(None, [*base, node.module]))
 
     def imports(self) -> Iterator[Import]:
-        """Those that are neither in a `try`, behind an `if`, nor in a function."""
+        """The imports that always run: those outside any `try`, `if` or function."""
         for node in self.statements(optional=False):
             if isinstance(node, ast.Import):
                 yield from (Import(each.name, [], self.place(node), False) for each in node.names)
@@ -88,13 +88,13 @@ class Code:
         self._root = "".join(f"{folder}/" for folder in handler.parent.parts)
         self._archive, self._texts = archive, members.texts
         self.files = {n.removeprefix(self._root) for n in members.sizes if n.startswith(self._root)}
-        """What lies beside the handler and below it."""
+        """The files in the handler's folder and its subfolders."""
         self.handler = self._parse(handler.stem)
         self._handlers: dict[str, set[str]] = {}
 
     @cached_property
     def importable(self) -> set[str]:
-        """Every module and package that the archive carries."""
+        """The name of every module and package in the archive."""
         names = set()
         for file in self.files:
             if file.endswith((".py", ".pyc", ".so")):
@@ -105,7 +105,7 @@ class Code:
 
     @cached_property
     def modules(self) -> list[Module]:
-        """The handler, and the archive's own modules that it leads to."""
+        """The handler's module, and the archive's modules that it imports, directly or not."""
         modules = [self.handler] if self.handler else []
         seen = {module.file for module in modules}
         for module in modules:
@@ -118,16 +118,16 @@ class Code:
 
     @cached_property
     def has_surehand_handler(self) -> bool:
-        """Whether what TorchServe would call is a `surehand.Handler`. In doubt it is not."""
+        """Whether TorchServe would call a `surehand.Handler`. If that is unclear, it is False."""
         if not self.handler or "handle" in self.handler.bound_names():
             return False
         handlers = self._handlers_in(self.handler)
         classes = {n.name for n in self.handler.statements() if isinstance(n, ast.ClassDef)}
-        # With no class of its own, a file serves the one that it imports.
+        # A file that defines no class serves the handler that it imports.
         return bool(handlers & classes if classes else {n for n in handlers if "." not in n})
 
     def _handlers_in(self, module: Module) -> set[str]:
-        """How the module can spell each surehand handler that it knows of."""
+        """The names, plain or dotted, that refer to a surehand handler class in this module."""
         if module.file in self._handlers:
             return self._handlers[module.file]
         found = self._handlers[module.file] = set()

@@ -1,4 +1,4 @@
-"""JSON as TorchServe's Gson reads it, which takes single quotes, bare words, `=` and comments."""
+"""JSON as TorchServe's Gson reads it: with single quotes, bare words, `=` and comments allowed."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class BadJson(ValueError):
 class Document:
     root: Node
     repeated: list[tuple[Node, Node]]
-    """Each mapping that gives a name twice, with the earlier value."""
+    """Each mapping that has a key twice, paired with the earlier value."""
 
 
 def parse_json(text: str, locate: Callable[[int, int], Location]) -> Document:
@@ -99,11 +99,13 @@ class _Reader:
             is_open = self.text.startswith(('"', "'"), start)
             raise self._expected("this quote to be closed" if is_open else wanted)
         try:
-            return _ESCAPE.sub(
+            text = _ESCAPE.sub(
                 lambda m: chr(int(m[1], 16)) if m[1] else _ESCAPES[m[2]], quoted[1:-1]
             )
         except KeyError:
             raise BadJson("it has an unknown escape", self.locate(start, self.at)) from None
+        # Join each pair of \u escapes into the one character that it stands for.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
     def _take(self, pattern: re.Pattern[str]) -> str:
         match = pattern.match(self.text, self.at)

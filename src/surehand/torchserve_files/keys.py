@@ -1,4 +1,4 @@
-"""Every name that TorchServe 0.12 reads, and what it takes. A test holds these to the jar."""
+"""Every key that TorchServe 0.12 reads, and its type. A test compares these with the jar."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class ValueType:
     wanted: str
     pattern: str = ".*"
     otherwise: str = ""
-    """What TorchServe does with any other value."""
+    """What TorchServe does with a value that does not match."""
     is_fatal: bool = False
     largest: int | None = None
 
@@ -33,7 +33,7 @@ PORT = ValueType("a port number", r"\+?(?P<number>[0-9]{1,5})", "TorchServe stop
 MINUTES = ValueType(
     "a number", r"\s*[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?\s*", "TorchServe uses 60"
 )
-# The other words for false are false too.
+# TorchServe reads anything but "true" as false, so "no", "off" and "0" work as meant.
 BOOL = ValueType("true or false", r"(?i)true|[\s\"']*(false|no|off|0)\b.*", _FALSE)
 WORKER_BOOL = ValueType(
     "true or false, in lower case", r"true|(?i:[\s\"']*(false|no|off|0)\b.*)", _FALSE
@@ -94,7 +94,7 @@ _SHARED_WITH_MMS = """debug inference_address management_address load_models bla
     max_response_size default_service_handler model_server_home model_store prefer_direct_buffer
     use_native_io io_ratio metric_time_interval enable_envvars_config vmargs plugins_path"""
 MMS_PROPERTIES = {*MMS_ONLY, "NUM_WORKERS", *_SHARED_WITH_MMS.split()}
-"""Those of Multi Model Server 1.1.11."""
+"""The keys that Multi Model Server 1.1.11 reads."""
 JSON_KEYS = ("models", "model_snapshot")
 LAUNCHER_KEYS = ("vmargs", "plugins_path", "model_store")
 """The `torchserve` command reads these itself, as plain `key=value` lines."""
@@ -129,7 +129,7 @@ TORCHRUN_KEYS: dict[str, type | tuple[str, ...]] = {
     "OMP_NUMBER_THREADS": int,
 }
 
-# What people write for a model's settings, beyond another case or spacing.
+# Other names that people give to a model's settings, in lower case and without punctuation.
 _OTHER_NAMES = {
     **dict.fromkeys(("workers", "numworkers", "numberofworkers", "initialworkers"), "minWorkers"),
     "minworker": "minWorkers",
@@ -139,14 +139,14 @@ _OTHER_NAMES = {
 
 
 def variable_for(key: str) -> str | None:
-    """The variable that overrides a key, once `enable_envvars_config` is on."""
+    """The environment variable that overrides a key when `enable_envvars_config` is on."""
     if key in _WITHOUT_VARIABLE.split():
         return None
     return _ODD_VARIABLES.get(key, f"TS_{key.removeprefix('ts_').upper()}")
 
 
 def same_name(name: str, known: Iterable[str]) -> str | None:
-    """The known name that differs from this only in case, spacing or invisible characters."""
+    """The known name that matches `name` apart from case, spacing or invisible characters."""
     by_letters = {_letters(each): each for each in known}
     letters = _letters(name)
     other = _letters(_OTHER_NAMES.get(letters, letters.removeprefix("ts")))

@@ -1,4 +1,4 @@
-"""Where a config and its store lie, seen from each other."""
+"""How to find a deployment's config.properties from its store, and its store from the config."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ STORE_NAMES = ("model-store", "model_store")
 
 
 def is_named_like_a_config(path: Path) -> bool:
-    """TorchServe's own snapshots end in .cfg."""
+    """Whether the name suggests a config.properties. TorchServe's own snapshots end in .cfg."""
     is_other = path.suffix.lower() in (".py", ".yaml", ".yml")
     return (".properties" in path.name.lower() and not is_other) or path.suffix == ".cfg"
 
 
 def is_a_config(path: Path) -> bool:
-    """By its name or, since TorchServe takes any name, by its keys."""
+    """Whether the file is a config.properties. TorchServe accepts any name, so keys count too."""
     if is_named_like_a_config(path):
         return True
     is_unclear = path.suffix.lower() not in (".yaml", ".yml") and path.is_file()
@@ -35,14 +35,14 @@ def config_in(folder: Path) -> Path | None:
 
 
 def config_for(folder: Path) -> Path | None:
-    """The one in a folder, or else one in its parent that would take the folder for its store."""
+    """The config in the folder, or else one in its parent that uses the folder as its store."""
     if config := config_in(folder):
         return config
     if not (config := config_in(Path(os.path.normpath(folder / "..")))):
         return None
     if folder.resolve().name in STORE_NAMES:
         return config
-    with suppress(OSError, SetupError):  # Another's config need not be readable.
+    with suppress(OSError, SetupError):  # The parent's config may be unrelated and unreadable.
         store = store_of(parse_config(read_file(config), config, substitute=True), config)
         return config if store and store.samefile(folder) else None
     return None
@@ -53,14 +53,14 @@ def store_in(folder: Path) -> Path | None:
 
 
 def working_dirs(config: Path) -> list[Path]:
-    """Where TorchServe is likely to be started for this file."""
+    """The folders that TorchServe is likely to be started in when it is given this config."""
     if config.absolute().parent.name == "config":
         return [config.parent, Path(os.path.normpath(config.parent / ".."))]
     return [config.parent]
 
 
 def stores_named(stated: str, config: Path) -> list[Path]:
-    """The folders that a `model_store` may mean."""
+    """The folders that a relative `model_store` may refer to."""
     return [home / stated for home in (*working_dirs(config), Path())]
 
 
@@ -82,7 +82,7 @@ def store_of(config: Config, path: Path) -> Path | None:
 
 def _first(test: Callable[[Path], bool], *paths: Path | None) -> Path | None:
     for path in paths:
-        with suppress(OSError):  # A name that is too long, or a folder that is closed to us
+        with suppress(OSError):  # The name may be too long, or the folder unreadable.
             if path and test(path):
                 return path
     return None

@@ -1,4 +1,4 @@
-"""Text, and places in it."""
+"""Source files and locations in them, so that `check` can point at a fault and fix it."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ class SourceFile:
     name: str
     text: str = ""
     codec: str = "utf-8"
-    """What turns `text` back into the very same bytes."""
+    """The codec that encodes `text` back into exactly the original bytes."""
     path: Path | None = None
-    """Where it can be mended. What an archive holds cannot be."""
+    """The path that `--fix` may write to. It is None for a file inside an archive."""
 
     @property
     def content(self) -> bytes:
@@ -41,7 +41,7 @@ class SourceFile:
 
 @dataclass(frozen=True)
 class Location:
-    """A stretch of a source, or with no `start` the source as a whole."""
+    """A span of characters in a source file. Without `start`, it stands for the whole file."""
 
     source: SourceFile
     start: int = -1
@@ -57,7 +57,7 @@ class Location:
 
     @property
     def whole_lines(self) -> Location:
-        """Without the last one's line ending."""
+        """The span widened to whole lines, without the final line ending."""
         start = self.source.line_starts[(self.line or 1) - 1]
         end = LINE_END.search(self.source.text, max(start, self.end))
         return Location(self.source, start, end.start() if end else len(self.source.text))
@@ -70,7 +70,7 @@ class Node:
     value: Any
     place: Location
     key: Location
-    """Where its name is. What has no name has its own place here."""
+    """The location of its key. A value that has no key has its own location here."""
 
     @property
     def fields(self) -> dict[str, Node]:

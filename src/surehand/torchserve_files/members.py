@@ -19,7 +19,7 @@ from surehand.core.model_config import MAX_FILE_BYTES
 MANIFEST = "MAR-INF/MANIFEST.json"
 _MAX_FILES = 100_000
 _MAX_KEPT_BYTES = 200_000_000
-# Weights hardly compress, and gzip has to be read through to reach the next name.
+# Listing a .tar.gz means inflating all of it, so its size is bounded. Weights hardly compress.
 _MAX_GZIP_BYTES, _MAX_GZIP_RATIO = 4 * 2**30, 50
 DAMAGE = (
     *(zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError),
@@ -27,12 +27,12 @@ DAMAGE = (
 )
 
 Member = tuple[str, int, "Callable[[], bytes] | None"]
-"""A name, a size and a way to read it, which a folder lacks."""
+"""A member's name, its size, and a function that reads it. A folder has no such function."""
 _Lister = Callable[[Path], Iterator[Member]]
 
 
 class DamagedArchive(SetupError):
-    """It cannot be unpacked."""
+    """The archive cannot be unpacked."""
 
     def __init__(self, path: Path, problem: str) -> None:
         super().__init__(f"{path}: {problem}. Copy or pack it again.")
@@ -45,14 +45,14 @@ class Members:
     lister: _Lister | None = None
     sizes: dict[str, int] = field(default_factory=dict)
     texts: dict[str, bytes] = field(default_factory=dict)
-    """The content of those that were kept."""
+    """The content of the files that `keep` selected."""
     repeated: list[str] = field(default_factory=list)
     total_size: int = 0
     count: int = 0
-    """Folders and repeated names too."""
+    """The number of members, including folders and repeated names."""
 
     def read(self, name: str) -> bytes | None:
-        """A config's content, or None if there is no such file."""
+        """The content of a small file, or None if the archive has no such file."""
         if name not in self.sizes:
             return None
         if self.sizes[name] > MAX_FILE_BYTES:
@@ -75,7 +75,7 @@ def read_members(
     keep: Callable[[str, int], bool] = is_code_or_config,
     lister: _Lister | None = None,
 ) -> Members:
-    """As TorchServe would unpack them, unless a `lister` is given."""
+    """List the members as TorchServe would unpack them, unless another `lister` is given."""
     if not (path.is_dir() or path.is_file()):  # Opening a pipe would wait for ever.
         path.stat()
         raise SetupError(f"{path} is not a regular file, so it is not a model archive.")
@@ -134,7 +134,7 @@ def zip_entries(path: Path) -> Iterator[tuple[zipfile.ZipInfo, Callable[[], byte
                 return file.read(member.file_size)
 
         for member in archive.infolist():
-            # zipfile inflates the others in memory with no limit, and Java cannot read them.
+            # Java reads only these two methods, and zipfile inflates others without a limit.
             is_plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
             if member.flag_bits & 1 or not is_plain:
                 raise DamagedArchive(path, "it is encrypted, or compressed with more than deflate")
@@ -143,7 +143,7 @@ def zip_entries(path: Path) -> Iterator[tuple[zipfile.ZipInfo, Callable[[], byte
 
 class _BoundedGzip(gzip.GzipFile):
     def read(self, size: int | None = -1) -> bytes:
-        """tarfile reads a header of whatever length the archive states."""
+        """Refuse a huge read: tarfile reads a header of whatever length the archive states."""
         if size is None or not 0 <= size <= 2 * MAX_FILE_BYTES:
             raise tarfile.HeaderError
         return super().read(size)
@@ -153,30 +153,30 @@ def _tar(path: Path) -> Iterator[Member]:
     for name, member, archive in tar_entries(path):
         if file := member.isfile() and archive.extractfile(member):
             yield name, member.size, file.read
-        else:  # TorchServe makes a link an empty file.
+        else:  # TorchServe unpacks a link as an empty file.
             yield name, 0, None if member.isdir() else bytes
 
 
 def tar_entries(path: Path) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
-    """Each is named without its first folder, which TorchServe drops."""
+    """Yield each member, named without its top folder, which TorchServe drops."""
     limit = max(_MAX_GZIP_BYTES, _MAX_GZIP_RATIO * path.stat().st_size)
     with _BoundedGzip(path) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
         for member in archive:
             if member.offset_data + member.size > limit:
                 raise SetupError(f"{path} unpacks to more than a model of its size would.")
             yield member.name.partition("/")[2] or member.name, member, archive
-        stream.read(MAX_FILE_BYTES)  # The checksum comes after the padding.
+        stream.read(MAX_FILE_BYTES)  # Read past the padding, so that gzip verifies its checksum.
 
 
 def holds_a_model(folder: Path) -> bool:
     try:
         return folder.is_dir() and (_root_of(folder) / MANIFEST).is_file()
-    except PermissionError:  # lost+found, on a volume of its own
+    except PermissionError:  # A mounted volume may have an unreadable lost+found.
         return False
 
 
 def _root_of(folder: Path) -> Path:
-    """TorchServe looks inside a folder that holds one folder and nothing else."""
+    """The archive's root. If the folder holds only one subfolder, TorchServe uses that."""
     inside = list(folder.iterdir())
     return inside[0] if len(inside) == 1 and inside[0].is_dir() else folder
 
@@ -188,7 +188,7 @@ def _folder(path: Path) -> Iterator[Member]:
 
 
 def folder_entries(path: Path) -> Iterator[tuple[str, Path]]:
-    """Each folder, then its files. Links are followed, but not in circles."""
+    """Yield each folder and then its files. Links are followed, unless they form a cycle."""
     root = _root_of(path)
     for text, subfolders, names in os.walk(root, followlinks=True):
         folder = Path(text)

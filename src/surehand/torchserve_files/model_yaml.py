@@ -1,4 +1,7 @@
-"""A `model-config.yaml`. Both TorchServe's Java front end and its Python worker read it."""
+"""The reader of `model-config.yaml` as TorchServe sees it, with the location of each key.
+
+surehand's own sections of the file are interpreted by `core.model_config`.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +22,11 @@ _LEVELS_PLACED = 2
 class ModelYaml:
     source: SourceFile
     root: Node | None = None
-    """None if it is empty or unreadable."""
+    """The top-level node. It is None if the file is empty, invalid or not UTF-8."""
     document: Any = None
     error: YamlError | None = None
     repeated: list[tuple[Location, Location]] = field(default_factory=list)
-    """Each key that is given again, with the later one."""
+    """Each key that appears twice, as the locations of the earlier and the later one."""
 
     @property
     def fields(self) -> dict[str, Node]:

@@ -1,4 +1,8 @@
-"""The syntax of `java.util.Properties`. Libraries for it do not say where a character came from."""
+"""The reader of `config.properties`, which has the syntax of `java.util.Properties`.
+
+It is not a library's parser, because `check` must know where each character came from in order to
+point at it and fix it.
+"""
 
 from __future__ import annotations
 
@@ -37,9 +41,9 @@ class Property:
     value: str
     key: Location
     place: Location
-    """Of the value."""
+    """The location of the value."""
     offsets: Sequence[int]
-    """Where in the source each character of the value starts."""
+    """The offset in the source at which each character of the value starts."""
     ends: Sequence[int]
 
     @property
@@ -47,14 +51,14 @@ class Property:
         return Location(self.key.source, self.key.start, self.place.end)
 
     def locate(self, start: int, end: int) -> Location:
-        """The place of `value[start:end]`."""
+        """The location of `value[start:end]` in the source."""
         first = self.offsets[start] if start < len(self.value) else self.place.end
         last = self.ends[min(end, len(self.value)) - 1] if end > start and self.value else first
         return Location(self.place.source, first, max(first, last))
 
 
 def parse_properties(source: SourceFile) -> Iterator[Property]:
-    """In the file's order, repeated keys too. Java reads the bytes as Latin-1."""
+    """Yield every entry in the file's order, including repeated keys."""
     for offsets in _logical_lines(source.text):
         line = "".join(source.text[offset] for offset in offsets)
         head = _KEY.match(line)
@@ -69,7 +73,7 @@ def parse_properties(source: SourceFile) -> Iterator[Property]:
 
 
 def _logical_lines(text: str) -> Iterator[list[int]]:
-    """The offsets of each line's characters, once continued lines are joined."""
+    """Yield the offsets of each line's characters, after joining lines that end in a backslash."""
     offsets: list[int] = []
     for line in _LINE.finditer(text):
         if not offsets and line[1].startswith(("#", "!")):
@@ -102,15 +106,17 @@ _JSON_FRAGMENT = re.compile(r"""["'{}\[\],]""")
 
 @dataclass
 class Config:
+    """A parsed config.properties."""
+
     source: SourceFile
     entries: list[Property] = field(default_factory=list)
-    """All that the file gives, in order."""
+    """Every entry in the file, in order."""
     bad_escape: Location | None = None
     in_effect: dict[str, Property] = field(default_factory=dict)
     """The last entry for each key, or the `TS_*` variable that overrides it."""
     json: dict[str, Document | BadJson] = field(default_factory=dict)
     continuation_lines: dict[str, list[Property]] = field(default_factory=dict)
-    """The lines after broken JSON that look like the rest of it."""
+    """For each key with broken JSON, the following entries that look like the rest of it."""
 
     def text(self, key: str, default: str = "") -> str:
         return self.in_effect[key].value if key in self.in_effect else default
@@ -132,13 +138,13 @@ class Config:
 
     @property
     def lists_models(self) -> bool:
-        """Whether it names each archive that it loads."""
+        """Whether the config names each archive to load, as opposed to loading the whole store."""
         is_all = self.text("load_models").lower() in ("", "all")
         return "model_snapshot" in self.in_effect or not is_all
 
     @property
     def is_for_mms(self) -> bool:
-        """It has a key that only Multi Model Server reads, and none that only TorchServe does."""
+        """Whether it has a key only for Multi Model Server, and no key only for TorchServe."""
         given = {entry.name for entry in self.entries}
         return bool(given & set(MMS_ONLY)) and given & PROPERTIES.keys() <= MMS_PROPERTIES
 
@@ -148,7 +154,7 @@ class Config:
 
 
 def parse_config(content: bytes, path: Path, substitute: bool = False) -> Config:
-    """`substitute` puts in each `$$VARIABLE$$` that is set, for a server that starts here."""
+    """Parse a config. `substitute` replaces each `$$VARIABLE$$` that is set in this process."""
     config = Config(SourceFile(str(path), content.decode("latin-1"), "latin-1", path))
     if wide_encoding(content):
         return config
@@ -178,7 +184,7 @@ def parse_config(content: bytes, path: Path, substitute: bool = False) -> Config
 
 def _filled_in(entry: Property) -> Property:
     value = VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), entry.value)
-    if PROPERTIES.get(entry.name) is INT:  # TorchServe would not start with a space after one.
+    if PROPERTIES.get(entry.name) is INT:  # TorchServe would fail on a trailing space.
         value = value.strip()
     if value == entry.value:
         return entry

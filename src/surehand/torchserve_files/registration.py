@@ -1,4 +1,4 @@
-"""How TorchServe would have run a classic archive: one whose handler is not surehand's."""
+"""How TorchServe would have registered a classic archive, one that was written for TorchServe."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ from pathlib import Path
 from surehand.torchserve_files import defaults
 
 BY_ROUTE = "auto"
-"""An envelope of surehand's own: `kserve` on the v1 routes and `kservev2` on the v2 routes."""
+"""An envelope name that surehand adds: `kserve` on the v1 routes and `kservev2` on v2."""
 
 
 @dataclass(frozen=True)
 class Registration:
-    """Only what no setting of surehand's holds. Workers, timeouts and limits become settings."""
+    """The values that have no surehand setting. Workers, timeouts and limits become settings."""
 
     handler: str
-    """As in the manifest: `module[.py][:function]`, or a built-in name."""
+    """The manifest's handler: `module[.py][:function]`, or the name of one of TorchServe's."""
     batch_size: int = defaults.BATCH_SIZE
     max_batch_delay: int = defaults.MAX_BATCH_DELAY
-    """In milliseconds. It is reported, but never waited for."""
+    """The delay in milliseconds. The management API reports it, but surehand never waits."""
     startup_timeout: int = defaults.STARTUP_TIMEOUT
     job_queue_size: int = defaults.JOB_QUEUE_SIZE
     envelope: str = ""

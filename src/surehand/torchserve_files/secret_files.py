@@ -12,7 +12,7 @@ _NAMES = (
     *("token", "token.txt", "hf_token", "hf_token.*"),
     *("client_secret*.json", "*service?account*.json"),
 )
-# A private key, or a password in one of pip's addresses.
+# This matches a private key, or a password in one of pip's URLs.
 SECRET_TEXT = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\\n|\s)+[A-Za-z0-9+/:]{4}"
     rb"|(index-url[ =]+|git\+)https?://[^\s/@$]+@"

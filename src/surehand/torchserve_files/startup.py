@@ -34,14 +34,16 @@ class Machine:
 
 @dataclass(frozen=True)
 class ResolvedSetting:
+    """The value that a model gets for one setting, and where that value comes from."""
+
     value: int | str
-    """Text where it is a `$$VARIABLE$$`."""
+    """A number, or the text of a `$$VARIABLE$$` that has not been substituted."""
     origin: str
     place: Location | None = None
-    """None if nobody wrote it."""
+    """Where the value was written. It is None for a default."""
     is_server_wide: bool = False
     overrides: tuple[ResolvedSetting, ...] = ()
-    """The other values that someone wrote for it."""
+    """The values written elsewhere for the same setting, which lose to this one."""
 
     @property
     def number(self) -> int:
@@ -50,7 +52,7 @@ class ResolvedSetting:
 
 @dataclass(frozen=True)
 class LoadRequest:
-    """One archive that the config asks for."""
+    """One archive that the config asks TorchServe to load."""
 
     url: str
     alias: str
@@ -65,12 +67,14 @@ class LoadRequest:
 
     @property
     def name(self) -> str:
-        """Empty if it cannot be known."""
+        """The model's name, or "" if there is neither an alias nor an archive to read it from."""
         return self.alias or (self.archive.name if self.archive else "")
 
 
 @dataclass(frozen=True)
 class RegisteredModel:
+    """One model version as TorchServe would register it."""
+
     name: str
     version: str
     load: LoadRequest
@@ -91,7 +95,7 @@ def snapshot_models(config: Config) -> Node | None:
 
 
 def json_number(node: Node | None) -> int | str | None:
-    """As Gson's `getAsInt`, which takes "8" and 8.5 for 8."""
+    """Read a number as Gson's `getAsInt` does, which reads both "8" and 8.5 as 8."""
     value = node.value if node else None
     if isinstance(value, float) and abs(value) < 2**31:
         return int(value)
@@ -103,7 +107,7 @@ def _number(text: str) -> int | str | None:
 
 
 def load_requests(config: Config, store: Store | None) -> list[LoadRequest]:
-    """With no word of what to load, this is what `--models all` would."""
+    """The archives that the config loads. If it names none, `--models all` is assumed."""
     if not config.is_readable:
         return []
     if "model_snapshot" in config.in_effect:
@@ -167,7 +171,7 @@ def models_of(config: Config, loads: list[LoadRequest], machine: Machine) -> lis
 
 
 def default_of(versions: list[RegisteredModel]) -> RegisteredModel:
-    """The last that a snapshot marks, or else the first that is registered."""
+    """The default version: the last that a snapshot marks, or else the first to be registered."""
     marks = (each.load.in_snapshot.fields if each.load.in_snapshot else {} for each in versions)
     values = (getattr(fields.get("defaultVersion"), "value", "") for fields in marks)
     marked = [each for each, value in zip(versions, values) if str(value).lower() == "true"]
@@ -177,7 +181,7 @@ def default_of(versions: list[RegisteredModel]) -> RegisteredModel:
 def settings_of(
     config: Config, entry: Node | None, yaml: ModelYaml | None, machine: Machine
 ) -> dict[str, ResolvedSetting]:
-    """For a model that `load_models` or `--models` loads. `entry` is its part of `models`."""
+    """The settings of a model outside any snapshot. `entry` is its part of the `models` key."""
     from_yaml = _from_yaml(yaml)
     if yaml and yaml.root:
         from_yaml = _timeouts(f"the default once there is a {_file_name(yaml)}") | from_yaml

@@ -1,4 +1,4 @@
-"""Unpacking an archive, never outside its folder and never without bound."""
+"""Unpacking an archive safely: nothing lands outside the target folder, and sizes are bounded."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def is_zip(path: Path) -> bool:
 
 
 def _strict_zip(path: Path) -> Iterator[Member]:
-    """Stricter than TorchServe, which drops a leading slash."""
+    """List a zip and refuse absolute names. TorchServe would only drop the leading slash."""
     for member, read in zip_entries(path):
         if not is_inside(member.filename):
             raise outside_error(path, member.filename)
@@ -57,7 +57,7 @@ def members_to_unpack(path: Path) -> Members:
 
 
 def extract(members: Members, folder: Path) -> None:
-    """The file may have been replaced since `members` were read, so the limits hold anew."""
+    """Unpack into `folder`. The limits are checked again, as the file may have been replaced."""
     path = members.path
     try:
         if path.is_dir():
@@ -66,7 +66,7 @@ def extract(members: Members, folder: Path) -> None:
         elif is_zip(path):
             _check_free_space(members_to_unpack(path), folder)
             with zipfile.ZipFile(path) as archive:
-                archive.extractall(folder)  # It makes no links, and stops at each stated size.
+                archive.extractall(folder)  # zipfile makes no links and obeys stated sizes.
         else:
             _check_free_space(members, folder)
             _untar(members, folder)
@@ -87,7 +87,7 @@ def _check_free_space(members: Members, folder: Path) -> None:
 
 
 def _untar(members: Members, folder: Path) -> None:
-    """It makes only plain files and folders, so that nothing can lead out of `folder`."""
+    """Write only plain files and folders, so that no link can lead out of `folder`."""
     bytes_left = members.total_size
     for count, (written, member, archive) in enumerate(tar_entries(members.path), 1):
         target = folder / member_path(members.path, written)
@@ -95,7 +95,7 @@ def _untar(members: Members, folder: Path) -> None:
         if bytes_left < 0 or count > members.count:
             raise DamagedArchive(members.path, "it changed while it was read")
         if member.isdir():
-            if "/" in member.name:  # Not the top folder, which is dropped
+            if "/" in member.name:  # The top folder is dropped.
                 target.mkdir(parents=True, exist_ok=True)
             continue
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -108,7 +108,7 @@ def _untar(members: Members, folder: Path) -> None:
 
 
 def _copy(path: Path, folder: Path) -> None:
-    """Python and handlers write beside their files, and over them."""
+    """Copy an unpacked archive, because Python and handlers write into the model's folder."""
     for name, source in folder_entries(path):
         if source.is_dir():
             (folder / name).mkdir(exist_ok=True)

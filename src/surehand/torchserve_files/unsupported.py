@@ -1,4 +1,4 @@
-"""What only TorchServe can run. `check` names it and `serve` refuses it, both from here."""
+"""The features that only TorchServe has. `check` reports them and `serve` refuses them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SWITCHES = {
 class Unsupported(NamedTuple):
     place: Location
     what: str
-    """It follows "it needs"."""
+    """The feature, worded to follow "it needs"."""
     remedy: str
 
 

@@ -1,4 +1,4 @@
-"""An archive's manifest and the files in it."""
+"""Rules for an archive's manifest and the files in it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What passes a test with one request at a time, and fails once two share a batch."""
+"""Rules for faults that appear only once two requests share a batch."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def first_request_only(model: RegisteredModel, _: LintContext) -> Findings:
 
 def _read_of_the_first_alone(archive: Archive) -> Location | None:
     module, handler = archive.code.handler, archive.manifest.field("handler")
-    if not module:  # One of TorchServe's own handlers has this fault.
+    if not module:  # TorchServe's own text_classifier has this fault.
         return handler.place if handler and handler.value == "text_classifier" else None
     functions = _Functions(module)
     entry = functions.entry(archive.manifest.text("handler").partition(":")[2] or "handle")
@@ -110,7 +110,7 @@ class _Functions:
         }
 
     def entry(self, name: str) -> ast.FunctionDef | None:
-        """The inherited `handle` gives the batch to `preprocess`."""
+        """The function that gets the batch. An inherited `handle` passes it to `preprocess`."""
         return (
             self._plain.get(name) or self._methods.get("handle") or self._methods.get("preprocess")
         )
@@ -118,7 +118,7 @@ class _Functions:
     def reads_of_first_argument(
         self, function: ast.FunctionDef, depth: int
     ) -> Iterator[ast.Subscript | None]:
-        """Each `data[0]`, and None for each use that may read more."""
+        """Yield each `data[0]`, and None for each use that may read other requests too."""
         names = [each.arg for each in (*function.args.posonlyargs, *function.args.args)]
         name = next((each for each in names if each not in ("self", "cls")), None)
         parents = {
@@ -129,7 +129,7 @@ class _Functions:
             for use in (each for each in uses if isinstance(each.ctx, ast.Load)):
                 yield from self._reads(use, parents[use], function, depth)
             if isinstance(statement, ast.Assign) and set(uses) & set(statement.targets):
-                return  # From here on the name means something else.
+                return  # The name is rebound, so it no longer refers to the batch.
 
     def _reads(
         self, use: ast.Name, parent: ast.AST, inside: ast.FunctionDef, depth: int

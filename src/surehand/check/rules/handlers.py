@@ -1,4 +1,4 @@
-"""Whether TorchServe's worker can import the handler, and find its way into it."""
+"""Rules for whether TorchServe's worker can import the handler and find its entry point."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from surehand.torchserve_files.members import MANIFEST
 BUILT_IN = """base_handler dali_handler dali_image_classifier densenet_handler image_classifier
     image_segmenter object_detector text_classifier text_handler trt_llm_handler vision_handler
     vllm_handler""".split()  # noqa: SIM905
-# Their absence here says little about the server, which is often another machine.
+# If one of these is missing here, the server may still have it, so it gets only a warning.
 _COMMON_LIBRARIES = """PIL accelerate albumentations bitsandbytes boto3 captum cv2 datasets
     deepspeed detectron2 diffusers easyocr einops fairseq faiss huggingface_hub
     intel_extension_for_pytorch joblib keras librosa lightning matplotlib mmcv mmdet nltk
@@ -139,7 +139,7 @@ def _missing_module(needed: Import, archive: Archive) -> Findings:
 
 
 def _is_installed(module: str) -> bool:
-    """`find_spec` runs no code for a top-level name. The current folder is not the server's."""
+    """Whether a top-level module is installed outside the current folder. No code is run."""
     if module in sys.stdlib_module_names:
         return True
     try:
@@ -164,7 +164,7 @@ def flattened_data(archive: Archive, _: LintContext) -> Findings:
 
 
 def _relative_path(node: ast.AST) -> str:
-    """What a literal or the last arguments of a `join` spell, if that is a path inside a folder."""
+    """The relative path in a string literal or in the last arguments of a `join`, or ""."""
     is_join = isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "join"
     parts = node.args[1:] if isinstance(node, ast.Call) and is_join else [node]
     texts = [getattr(each, "value", None) for each in parts if isinstance(each, ast.Constant)]

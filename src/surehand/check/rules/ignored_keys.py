@@ -1,4 +1,4 @@
-"""Keys that TorchServe passes over without a word, and where each setting really goes."""
+"""Rules for keys that TorchServe silently ignores, with advice on where each setting belongs."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _advice_for_key(entry: Property, context: LintContext) -> tuple[str, Fix | N
         if meant in config.in_effect:
             return f"remove it, since {meant} is set too", _comment_out(entry, f"{meant} is set")
         fix = Fix(f"renamed {shown(name)} to {meant}", entry.key, meant)
-        return f"write {meant}", None if meant == "debug" else fix  # DEBUG may be anyone's.
+        return f"write {meant}", None if meant == "debug" else fix  # DEBUG may be for another tool.
     if field := same_name(name, MODEL_NUMBERS):
         home = "model_snapshot" if "model_snapshot" in config.in_effect else "models"
         others = " or the archive's model-config.yaml" if home == "models" else ""
@@ -84,7 +84,7 @@ def _comment_out(entry: Property, reason: str) -> Fix:
 
 
 def _move(entry: Property, field: str, context: LintContext) -> Fix | None:
-    """Give the value to a model that states none. Once every model states one, the key goes."""
+    """Copy the value to a model that lacks one. Once all have one, comment the key out."""
     config, models, text = context.config, context.models, entry.value.strip()
     if not (INT.accepts(text) and int(text) > 0 and models and len(models) == len(context.loads)):
         return None

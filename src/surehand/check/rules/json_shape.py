@@ -1,4 +1,4 @@
-"""The JSON in `models` and `model_snapshot`: whether it is whole, and its fields."""
+"""Rules for the JSON in `models` and `model_snapshot`: its syntax, shape and fields."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def on_one_line(whole: Location, key: str) -> Fix | None:
 
 
 def _joined(whole: Location) -> tuple[list[str], str]:
-    """Its comments, and the rest as one line."""
+    """Split an entry that spans lines into its comment lines, and the rest joined as one line."""
     lines = [line.strip(" \t\f") for line in LINE_END.split(whole.text)]
     comments = [line for line in lines if line.startswith(("#", "!"))]
     joined = "".join(
@@ -79,7 +79,7 @@ def _joined(whole: Location) -> tuple[list[str], str]:
 
 
 def _without_typos(text: str) -> tuple[str, str]:
-    """The text, and what was taken out of it."""
+    """Return the text without common typos, and a description of those removed."""
     typos = []
     for typo, (pattern, plain) in _TYPOS.items():
         text, count = re.subn(pattern, plain, text)
@@ -149,7 +149,7 @@ def repeated_names(config: Config, _: LintContext) -> Findings:
 @config_rule
 def fields(config: Config, _: LintContext) -> Findings:
     for *_name, node in startup.versions_in(config.root("models")):
-        # TorchServe's own manual has these two here, though nothing reads them.
+        # TorchServe's manual shows these two fields here, although nothing reads them.
         known = {**keys.MODELS_FIELDS, "marName": keys.TEXT, "defaultVersion": keys.TEXT}
         yield from _fields_of(node, known, "models")
     if snapshot := config.root("model_snapshot"):

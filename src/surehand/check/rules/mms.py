@@ -1,4 +1,4 @@
-"""A config of Multi Model Server, TorchServe's ancestor, for which most other rules do not hold."""
+"""Rules for a config of Multi Model Server, to which most of TorchServe's rules do not apply."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FOR_ANY_SERVER = ("missing-module", "flattened-file", "clashing-file", "secret"
 
 
 def for_mms(findings: list[Finding], context: LintContext) -> list[Finding]:
-    """In place of what the rules for TorchServe have found."""
+    """Keep the findings that hold on any server, and add those for Multi Model Server."""
     kept = [each for each in findings if each.code in _FOR_ANY_SERVER]
     config = context.config
     return [*kept, *_ignored_keys(config), *_open_management(config), *_preload(config, context)]

@@ -1,4 +1,4 @@
-"""`model-config.yaml`, loose or in an archive."""
+"""Rules for `model-config.yaml`, inside an archive or not."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ def _is_a(value: object, kind: type | tuple[str, ...]) -> bool:
 
 @yaml_rule
 def ignored_keys(yaml: ModelYaml, context: LintContext) -> Findings:
-    """Any other key may be the handler's, so only those that look like TorchServe's count."""
+    """Report only keys that resemble TorchServe's, since any other may be the handler's."""
     skipped = dict(_refusals(yaml)) if _is_for_surehand(yaml, context) else {}
     effect = "TorchServe ignores it, and leaves it to the handler"
     for name, node in yaml.fields.items():
@@ -154,7 +154,7 @@ def _is_read_by_code(name: str, yaml: ModelYaml, context: LintContext) -> bool:
 def unpaired_worker_count(yaml: ModelYaml, context: LintContext) -> Findings:
     least, most = (yaml.fields.get(name) for name in ("minWorkers", "maxWorkers"))
     given = [node for node in (least, most) if node]
-    is_for_pack = yaml.source.path and _is_for_surehand(yaml, context)  # It completes the pair.
+    is_for_pack = yaml.source.path and _is_for_surehand(yaml, context)  # `pack` adds the other.
     if not given or is_for_pack or not all(_is_a(node.value, int) for node in given):
         return
     effect = "TorchServe uses the two only as a pair, so it ignores what is here"
@@ -181,7 +181,7 @@ def surehand_settings(yaml: ModelYaml, context: LintContext) -> Findings:
 
 
 def _refusals(yaml: ModelYaml) -> Iterator[tuple[str, tuple[Node, str]]]:
-    """Each key goes through surehand's own reader alone, so that each fault has its line."""
+    """Pass each key to surehand's reader on its own, so that each error has a line number."""
     for name, node in yaml.fields.items():
         value = yaml.document.get(name)
         parts = [(node, value)] if name not in YAML_KEYS else []

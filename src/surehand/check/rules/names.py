@@ -1,4 +1,4 @@
-"""Names in the config that match no archive, or no manifest."""
+"""Rules for names in the config that match no archive or no manifest."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _listed(names: list[str]) -> str:
 
 @config_rule
 def missing_store(config: Config, context: LintContext) -> Findings:
-    """Only a warning, since it may be there on the machine that serves."""
+    """A missing store is only a warning, since it may exist on the machine that serves."""
     stated, path = config.text("model_store").strip(), config.source.path
     if context.store or not (stated and path) or config.is_for_kserve:
         return
@@ -45,7 +45,7 @@ def missing_store(config: Config, context: LintContext) -> Findings:
 def missing_archives(config: Config, context: LintContext) -> Findings:
     listing = config.in_effect.get("load_models")
     if listing and without_strays(listing)[2] and "model_snapshot" not in config.in_effect:
-        return  # That has a finding of its own, and is the cause.
+        return  # The stray text is the cause, and has its own finding.
     # TorchServe's own examples write "standalone" for no model.
     loads = [load for load in context.loads if load.is_local and load.url != "standalone"]
     missing = [load for load in loads if not load.archive]
@@ -77,7 +77,7 @@ def missing_archives(config: Config, context: LintContext) -> Findings:
 def _meant_archive(
     load: LoadRequest, store: Store, loads: list[LoadRequest], is_alone: bool
 ) -> Archive | None:
-    """Only where there is no choice to make."""
+    """The archive that a wrong name must have meant, or None unless exactly one fits."""
     taken = {each.archive for each in loads}
     free = [each for each in store.archives() if each not in taken and not each.damage]
     stem = load.url.strip().lower().removesuffix(".mar")
@@ -102,7 +102,7 @@ def spaced_alias(_: Config, context: LintContext) -> Findings:
 
 @config_rule
 def unknown_models(config: Config, context: LintContext) -> Findings:
-    """The commonest cause of a worker for each CPU."""
+    """Report `models` entries that match no model, the usual cause of a worker for each CPU."""
     table = config.root("models")
     if not table or "model_snapshot" in config.in_effect:
         return
@@ -152,7 +152,7 @@ def _unknown_model(
 
 
 def _unlike_their_files(table: Node, context: LintContext) -> Findings:
-    """The best that can be said without the manifests."""
+    """Without the manifests, guess from the file names whether the model names are right."""
     names = {load.name for load in context.loads}
     for name, _, node in startup.versions_in(table):
         file = node.fields.get("marName")

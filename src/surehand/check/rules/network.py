@@ -1,4 +1,4 @@
-"""Who can reach which port, and what KServe's wrapper needs."""
+"""Rules for who can reach each port, and for what KServe's TorchServe wrapper needs."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def open_management(config: Config, _: LintContext) -> Findings:
 
 @config_rule
 def kserve_wrapper(config: Config, _: LintContext) -> Findings:
-    """It reads the file line by line, and takes the models' names from `model_snapshot`."""
+    """The wrapper reads the config line by line, and takes model names from `model_snapshot`."""
     entry = config.in_effect.get("model_snapshot")
     if entry and config.root("model_snapshot"):
         effect = "TorchServe reads it, but KServe's wrapper stops"

@@ -1,4 +1,4 @@
-"""What runs on TorchServe but not on `surehand serve`. These are never errors."""
+"""Rules for what runs on TorchServe but not on the built-in server. These are only warnings."""
 
 from __future__ import annotations
 

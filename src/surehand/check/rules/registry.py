@@ -1,4 +1,4 @@
-"""A rule is a generator of findings. Its decorator says what it is given, beside the context."""
+"""The decorators that register a rule. A rule gets one thing to check, and the context."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the settings come to, once TorchServe has chosen among them."""
+"""Rules for the settings that each model ends up with, after TorchServe's order of precedence."""
 
 from __future__ import annotations
 
@@ -55,9 +55,9 @@ def _is_unexpected(
     winner = model.settings[name]
     if loser.value == winner.value:
         return False
-    if loser.is_server_wide:  # It is there to be overridden, but not for all, nor by silence.
+    if loser.is_server_wide:  # Overriding it is normal, unless no model uses it or a default wins.
         return not winner.place or not (reaches_others or name in ("maxWorkers", "jobQueueSize"))
-    # `pack` fills in its YAML for when no config says otherwise.
+    # The values in `pack`'s YAML are only fallbacks, so overriding them is normal.
     return loser.origin == "models" or not (model.load.archive and model.load.archive.is_packed)
 
 
@@ -86,7 +86,7 @@ def worker_count(model: RegisteredModel, context: LintContext) -> Findings:
 
 @model_rule
 def too_small(model: RegisteredModel, _: LintContext) -> Findings:
-    """A snapshot's zeros are taken literally, and so are those of the server's defaults."""
+    """TorchServe takes a zero literally, both in a snapshot and in a server-wide default."""
     for name in ("batchSize", "responseTimeout", "startupTimeout", "jobQueueSize"):
         setting = model.settings[name]
         if setting.number <= 0:

@@ -1,4 +1,4 @@
-"""How the files are saved, and where Java ends a line."""
+"""Rules for the files' encoding, and for escapes and line continuations."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _not_utf8(source: SourceFile, effect: str, is_fatal: bool) -> Findings:
     except UnicodeDecodeError as error:
         place = place if wide else Location(source, error.start, error.start)
     if wide or place.line:
-        # Which 8-bit encoding it is cannot be known, and matters only outside comments.
+        # The 8-bit encoding cannot be known, so convert only if all non-ASCII is in comments.
         is_plain = re.sub(r"(?m)^[ \t]*[#!].*", "", source.text.replace("\r", "\n")).isascii()
         with suppress(UnicodeError):
             text = content.decode(wide or "cp1252") if wide or is_plain else None

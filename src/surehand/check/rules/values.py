@@ -1,4 +1,4 @@
-"""Values in `config.properties` that TorchServe reads otherwise than they were meant."""
+"""Rules for values in `config.properties` that TorchServe does not read as they were meant."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def values(config: Config, _: LintContext) -> Findings:
 
 
 def without_strays(entry: Property) -> tuple[int, int, list[str]]:
-    """The part of the value that was meant, and what is around it."""
+    """Return the start and end of the intended value, and the kinds of stray text around it."""
     value, strays = entry.value, []
     if comment := _COMMENT.search(value):
         value, strays = value[: comment.start()], ["a comment"]
@@ -129,7 +129,7 @@ def given_again(config: Config, _: LintContext) -> Findings:
 def old_snapshot(config: Config, _: LintContext) -> Findings:
     path = config.source.path
     if not path or path.name != "config.properties":
-        return  # TorchServe reads any other only with --ts-config, which a snapshot cannot beat.
+        return  # Any other name needs --ts-config, which makes TorchServe ignore snapshots.
     for home in working_dirs(path):
         folder = home / os.environ.get("LOG_LOCATION", "logs") / "config"
         if newest := max(folder.glob("[0-9]*.cfg"), default=None):

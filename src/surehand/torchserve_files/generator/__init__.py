@@ -1,1 +1,1 @@
-"""Private. The configuration files that TorchServe reads."""
+"""Private. The writers of `config.properties` and `model-config.yaml`, tuned for a machine."""

@@ -22,7 +22,7 @@ _MANAGEMENT = f"http://{LOOPBACK}:{Listeners.management}"
 
 
 def is_for_mms(properties: str) -> bool:
-    """Whether `mms_properties_text` wrote it."""
+    """Whether `mms_properties_text` wrote this config."""
     return f"\n# {_MARK}" in properties
 
 
@@ -36,7 +36,7 @@ def registration_urls(models: Sequence[SnapshotModel], target: Target) -> list[s
 
 
 def _plan(models: Sequence[SnapshotModel], target: Target) -> list[SnapshotEntry]:
-    """Multi Model Server has one version of a model: here, the first in `models`."""
+    """Plan the first version of each model only, since Multi Model Server has no versions."""
     if target.profile is Profile.kserve:
         raise SetupError("The kserve profile is for TorchServe in a pod. Give another --profile.")
     first: dict[str, SnapshotModel] = {}
@@ -96,6 +96,6 @@ def _sections(entries: Sequence[SnapshotEntry], target: Target) -> Iterator[Sect
 
 def _seconds(entry: SnapshotEntry, target: Target) -> int:
     model = entry.model
-    # Not the day that surehand's handlers get to load on TorchServe, which a batch would get too.
+    # This one timeout covers batches too, so a load cannot get 24 hours as it does on TorchServe.
     load = choose_keys(model.config, target, model.size, is_surehand=False)["startupTimeout"]
     return int(max(entry.keys["responseTimeout"].value, load.value))

@@ -1,4 +1,4 @@
-"""TorchServe's keys in `model-config.yaml`: the person's own, and tuned ones for the rest."""
+"""The writer of `model-config.yaml`. It keeps the user's keys and tunes the rest."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ _NUMBERS = (
     "startupTimeout",
 )
 _DERIVED = "derivedByPack"
-"""In an archive's YAML, the values that nobody chose. A later profile may replace just these."""
+"""The YAML key that lists the values `pack` chose. A later profile may replace only those."""
 _OWN = "From the model's own config."
 
 
 def choose_keys(
     config: ModelConfig, target: Target, model_bytes: int = 0, is_surehand: bool = True
 ) -> dict[str, Choice]:
-    """Each of TorchServe's numbers. The person's win, and their `workers` wins over all."""
+    """Choose each of TorchServe's numbers. The user's values win, and `workers` wins over all."""
     config = _as_chosen(config)
     own = {key: Choice(value, _OWN) for key, value in _own_numbers(config).items()}
     workers = own.get("minWorkers") or sizing.choose_workers(config, target, model_bytes)
@@ -62,7 +62,7 @@ def _own_numbers(config: ModelConfig) -> dict[str, int]:
         if type(value) is not int or not 0 <= value < 2**31:
             shown = type(value).__name__ if isinstance(value, (list, dict)) else quote(value)
             raise SetupError(f"{FILE_NAME}: {key} must be a whole number, not {shown}.")
-        # A snapshot takes 0 as it stands, and would start no worker or end every batch at once.
+        # A snapshot takes 0 literally, and would start no worker or time out every batch.
         if value or key == "maxBatchDelay":
             numbers[key] = value
         elif key in ("minWorkers", "batchSize"):
@@ -73,18 +73,18 @@ def _own_numbers(config: ModelConfig) -> dict[str, int]:
 def with_torchserve_keys(
     config: ModelConfig, target: Target | None = None, model_bytes: int = 0
 ) -> ModelConfig:
-    """Fill in the keys that the person left out."""
+    """Fill in the TorchServe keys that the user left out."""
     config = _as_chosen(config)
     chosen = choose_keys(config, target or find_target(), model_bytes)
     keys = {key: choice.value for key, choice in chosen.items()}
     derived = {key: value for key, value in keys.items() if key not in config.torchserve}
-    # Stated even when it is open, or KServe would take minWorkers for the person's choice.
+    # Write `workers` even when unset, or the built-in server would take minWorkers as chosen.
     settings = {"workers": None, **config.chosen}
     return ModelConfig(settings, config.options, {**config.torchserve, **keys, _DERIVED: derived})
 
 
 def without_derived_keys(config: ModelConfig) -> ModelConfig:
-    """Undo `with_torchserve_keys`, so that those keys follow any settings given later."""
+    """Undo `with_torchserve_keys`, so that the keys can be derived again from new settings."""
     keys = dict(config.torchserve)
     derived = keys.pop(_DERIVED, None)
     if not isinstance(derived, dict):
@@ -98,7 +98,7 @@ def _as_chosen(config: ModelConfig) -> ModelConfig:
 
 
 def _unlisted(config: ModelConfig) -> dict[str, Any]:
-    """What `pack` wrote in archives that have no list of it."""
+    """The values that `pack` derived in early archives, which have no `derivedByPack` list."""
     workers = config.settings.workers or 1
     response, startup = sizing.choose_timeouts(config.settings, 0, is_surehand=True).values()
     return dict(zip(_NUMBERS, (workers, workers, 64, 5, 1024, response.value, startup.value)))
@@ -111,7 +111,7 @@ def model_config_text(config: ModelConfig) -> str:
 def explained_config_text(
     config: ModelConfig, target: Target, model_bytes: int, is_surehand: bool = True
 ) -> str:
-    """For people to read and to pack. `config` holds only what they chose."""
+    """A model-config.yaml with a comment on each key. `config` holds only the user's choices."""
     keys = choose_keys(config, target, model_bytes, is_surehand)
     lines = [f"# {target}"]
     if warning := sizing.memory_warning(target, [(keys["minWorkers"].value, model_bytes)]):
@@ -122,7 +122,7 @@ def explained_config_text(
         lines += ["", f"# {reason}", f"{key}: {value}"]
     rest = {key: value for key, value in config.torchserve.items() if key not in keys}
     if is_surehand or config.chosen:
-        lines += ["", "# With workers left open, surehand's KServe server starts one for each GPU."]
+        lines += ["", "# With workers left open, the built-in server starts one for each GPU."]
         settings = {**config.chosen, "workers": config.settings.workers or "auto"}
         rest = ModelConfig(settings, config.options, rest).to_document()
     return "\n".join([*lines, yaml.safe_dump(rest, sort_keys=False) if rest else ""])

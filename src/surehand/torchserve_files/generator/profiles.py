@@ -1,4 +1,4 @@
-"""What a config is tuned for: a profile and a machine. The command line imports this at once."""
+"""The profile and machine that a config is tuned for. `--help` imports this, so keep it light."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from enum import Enum
 from surehand.core.devices.capacity import usable_cores, usable_memory
 from surehand.core.errors import SetupError, counted, quote
 
-# What KServe's stock TorchServe runtime gives a pod.
+# The resources that KServe's stock TorchServe runtime gives a pod.
 _POD_CORES = 1
 _POD_MEMORY = 2 * 2**30
 
@@ -25,7 +25,7 @@ class Profile(str, Enum):
 @dataclass(frozen=True)
 class Target:
     profile: Profile | None
-    """None suits any machine: one worker, which gets a GPU if there is one."""
+    """Without a profile the config suits any machine: one worker, on a GPU if there is one."""
     cores: int
     gpus: int
     memory: int
@@ -43,7 +43,7 @@ def find_target(
     gpus: int | None = None,
     memory: int | None = None,
 ) -> Target:
-    """What is not given is this machine's, except for a pod, which is another machine."""
+    """Fill in what is not given from this machine, or from a pod's defaults for `kserve`."""
     if profile is Profile.kserve:
         return Target(profile, cores or _POD_CORES, gpus or 0, memory or _POD_MEMORY)
     if profile in (None, Profile.cpu):
@@ -60,7 +60,7 @@ def size(amount: int) -> str:
 
 
 def parse_size(text: str | None, flag: str) -> int | None:
-    """As in settings (16GB, 2GiB) or as in Kubernetes (16G, 2Gi). The unit is required."""
+    """Parse a size written as 16GB or 2GiB, or as Kubernetes' 16G or 2Gi. It needs a unit."""
     if text is None:
         return None
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *([kmgt])(i?)b?", text.strip().lower())

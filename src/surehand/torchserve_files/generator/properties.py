@@ -1,4 +1,4 @@
-"""TorchServe's `config.properties`, for the archives in a store."""
+"""The writer of TorchServe's `config.properties`, for the archives in a store."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def is_loopback(host: str) -> bool:
 @dataclass(frozen=True)
 class Listeners:
     host: str = LOOPBACK
-    """For inference. Management is always on loopback."""
+    """The address for inference. Management always listens on loopback."""
     inference: int = defaults.HTTP_PORTS["inference"]
     management: int = defaults.HTTP_PORTS["management"]
     metrics: int = defaults.HTTP_PORTS["metrics"]
@@ -65,10 +65,10 @@ _STAMP = "# Written by surehand, which replaces this file only while it is unedi
 _WARNING = "# Warning: "
 _QUEUE_NOTE = "An archive's own jobQueueSize wins, and pack writes one."
 _MOUNTED_STORE = "/mnt/models/model-store"
-_MEMORY_FOR_EACH_BODY_BYTE = 16  # Java's heap is a quarter of memory, and a body is copied in it.
+_MEMORY_FOR_EACH_BODY_BYTE = 16  # Java's heap is a quarter of memory and holds copies.
 
 Section = tuple[str, dict[str, Any]]
-"""A reason, and the keys that it explains."""
+"""A comment, and the keys that it explains."""
 
 
 def properties_text(
@@ -78,7 +78,7 @@ def properties_text(
     target: Target | None = None,
     store: str = "model-store",
 ) -> str:
-    """The first of a model's versions in `models` is its default."""
+    """Write the config. The first version of each model in `models` becomes its default."""
     target = target or find_target()
     entries = plan_entries(models, target)
     if target.profile is Profile.kserve:
@@ -206,7 +206,7 @@ def _models(entries: Sequence[SnapshotEntry], target: Target) -> Section:
 
 def _line(key: str, value: object) -> str:
     text = json.dumps(value) if isinstance(value, bool) else str(value)
-    # KServe's wrapper cannot undo escapes. Java needs none of these.
+    # KServe's wrapper cannot read escapes, and Java does not need these ones.
     return re.sub(r"\\([:=#!])", r"\1", javaproperties.join_key_value(key, text)) + "\n"
 
 
@@ -219,7 +219,7 @@ def is_unedited(text: str) -> bool:
 
 
 def profile_of(text: str) -> Profile | None:
-    """The profile that a generated file names."""
+    """The profile named in the header of a generated config."""
     named = re.search(r"^# The (\w+) profile, for ", text, re.MULTILINE)
     return Profile.__members__.get(named[1]) if named else None
 
@@ -229,7 +229,7 @@ def warnings_in(text: str) -> list[str]:
 
 
 def queue_warnings(models: Sequence[SnapshotModel], target: Target) -> Iterator[str]:
-    """For each archive that was packed with another queue than the profile would give it."""
+    """Warn of each archive whose own `jobQueueSize` differs from the profile's."""
     for entry in plan_entries(models, target):
         packed, wanted = entry.model.packed_queue, entry.keys["jobQueueSize"].value
         if target.profile and packed and packed != wanted:

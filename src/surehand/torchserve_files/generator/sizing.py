@@ -1,4 +1,4 @@
-"""TorchServe's numbers for a model on a machine, and why. docs/config.md has the measurements."""
+"""The choice of TorchServe's numbers for a model on a machine, each with its reason."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ class Choice(NamedTuple):
 
 
 def worker_bytes(model_bytes: int) -> int:
-    """An estimate. Loading, and a second layout of the weights, can each take another copy."""
+    """Estimate a worker's memory. Loading or repacking the weights can take a second copy."""
     return _PYTHON_AND_TORCH_BYTES + 2 * model_bytes
 
 
 def share_of(target: Target, model_bytes: int, all_bytes: list[int]) -> Target:
-    """One model's part of a machine that holds them all."""
+    """One model's share of the cores and memory of a machine that serves all the models."""
     spare = target.memory - _FRONT_END_BYTES
     memory = spare * worker_bytes(model_bytes) // sum(map(worker_bytes, all_bytes))
     cores = max(1, target.cores // len(all_bytes))
@@ -51,7 +51,7 @@ def choose_workers(config: ModelConfig, target: Target, model_bytes: int) -> Cho
 
 
 def _gpu_groups(config: ModelConfig, target: Target) -> int:
-    """The workers that the GPUs have places for. A parallel model's worker takes several."""
+    """How many workers fit on the GPUs. A worker of a parallel model takes several GPUs."""
     keys = config.torchserve
     if config.settings.device not in ("auto", "cuda") or keys.get("deviceType") == "cpu":
         return 0
@@ -103,7 +103,7 @@ def choose_timeouts(settings: Settings, model_bytes: int, is_surehand: bool) -> 
 
 
 def memory_needed(workers_and_sizes: list[tuple[int, int]]) -> int:
-    """For TorchServe and all its workers. `check` judges a config by this too."""
+    """Estimate the memory of TorchServe and all its workers. `check` uses the same estimate."""
     return _FRONT_END_BYTES + sum(number * worker_bytes(each) for number, each in workers_and_sizes)
 
 

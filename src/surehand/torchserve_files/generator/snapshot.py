@@ -1,4 +1,4 @@
-"""`model_snapshot`: the one place where a config can set each model's numbers for certain."""
+"""The `model_snapshot` key, the only place where a config reliably sets each model's numbers."""
 
 from __future__ import annotations
 
@@ -96,6 +96,8 @@ def _yaml_keys(archive: Archive) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class SnapshotEntry:
+    """A model, and the numbers chosen for it."""
+
     model: SnapshotModel
     keys: dict[str, Choice]
 
@@ -104,7 +106,7 @@ class SnapshotEntry:
         return int(self.keys["minWorkers"].value)
 
     def stated(self) -> dict[str, Choice]:
-        """A snapshot has no field for the queue."""
+        """The keys to write in the snapshot, which has no field for the queue size."""
         return {key: choice for key, choice in self.keys.items() if key != "jobQueueSize"}
 
     def explain(self) -> list[str]:
