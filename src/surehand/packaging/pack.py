@@ -144,7 +144,8 @@ def _prepared(
         report(f"Warning: with --no-trial the model is not loaded, so each start prepares {plan}.")
         return {}
     report(f"Preparing {plan}.")
-    prepare(ModelSpec(source.handler, source.model_dir, source.config, folder))
+    spec = ModelSpec(source.handler, source.model_dir, source.config, folder)
+    prepare(spec, source.handler.path.parent)
     files = (file for file in folder.rglob("*") if file.is_file())
     return {"model" / file.relative_to(folder.parent): file for file in files}
 

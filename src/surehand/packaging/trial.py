@@ -1,10 +1,10 @@
-"""Trying an archive in a clean process, the way TorchServe's worker would."""
+"""The two times that `pack` loads the model: to prepare its exports, and to try the archive."""
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
-import pickle
 import subprocess
 import sys
 from dataclasses import replace
@@ -17,43 +17,26 @@ from surehand.core.model_config import FILE_NAME
 from surehand.core.settings import is_setting_variable
 from surehand.packaging.building import ENTRY_MODULE
 from surehand.torchserve_files.archive import Archive
-
-_PREPARING_SCRIPT = """
-import os, pickle, signal, sys
-signal.signal(signal.SIGINT, signal.SIG_DFL)
-from surehand.core.engine.loading import Loader, log_load_failure
-from surehand.core.errors import SetupError
-from surehand.core.logs import log_to_stderr
-
-log_to_stderr()
-spec, result_file = pickle.load(sys.stdin.buffer)
-try:
-    os.chdir(spec.handler.path.parent)  # As on a server
-    Loader(spec).engine()
-    result_file.write_text("")
-except SetupError as error:
-    log_load_failure(error)
-    result_file.write_text(str(error), "utf-8", "replace")
-sys.stdout.flush()
-os._exit(0)
-"""
+from surehand.workers.launch import in_processes
+from surehand.workers.pool import WorkerPool
 
 
-def prepare(spec: ModelSpec) -> None:
-    """Load the model in a process of its own, which leaves its exports in `spec.prepare_in`."""
-    assert spec.prepare_in
-    result_file = spec.prepare_in.with_suffix(".txt")
-    if spec.config.settings.device != "cpu":
+def prepare(spec: ModelSpec, folder: Path) -> None:
+    """Load the model in a worker that runs in `folder` and exports it to `spec.prepare_in`."""
+    if spec.config.settings.device != "cpu":  # The machine that packs may have no GPU.
         spec = replace(spec, config=spec.config.with_settings({"device": "auto"}))
-    code = subprocess.run(
-        [sys.executable, "-c", _PREPARING_SCRIPT],
-        input=pickle.dumps((spec, result_file)),
-        cwd=result_file.parent,  # Where nothing can shadow a module
-    ).returncode
-    if code or not result_file.exists():
-        raise SetupError(f"Preparing crashed with exit code {code}, so nothing was written.")
-    if cause := result_file.read_text("utf-8"):
-        raise SetupError(f"The model could not be prepared, so nothing was written. {cause}")
+
+    async def load() -> None:
+        settings = replace(spec.config.settings, workers=1)
+        async with WorkerPool("pack", in_processes(spec, folder), settings) as pool:
+            await pool.loaded()
+
+    try:
+        asyncio.run(load())
+    except SetupError as error:
+        raise SetupError(
+            f"The model could not be prepared, so nothing was written. {error}"
+        ) from None
 
 
 def try_archive(archive: Archive, scratch: Path) -> dict[str, Any]:

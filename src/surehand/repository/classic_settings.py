@@ -117,9 +117,10 @@ def _metrics_config(config: Config) -> Path | None:
     return found.resolve() if found else None
 
 
-_KEYS_IN_USE = """load_models models model_snapshot default_workers_per_model default_response_timeout
-    default_startup_timeout job_queue_size max_request_size number_of_gpu service_envelope
-    decode_input_request limit_max_image_pixels default_service_handler""".split()  # noqa: SIM905
+_KEYS_IN_USE = """load_models models model_snapshot default_workers_per_model
+    default_response_timeout default_startup_timeout job_queue_size max_request_size number_of_gpu
+    service_envelope decode_input_request limit_max_image_pixels
+    default_service_handler""".split()  # noqa: SIM905
 _ADDRESSES = ("inference_address", "management_address", "metrics_address")
 _PORTS = ("grpc_inference_address", "grpc_inference_port")
 _WHERE_TO_LISTEN = "All routes are on --port, and on loopback alone unless --host says otherwise."
