@@ -84,7 +84,7 @@ def test_the_key_reaches_neither_the_log_nor_the_handler(server):
 
 @pytest.mark.parametrize(
     ("key", "host", "said"),
-    [(" ", "kserve", "not be empty"), (KEY, "torchserve", "only on KServe")],
+    [(" ", "kserve", "not be empty"), (KEY, "torchserve", "only on the built-in server")],
 )
 def test_a_key_that_would_guard_nothing_is_an_error(key, host, said):
     result = surehand("serve", PROBE, "--server", host, "--port", 0, env={"SUREHAND_API_KEY": key})

@@ -104,7 +104,9 @@ def test_with_json_logs_every_line_is_json_even_a_hangs_stack():
 
 
 def test_the_manual_lists_every_metric(built_in):
-    listed = set(re.findall(r"^\| `(surehand_\w+)", (REPO / "docs/operating.md").read_text(), re.M))
+    listed = set(
+        re.findall(r"^\| `(surehand_\w+)", (REPO / "docs/guides/operating.md").read_text(), re.M)
+    )
     gauges = re.findall(
         r"^# TYPE (surehand_\w+)(?<!_created) gauge", built_in.get("/metrics").text, re.M
     )

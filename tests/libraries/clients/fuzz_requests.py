@@ -40,6 +40,7 @@ with atheris.instrument_imports(include=["surehand"], enable_loader_override=Fal
     from surehand.core.schema.text import parse_json
     from surehand.core.settings import Settings
     from surehand.server import grpc_codec
+    from surehand.server.dialects import NativeDialect
     from surehand.server.forms import read_form
 
 
@@ -134,7 +135,7 @@ def over_torchserve_model_infer(body, headers, model):
 
 def over_grpc(body, headers, model):
     request = pb.ModelInferRequest.FromString(body)
-    return grpc_codec.decode(request.parameters, request, model)
+    return NativeDialect().decode_grpc(grpc_codec.InferMessage(request), model)
 
 
 HTTP_DECODERS = [

@@ -157,7 +157,7 @@ def test_the_manuals_examples(tmp_path, is_packed):
     (tmp_path / "words.py").write_text(blocks("README.md", "python")[0])
     packed, from_file = (
         [shlex.split(line, comments=True) for line in block.splitlines()]
-        for block in blocks("docs/seldon.md", "sh")
+        for block in blocks("docs/guides/seldon.md", "sh")
     )
     if is_packed:
         pack, (_, archive, _, target), (_, inside), start = packed
@@ -166,10 +166,12 @@ def test_the_manuals_examples(tmp_path, is_packed):
             files.extractall(tmp_path / target)
         folder, env = tmp_path / inside, {}
     else:
-        (tmp_path / "Model.py").write_text(blocks("docs/seldon.md", "py")[0])
+        (tmp_path / "Model.py").write_text(blocks("docs/guides/seldon.md", "py")[0])
         (tmp_path / "weights").mkdir()
         (start,), folder, env = from_file, tmp_path, INSTALLED
-    exchanges = re.findall(r"(?m)^\$ (curl .*)\n(.*)$", blocks("docs/seldon.md", "console")[0])
+    exchanges = re.findall(
+        r"(?m)^\$ (curl .*)\n(.*)$", blocks("docs/guides/seldon.md", "console")[0]
+    )
     assert len(exchanges) == 4
     with seldon(folder, *start[1:], env=env) as server:
         for line, shown in exchanges:
