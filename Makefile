@@ -9,7 +9,7 @@ IN_PARALLEL := --numprocesses 2 --dist loadfile
 PIP_INSTALL := -m pip install --quiet
 
 .PHONY: install demo test test-slow test-cluster test-libraries lint chaos constraints
-.PHONY: bench bench-parts test-bench test-seldon test-hosts
+.PHONY: bench bench-against bench-parts test-bench test-seldon test-hosts
 
 install: .venv/.installed
 
@@ -37,7 +37,7 @@ test-cluster: install .venv-cluster/bin/kube-apiserver
 		kubernetes-server=1.34 kubernetes-client=1.34 etcd
 
 # Only transformers 4 has a question-answering pipeline to compare with.
-test-transformers4: ALSO := tests/models/test_huggingface_question_answerer.py
+test-transformers4: ALSO := tests/models/huggingface/test_question_answerer.py
 
 # Failure D borrows Multi Model Server from there.
 test-easyocr: .venv-mms/.installed
@@ -77,6 +77,9 @@ endef
 
 bench: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks.compare $(if $(TEXTS),--texts '$(TEXTS)') $(FLAGS)
+
+bench-against: install
+	$(BIN)/python -m benchmarks.against_commit '$(or $(COMMIT),HEAD)' $(if $(TEXTS),--texts '$(TEXTS)')
 
 test-bench: .venv-bench/.installed
 	.venv-bench/bin/python -m pytest tests/benchmarks

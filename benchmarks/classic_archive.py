@@ -1,11 +1,10 @@
-"""One unchanged classic archive, on TorchServe and on surehand."""
+"""One unchanged classic archive, on TorchServe and on the built-in server."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import signal
-import statistics
 import sys
 import tempfile
 import time
@@ -18,9 +17,8 @@ from typing import NamedTuple
 
 from benchmarks.compare import preparing, workloads
 from benchmarks.compare.checking import Checker
-from benchmarks.compare.contenders import HttpServer
-from benchmarks.compare.starting import QUIET_TORCHSERVE, as_contender
-from benchmarks.measuring import MODEL, cpu_name, read_texts
+from benchmarks.compare.servers import QUIET_TORCHSERVE, HttpServer, when_ready
+from benchmarks.measuring import MODEL, cell, cpu_name, in_turn, read_texts
 from benchmarks.peers import peer_model
 from benchmarks.peers.peer_model import WAIT_MS, Setup
 from support.servers import serve, stock_torchserve
@@ -54,11 +52,6 @@ Figures = dict[str, dict[str, list[float]]]
 """By measure, then by server."""
 
 
-def in_turn(number: int) -> list[str]:
-    """Every other round runs the other way, which evens out drift."""
-    return list(reversed(SERVERS) if number % 2 else SERVERS)
-
-
 def deploy(setup: Setup, folder: Path) -> None:
     """The store and the config.properties that both servers get."""
     preparing.stock_store(setup.folder, folder / "model-store")
@@ -82,8 +75,8 @@ def started(name: str, setup: Setup, folder: Path) -> Iterator[HttpServer]:
     else:
         properties = (folder / "config.properties").read_text()
         process = stock_torchserve(folder / "model-store", "model", properties, env=env)
-    with process as server, as_contender(server, "/predictions/model") as contender:
-        yield contender
+    with process as server, when_ready(server, "/predictions/model") as ready:
+        yield ready
 
 
 def measure(setup: Setup, texts: list[str], options: argparse.Namespace, folder: Path) -> Figures:
@@ -92,22 +85,22 @@ def measure(setup: Setup, texts: list[str], options: argparse.Namespace, folder:
     deploy(setup, folder)
     is_no_op = setup.task == "no-op"
     figures: Figures = defaultdict(lambda: defaultdict(list))
-    contenders = {}
+    servers = {}
 
     def run(name: str, workload, texts: list[str], seconds: float) -> dict[str, float]:
-        found, exchanges = contenders[name].run(partial(workload, texts=texts, seconds=seconds))
+        found, exchanges = servers[name].run(partial(workload, texts=texts, seconds=seconds))
         Checker(name, reference, is_lossy=False).check(exchanges)
         return found
 
     def start(name: str, stack: ExitStack) -> None:
         began = time.perf_counter()
-        contenders[name] = stack.enter_context(started(name, setup, folder))
+        servers[name] = stack.enter_context(started(name, setup, folder))
         figures["start"][name].append(time.perf_counter() - began)
         run(name, workloads.warm_up, texts, 0)
-        figures["ready"][name].append(contenders[name].tree.proportional_mb())
+        figures["ready"][name].append(servers[name].tree.proportional_mb())
 
     for number in range(1, options.starts):
-        for name in in_turn(number):
+        for name in in_turn(SERVERS, number):
             with ExitStack() as stack:
                 start(name, stack)
     with ExitStack() as stack:
@@ -121,17 +114,12 @@ def measure(setup: Setup, texts: list[str], options: argparse.Namespace, folder:
             # `lone` makes 16 calls for each second, which suits a model but not the no-op.
             lengths = {"lone": options.seconds * (10 if is_no_op else 1), "crowd": options.seconds}
             for kind, seconds in lengths.items():
-                for name in in_turn(number):
+                for name in in_turn(SERVERS, number):
                     found = run(name, workloads.BY_NAME[kind], turned, seconds)
                     figures[kind][name].append(found[kind])
         for name in SERVERS:
-            figures["after"][name].append(contenders[name].tree.proportional_mb())
+            figures["after"][name].append(servers[name].tree.proportional_mb())
     return figures
-
-
-def cell(values: list[float], digits: int) -> str:
-    low, middle, high = (f"{pick(values):,.{digits}f}" for pick in (min, statistics.median, max))
-    return middle if len(values) == 1 else f"{middle} ({low} to {high})"
 
 
 def table(case: Case, figures: Figures) -> str:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import platform
 import re
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 from surehand.core.devices.capacity import usable_cores
@@ -29,3 +31,14 @@ def read_texts(file: Path | None, count: int | None = None) -> list[str]:
     lines = (file or REPO / "demo/sentences.txt").read_text("utf-8-sig").splitlines()
     texts = [line.partition("\t")[0] for line in lines if line.strip()]
     return list(itertools.islice(itertools.cycle(texts), count or len(texts)))
+
+
+def in_turn(names: Sequence[str], round_number: int) -> list[str]:
+    """Every other round runs in reverse order, which evens out a drift in the machine's speed."""
+    return list(reversed(names) if round_number % 2 else names)
+
+
+def cell(values: list[float], digits: int) -> str:
+    """A table's cell: the median, and the range in brackets."""
+    low, middle, high = (f"{pick(values):,.{digits}f}" for pick in (min, statistics.median, max))
+    return middle if len(values) == 1 else f"{middle} ({low} to {high})"
