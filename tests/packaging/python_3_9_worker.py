@@ -22,7 +22,7 @@ print(handle([{"body": body}], context)[0].decode())
 # That took only the standard library. A model's own libraries are mocked from here on, so that the
 # modules that import them run to their end.
 for library in ("numpy", "onnx", "torch", "torch.nn.functional", "torch.utils"):
-    sys.modules[library] = MagicMock()
+    sys.modules[library] = MagicMock(ndarray=type("ndarray", (), {}), Tensor=type("Tensor", (), {}))
 modules = [importlib.import_module(name) for name in sys.argv[1:]]
 print(f"Imported {len(modules)} modules.")
 
