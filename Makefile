@@ -29,7 +29,7 @@ test-slow: install
 	$(BIN)/python -m pytest $(IN_PARALLEL) -m 'slow and not cluster'
 
 test-cluster: install .venv-cluster/bin/kube-apiserver
-	@test -d '$(CRDS)' || { echo "Give CRDS=FOLDER, with KServe's CRDs: see docs/kubernetes.md."; exit 2; }
+	@test -d '$(CRDS)' || { echo "Give CRDS=FOLDER, with KServe's CRDs: see docs/guides/kubernetes.md."; exit 2; }
 	$(BIN)/python -m pytest tests/kubernetes -m cluster --crds='$(CRDS)'
 
 .venv-cluster/bin/kube-apiserver:
@@ -39,7 +39,7 @@ test-cluster: install .venv-cluster/bin/kube-apiserver
 # Only transformers 4 has a question-answering pipeline to compare with.
 test-transformers4: ALSO := tests/models/huggingface/test_question_answerer.py
 
-# Failure D borrows Multi Model Server from there.
+# The preload tests borrow Multi Model Server from there.
 test-easyocr: .venv-mms/.installed
 
 test-libraries: $(addprefix test-,$(ENVIRONMENTS)) test-seldon

@@ -16,7 +16,7 @@ from measuring import MODEL, cpu_name, read_texts
 from onnx import TensorProto, helper, numpy_helper
 
 from surehand import TextClassifier
-from surehand.core.acceleration.hardware import obstacle
+from surehand.core.acceleration.backends import unsupported_reason
 from surehand.core.acceleration.packed_linear import pack_linear_layers
 from surehand.core.settings import Settings
 from surehand.repository.hub import download
@@ -90,7 +90,7 @@ def main() -> None:
     print("| | One layer alone, GOP/s | GOP a text | Limit, texts/s | surehand | Of the limit |")
     print("|---" * 6 + "|")
     for name, (settings, make_product) in ARITHMETIC.items():
-        if problem := obstacle(Settings(**settings), "cpu"):
+        if problem := unsupported_reason(Settings(**settings), "cpu"):
             print(f"| {name} | {problem} | | | | |")
             continue
         client = Client(TextClassifier, download(MODEL), device="cpu", **settings)

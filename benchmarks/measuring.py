@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from surehand.core.devices.capacity import usable_cores
+from surehand.core.devices.resources import usable_cores
 
 REPO = Path(__file__).parents[1]
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -16,9 +16,9 @@ from typing import NamedTuple
 from measuring import MODEL, REPO, cpu_name, read_texts
 
 from surehand.adapters.record import ArchiveMetadata
-from surehand.core.devices.capacity import usable_cores
+from surehand.core.devices.resources import usable_cores
 from surehand.core.model_config import ModelConfig
-from surehand.packaging.building import build_archive
+from surehand.packaging.archiver import build_archive
 from surehand.repository.hub import download
 
 sys.path.append(str(REPO / "tests"))

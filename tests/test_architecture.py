@@ -11,7 +11,9 @@ SOURCE = REPO / "src/surehand"
 def test_each_path_exists():
     paths = set(re.findall(r"`([\w/]+(?:/|\.py|\.md|/\w+\.yaml))`", PAGE))
     assert {"workers/pool.py", "tests/check/", "core/"} <= paths
-    assert {path for path in paths if not ((SOURCE / path).exists() or (REPO / path).exists())} == set()
+    assert {
+        path for path in paths if not ((SOURCE / path).exists() or (REPO / path).exists())
+    } == set()
 
 
 def test_each_class_exists():

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from surehand.core.engine.budget import Budget
 from surehand.core.engine.loading import Loader, ModelSpec
+from surehand.core.engine.scheduler import ChunkBudget
 from surehand.repository.sources import open_source
 
 _loaded: dict[str, Any] = {}
@@ -17,7 +17,7 @@ def load(archive: Path, device: str, scratch: Path) -> None:
     source.unpack()
     config = source.config.with_assignments([f"device={device}"])
     engine = Loader(ModelSpec(source.handler, source.model_dir, config)).engine()
-    budget = Budget(engine.settings.max_batch_size, engine.settings.max_batch_cost, True)
+    budget = ChunkBudget(engine.settings.max_batch_size, engine.settings.max_batch_cost, True)
     _loaded.update(handler=engine.handler, budget=budget)
 
 

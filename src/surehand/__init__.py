@@ -21,12 +21,12 @@ _MODULES = {
     "place": "core.devices.placement",
     "accelerate": "core.acceleration.accelerate",
     "guarded": "adapters.guard",
-    "TextClassifier": "models.huggingface.text_classifier",
+    "TextClassifier": "models.huggingface.classifiers",
     "TokenClassifier": "models.huggingface.token_classifier",
     "QuestionAnswerer": "models.huggingface.question_answerer",
     "TextGenerator": "models.huggingface.generators",
     "TextToText": "models.huggingface.generators",
-    "ImageClassifier": "models.huggingface.image_classifier",
+    "ImageClassifier": "models.huggingface.classifiers",
     "AnyPipeline": "models.huggingface.any_pipeline",
     "SimpleClassifier": "models.simple_transformers.classifiers",
     "SimpleMultiLabel": "models.simple_transformers.classifiers",
@@ -38,8 +38,8 @@ _MODULES = {
     "SimpleRepresentation": "models.simple_transformers.representation",
     "Embedder": "models.sentence_transformers",
     "Reranker": "models.sentence_transformers",
-    "TorchModule": "models.torch_module.handler",
-    "KerasModel": "models.keras.handler",
+    "TorchModule": "models.torch_model",
+    "KerasModel": "models.keras_model",
     "EasyOCRReader": "models.easyocr",
 }
 
@@ -52,13 +52,13 @@ if TYPE_CHECKING:
     from surehand.handler import Handler as Handler
     from surehand.models.easyocr import EasyOCRReader as EasyOCRReader
     from surehand.models.huggingface.any_pipeline import AnyPipeline as AnyPipeline
+    from surehand.models.huggingface.classifiers import ImageClassifier as ImageClassifier
+    from surehand.models.huggingface.classifiers import TextClassifier as TextClassifier
     from surehand.models.huggingface.generators import TextGenerator as TextGenerator
     from surehand.models.huggingface.generators import TextToText as TextToText
-    from surehand.models.huggingface.image_classifier import ImageClassifier as ImageClassifier
     from surehand.models.huggingface.question_answerer import QuestionAnswerer as QuestionAnswerer
-    from surehand.models.huggingface.text_classifier import TextClassifier as TextClassifier
     from surehand.models.huggingface.token_classifier import TokenClassifier as TokenClassifier
-    from surehand.models.keras.handler import KerasModel as KerasModel
+    from surehand.models.keras_model import KerasModel as KerasModel
     from surehand.models.sentence_transformers import Embedder as Embedder
     from surehand.models.sentence_transformers import Reranker as Reranker
     from surehand.models.simple_transformers.classifiers import SimpleClassifier as SimpleClassifier
@@ -73,7 +73,7 @@ if TYPE_CHECKING:
     from surehand.models.simple_transformers.representation import (
         SimpleRepresentation as SimpleRepresentation,
     )
-    from surehand.models.torch_module.handler import TorchModule as TorchModule
+    from surehand.models.torch_model import TorchModule as TorchModule
     from surehand.server.kserve_model import KServeModel as KServeModel
 else:
     __all__ = sorted(_MODULES)

@@ -10,7 +10,7 @@ from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import GRPCInferenceServiceSt
 from support.probes import PROBE, infer_request
 from support.servers import REPO, SUREHAND, running
 from surehand.cli.ports import free_ports
-from surehand.core.telemetry.metrics import Metric
+from surehand.core.telemetry import Metric
 
 
 @pytest.fixture(params=["built_in", "torchserve", "kserve_model"])

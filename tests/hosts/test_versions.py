@@ -16,7 +16,7 @@ from support.servers import HOSTS, SUREHAND, running, serve, surehand
 from surehand.adapters.record import ArchiveMetadata
 from surehand.cli.ports import free_ports
 from surehand.core.model_config import ModelConfig
-from surehand.packaging.building import build_archive
+from surehand.packaging.archiver import build_archive
 
 HANDLER = """
 import os, time

@@ -433,4 +433,6 @@ def test_any_config_manifest_or_yaml_is_served_or_refused(tmp_path_factory, key,
 @given(st.binary(max_size=20) | st.text("ab=<>1.;'[]@ #-/\\\r\n", max_size=20).map(str.encode))
 @example(b"a\x1b==1")
 def test_any_requirements_are_named_on_one_line(content):
-    assert all(name.isprintable() for name in missing_requirements(content))
+    names = missing_requirements(b"no-such-package\n" + content)
+    assert names
+    assert all(name.isprintable() for name in names)

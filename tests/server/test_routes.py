@@ -20,7 +20,7 @@ paths = st.lists(st.sampled_from(SEGMENTS), max_size=6).map(lambda each: "/" + "
 
 def inference_routes(method, path):
     return [
-        (route.resolve.dialect.__name__, route.resolve.protocol.name, parameters)
+        (route.resolve.dialect.__name__, route.resolve.wire_format.name, parameters)
         for route, parameters in matching_routes(method, path)
         if isinstance(route.resolve, Inference)
     ]

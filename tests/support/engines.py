@@ -2,7 +2,7 @@
 
 from surehand import Handler
 from surehand.core.engine.engine import Engine
-from surehand.core.engine.job import Job
+from surehand.core.engine.scheduler import Job
 from surehand.core.schema.signature import Signature
 from surehand.core.settings import Settings
 

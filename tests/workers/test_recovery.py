@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from surehand.core.settings import Settings
-from surehand.core.telemetry.request_stats import RequestStats
+from surehand.core.telemetry import RequestStats
 from surehand.workers.admission import AdmissionController
 from surehand.workers.ipc import HandlerCall, ShardResult
 from surehand.workers.recovery import ExitReason, WorkerExit, recover

@@ -7,7 +7,7 @@ from pathlib import Path
 from surehand.check.autofix import FixVerifier, PendingEdits, lint
 from surehand.check.context import ContextLoader
 from surehand.check.report import Report
-from surehand.core.devices.capacity import usable_cores, usable_memory
+from surehand.core.devices.resources import usable_cores, usable_memory
 from surehand.core.devices.selection import count_gpus
 from surehand.torchserve_files.location import Location
 from surehand.torchserve_files.startup import Machine

@@ -19,7 +19,7 @@ from typing import Any
 
 from ts.utils.util import list_classes_from_module
 
-from surehand.core.engine.once import Once
+from surehand.core.engine.loading import Once
 from surehand.core.errors import SetupError, quote
 from surehand.core.logs import logger
 from surehand.handler import Handler

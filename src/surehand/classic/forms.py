@@ -14,8 +14,7 @@ from python_multipart.multipart import parse_options_header
 
 from surehand.classic.replies import TorchServeError, failure
 from surehand.core.errors import InvalidInput
-from surehand.core.protocol.bodies import URL_ENCODED
-from surehand.core.protocol.forms import check_field_count, unquote_field
+from surehand.core.protocol.bodies import URL_ENCODED, check_field_count, unquote_field
 from surehand.core.protocol.messages import Part
 
 _FIELD = re.compile(rb"([^=&]*)(?:&|=([^&\r\n]*)(&|\r?\n|\r|\Z))")

@@ -14,7 +14,7 @@ from typing import Any
 import ts
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 
-from surehand.core.telemetry.metrics import OWN_SAMPLES, Sample
+from surehand.core.telemetry import OWN_SAMPLES, MetricSample
 
 _HOST = ("Hostname", socket.gethostname())
 _MAX_LABEL_LENGTH = 256
@@ -47,6 +47,6 @@ def _record(
         return
     labels = dict([*zip(map(_label, names), map(_label, dimension_values or ())), _HOST])
     try:
-        OWN_SAMPLES.append(Sample(_label(metric.metric_name), kind, labels, float(value)))
+        OWN_SAMPLES.append(MetricSample(_label(metric.metric_name), kind, labels, float(value)))
     except (TypeError, ValueError):
         log_invalid(value, dimension_values, request_id)

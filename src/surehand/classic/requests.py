@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl
 from surehand.classic.replies import TorchServeError
 from surehand.core.errors import ModelFailed
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part
-from surehand.core.protocol.tensors import Tensor, items_of, pack
+from surehand.core.protocol.v2 import Tensor, items_of, pack
 from surehand.core.protocol.v2_rest import read_inputs
 from surehand.core.settings import Settings
 

@@ -16,9 +16,6 @@ def echo(text: str) -> None:
         print(text, flush=True)
 
 
-say = echo  # Its former name
-
-
 def stop_signals() -> list[signal.Signals]:
     """The signals that stop a command. SIGINT always does, but SIGHUP does not under nohup."""
     under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN

@@ -77,10 +77,8 @@ def manifest(
     ] = None,
 ) -> None:
     """Print a KServe InferenceService, or the runtime that it needs."""
-    from surehand.kubernetes.runtime import serving_runtime
-    from surehand.kubernetes.service import inference_service
+    from surehand.kubernetes.manifests import inference_service, serving_runtime, to_yaml
     from surehand.kubernetes.spec import ServiceSpec
-    from surehand.kubernetes.writing import to_yaml
 
     for_service: dict[str, Any] = {
         "storage": storage,

@@ -66,7 +66,7 @@ def serve(
     """
     import uvloop
 
-    from surehand.cli import serve_kserve, serve_torchserve
+    from surehand.cli import serve_built_in, serve_torchserve
     from surehand.cli.ports import Address, listen
     from surehand.repository import watcher
     from surehand.repository.model_repository import ModelRepository, RepositoryOptions
@@ -106,7 +106,7 @@ def serve(
 
         # Unlike asyncio's own loop, uvloop joins the writes of one iteration into one system call.
         uvloop.run(
-            serve_kserve.serve(sources, listener, grpc_port, key, watch_for if watch else None)
+            serve_built_in.serve(sources, listener, grpc_port, key, watch_for if watch else None)
         )
 
 

@@ -23,14 +23,14 @@ from surehand.cli.torchserve_client import ManagementClient
 from surehand.core.devices.processes import (
     adopt_orphans,
     kill_group,
+    kill_on_stdin_close,
     reap_group,
     reap_orphans,
-    tethered,
 )
 from surehand.core.devices.selection import default_workers
 from surehand.core.errors import SetupError
 from surehand.core.settings import is_setting_variable
-from surehand.packaging.building import build_archive
+from surehand.packaging.archiver import build_archive
 from surehand.repository.sources import ModelSource
 from surehand.torchserve_files import defaults
 from surehand.torchserve_files.generator.model_keys import model_config_text, with_torchserve_keys
@@ -129,7 +129,7 @@ def _torchserve(scratch: Path) -> Iterator[subprocess.Popen[bytes]]:
     command += ["--ts-config", "config.properties", "--log-config", str(log_config)]
     adopt_orphans()
     with subprocess.Popen(
-        tethered(command),
+        kill_on_stdin_close(command),
         cwd=scratch,
         env=environment,
         stdin=subprocess.PIPE,

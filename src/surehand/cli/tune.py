@@ -5,7 +5,7 @@ from typing import Annotated, Optional
 
 import typer
 
-from surehand.cli.console import say
+from surehand.cli.console import echo
 from surehand.core.errors import SetupError, quote, shorten
 
 
@@ -56,7 +56,7 @@ def tune(
     items = read_samples(samples)
     if out.exists() and out.samefile(samples):
         raise SetupError(f"{out} holds the samples. Give --out another file, such as tuned.yaml.")
-    say(f"Read {len(items):,} different items. The first: {shorten(ascii(items[0].item))}")
+    echo(f"Read {len(items):,} different items. The first: {shorten(ascii(items[0].item))}")
     with tempfile.TemporaryDirectory(prefix="surehand-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder).resolve()
         opened = open_source(source, model_dir, config, given, scratch)
@@ -64,7 +64,7 @@ def tune(
         opened.unpack()
         opened = replace(opened, config=opened.config.with_assignments(given))
         run.tune(opened, items, options, scratch)
-    say(f"Wrote {out}. Give it to serve or pack with --config {shlex.quote(str(out))}.")
+    echo(f"Wrote {out}. Give it to serve or pack with --config {shlex.quote(str(out))}.")
 
 
 def _seconds(text: str, flag: str) -> float:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from surehand.core.devices.memory import is_out_of_memory
+from surehand.core.devices.resources import is_out_of_memory
 from surehand.core.errors import InvalidInput, ModelFailed, SetupError, quote, shorten, suggest
 from surehand.core.schema.raw import cast_if_it_fits
 from surehand.models.base import ReadyMade, in_groups

@@ -18,9 +18,6 @@ _SCORING_HEADS = ("ForSequenceClassification", "ForCausalLM")
 _LENGTH_IF_UNLIMITED = 8192
 
 
-recognise = recognise_sentence_transformers  # REEXPORT
-
-
 class _TokenizedText(str):
     """A text that keeps the tokens from `cost`, so that `predict` need not tokenise it again."""
 

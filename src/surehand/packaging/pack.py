@@ -12,7 +12,7 @@ from surehand.adapters.record import ArchiveMetadata
 from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, needs_preparing
 from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import SetupError, counted
-from surehand.packaging.building import build_archive
+from surehand.packaging.archiver import build_archive
 from surehand.packaging.contents import ArchiveContents
 from surehand.packaging.requirements import requirements_of
 from surehand.packaging.trial import prepare, try_archive

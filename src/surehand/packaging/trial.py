@@ -15,7 +15,7 @@ from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import SetupError
 from surehand.core.model_config import FILE_NAME
 from surehand.core.settings import is_setting_variable
-from surehand.packaging.building import ENTRY_MODULE
+from surehand.packaging.archiver import ENTRY_MODULE
 from surehand.torchserve_files.archive import Archive
 from surehand.workers.launch import in_processes
 from surehand.workers.pool import WorkerPool

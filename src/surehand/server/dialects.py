@@ -23,11 +23,11 @@ from surehand.classic.requests import classic_request, query_fields, v2_body, v2
 from surehand.classic.spec import classic_spec
 from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import NotFound, RequestError, nearest, quote
-from surehand.core.protocol import routes
+from surehand.core.protocol import decoding
+from surehand.core.protocol.decoding import HttpRequest, WireFormat
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, error_response
-from surehand.core.protocol.routes import HttpRequest, Route
 from surehand.core.protocol.v2 import ModelMetadata, decode_tensors
-from surehand.core.telemetry.request_stats import ID_HEADER, request_id
+from surehand.core.telemetry import ID_HEADER, request_id
 from surehand.repository.sources import ModelSource
 from surehand.server.forms import read_form
 from surehand.torchserve_files.registration import Registration
@@ -45,7 +45,7 @@ class ReceivedRequest(NamedTuple):
     """An HTTP inference request whose body has been read."""
 
     id: str
-    protocol: Route
+    wire_format: WireFormat
     explains: bool | None
     """Whether the route asks for an explanation. None on a route that has no such choice."""
     scope: Scope
@@ -98,10 +98,10 @@ class NativeDialect(Dialect):
     ) -> DecodedRequest[HttpResponse]:
         if query := request.scope["query_string"]:
             names = dict(parse_qsl(query.decode("latin-1"), keep_blank_values=True))
-            routes.check_no_parameter_among(names, model)
+            decoding.check_no_parameter_among(names, model)
         body = Part(request.body, request.headers.get("content-type", ""))
         payload = read_form(body) or body
-        return routes.decode(HttpRequest(request.protocol, payload, request.headers), model)
+        return decoding.decode(HttpRequest(request.wire_format, payload, request.headers), model)
 
     def decode_grpc(self, message: InferMessage, model: ModelMetadata) -> DecodedRequest[Any]:
         return decode_tensors(
@@ -159,11 +159,11 @@ class ClassicDialect(Dialect):
             query = query_fields(request.scope["query_string"])
             fields = [(name, Part(value.encode())) for name, value in query]
         else:
-            if request.protocol is Route.PREDICTIONS:
+            if request.wire_format is WireFormat.PREDICTIONS:
                 headers["url_path"] = request.scope["path_params"].get("rest", "")
             headers["explain"] = str(request.explains)
         fields += fields_of(Part(request.body, request.headers.get("content-type", "")))
-        envelope = self._registration.envelope_on(is_v2=request.protocol is Route.V2)
+        envelope = self._registration.envelope_on(is_v2=request.wire_format is WireFormat.V2)
         return classic_request(request.id, headers, fields, envelope)
 
     def decode_grpc(self, message: InferMessage, model: ModelMetadata) -> DecodedRequest[Any]:

@@ -15,13 +15,12 @@ from typing import Any, TypeVar
 from starlette.types import Receive, Scope, Send
 
 from surehand.core.errors import CallerLeft, RequestError
-from surehand.core.protocol.compression import inflate
-from surehand.core.protocol.limits import check_body_size
+from surehand.core.protocol.bodies import inflate
+from surehand.core.protocol.decoding import WireFormat
 from surehand.core.protocol.long_json import LONG
-from surehand.core.protocol.messages import DecodedRequest, HttpResponse
-from surehand.core.protocol.routes import Route
+from surehand.core.protocol.messages import DecodedRequest, HttpResponse, check_body_size
 from surehand.core.protocol.v2 import ModelMetadata
-from surehand.core.telemetry.request_stats import RequestStats
+from surehand.core.telemetry import RequestStats
 from surehand.server.dialects import Dialect, ReceivedRequest
 from surehand.workers.pool import WorkerPool
 from surehand.workers.request import InflightRequest
@@ -58,7 +57,7 @@ class InferenceEndpoint:
 
     pool: WorkerPool
     dialect: Dialect
-    protocol: Route
+    wire_format: WireFormat
     explains: bool | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -91,7 +90,7 @@ class InferenceEndpoint:
             request.hold_bytes(len(body) - request.bytes)
         request.abort_on_disconnect(receive)  # After the body, a disconnect is the only message.
         received = ReceivedRequest(
-            request.stats.id, self.protocol, self.explains, scope, headers, body
+            request.stats.id, self.wire_format, self.explains, scope, headers, body
         )
         return await infer(pool, request, partial(self.dialect.decode_http, received))
 

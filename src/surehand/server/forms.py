@@ -7,7 +7,7 @@ from python_multipart.multipart import Field, File, FormParser, parse_options_he
 
 from surehand.core.errors import InvalidInput, quote, shorten
 from surehand.core.protocol import bodies
-from surehand.core.protocol.forms import check_field_count, unquote_field
+from surehand.core.protocol.bodies import check_field_count, unquote_field
 from surehand.core.protocol.messages import Part
 
 _MULTIPART = "multipart/form-data"

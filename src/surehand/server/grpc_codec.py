@@ -13,9 +13,8 @@ from grpc_interceptor.exceptions import GrpcException
 from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 
 from surehand.core.errors import InvalidInput, RequestError, quote
-from surehand.core.protocol.limits import check_count
-from surehand.core.protocol.messages import grpc_status
-from surehand.core.protocol.tensors import Tensor, element_bytes
+from surehand.core.protocol.messages import check_count, grpc_status
+from surehand.core.protocol.v2 import Tensor, element_bytes
 
 _CONTENTS = {
     "BOOL": "bool_contents",

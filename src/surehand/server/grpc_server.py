@@ -13,8 +13,8 @@ from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import add_GRPCInferenceServi
 from kserve.protocol.grpc.servicer import InferenceServicer
 
 from surehand.core.errors import DeadlineExceeded, InvalidInput, QueueFull, RequestError
-from surehand.core.protocol.limits import check_body_size
-from surehand.core.telemetry.request_stats import ID_HEADER, RequestStats, request_id
+from surehand.core.protocol.messages import check_body_size
+from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
 from surehand.server.auth import ApiKey
 from surehand.server.dialects import Dialect, NativeDialect
 from surehand.server.endpoint import infer

@@ -21,10 +21,10 @@ from surehand.core.engine.loading import Loader, ModelSpec
 from surehand.core.errors import RequestError, SetupError
 from surehand.core.logs import log_to_stderr
 from surehand.core.model_config import config_from_arguments
-from surehand.core.protocol import routes as protocols
+from surehand.core.protocol import decoding
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, error_response
 from surehand.core.protocol.v2 import ModelMetadata
-from surehand.core.telemetry.request_stats import RequestStats
+from surehand.core.telemetry import RequestStats
 from surehand.handler import Handler
 from surehand.server.dialects import NativeDialect
 from surehand.server.endpoint import InferenceEndpoint, infer
@@ -66,9 +66,9 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
 
         def decode(model: ModelMetadata) -> DecodedRequest[HttpResponse]:
             if isinstance(payload, bytes):
-                request = protocols.HttpRequest(protocols.Route.V1, Part(payload))
-                return protocols.decode(request, model)
-            return protocols.from_envelope(payload, model)
+                request = decoding.HttpRequest(decoding.WireFormat.V1, Part(payload))
+                return decoding.decode(request, model)
+            return decoding.from_envelope(payload, model)
 
         try:
             with self._pool.open_request(stats) as request:
@@ -165,7 +165,7 @@ def _add_inference_routes(pool: WorkerPool) -> None:
         if "{version}" in path or not isinstance(resolve, Inference):
             continue
         if resolve.dialect is NativeDialect:
-            endpoint = InferenceEndpoint(pool, _DIALECT, resolve.protocol)
+            endpoint = InferenceEndpoint(pool, _DIALECT, resolve.wire_format)
             route = routing.Route(path.format(name=pool.name), endpoint, methods=methods)
             kserve_app.router.routes.append(route)
 

@@ -10,8 +10,7 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from surehand.core.errors import RequestError, quote
 from surehand.core.logs import logger
-from surehand.core.telemetry.metrics import Metric, Sample
-from surehand.core.telemetry.request_stats import RequestStats
+from surehand.core.telemetry import Metric, MetricSample, RequestStats
 from surehand.workers.pool import PoolMetrics, WorkerPool
 
 MAX_HANDLER_SERIES = 10_000  # A handler that labels by request would otherwise fill the memory.
@@ -40,7 +39,7 @@ class PrometheusMetrics(PoolMetrics):
             self._updaters[metric, label] = series.observe if metric.buckets else series.inc
         self._updaters[metric, label](value)
 
-    def record(self, sample: Sample) -> None:
+    def record(self, sample: MetricSample) -> None:
         """A handler's metric keeps the name and labels that TorchServe would give it."""
         key = (sample.name, sample.kind, *sample.labels.items())
         try:
@@ -78,7 +77,7 @@ def _gauge(name: str) -> Gauge:
     return Gauge(f"surehand_{name}", _GAUGES[name][0], ["model"])
 
 
-def _new_handler_series(sample: Sample) -> Any:
+def _new_handler_series(sample: MetricSample) -> Any:
     if len(_handler_series) >= MAX_HANDLER_SERIES:
         raise ValueError(
             f"There are {MAX_HANDLER_SERIES:,} series already. Use fewer dimension values."

@@ -20,9 +20,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from surehand.classic import replies
 from surehand.classic.requests import query_fields
 from surehand.core.errors import InvalidInput, NotReady, RequestError, quote
-from surehand.core.protocol import routes as protocols
+from surehand.core.protocol.decoding import WireFormat
 from surehand.core.protocol.messages import HttpResponse, as_request_error, error_response
-from surehand.core.telemetry.request_stats import ID_HEADER, RequestStats, request_id
+from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
 from surehand.server import management
 from surehand.server.auth import ApiKey
 from surehand.server.dialects import ClassicDialect, Dialect, NativeDialect
@@ -54,7 +54,7 @@ class Inference:
     """Resolves an inference route, for the models of one dialect."""
 
     dialect: type[Dialect]
-    protocol: protocols.Route
+    wire_format: WireFormat
     explains: bool | None = None
 
     def __call__(self, registry: ModelRegistry, scope: Scope) -> ASGIApp | None:
@@ -68,7 +68,7 @@ class Inference:
         model = registry.get(name, version, self.dialect)
         if type(model.dialect) is not self.dialect:  # A model's versions can differ in it.
             return None
-        return InferenceEndpoint(model.pool, model.dialect, self.protocol, self.explains)
+        return InferenceEndpoint(model.pool, model.dialect, self.wire_format, self.explains)
 
 
 def _name_in_query(registry: ModelRegistry, scope: Scope) -> str:
@@ -110,7 +110,11 @@ async def ping(registry: ModelRegistry, request: Request) -> HttpResponse:
 
 
 GET, POST, PUT, DELETE, ANY = ("GET", "HEAD"), ("POST",), ("PUT",), ("DELETE",), None
-PREDICTIONS, V1, V2 = protocols.Route.PREDICTIONS, protocols.Route.V1, protocols.Route.V2
+PREDICTIONS, V1, V2 = (
+    WireFormat.PREDICTIONS,
+    WireFormat.V1,
+    WireFormat.V2,
+)
 native = functools.partial(Inference, NativeDialect)
 classic = functools.partial(Inference, ClassicDialect)
 

@@ -94,12 +94,3 @@ def _looks_like_an_archive(path: Path) -> bool:
         return path.is_file() and next(tar_entries(path), None) is not None
     except (*DAMAGE, OSError, SetupError):
         return False
-
-
-def __getattr__(name: str) -> object:
-    """`read_served` is the former name of `generator.snapshot.read_snapshot_model`."""
-    if name != "read_served":
-        raise AttributeError(name)
-    from surehand.torchserve_files.generator.snapshot import read_snapshot_model
-
-    return read_snapshot_model

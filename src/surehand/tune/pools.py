@@ -27,12 +27,11 @@ from typing import Any, TypeVar
 
 from surehand.core.devices.processes import end_with_parent
 from surehand.core.engine.engine import Engine
-from surehand.core.engine.loading import Loader, ModelSpec
-from surehand.core.engine.model_info import ModelInfo, model_info_of
+from surehand.core.engine.loading import Loader, ModelInfo, ModelSpec, model_info_of
 from surehand.core.errors import RequestError, SetupError
 from surehand.core.logs import logger
 from surehand.core.settings import Settings
-from surehand.core.telemetry.metrics import Metric
+from surehand.core.telemetry import Metric
 from surehand.models.catalog import CATALOG
 from surehand.repository.dependencies import dependencies_of
 from surehand.repository.sources import ModelSource
@@ -264,10 +263,10 @@ def _run_forked_worker(
 def _describe(loader: Loader, engine: Engine) -> ModelInfo:
     plan, unsupported = loader.plan, {}
     if plan.modules:
-        from surehand.core.acceleration.hardware import obstacle
+        from surehand.core.acceleration.backends import unsupported_reason
 
         unsupported = {
-            (runtime, precision): obstacle(
+            (runtime, precision): unsupported_reason(
                 Settings(runtime=runtime, precision=precision), plan.device
             )
             for runtime, precision in RUNTIMES_AND_PRECISIONS

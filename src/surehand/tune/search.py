@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-from surehand.core.devices.capacity import usable_cores, usable_memory
+from surehand.core.devices.resources import usable_cores, usable_memory
 from surehand.core.errors import SetupError
 from surehand.tune.trials import Candidate, Trials
 

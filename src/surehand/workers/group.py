@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from surehand.core.engine.model_info import ModelInfo
+from surehand.core.engine.loading import ModelInfo
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
-from surehand.core.telemetry.metrics import Measure, Metric
+from surehand.core.telemetry import Measure, Metric
 from surehand.workers.handle import WorkerHandle
 from surehand.workers.ipc import LowerBudget, Update
 from surehand.workers.launch import Launcher

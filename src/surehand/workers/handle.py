@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from surehand.core.engine.model_info import ModelInfo
+from surehand.core.engine.loading import ModelInfo
 from surehand.core.engine.watchdog import STALL_SIGNAL
 from surehand.core.errors import SetupError
 from surehand.workers.ipc import CallRecord, CancelShard, Command, RunShard, Update, frame, receive

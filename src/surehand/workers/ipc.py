@@ -15,9 +15,9 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from surehand.core.engine.job import Job
+from surehand.core.engine.scheduler import Job
 from surehand.core.errors import RequestError
-from surehand.core.telemetry.metrics import Sample
+from surehand.core.telemetry import MetricSample
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 18
@@ -71,7 +71,7 @@ class Update(NamedTuple):
     results: list[ShardResult]
     measurements: list[tuple[str, float]]
     """Values of surehand's metrics, each with the name of its `Metric`."""
-    samples: list[Sample]
+    samples: list[MetricSample]
     """Values of the metrics that the handler reports itself."""
     seconds_per_item: float
 

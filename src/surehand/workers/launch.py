@@ -21,12 +21,11 @@ from typing import NamedTuple
 from surehand.core.devices.processes import (
     adopt_orphans,
     kill_group,
+    kill_on_stdin_close,
     reap_group,
     reap_orphans,
-    tethered,
 )
-from surehand.core.engine.loading import Loader, ModelSpec
-from surehand.core.engine.once import Once
+from surehand.core.engine.loading import Loader, ModelSpec, Once
 from surehand.core.logs import logger
 from surehand.workers.ipc import CallRecord
 from surehand.workers.loop import run_worker
@@ -73,7 +72,9 @@ def in_processes(
                 fds = [connection.fileno(), record.fd, spec_file.fileno()]
                 # uvloop starts a subprocess with a full fork, unsafe beside gRPC's threads.
                 process = subprocess.Popen(
-                    tethered([sys.executable, "-u", str(_WORKER_PROGRAM), *map(str, fds)]),
+                    kill_on_stdin_close(
+                        [sys.executable, "-u", str(_WORKER_PROGRAM), *map(str, fds)]
+                    ),
                     stdin=read_end,
                     pass_fds=fds,
                     # In its own group, Ctrl-C does not reach it, and its children end with it.

@@ -13,15 +13,12 @@ from dataclasses import replace
 
 from surehand.core.acceleration.plan import AccelerationUnsupported
 from surehand.core.devices.processes import end_with_parent
-from surehand.core.engine.engine import Engine
-from surehand.core.engine.job import Job
-from surehand.core.engine.loading import Loader, log_load_failure
-from surehand.core.engine.model_info import ModelInfo, model_info_of
-from surehand.core.engine.observer import Observer
-from surehand.core.engine.scheduler import QueuedItem
+from surehand.core.engine.engine import Engine, Observer
+from surehand.core.engine.loading import Loader, ModelInfo, log_load_failure, model_info_of
+from surehand.core.engine.scheduler import Job, QueuedItem
 from surehand.core.errors import CallerLeft, SetupError
 from surehand.core.logs import log_to_stderr
-from surehand.core.telemetry.metrics import OWN_SAMPLES, Metric
+from surehand.core.telemetry import OWN_SAMPLES, Metric
 from surehand.workers.admission import ServiceTimeEstimator
 from surehand.workers.ipc import (
     CallRecord,
@@ -150,10 +147,10 @@ class WorkerLoop(Observer):
             del self._shard_ids[job], self._jobs[shard_id]
         return result
 
-    def entering_hook(self, job: Job, index: int) -> None:
+    def before_hook(self, job: Job, index: int) -> None:
         self._record.write_item(self._shard_ids[job], job.positions[index])
 
-    def entering_predict(self, chunk: Sequence[QueuedItem]) -> None:
+    def before_predict(self, chunk: Sequence[QueuedItem]) -> None:
         items = [
             (self._shard_ids[progress.job], progress.job.positions[index])
             for _, _, index, progress, _ in chunk

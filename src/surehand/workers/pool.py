@@ -9,12 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from surehand.core.engine.model_info import ModelInfo
+from surehand.core.engine.loading import ModelInfo
 from surehand.core.errors import NotReady, RequestError, SetupError
-from surehand.core.protocol.limits import check_item_count
+from surehand.core.protocol.messages import check_item_count
 from surehand.core.settings import Settings
-from surehand.core.telemetry.metrics import Metric, Sample
-from surehand.core.telemetry.request_stats import RequestStats
+from surehand.core.telemetry import Metric, MetricSample, RequestStats
 from surehand.workers.admission import AdmissionController
 from surehand.workers.group import WorkerGroup
 from surehand.workers.handle import WorkerHandle
@@ -32,7 +31,7 @@ class PoolMetrics:
     def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
         """Take a value of one of surehand's metrics."""
 
-    def record(self, sample: Sample) -> None:
+    def record(self, sample: MetricSample) -> None:
         """Take a value of a metric that the handler reports itself."""
 
 

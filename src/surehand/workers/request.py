@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from surehand.core.engine.job import Job
+from surehand.core.engine.scheduler import Job
 from surehand.core.errors import TOO_LATE, CallerLeft, DeadlineExceeded, QueueFull, RequestError
 from surehand.core.protocol.messages import as_request_error
-from surehand.core.telemetry.request_stats import RequestStats
+from surehand.core.telemetry import RequestStats
 from surehand.workers.admission import AdmissionController
 from surehand.workers.ipc import ShardResult
 

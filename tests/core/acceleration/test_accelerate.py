@@ -20,13 +20,12 @@ from surehand import (
     TorchModule,
     accelerate,
 )
-from surehand.cli.announcer import Announcer
 from surehand.cli.ports import Address
+from surehand.cli.progress import StartupProgress
 from surehand.core.acceleration import backends
 from surehand.core.acceleration.accelerate import Accelerated
 from surehand.core.acceleration.plan import PREPARED, AccelerationUnsupported
-from surehand.core.engine.loading import Loader, ModelSpec
-from surehand.core.engine.model_info import model_info_of
+from surehand.core.engine.loading import Loader, ModelSpec, model_info_of
 from surehand.core.model_config import ModelConfig
 from surehand.testing import Client, RequestError, SetupError
 
@@ -218,7 +217,7 @@ def test_a_machine_that_lacks_something_runs_float32(settings, name, reason, mon
 
 def test_a_fallback_shows_in_what_serve_prints(monkeypatch, capsys):
     monkeypatch.setattr(backends, "_cpu_has", lambda _: False)
-    announcer = Announcer(["plain", "halved"], "the built-in server")
+    announcer = StartupProgress(["plain", "halved"], "the built-in server")
     announcer.addresses = (Address("127.0.0.1", 1),) * 2
     for name, settings in (("plain", {}), ("halved", BFLOAT16)):
         spec = ModelSpec(lambda: Own, Path(), ModelConfig({"device": "cpu", **settings}))

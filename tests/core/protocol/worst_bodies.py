@@ -10,8 +10,8 @@ import sys
 
 from surehand.core.errors import RequestError
 from surehand.core.protocol.bodies import URL_ENCODED
+from surehand.core.protocol.decoding import HttpRequest, WireFormat, decode
 from surehand.core.protocol.messages import Part
-from surehand.core.protocol.routes import HttpRequest, Route, decode
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.signature import Interface
 from surehand.core.settings import Settings
@@ -27,17 +27,21 @@ def repeated(start, unit, end=b"0]]", size=SIZE):
 
 
 def one(content, headers=None):
-    return Route.PREDICTIONS, content, headers or {}
+    return WireFormat.PREDICTIONS, content, headers or {}
 
 
 def v2(content):
-    return Route.V2, content, {}
+    return WireFormat.V2, content, {}
 
 
 def binary(count, shape, datatype, size):
     tensor = {"shape": shape, "datatype": datatype, "parameters": {"binary_data_size": size}}
     head = json.dumps({"inputs": [{"name": str(n), **tensor} for n in range(count)]}).encode()
-    return Route.V2, head + bytes(count * size), {"inference-header-content-length": str(len(head))}
+    return (
+        WireFormat.V2,
+        head + bytes(count * size),
+        {"inference-header-content-length": str(len(head))},
+    )
 
 
 def many_keys():

@@ -27,12 +27,12 @@ from numpy.typing import NDArray
 
 with atheris.instrument_imports(include=["surehand"], enable_loader_override=False):
     from surehand import Handler
-    from surehand.adapters.torchserve.wire import Exchange
+    from surehand.adapters.torchserve.wire import TorchServeRequest
     from surehand.core.errors import RequestError
-    from surehand.core.protocol import long_json, routes
+    from surehand.core.protocol import decoding, long_json
     from surehand.core.protocol.bodies import URL_ENCODED
+    from surehand.core.protocol.decoding import HttpRequest, WireFormat
     from surehand.core.protocol.messages import JSON, Part, error_response
-    from surehand.core.protocol.routes import HttpRequest, Route
     from surehand.core.protocol.v2 import ModelMetadata
     from surehand.core.schema.answers import to_jsonable
     from surehand.core.schema.raw import STRUCT_CODES
@@ -80,7 +80,7 @@ HEADERS = [
 
 def over_rest(route, body, headers, model):
     part = Part(body, headers.get("content-type", ""))
-    return routes.decode(HttpRequest(route, read_form(part) or part, headers), model)
+    return decoding.decode(HttpRequest(route, read_form(part) or part, headers), model)
 
 
 def as_long_json(body, headers, model):
@@ -93,7 +93,7 @@ def as_long_json(body, headers, model):
         except RequestError:
             outcomes.append(None)
     assert outcomes[0] == outcomes[1]
-    return over_rest(Route.V1_OR_V2, body, headers, model)
+    return over_rest(WireFormat.V1_OR_V2, body, headers, model)
 
 
 def from_row(fields, headers, model):
@@ -107,7 +107,7 @@ def from_row(fields, headers, model):
                 row[name] = part.content.decode()
     types = {name: {"content-type": part.content_type} for name, part in fields.items()}
     context = SimpleNamespace(request_ids={}, get_all_request_header=lambda _: {**types, **headers})
-    return Exchange(row, context, 0).decode(model)
+    return TorchServeRequest(row, context, 0).decode(model)
 
 
 def over_torchserve(marks, body, headers, model):
@@ -139,7 +139,10 @@ def over_grpc(body, headers, model):
 
 
 HTTP_DECODERS = [
-    *(partial(over_rest, route) for route in (Route.PREDICTIONS, Route.V1, Route.V2)),
+    *(
+        partial(over_rest, route)
+        for route in (WireFormat.PREDICTIONS, WireFormat.V1, WireFormat.V2)
+    ),
     partial(over_torchserve, {"explain": "False", "url_path": "/predictions/m"}),
     partial(over_torchserve, {"explain": "False"}),
     over_torchserve_predictions,

@@ -17,7 +17,7 @@ from support.servers import REPO, pack, serve
 from surehand import KerasModel, place
 from surehand.core.engine.discovery import HandlerFile
 from surehand.models import catalog
-from surehand.models.keras import recognise
+from surehand.models.catalog import recognise_keras
 from surehand.testing import Client, SetupError
 
 IMAGES = [
@@ -178,7 +178,7 @@ def test_each_format_is_recognised_and_loads(classifier, scores_alone, tmp_path,
 
 def test_weights_alone_are_not_a_model(classifier, tmp_path):
     classifier.save_weights(tmp_path / "model.weights.h5")
-    assert recognise(tmp_path) is None
+    assert recognise_keras(tmp_path) is None
 
 
 def test_place_leaves_a_tensorflow_model_alone(classifier):

@@ -11,7 +11,7 @@ from support.mms import BASE_PYTHON, BASE_SUREHAND, stock_mms
 from support.probes import loads_in
 from support.projects import write_tree
 from support.servers import at_once, pack, plain_archive
-from surehand.core.devices.capacity import usable_cores
+from surehand.core.devices.resources import usable_cores
 
 WITNESS = Path(__file__).with_name("witness.py")
 PRELOAD = "preload_model=true"

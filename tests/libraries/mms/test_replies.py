@@ -7,7 +7,7 @@ import uuid
 from mms.context import Context, RequestProcessor
 from mms.protocol.otf_message_handler import create_predict_response
 
-from surehand.adapters.mms.replies import lay_out
+from surehand.adapters.mms import lay_out
 
 
 def test_no_read_of_the_front_end_can_end_inside_a_status():

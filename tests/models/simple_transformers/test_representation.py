@@ -27,7 +27,9 @@ def test_a_vector_is_the_library_s_for_that_text_alone(architecture):
     client = Client(SimpleRepresentation, folder)
     assert client.predict(TEXTS) == client.predict(TEXTS, combine_strategy="mean")
     for strategy in ("mean", "concat", 0, -1, None):
-        for text, vector in zip(TEXTS, client.predict(TEXTS, combine_strategy=strategy)):
+        vectors = client.predict(TEXTS, combine_strategy=strategy)
+        assert len(vectors) == len(TEXTS)
+        for text, vector in zip(TEXTS, vectors):
             (expected,) = wrapper.encode_sentences([text], combine_strategy=strategy)
             np.testing.assert_allclose(vector, expected, atol=1e-4)
 

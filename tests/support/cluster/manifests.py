@@ -19,7 +19,7 @@ EXAMPLES = {
     )
 }
 TAKEN_OVER = yaml.safe_load(
-    re.findall(r"(?s)```yaml\n(.*?)```", (REPO / "docs/kubernetes.md").read_text())[0]
+    re.findall(r"(?s)```yaml\n(.*?)```", (REPO / "docs/guides/kubernetes.md").read_text())[0]
 )
 """The manual's TorchServe service, with its one line changed."""
 # Words that one YAML reader or another takes for something else.

@@ -22,7 +22,7 @@ from support.servers import (
     stock_torchserve,
     surehand,
 )
-from surehand.core.devices.capacity import usable_cores
+from surehand.core.devices.resources import usable_cores
 from surehand.torchserve_files.generator.profiles import Profile
 
 PROFILES = [each.value for each in Profile]

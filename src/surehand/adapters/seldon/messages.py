@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, Callable
 
 from surehand.core.errors import InvalidInput, quote
-from surehand.core.protocol import routes
+from surehand.core.protocol import decoding
 from surehand.core.protocol.long_json import dump_answers
 from surehand.core.protocol.messages import DecodedRequest, check_count, check_item_count, dump_json
 from surehand.core.protocol.v2 import ModelMetadata, Tensor, items_of, outputs_of, whole
@@ -114,7 +114,7 @@ def _as_its_own_kind(answers: list[Any]) -> Message:
 
 
 def _from_json(message: Message, model: ModelMetadata) -> DecodedRequest[Message]:
-    decoded = routes.from_json(message["jsonData"], model)
+    decoded = decoding.from_json(message["jsonData"], model)
     return DecodedRequest(
         decoded.items,
         decoded.parameters,

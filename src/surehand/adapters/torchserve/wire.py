@@ -9,9 +9,9 @@ from typing import Any
 
 from surehand.adapters.torchserve import grpc
 from surehand.core.errors import InvalidInput, NotFound, RequestError, TooLarge
-from surehand.core.protocol import bodies, routes
+from surehand.core.protocol import bodies, decoding
+from surehand.core.protocol.decoding import HttpRequest, WireFormat
 from surehand.core.protocol.messages import JSON, DecodedRequest, HttpResponse, Part, error_response
-from surehand.core.protocol.routes import HttpRequest, Route
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.text import too_deep
 from surehand.core.telemetry import RequestStats
@@ -53,7 +53,7 @@ class TorchServeRequest:
         if self._headers.get("explain") == "True":
             raise NotFound("surehand has no explain route. Call predict")
         if self._is_grpc:
-            return routes.decode(self._grpc_predictions(), model)
+            return decoding.decode(self._grpc_predictions(), model)
         content_type = self._headers.get("content-type", "")
         kind = bodies.media_type(content_type)
         payload: Part | dict[str, Part]
@@ -65,8 +65,8 @@ class TorchServeRequest:
         # Only /predictions sets `url_path`. Routes such as /invocations set neither that nor
         # `explain`, and the v1 and v2 routes set only `explain`.
         is_protocol = "explain" in self._headers and "url_path" not in self._headers
-        route = Route.V1_OR_V2 if is_protocol else Route.PREDICTIONS
-        return routes.decode(HttpRequest(route, payload, self._headers), model)
+        route = WireFormat.V1_OR_V2 if is_protocol else WireFormat.PREDICTIONS
+        return decoding.decode(HttpRequest(route, payload, self._headers), model)
 
     def _form(self, kind: str) -> dict[str, Part]:
         if self._headers.get("content-encoding", "").strip().lower() not in ("", "identity"):
@@ -94,10 +94,10 @@ class TorchServeRequest:
     def _grpc_predictions(self) -> HttpRequest:
         fields = {name: self._part(name) for name in self._row}
         if list(fields) not in (["data"], ["body"]):
-            return HttpRequest(Route.PREDICTIONS, fields)
+            return HttpRequest(WireFormat.PREDICTIONS, fields)
         (body,) = fields.values()
         is_v2 = grpc.is_v2_json(body)
-        return HttpRequest(Route.V2 if is_v2 else Route.PREDICTIONS, body)
+        return HttpRequest(WireFormat.V2 if is_v2 else WireFormat.PREDICTIONS, body)
 
     def _field_type(self, name: str) -> str:
         described = self._properties.get(name)
@@ -145,6 +145,3 @@ class TorchServeRequest:
         request_ids = {index: context.request_ids[index]}
         message = create_predict_response({index: piece}, request_ids, "", 200, context, True)
         context.cl_socket.sendall(message)
-
-
-Exchange = TorchServeRequest  # REEXPORT

@@ -132,7 +132,7 @@ class Worker:
         jobs = [each[1] for each in outcomes if not isinstance(each, RequestError)]
         may_be_killed = allowed <= settings.timeout + settings.chunk_timeout
         left = max(arrival + allowed * _SHARE_BEFORE_STACKS - time.monotonic(), 0.001)
-        with engine.watchdog.stacks_after(left) if may_be_killed else nullcontext():
+        with engine.watchdog.dump_stacks_after(left) if may_be_killed else nullcontext():
             engine.run(jobs, cutoff=arrival + allowed * _SHARE_FOR_WORK)
         return outcomes
 

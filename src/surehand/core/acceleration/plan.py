@@ -107,6 +107,3 @@ def use_plan(plan: AccelerationPlan) -> Iterator[None]:
             plan.last_steps.pop(0)()
     finally:
         _current.reset(token)
-
-
-following = use_plan  # REEXPORT

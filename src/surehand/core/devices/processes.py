@@ -74,9 +74,6 @@ def kill_on_stdin_close(command: Sequence[str]) -> list[str]:
     return ["/bin/sh", str(Path(__file__).with_name("kill_on_stdin_close.sh")), *command]
 
 
-tethered = kill_on_stdin_close  # REEXPORT
-
-
 def kill_group(leader: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)

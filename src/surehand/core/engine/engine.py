@@ -43,10 +43,10 @@ _PREPROCESS_SLICE_SECONDS = 0.1
 class Observer:
     """Receives the engine's events. A server overrides the methods that it needs."""
 
-    def entering_hook(self, job: Job, index: int) -> None:
+    def before_hook(self, job: Job, index: int) -> None:
         """Called before one item is validated, preprocessed or postprocessed."""
 
-    def entering_predict(self, chunk: Sequence[QueuedItem]) -> None:
+    def before_predict(self, chunk: Sequence[QueuedItem]) -> None:
         """Called before `predict` runs on a chunk."""
 
     def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
@@ -174,7 +174,7 @@ class Engine:
         values: list[Any] = []
         try:
             for index, item in enumerate(job.items):
-                self.observer.entering_hook(job, index)
+                self.observer.before_hook(job, index)
                 values.append(self._hooks.validate(item))
         except RequestError as error:
             self._fail(job, error, len(values))
@@ -212,7 +212,7 @@ class Engine:
         hooks, budget, arguments = self._hooks, self._budget, progress.arguments
         while True:
             index = progress.next_index
-            self.observer.entering_hook(progress.job, index)
+            self.observer.before_hook(progress.job, index)
             try:
                 value = hooks.preprocess(progress.values[index], arguments)
                 cost = hooks.cost(value, arguments)
@@ -248,7 +248,7 @@ class Engine:
             release_memory()
 
     def _predict(self, chunk: list[QueuedItem]) -> list[Any]:
-        self.observer.entering_predict(chunk)
+        self.observer.before_predict(chunk)
         started = time.monotonic()
         try:
             return self._hooks.predict([item.value for item in chunk], chunk[0].progress.arguments)
@@ -259,7 +259,7 @@ class Engine:
         for (_, _, index, progress, _), answer in zip(chunk, answers):
             if progress.job.done:
                 continue
-            self.observer.entering_hook(progress.job, index)
+            self.observer.before_hook(progress.job, index)
             try:
                 progress.job.answers[index] = self._hooks.postprocess(answer, progress.arguments)
             except RequestError as error:
@@ -309,7 +309,7 @@ class Engine:
         job = item.progress.job
         if type(item.value) in SCALAR_TYPES or job.done:
             return item
-        self.observer.entering_hook(job, item.position)
+        self.observer.before_hook(job, item.position)
         try:
             value = self._hooks.validate(job.items[item.position])
             return item._replace(value=self._hooks.preprocess(value, item.progress.arguments))

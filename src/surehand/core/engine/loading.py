@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Callable, Generic, TypeVar
 
-from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, following
+from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, use_plan
 from surehand.core.devices.placement import place
 from surehand.core.devices.processes import make_forks_safe
 from surehand.core.devices.resources import limit_threads
@@ -98,7 +98,7 @@ class Loader:
             handler.options = copy.deepcopy(self._spec.config.options)
         folder = self._spec.prepare_in or self._spec.model_dir / PREPARED
         self.plan = AccelerationPlan(settings, device, folder, keeps=bool(self._spec.prepare_in))
-        with _setup_step(f"{cls.__name__}.load"), following(self.plan):
+        with _setup_step(f"{cls.__name__}.load"), use_plan(self.plan):
             model = handler.load(self._spec.model_dir, device)
         self.plan.check_honoured(cls.__name__)
         if model is not None:

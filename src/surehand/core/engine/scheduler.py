@@ -213,6 +213,3 @@ class ChunkBudget:
         self._successes += 1
         if self._successes % _SUCCESSES_PER_RISE == 0:
             self._ceiling *= _RISE
-
-
-Budget = ChunkBudget  # REEXPORT

@@ -51,7 +51,7 @@ class Watchdog:
         self._seconds = seconds
 
     @contextmanager
-    def stacks_after(self, seconds: float) -> Iterator[None]:
+    def dump_stacks_after(self, seconds: float) -> Iterator[None]:
         """Dump the stacks after `seconds`, in case the server kills the worker before the timer."""
         if self._seconds:
             faulthandler.dump_traceback_later(seconds, file=2)

@@ -24,6 +24,7 @@ _MAX_PARAMETERS_LENGTH = 1024
 _CHARSET_NAME = re.compile(r"'?([^\s']+)")
 _FIRST_FIELD = re.compile(rb"([^\s=]{1,300})=")
 
+MAX_FIELDS = 1000
 MAX_MEMBERS = 100_000
 # zlib copies all the input that follows a member, so it gets this much at a time.
 _WINDOW = 1 << 14
@@ -64,6 +65,24 @@ def is_field_name(name: str) -> bool:
 def starts_like_form(content: bytes) -> bool:
     first = _FIRST_FIELD.match(content)
     return bool(first and is_field_name(unquote_to_bytes(first[1]).decode(errors="replace")))
+
+
+def check_field_count(count: int) -> None:
+    if count > MAX_FIELDS:
+        raise TooLarge(f"the form has more than {MAX_FIELDS:,} fields. Send JSON instead")
+
+
+def unquote_field(content: bytes) -> bytes:
+    """Undo URL encoding a window at a time, since urllib makes an object for each escape."""
+    content = content.replace(b"+", b" ")
+    pieces, start = [], 0
+    while start < len(content):
+        end = start + _WINDOW
+        escape = content.rfind(b"%", end - 2, end)
+        end = end if escape < 0 else escape
+        pieces.append(unquote_to_bytes(content[start:end]))
+        start = end
+    return b"".join(pieces)
 
 
 def read_json(part: Part, parse: Parse = parse_json) -> Any:

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from enum import Enum
 
-from surehand.core.devices.capacity import usable_cores, usable_memory
+from surehand.core.devices.resources import usable_cores, usable_memory
 from surehand.core.errors import SetupError, counted, quote
 
 # The resources that KServe's stock TorchServe runtime gives a pod.

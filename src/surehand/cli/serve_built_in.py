@@ -9,9 +9,9 @@ import sys
 from collections.abc import Awaitable, Sequence
 from typing import Callable
 
-from surehand.cli.announcer import Announcer
-from surehand.cli.console import STOPPING, say, stop_signals
+from surehand.cli.console import STOPPING, echo, stop_signals
 from surehand.cli.ports import Address, address_of
+from surehand.cli.progress import StartupProgress
 from surehand.core.errors import SetupError
 from surehand.repository.sources import ModelSource
 from surehand.server.auth import VARIABLE, ApiKey
@@ -31,7 +31,7 @@ async def serve(
     stopping, registry = asyncio.Event(), ModelRegistry()
     for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, _on_signal, stopping, registry)
-    announcer = Announcer([source.key for source in sources], "the built-in server")
+    progress = StartupProgress([source.key for source in sources], "the built-in server")
     for source in sources:
         registry.add(source)
     try:
@@ -44,9 +44,9 @@ async def serve(
         async with front_end(
             registry, listener, str(Address(http.host, grpc_port)), key
         ) as grpc_port:
-            announcer.addresses = (http, Address(http.host, grpc_port))
-            announcer.authorization = f"Bearer ${VARIABLE}" if key else ""
-            tasks = [stopping.wait(), _run(registry, announcer, watch)]
+            progress.addresses = (http, Address(http.host, grpc_port))
+            progress.authorization = f"Bearer ${VARIABLE}" if key else ""
+            tasks = [stopping.wait(), _run(registry, progress, watch)]
             done, pending = await asyncio.wait(
                 map(asyncio.ensure_future, tasks), return_when=asyncio.FIRST_COMPLETED
             )
@@ -58,36 +58,36 @@ async def serve(
         await registry.stop()
 
 
-async def _run(registry: ModelRegistry, announcer: Announcer, watch: Watch | None) -> None:
+async def _run(registry: ModelRegistry, progress: StartupProgress, watch: Watch | None) -> None:
     """This never returns. It raises once no model is left that could load."""
-    tasks = [_announce(name, registry, announcer) for name in registry.models]
+    tasks = [_announce(name, registry, progress) for name in registry.models]
     await asyncio.gather(
-        *tasks, _tick(announcer), reap_orphans_for_ever(), *([watch(registry)] if watch else [])
+        *tasks, _tick(progress), reap_orphans_for_ever(), *([watch(registry)] if watch else [])
     )
 
 
-async def _announce(name: str, registry: ModelRegistry, announcer: Announcer) -> None:
+async def _announce(name: str, registry: ModelRegistry, progress: StartupProgress) -> None:
     model = registry.models[name]
     try:
         info = await model.pool.loaded()
     except SetupError as error:
         if registry.models[name] is not model:  # A newer version loaded first.
-            return await _announce(name, registry, announcer)
-        return announcer.failed(name, error)
+            return await _announce(name, registry, progress)
+        return progress.failed(name, error)
     if classic := model.source.classic:
-        return announcer.loaded_classic(name, info.workers, info.device, classic.handler)
-    return announcer.loaded(name, info.workers, info.summary())
+        return progress.loaded_classic(name, info.workers, info.device, classic.handler)
+    return progress.loaded(name, info.workers, info.summary())
 
 
-async def _tick(announcer: Announcer) -> None:
+async def _tick(progress: StartupProgress) -> None:
     while True:
         await asyncio.sleep(1)
-        announcer.tick()
+        progress.tick()
 
 
 def _on_signal(stopping: asyncio.Event, registry: ModelRegistry) -> None:
     if stopping.is_set():
         registry.abort_requests()
     else:
-        say(STOPPING)
+        echo(STOPPING)
     stopping.set()

@@ -116,6 +116,3 @@ def _level(error: RequestError | None, seconds: float) -> int:
     if isinstance(error, QueueFull):
         return logging.DEBUG  # Logging every refusal would add to the overload.
     return logging.WARNING if error.status >= 500 else logging.INFO
-
-
-Sample = MetricSample  # REEXPORT

@@ -15,8 +15,8 @@ from support.strategies import json_values
 from surehand.core.errors import InvalidInput, RequestError, TooLarge
 from surehand.core.protocol import long_json
 from surehand.core.protocol.bodies import URL_ENCODED, inflate
+from surehand.core.protocol.decoding import HttpRequest, WireFormat, decode
 from surehand.core.protocol.messages import Part
-from surehand.core.protocol.routes import HttpRequest, Route, decode
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema import text as json_text
 from surehand.core.schema.signature import Interface
@@ -34,7 +34,7 @@ CONTENT_TYPES = [
 ]
 
 
-def call(content, content_type="", route=Route.PREDICTIONS, headers=None):
+def call(content, content_type="", route=WireFormat.PREDICTIONS, headers=None):
     return decode(HttpRequest(route, Part(content, content_type), headers or {}), MODEL)
 
 
@@ -42,7 +42,7 @@ def call(content, content_type="", route=Route.PREDICTIONS, headers=None):
     st.lists(json_values, max_size=4),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
     st.sampled_from(["", "application/json", "Application/JSON; Charset=UTF-8", URL_ENCODED]),
-    st.sampled_from([Route.PREDICTIONS, Route.V1, Route.V1_OR_V2]),
+    st.sampled_from([WireFormat.PREDICTIONS, WireFormat.V1, WireFormat.V1_OR_V2]),
 )
 def test_an_envelope_gives_its_items_however_it_is_written(items, encoding, content_type, route):
     text = json.dumps({"instances": items}, indent=1, ensure_ascii=False).replace("\n", "\r\n")
@@ -54,7 +54,7 @@ def test_an_envelope_gives_its_items_however_it_is_written(items, encoding, cont
 @given(
     st.binary(max_size=30) | json_values.map(lambda value: json.dumps(value).encode()),
     st.sampled_from(CONTENT_TYPES),
-    st.sampled_from(Route),
+    st.sampled_from(WireFormat),
     st.dictionaries(
         st.sampled_from(["content-encoding", "inference-header-content-length"]),
         st.sampled_from(["gzip", "br", "2", "-1", "²", ""]),

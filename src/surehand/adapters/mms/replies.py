@@ -1,1 +1,0 @@
-from surehand.adapters.mms import *  # noqa: F403  # REEXPORT

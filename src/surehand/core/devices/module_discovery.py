@@ -1,1 +1,0 @@
-from surehand.core.devices.placement import *  # noqa: F403  # REEXPORT

@@ -1,1 +1,0 @@
-from surehand.core.devices.resources import *  # noqa: F403  # REEXPORT

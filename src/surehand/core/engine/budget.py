@@ -1,1 +1,0 @@
-from surehand.core.engine.scheduler import *  # noqa: F403  # REEXPORT

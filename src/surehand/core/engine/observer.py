@@ -1,1 +1,0 @@
-from surehand.core.engine.engine import *  # noqa: F403  # REEXPORT

@@ -1,1 +1,0 @@
-from surehand.core.engine.loading import *  # noqa: F403  # REEXPORT

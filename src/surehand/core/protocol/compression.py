@@ -1,1 +1,0 @@
-from surehand.core.protocol.bodies import *  # noqa: F403  # REEXPORT

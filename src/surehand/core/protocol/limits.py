@@ -1,1 +1,0 @@
-from surehand.core.protocol.messages import *  # noqa: F403  # REEXPORT

@@ -1,1 +1,0 @@
-from surehand.core.schema.scalars import *  # noqa: F403  # REEXPORT

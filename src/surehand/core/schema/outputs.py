@@ -1,1 +1,0 @@
-from surehand.core.schema.signature import *  # noqa: F403  # REEXPORT

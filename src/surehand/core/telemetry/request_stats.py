@@ -1,1 +1,0 @@
-from surehand.core.telemetry import *  # noqa: F403  # REEXPORT

@@ -1,1 +1,0 @@
-from surehand.models.huggingface.classifiers import ImageClassifier as ImageClassifier  # REEXPORT

@@ -1,1 +1,0 @@
-from surehand.models.huggingface.classifiers import TextClassifier as TextClassifier  # REEXPORT

@@ -1,1 +1,0 @@
-from surehand.models.catalog import recognise_keras as recognise  # noqa  # REEXPORT

@@ -1,1 +1,0 @@
-from surehand.models.keras_model import KerasModel as KerasModel  # REEXPORT

@@ -1,1 +1,0 @@
-from surehand.models.torch_model import TorchModule as TorchModule  # REEXPORT
