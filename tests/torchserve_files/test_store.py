@@ -90,3 +90,11 @@ def test_torchserve_loads_a_tgz_only_by_name(tmp_path, without_torch, load_model
     with stock_torchserve(store, "a", text, env=without_torch) as server:
         listed = server.http.get(f"{server.management_url}/models").json()["models"]
     assert {each["modelName"] for each in listed} == expected
+
+
+def test_config_still_passes_over_a_tgz_copy_and_a_second_store(config, tmp_path):
+    archive(tmp_path / "m.mar", yaml=ONE_WORKER)
+    tarball(tmp_path, ".tgz")
+    tarball(tmp_path / "model_store", ".tar.gz", "other")
+    models = configured(config, tmp_path)
+    assert (list(models), models["m"]["1.0"]["marName"]) == (["m"], "m.mar")

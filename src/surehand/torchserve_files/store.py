@@ -15,7 +15,7 @@ from surehand.torchserve_files.members import DAMAGE, MANIFEST, holds_a_model, t
 
 ENDINGS = (".mar", ".tar.gz", ".tgz", ".model")
 """The endings of archive files. TorchServe reads a .mar as a zip and the others as a .tar.gz."""
-_AMBIGUOUS_ENDINGS = (".tgz", ".model")  # Data sets and tokenizers have these endings too.
+AMBIGUOUS_ENDINGS = (".tgz", ".model")  # Data sets and tokenizers have these endings too.
 _SKIPPED_BY_LOAD_ALL = ".tgz"  # TorchServe loads such a file only if the config names it.
 
 
@@ -62,8 +62,9 @@ class Store:
 
 
 def find_store(folder: Path) -> Store:
-    """The store inside a deployment folder, such as `pack` writes, or else the folder itself."""
-    for path in (*(folder / name for name in STORE_NAMES), folder):
+    """The store that `pack` wrote in this folder, else the folder itself, else its model_store."""
+    packed, other = (folder / name for name in STORE_NAMES)
+    for path in (packed, folder, other):
         if Store(path).paths():
             return Store(path)
     raise SetupError(
@@ -82,13 +83,13 @@ def is_unpacked_archive(folder: Path) -> bool:
 
 
 def is_unrelated_tarball(archive: Archive) -> bool:
-    return archive.path.name.endswith(_AMBIGUOUS_ENDINGS) and not archive.manifest.root
+    return archive.path.name.endswith(AMBIGUOUS_ENDINGS) and not archive.manifest.root
 
 
 def _looks_like_an_archive(path: Path) -> bool:
     if path.is_dir():
         return holds_a_model(path)
-    if not path.name.endswith(_AMBIGUOUS_ENDINGS):
+    if not path.name.endswith(AMBIGUOUS_ENDINGS):
         return path.name.endswith(ENDINGS)
     try:
         return path.is_file() and next(tar_entries(path), None) is not None

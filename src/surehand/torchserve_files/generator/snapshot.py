@@ -19,7 +19,7 @@ from surehand.torchserve_files.generator.profiles import Target, size
 from surehand.torchserve_files.generator.sizing import Choice, share_of
 from surehand.torchserve_files.manifest import version_order
 from surehand.torchserve_files.members import MANIFEST
-from surehand.torchserve_files.store import Store, is_unrelated_tarball
+from surehand.torchserve_files.store import AMBIGUOUS_ENDINGS, Store, is_unrelated_tarball
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
@@ -45,6 +45,11 @@ def read_snapshot_models(store: Store, skip: Collection[Path] = ()) -> list[Snap
     """The store's models, sorted by name, with the highest version of each first."""
     archives = (store.open(path) for path in store.paths() if path not in skip)
     models = [_model_of(each) for each in archives if not is_unrelated_tarball(each)]
+    # A .tgz or .model copy of another archive is passed over, not refused as a duplicate.
+    copies = [model for model in models if model.file_name.endswith(AMBIGUOUS_ENDINGS)]
+    models = [model for model in models if model not in copies]
+    taken = {(model.name, model.version) for model in models}
+    models += [model for model in copies if (model.name, model.version) not in taken]
     models.sort(key=lambda model: version_order(model.version), reverse=True)
     return sorted(models, key=lambda model: model.name)
 
