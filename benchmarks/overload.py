@@ -1,4 +1,4 @@
-"""Ten times the load that the model can serve, on KServe, against each limit of the queue."""
+"""Ten times the load that the model can serve, against each of the built-in server's limits."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ def _surehand(
         ),
     ] = False,
 ) -> None:
-    """One model handler and one archive, for TorchServe and KServe."""
+    """One model handler and one archive, for TorchServe, KServe and the built-in server."""
 
 
 for _command in (new, serve, pack, config, check, manifest, tune):

@@ -65,7 +65,8 @@ def find_store(folder: Path) -> Store:
     """The store that `pack` wrote in this folder, else the folder itself, else its model_store."""
     packed, other = (folder / name for name in STORE_NAMES)
     for path in (packed, folder, other):
-        if Store(path).paths():
+        # A model_store that holds one unpacked archive looks like an archive itself.
+        if set(Store(path).paths()) - {other}:
             return Store(path)
     raise SetupError(
         f"{folder} is not a folder of archives (.mar, .tar.gz, or folders with {MANIFEST})."
