@@ -70,19 +70,19 @@ def _multipart(content: bytes, boundary: bytes) -> Iterator[tuple[str, Part]]:
         blank = _BLANK_LINE.search(content, opening.end() - 1, closing.start() + 1)
         head = content[opening.end() : blank.start() if blank else end][:_MAX_HEAD_BYTES]
         headers = {name.lower(): value.strip() for name, value in _HEADER.findall(head)}
-        yield _field(headers, content[blank.end() : end] if blank else b"")
+        name, part = field_of_part(headers, content[blank.end() : end] if blank else b"")
+        yield _name(re.sub(rb"[:,=;]", b" ", name)), _without_charset(part)
 
 
-def _field(headers: dict[bytes, bytes], content: bytes) -> tuple[str, Part]:
-    """Only a file keeps its content type."""
+def field_of_part(headers: dict[bytes, bytes], content: bytes) -> tuple[bytes, Part]:
+    """Return a multipart part's name and value. Only a file keeps its content type."""
     disposition = headers.get(b"content-disposition", b"")
     options = parse_options_header(disposition)[1]
     if b"name" not in options:
         raise InvalidInput("a part of the multipart form has no name")
     is_file = b"filename" in options or b"filename*=" in disposition.lower()
     file_type = headers.get(b"content-type", b"application/octet-stream").decode("latin-1")
-    part = _without_charset(Part(content, file_type if is_file else ""))
-    return _name(re.sub(rb"[:,=;]", b" ", options[b"name"])), part
+    return options[b"name"], Part(content, file_type if is_file else "")
 
 
 def _name(raw: bytes) -> str:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import Field, File, FormParser, parse_options_header
+from typing import Any
 
-from surehand.core.errors import InvalidInput, quote, shorten
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from surehand.classic.forms import field_of_part
+from surehand.core.errors import InvalidInput, quote
 from surehand.core.protocol import bodies
 from surehand.core.protocol.bodies import check_field_count, unquote_field
 from surehand.core.protocol.messages import Part
-
-_MULTIPART = "multipart/form-data"
-_IN_MEMORY = {"MAX_MEMORY_FILE_SIZE": None}  # max_body_bytes has already bounded the body.
 
 
 def read_form(body: Part) -> dict[str, Part] | None:
     """Return the fields, or None if the body is not a form."""
     media_type = bodies.media_type(body.content_type)
-    if media_type == _MULTIPART:
+    if media_type == "multipart/form-data":
         fields = _multipart_fields(body)
     elif media_type == bodies.URL_ENCODED and bodies.starts_like_form(body.content):
         check_field_count(body.content.count(b"&") + 1)
@@ -44,26 +44,44 @@ def _multipart_fields(body: Part) -> list[tuple[bytes, Part]]:
         raise InvalidInput(
             "the form's Content-Type has no boundary. Let your client set that header"
         )
-    fields: list[tuple[bytes, Part]] = []
-    has_ended = False
-
-    def add(part: Field | File) -> None:
-        check_field_count(len(fields) + 1)
-        if isinstance(part, File):
-            part.file_object.seek(0)
-            value = Part(part.file_object.read(), part.content_type or "application/octet-stream")
-        else:
-            value = Part(part.value or b"")  # TorchServe passes on the content type of files only.
-        fields.append((part.field_name or b"", value))
-
-    def end() -> None:
-        nonlocal has_ended
-        has_ended = True
-
+    collector = _PartCollector()
     try:
-        FormParser(_MULTIPART, add, add, end, boundary, config=_IN_MEMORY).write(body.content)
+        MultipartParser(boundary, collector.callbacks()).write(body.content)
     except FormParserError as error:
-        raise InvalidInput(f"the multipart form is malformed: {shorten(str(error), 200)}") from None
-    if not has_ended:
+        raise InvalidInput(f"the multipart form is malformed: {error}") from None
+    if not collector.has_ended:
         raise InvalidInput("the multipart form ends before its closing boundary")
-    return fields
+    return collector.fields
+
+
+class _PartCollector:
+    """Gathers the parts that the library's streaming parser reports.
+
+    Its ready-made `FormParser` would give other answers than TorchServe does: it decodes a part by
+    its Content-Transfer-Encoding, and does not count a part with only `filename*=` as a file.
+    """
+
+    def __init__(self) -> None:
+        self.fields: list[tuple[bytes, Part]] = []
+        self.has_ended = False
+        self._headers: dict[bytes, bytes] = {}
+        self._name, self._value, self._content = bytearray(), bytearray(), bytearray()
+
+    def callbacks(self) -> Any:
+        return {
+            "on_header_field": lambda data, start, end: self._name.extend(data[start:end]),
+            "on_header_value": lambda data, start, end: self._value.extend(data[start:end]),
+            "on_part_data": lambda data, start, end: self._content.extend(data[start:end]),
+            "on_header_end": self._end_header,
+            "on_part_end": self._end_part,
+            "on_end": lambda: setattr(self, "has_ended", True),
+        }
+
+    def _end_header(self) -> None:
+        self._headers[bytes(self._name).lower()] = bytes(self._value)
+        self._name, self._value = bytearray(), bytearray()
+
+    def _end_part(self) -> None:
+        check_field_count(len(self.fields) + 1)
+        self.fields.append(field_of_part(self._headers, bytes(self._content)))
+        self._headers, self._content = {}, bytearray()
