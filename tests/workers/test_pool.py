@@ -105,3 +105,13 @@ def test_the_pool_imports_no_transport_and_no_torch():
     imported = set(surehand("-c", listing, command=[sys.executable]).stdout.split())
     assert "surehand.workers.launch" in imported
     assert not imported & {"grpc", "kserve", "prometheus_client", "starlette", "torch", "uvicorn"}
+
+
+def test_a_stopped_pool_refuses_at_once(run):
+    async def after_stop(pool):
+        await pool.stop()
+        with pytest.raises(RequestError) as caught:
+            await pool.submit(["a"], deadline=time.monotonic() + 2)
+        return caught.value.code
+
+    assert run(after_stop) == "not_ready"

@@ -54,12 +54,12 @@ _SLOW_IMPORTS = {
     "simpletransformers": ["transformers.modeling_utils"],
 }
 _WEEK = 7 * 24 * 3600
-# All the samples go in one request, which only --time may limit.
+# All the samples are sent at once, and only --time may limit them.
 _NO_LIMITS = {
     "timeout": _WEEK,
     "chunk_timeout": _WEEK,
     "max_items": MAX_ITEMS,
-    "max_queue": MAX_ITEMS,
+    "max_queue": 2 * MAX_ITEMS,
 }
 _TICK_SECONDS = 0.25
 _Result = TypeVar("_Result")
@@ -126,7 +126,7 @@ class CandidatePool(PoolMetrics):
     def run_batch(
         self, samples: Sequence[Sample], limits: dict[str, Any] | None = None
     ) -> TimedRun:
-        """Time all the samples as one request. Chunk `limits` also hold for later calls."""
+        """Time the samples on all the workers. Chunk `limits` also hold for later calls."""
         return self._wait(self._run_batch(samples, limits))
 
     def run_singly(self, samples: Sequence[Sample]) -> list[float]:
@@ -150,13 +150,17 @@ class CandidatePool(PoolMetrics):
         if limits:
             self._pool.set_chunk_limits(limits)
         items = [sample.item for sample in samples]
+        # The pool would give a small request to one worker, and the others' speed would not show.
+        count = min(self.size, len(items))
         started, self._chunks = time.perf_counter(), 0
+        requests = [self._pool.submit(items[first::count]) for first in range(count)]
         try:
-            answers = await self._pool.submit(items)
+            parts = await asyncio.gather(*requests)
         except RequestError as error:
             raise CandidateFailed(await self._first_bad_line(samples) or error) from None
         seconds = time.perf_counter() - started
-        return TimedRun(answers, seconds, seconds / math.ceil(self._chunks / self.size))
+        answers = [parts[index % count][index // count] for index in range(len(items))]
+        return TimedRun(answers, seconds, seconds / math.ceil(self._chunks / count))
 
     async def _first_bad_line(self, samples: Sequence[Sample]) -> str | None:
         """Send each sample as a request of its own, so that the engine finds those that fail."""

@@ -62,6 +62,7 @@ class WorkerPool:
         self._group = WorkerGroup(
             name, launch, settings.workers, self._metrics.measure, self._on_change, self._on_update
         )
+        self._is_stopped = False
         self._changed = asyncio.Event()
         self._open_requests: set[InflightRequest] = set()
         # These two are ordered sets.
@@ -120,6 +121,8 @@ class WorkerPool:
 
     def check_capacity(self) -> None:
         """Refuse a request that cannot be admitted, before any time is spent on reading it."""
+        if self._is_stopped:
+            raise NotReady("the model has been stopped")
         self.start()
         if self._group.is_failing or not (self.info or self._waits_for_load):
             raise self._not_ready()
@@ -161,6 +164,7 @@ class WorkerPool:
             request.abort(NotReady("the server was told to stop at once"))
 
     async def stop(self) -> None:
+        self._is_stopped = True
         await self._group.stop()
         self._group.load_error = SetupError("It was stopped.")
         self._changed.set()
