@@ -23,7 +23,7 @@ sys.path.append(str(REPO / "tests"))
 from support.servers import serve
 
 OVERLOAD = 10
-MEMORY_CAP = 1_000_000_000  # On the front's heap. Past it, requests would fail and show as such.
+MEMORY_CAP = 1_000_000_000  # If the front end's heap passes this, requests fail and are counted.
 
 
 class Case(NamedTuple):

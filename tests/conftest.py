@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    del sys.argv[1:]  # Importing kserve parses the command line, and stops at flags such as --co.
     config.addinivalue_line(
         "markers", "cluster: needs Kubernetes' programs; `make test-cluster` runs these"
     )

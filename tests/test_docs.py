@@ -76,7 +76,8 @@ def test_commands_and_their_flags_exist(page):
 
 @pytest.mark.parametrize("host", HOSTS)
 def test_the_readmes_handler_gives_every_answer_shown(tmp_path, host):
-    (tmp_path / "words.py").write_text(blocks(README, "python")[0])
+    (tmp_path / "words").mkdir()
+    (tmp_path / "words/words.py").write_text(blocks(README, "python")[0])
     pack_line, serve_line = (line[1:] for line in commands(README) if "words" in " ".join(line))
     assert surehand(*pack_line, cwd=tmp_path).returncode == 0
     sessions = "".join(block for page in PAGES for block in blocks(page, "console"))

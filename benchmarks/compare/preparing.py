@@ -14,8 +14,6 @@ from benchmarks.compare.servers import PEER_CODE
 from benchmarks.measuring import cpu_name
 from support.servers import SUREHAND, pack, surehand
 
-_ARCHIVER = "from model_archiver.model_packaging import generate_model_archive as run; run()"
-
 
 def surehand_archive(source: Path, out: Path, config: Path | None = None) -> Path:
     return pack(source, out, *(["--config", config] if config else ["--no-trial"]))
@@ -30,7 +28,7 @@ def stock_store(model_folder: str, store: Path) -> Path:
         *("--model-name", "model", "--version", "1.0", "--archive-format", "zip-store"),
         *("--handler", PEER_CODE / "on_torchserve.py", "--extra-files", files),
         *("--export-path", store),
-        command=[sys.executable, "-c", _ARCHIVER],
+        command=[sys.executable, "-m", "model_archiver.model_packaging"],
         env={"TMPDIR": str(private)},
     )
     assert result.returncode == 0, result.stdout

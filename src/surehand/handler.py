@@ -44,7 +44,7 @@ class Handler:
                     "load or predict. To keep a TorchServe handler as it is, put "
                     "@surehand.guarded on it instead of subclassing Handler."
                 )
-        torchserve.give_entry_point(sys.modules.get(cls.__module__))
+        torchserve.add_handle_to_module(sys.modules.get(cls.__module__))
 
     def load(self, model_dir: Path, device: str) -> Any:
         """Load the model, once in each worker. The result is moved to `device` as `self.model`."""

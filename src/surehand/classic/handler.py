@@ -40,6 +40,7 @@ class ClassicHandler(Handler):
     def load(self, model_dir: Path, device: str) -> None:
         registration = self._registration
         file = model_dir / MANIFEST  # With default_service_handler, an archive needs none.
+        # TorchServe's worker gives the handler the manifest as plain `json` reads it.
         manifest = json.loads(file.read_bytes()) if file.exists() else None
         config_file = manifest and manifest.get("model", {}).get("configFile")
         self._context = Context(

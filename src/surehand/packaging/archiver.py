@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
+from importlib.metadata import distributions
 from pathlib import Path
 
 import surehand
@@ -93,13 +94,13 @@ def _run_archiver(arguments: Mapping[str, str], stage: Path) -> None:
         capture_output=True,
         text=True,
     )
-    # Both archivers install the same module and exit with the same code. Only the usage differs.
-    if "usage: model-archiver" in result.stderr:
+    if not result.returncode:
+        return
+    last_line = result.stderr.strip().rpartition("\n")[2]
+    if any(distributions(name="model-archiver")):  # Both archivers install the same module.
         raise SetupError(
-            "model-archiver, which Multi Model Server brings and does not need to serve, has "
-            "replaced torch-model-archiver's files. Run: pip install --force-reinstall --no-deps "
-            "torch-model-archiver"
+            f"torch-model-archiver failed: {last_line}. model-archiver, which Multi Model Server "
+            "brings and does not need to serve, may have replaced its files. Run: pip install "
+            "--force-reinstall --no-deps torch-model-archiver"
         )
-    if result.returncode:
-        last_line = result.stderr.strip().rpartition("\n")[2]
-        raise SetupError(f"torch-model-archiver failed: {last_line}")
+    raise SetupError(f"torch-model-archiver failed: {last_line}")

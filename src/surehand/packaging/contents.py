@@ -24,9 +24,10 @@ _LEFT_OUT = {
         *("events.out.tfevents.*", "wandb", "mlruns"),
     ),
     "hidden": (".*",),
-    "litter": (
+    "an earlier archive": ("*.mar",),
+    "not needed to serve": (
         *("__pycache__", "__macosx", "node_modules", "*.egg-info", "thumbs.db", "nohup.out"),
-        *("*.pyc", "*.mar", "*.log", "*.ipynb", "*.swp", "*~"),
+        *("*.pyc", "*.log", "*.ipynb", "*.swp", "*~"),
     ),
 }
 

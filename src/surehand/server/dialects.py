@@ -47,7 +47,7 @@ class ReceivedRequest(NamedTuple):
     id: str
     wire_format: WireFormat
     explains: bool | None
-    """Whether the route asks for an explanation. None on a route that has no such choice."""
+    """Whether a classic handler is asked to explain. None on routes that do not tell it."""
     scope: Scope
     headers: dict[str, str]
     body: bytes

@@ -56,6 +56,7 @@ class Inference:
     dialect: type[Dialect]
     wire_format: WireFormat
     explains: bool | None = None
+    """Whether a classic handler is asked to explain. None on routes that do not tell it."""
 
     def __call__(self, registry: ModelRegistry, scope: Scope) -> ASGIApp | None:
         if self.dialect not in registry.dialects:
@@ -83,7 +84,10 @@ def _name_in_query(registry: ModelRegistry, scope: Scope) -> str:
 
 
 def respond(function: Callable[[ModelRegistry, Request], Awaitable[HttpResponse]]) -> Resolver:
-    """Resolve a route to an async function that returns a response or raises `RequestError`."""
+    """Resolve a route to an async function that returns a response or raises `RequestError`.
+
+    Nothing limits a body that the function reads. `InferenceEndpoint` has those limits.
+    """
 
     async def application(
         registry: ModelRegistry, scope: Scope, receive: Receive, send: Send

@@ -128,9 +128,11 @@ def _refusal(handler, options):
         Path(folder, "config.json").write_text(
             '{"architectures": ["BertForSequenceClassification"]}'
         )
-        with pytest.raises(SetupError) as caught:
+        try:
             Client(handler, folder, options=options, device="cpu")
-    return str(caught.value)
+        except SetupError as error:
+            return str(error)
+    pytest.fail(f"{handler.__name__} took the options {options}. Call _check_options in its load.")
 
 
 def setting_facts():

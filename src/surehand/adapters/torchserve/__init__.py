@@ -29,14 +29,14 @@ def handle(data: Batch | None, context: Any) -> list[bytes] | None:
     return _enter(_worker(METADATA_FILE, context, _locate_packed), data, context)
 
 
-def give_entry_point(module: ModuleType | None) -> None:
+def add_handle_to_module(module: ModuleType | None) -> None:
     """Add `handle` to a handler's module, as TorchServe otherwise refuses a file of two classes."""
     if module is None or module.__name__.startswith("surehand."):
         return
     existing = vars(module).get("handle")
     # A closed file from `with open(...) as handle` may be replaced.
-    is_spent = getattr(existing, "closed", False) is True
-    if existing is None or is_spent or getattr(existing, "func", None) is _handle_module:
+    is_closed_file = getattr(existing, "closed", False) is True
+    if existing is None or is_closed_file or getattr(existing, "func", None) is _handle_module:
         vars(module)["handle"] = partial(_handle_module, module)
 
 

@@ -1,4 +1,4 @@
-"""Tests whether padding changes a model's answers. Every text handler uses this one test.
+"""Tests whether padding changes a model's answers, for every handler that has to ask.
 
 Most models mask padding out, so texts of different lengths can share a batch. FNet, ConvBERT, XLNet
 and others do not, and nothing in a config says so. The only way to know is to run the model.
