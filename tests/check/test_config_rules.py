@@ -79,6 +79,7 @@ def test_valid_files_are_clean(tmp_path, store, text):
         ("service_envelope=kfserving", "error bad-value", "no worker starts", None),
         ("job_queue_size=0", "warning bad-value", "literally", None),
         ("job_queue_size=$$NO_SUCH$$", "warning unset-variable", "NO_SUCH", None),
+        ("job_queue_size=$$A\\ud800$$", "warning unset-variable", "is not set", None),
         ("io_ratio=1\nio_ratio=2", "warning overridden", "line 2", "# io_ratio=1\nio_ratio=2"),
         ("TS_JOB_QUEUE_SIZE=5", "warning ignored-key", "job_queue_size", "job_queue_size=5"),
         ("jobQueueSize=5", "warning ignored-key", "job_queue_size", "job_queue_size=5"),

@@ -409,6 +409,7 @@ _KEYS = "load_models models model_snapshot job_queue_size max_request_size metri
 
 
 @given(st.sampled_from(_KEYS), st.text(max_size=30), json_values)
+@example(key="load_models", text="", value={"\U00010000": None, "$$": None})
 def test_any_config_manifest_or_yaml_is_served_or_refused(tmp_path_factory, key, text, value):
     folder = tmp_path_factory.getbasetemp() / "any"
     fields = ("batchSize", "minWorkers", "responseTimeout", "jobQueueSize", "defaultVersion")

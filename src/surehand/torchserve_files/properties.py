@@ -182,8 +182,16 @@ def parse_config(content: bytes, path: Path, substitute: bool = False) -> Config
     return config
 
 
+def variable_value(name: str, default: str | None = None) -> str | None:
+    """Read an environment variable whose name comes from a config, and so may be any text."""
+    try:
+        return os.environ.get(name, default)
+    except UnicodeEncodeError:  # An escape such as \ud800 gives half of a surrogate pair.
+        return default
+
+
 def _filled_in(entry: Property) -> Property:
-    value = VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), entry.value)
+    value = VARIABLE.sub(lambda match: variable_value(match[1], match[0]) or "", entry.value)
     if PROPERTIES.get(entry.name) is INT:  # TorchServe would fail on a trailing space.
         value = value.strip()
     if value == entry.value:

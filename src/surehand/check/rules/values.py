@@ -14,7 +14,7 @@ from surehand.torchserve_files import keys
 from surehand.torchserve_files.keys import PROPERTIES, ValueType
 from surehand.torchserve_files.layout import working_dirs
 from surehand.torchserve_files.location import Location
-from surehand.torchserve_files.properties import VARIABLE, Config, Property
+from surehand.torchserve_files.properties import VARIABLE, Config, Property, variable_value
 
 _SPACE = r"(?:[ \t\f]|\xc2\xa0)"
 _COMMENT = re.compile(rf"(?<![ \t\f\xa0]){_SPACE}+(#|//|;)")
@@ -99,7 +99,7 @@ def unset_variables(config: Config, _: LintContext) -> Findings:
     for entry in config.in_effect.values():
         for match in VARIABLE.finditer(entry.value):
             is_named = match[1].isupper() or not is_secret(entry.name)
-            if match[1] not in os.environ:
+            if variable_value(match[1]) is None:
                 yield Finding(
                     "unset-variable",
                     entry.key,
