@@ -1,25 +1,25 @@
 # The throughput profile, for 4 cores, 0 GPUs and 16.0 GB of memory.
 # For a surehand handler. One that reads only data[0] needs batchSize: 1.
 
-# One for every two cores.
+# Each worker gets two cores.
 minWorkers: 2
 
-# TorchServe ignores either of these without the other.
+# TorchServe needs both minWorkers and maxWorkers.
 maxWorkers: 2
 
-# Requests, not items: the more together, the better they sort.
+# This counts requests. With more at once, sorting saves more padding.
 batchSize: 64
 
-# Milliseconds. Time to fill a batch counts for more than a lone caller.
+# A caller waits up to this many milliseconds, so that batches fill.
 maxBatchDelay: 5
 
-# 16 batches for each worker. More get a 503 at once, instead of a long wait.
+# The queue holds 16 batches for each worker. Further requests get a 503.
 jobQueueSize: 2048
 
-# Seconds. Above timeout plus chunk_timeout, so a late request gets a 504, not a kill.
+# These seconds exceed timeout plus chunk_timeout, so a late request just gets a 504.
 responseTimeout: 910
 
-# Seconds. A load that is cut short only starts again.
+# This is a day, since TorchServe only restarts a slow load.
 startupTimeout: 86400
 
 # With workers left open, the built-in server starts one for each GPU.

@@ -99,7 +99,7 @@ paths:
   /v2/health/live:
     get:
       operationId: live
-      summary: Fails only when a restart is the cure
+      summary: Fails only when a restart would help
       security: []
       responses:
         "200":
@@ -185,7 +185,7 @@ components:
       type: object
       required: [error, code]
       properties:
-        error: {type: string, description: "The cause and the cure, in words that may change"}
+        error: {type: string, description: "What went wrong and how to fix it. The wording may change"}
         code:
           enum:
             - invalid_input

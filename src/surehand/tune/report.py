@@ -101,5 +101,5 @@ def conclusion(
             if fewest
             else ""
         )
-        cure = "Raise --time, which left samples unread." if unread else "Give more samples."
-        yield f"The sample is too small to tell whether it reaches {wanted:.2%}. {need} {cure}"
+        advice = "Raise --time, which left samples unread." if unread else "Give more samples."
+        yield f"The sample is too small to tell whether it reaches {wanted:.2%}. {need} {advice}"

@@ -63,7 +63,7 @@ def _sections(entries: Sequence[SnapshotEntry], target: Target) -> Iterator[Sect
         {"model_store": "model-store"},
     )
     yield (
-        "It has no authentication, and whoever reaches management can run code.",
+        "The server has no authentication, and whoever reaches management can run code.",
         {
             "inference_address": f"http://{LOOPBACK}:{Listeners.inference}",
             "management_address": _MANAGEMENT,
@@ -74,19 +74,20 @@ def _sections(entries: Sequence[SnapshotEntry], target: Target) -> Iterator[Sect
         {"preload_model": False},
     )
     yield (
-        "For a model that is registered without a count, which would get one for each core.",
+        "Without this, a model registered with no worker count gets one for each core.",
         {"default_workers_per_model": min(entry.workers for entry in entries)},
     )
     yield (
-        "For a batch, and for a load too. default_response_timeout would count minutes.",
+        "This limits a batch and also a load. default_response_timeout would count minutes.",
         {"default_response_timeout_seconds": max(_seconds(each, target) for each in entries)},
     )
     yield (
-        "With true, malformed JSON kills a worker. Handlers that are not surehand's need true.",
+        "If this is true, malformed JSON kills a worker. A classic handler needs it to be true.",
         {"decode_input_request": not all(each.model.is_surehand for each in entries)},
     )
     yield (
-        "Follows max_body_bytes where memory allows, with room for surehand's own, clearer 413.",
+        "This is a little over max_body_bytes, so that callers get surehand's clearer 413.\n"
+        "It is lower where memory is short.",
         {"max_request_size": request_limit(entries, target)},
     )
     yield "A longer answer fails its whole batch.", {"max_response_size": 2**31 - 1}

@@ -24,7 +24,7 @@ _NUMBERS = (
 )
 _DERIVED = "derivedByPack"
 """The YAML key that lists the values `pack` chose. A later profile may replace only those."""
-_OWN = "From the model's own config."
+_OWN = "The model's own config sets this."
 
 
 def choose_keys(
@@ -40,7 +40,7 @@ def choose_keys(
     elif most and most.value < workers.value and "minWorkers" not in own:
         workers = most
     if not most or most.value < workers.value:
-        most = Choice(workers.value, "TorchServe ignores either of these without the other.")
+        most = Choice(workers.value, "TorchServe needs both minWorkers and maxWorkers.")
     batching = {**sizing.choose_batching(target, is_surehand), **own}
     keys = {
         **batching,

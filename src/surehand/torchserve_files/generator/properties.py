@@ -111,23 +111,27 @@ def _addresses(listeners: Listeners) -> dict[str, Any]:
 
 def _on_a_machine(listeners: Listeners, store: str) -> Iterator[Section]:
     metrics = {"metrics_address": f"http://{LOOPBACK}:{listeners.metrics}"}
-    yield "Only inference may leave loopback.", {**_addresses(listeners), **metrics}
+    yield (
+        "Management and metrics always listen on loopback. --host moves only inference.",
+        {**_addresses(listeners), **metrics},
+    )
     tokens = (
         "Inference is open to the network, so callers need a token. TorchServe writes the keys\n"
         "to key_file.json in the folder that it starts in, and they expire after an hour."
         if listeners.need_tokens
-        else "Every listener is on loopback. Tokens would guard inference too, and expire hourly."
+        else "Tokens are off, because every port is on loopback and TorchServe's expire hourly."
     )
     yield tokens, {"disable_token_authorization": not listeners.need_tokens}
-    yield "From the folder that TorchServe starts in, unless --model-store.", {"model_store": store}
+    reason = "This is relative to the folder that TorchServe starts in. --model-store overrides it."
+    yield reason, {"model_store": store}
 
 
 def _in_a_pod(listeners: Listeners) -> Iterator[Section]:
-    yield "KServe's wrapper takes 8080 and 8081, and calls these.", _addresses(listeners)
+    yield "KServe's wrapper uses 8080 and 8081, and forwards to these ports.", _addresses(listeners)
     metrics = {"metrics_address": f"http://0.0.0.0:{listeners.metrics}"}
     yield "The runtime tells Prometheus to read this port of the pod.", metrics
     yield "The wrapper cannot send a token.", {"disable_token_authorization": True}
-    yield "Where KServe mounts it. The wrapper looks here too.", {"model_store": _MOUNTED_STORE}
+    yield "KServe mounts the store here, and its wrapper reads it.", {"model_store": _MOUNTED_STORE}
 
 
 def _check_wrapper_finds(models: Sequence[SnapshotModel]) -> None:
@@ -142,8 +146,9 @@ def _check_wrapper_finds(models: Sequence[SnapshotModel]) -> None:
 
 def _behaviour(install_requirements: bool) -> Iterator[Section]:
     yield (
-        "The v2 health routes and gRPC ModelInfer. Envelopes fail on batches, so there is no\n"
-        "service_envelope, and no enable_envvars_config through which KServe could set one.",
+        "This turns on the v2 health routes and gRPC ModelInfer. Leave service_envelope unset,\n"
+        "because envelopes fail on batches. Leave enable_envvars_config off too, or KServe would\n"
+        "set an envelope through it.",
         {"ts_open_inference_protocol": True},
     )
     yield (
@@ -159,23 +164,24 @@ def _behaviour(install_requirements: bool) -> Iterator[Section]:
 def _capacity(entries: Sequence[SnapshotEntry], target: Target) -> Iterator[Section]:
     has_others = not all(each.model.is_surehand for each in entries)
     yield (
-        "surehand decodes bodies itself. Other handlers need this to be true.",
+        "surehand decodes bodies itself. A classic handler needs this to be true.",
         {"decode_input_request": has_others},
     )
     limit = request_limit(entries, target)
     yield (
-        "Follows max_body_bytes where memory allows, with room for surehand's own, clearer 413.",
+        "This is a little over max_body_bytes, so that callers get surehand's clearer 413.\n"
+        "It is lower where memory is short.",
         {"max_request_size": limit},
     )
     if has_others:
-        yield "A longer answer kills its worker, unless surehand's.", {"max_response_size": limit}
+        yield "A longer answer kills a classic handler's worker.", {"max_response_size": limit}
     queue = max((each.keys["jobQueueSize"] for each in entries), key=lambda choice: choice.value)
     yield (
         f"{queue.reason}\n{_QUEUE_NOTE}",
         {"job_queue_size": queue.value},
     )
     if target.profile not in (None, Profile.kserve):
-        yield "Workers are dealt out among this many GPUs.", {"number_of_gpu": target.gpus}
+        yield "TorchServe spreads its workers over this many GPUs.", {"number_of_gpu": target.gpus}
 
 
 def request_limit(entries: Sequence[SnapshotEntry], target: Target) -> int:
@@ -190,12 +196,12 @@ def _body_bytes(entry: SnapshotEntry, target: Target) -> int:
 
 
 def _models(entries: Sequence[SnapshotEntry], target: Target) -> Section:
-    lines = ["Each name is the manifest's. Keep this on one line: KServe's wrapper reads no more."]
+    lines = ["Each model has the name in its manifest. KServe's wrapper needs this on one line."]
     for entry in entries:
         lines += entry.explain()
     workers = sum(entry.workers for entry in entries)
     if len(entries) == 1 and entries[0].model.is_surehand:
-        lines.append("Threads: each worker counts the others, and takes its share of the cores.")
+        lines.append("Threads need no setting: the workers divide the cores among themselves.")
     elif target.profile:
         lines += [
             "Threads cannot be set in this file. So that workers never compete for a core,",

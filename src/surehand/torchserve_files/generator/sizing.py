@@ -38,15 +38,15 @@ def share_of(target: Target, model_bytes: int, all_bytes: list[int]) -> Target:
 
 def choose_workers(config: ModelConfig, target: Target, model_bytes: int) -> Choice:
     if gpu_groups := _gpu_groups(config, target):
-        wanted = Choice(gpu_groups, "One for each GPU: a second would hold the weights twice.")
+        wanted = Choice(gpu_groups, "Each GPU gets one worker. A second would copy the weights.")
     elif target.profile is Profile.throughput and target.cores >= 2 * _CORES_A_WORKER:
-        wanted = Choice(target.cores // _CORES_A_WORKER, "One for every two cores.")
+        wanted = Choice(target.cores // _CORES_A_WORKER, "Each worker gets two cores.")
     else:
-        wanted = Choice(1, "One copy of the model, and every core for each batch.")
+        wanted = Choice(1, "A single worker holds the model once, and uses every core.")
     each = worker_bytes(model_bytes)
     room = max(1, (target.memory - _FRONT_END_BYTES) // each)
     if room < wanted.value:
-        return Choice(room, f"Memory holds no more, at about {size(each)} each.")
+        return Choice(room, f"No more workers fit in memory, at about {size(each)} each.")
     return wanted
 
 
@@ -64,13 +64,13 @@ def _gpu_groups(config: ModelConfig, target: Target) -> int:
 
 def choose_batching(target: Target, is_surehand: bool) -> dict[str, Choice]:
     if not is_surehand:
-        batch = Choice(1, "Its handler may read only data[0]. Its own YAML can ask for more.")
+        batch = Choice(1, "A classic handler might read only data[0]. Its YAML can ask for more.")
     else:
-        batch = Choice(64, "Requests, not items: the more together, the better they sort.")
+        batch = Choice(64, "This counts requests. With more at once, sorting saves more padding.")
     if target.profile is Profile.throughput:
-        delay = Choice(5, "Milliseconds. Time to fill a batch counts for more than a lone caller.")
+        delay = Choice(5, "A caller waits up to this many milliseconds, so that batches fill.")
     else:
-        delay = Choice(1, "Milliseconds that a lone caller waits. At 0, batches stay tiny.")
+        delay = Choice(1, "A single caller waits this many milliseconds. At 0, batches stay tiny.")
     return {"batchSize": batch, "maxBatchDelay": delay}
 
 
@@ -78,9 +78,10 @@ def choose_queue(target: Target, workers: int, batch_size: int) -> Choice:
     batches = 2 if target.profile is Profile.latency else 16
     if batches * workers * batch_size <= defaults.JOB_QUEUE_SIZE:
         return Choice(
-            defaults.JOB_QUEUE_SIZE, "Short, since time in the queue has no limit. More get a 503."
+            defaults.JOB_QUEUE_SIZE,
+            "The queue is short, because no timeout covers it. Further requests get a 503.",
         )
-    reason = f"{batches} batches for each worker. More get a 503 at once, instead of a long wait."
+    reason = f"The queue holds {batches} batches for each worker. Further requests get a 503."
     return Choice(min(batches * workers * batch_size, 2**31 - 1), reason)
 
 
@@ -88,16 +89,16 @@ def choose_timeouts(settings: Settings, model_bytes: int, is_surehand: bool) -> 
     if is_surehand:
         response = Choice(
             math.ceil((settings.timeout + settings.chunk_timeout) * 1.25) + 10,
-            "Seconds. Above timeout plus chunk_timeout, so a late request gets a 504, not a kill.",
+            "These seconds exceed timeout plus chunk_timeout, so a late request just gets a 504.",
         )
-        startup = Choice(24 * 3600, "Seconds. A load that is cut short only starts again.")
+        startup = Choice(24 * 3600, "This is a day, since TorchServe only restarts a slow load.")
     else:
         response = Choice(
-            defaults.RESPONSE_TIMEOUT, "Seconds for a batch, after which the worker is killed."
+            defaults.RESPONSE_TIMEOUT, "A worker is killed after this many seconds on a batch."
         )
         startup = Choice(
             defaults.STARTUP_TIMEOUT + model_bytes // _SLOW_DISK_BYTES_A_SECOND,
-            f"Seconds to import, and to read {size(model_bytes)} from a slow disk.",
+            f"These seconds allow for imports and reading {size(model_bytes)} from a slow disk.",
         )
     return {"responseTimeout": response, "startupTimeout": startup}
 
