@@ -37,6 +37,7 @@ def inference_routes(method, path):
         ("POST", "/v2/models/m/infer", ("V2", {}), ("V2", {})),
         ("POST", "/v2/models/m/versions/3/infer", ("V2", {"version": "3"}), None),
         ("POST", "/m/2/predict", None, ("PREDICTIONS", {"version": "2"})),
+        ("POST", "/v2/models/m:1/infer", ("V2", {"name": "m:1"}), ("V2", {})),
         ("OPTIONS", "/predictions/m", None, None),
         ("POST", "/models/m/predict", None, None),
         ("POST", "/v2/repository/models/m/unload", None, None),
@@ -63,7 +64,7 @@ def test_a_request_that_needs_no_key_is_a_read_that_runs_no_model(method, path):
 @example("POST", "/v1/models/m:1:explain")
 def test_a_path_names_only_a_model_that_it_holds(method, path):
     names = {parameters.get("name", "m") for _, parameters in matching_routes(method, path)}
-    assert names <= {*path.split("/"), "m"} - {""}
+    assert names <= {*path.split("/"), "m"}
 
 
 def test_each_route_in_the_openapi_description_is_in_the_table():

@@ -40,13 +40,18 @@ class Route(NamedTuple):
     methods: tuple[str, ...] | None
     """None stands for every method but OPTIONS, which is what TorchServe takes."""
     path: str
-    """A regular expression, in which the names of `_PATH_PARAMETERS` stand in braces."""
+    """A regular expression, in which the keys of `_PLACEHOLDERS` stand in braces."""
     resolve: Resolver
     is_public: bool = False
     """Whether it needs no API key."""
 
 
-_PATH_PARAMETERS = {"name": "[^/:]+", "version": "[^/]+", "rest": ".+"}
+_PLACEHOLDERS = {
+    "name": "(?P<name>[^/]*)",
+    "name_to_colon": "(?P<name>[^/:]*)",
+    "version": "(?P<version>[^/]*)",
+    "rest": "(?P<rest>.+)",
+}
 
 
 @dataclass(frozen=True)
@@ -61,8 +66,9 @@ class Inference:
     def __call__(self, registry: ModelRegistry, scope: Scope) -> ASGIApp | None:
         if self.dialect not in registry.dialects:
             return None
-        name = scope["path_params"].get("name") or _name_in_query(registry, scope)
-        version = scope["path_params"].get("version")
+        parameters = scope["path_params"]
+        name = parameters["name"] if "name" in parameters else _name_in_query(registry, scope)
+        version = parameters.get("version")
         known = registry.find(name) or registry.find(name, version)
         if (type(known.dialect) if known else registry.default_dialect) is not self.dialect:
             return None
@@ -129,7 +135,7 @@ ROUTES = [
     Route(POST, "/ping", respond(ping)),
     Route(GET, "", from_kserve, is_public=True),
     Route(GET, "/metrics", from_kserve, is_public=True),
-    Route(GET, "/v1/models/{name}", from_kserve, is_public=True),
+    Route(GET, "/v1/models/{name_to_colon}", from_kserve, is_public=True),
     Route(GET, "/v2/health/(live|ready)", from_kserve, is_public=True),
     Route(GET, "/v2/models/{name}/ready", from_kserve, is_public=True),
     # Inference with a Handler
@@ -141,10 +147,10 @@ ROUTES = [
     # Inference with a classic handler. TorchServe looks for the v1 verb anywhere after the name.
     Route(ANY, "/predictions/{name}(/{version}(/{rest})?)?", classic(PREDICTIONS, explains=False)),
     Route(ANY, "/explanations/{name}(/{version}(/{rest})?)?", classic(PREDICTIONS, explains=True)),
-    Route(ANY, "/v1/models/(?=[^/]*:predict){name}:[^/]*", classic(V1, explains=False)),
-    Route(ANY, "/v1/models/(?=[^/]*:explain){name}:[^/]*", classic(V1, explains=True)),
-    Route(ANY, "/v2/models/{name}(:[^/]*)?/infer", classic(V2, explains=False)),
-    Route(ANY, "/v2/models/{name}(:[^/]*)?/explain", classic(V2, explains=True)),
+    Route(ANY, "/v1/models/(?=[^/]*:predict){name_to_colon}:[^/]*", classic(V1, explains=False)),
+    Route(ANY, "/v1/models/(?=[^/]*:explain){name_to_colon}:[^/]*", classic(V1, explains=True)),
+    Route(ANY, "/v2/models/{name_to_colon}(:[^/]*)?/infer", classic(V2, explains=False)),
+    Route(ANY, "/v2/models/{name_to_colon}(:[^/]*)?/explain", classic(V2, explains=True)),
     Route(ANY, "/invocations", classic(PREDICTIONS)),
     Route(ANY, "/models/{name}/invoke", classic(PREDICTIONS)),
     Route(ANY, "/(?!models/){name}(/{version})?/predict", classic(PREDICTIONS)),
@@ -165,15 +171,13 @@ ROUTES = [
 @functools.lru_cache(maxsize=256)
 def matching_routes(method: str, path: str) -> list[tuple[Route, dict[str, str]]]:
     """Return each route that matches, in order, with the path's parameters."""
-    groups = {name: f"(?P<{name}>{pattern})" for name, pattern in _PATH_PARAMETERS.items()}
     matches = []
     for route in ROUTES:
         takes_method = method in route.methods if route.methods else method != "OPTIONS"
-        pattern = route.path.format_map(groups)
+        pattern = route.path.format_map(_PLACEHOLDERS)
         if takes_method and (match := re.fullmatch(pattern, path.rstrip("/"), re.DOTALL)):
-            matches.append(
-                (route, {name: text for name, text in match.groupdict().items() if text})
-            )
+            found = {name: text for name, text in match.groupdict().items() if text is not None}
+            matches.append((route, found))
     return matches
 
 
