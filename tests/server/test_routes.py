@@ -37,7 +37,7 @@ def inference_routes(method, path):
         ("POST", "/v2/models/m/infer", ("V2", {}), ("V2", {})),
         ("POST", "/v2/models/m/versions/3/infer", ("V2", {"version": "3"}), None),
         ("POST", "/m/2/predict", None, ("PREDICTIONS", {"version": "2"})),
-        ("POST", "/v2/models/m:1/infer", ("V2", {"name": "m:1"}), ("V2", {})),
+        ("POST", "/v2/models/m:1/infer", None, ("V2", {})),
         ("OPTIONS", "/predictions/m", None, None),
         ("POST", "/models/m/predict", None, None),
         ("POST", "/v2/repository/models/m/unload", None, None),

@@ -166,8 +166,8 @@ def _add_inference_routes(pool: WorkerPool) -> None:
             continue
         if resolve.dialect is NativeDialect:
             endpoint = InferenceEndpoint(pool, _DIALECT, resolve.wire_format)
-            route = routing.Route(path.format(name=pool.name), endpoint, methods=methods)
-            kserve_app.router.routes.append(route)
+            own_path = path.format(name=pool.name, bare_name=pool.name)
+            kserve_app.router.routes.append(routing.Route(own_path, endpoint, methods=methods))
 
 
 async def _send_as_http(_: object, error: GrpcError) -> Any:

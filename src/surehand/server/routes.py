@@ -48,7 +48,7 @@ class Route(NamedTuple):
 
 _PLACEHOLDERS = {
     "name": "(?P<name>[^/]*)",
-    "name_to_colon": "(?P<name>[^/:]*)",
+    "bare_name": "(?P<name>[^/:]*)",  # It ends at a colon, such as the one in NAME:predict.
     "version": "(?P<version>[^/]*)",
     "rest": "(?P<rest>.+)",
 }
@@ -135,22 +135,22 @@ ROUTES = [
     Route(POST, "/ping", respond(ping)),
     Route(GET, "", from_kserve, is_public=True),
     Route(GET, "/metrics", from_kserve, is_public=True),
-    Route(GET, "/v1/models/{name_to_colon}", from_kserve, is_public=True),
+    Route(GET, "/v1/models/{bare_name}", from_kserve, is_public=True),
     Route(GET, "/v2/health/(live|ready)", from_kserve, is_public=True),
     Route(GET, "/v2/models/{name}/ready", from_kserve, is_public=True),
     # Inference with a Handler
     Route(POST + PUT, "/predictions/{name}", native(PREDICTIONS)),
     Route(POST + PUT, "/predictions/{name}/{version}", native(PREDICTIONS)),
-    Route(POST + PUT, "/v1/models/{name}:predict", native(V1)),
-    Route(POST + PUT, "/v2/models/{name}/infer", native(V2)),
+    Route(POST + PUT, "/v1/models/{bare_name}:predict", native(V1)),
+    Route(POST + PUT, "/v2/models/{bare_name}/infer", native(V2)),
     Route(POST + PUT, "/v2/models/{name}/versions/{version}/infer", native(V2)),
     # Inference with a classic handler. TorchServe looks for the v1 verb anywhere after the name.
     Route(ANY, "/predictions/{name}(/{version}(/{rest})?)?", classic(PREDICTIONS, explains=False)),
     Route(ANY, "/explanations/{name}(/{version}(/{rest})?)?", classic(PREDICTIONS, explains=True)),
-    Route(ANY, "/v1/models/(?=[^/]*:predict){name_to_colon}:[^/]*", classic(V1, explains=False)),
-    Route(ANY, "/v1/models/(?=[^/]*:explain){name_to_colon}:[^/]*", classic(V1, explains=True)),
-    Route(ANY, "/v2/models/{name_to_colon}(:[^/]*)?/infer", classic(V2, explains=False)),
-    Route(ANY, "/v2/models/{name_to_colon}(:[^/]*)?/explain", classic(V2, explains=True)),
+    Route(ANY, "/v1/models/(?=[^/]*:predict){bare_name}:[^/]*", classic(V1, explains=False)),
+    Route(ANY, "/v1/models/(?=[^/]*:explain){bare_name}:[^/]*", classic(V1, explains=True)),
+    Route(ANY, "/v2/models/{bare_name}(:[^/]*)?/infer", classic(V2, explains=False)),
+    Route(ANY, "/v2/models/{bare_name}(:[^/]*)?/explain", classic(V2, explains=True)),
     Route(ANY, "/invocations", classic(PREDICTIONS)),
     Route(ANY, "/models/{name}/invoke", classic(PREDICTIONS)),
     Route(ANY, "/(?!models/){name}(/{version})?/predict", classic(PREDICTIONS)),

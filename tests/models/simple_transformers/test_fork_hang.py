@@ -24,7 +24,7 @@ NEWS = REPO / "handlers" / "news.py"
 RECORDS = [
     {"main": text, "categories": "business"} for text in sentences(*[3, 8, 20, 45, 700] * 200)
 ]
-# With one thread nothing hangs, so the tests would pass without a cure.
+# With one thread nothing hangs, so the tests would pass without the fix.
 TWO_THREADS = {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2"}
 
 STOCK_HANDLER = """
@@ -40,12 +40,12 @@ class Stock(BaseHandler):
         labels, _ = self.model.predict([record["main"] for record in requests[0]["body"]])
         return [[str(label) for label in labels]]
 """
-# surehand's cure sets torch to one thread in each forked child. This takes that away.
-UNCURED_HANDLER = """
+# surehand's fix sets torch to one thread in each forked child. This takes that away.
+UNFIXED_HANDLER = """
 import torch
 from news import News
 
-class Uncured(News):
+class Unfixed(News):
     def load(self, model_dir, device):
         torch.set_num_threads = lambda count: None
         return super().load(model_dir, device)
@@ -117,11 +117,11 @@ def forks(processes):
 
 
 @pytest.mark.slow
-def test_without_the_cure_surehand_hangs_too(model, expected, tmp_path):
+def test_without_the_fix_surehand_hangs_too(model, expected, tmp_path):
     shutil.copy(NEWS, tmp_path)
-    (tmp_path / "uncured.py").write_text(UNCURED_HANDLER)
+    (tmp_path / "unfixed.py").write_text(UNFIXED_HANDLER)
     flags = ["--model-dir", model[1], "--set", "chunk_timeout=8"]
-    with serve(tmp_path / "uncured.py", *flags, env=TWO_THREADS) as server:
+    with serve(tmp_path / "unfixed.py", *flags, env=TWO_THREADS) as server:
         assert answers(server, 8) == expected[0][:8]
         # The chunk hangs, and its items then run again one at a time.
         assert answers(server, 9) == expected[0][:9]
