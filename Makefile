@@ -11,7 +11,9 @@ PIP_INSTALL := -m pip install --quiet
 .PHONY: install demo test test-slow test-cluster test-libraries lint chaos constraints
 .PHONY: bench bench-against bench-parts test-bench test-seldon test-hosts
 
+# The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile src.
 install: .venv/.installed
+	@$(BIN)/python -m compileall -q src
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
