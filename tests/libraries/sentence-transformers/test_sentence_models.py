@@ -14,7 +14,7 @@ from support.items import refusal
 from support.servers import REPO, pack, serve
 from surehand import Embedder, Reranker, place
 from surehand.core.engine.discovery import HandlerFile
-from surehand.models import catalog, sentence_transformers
+from surehand.models import catalog
 from surehand.repository.hub import download
 from surehand.testing import Client, SetupError
 
@@ -216,7 +216,7 @@ def test_recognition(embedder_dir, reranker_dir, tmp_path):
     folders = (embedder_dir, reranker_dir, tmp_path / "saved")
     chosen = [catalog.choose(folder, "it").class_name for folder in folders]
     assert chosen == ["Embedder", "Reranker", "Reranker"]
-    assert sentence_transformers.recognise(classifier) is None
+    assert catalog.recognise_sentence_transformers(classifier) is None
 
 
 @pytest.mark.parametrize(
