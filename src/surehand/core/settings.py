@@ -16,7 +16,7 @@ from surehand.core.logs import logger
 
 _VARIABLE_PREFIX = "SUREHAND_"
 _LARGEST = 2**31 - 1  # TorchServe reads these settings into Java ints.
-_LONGEST_SECONDS = 7 * 24 * 3600
+MAX_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,8 @@ def _cost(value: object) -> float:
 
 
 def _seconds(value: object) -> float:
-    number = _number(value, {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}, _LONGEST_SECONDS)
+    units = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
+    number = _number(value, units, MAX_TIMEOUT_SECONDS)
     if number is None:
         raise ValueError("a number of seconds above 0 and up to a week, such as 30 or 2min")
     return number

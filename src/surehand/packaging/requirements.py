@@ -13,7 +13,6 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from surehand.core.errors import SetupError, quote
-from surehand.models.catalog import CATALOG
 from surehand.repository.dependencies import Dependencies
 
 FILE_NAME = "requirements.txt"
@@ -38,9 +37,7 @@ def requirements_of(
     dependencies: Dependencies, folder: Path, runtime: str = "eager"
 ) -> Requirements:
     """Pin the packages that the code imports, and those in a requirements.txt in `folder`."""
-    ready_made = (entry for entry in CATALOG if entry.class_name in dependencies.names)
-    modules = dependencies.modules.union(*(entry.modules for entry in ready_made))
-    modules -= sys.stdlib_module_names
+    modules = dependencies.all_modules() - sys.stdlib_module_names
     providers = metadata.packages_distributions() if modules else {}  # It is slow.
     wanted = [Requirement(name) for module in modules for name in providers.get(module, [])]
     if runtime == "onnx":

@@ -13,7 +13,7 @@ from typing import Any
 
 from surehand.core.errors import SetupError, quote
 from surehand.core.model_config import ModelConfig
-from surehand.core.settings import Settings
+from surehand.core.settings import MAX_TIMEOUT_SECONDS, Settings
 from surehand.repository.dependencies import missing_requirements
 from surehand.torchserve_files import defaults, startup
 from surehand.torchserve_files.archive import Archive
@@ -29,7 +29,6 @@ from surehand.torchserve_files.unsupported import Unsupported, unsupported_in
 
 ANY_MACHINE = Machine(cores=1, gpus=0, memory=0)
 """The machine affects only an unstated worker count, for which surehand uses its own default."""
-_WEEK = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -44,13 +43,15 @@ class ClassicSettings:
         config = replace(config, chosen={**dict(self.settings), **config.chosen})
         settings = config.settings
         workers = settings.workers or 1  # Counting the GPUs would import torch here.
-        following = {
+        derived = {
             "max_queue": self.registration.job_queue_size + workers * settings.max_batch_size,
             # TorchServe's timeout excludes queueing, and detecting a hang can take two of them.
-            "timeout": max(Settings.timeout, min(_WEEK, 3 * config.chosen["chunk_timeout"])),
+            "timeout": max(
+                Settings.timeout, min(MAX_TIMEOUT_SECONDS, 3 * config.chosen["chunk_timeout"])
+            ),
         }
         registration = replace(self.registration, batch_size=settings.max_batch_size)
-        return registration, replace(config, chosen={**following, **config.chosen})
+        return registration, replace(config, chosen={**derived, **config.chosen})
 
 
 def no_config() -> Config:
@@ -98,7 +99,7 @@ def classic_settings_of(model: RegisteredModel, config: Config) -> ClassicSettin
     )
     settings: dict[str, Any] = {
         "max_batch_size": registration.batch_size,
-        "chunk_timeout": min(_WEEK, number("responseTimeout")),
+        "chunk_timeout": min(MAX_TIMEOUT_SECONDS, number("responseTimeout")),
         "max_body_bytes": max(
             1, int(config.text("max_request_size", str(defaults.MAX_REQUEST_SIZE)))
         ),

@@ -13,6 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from surehand.core.errors import SetupError, quote
+from surehand.models.catalog import CATALOG
 
 _TAKES_A_PATH = re.compile("[Pp]ath|join|open|load|read|dir|import|with_name|from_pretrained")
 
@@ -27,6 +28,11 @@ class Dependencies:
     """The other top-level modules that it imports."""
     names: set[str] = field(default_factory=set)
     """The names that it takes from other modules, which reveal any ready-made handler."""
+
+    def all_modules(self) -> set[str]:
+        """Return `modules`, with the libraries of each ready-made handler that the code uses."""
+        ready_made = (entry.modules for entry in CATALOG if entry.class_name in self.names)
+        return self.modules.union(*ready_made)
 
 
 def dependencies_of(handler: Path, model_dir: Path) -> Dependencies:

@@ -30,9 +30,8 @@ from surehand.core.engine.engine import Engine
 from surehand.core.engine.loading import Loader, ModelInfo, ModelSpec, model_info_of
 from surehand.core.errors import RequestError, SetupError
 from surehand.core.logs import logger
-from surehand.core.settings import Settings
+from surehand.core.settings import MAX_TIMEOUT_SECONDS, Settings
 from surehand.core.telemetry import Metric
-from surehand.models.catalog import CATALOG
 from surehand.repository.dependencies import dependencies_of
 from surehand.repository.sources import ModelSource
 from surehand.tune.samples import MAX_ITEMS, Sample
@@ -53,11 +52,10 @@ _SLOW_IMPORTS = {
     "sentence_transformers": ["sentence_transformers"],
     "simpletransformers": ["transformers.modeling_utils"],
 }
-_WEEK = 7 * 24 * 3600
 # All the samples are sent at once, and only --time may limit them.
 _NO_LIMITS = {
-    "timeout": _WEEK,
-    "chunk_timeout": _WEEK,
+    "timeout": MAX_TIMEOUT_SECONDS,
+    "chunk_timeout": MAX_TIMEOUT_SECONDS,
     "max_items": MAX_ITEMS,
     "max_queue": 2 * MAX_ITEMS,
 }
@@ -202,9 +200,7 @@ class PoolLauncher:
         """`tick` is called several times a second while a pool works."""
         self.tick = tick
         self._source, self._scratch = source, scratch
-        dependencies = dependencies_of(source.handler.path, source.model_dir)
-        ready_made = (entry.modules for entry in CATALOG if entry.class_name in dependencies.names)
-        modules = sorted(dependencies.modules.union(*ready_made))
+        modules = sorted(dependencies_of(source.handler.path, source.model_dir).all_modules())
         self._context = multiprocessing.get_context("forkserver")
         slow = [name for module in modules for name in _SLOW_IMPORTS.get(module, [])]
         self._context.set_forkserver_preload([__name__, *slow])
