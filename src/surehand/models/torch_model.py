@@ -260,9 +260,8 @@ def _size_range(size: Any, program: Any) -> tuple[int, int]:
         return size, size
     bounds = program.range_constraints[size.node.expr]
     minimum, maximum = int(bounds.lower), int(min(bounds.upper, sys.maxsize))
-    return (
-        minimum if minimum > 2 else 1
-    ), maximum  # torch records a lower bound of 2 for a size that may also be 1.
+    # torch records a lower bound of 2 for a size that may also be 1.
+    return (minimum if minimum > 2 else 1), maximum
 
 
 def _is_training(operator: str, position: int, arguments: Sequence[Any]) -> bool:

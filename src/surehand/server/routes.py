@@ -128,7 +128,8 @@ PREDICTIONS, V1, V2 = (
 native = functools.partial(Inference, NativeDialect)
 classic = functools.partial(Inference, ClassicDialect)
 
-# The first route that matches and resolves answers. Slashes at the end of a path are ignored.
+# Routes are tried in order. An inference route passes a request on to the next if the model has
+# the other dialect. Slashes at the end of a path are ignored.
 ROUTES = [
     # Probes and metrics
     Route(GET, "/ping", respond(ping), is_public=True),

@@ -57,6 +57,7 @@ _NO_LIMITS = {
     "timeout": MAX_TIMEOUT_SECONDS,
     "chunk_timeout": MAX_TIMEOUT_SECONDS,
     "max_items": MAX_ITEMS,
+    # When one worker's share fails, all the samples are sent again while the others still run.
     "max_queue": 2 * MAX_ITEMS,
 }
 _TICK_SECONDS = 0.25
@@ -100,7 +101,8 @@ class CandidatePool(PoolMetrics):
         self._loop = asyncio.new_event_loop()
         self._chunks = 0
         self._has_crashed = False
-        # With no count, the pool adds the others after the first, whose exports they then reuse.
+        # With `workers` unset, the pool starts one worker and adds the rest once it has loaded.
+        # They then reuse the files that it exported.
         settings = replace(spec.config.settings, workers=None)
         self._pool = WorkerPool("tune", partial(launcher.launch, spec), settings, self)
 
@@ -148,7 +150,7 @@ class CandidatePool(PoolMetrics):
         if limits:
             self._pool.set_chunk_limits(limits)
         items = [sample.item for sample in samples]
-        # The pool would give a small request to one worker, and the others' speed would not show.
+        # Send one request for each worker. The pool would give a single small request to just one.
         count = min(self.size, len(items))
         started, self._chunks = time.perf_counter(), 0
         requests = [self._pool.submit(items[first::count]) for first in range(count)]

@@ -49,9 +49,7 @@ class MetricsObserver(Observer):
         self.flush()
 
     def flush(self) -> None:
-        """Send the totals now. Call this after a rare event, since unsent totals die with the
-        worker.
-        """
+        """Send the totals now. Call this after a rare event, as a crash loses unsent totals."""
         with self._lock:
             totals, self._totals = self._totals, defaultdict(float)
             for (name, label_name, label), value in totals.items():

@@ -65,8 +65,8 @@ class TorchServeRequest:
         # Only /predictions sets `url_path`. Routes such as /invocations set neither that nor
         # `explain`, and the v1 and v2 routes set only `explain`.
         is_protocol = "explain" in self._headers and "url_path" not in self._headers
-        route = WireFormat.V1_OR_V2 if is_protocol else WireFormat.PREDICTIONS
-        return decoding.decode(HttpRequest(route, payload, self._headers), model)
+        wire_format = WireFormat.V1_OR_V2 if is_protocol else WireFormat.PREDICTIONS
+        return decoding.decode(HttpRequest(wire_format, payload, self._headers), model)
 
     def _form(self, kind: str) -> dict[str, Part]:
         if self._headers.get("content-encoding", "").strip().lower() not in ("", "identity"):

@@ -73,8 +73,9 @@ class Worker:
         return self._engine
 
     def start(self, context: Any) -> None:
-        """Load the model. Survive a failure, as TorchServe would queue callers behind a dead
-        worker.
+        """Load the model, and keep running if that fails.
+
+        Callers then get a 503. If the worker exited, TorchServe would leave them in its queue.
         """
         if not self._metrics:
             log_to_stderr()

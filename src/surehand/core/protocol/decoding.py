@@ -37,7 +37,7 @@ class WireFormat(enum.Enum):
 
 @dataclass(frozen=True)
 class HttpRequest:
-    route: WireFormat
+    wire_format: WireFormat
     payload: Part | Mapping[str, Part]
     """A body, or a form's fields."""
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -53,7 +53,7 @@ def decode(request: HttpRequest, model: ModelMetadata) -> DecodedRequest[HttpRes
         payload = Part(
             bodies.inflate(payload.content, encoding, model.settings), payload.content_type
         )
-    if request.route is WireFormat.PREDICTIONS:
+    if request.wire_format is WireFormat.PREDICTIONS:
         if isinstance(payload, Part):
             decoded = _from_body(payload, model)
         else:
@@ -70,14 +70,14 @@ def _from_protocol(
     body = payload if isinstance(payload, Part) else _sole_value(payload)
     if body is None:
         raise InvalidInput("expected JSON, got a form. Send Content-Type: application/json")
-    if request.route is not WireFormat.V1 and v2_rest.HEAD_LENGTH in request.headers:
+    if request.wire_format is not WireFormat.V1 and v2_rest.HEAD_LENGTH in request.headers:
         return v2_rest.decode_binary(body.content, request.headers[v2_rest.HEAD_LENGTH], model)
     document = bodies.read_json(body, _parser(model, is_protocol=True))
-    if request.route is WireFormat.V2:
+    if request.wire_format is WireFormat.V2:
         return v2_rest.decode(document, model)
     if _is_envelope(document):
         return from_envelope(document, model)
-    if request.route is WireFormat.V1:
+    if request.wire_format is WireFormat.V1:
         raise InvalidInput(_ENVELOPE)
     if isinstance(document, dict) and "inputs" in document:
         return v2_rest.decode(document, model)
