@@ -37,6 +37,7 @@ class Settings:
     close_calls: float | None = None
     log_format: str = "text"
     log_level: str = "info"
+    error_details: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "chunk_timeout", min(self.chunk_timeout, self.timeout))
@@ -98,6 +99,13 @@ def _one_of(pattern: str, wanted: str) -> Callable[[object], str]:
     return parse
 
 
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
 def _optional(parse: Callable[[object], Any]) -> Callable[[object], Any]:
     def parse_optional(value: object) -> Any:
         word = value.strip().lower() if isinstance(value, str) else None
@@ -125,6 +133,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "close_calls": _optional(_cost),
     "log_format": _one_of("text|json", "text or json"),
     "log_level": _one_of("debug|info|warning|error", "debug, info, warning or error"),
+    "error_details": _switch,
 }
 SETTING_NAMES = tuple(_PARSERS)
 

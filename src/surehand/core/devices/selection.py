@@ -72,18 +72,6 @@ def make_current(device: str) -> None:
         sys.modules["torch"].cuda.set_device(int(device.partition(":")[2]))
 
 
-def cuda_is_broken() -> bool:
-    """After a device-side assert or an illegal access, every CUDA call in the process fails."""
-    torch = sys.modules.get("torch")
-    if not torch or not torch.cuda.is_initialized():
-        return False
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError:
-        return True
-    return False
-
-
 def _why_no_gpu() -> str:
     torch = _torch_if_useful()
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):

@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from surehand.core.devices.selection import cuda_is_broken
+from surehand.core.devices.cuda import cuda_is_broken
 from surehand.core.logs import logger
 
 HANG_SIGNAL = signal.SIGALRM
