@@ -128,7 +128,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "max_queue_bytes": _size,
     "runtime": _one_of("eager|compile|onnx", "eager, compile or onnx"),
     "precision": _one_of(
-        "native|float32|b?float16|int8", "native, float32, bfloat16, float16 or int8"
+        "native|float32|tf32|b?float16|int8", "native, float32, tf32, bfloat16, float16 or int8"
     ),
     "close_calls": _optional(_cost),
     "log_format": _one_of("text|json", "text or json"),
