@@ -13,10 +13,8 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from PIL import Image
 from safetensors.torch import load, save_file
 
-from support.servers import REPO
 from surehand.core.engine.discovery import HandlerFile
 from surehand.testing import RequestError
 
@@ -141,10 +139,12 @@ def pipeline(task, folder):
 
 
 def example_handler(name):
-    return HandlerFile(REPO / "handlers" / f"{name}.py")()
+    return HandlerFile(Path(__file__).parents[2] / "handlers" / f"{name}.py")()
 
 
 def picture(width=40, height=30, mode="RGB", kind="PNG"):
+    from PIL import Image  # The GPU suite uses this module where Pillow is not installed.
+
     noise = np.random.default_rng(width).integers(0, 256, (height, width, 3), np.uint8)
     file = io.BytesIO()
     Image.fromarray(noise).convert(mode).save(file, kind)
@@ -152,6 +152,8 @@ def picture(width=40, height=30, mode="RGB", kind="PNG"):
 
 
 def opened(content):
+    from PIL import Image
+
     return Image.open(io.BytesIO(content))
 
 
