@@ -1,7 +1,6 @@
 """`surehand serve`: its flags, and the choice between the built-in server and TorchServe."""
 
 import os
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from enum import Enum
@@ -15,6 +14,7 @@ from surehand.cli.options import Assignments, ModelDir
 from surehand.core.errors import SetupError
 from surehand.core.logs import log_to_stderr
 from surehand.core.model_config import ModelConfig
+from surehand.core.scratch import scratch_folder
 from surehand.core.settings import check_settings
 
 if TYPE_CHECKING:
@@ -85,12 +85,10 @@ def serve(
     options = RepositoryOptions(
         source, model_dir, name, config, overrides, assignments, watch, on_torchserve
     )
-    temporary = tempfile.TemporaryDirectory(prefix="surehand-", ignore_cleanup_errors=True)
-    with temporary as folder, listen(Address(host, port), "--port") as listener:
+    with scratch_folder() as scratch, listen(Address(host, port), "--port") as listener:
         if grpc_port:
             listen(Address(host, grpc_port), "--grpc-port").close()
         _await_mount(Path(source))
-        scratch = Path(folder).resolve()
         repository = ModelRepository(options, scratch)
         opened = repository.open_all()
         sources = list(opened.values())

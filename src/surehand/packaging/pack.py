@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from surehand.adapters.record import ArchiveMetadata
 from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, needs_preparing
 from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import SetupError, counted
+from surehand.core.scratch import scratch_folder
 from surehand.packaging.archiver import build_archive
 from surehand.packaging.contents import ArchiveContents
 from surehand.packaging.requirements import requirements_of
@@ -202,8 +202,8 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=".surehand-", dir=folder) as scratch:
-            yield Path(scratch).resolve()
+        with scratch_folder(folder) as scratch:
+            yield scratch
     finally:
         for made in missing:
             with suppress(OSError):  # It is not empty.
