@@ -108,7 +108,7 @@ def test_what_json_has_no_number_for_is_null(server):
         ("drop", 500, "model_failed", "predict got 2 items and returned 1 answer"),
         ("circular", 500, "model_failed", "a value that holds itself"),
         ("object", 500, "model_failed", "a value of type object"),
-        ("raise", 500, "model_failed", "predict raised RuntimeError: CUDA says no: é"),
+        ("raise", 500, "model_failed", "predict raised RuntimeError. The server's log has more"),
         ("refuse", 400, "invalid_input", "not that: é"),
     ],
 )
@@ -121,6 +121,7 @@ def test_a_failing_handler_is_explained_and_its_worker_lives(server, word, statu
     assert "Traceback" not in response.text
     assert server.predict([0], tell=True)[0]["pid"] == pid
     if word == "raise":
+        assert "says no" not in response.text
         server.wait_for(lambda: "in obey" in server.log, "the traceback")
         assert "\n[PID]1\n" not in server.log
 

@@ -186,6 +186,16 @@ def test_kserve_model_reports_a_failed_load_tries_again_and_pickles_unloaded():
     assert Flaky.loads == 2
 
 
+@pytest.mark.slow
+def test_kserve_model_is_neither_live_nor_ready_once_its_cuda_context_is_broken(tmp_path):
+    probes = "/", "/v2/health/live", "/v2/models/model/ready"
+    with own_model_server(tmp_path, workers=1) as server:
+        assert server.v1(["raise"]).status_code == 500
+        assert [server.get(path).status_code for path in probes] == [200] * 3
+        assert server.v1(["break cuda"]).status_code == 500
+        assert [server.get(path).status_code for path in probes] == [503] * 3
+
+
 def test_a_get_or_a_parameter_in_the_url_is_told_what_to_change(built_in):
     assert "no GET route" in built_in.get("/predictions/model").json()["error"]
     assert (

@@ -27,8 +27,8 @@ def shared(tmp_path_factory):
 
 @pytest.fixture
 def server(shared):
-    """The shared server, after enough answers to reset its restart delay and its chunk budget."""
-    shared.predict([0] * 2000)
+    """The shared server, after an answer, which resets its restart delay."""
+    shared.predict([0])
     return shared
 
 
@@ -49,11 +49,11 @@ def between_workers(server):
 @pytest.mark.parametrize(
     ("poison", "status", "cause", "exits", "logged"),
     [
-        ("die", 500, "crash", 2, "exited with code 7"),
+        ("die", 500, "crash", 3, "exited with code 7"),
         ("die early", 500, "crash", 2, "exited with code 7"),
-        ("segfault", 500, "crash", 2, "in string_at"),
+        ("segfault", 500, "crash", 3, "in string_at"),
         ("hang", 504, "hang", 2, "in wait_for_ever"),
-        ("break cuda", 500, "cuda", 2, "device-side assert"),
+        ("break cuda", 500, "cuda", 3, "device-side assert"),
     ],
 )
 def test_the_item_that_ends_workers_is_found_and_fails_alone(

@@ -18,6 +18,8 @@ class RequestError(Exception):
 
     status = 500
     code = "internal_error"
+    public_text: str | None = None
+    """What a remote caller is told if the text quotes an exception, which may hold a secret."""
 
 
 class InvalidInput(RequestError, ValueError):
@@ -78,6 +80,16 @@ class DeadlineExceeded(RequestError):
 
 class SetupError(Exception):
     """A handler, a setting, a path or the environment is wrong. The message says how to fix it."""
+
+    public_text: str | None = None
+    """What a remote caller is told, as on `RequestError`."""
+
+
+def not_loaded(error: SetupError, error_details: bool) -> NotReady:
+    """Return the error for a request to a model whose load failed."""
+    if error.public_text and not error_details:
+        return NotReady(f"the model did not load. {error.public_text}. The server's log has more")
+    return NotReady(f"the model did not load. {error}")
 
 
 def shorten(text: str, limit: int = 60) -> str:

@@ -6,7 +6,7 @@ import asyncio
 import json
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.context import get_spawning_popen
@@ -16,9 +16,10 @@ from typing import Any
 import kserve
 from kserve.model_server import app as kserve_app
 from starlette import routing
+from starlette.types import Scope
 
 from surehand.core.engine.loading import Loader, ModelSpec
-from surehand.core.errors import RequestError, SetupError
+from surehand.core.errors import NotReady, RequestError, SetupError
 from surehand.core.logs import log_to_stderr
 from surehand.core.model_config import config_from_arguments
 from surehand.core.protocol import decoding
@@ -36,6 +37,7 @@ from surehand.workers.launch import on_thread
 from surehand.workers.pool import WorkerPool
 
 _KSERVE_HOOKS = ("preprocess", "validate", "predict", "postprocess")
+_LIVENESS_PATHS = ("/", "/v2/health/live")
 _DIALECT = NativeDialect()
 
 
@@ -124,9 +126,16 @@ class KServeModel(PooledModel):
         log_to_stderr(self._pool.settings.log_format, self._pool.settings.log_level)
         export_gauges(self._pool)
         kserve_app.add_exception_handler(GrpcError, _send_as_http)
+        kserve_app.router.routes += [_NotLive(path, self.__is_broken) for path in _LIVENESS_PATHS]
         # A subclass that overrides kserve's hooks needs kserve's own routes, which call them.
         if all(getattr(type(self), hook) is getattr(PooledModel, hook) for hook in _KSERVE_HOOKS):
             _add_inference_routes(self._pool)
+
+    async def healthy(self) -> bool:
+        return await super().healthy() and not self.__is_broken()
+
+    def __is_broken(self) -> bool:
+        return self._pool.ready and self._loader.engine().watchdog.is_cuda_broken
 
     async def start_engine(self) -> None:
         # With several workers, kserve spawns them in this turn of the loop. This process then
@@ -154,6 +163,20 @@ class KServeModel(PooledModel):
     def _load_early(self) -> None:
         with suppress(SetupError):  # The pool gets the same error, and reports it.
             self._loader.engine()
+
+
+class _NotLive(routing.Route):
+    """Takes over a liveness route once the CUDA context is broken, as only a restart cures that."""
+
+    def __init__(self, path: str, is_broken: Callable[[], bool]) -> None:
+        error = NotReady("the CUDA context is broken. Restart the server")
+        super().__init__(path, lambda _: to_starlette(error_response(error)))
+        self._is_broken = is_broken
+
+    def matches(self, scope: Scope) -> tuple[routing.Match, Scope]:
+        match, child_scope = super().matches(scope)
+        is_taken = match is routing.Match.FULL and self._is_broken()
+        return (match, child_scope) if is_taken else (routing.Match.NONE, {})
 
 
 def _add_inference_routes(pool: WorkerPool) -> None:

@@ -13,9 +13,9 @@ from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
 from surehand.core.telemetry import Measure, Metric
 from surehand.workers.handle import WorkerHandle
-from surehand.workers.ipc import LowerBudget, Update
+from surehand.workers.ipc import Update
 from surehand.workers.launch import Launcher
-from surehand.workers.recovery import WorkerExit, recover
+from surehand.workers.recovery import REMEMBER_SECONDS, RecoveryPolicy, WorkerExit
 from surehand.workers.request import Shard
 
 # After this many failed reloads in a row, callers get a 503 instead of waiting for a worker.
@@ -47,6 +47,7 @@ class WorkerGroup:
         """Why the last load failed, unless one has succeeded since."""
         self.failed_loads: Counter[int] = Counter()
         """How many loads in a row have failed in each slot."""
+        self.recovery = RecoveryPolicy(name, measure)
         self._name = name
         self._launch = launch
         self._size = size
@@ -54,8 +55,7 @@ class WorkerGroup:
         self._on_change = on_change
         self._on_update = on_update
         self._slot_tasks: list[asyncio.Task[None]] = []
-        self._oom_chunk_loads: dict[int, float] = {}
-        """By slot, the load of a chunk in which the kernel killed the last worker."""
+        self._stop_at_once = asyncio.Event()
         self._load_seconds = 0.0
 
     @property
@@ -73,6 +73,10 @@ class WorkerGroup:
         """Calling this again does nothing."""
         self._grow(self._size or 1)
 
+    def stop_waiting_for_exits(self) -> None:
+        """From now on, `stop` kills the workers without letting them exit by themselves."""
+        self._stop_at_once.set()
+
     async def stop(self) -> None:
         for task in self._slot_tasks:
             task.cancel()
@@ -85,7 +89,7 @@ class WorkerGroup:
     async def _supervise(self, slot: int) -> None:
         exits_without_answer = 0
         while True:
-            worker = WorkerHandle(slot)
+            worker = WorkerHandle(slot, self._stop_at_once)
             try:
                 await self._run(worker)
             except Exception as error:
@@ -112,8 +116,7 @@ class WorkerGroup:
         self.info, self.load_error, self.failed_loads[worker.slot] = info, None, 0
         self.workers[worker.slot] = worker
         self._load_seconds = time.monotonic() - worker.started_at
-        if worker.slot in self._oom_chunk_loads:
-            worker.send(LowerBudget(self._oom_chunk_loads.pop(worker.slot)))
+        worker.send(self.recovery.chunk_limit())
         self._measure(Metric.LOADS_TOTAL, 1, "ok")
         self._grow(self._size or info.workers)
         self._on_change([])
@@ -126,10 +129,14 @@ class WorkerGroup:
 
     def _on_exit(self, worker_exit: WorkerExit) -> None:
         self._measure(Metric.RESTARTS_TOTAL, 1, worker_exit.reason.cause)
-        if worker_exit.reason.cause == "killed" and len(worker_exit.last_call.items) > 1:
-            # Out of memory, the kernel kills a process instead of raising MemoryError in it.
-            self._oom_chunk_loads[worker_exit.slot] = worker_exit.last_call.load
-        self._on_change(recover(self._name, worker_exit))
+        to_run_again = self.recovery.recover(worker_exit)
+        self._send_chunk_limit()
+        asyncio.get_running_loop().call_later(REMEMBER_SECONDS + 1, self._send_chunk_limit)
+        self._on_change(to_run_again)
+
+    def _send_chunk_limit(self) -> None:
+        for worker in self.workers.values():
+            worker.send(self.recovery.chunk_limit())
 
 
 def _backoff(failures: int, first: float, longest: float) -> float:

@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any
 
 from surehand.core.engine.loading import ModelInfo
 from surehand.core.engine.watchdog import STALL_SIGNAL
@@ -19,7 +20,8 @@ from surehand.workers.launch import LaunchedWorker, Launcher
 from surehand.workers.recovery import STALL, WorkerExit, exit_reason_of
 from surehand.workers.request import Shard
 
-_EXIT_WAIT_SECONDS = 2
+_EXIT_WAIT_SECONDS = 5  # A worker gets this long to run its clean-ups before it is killed.
+_STACK_DUMP_SECONDS = 2
 # The worker's own watchdog gets this head start, because it can tell a hang for certain.
 _STALL_SLACK_SECONDS = 3
 _HEARTBEAT_POLL_SECONDS = 0.25
@@ -27,7 +29,7 @@ _STREAM_BUFFER_BYTES = 1 << 20
 
 
 class WorkerHandle:
-    def __init__(self, slot: int) -> None:
+    def __init__(self, slot: int, stop_at_once: asyncio.Event) -> None:
         self.slot = slot
         self.pid: int | None = None
         self.started_at = time.monotonic()
@@ -36,6 +38,7 @@ class WorkerHandle:
         self.items_held = 0
         self.quarantined_held = 0
         self.has_answered = False
+        self._stop_at_once = stop_at_once
         self._next_shard_id = itertools.count()
         self._shards: dict[int, Shard] = {}
         self._shard_ids: dict[Shard, int] = {}
@@ -59,23 +62,24 @@ class WorkerHandle:
             async with launch(theirs, self.slot) as worker:
                 # A child that the handler forked may hold the socket open after the worker dies.
                 worker.exit_code.add_done_callback(lambda _: _stop_reading(ours))
-                info = await _wait_for_load(reader, load_timeout)
-                if info:
-                    self._record, self.pid = worker.record, worker.pid
-                    on_ready(info)
-                    monitor = asyncio.ensure_future(self._detect_stall(worker, info, ours))
-                    try:
-                        while received := await receive(reader):
-                            on_update(received[0])
-                            self._deliver(*received)
-                    finally:
-                        monitor.cancel()
-                self._writer.close()
-                await asyncio.wait([worker.exit_code], timeout=_EXIT_WAIT_SECONDS)
-                code = worker.exit_code.result() if worker.exit_code.done() else None
+                loaded = await _wait_for_load(reader, load_timeout)
+                try:
+                    if isinstance(loaded, ModelInfo):
+                        self._record, self.pid = worker.record, worker.pid
+                        on_ready(loaded)
+                        monitor = asyncio.ensure_future(self._detect_stall(worker, loaded, ours))
+                        try:
+                            while received := await receive(reader):
+                                on_update(received[0])
+                                self._deliver(*received)
+                        finally:
+                            monitor.cancel()
+                finally:
+                    code = await self._wait_for_exit(worker)
                 reason = STALL if self._has_stalled else exit_reason_of(code)
-                if not info:
-                    raise SetupError(f"The worker {reason.description} while it loaded the model.")
+                if not isinstance(loaded, ModelInfo):
+                    died = f"The worker {reason.description} while it loaded the model."
+                    raise loaded or SetupError(died)
                 self._charge_unfinished_call(self._shards)
                 record = worker.record
                 return WorkerExit(self.slot, reason, record.read(), record.stacks(), self._shards)
@@ -108,6 +112,20 @@ class WorkerHandle:
             self._charge_unfinished_call([self._shard_ids[shard]])
             self.send(CancelShard(self._shard_ids[shard]))
             self._forget(shard)
+
+    async def _wait_for_exit(self, worker: LaunchedWorker) -> int | None:
+        """Close the socket, at which a worker exits, and return its exit code if it does so."""
+        self._writer.transport.abort()
+        if worker.pid:
+            told_to_stop = asyncio.ensure_future(self._stop_at_once.wait())
+            either: list[asyncio.Future[Any]] = [worker.exit_code, told_to_stop]
+            try:
+                await asyncio.wait(
+                    either, timeout=_EXIT_WAIT_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+            finally:
+                told_to_stop.cancel()
+        return worker.exit_code.result() if worker.exit_code.done() else None
 
     def _flush(self) -> None:
         commands, self._outbox = self._outbox, []
@@ -164,11 +182,13 @@ class WorkerHandle:
         with suppress(ProcessLookupError):
             os.kill(worker.pid, STALL_SIGNAL)
             os.kill(worker.pid, signal.SIGCONT)
-        await asyncio.sleep(_EXIT_WAIT_SECONDS)
+        await asyncio.sleep(_STACK_DUMP_SECONDS)
         _stop_reading(connection)
 
 
-async def _wait_for_load(reader: asyncio.StreamReader, timeout: float | None) -> ModelInfo | None:
+async def _wait_for_load(
+    reader: asyncio.StreamReader, timeout: float | None
+) -> ModelInfo | SetupError | None:
     """Return None if the worker exits without saying why."""
     try:
         received = await asyncio.wait_for(receive(reader), timeout)
@@ -176,8 +196,6 @@ async def _wait_for_load(reader: asyncio.StreamReader, timeout: float | None) ->
         raise SetupError(
             f"The load had not ended after {timeout:.0f} s. The log shows where."
         ) from None
-    if received and isinstance(received[0], SetupError):
-        raise received[0]
     return received[0] if received else None
 
 

@@ -12,10 +12,12 @@ import os
 import pickle
 import socket
 import struct
+import sys
+import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from surehand.core.engine.scheduler import Job
+from surehand.core.engine.scheduler import ChunkSize, Job
 from surehand.core.errors import RequestError
 from surehand.core.telemetry import MetricSample
 
@@ -26,7 +28,9 @@ _RECORD_HEAD = struct.Struct("QQd")  # The heartbeat, the number of items, and t
 _RECORD_ITEM = struct.Struct("QQ")  # A shard id, and the item's position in its request
 _RECORD_OF_ONE = struct.Struct(_RECORD_HEAD.format + _RECORD_ITEM.format)
 _MAX_RECORDED_ITEMS = 65_536
-_RECORD_BYTES = _RECORD_HEAD.size + _MAX_RECORDED_ITEMS * _RECORD_ITEM.size
+_HISTORY = struct.Struct("dd?")  # The largest earlier chunk, and whether a step has ended
+_HISTORY_AT = _RECORD_HEAD.size + _MAX_RECORDED_ITEMS * _RECORD_ITEM.size
+_RECORD_BYTES = _HISTORY_AT + _HISTORY.size
 _MAX_STACK_BYTES = 200_000
 
 
@@ -39,20 +43,17 @@ class CancelShard(NamedTuple):
     shard_id: int
 
 
-class LowerBudget(NamedTuple):
-    """The previous worker in this slot was killed while it ran a chunk of this load."""
-
-    failed_load: float
-
-
 class SetChunkLimits(NamedTuple):
     """New values of `max_batch_size` and `max_batch_cost`, for a worker that is idle."""
 
     limits: dict[str, Any]
 
 
-Command = RunShard | CancelShard | LowerBudget | SetChunkLimits
-"""What the front end sends. A worker sends one `ModelInfo` or `SetupError`, then `Update`s."""
+Command = RunShard | CancelShard | ChunkSize | SetChunkLimits
+"""What the front end sends. A `ChunkSize` is the recovery policy's limit on chunks.
+
+A worker sends one `ModelInfo` or `SetupError`, and then `Update`s.
+"""
 
 
 class ShardResult(NamedTuple):
@@ -129,6 +130,20 @@ class HandlerCall(NamedTuple):
     items: list[tuple[int, int]]
     """The shard id and position of each item that is inside the handler. Empty between calls."""
     load: float
+    largest_before: ChunkSize
+    """The most items and the largest load in the worker's earlier chunks with these parameters."""
+    is_first: bool
+    """Whether the call is in the worker's first step."""
+
+
+def file_in_memory() -> IO[bytes]:
+    """Return a file with no name that needs no disk space, where the system allows.
+
+    On a full disk, even reading a mapped file can end the process with SIGBUS.
+    """
+    if sys.platform == "linux":
+        return os.fdopen(os.memfd_create("surehand"), "w+b")
+    return tempfile.TemporaryFile()
 
 
 class CallRecord:
@@ -145,20 +160,25 @@ class CallRecord:
             os.lseek(fd, _RECORD_BYTES, os.SEEK_SET)
         self._memory = mmap.mmap(fd, _RECORD_BYTES)
         self._writes = 0
+        self._has_stepped = False
 
     def write_item(self, shard_id: int, position: int) -> None:
         self._writes += 1
         _RECORD_OF_ONE.pack_into(self._memory, 0, self._writes, 1, 0, shard_id, position)
 
-    def write_chunk(self, items: Sequence[tuple[int, int]], load: float) -> None:
+    def write_chunk(
+        self, items: Sequence[tuple[int, int]], load: float, largest_before: ChunkSize
+    ) -> None:
         self._writes += 1
+        _HISTORY.pack_into(self._memory, _HISTORY_AT, *largest_before, self._has_stepped)
         kept = items[:_MAX_RECORDED_ITEMS]
         for at, item in enumerate(kept):
             _RECORD_ITEM.pack_into(self._memory, _RECORD_HEAD.size + at * _RECORD_ITEM.size, *item)
         _RECORD_HEAD.pack_into(self._memory, 0, self._writes, len(kept), load)
 
-    def clear(self) -> None:
-        self.write_chunk((), 0)
+    def end_step(self) -> None:
+        self._has_stepped = True
+        self.write_chunk((), 0, ChunkSize())
 
     def heartbeat(self) -> int:
         """A number that keeps changing while the worker makes progress."""
@@ -167,7 +187,9 @@ class CallRecord:
     def read(self) -> HandlerCall:
         _, count, load = _RECORD_HEAD.unpack_from(self._memory)
         written = self._memory[_RECORD_HEAD.size : _RECORD_HEAD.size + count * _RECORD_ITEM.size]
-        return HandlerCall(list(_RECORD_ITEM.iter_unpack(written)), load)
+        most_items, most_load, has_stepped = _HISTORY.unpack_from(self._memory, _HISTORY_AT)
+        items = list(_RECORD_ITEM.iter_unpack(written))
+        return HandlerCall(items, load, ChunkSize(most_items, most_load), not has_stepped)
 
     def stacks(self) -> str:
         if self.fd < 0:

@@ -8,7 +8,6 @@ import pickle
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
@@ -27,7 +26,7 @@ from surehand.core.devices.processes import (
 )
 from surehand.core.engine.loading import Loader, ModelSpec, Once
 from surehand.core.logs import logger
-from surehand.workers.ipc import CallRecord
+from surehand.workers.ipc import CallRecord, file_in_memory
 from surehand.workers.loop import run_worker
 
 
@@ -58,13 +57,13 @@ def in_processes(
     async def launch(connection: socket.socket, slot: int) -> AsyncIterator[LaunchedWorker]:
         nonlocal is_unpacked
         with ExitStack() as until_exit:
-            with connection, tempfile.TemporaryFile() as spec_file, ExitStack() as until_started:
+            with connection, file_in_memory() as spec_file, ExitStack() as until_started:
                 if not is_unpacked:  # A restart must not wait for a thread that requests keep busy.
                     await asyncio.to_thread(unpacking.run, unpack)
                     is_unpacked = True
                 pickle.dump((spec, slot, folder), spec_file)
                 spec_file.seek(0)
-                record = CallRecord(until_exit.enter_context(tempfile.TemporaryFile()).fileno())
+                record = CallRecord(until_exit.enter_context(file_in_memory()).fileno())
                 # The worker is killed when this pipe closes, even if the front end gets SIGKILL.
                 read_end, write_end = os.pipe()
                 until_started.callback(os.close, read_end)

@@ -15,7 +15,7 @@ from surehand.core.acceleration.plan import AccelerationUnsupported
 from surehand.core.devices.processes import end_with_parent
 from surehand.core.engine.engine import Engine, Observer
 from surehand.core.engine.loading import Loader, ModelInfo, log_load_failure, model_info_of
-from surehand.core.engine.scheduler import Job, QueuedItem
+from surehand.core.engine.scheduler import ChunkSize, Job, QueuedItem
 from surehand.core.errors import CallerLeft, SetupError
 from surehand.core.logs import log_to_stderr
 from surehand.core.telemetry import OWN_SAMPLES, Metric
@@ -25,7 +25,6 @@ from surehand.workers.ipc import (
     CancelShard,
     Command,
     CommandReader,
-    LowerBudget,
     RunShard,
     ShardResult,
     Update,
@@ -33,6 +32,7 @@ from surehand.workers.ipc import (
 )
 
 _PARTIAL_RESULT_SECONDS = 0.2
+_MAX_PARAMETER_SETS = 1024
 
 
 def run_process() -> None:
@@ -68,7 +68,9 @@ def run_worker(
             log_load_failure(error)
             # The front end could not unpickle a subclass that the handler's own code defines.
             kind = type(error) if type(error) is AccelerationUnsupported else SetupError
-            connection.sendall(frame(kind(str(error))))
+            plain = kind(str(error))
+            plain.public_text = error.public_text
+            connection.sendall(frame(plain))
             return
         if has_watchdog:
             engine.watchdog.enable(engine.settings.chunk_timeout, record.fd, is_supervised=True)
@@ -89,14 +91,20 @@ class WorkerLoop(Observer):
         self._shard_ids: dict[Job, int] = {}
         self._measurements: list[tuple[str, float]] = []
         self._next_partial_results = 0.0
+        self._largest_chunks: dict[int, ChunkSize] = {}
+        """The largest size so far, by the hash of the chunks' parameters."""
 
     def run(self) -> None:
         commands = CommandReader(self._connection)
-        while True:
-            commands.wait()
-            self._step(commands)
-            while self._engine.busy:
+        try:
+            while True:
+                commands.wait()
                 self._step(commands)
+                while self._engine.busy:
+                    self._step(commands)
+        finally:
+            # If a reference cycle held the handler, Python might close its files unflushed.
+            self._engine.observer = Observer()
 
     def _step(self, commands: CommandReader) -> None:
         began = time.monotonic()
@@ -105,7 +113,7 @@ class WorkerLoop(Observer):
         engine = self._engine
         answered = engine.items_answered
         ended = engine.step()
-        self._record.clear()
+        self._record.end_step()
         now = time.monotonic()
         self._estimator.record_step(now - began, engine.items_answered - answered, engine.busy)
         results = [self._take_result(job) for job in ended]
@@ -127,8 +135,8 @@ class WorkerLoop(Observer):
         elif isinstance(command, CancelShard):
             if job := self._jobs.get(command.shard_id):
                 engine.cancel(job, CallerLeft())
-        elif isinstance(command, LowerBudget):
-            engine.lower_budget(command.failed_load)
+        elif isinstance(command, ChunkSize):
+            engine.limit_chunks(command)
         else:
             settings = replace(engine.settings, **command.limits)
             self._engine = Engine(engine.handler, engine.signature, settings)
@@ -155,7 +163,14 @@ class WorkerLoop(Observer):
             (self._shard_ids[progress.job], progress.job.positions[index])
             for _, _, index, progress, _ in chunk
         ]
-        self._record.write_chunk(items, len(chunk) * chunk[0].cost)
+        load, key = len(chunk) * chunk[0].cost, hash(chunk[0].progress.arguments.key)
+        largest = self._largest_chunks.get(key) or ChunkSize(0, 0)
+        self._record.write_chunk(items, load, largest)
+        if len(self._largest_chunks) >= _MAX_PARAMETER_SETS:
+            self._largest_chunks.clear()
+        self._largest_chunks[key] = ChunkSize(
+            max(largest.items, len(chunk)), max(largest.load, load)
+        )
 
     def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
         self._measurements.append((metric.name, value))

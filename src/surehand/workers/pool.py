@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from surehand.core.engine.loading import ModelInfo
-from surehand.core.errors import NotReady, RequestError, SetupError
+from surehand.core.errors import NotReady, RequestError, SetupError, not_loaded
 from surehand.core.protocol.messages import check_item_count
 from surehand.core.settings import Settings
 from surehand.core.telemetry import Metric, MetricSample, RequestStats
@@ -19,6 +19,7 @@ from surehand.workers.group import WorkerGroup
 from surehand.workers.handle import WorkerHandle
 from surehand.workers.ipc import SetChunkLimits, Update
 from surehand.workers.launch import Launcher
+from surehand.workers.recovery import run_order
 from surehand.workers.request import InflightRequest, Shard
 
 _RECHECK_SECONDS = 1  # For this long after its arrival, a request that has not run can be refused.
@@ -160,6 +161,8 @@ class WorkerPool:
             await asyncio.sleep(0.05)
 
     def abort_requests(self) -> None:
+        """Fail the open requests, and make `stop` kill the workers at once."""
+        self._group.stop_waiting_for_exits()
         for request in self._open_requests:
             request.abort(NotReady("the server was told to stop at once"))
 
@@ -193,6 +196,9 @@ class WorkerPool:
 
     def _dispatch(self, shard: Shard) -> None:
         """Split a large shard among the workers. A small one goes to the least busy."""
+        self._group.recovery.refuse_crashing_input(shard)
+        if shard.request.is_settled:
+            return
         workers = self._workers_for(shard)
         if not workers:
             self._pending_shards[shard] = None
@@ -226,8 +232,7 @@ class WorkerPool:
         if self.info:
             self.settings = self.admission.settings = self.info.settings
         shards, self._pending_shards = [*to_run_again, *self._pending_shards], {}
-        # Quarantined items go last, since one of them may kill the worker again.
-        for shard in sorted(shards, key=lambda each: (each.is_quarantined, each.request.deadline)):
+        for shard in sorted(shards, key=run_order):
             self._dispatch(shard)
         self._changed.set()
 
@@ -252,7 +257,7 @@ class WorkerPool:
 
     def _not_ready(self) -> NotReady:
         if self._group.load_error:
-            return NotReady(f"the model did not load. {self._group.load_error}")
+            return not_loaded(self._group.load_error, self.settings.error_details)
         return NotReady("the model is still loading. Wait until /ping answers 200")
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:

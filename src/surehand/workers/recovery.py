@@ -1,30 +1,45 @@
-"""Crash recovery: which of a dead worker's items run again, and which one caused its death.
+"""The recovery policy: what to run again after a worker dies, and how to keep the next one alive.
 
-Each item that was inside the handler is quarantined, which means that it runs again by itself.
-That costs a few small calls and one more crash. Halving the chunk instead would cost a crash, and
-so a reload of the model, at every level.
+A death has one of three causes, and running the items again tells them apart:
+
+- **An input.** Each item that was inside the handler is quarantined, so it runs again by itself.
+  If it kills a worker alone, and then a new worker that has run nothing else, it fails its request
+  and is refused from then on. Halving the chunk instead would cost a reload at every level.
+- **The chunk's size.** If the worker had never finished so large a chunk, chunks are made smaller,
+  unless one of its items turns out to kill a worker alone.
+- **Neither**, as with a leak or a worker that failed its health check. The work only runs again.
 """
 
 from __future__ import annotations
 
+import pickle
 import signal
+import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from surehand.core.engine.watchdog import BROKEN_CUDA_EXIT_CODE, HANG_SIGNAL
+from surehand.core.engine.scheduler import ChunkSize
+from surehand.core.engine.watchdog import BROKEN_CUDA_EXIT_CODE, HANG_SIGNAL, UNHEALTHY_EXIT_CODE
 from surehand.core.errors import DeadlineExceeded, WorkerDied
 from surehand.core.logs import logger
+from surehand.core.telemetry import Measure, Metric
 from surehand.workers.ipc import HandlerCall
-from surehand.workers.request import Shard
+from surehand.workers.request import InflightRequest, Shard
 
-# How many workers must die on an item before its request fails. A cause that could also lie
-# elsewhere, such as a kill from outside, needs more.
-_MAX_ATTEMPTS = {"hang": 1, "stall": 2, "crash": 2, "cuda": 2, "killed": 3}
+REMEMBER_SECONDS = 600
+"""For how long an input is refused, or chunks are limited. The cause may pass, so both expire."""
+_MAX_REMEMBERED_INPUTS = 10_000
+# How many workers must die on an item before its request fails. A kill may come from outside.
+_MAX_ATTEMPTS = {"killed": 3}
+_DEFAULT_MAX_ATTEMPTS = 2
 _MAX_ATTEMPTS_OUTSIDE_THE_HANDLER = 4
+_TIMEOUTS = ("hang", "stall")
 _EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _MAX_LOGGED_ITEMS = 64
+
+_Key = TypeVar("_Key")
 
 
 class ExitReason(NamedTuple):
@@ -35,17 +50,18 @@ class ExitReason(NamedTuple):
 
 
 STALL = ExitReason("stall", "did nothing for longer than chunk_timeout")
+_REASONS = {
+    None: ExitReason("crash", "closed its connection"),
+    -HANG_SIGNAL: ExitReason("hang", "ran past chunk_timeout"),
+    -signal.SIGKILL: ExitReason("killed", "was killed (most often for want of memory)"),
+    BROKEN_CUDA_EXIT_CODE: ExitReason("cuda", "lost its CUDA context"),
+    UNHEALTHY_EXIT_CODE: ExitReason("broken", "failed on an input that it had answered before"),
+}
 
 
 def exit_reason_of(code: int | None) -> ExitReason:
-    if code is None:
-        return ExitReason("crash", "closed its connection")
-    if code == -HANG_SIGNAL:
-        return ExitReason("hang", "ran past chunk_timeout")
-    if code == BROKEN_CUDA_EXIT_CODE:
-        return ExitReason("cuda", "lost its CUDA context")
-    if code == -signal.SIGKILL:
-        return ExitReason("killed", "was killed (most often for want of memory)")
+    if code is None or code in _REASONS:
+        return _REASONS[code]
     if code < 0:
         cause = "killed" if -code in _EXTERNAL_SIGNALS else "crash"
         return ExitReason(cause, f"ended on a signal ({signal.strsignal(-code)})")
@@ -62,24 +78,128 @@ class WorkerExit:
     """Those that the worker held, by shard id."""
 
 
-def recover(model: str, worker_exit: WorkerExit) -> list[Shard]:
-    """Return the shards to run again. A request that has used up its attempts fails instead."""
-    reason, in_handler = worker_exit.reason, worker_exit.last_call.items
-    quarantined, others = _isolate(worker_exit)
-    _log(model, worker_exit, quarantined)
-    for shard in quarantined:
-        shard.attempts += 1
-        shard.quarantine_slot = worker_exit.slot
-        if len(in_handler) == 1 and shard.attempts >= _MAX_ATTEMPTS[reason.cause]:
-            _fail(shard, reason, f"{_label(shard)}: the worker {reason.description} on this item")
-    if others and not in_handler:
-        # The worker may have died while it unpickled a request or pickled the answers. The
-        # largest request is the likeliest cause.
-        largest = max(others, key=lambda shard: shard.request.bytes)
-        largest.attempts += 1
-        if largest.attempts >= _MAX_ATTEMPTS_OUTSIDE_THE_HANDLER:
-            _fail(largest, reason, f"the worker {reason.description} on this request")
-    return [shard for shard in others + quarantined if not shard.request.is_settled]
+class RecoveryPolicy:
+    """One model's decisions. It does no input or output, other than to log them."""
+
+    def __init__(
+        self, model: str, measure: Measure, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._model = model
+        self._measure = measure
+        self._clock = clock
+        # The values of these two are the times at which the entries expire, in rising order.
+        self._crashing_inputs: dict[tuple[int, int], float] = {}
+        self._chunk_limits: dict[ChunkSize, float] = {}
+
+    def recover(self, worker_exit: WorkerExit) -> list[Shard]:
+        """Return the shards to run again. A request that is found to be the cause fails instead."""
+        reason, call = worker_exit.reason, worker_exit.last_call
+        quarantined, others = _isolate(worker_exit)
+        _log(self._model, worker_exit, quarantined)
+        limit = self._limit_chunks(call) if len(call.items) > 1 else None
+        for shard in quarantined:
+            shard.attempts += 1
+            shard.quarantine_slot = worker_exit.slot
+            if len(call.items) == 1:
+                self._on_death_alone(shard, reason, call)
+            else:
+                shard.chunk_limit = limit
+        if others and not call.items and reason.cause != "broken":
+            # The worker may have died while it unpickled a request or pickled the answers. The
+            # largest request is the likeliest cause.
+            largest = max(others, key=lambda shard: shard.request.bytes)
+            largest.attempts += 1
+            if largest.attempts >= _MAX_ATTEMPTS_OUTSIDE_THE_HANDLER:
+                _fail(largest, reason, f"the worker {reason.description} on this request")
+        return [shard for shard in others + quarantined if not shard.request.is_settled]
+
+    def refuse_crashing_input(self, shard: Shard) -> None:
+        """Fail the shard's request if it holds an input that has been found to crash workers."""
+        _drop_expired(self._crashing_inputs, self._clock())
+        if not self._crashing_inputs:
+            return
+        request = shard.request
+        parameters = _hash(request.parameters)
+        for position in shard.positions:
+            if (_hash(request.items[position]), parameters) in self._crashing_inputs:
+                message = (
+                    f"{request.item_label.format(position)}: the same input crashed the model in "
+                    f"the last {REMEMBER_SECONDS // 60} minutes, so it was not run. Leave it out"
+                )
+                self._lift_chunk_limits(request)
+                request.fail(WorkerDied(message))
+                return
+
+    def chunk_limit(self) -> ChunkSize:
+        """The largest chunk that any of the model's workers may run now."""
+        _drop_expired(self._chunk_limits, self._clock())
+        return ChunkSize(*map(min, zip(ChunkSize(), *self._chunk_limits)))
+
+    def _on_death_alone(self, shard: Shard, reason: ExitReason, call: HandlerCall) -> None:
+        shard.has_died_alone = True
+        self._lift_chunk_limits(shard.request)
+        attempts = _MAX_ATTEMPTS.get(reason.cause, _DEFAULT_MAX_ATTEMPTS)
+        # A hang is not tried again, because each try holds up the worker for chunk_timeout.
+        if reason.cause != "hang" and not (call.is_first and shard.attempts >= attempts):
+            return
+        # An input often hangs for a passing reason, such as a slow database, so it is not refused.
+        if reason.cause not in _TIMEOUTS:
+            request = shard.request
+            key = _hash(request.items[shard.positions[0]]), _hash(request.parameters)
+            self._remember(self._crashing_inputs, key)
+            if len(self._crashing_inputs) > _MAX_REMEMBERED_INPUTS:
+                del self._crashing_inputs[next(iter(self._crashing_inputs))]
+        _fail(shard, reason, f"{_label(shard)}: the worker {reason.description} on this item")
+
+    def _limit_chunks(self, call: HandlerCall) -> ChunkSize | None:
+        size = ChunkSize(len(call.items), call.load)
+        if size.fits_in(call.largest_before):
+            return None
+        # A reload costs more than small chunks do, so each limit that fails makes the next steeper.
+        divisor = 2 ** (1 + sum(size.fits_in(limit) for limit in self._chunk_limits))
+        if size.load > call.largest_before.load:
+            limit = ChunkSize(load=size.load / divisor)
+        else:
+            limit = ChunkSize(items=size.items / divisor)
+        self._remember(self._chunk_limits, limit)
+        self._measure(Metric.MEMORY_BACKOFFS_TOTAL)
+        logger.warning(
+            "That worker had never finished so large a chunk (%d items, a load of %g), so %s runs "
+            "smaller ones for up to %d minutes. If this repeats, lower max_batch_size or "
+            "max_batch_cost.",
+            *size,
+            self._model,
+            REMEMBER_SECONDS // 60,
+        )
+        return limit
+
+    def _lift_chunk_limits(self, request: InflightRequest) -> None:
+        """One of the request's items kills by itself, which explains the deaths of its chunks."""
+        for shard in request.shards:
+            if shard.chunk_limit:
+                self._chunk_limits.pop(shard.chunk_limit, None)
+
+    def _remember(self, expiries: dict[_Key, float], key: _Key) -> None:
+        expiries.pop(key, None)
+        expiries[key] = self._clock() + REMEMBER_SECONDS
+
+
+def run_order(shard: Shard) -> tuple[bool, bool, float]:
+    """Sort the shards that are waiting for a worker.
+
+    An item that has killed a worker alone goes first, to show whether it kills a new one too. Other
+    quarantined items go last, so that the remaining requests are answered before the next death.
+    """
+    return not shard.has_died_alone, shard.is_quarantined, shard.request.deadline
+
+
+def _drop_expired(expiries: dict[_Key, float], now: float) -> None:
+    while expiries and next(iter(expiries.values())) <= now:
+        del expiries[next(iter(expiries))]
+
+
+def _hash(value: object) -> int:
+    return hash(pickle.dumps(value))
 
 
 def _isolate(worker_exit: WorkerExit) -> tuple[list[Shard], list[Shard]]:
@@ -102,7 +222,7 @@ def _isolate(worker_exit: WorkerExit) -> tuple[list[Shard], list[Shard]]:
 
 
 def _fail(shard: Shard, reason: ExitReason, what_happened: str) -> None:
-    kind = DeadlineExceeded if reason.cause in ("hang", "stall") else WorkerDied
+    kind = DeadlineExceeded if reason.cause in _TIMEOUTS else WorkerDied
     message = f"{what_happened}, and was replaced"
     logger.error("%s.", message, extra={"fields": {"request_id": shard.request.stats.id}})
     shard.request.fail(kind(f"{message}. The server's log has more"))

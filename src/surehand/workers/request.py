@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from surehand.core.engine.scheduler import Job
+from surehand.core.engine.scheduler import ChunkSize, Job
 from surehand.core.errors import TOO_LATE, CallerLeft, DeadlineExceeded, QueueFull, RequestError
 from surehand.core.protocol.messages import as_request_error
 from surehand.core.telemetry import RequestStats
@@ -192,6 +192,10 @@ class Shard:
     """How many workers have died in a way that this shard may have caused."""
     quarantine_slot: int | None = None
     """Set for a single item that was in the handler when the worker in this slot died."""
+    has_died_alone: bool = False
+    """Whether a worker died with only this item in its handler."""
+    chunk_limit: ChunkSize | None = None
+    """The limit that was set because a worker died on a chunk with this item."""
 
     def __post_init__(self) -> None:
         self.request.shards.add(self)
@@ -202,7 +206,7 @@ class Shard:
 
     def split(self, groups: Sequence[Sequence[int]]) -> list[Shard]:
         self.request.shards.remove(self)
-        return [Shard(self.request, each, self.attempts, self.quarantine_slot) for each in groups]
+        return [replace(self, positions=each) for each in groups]
 
     def to_job(self) -> Job:
         request = self.request

@@ -1,3 +1,4 @@
+import itertools
 import sys
 import time
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from support.engines import Recorder, engine_for, run
 from surehand import Handler, InvalidInput
 from surehand.core.engine.scheduler import Job
+from surehand.core.telemetry import RequestStats
 
 
 @given(st.lists(st.lists(st.integers(-2, 20), max_size=20), max_size=16), st.integers(1, 32))
@@ -81,7 +83,9 @@ def test_other_requests_survive_a_model_that_changes_its_items_and_then_fails():
     ("returned", "said"),
     [
         ([1], "1 answer"),
-        ([1, 2, 3], "3 answers"),
+        ([1, 2, 3, 4], "4 answers"),
+        (iter([1]), "1 answer"),
+        (itertools.repeat(1, 10**7), "3 answers or more"),
         (None, "None"),
         ({"a": 1, "b": 2}, "a dict"),
         ("ab", "a str"),
@@ -95,6 +99,30 @@ def test_a_wrong_number_of_answers_says_so(returned, said):
         f"News.predict got 2 items and returned {said}. "
         "Return a list with one answer for each item."
     )
+
+
+@pytest.mark.parametrize("answer", [itertools.repeat(0, 10**7), range(10**7)], ids=type)
+def test_an_answer_that_may_never_end_is_refused(answer):
+    cls = type("Endless", (Handler,), {"predict": lambda self, items: [{"values": answer}]})
+    assert "an iterator of over 5,000,000 values" in str(run(engine_for(cls), [1])[0])
+
+
+@pytest.mark.parametrize("error_details", [False, True])
+def test_an_exceptions_text_reaches_a_caller_only_if_the_setting_asks(caplog, error_details):
+    class Outer(Handler):
+        def predict(self, items):
+            raise run(engine_for(Recorder), items)[0]
+
+    for cls in (Recorder, Outer):
+        caplog.clear()
+        job = Job([-1], stats=RequestStats("id-7"))
+        (error,) = run(engine_for(cls, error_details=error_details), job)
+        assert f"{cls.__name__}.predict raised " in str(error)
+        assert ("negative" in str(error), "id-7" in str(error)) == (
+            error_details,
+            not error_details,
+        )
+        assert "negative" in caplog.text
 
 
 def test_a_data_frame_is_its_rows():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 import threading
@@ -20,7 +21,7 @@ from surehand.core.devices.resources import usable_cores
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.loading import Loader, ModelSpec, log_load_failure, model_info_of
 from surehand.core.engine.scheduler import Job
-from surehand.core.errors import NotReady, RequestError, SetupError
+from surehand.core.errors import NotReady, RequestError, SetupError, not_loaded
 from surehand.core.logs import log_to_stderr, logger
 from surehand.core.model_config import (
     FILE_NAME,
@@ -60,7 +61,8 @@ class Worker:
         self._lock = threading.Lock()
         self._loader: Loader | None = None
         self._engine: Engine | None = None
-        self._failure = ""
+        self._failure = SetupError()
+        self._error_details = False
         self._retry_at = 0.0
         self._run_folder = run_folder()
         self._metrics: MetricsObserver | None = None
@@ -89,13 +91,13 @@ class Worker:
                 engine.observer = self._metrics
                 self._metrics.measure(Metric.LOADS_TOTAL, 1, "ok")
                 self._metrics.flush()
-            self._failure = ""
         except SetupError as error:
             self._metrics.measure(Metric.LOADS_TOTAL, 1, "failed")
-            if str(error) != self._failure:
+            if str(error) != str(self._failure):
                 log_load_failure(error)
                 logger.error("%s cannot serve. %s", context.model_name, error)
-            self._engine, self._failure = None, str(error)
+            # Copy the error, because its traceback holds whatever the failed load had allocated.
+            self._engine, self._failure = None, copy.copy(error)
             now = time.monotonic()
             self._retry_at = now + (now - started) * _PAUSE_PER_FAILED_SECOND
 
@@ -110,9 +112,10 @@ class Worker:
             outcomes: Sequence[_Decoded]
             if is_open and self._engine:
                 outcomes = self._run_jobs(self._engine, requests, context, arrival)
+            elif is_open:
+                outcomes = [not_loaded(self._failure, self._error_details)] * len(requests)
             else:
-                why = f"the model did not load. {self._failure}" if is_open else _STOPPING
-                outcomes = [NotReady(why)] * len(requests)
+                outcomes = [NotReady(_STOPPING)] * len(requests)
             responses = [_respond(request, each) for request, each in zip(requests, outcomes)]
         assert self._metrics
         for request, (_, error) in zip(requests, responses):
@@ -141,6 +144,7 @@ class Worker:
         root = Path(context.system_properties["model_dir"])
         handler, model_dir = self._locate(root)
         config = self._configure(context, root)
+        self._error_details = config.settings.error_details
         if self._metrics:
             log_to_stderr(config.settings.log_format, config.settings.log_level)
         # TorchServe does not tell a worker the timeout in effect, so use the one in the config.
@@ -160,7 +164,7 @@ class Worker:
     def _describe(self) -> bytes:
         if self._engine:
             return dump_json({"loaded": True, **model_info_of(self._engine).summary()})
-        return dump_json({"loaded": False, "error": self._failure})
+        return dump_json({"loaded": False, "error": str(self._failure)})
 
     # `MmsWorker` overrides the methods below.
 

@@ -12,10 +12,12 @@ from typing import Any
 
 from surehand.core.devices.resources import release_memory, without_gradients
 from surehand.core.devices.selection import make_current
+from surehand.core.engine.health import HealthCheck
 from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.scheduler import (
     BatchQueue,
     ChunkBudget,
+    ChunkSize,
     FairQueue,
     Job,
     JobProgress,
@@ -83,6 +85,7 @@ class Engine:
         self.fallbacks: Sequence[str] = ()
         """The reasons why the model runs in eager float32 instead of as its settings ask."""
         self._hooks = Hooks(handler, signature, self.watchdog)
+        self.health = HealthCheck(self._hooks, self.watchdog)
         self._budget = ChunkBudget(
             settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
         )
@@ -97,7 +100,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._inbox or self._progress)
+        return bool(self._inbox or self._progress) or self.health.is_due
 
     def submit(self, job: Job) -> None:
         # Check for a fork before taking any lock, which one of the parent's threads may have held.
@@ -109,10 +112,9 @@ class Engine:
         with self._lock:
             self._finish(job, error)
 
-    def lower_budget(self, failed_load: float) -> None:
-        """Make chunks smaller, because one with this load (see `ChunkBudget`) ran out of memory."""
-        self._budget.lower(failed_load)
-        self.observer.measure(Metric.MEMORY_BACKOFFS_TOTAL)
+    def limit_chunks(self, limit: ChunkSize) -> None:
+        """Keep chunks within this size as well as the settings, until the next call."""
+        self._budget.limit = limit
 
     def step(self) -> list[Job]:
         """Do some work, with at most one call of `predict`, and return the jobs that ended."""
@@ -151,6 +153,9 @@ class Engine:
                 slowest_step = max(slowest_step, time.monotonic() - started)
 
     def _work(self) -> None:
+        if self.health.is_due:
+            self.health.run()
+            return
         pause_at = time.monotonic() + _PREPROCESS_SLICE_SECONDS
         while self._inbox and time.monotonic() < pause_at:
             self._admit(self._inbox.popleft())
@@ -266,6 +271,7 @@ class Engine:
                 self._fail(progress.job, error, index)
                 continue
             progress.job.answered.append(index)
+            self.health.note_answer(progress.job.items[index], progress.arguments)
             self.items_answered += 1
             progress.unanswered -= 1
             if not progress.unanswered:
@@ -276,7 +282,8 @@ class Engine:
         jobs = list(dict.fromkeys(item.progress for item in chunk))
         if isinstance(error, OutOfMemory) and len(chunk) > 1:
             logger.warning("Out of memory on %d items. Running smaller chunks.", len(chunk))
-            self.lower_budget(len(chunk) * chunk[0].cost)
+            self._budget.lower(len(chunk) * chunk[0].cost)
+            self.observer.measure(Metric.MEMORY_BACKOFFS_TOTAL)
             middle = len(chunk) // 2
             self._retries += [chunk[middle:], chunk[:middle]]
         elif len(jobs) > 1:
@@ -321,10 +328,17 @@ class Engine:
         where = (
             "" if index is None else f"{job.label(index)}{getattr(error.__cause__, 'path', '')}: "
         )
+        text = str(error)
         if error.status >= 500:
+            self.health.note_failure()
             fields = {"request_id": job.stats.id} if job.stats.id else {}
             logger.error("%s%s", where, error, exc_info=error.__cause__, extra={"fields": fields})
-        self._finish(job, type(error)(f"{where}{error}"))
+        # A job with no request id, such as the warm-up, comes from the server's own side.
+        if error.public_text and job.stats.id and not self.settings.error_details:
+            text = f"{error.public_text}. The server's log has more, under request {job.stats.id}"
+        located = type(error)(where + text)
+        located.public_text = error.public_text and where + error.public_text
+        self._finish(job, located)
 
     def _finish(self, job: Job, error: RequestError | None = None) -> None:
         if job.done:

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Set
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Mapping, Set, Sized
+from itertools import islice
 from typing import Any
 
+from surehand.core.devices.cuda import synchronize
 from surehand.core.devices.resources import is_out_of_memory
 from surehand.core.engine.watchdog import Watchdog
 from surehand.core.errors import (
@@ -25,7 +30,11 @@ _MIN_COST = 1e-9
 
 
 class Hooks:
-    """Whatever a hook raises, except `KeyboardInterrupt`, comes out as a `RequestError`."""
+    """Whatever a hook raises, except `KeyboardInterrupt`, comes out as a `RequestError`.
+
+    `preprocess` and `predict` end by waiting for the GPU. Otherwise a kernel's error would be
+    raised in a later call, and blamed on another item.
+    """
 
     def __init__(self, handler: Any, signature: Signature, watchdog: Watchdog) -> None:
         self._begin_call = watchdog.begin_call
@@ -34,6 +43,7 @@ class Hooks:
         self._name = type(handler).__name__
         self._validate_item = signature.validate_item
         self._defined = signature.hooks
+        self._pid = os.getpid()
 
     def validate(self, item: Any) -> Any:
         self._begin_call()
@@ -62,13 +72,14 @@ class Hooks:
         try:
             returned = self._handler.predict(values, **arguments.for_hook("predict"))
             answers = _as_list(returned, count)
+            exit_if_forked(self._pid)
+            synchronize()
         except BaseException as error:
             raise self._request_error(".predict", error) from error
         if answers is None or len(answers) != count:
-            what = f"a {type(returned).__name__}" if returned is not None else "None"
             raise ModelFailed(
                 f"{self._name}.predict got {counted(count, 'item')} and returned "
-                f"{what if answers is None else counted(len(answers), 'answer')}. "
+                f"{_describe(returned, answers, count)}. "
                 "Return a list with one answer for each item."
             )
         return answers
@@ -90,22 +101,46 @@ class Hooks:
             return value
         self._begin_call()
         try:
-            return getattr(self._handler, hook)(value, **arguments.for_hook(hook))
+            returned = getattr(self._handler, hook)(value, **arguments.for_hook(hook))
+            exit_if_forked(self._pid)
+            if hook == "preprocess":
+                synchronize()
+            return returned
         except BaseException as error:  # sys.exit() in a library must not end the worker.
             raise self._request_error("." + hook, error) from error
 
     def _request_error(self, part: str, error: BaseException) -> RequestError:
+        exit_if_forked(self._pid, error)
         if isinstance(error, KeyboardInterrupt):
             raise error
         self._note_failure(error)
         if isinstance(error, InvalidInput):
             # Make a plain InvalidInput, because the front end cannot unpickle a user's subclass.
             return InvalidInput(shorten(str(error), 2000))
-        if isinstance(error, RequestError) and type(error).__module__ == RequestError.__module__:
+        is_ours = type(error).__module__ == RequestError.__module__
+        if isinstance(error, RequestError) and is_ours and not error.public_text:
             return type(error)(str(error))
         if is_out_of_memory(error):
             return OutOfMemory(f"{self._name}{part} ran out of memory. Send a smaller item")
-        return ModelFailed(f"{self._name}{part} raised {summarize(error)}")
+        failure = ModelFailed(f"{self._name}{part} raised {summarize(error)}")
+        failure.public_text = f"{self._name}{part} raised {type(error).__name__}"
+        return failure
+
+
+def exit_if_forked(pid: int, error: BaseException | None = None) -> None:
+    """End a child that the handler forked, which would otherwise go on as a second worker."""
+    if os.getpid() == pid:
+        return
+    code = 0
+    try:
+        if isinstance(error, SystemExit):
+            code = error.code if isinstance(error.code, int) else int(error.code is not None)
+        elif error:
+            code = 1
+            traceback.print_exception(type(error), error, error.__traceback__)
+        sys.stdout.flush()
+    finally:
+        os._exit(code)  # A normal exit would run the parent's clean-ups.
 
 
 def _as_list(returned: Any, count: int) -> list[Any] | None:
@@ -116,7 +151,16 @@ def _as_list(returned: Any, count: int) -> list[Any] | None:
         return list(returned.to_dict("records"))  # Iterating a DataFrame gives its column names.
     if isinstance(returned, (str, bytes, Mapping, Set)) or getattr(returned, "ndim", 1) == 0:
         return None
-    return list(returned) if isinstance(returned, Iterable) else None
+    # An iterator may never end, and one answer too many is enough to refuse it.
+    return list(islice(returned, count + 1)) if isinstance(returned, Iterable) else None
+
+
+def _describe(returned: Any, answers: list[Any] | None, count: int) -> str:
+    if answers is None:
+        return "None" if returned is None else f"a {type(returned).__name__}"
+    if isinstance(returned, Sized):
+        return counted(len(returned), "answer")
+    return counted(len(answers), "answer") + (" or more" if len(answers) > count else "")
 
 
 def _is_column(value: Any, count: int) -> bool:

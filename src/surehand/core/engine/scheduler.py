@@ -180,27 +180,34 @@ class FairQueue:
         return progress
 
 
-class ChunkBudget:
-    """Limits the size of a chunk. The limit drops when memory runs out, and recovers slowly.
+class ChunkSize(NamedTuple):
+    """A chunk's load is its number of items times its largest cost, as all are padded to that."""
 
-    A chunk's load is its number of items times its largest cost, because every item is padded to
-    the largest.
-    """
+    items: float = math.inf
+    load: float = math.inf
+
+    def fits_in(self, other: ChunkSize) -> bool:
+        return self.items <= other.items and self.load <= other.load
+
+
+class ChunkBudget:
+    """Limits the size of a chunk. The limit drops when memory runs out, and recovers slowly."""
 
     def __init__(self, max_items: int, max_load: float | None, costs_vary: bool) -> None:
         self._max_items = max_items
         self._max_load = max_load or math.inf
         self._ceiling = math.inf
         self._successes = 0
+        self.limit = ChunkSize()
+        """A further limit, which the server sets after a chunk has killed a worker."""
         self.window_items = max_items * (_CHUNKS_PER_WINDOW if costs_vary else 1)
         self.window_cost = self._max_load * _CHUNKS_PER_WINDOW
 
     def capacity(self, largest_cost: float) -> int:
         """Return how many items fit in a chunk with this largest cost. It is at least one."""
-        load = min(self._max_load, self._ceiling)
-        if largest_cost * self._max_items <= load:
-            return self._max_items
-        return max(1, int(load // largest_cost))
+        items = min(self._max_items, self.limit.items)
+        load = min(self._max_load, self._ceiling, self.limit.load)
+        return max(1, int(items if largest_cost * items <= load else load // largest_cost))
 
     def lower(self, failed_load: float) -> None:
         self._ceiling = min(self._ceiling, failed_load / 2)

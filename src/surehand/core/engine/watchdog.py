@@ -1,4 +1,4 @@
-"""Ends a worker that hangs or whose CUDA context is broken, and logs where it was."""
+"""Ends a worker that hangs or is broken for good, and logs where it was."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ HANG_SIGNAL = signal.SIGALRM
 STALL_SIGNAL = signal.SIGVTALRM
 """The front end sends this if the timer did not fire, as when a library has taken it over."""
 BROKEN_CUDA_EXIT_CODE = 86
+UNHEALTHY_EXIT_CODE = 87
 _MIN_WARNING_SECONDS = 5
 _SLACK_SECONDS = 0.01  # Calls that begin within this time share one setting of the timer.
 
@@ -33,6 +34,12 @@ class Watchdog:
     def __init__(self) -> None:
         self._seconds = 0.0
         self._rearm_at = 0.0
+        self.is_cuda_broken = False
+        """This can be true only in a process that the watchdog may not end."""
+
+    @property
+    def is_enabled(self) -> bool:
+        return bool(self._seconds)
 
     def enable(self, seconds: float, stacks_fd: int = 2, is_supervised: bool = False) -> None:
         """Turn the watchdog on. Call this on the main thread of a dedicated worker process."""
@@ -67,9 +74,19 @@ class Watchdog:
             signal.setitimer(signal.ITIMER_REAL, self._seconds + _SLACK_SECONDS)
 
     def note_failure(self, error: BaseException) -> None:
-        if self._seconds and cuda_is_broken():
-            logger.error("The CUDA context is broken, so this worker is ending.", exc_info=error)
+        if self.is_cuda_broken or not cuda_is_broken():
+            return
+        self.is_cuda_broken = True
+        outcome = "this worker is ending" if self._seconds else "this process needs a restart"
+        logger.error("The CUDA context is broken, so %s.", outcome, exc_info=error)
+        if self._seconds:
             os._exit(BROKEN_CUDA_EXIT_CODE)
+
+    def note_unhealthy(self, error: BaseException) -> None:
+        logger.error(
+            "An input that is known to be good failed, so this worker is ending: %s", error
+        )
+        os._exit(UNHEALTHY_EXIT_CODE)
 
     def rest(self) -> None:
         if 0 < self._rearm_at < math.inf:

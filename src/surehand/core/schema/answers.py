@@ -10,10 +10,13 @@ import pathlib
 import sys
 import uuid
 from collections.abc import Iterator, Mapping, Set
+from itertools import islice
 from typing import Any
 
 from surehand.core.schema.raw import SCALAR_TYPES, datatype_of
 from surehand.core.schema.text import MAX_NESTING
+
+_MAX_ITERATOR_VALUES = 5_000_000  # An iterator may never end.
 
 
 class UnsendableAnswer(TypeError):
@@ -76,8 +79,13 @@ def _simplify(answer: Any) -> Any:
         return dict(answer)
     if isinstance(answer, tuple) and hasattr(answer, "_asdict"):
         return answer._asdict()
-    if isinstance(answer, (list, tuple, range, Set, Iterator)):
+    if isinstance(answer, (list, tuple, Set)):
         return list(answer)
+    if isinstance(answer, (range, Iterator)):
+        values = list(islice(answer, _MAX_ITERATOR_VALUES + 1))
+        if len(values) > _MAX_ITERATOR_VALUES:
+            raise UnsendableAnswer(f"an iterator of over {_MAX_ITERATOR_VALUES:,} values")
+        return values
     if dataclasses.is_dataclass(answer) and not isinstance(answer, type):
         return {field.name: getattr(answer, field.name) for field in dataclasses.fields(answer)}
     if hasattr(answer, "model_dump"):
