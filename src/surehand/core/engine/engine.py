@@ -14,6 +14,7 @@ from surehand.core.devices.resources import release_memory, without_gradients
 from surehand.core.devices.selection import make_current
 from surehand.core.engine.health import HealthCheck
 from surehand.core.engine.hooks import Hooks
+from surehand.core.engine.prefetch import prefetch_from, prefetches
 from surehand.core.engine.scheduler import (
     BatchQueue,
     ChunkBudget,
@@ -89,6 +90,7 @@ class Engine:
         self._budget = ChunkBudget(
             settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
         )
+        self._prefetches = prefetches(handler)
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._inbox: deque[Job] = deque()
@@ -210,7 +212,12 @@ class Engine:
             if time.monotonic() >= pause_at:
                 break
             self._preprocess_window(next(iter(queue.to_preprocess)), queue, pause_at)
-        return queue.take_chunk(progress, self._budget)
+        chunk = queue.take_chunk(progress, self._budget)
+        if self._prefetches:  # The handler can prepare the next window while this chunk runs.
+            has_more = progress.next_index < len(progress.values)
+            if following := progress if has_more else next(iter(queue.to_preprocess), None):
+                prefetch_from(following, queue, self.handler, self._budget.window_items)
+        return chunk
 
     def _preprocess_window(self, progress: JobProgress, queue: BatchQueue, pause_at: float) -> None:
         """Preprocess the job's next window of items, or as many as fit before `pause_at`."""
@@ -218,6 +225,8 @@ class Engine:
         while True:
             index = progress.next_index
             self.observer.before_hook(progress.job, index)
+            if self._prefetches:
+                prefetch_from(progress, queue, self.handler, budget.window_items)
             try:
                 value = hooks.preprocess(progress.values[index], arguments)
                 cost = hooks.cost(value, arguments)
@@ -225,6 +234,7 @@ class Engine:
                 self._fail(progress.job, error, index)
                 return
             progress.values[index] = None
+            del progress.prefetched[-1:]
             progress.window.append(QueuedItem(-cost, progress.serial, index, progress, value))
             progress.window_cost += cost
             progress.next_index += 1

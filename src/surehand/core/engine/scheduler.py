@@ -69,6 +69,8 @@ class JobProgress:
         self.queue_key: Hashable = job if job.alone else (arguments.key, is_small)
         self.unanswered = len(values)
         self.next_index = 0
+        self.prefetched: list[object] = []
+        """The handler's work on the items from `next_index` on, with the next item's last."""
         self.window: list[QueuedItem] = []
         """Preprocessed items, which join the batch queue once there are enough of them to sort."""
         self.window_cost = 0.0

@@ -1,0 +1,42 @@
+"""Tells a ready-made handler which items are next, so that it can prepare them in a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import singledispatch
+from itertools import chain, islice
+from typing import Any
+
+from surehand.core.engine.scheduler import BatchQueue, JobProgress
+
+
+@singledispatch
+def prefetch(handler: Any, values: list[Any], parameters: Mapping[str, Any]) -> list[object]:
+    """Start work on values that `preprocess` will get soon. This may not raise or change an answer.
+
+    Return an object for each of the first values, as many as were taken. The engine keeps it until
+    that value is preprocessed or its job ends, so the work needs no other clean-up.
+
+    A class opts in with `prefetch.register`, since a new method might collide with a user's.
+    """
+    return []
+
+
+def prefetches(handler: Any) -> bool:
+    return prefetch.dispatch(type(handler)) is not prefetch.dispatch(object)
+
+
+def prefetch_from(first: JobProgress, queue: BatchQueue, handler: Any, count: int) -> None:
+    """Offer `count` items, from this job's next one on and then from the jobs behind it."""
+    if first.prefetched:
+        return
+    behind = (each for each in queue.to_preprocess if each is not first and not each.prefetched)
+    items = (
+        (progress, progress.values[index])
+        for progress in chain([first], behind)
+        for index in range(progress.next_index, len(progress.values))
+    )
+    offered = list(islice(items, count))
+    taken = prefetch(handler, [value for _, value in offered], first.job.parameters)
+    for (progress, _), work in reversed(list(zip(offered, taken))):
+        progress.prefetched.append(work)
