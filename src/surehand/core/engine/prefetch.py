@@ -14,12 +14,12 @@ from surehand.core.engine.scheduler import BatchQueue, JobProgress
 def prefetch(handler: Any, values: list[Any], parameters: Mapping[str, Any]) -> list[object]:
     """Start work on values that `preprocess` will get soon. This may not raise or change an answer.
 
-    Return an object for each of the first values, as many as were taken. The engine keeps it until
+    Return an object for each of the first values, and at least one. The engine keeps it until
     that value is preprocessed or its job ends, so the work needs no other clean-up.
 
     A class opts in with `prefetch.register`, since a new method might collide with a user's.
     """
-    return []
+    return [None] * len(values)
 
 
 def prefetches(handler: Any) -> bool:
