@@ -115,9 +115,34 @@ def test_a_short_timeout_leaves_time_to_name_a_hanging_input(flags, seconds):
     assert variables(predictor(*flags.split())["model"]).get("SUREHAND_CHUNK_TIMEOUT") == seconds
 
 
-@pytest.mark.parametrize(("old", "new"), [("Serverless", "knative"), ("rawdeployment", "standard")])
-def test_kserves_older_names_for_the_modes(old, new):
-    assert printed(*NEWS, "--mode", old) == printed(*NEWS, "--mode", new)
+@pytest.mark.parametrize(("old", "new"), [("Serverless", "Knative"), ("RawDeployment", "Standard")])
+def test_a_mode_is_written_under_the_name_given(old, new):
+    """KServe before 0.16 ignores the new names."""
+    manifest = printed(*NEWS, "--mode", new.lower())
+    assert f"deploymentMode: {new}\n" in manifest
+    assert printed(*NEWS, "--mode", old.lower()) == manifest.replace(new, old)
+
+
+@pytest.mark.parametrize("runtime", ["surehand", "torchserve"])
+@pytest.mark.parametrize("protocol", ["v1", "v2", "grpc-v2"])
+def test_only_the_pair_that_drops_parameters_gets_a_warning(runtime, protocol):
+    result = run(*NEWS, "--runtime", runtime, "--protocol", protocol)
+    assert f"protocolVersion: {protocol}" in result.stdout
+    is_lossy = (runtime, protocol) == ("torchserve", "grpc-v2")
+    assert bool(re.match("warning: .*parameters.*--protocol v2", result.stderr)) == is_lossy
+
+
+@pytest.mark.parametrize(
+    ("mode", "length", "namespace_length"),
+    [("standard", 45, None), ("standard", 46, 6), ("rawdeployment", 48, 4), ("knative", 53, None)],
+)
+def test_a_name_too_long_for_the_default_namespace_gets_a_warning(mode, length, namespace_length):
+    warning = run(NEWS[0], "--name", "n" * length, "--mode", mode).stderr
+    if namespace_length:
+        assert len(f"{'n' * length}-predictor-{'s' * namespace_length}") == 63
+        assert f"namespace of up to {namespace_length} characters" in warning
+    else:
+        assert warning == ""
 
 
 def test_a_gpu_on_the_runtimes_image_gets_a_hint():
@@ -188,6 +213,7 @@ def test_stock_torchserve_gets_the_pod_that_its_profile_assumes():
         ((*NEWS, "--name", "news-"), "no dash last"),
         ((*NEWS, "--name", "news\n"), "cannot name a service"),
         ((*NEWS, "--name", "n" * 49), "up to 48"),
+        ((*NEWS, "--name", "n" * 54, "--mode", "serverless"), "up to 53"),
         ((*NEWS, "--image", "https://example.com/surehand"), "no https://"),
         ((*NEWS, "--image", "me/Surehand"), "small letters"),
         ((*NEWS, "--image", ""), "not an image's name"),
@@ -218,6 +244,15 @@ def test_stock_torchserve_gets_the_pod_that_its_profile_assumes():
         (("S3://models/news", *NEWS[1:]), 'Did you mean "s3"'),
         (("s3:///news", *NEWS[1:]), "s3://BUCKET/FOLDER"),
         (("hf://gpt2", *NEWS[1:]), "hf://OWNER/MODEL"),
+        (("hf://owner/model/", *NEWS[1:]), "hf://OWNER/MODEL"),
+        (("hf://owner/model@main", *NEWS[1:]), "MODEL:REVISION"),
+        (("modelscope://owner/model/onnx", *NEWS[1:]), "modelscope://OWNER/MODEL"),
+        (("modelscope://owner/model", *NEWS[1:], *TORCHSERVE), "surehand pack"),
+        (("abfss://models@account.dfs.core.windows.net/news", *NEWS[1:]), "https://ACCOUNT.blob"),
+        (("wasbs://models@account.blob.core.windows.net/news", *NEWS[1:]), "https://ACCOUNT.blob"),
+        (("ftp://me@example.com/news", *NEWS[1:]), 'no storage called "ftp"'),
+        (("oci://example.com/News:1", *NEWS[1:]), "small letters"),
+        (("oci+native://me:secret@example.com/news", *NEWS[1:]), "has a login"),
         (("s3://models/news\r", *NEWS[1:]), "hidden character"),
         (("s3://models/{{ name }}", *NEWS[1:]), "Fill in the value"),
         (("pvc://models/news.mar", *NEWS[1:]), "the folder that holds it"),
@@ -247,6 +282,10 @@ def test_a_secret_is_refused_without_being_shown(arguments):
         (storage_uri, "hdfs:///models/news"),
         (storage_uri, "https://account.blob.core.windows.net/models/news"),
         (storage_uri, "oci://example.com/news@sha256:" + "a" * 64),
+        (storage_uri, "oci://news@sha256:" + "a" * 64),
+        (storage_uri, "oci+native://example.com/news:1"),
+        (storage_uri, "oci+fetch://example.com/news:1"),
+        (storage_uri, "modelscope://owner/model:v1"),
         (image_name, "localhost:5000/my_team/sure-hand:V1.0_cpu@sha256:" + "a" * 64),
         (cpu_quantity, "500m"),
         (memory_quantity, "1.5G"),
@@ -260,7 +299,7 @@ def test_values_as_people_write_them_pass(read, text):
     "field", ["storage", "name", "image", "cpu", "memory", "replicas", "api_key_secret"]
 )
 @settings(max_examples=30)
-@given(start=st.sampled_from(["", "s3://a/", "a", "1"]), text=awkward_text)
+@given(start=st.sampled_from(["", "s3://a/", "hf://a/", "oci://", "a", "1"]), text=awkward_text)
 def test_any_value_is_refused_in_one_line_or_written_faithfully(field, start, text):
     try:
         spec = ServiceSpec(**{"storage": "s3://a", "name": "a", field: start + text})

@@ -34,9 +34,6 @@ class Mode(str, Enum):
     serverless = "serverless"
 
 
-_OLDER_MODES = {Mode.rawdeployment: Mode.standard, Mode.serverless: Mode.knative}
-
-
 def _option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text)
 
@@ -58,7 +55,9 @@ def manifest(
         Optional[Runtime], _choice("Default: surehand. torchserve is KServe's stock one.")
     ] = None,
     protocol: Annotated[Optional[Protocol], _choice("Default: v1.")] = None,
-    mode: Annotated[Optional[Mode], _choice("KServe's deployment mode. Default: standard.")] = None,
+    mode: Annotated[
+        Optional[Mode], _choice("Default: standard. KServe before 0.16 knows only the last two.")
+    ] = None,
     cpu: Annotated[
         Optional[str], _option("CORES", "For each pod. Default: 2, or 1 for TorchServe.")
     ] = None,
@@ -85,7 +84,7 @@ def manifest(
         "name": name,
         "runtime": runtime and runtime.value,
         "protocol": protocol and protocol.value,
-        "mode": mode and _OLDER_MODES.get(mode, mode).value,
+        "mode": mode and mode.value,
         "cpu": cpu,
         "memory": memory,
         "gpus": gpus,
@@ -100,7 +99,10 @@ def manifest(
                 "A service needs the model's place and a name, as in: "
                 "surehand manifest s3://models/news --name news"
             )
-        document = inference_service(ServiceSpec(image=image, **given))
+        spec = ServiceSpec(image=image, **given)
+        document = inference_service(spec)
+        for warning in spec.warnings():
+            print(f"warning: {warning}", file=sys.stderr)
         if gpus and not image and runtime is not Runtime.torchserve:
             print(
                 "note: with no --image, the runtime's image must be built from "

@@ -13,6 +13,7 @@ from surehand.core.model_config import ModelConfig
 from surehand.kubernetes.spec import (
     DEFAULT_SIZES,
     KNATIVE_MAX_TIMEOUT,
+    MODE_NAMES,
     ServiceSpec,
     image_name,
     replica_range,
@@ -110,7 +111,7 @@ def inference_service(spec: ServiceSpec) -> Document:
         "kind": "InferenceService",
         "metadata": {
             "name": spec.name,
-            "annotations": {"serving.kserve.io/deploymentMode": spec.mode.capitalize()},
+            "annotations": {"serving.kserve.io/deploymentMode": MODE_NAMES[spec.mode]},
         },
         "spec": {"predictor": {**predictor, "model": model}},
     }

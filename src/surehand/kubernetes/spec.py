@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -14,8 +14,15 @@ KNATIVE_MAX_TIMEOUT = 600  # This is the default of Knative's max-revision-timeo
 # The default cores and memory. `surehand config --profile kserve` assumes TorchServe's.
 DEFAULT_SIZES = {"surehand": ("2", "4Gi"), "torchserve": ("1", "2Gi")}
 
-# KServe labels the pods isvc.NAME-predictor, and a label holds 63 characters.
-_MAX_NAME_LENGTH = 63 - len("isvc.-predictor")
+# KServe before 0.16 knows only the last two, which later versions read as the first two.
+MODE_NAMES = {
+    "standard": "Standard",
+    "knative": "Knative",
+    "rawdeployment": "RawDeployment",
+    "serverless": "Serverless",
+}
+
+_MAX_LABEL_LENGTH = 63  # This limits a Kubernetes label, and each part of a host name.
 _MAX_TEXT_LENGTH = 4096
 _MIN_MEMORY = 128 * 2**20
 _MEMORY_UNITS = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
@@ -27,12 +34,16 @@ _IMAGE = re.compile(
     r"(?::\w[\w.-]{0,127})?(?:@sha256:[0-9a-f]{64})?",
     re.ASCII,
 )
+_HUB_SCHEMES = ("hf", "modelscope")
+_IMAGE_SCHEMES = ("oci", "oci+native", "oci+fetch")
+_AZURE_SCHEMES = ("abfs", "abfss", "wasb", "wasbs", "az", "azure")
+# These are the controller's SupportedStorageURIPrefixList, and its default storage container's.
 _STORAGE_FORMS = {
     "s3": "BUCKET/FOLDER",
     "gs": "BUCKET/FOLDER",
     "pvc": "CLAIM/FOLDER",
-    "hf": "OWNER/MODEL",
-    "oci": "REGISTRY/IMAGE:TAG",
+    **dict.fromkeys(_HUB_SCHEMES, "OWNER/MODEL"),
+    **dict.fromkeys(_IMAGE_SCHEMES, "REGISTRY/IMAGE:TAG"),
     "https": "HOST/FILE",
     "http": "HOST/FILE",
     "hdfs": "FOLDER",
@@ -59,7 +70,7 @@ class ServiceSpec:
 
     def __post_init__(self) -> None:
         storage_uri(self.storage)
-        service_name(self.name)
+        service_name(self.name, self._max_name_length)
         if self.cpu is not None:
             cpu_quantity(self.cpu)
         if self.memory is not None:
@@ -82,7 +93,7 @@ class ServiceSpec:
 
     @property
     def on_knative(self) -> bool:
-        return self.mode == "knative"
+        return self.mode in ("knative", "serverless")
 
     @property
     def is_grpc(self) -> bool:
@@ -96,6 +107,26 @@ class ServiceSpec:
     @property
     def config(self) -> ModelConfig:
         return ModelConfig().with_assignments(self.assignments)
+
+    def warnings(self) -> Iterator[str]:
+        """Describe what may go wrong with this service, depending on the cluster or the callers."""
+        if self.on_torchserve and self.is_grpc:
+            yield (
+                "with grpc-v2, the wrapper in TorchServe's image drops a request's parameters "
+                "without an error, and passes on only one text or file. Use --protocol v2, or "
+                "--runtime surehand."
+            )
+        room = _MAX_LABEL_LENGTH - len(f"{self.name}-predictor-")
+        if room < len("default") and not self.on_knative:
+            yield (
+                "KServe names the host NAME-predictor-NAMESPACE, so this service starts only in a "
+                f"namespace of up to {room} characters. For any other, shorten --name."
+            )
+
+    @property
+    def _max_name_length(self) -> int:
+        # Knative's service is NAME-predictor. Other pods have the label isvc.NAME-predictor.
+        return _MAX_LABEL_LENGTH - len("-predictor" if self.on_knative else "isvc.-predictor")
 
     def _check_mode(self) -> None:
         minimum, _ = replica_range(self.replicas)
@@ -123,7 +154,7 @@ class ServiceSpec:
             )
         if self.api_key_secret:
             raise SetupError("TorchServe's runtime cannot check a key. Use --runtime surehand.")
-        if self.storage.startswith("hf://"):
+        if self.storage.partition("://")[0] in _HUB_SCHEMES:
             raise SetupError(
                 "TorchServe's runtime cannot serve a model's own files. Upload the folder that "
                 "`surehand pack` writes and give its URI, or use --runtime surehand."
@@ -153,13 +184,13 @@ def check_text(text: str, origin: str) -> str:
     return text
 
 
-def service_name(name: str) -> str:
-    if len(name) > _MAX_NAME_LENGTH or not re.fullmatch(rf"(?=[a-z]){_LABEL}", name):
+def service_name(name: str, max_length: int) -> str:
+    if len(name) > max_length or not re.fullmatch(rf"(?=[a-z]){_LABEL}", name):
         suggestion = "-".join(re.findall("[a-z0-9]+", name.lower())).lstrip("0123456789-")
         raise SetupError(
-            f"--name: {quote(name)} cannot name a service. Use up to {_MAX_NAME_LENGTH} small "
+            f"--name: {quote(name)} cannot name a service. Use up to {max_length} small "
             "letters, digits and dashes, with a letter first and no dash last, such as "
-            f"{suggestion[:_MAX_NAME_LENGTH].rstrip('-') or 'news'}."
+            f"{suggestion[:max_length].rstrip('-') or 'news'}."
         )
     return name
 
@@ -186,27 +217,35 @@ def image_name(image: str) -> str:
 def storage_uri(uri: str) -> str:
     scheme, separator, rest = uri.partition("://")
     place, _, path = rest.partition("/")
-    if "@" in place:
-        raise SetupError(
-            "STORAGE has a login in it, which anyone who can read the service would see. Put the "
-            "login in a Secret of the service account."
-        )
-    check_text(uri, "STORAGE")
     if not separator or scheme == "file":
         raise SetupError(
             f"{quote(uri)} is not a place that a cluster can reach. Upload the model and give its "
             "URI, such as s3://BUCKET/FOLDER, pvc://CLAIM/FOLDER or hf://OWNER/MODEL."
         )
     if scheme not in _STORAGE_FORMS:
+        advice = suggest(scheme, _STORAGE_FORMS)
+        if scheme in _AZURE_SCHEMES:
+            advice = "For Azure, write https://ACCOUNT.blob.core.windows.net/CONTAINER/FOLDER."
+        raise SetupError(f"KServe has no storage called {quote(scheme)}. {advice}")
+    if "@" in place.partition("@sha256:")[0]:
         raise SetupError(
-            f"KServe has no storage called {quote(scheme)}. {suggest(scheme, _STORAGE_FORMS)}"
+            "STORAGE has a login in it, which anyone who can read the service would see. Put the "
+            "login in a Secret of the service account."
         )
+    check_text(uri, "STORAGE")
     if not uri.isprintable() or uri != uri.strip():
         raise SetupError(f"{quote(uri)} has a stray space or hidden character. Remove it.")
+    form = f"{scheme}://{_STORAGE_FORMS[scheme]}"
     needs_place = "hdfs" not in scheme
-    needs_path = scheme in ("hf", "http", "https")
+    needs_path = scheme in (*_HUB_SCHEMES, "http", "https")
     if not rest or (needs_place and not place) or (needs_path and not path):
-        raise SetupError(f"{quote(uri)} is incomplete. Write {scheme}://{_STORAGE_FORMS[scheme]}.")
+        raise SetupError(f"{quote(uri)} is incomplete. Write {form}.")
+    if scheme in _HUB_SCHEMES and not re.fullmatch("[^/@:]+(:[^/]*)?", path):
+        raise SetupError(
+            f"KServe cannot read {quote(uri)}. Write {form} or {form}:REVISION, and no more."
+        )
+    if scheme in _IMAGE_SCHEMES and not _IMAGE.fullmatch(rest):
+        raise SetupError(f"{quote(uri)} names no image. Write {form}, with IMAGE in small letters.")
     if scheme == "pvc" and path.endswith(".mar"):
         raise SetupError(f"KServe mounts {quote(uri)} as a folder. Give the folder that holds it.")
     return uri
