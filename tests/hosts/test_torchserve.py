@@ -5,23 +5,10 @@ import math
 
 import pytest
 
-from support.probes import PROBE, grpc_call, infer_request, loads_in
+from support.probes import PROBE, grpc_call, grpc_predictions, infer_request, loads_in
 from support.servers import at_once, describe, pack, plain_archive, stock_torchserve
 
 MODEL_INFER = "/org.pytorch.serve.grpc.openinference.GRPCInferenceService/ModelInfer"
-PREDICTIONS = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions"
-
-
-def field(number, content):
-    assert len(content) < 128
-    return bytes([number << 3 | 2, len(content)]) + content
-
-
-def grpc_predictions(server, content):
-    request = field(1, server.name.encode()) + field(3, field(1, b"data") + field(2, content))
-    return grpc_call(
-        server, PREDICTIONS, request, lambda reply: json.loads(reply[reply.index(b"{") :])
-    )
 
 
 def test_the_packed_config_runs_one_batching_worker(torchserve):

@@ -1,5 +1,6 @@
 """The probe handler on each kind of server."""
 
+import json
 import sys
 from contextlib import contextmanager
 
@@ -10,6 +11,7 @@ from support.servers import REPO, running, serve
 from surehand.cli.ports import free_ports
 
 PROBE = REPO / "tests/services/probe.py"
+_PREDICTIONS = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions"
 
 
 def loads_in(folder):
@@ -55,3 +57,16 @@ def grpc_call(server, method, request, parse=pb.ModelInferResponse.FromString):
     with grpc.insecure_channel(server.grpc_address, options) as channel:
         content = request if isinstance(request, bytes) else request.SerializeToString()
         return parse(channel.unary_unary(method)(content, timeout=60))
+
+
+def _field(number, content):
+    assert len(content) < 128
+    return bytes([number << 3 | 2, len(content)]) + content
+
+
+def grpc_predictions(server, content):
+    """Call TorchServe's `Predictions`, for which its wheel has no message classes."""
+    request = _field(1, server.name.encode()) + _field(3, _field(1, b"data") + _field(2, content))
+    return grpc_call(
+        server, _PREDICTIONS, request, lambda reply: json.loads(reply[reply.index(b"{") :])
+    )

@@ -1,23 +1,28 @@
-"""TorchServe's gRPC `ModelInfer`, which its Java front end translates to and from JSON.
+"""TorchServe's two gRPC methods, `Predictions` and `ModelInfer`.
 
-In a request, the front end drops parameters and raw contents, and turns BYTES into base64. In a
-reply, it ignores the status, and it kills the worker if a field is missing or null.
+Its Java front end translates `ModelInfer` to and from JSON. In a request, it drops parameters and
+raw contents, and turns BYTES into base64. In a reply, it ignores the status, and it kills the
+worker if a field is missing or null.
 """
 
 from __future__ import annotations
 
 import base64
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from surehand.adapters.torchserve import kserve_wrapper
 from surehand.core.errors import InvalidInput, RequestError
-from surehand.core.protocol import bodies, v2_rest
+from surehand.core.protocol import bodies, decoding, v2_rest
+from surehand.core.protocol.decoding import HttpRequest, WireFormat
 from surehand.core.protocol.messages import (
     JSON,
     DecodedRequest,
     HttpResponse,
     Part,
+    check_body_size,
     dump_json,
     error_document,
 )
@@ -28,15 +33,28 @@ _JAVA_FLOATS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _UNSIGNED_BITS = {"UINT32": 32, "UINT64": 64}
 
 
-def is_v2_json(body: Part) -> bool:
-    """Detect a v2 request that KServe's TorchServe wrapper has sent through `Predictions`."""
-    try:
-        return starts_like_json(body.content) and bool(v2_rest.read_inputs(bodies.read_json(body)))
-    except InvalidInput:
-        return False
+def decode_predictions(
+    fields: dict[str, Part], model: ModelMetadata
+) -> DecodedRequest[HttpResponse]:
+    body = decoding.sole_value(fields)
+    document = _v2_request(body) if body else None
+    if body is None or document is None:
+        return decoding.decode(HttpRequest(WireFormat.PREDICTIONS, body or fields), model)
+    check_body_size(len(body.content), model.settings)
+    kserve_wrapper.restore(document)
+    return v2_rest.decode(document, model)
 
 
-def decode(document: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
+def _v2_request(body: Part) -> Any:
+    """Return the parsed body if it is a v2 request, or else None."""
+    if starts_like_json(body.content):
+        with suppress(InvalidInput):
+            document = bodies.read_json(body)
+            return document if v2_rest.read_inputs(document) else None
+    return None
+
+
+def decode_model_infer(document: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
     for entry in document["inputs"]:
         if not entry.get("data") and math.prod(entry["shape"][:32]):
             raise InvalidInput(

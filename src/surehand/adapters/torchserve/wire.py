@@ -49,11 +49,11 @@ class TorchServeRequest:
 
     def decode(self, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
         if self._is_model_infer:
-            return grpc.decode(bodies.read_json(self._part("body")), model)
+            return grpc.decode_model_infer(bodies.read_json(self._part("body")), model)
         if self._headers.get("explain") == "True":
             raise NotFound("surehand has no explain route. Call predict")
         if self._is_grpc:
-            return decoding.decode(self._grpc_predictions(), model)
+            return grpc.decode_predictions({name: self._part(name) for name in self._row}, model)
         content_type = self._headers.get("content-type", "")
         kind = bodies.media_type(content_type)
         payload: Part | dict[str, Part]
@@ -90,14 +90,6 @@ class TorchServeRequest:
         return self._field_type(name) == JSON and not isinstance(
             self._row[name], (bytes, bytearray)
         )
-
-    def _grpc_predictions(self) -> HttpRequest:
-        fields = {name: self._part(name) for name in self._row}
-        if list(fields) not in (["data"], ["body"]):
-            return HttpRequest(WireFormat.PREDICTIONS, fields)
-        (body,) = fields.values()
-        is_v2 = grpc.is_v2_json(body)
-        return HttpRequest(WireFormat.V2 if is_v2 else WireFormat.PREDICTIONS, body)
 
     def _field_type(self, name: str) -> str:
         described = self._properties.get(name)
