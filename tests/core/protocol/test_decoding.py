@@ -51,8 +51,43 @@ def test_an_envelope_gives_its_items_however_it_is_written(items, encoding, cont
     assert json.loads(decoded.reply(items).body) == {"predictions": items}
 
 
+tensors = st.lists(st.text(max_size=3), max_size=3).map(
+    lambda texts: {"name": "x", "shape": [len(texts)], "datatype": "BYTES", "data": texts}
+)
+damaged_tensors = st.builds(
+    lambda tensor, key, value: {**tensor, key: value},
+    tensors,
+    st.sampled_from(["name", "shape", "datatype", "data", "parameters"]),
+    json_values,
+)
+v2_requests = st.fixed_dictionaries(
+    {"id": st.just("1"), "inputs": st.lists(tensors | damaged_tensors, min_size=1, max_size=2)},
+    optional={"parameters": json_values, "outputs": json_values},
+)
+
+
+@given(v2_requests, st.sampled_from([WireFormat.V1, WireFormat.V1_OR_V2]))
+def test_a_v2_body_on_the_v1_route_is_answered_as_on_its_own(document, route):
+    def outcome(route):
+        try:
+            decoded = call(json.dumps(document).encode(), route=route)
+            return decoded.items, decoded.parameters, decoded.reply([1] * len(decoded.items))
+        except RequestError as error:
+            return error.status, str(error)
+
+    assert repr(outcome(route)) == repr(outcome(WireFormat.V2))
+
+
+@given(v2_requests, st.lists(json_values, max_size=2))
+def test_instances_win_over_tensors_beside_them(document, items):
+    content = json.dumps({"inputs": document["inputs"], "instances": items}).encode()
+    headers = {"inference-header-content-length": "2"}
+    assert call(content, route=WireFormat.V1, headers=headers).items == items
+
+
 @given(
-    st.binary(max_size=30) | json_values.map(lambda value: json.dumps(value).encode()),
+    st.binary(max_size=30)
+    | (json_values | v2_requests).map(lambda value: json.dumps(value).encode()),
     st.sampled_from(CONTENT_TYPES),
     st.sampled_from(WireFormat),
     st.dictionaries(

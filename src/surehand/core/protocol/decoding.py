@@ -30,6 +30,7 @@ _ENVELOPE = 'expected {"instances": [...]}'
 class WireFormat(enum.Enum):
     PREDICTIONS = enum.auto()
     V1 = enum.auto()
+    """The v1 route, which also takes a v2 request in JSON."""
     V2 = enum.auto()
     V1_OR_V2 = enum.auto()
     """Either route, for TorchServe, whose workers cannot tell which one was called."""
@@ -67,7 +68,7 @@ def decode(request: HttpRequest, model: ModelMetadata) -> DecodedRequest[HttpRes
 def _from_protocol(
     request: HttpRequest, payload: Part | Mapping[str, Part], model: ModelMetadata
 ) -> DecodedRequest[HttpResponse]:
-    body = payload if isinstance(payload, Part) else _sole_value(payload)
+    body = payload if isinstance(payload, Part) else sole_value(payload)
     if body is None:
         raise InvalidInput("expected JSON, got a form. Send Content-Type: application/json")
     if request.wire_format is not WireFormat.V1 and v2_rest.HEAD_LENGTH in request.headers:
@@ -75,13 +76,17 @@ def _from_protocol(
     document = bodies.read_json(body, _parser(model, is_protocol=True))
     if request.wire_format is WireFormat.V2:
         return v2_rest.decode(document, model)
+    return from_v1_or_v2(document, model)
+
+
+def from_v1_or_v2(document: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
+    """Go by the body's shape, because an InferenceGraph sends both kinds to the v1 route."""
     if _is_envelope(document):
         return from_envelope(document, model)
-    if request.wire_format is WireFormat.V1:
-        raise InvalidInput(_ENVELOPE)
-    if isinstance(document, dict) and "inputs" in document:
+    inputs = document.get("inputs") if isinstance(document, dict) else None
+    if isinstance(inputs, list) and inputs and isinstance(inputs[0], dict):
         return v2_rest.decode(document, model)
-    raise InvalidInput(f'{_ENVELOPE} on the v1 route, or {{"inputs": [...]}} on the v2 route')
+    raise InvalidInput(f'{_ENVELOPE}, or for v2 {{"inputs": [...]}} with at least one tensor')
 
 
 def _is_envelope(document: Any) -> bool:
@@ -143,7 +148,7 @@ def from_json(value: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
 def _from_form(
     fields: Mapping[str, Part], form_type: str, model: ModelMetadata
 ) -> DecodedRequest[HttpResponse]:
-    sole = _sole_value(fields)
+    sole = sole_value(fields)
     if sole is None:
         form = {
             name: bodies.read_field(part, _parse_item, form_type) for name, part in fields.items()
@@ -170,7 +175,7 @@ def _envelope_or_itself(value: str | bytes, model: ModelMetadata) -> Any:
     return value
 
 
-def _sole_value(fields: Mapping[str, Part]) -> Part | None:
+def sole_value(fields: Mapping[str, Part]) -> Part | None:
     return next(iter(fields.values())) if list(fields) in (["data"], ["body"]) else None
 
 
