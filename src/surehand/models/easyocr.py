@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any, ClassVar, Literal, TypedDict
 
+from surehand.core.acceleration.plan import current_plan
+from surehand.core.devices.placement import place
 from surehand.core.errors import InvalidInput, SetupError, quote
 from surehand.models.base import ReadyMade, require
 from surehand.models.catalog import easyocr_weights_folder
@@ -41,6 +43,9 @@ class EasyOCRReader(ReadyMade):
         self._canvas_size = self.options.get("canvas_size", _CANVAS_SIZE)
         if self._canvas_size < 32:
             raise SetupError(f"handler: canvas_size must be 32 or more, not {self._canvas_size}.")
+        is_native = current_plan().settings.precision == "native"
+        if self.options.get("quantize") and not is_native:
+            raise SetupError("handler: quantize and the precision setting conflict. Remove one.")
         easyocr = require("easyocr", extra="easyocr")
         languages = self.options.get("languages", ["en"])
         network = self.options.get("recog_network", "standard")
@@ -52,7 +57,7 @@ class EasyOCRReader(ReadyMade):
                 model_storage_directory=str(easyocr_weights_folder(model_dir)),
                 user_network_directory=code_folder,
                 recog_network=network,
-                quantize=self.options.get("quantize", True),
+                quantize=self.options.get("quantize", is_native),
                 download_enabled=False,
                 verbose=False,
             )
@@ -66,6 +71,7 @@ class EasyOCRReader(ReadyMade):
                 sys.path.pop()
         if not self.examples and not self._overrides("preprocess"):
             self.examples = [_example_image()]
+        _apply_precision(place(reader, device))
         return reader
 
     def _code_folder(self, easyocr: Any, network: str, model_dir: Path) -> Path:
@@ -130,6 +136,21 @@ class EasyOCRReader(ReadyMade):
             [_line(*found) for found in self.model.readtext(image, **parameters)]
             for image in images
         ]
+
+
+def _apply_precision(reader: Any) -> None:
+    import numpy as np
+    import torch
+
+    from surehand.core.acceleration.precision import apply_precision
+
+    def probe() -> list[Any]:
+        image = decode_image(base64.b64decode(_example_image())).resize((192, 64))
+        pixels = torch.tensor(np.array(image), device=reader.device).permute(2, 0, 1) / 127.5 - 1
+        no_text = torch.zeros(1, 1, dtype=torch.long, device=reader.device)
+        return [reader.detector(pixels[None])[0], reader.recognizer(pixels[None, :1], no_text)]
+
+    apply_precision(reader.detector, reader.recognizer, probe=probe)
 
 
 def _line(corners: Any, text: str, score: float | None = None) -> Line:

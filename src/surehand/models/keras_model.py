@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Union
 
 import numpy as np
 
+from surehand.core.acceleration.plan import HALF_PRECISIONS, current_plan
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.core.schema.scalars import validate_bytes
 from surehand.models.arrays import (
@@ -60,6 +62,7 @@ class KerasModel(ArrayModel):
         kind = "model saved by Keras (.keras or .h5)"
         path = choose_file(keras_files(model_dir), self.options.get("file"), kind, model_dir)
         self._keras = keras = _import_keras(self.options.get("backend"))
+        _switch_tf32(keras.config.backend())
         self._device_name = _backend_device(keras, device)
         with keras.device(self._device_name):
             model = self._load_model(path)
@@ -67,8 +70,14 @@ class KerasModel(ArrayModel):
             model.jit_compile = False  # XLA would compile the model again for each chunk size.
         self._inputs = _inputs_of(model)
         shapes: dict[str, Any] = {each.name: each.shape for each in self._inputs}
+        rows = None
         if all(shape is not None and None not in shape for shape in shapes.values()):
-            self._offer_example({name: np.zeros(shape) for name, shape in shapes.items()})
+            rows = {name: np.zeros(shape) for name, shape in shapes.items()}
+            self._offer_example(rows)
+        current_plan().applies_precision = True
+        if current_plan().settings.precision in HALF_PRECISIONS:
+            with keras.device(self._device_name):
+                _mix_precision(keras, model, rows and _sample_batch(self._inputs, model))
         return model
 
     def _load_model(self, path: Path) -> Any:
@@ -114,15 +123,10 @@ class KerasModel(ArrayModel):
         return pixels.transpose(2, 0, 1) if channels_first else pixels
 
     def _run(self, stacked: dict[str, np.ndarray], count: int) -> list[Any]:
-        layout = getattr(self.model, "input", None)
-        arrays = list(stacked.values())
-        if isinstance(layout, Mapping):
-            given: Any = stacked
-        else:
-            given = arrays if isinstance(layout, (list, tuple)) else arrays[0]
         with self._keras.device(self._device_name):
             # `predict` would be slower, because it builds a data set on every call.
-            outputs = self.model.predict_on_batch(given)
+            outputs = self.model.predict_on_batch(_arranged(stacked, self.model))
+        outputs = self._keras.tree.map_structure(_as_float32, outputs)
         names = getattr(self.model, "output_names", None) or ()
         if isinstance(outputs, (list, tuple)) and len(set(names)) == len(outputs):
             outputs = dict(zip(names, outputs))
@@ -133,6 +137,70 @@ class KerasModel(ArrayModel):
             return None
         cause = _ERROR_CAUSE.search(str(error))
         return (cause[1] or cause[2]).strip() if cause else str(error).strip().partition("\n")[0]
+
+
+def _arranged(stacked: dict[str, np.ndarray], model: Any) -> Any:
+    """Arrange a batch as the model takes it: in a dict, in a list or alone."""
+    layout, arrays = getattr(model, "input", None), list(stacked.values())
+    if isinstance(layout, Mapping):
+        return stacked
+    return arrays if isinstance(layout, (list, tuple)) else arrays[0]
+
+
+def _as_float32(output: Any) -> Any:
+    is_half = str(getattr(output, "dtype", "")) in HALF_PRECISIONS
+    return output.astype(np.float32) if is_half else output
+
+
+def _sample_batch(inputs: Sequence[InputSpec], model: Any) -> Any:
+    """Make two rows of numbers from 0 to 1. For whole numbers, such as indices, those are all 0."""
+    random: Any = np.random.default_rng(0).random
+    rows = {each.name: random((2, *(each.shape or ()))).astype(each.dtype) for each in inputs}
+    return _arranged(rows, model)
+
+
+def _mix_precision(keras: Any, model: Any, sample: Any) -> None:
+    """Use Keras's mixed precision, in which layers compute in half but keep float32 weights."""
+    from surehand.core.acceleration.precision import claim_precision, convert_if_close
+
+    if not claim_precision():
+        return
+    policies = [(layer, layer.dtype_policy) for layer in _layers_of(model, keras)]
+
+    def convert() -> None:
+        for layer, policy in policies:
+            if policy.name == "float32" or policy.name.startswith("mixed_"):
+                layer.dtype_policy = f"mixed_{current_plan().settings.precision}"
+
+    def undo() -> None:
+        for layer, policy in policies:
+            layer.dtype_policy = policy
+
+    def probe() -> list[Any]:
+        outputs = keras.tree.flatten(model(sample, training=False))
+        return [keras.ops.convert_to_numpy(keras.ops.cast(each, "float32")) for each in outputs]
+
+    convert_if_close(convert, undo, None if sample is None else probe)
+
+
+def _layers_of(model: Any, keras: Any) -> list[Any]:
+    """List the layers to convert. Those that prepare raw inputs need float32's range and digits."""
+    return [
+        layer
+        for layer in model._flatten_layers()  # `layers` would leave out the layers inside others.
+        if not isinstance(layer, (keras.Model, keras.layers.InputLayer))
+        and ".preprocessing." not in type(layer).__module__
+    ]
+
+
+def _switch_tf32(backend: str) -> None:
+    """TensorFlow and JAX use TF32 by default, so only the precision float32 has to switch it."""
+    if current_plan().settings.precision != "float32":
+        return
+    if backend == "tensorflow":
+        import_module(backend).config.experimental.enable_tensor_float_32_execution(False)
+    elif backend == "jax":
+        import_module(backend).config.update("jax_default_matmul_precision", "highest")
 
 
 def _inputs_of(model: Any) -> list[InputSpec]:

@@ -7,15 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from surehand.core.acceleration.plan import current_plan
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.models.base import require
 from surehand.models.catalog import architecture_of, recognise_sentence_transformers
 from surehand.models.huggingface.classifiers import Activation, TextPair
-from surehand.models.huggingface.pretrained import check_tokenizer
+from surehand.models.huggingface.pretrained import check_tokenizer, first_device, loading_weights
 from surehand.models.huggingface.text import EncoderModel, Tokens, token_limit
 
 _SCORING_HEADS = ("ForSequenceClassification", "ForCausalLM")
 _LENGTH_IF_UNLIMITED = 8192
+_SAMPLE_TEXTS = ["A warm, sharp and very funny film.", "The parcel never came. Who do I ask?"]
 
 
 class _TokenizedText(str):
@@ -41,7 +43,8 @@ class _SentenceModel(EncoderModel):
         self._check_options()
         self._check_no_code(model_dir)
         cls = getattr(require("sentence_transformers", "sentence-transformers"), self._class_name)
-        model = cls(str(model_dir), device=device, **self._source)
+        with loading_weights(is_probed=True):
+            model = cls(str(model_dir), device=first_device(model_dir, True), **self._source)
         if {"image", "audio", "video"}.intersection(getattr(model, "modalities", ())):
             raise SetupError(
                 f"{model_dir} takes more than text, so sentence-transformers would open any text "
@@ -56,6 +59,14 @@ class _SentenceModel(EncoderModel):
         network = model.transformers_model
         if network is not None and _is_plain_encoder(model):
             self._speed_up(network)
+            if current_plan().settings.precision != "native":
+                for module in list(model)[1:]:  # The encoder gives float32 in every precision.
+                    module.float()
+        else:
+            from surehand.core.acceleration.precision import apply_precision
+
+            self.model = model  # The probe runs it.
+            apply_precision(model, probe=lambda: [self._probe(_SAMPLE_TEXTS)])
         return model
 
     def _count(self, item: Any, prompt: str | None, first: str, *others: str) -> int:

@@ -61,7 +61,8 @@ class TorchModule(ArrayModel):
         self._inputs = self._program.inputs
         if self._program.example:
             self._offer_example(self._program.example)
-        return self._accelerated(self._program.module)
+        # The program gives up the module, so that half precision can free its float32 weights.
+        return self._accelerated(vars(self._program).pop("module"))
 
     def _accelerated(self, module: Any) -> Any:
         if not needs_preparing(current_plan().settings):
@@ -154,6 +155,8 @@ class _ScriptedProgram:
             for each in tensors
         ]
         self._untyped = {each.name for each in self.inputs if each.dtype is None}
+        if current_plan().settings.precision != "native":
+            self.module.float()
         weights = chain(self.module.parameters(), self.module.buffers())
         self._float = next((w.dtype for w in weights if w.is_floating_point()), None)
 

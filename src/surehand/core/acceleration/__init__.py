@@ -2,6 +2,9 @@
 
 plan           the settings of the load in progress; imports no torch
 accelerate     prepares a module, compares it with reference answers, or falls back to float32
+precision      converts a ready-made handler's own network to half precision, in place
+references     how far an answer may be from float32's
+tf32           torch's switches for TF32; imports torch only when it must
 backends       eager, torch.compile and ONNX Runtime, in each precision
 int8           quantisation for torch, which onnx_int8 repeats for an ONNX graph
 encoders       applies all of this to a transformers encoder

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,22 +14,27 @@ import torch
 from torch.utils import _pytree as pytree
 
 from surehand.core.acceleration import backends
-from surehand.core.acceleration.backends import Run, Tensors
+from surehand.core.acceleration.backends import Run
 from surehand.core.acceleration.plan import (
     AccelerationPlan,
+    after_load,
     current_plan,
     is_loading,
     needs_preparing,
 )
+from surehand.core.acceleration.references import (
+    TOLERANCES,
+    check_error,
+    describe_failure,
+    relative_error,
+)
+from surehand.core.acceleration.tf32 import full_float32
+from surehand.core.devices.resources import release_memory
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
 
 _REFERENCES = "references.pt"
-# The largest relative error that is accepted. These limits only tell a fault from rounding.
-# `surehand tune` measures whether the rounding itself is acceptable.
-_TOLERANCES = {"int8": 0.2, "bfloat16": 0.1, "float16": 0.02}
-_FLOAT32_TOLERANCE = 1e-3
-_SAME_WEIGHTS_TOLERANCE = 3e-3  # A GPU may run float32 convolutions as TF32.
+_SAME_WEIGHTS_TOLERANCE = 3e-3  # Older archives hold references that a GPU computed in TF32.
 
 CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 """The positional and keyword arguments of one call of a module."""
@@ -56,11 +62,18 @@ def accelerate(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> torch.n
     return accelerate_for(module, calls)
 
 
-def accelerate_for(module: torch.nn.Module, calls: Sequence[CallArguments]) -> torch.nn.Module:
-    """Accelerate a module. The first of `calls` is traced, and all of them are checked."""
+def accelerate_for(
+    module: torch.nn.Module, calls: Sequence[CallArguments], is_converted: bool = False
+) -> torch.nn.Module:
+    """Accelerate a module. The first of `calls` is traced, and all of them are checked.
+
+    `is_converted` says that `apply_precision` has converted it, so only the runtime is left.
+    """
     plan = current_plan()
     plan.modules += 1
-    if plan.settings.precision != "native" or plan.settings.runtime == "onnx":
+    if not is_converted and (
+        plan.settings.precision != "native" or plan.settings.runtime == "onnx"
+    ):
         module.float()
     if not needs_preparing(plan.settings):
         return module
@@ -78,13 +91,10 @@ def accelerate_for(module: torch.nn.Module, calls: Sequence[CallArguments]) -> t
         with _prepared_folder(flat, calls, plan) as folder:
             if not problem:
                 try:
-                    return Accelerated(flat, _load_and_verify(flat, folder, plan))
+                    return _verified(flat, folder, plan)
                 except Exception as error:
-                    problem = (
-                        str(error) if isinstance(error, _ReferenceMismatch) else summarize(error)
-                    )
-    plan.fallbacks.append(problem)
-    logger.warning("Falling back to float32 from %s: %s.", plan, problem)
+                    problem = describe_failure(error)
+    plan.fall_back(problem)
     return module
 
 
@@ -117,18 +127,24 @@ def _prepared_folder(
 
 def _matches_weights(flat: FlatModule, folder: Path, plan: AccelerationPlan) -> bool:
     """Return whether the files in `folder` were prepared from the weights that are now loaded."""
-    with suppress(Exception):
-        if _worst_error(flat, folder, plan) <= _SAME_WEIGHTS_TOLERANCE:
+    with suppress(Exception), full_float32():
+        if _worst_error(flat, folder, plan) <= max(_SAME_WEIGHTS_TOLERANCE, _own_tolerance(flat)):
             return True
     logger.warning("Passing over %s, which was prepared from other weights.", folder)
     return False
+
+
+def _own_tolerance(module: torch.nn.Module) -> float:
+    """Return the error that rounding explains in the precision of the module's weights."""
+    name = str(backends.weights_dtype(module)).removeprefix("torch.")
+    return TOLERANCES.get(name, TOLERANCES["float32"])
 
 
 def _worst_error(run: Run, folder: Path, plan: AccelerationPlan) -> float:
     references = torch.load(folder / _REFERENCES, plan.device, weights_only=True)
     # Use the same mode as serving does, or torch.compile would compile a second time.
     with torch.inference_mode():
-        errors = [_relative_error(run(*inputs), expected) for inputs, expected in references]
+        errors = [relative_error(run(*inputs), expected) for inputs, expected in references]
     return float(torch.tensor(errors).max())  # Unlike Python's max, torch's propagates a NaN.
 
 
@@ -136,7 +152,7 @@ def _prepare(
     flat: FlatModule, calls: Sequence[CallArguments], plan: AccelerationPlan, folder: Path
 ) -> None:
     inputs = [flat.flatten_inputs(call) or [] for call in calls]
-    with torch.no_grad():
+    with torch.no_grad(), full_float32():
         references = [(tensors, list(flat(*tensors))) for tensors in inputs]
         backends.prepare(flat, inputs[0], plan.settings, folder)
     # Clone the tensors, because saving a view saves its whole storage.
@@ -144,48 +160,48 @@ def _prepare(
     torch.save(copies, folder / _REFERENCES)
 
 
-class _ReferenceMismatch(Exception):
-    pass
-
-
-def _load_and_verify(flat: FlatModule, folder: Path, plan: AccelerationPlan) -> Run:
-    run = backends.load(flat, plan.settings, folder)
-    tolerance = _TOLERANCES.get(plan.settings.precision, _FLOAT32_TOLERANCE)
-    if not (error := _worst_error(run, folder, plan)) <= tolerance:
-        raise _ReferenceMismatch(
-            f"on this machine its answers are {error:.1%} away from the reference answers"
-        )
+def _verified(flat: FlatModule, folder: Path, plan: AccelerationPlan) -> Accelerated:
+    run, precision = backends.load(flat, plan.settings, folder), plan.settings.precision
+    if precision == "native":
+        # TF32 may be on. Turning it off for the check would make torch.compile compile twice.
+        precision = "tf32" if plan.device.startswith("cuda") else "float32"
+    check_error(_worst_error(run, folder, plan), max(TOLERANCES[precision], _own_tolerance(flat)))
     if plan.keeps:
         backends.save_compile_cache(plan.settings, folder)
-    logger.info("Using %s, which is near enough to the reference answers.", plan)
-    return run
-
-
-def _relative_error(answers: Tensors, expected: Tensors) -> float:
-    if [each.shape for each in answers] != [each.shape for each in expected]:
-        raise _ReferenceMismatch("its answers have other shapes than the reference answers")
-    pairs = [(got.float(), want.float()) for got, want in zip(answers, expected)]
-    errors = [
-        torch.where(got == want, 0, got - want).norm()
-        / want.nan_to_num(0, 0, 0).norm().clamp_min(1e-12)
-        for got, want in pairs
-    ]
-    return float(torch.stack(errors).max())
+    half = getattr(run, "clone", None)
+    if half is None:
+        return Accelerated(flat, run, flat.module)
+    after_load(release_memory)
+    return Accelerated(half, run, None)
 
 
 class Accelerated(torch.nn.Module):
-    """Runs calls that look like the example on the back end, and others on the module itself."""
+    """Runs calls that look like the example on the back end, and others on the module itself.
 
-    def __init__(self, flat: FlatModule, run: Run) -> None:
+    In half precision there is no `original`, so that its memory can be freed. A float32 module is
+    made from the half-precision one only if the handler turns out to need it.
+    """
+
+    def __init__(self, flat: FlatModule, run: Run, original: torch.nn.Module | None) -> None:
         super().__init__()
         # Bypass Module.__setattr__, so that these do not become submodules that `.to()` would move.
-        vars(self).update(_flat=flat, _run=run, _has_warned=False)
+        vars(self).update(_flat=flat, _run=run, _original=original, _has_warned=False)
 
     def __getattr__(self, name: str) -> Any:
         """Forward any other attribute, such as `config`, to the original module."""
         if name.startswith("_"):
             return super().__getattr__(name)
-        return getattr(self._flat.module, name)
+        value = getattr(self._flat.module, name)
+        if not callable(value) and not torch.is_tensor(value):
+            return value
+        vars(self)["_original"] = self._in_float32()
+        return getattr(self._original, name)
+
+    def _in_float32(self) -> Any:
+        if self._original is not None:
+            return self._original
+        with torch.inference_mode(False), torch.no_grad():
+            return copy.deepcopy(self._flat.module).float()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self._flat.flatten_inputs((args, kwargs))
@@ -194,13 +210,16 @@ class Accelerated(torch.nn.Module):
             try:
                 return self._flat.outputs.unflatten(self._run(*tensors))
             except Exception as error:
-                if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+                # In eager half precision, the error already comes from the module's own code.
+                is_own = isinstance(self._run, backends.HalfPrecision)
+                if is_own or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
                     raise
                 problem = summarize(error)
         # If the input is at fault, the original module raises the error that the handler expects.
-        answer = self._flat.module(*args, **kwargs)
+        original = self._in_float32()
+        answer = original(*args, **kwargs)
         if not self._has_warned:
-            vars(self)["_has_warned"] = True
+            vars(self).update(_original=original, _has_warned=True)
             logger.warning("A call ran in eager float32, as later ones may: %s.", problem)
         return answer
 

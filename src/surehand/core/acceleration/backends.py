@@ -15,6 +15,8 @@ import torch
 
 from surehand.core.acceleration import int8
 from surehand.core.acceleration.packed_linear import pack_linear_layers
+from surehand.core.acceleration.plan import HALF_PRECISIONS
+from surehand.core.acceleration.tf32 import why_no_tf32
 from surehand.core.acceleration.unpadded import UnpaddedLayers
 from surehand.core.errors import SetupError
 from surehand.core.settings import Settings
@@ -47,6 +49,8 @@ def unsupported_reason(settings: Settings, device: str) -> str | None:
         return 'onnxruntime is not installed (it is in surehand\'s "onnx" extra)'
     if device != "cpu" and (runtime == "onnx" or precision == "int8"):
         return f"that runs only on a CPU, and the device is {device}"
+    if precision == "tf32":
+        return why_no_tf32(device)
     if device == "cpu" and precision in _CPU_FLAGS and not _cpu_has(precision):
         return f"this CPU has no {precision} instructions"
     if (runtime, precision) == ("eager", "int8") and platform.machine() not in ("x86_64", "AMD64"):
@@ -61,6 +65,10 @@ def _cpu_has(precision: str) -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
         return any(map(torch.cpu.get_capabilities().get, _CPU_FLAGS[precision]))
     return any(getattr(torch.cpu, name, bool)() for name in _CPU_CHECKS[precision])
+
+
+def weights_dtype(module: torch.nn.Module) -> torch.dtype | None:
+    return next((each.dtype for each in module.parameters() if each.is_floating_point()), None)
 
 
 def prepare(module: torch.nn.Module, example: Tensors, settings: Settings, folder: Path) -> None:
@@ -85,8 +93,9 @@ def load(module: torch.nn.Module, settings: Settings, folder: Path) -> Run:
         return multithreaded
     if settings.precision == "int8":
         return int8.with_int8_layers(module, *torch.load(folder / _INT8_LAYERS, weights_only=True))
-    if settings.precision in ("bfloat16", "float16"):
-        module = _HalfPrecision(module, getattr(torch, settings.precision))
+    if settings.precision in HALF_PRECISIONS:
+        dtype = getattr(torch, settings.precision)
+        module = module if weights_dtype(module) == dtype else HalfPrecision(module, dtype)
     if (settings.runtime, settings.precision) == ("eager", "bfloat16"):
         pack_linear_layers(module)
     if settings.runtime == "eager":
@@ -103,12 +112,19 @@ def save_compile_cache(settings: Settings, folder: Path) -> None:
         (folder / _COMPILE_CACHE).write_bytes(saved[0])
 
 
-class _HalfPrecision(torch.nn.Module):
+class HalfPrecision(torch.nn.Module):
     """A half-precision copy of a module that takes and returns float32."""
 
     def __init__(self, module: torch.nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
-        self.clone, self.dtype = copy.deepcopy(module).to(dtype), dtype
+        # With these in its memo, deepcopy makes no second set of float32 weights.
+        converted: dict[int, Any] = {
+            id(each): torch.nn.Parameter(each.detach().to(dtype), each.requires_grad)
+            for each in module.parameters()
+            if type(each) is torch.nn.Parameter and each.is_floating_point()
+        }
+        with torch.no_grad():  # Otherwise a copy of TorchScript keeps the original, for gradients.
+            self.clone, self.dtype = copy.deepcopy(module, converted).to(dtype), dtype
 
     def forward(self, *tensors: torch.Tensor) -> Tensors:
         return _cast(self.clone(*_cast(tensors, self.dtype)), torch.float32)

@@ -12,13 +12,17 @@ import torch
 
 from surehand.core.acceleration import unpadded
 from surehand.core.acceleration.accelerate import Accelerated, accelerate_for
+from surehand.core.acceleration.backends import weights_dtype
 from surehand.core.acceleration.packed_linear import (
     limit_kernel_caches,
     pack_linear_layers,
     trim_heap,
 )
 from surehand.core.acceleration.padding import equal_within_rounding, probing
-from surehand.core.acceleration.plan import after_load, current_plan
+from surehand.core.acceleration.plan import after_load, current_plan, needs_preparing
+from surehand.core.acceleration.precision import apply_precision, half_dtype, is_quantised
+from surehand.core.acceleration.tf32 import full_float32
+from surehand.core.devices.placement import place
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
 
@@ -43,17 +47,27 @@ def optimise_encoder(
     """
     plan = current_plan()
     limit_kernel_caches()
-    if plan.settings.precision != "native":
+    if is_quantised(network) and plan.settings.precision != "native":
+        apply_precision(network)
+        return
+    # `close_calls` needs the float32 weights too, so it converts a copy of them instead.
+    half = None if plan.settings.close_calls else half_dtype()
+    if plan.settings.precision != "native" and weights_dtype(network) != half:
         network.float()
+    if needs_preparing(plan.settings) and not half:
+        place(network, plan.device)
     samples = [_tokenize(texts, tokenizer, max_length, network.device) for texts in _SAMPLE_BATCHES]
     forward = _OptimisedForward(network.eval(), samples[0])
     forward.skip_padding(samples[0])
-    forward.accelerate(samples)
+    if not half:
+        forward.accelerate(samples)
     if decision_rule:
         plan.classifies = True
         forward.decision_rule, forward.margin = decision_rule, plan.settings.close_calls
     network.forward = forward
     after_load(partial(forward.check_after_load, samples[0], forward.reference_output(samples[0])))
+    if half:
+        after_load(partial(forward.convert, samples))
     if plan.device == "cpu" and (plan.settings.runtime != "compile" or plan.fallbacks):
         after_load(partial(pack_linear_layers, network))
 
@@ -100,6 +114,7 @@ class _OptimisedForward:
         self._passes = 0
 
     @torch.no_grad()
+    @full_float32()
     def skip_padding(self, sample: Inputs) -> None:
         """Use `UnpaddedLayers` if the model suits them and gives the same answers with them."""
         network, base = self._network, self._network.base_model
@@ -124,18 +139,35 @@ class _OptimisedForward:
             problem = summarize(error)
         logger.info("Computing on padding too: %s.", problem or "the answers would differ without")
 
-    def accelerate(self, samples: list[Inputs]) -> None:
+    def convert(self, samples: list[Inputs]) -> None:
+        """Convert the network itself to half precision, and then compile it if that is set."""
+
+        def probe() -> list[Any]:
+            outputs = [self._run_own_weights(self._on_device(each))[0] for each in samples]
+            return [torch.cat([each.flatten() for each in outputs])]
+
+        is_half = apply_precision(self._network, probe=probe)
+        if is_half and current_plan().settings.runtime != "eager":
+            self.accelerate(list(map(self._on_device, samples)), is_converted=True)
+
+    def _on_device(self, sample: Inputs) -> Inputs:
+        return {name: each.to(self._network.device) for name, each in sample.items()}
+
+    def accelerate(self, samples: list[Inputs], is_converted: bool = False) -> None:
         if self._layers:
             with torch.no_grad():
                 rows = [unpadded.unpad(self._network.base_model, sample) for sample in samples]
-            fast = accelerate_for(self._layers, [(each, {}) for each in rows])
+            fast = accelerate_for(self._layers, [(each, {}) for each in rows], is_converted)
         else:
-            fast = accelerate_for(self._original, [((), sample) for sample in samples])
+            fast = accelerate_for(
+                self._original, [((), sample) for sample in samples], is_converted
+            )
         if isinstance(fast, Accelerated):
             self._fast = fast
             self._uses_onnx = current_plan().settings.runtime == "onnx"
 
     @torch.no_grad()
+    @full_float32()
     def reference_output(self, sample: Inputs) -> Any:
         """Return the current float output of the part that was accelerated, if there is one."""
         if not self._fast:
@@ -146,7 +178,7 @@ class _OptimisedForward:
 
     def check_after_load(self, sample: Inputs, prepared: Any) -> None:
         """Repeat the checks, because a subclass's `load` may have changed the model since."""
-        sample = {name: each.to(self._network.device) for name, each in sample.items()}
+        sample = self._on_device(sample)
         if self._layers:
             self.skip_padding(sample)
         if not self._fast:
@@ -166,14 +198,14 @@ class _OptimisedForward:
         if self._passes % _PASSES_PER_TRIM == 0 and inputs["input_ids"].is_cpu:
             trim_heap()
         if not self._fast or probing.get():
-            return self._run_full_precision(inputs)
+            return self._run_own_weights(inputs)
         with _one_thread(self._uses_onnx):
             output = self._run_layers(self._fast, inputs) if self._layers else self._fast(**inputs)
         if self.margin:
             close = (_margins(output[0], self.decision_rule) < self.margin).nonzero().squeeze(1)
             if len(close):
                 close_inputs = {name: each[close] for name, each in inputs.items()}
-                output[0][close] = self._run_full_precision(close_inputs)[0]
+                output[0][close] = self._run_own_weights(close_inputs)[0]
         return output
 
     def _standard_inputs(self, given: Inputs) -> Inputs | None:
@@ -190,7 +222,7 @@ class _OptimisedForward:
             inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
         return inputs
 
-    def _run_full_precision(self, inputs: Inputs) -> Any:
+    def _run_own_weights(self, inputs: Inputs) -> Any:
         return self._run_layers(self._layers, inputs) if self._layers else self._original(**inputs)
 
     def _run_layers(self, layers: Any, inputs: Inputs) -> Any:

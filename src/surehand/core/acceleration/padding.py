@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from surehand.core.acceleration.tf32 import full_float32
 from surehand.core.logs import logger
 
 # These are short enough for a convolution to reach the padding. One has an odd number of tokens and
@@ -20,9 +21,10 @@ _SHORT_TEXTS = ("a", "a film")
 _LONG_TEXT = "the film was not good, but it was long. " * 3
 
 probing: ContextVar[bool] = ContextVar("probing", default=False)
-"""While this is true, encoders skip int8 and half precision, whose rounding would fail the test."""
+"""While this is true, encoders skip their accelerated copy, whose rounding would fail the test."""
 
 
+@full_float32()
 def padding_is_safe(run: Callable[[list[str]], Any], dtype: torch.dtype) -> bool:
     """Return whether short texts get the same outputs beside a long text as they get alone.
 

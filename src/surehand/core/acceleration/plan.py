@@ -11,25 +11,30 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from surehand.core.acceleration import tf32
 from surehand.core.errors import SetupError
+from surehand.core.logs import logger
 from surehand.core.settings import Settings
 
 PREPARED = "surehand-prepared"
 """The subfolder of an archive's model folder that holds what `pack` exported and quantised."""
 
+HALF_PRECISIONS = ("bfloat16", "float16")
+
+_UNCONVERTED = ("native", "float32", "tf32")
 _PRECISIONS = {
-    "eager": ("native", "float32", "bfloat16", "float16", "int8"),
-    "compile": ("native", "float32", "bfloat16", "float16"),
+    "eager": (*_UNCONVERTED, *HALF_PRECISIONS, "int8"),
+    "compile": (*_UNCONVERTED, *HALF_PRECISIONS),
     "onnx": ("native", "float32", "int8"),
 }
 
 
 class AccelerationUnsupported(SetupError):
-    """A runtime or precision is set, but the handler passes no module through `accelerate`."""
+    """A runtime or precision is set, but the handler does not apply it."""
 
 
 def needs_preparing(settings: Settings) -> bool:
-    return settings.runtime != "eager" or settings.precision not in ("native", "float32")
+    return settings.runtime != "eager" or settings.precision not in _UNCONVERTED
 
 
 @dataclass
@@ -43,22 +48,29 @@ class AccelerationPlan:
 
     modules: int = field(default=0, init=False)
     """The number of modules that were passed to `accelerate`."""
+    applies_precision: bool = field(default=False, init=False)
+    """Whether the handler converts its own network, which covers every precision but int8."""
     classifies: bool = field(default=False, init=False)
     """Whether one of those modules is a classifier that supports `close_calls`."""
     fallbacks: list[str] = field(default_factory=list, init=False)
-    """For each module that fell back to float32, the reason why."""
-    last_steps: list[Callable[[], None]] = field(default_factory=list, init=False)
+    """The reasons why anything fell back to float32."""
+    last_steps: list[Callable[[], object]] = field(default_factory=list, init=False)
     """Steps to run after `load` returns, because `load` may change the model until then."""
 
     def __str__(self) -> str:
         return f"runtime {self.settings.runtime} with precision {self.settings.precision}"
+
+    def fall_back(self, problem: str) -> None:
+        if problem not in self.fallbacks:
+            self.fallbacks.append(problem)
+            logger.warning("Falling back to float32 from %s: %s.", self, problem)
 
     def check_possible(self) -> None:
         """Refuse a combination of settings that no handler supports."""
         settings, choices = self.settings, _PRECISIONS[self.settings.runtime]
         if settings.precision not in choices:
             raise SetupError(f"There is no {self}. That runtime takes {', '.join(choices)}.")
-        if settings.close_calls and settings.precision in ("native", "float32"):
+        if settings.close_calls and settings.precision in _UNCONVERTED:
             raise SetupError(
                 "close_calls needs precision int8, bfloat16 or float16. Set one, or remove it."
             )
@@ -66,7 +78,16 @@ class AccelerationPlan:
     def check_honoured(self, handler: str) -> None:
         """After `load`, refuse any speed setting that the handler did not apply."""
         settings = self.settings
-        if not self.modules and (settings.runtime, settings.precision) != ("eager", "native"):
+        is_eager = settings.runtime == "eager"
+        if self.applies_precision and not (
+            self.modules or (is_eager and settings.precision != "int8")
+        ):
+            raise AccelerationUnsupported(
+                f"{handler} cannot use {self}. It takes runtime eager, with precision native, "
+                "float32, tf32, bfloat16 or float16."
+            )
+        needs_no_code = is_eager and settings.precision in ("native", "tf32")
+        if not (self.modules or self.applies_precision or needs_no_code):
             raise AccelerationUnsupported(
                 f"{handler} cannot use {self}. Remove those settings or, in a handler of your "
                 "own, pass the module through surehand.accelerate in load."
@@ -89,7 +110,7 @@ def is_loading() -> bool:
     return _current.get(None) is not None
 
 
-def after_load(step: Callable[[], None]) -> None:
+def after_load(step: Callable[[], object]) -> None:
     """Run `step` when the handler's `load` has returned, or now if no load is in progress."""
     if is_loading():
         current_plan().last_steps.append(step)
@@ -100,9 +121,15 @@ def after_load(step: Callable[[], None]) -> None:
 @contextmanager
 def use_plan(plan: AccelerationPlan) -> Iterator[None]:
     """Make `plan` the current plan inside the block, and then run its `after_load` steps."""
+    precision = plan.settings.precision
+    if precision == "tf32" and (problem := tf32.why_no_tf32(plan.device)):
+        plan.fall_back(problem)
+    tf32.switch_for(precision, plan.device)
     token = _current.set(plan)
     try:
         yield
+        # The setting also overrides what `load` did. Importing TorchServe's handlers turns TF32 on.
+        tf32.switch_for(precision, plan.device)
         while plan.last_steps:
             plan.last_steps.pop(0)()
     finally:

@@ -9,9 +9,11 @@ import types
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from operator import attrgetter
 from typing import Any, Callable, TypeVar
 
+from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
 
 _Model = TypeVar("_Model")
@@ -23,15 +25,15 @@ _OPAQUE = (
     *(types.ModuleType, types.FunctionType, types.MethodType, logging.Logger),
 )
 _MAX_DEPTH = 8
-_QUANTISED_LAYER = re.compile(r"^bitsandbytes\.|torch\.(ao\.)?nn\.(\w+\.)?quantized\.")
+_CPU_ONLY_LAYER = re.compile(r"torch\.(ao\.)?nn\.(\w+\.)?quantized\.")
 
 
 class _Place:
     """`place(model, device)` moves a model to a device, sets eval mode, and returns the model.
 
     It takes a torch module, any object that holds modules, or a dict, list or tuple of these, and
-    updates a wrapper's own `device`. A model that must not be moved, such as a quantised one, is
-    left where it is, and the log says why.
+    updates a wrapper's own `device`. A model that must not be moved, such as one that is spread
+    over several devices, is left where it is, and the log says why.
     """
 
     def __init__(self) -> None:
@@ -120,7 +122,10 @@ def _with_parts(container: Any, moved: dict[Any, Any]) -> Any:
 
 def _move_module(module: Any, device: str) -> None:
     torch = sys.modules["torch"]
-    module.to(device)
+    if any(map(_is_quantised, module.modules())):
+        _move_quantised(module, device)
+    else:
+        module.to(device)
     target = torch.device(device)
     for part in module.modules():
         _update_device_attribute(part, device)
@@ -129,6 +134,27 @@ def _move_module(module: Any, device: str) -> None:
             # one. With no device ids, it calls its module directly.
             index = [target.index or 0] if target.type == "cuda" else []
             vars(part).update(device_ids=index, output_device=target, src_device_obj=target)
+
+
+def _is_quantised(part: Any) -> bool:
+    """Return whether transformers or bitsandbytes quantised this module."""
+    return bool(vars(part).get("is_quantized")) or _is_from(part, "bitsandbytes")
+
+
+def _move_quantised(module: Any, device: str) -> None:
+    target = sys.modules["torch"].empty(0, device=device).device  # This gives "cuda" its index.
+    if all(each.device == target for each in chain(module.parameters(), module.buffers())):
+        return  # Some formats refuse even a move to the device that they are on.
+    try:
+        module.to(device)
+    except (ValueError, NotImplementedError) as error:
+        raise SetupError(
+            f"{type(module).__name__} is quantised, and cannot move to {device}: "
+            f"{summarize(error)}. Load it there, with from_pretrained(..., device_map=device)."
+        ) from error
+    for part in module.modules():
+        if vars(part).get("hf_device_map"):
+            part.hf_device_map = {"": device}
 
 
 def _update_device_attribute(holder: Any, device: str) -> None:
@@ -192,10 +218,12 @@ def _reason_not_to_move(module: Any) -> str | None:
         return "Keras places its own weights"
     for part in module.modules():
         stored: Mapping[str, Any] = vars(part)
-        if stored.get("hf_device_map") or "_hf_hook" in stored:
+        mapped = set((stored.get("hf_device_map") or {}).values())
+        # transformers 4 gives a quantised model a map with one device, even if nobody asked for it.
+        if len(mapped) > (1 if _is_quantised(part) else 0) or "_hf_hook" in stored:
             return "it was loaded with a device_map"
-        if stored.get("is_quantized") or _QUANTISED_LAYER.search(_class_path(part)):
-            return "it is quantised"
+        if _CPU_ONLY_LAYER.search(_class_path(part)):
+            return "torch's quantised layers run only on a CPU, so set device to cpu"
     return None
 
 

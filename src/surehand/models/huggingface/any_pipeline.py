@@ -77,7 +77,7 @@ class AnyPipeline(Pretrained):
         self._task_name = self._choose_task(model_dir, transformers.pipelines.TASK_ALIASES)
         self._task = _TASKS.get(self._task_name, _PipelineTask(items.ItemReader))
         trusted = self._source["trust_remote_code"]
-        with checking_head_weights(model_dir) as missing:
+        with checking_head_weights(model_dir, is_probed=False) as missing:
             pipeline = transformers.pipeline(
                 self._task_name, str(model_dir), device=device, trust_remote_code=trusted
             )
@@ -88,6 +88,9 @@ class AnyPipeline(Pretrained):
             # The model was saved as another class, so weights of its body may be missing too.
             keys = [key for key in missing.get(model, ()) if "pooler" not in key.split(".")]
             check_no_missing_weights(keys, model, model_dir)
+        from surehand.core.acceleration.precision import apply_precision
+
+        apply_precision(model)
         self._kind = self._task.reader(pipeline, self.options)
         self._defaults = {**dict(self._task.fixed), **self.options.get("parameters", {})}
         if not self._overrides("examples") and not self._lacks_labels(self._defaults):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+from surehand.core.acceleration.plan import after_load
 from surehand.core.errors import InvalidInput
 from surehand.models.base import in_groups
 from surehand.models.huggingface.pretrained import Pretrained, load_weights
@@ -112,7 +114,17 @@ class ImageClassifier(Pretrained):
         self.processor = transformers.AutoImageProcessor.from_pretrained(model_dir, **self._source)
         if not self._overrides("examples"):
             self.examples = [example_image()]
-        return load_weights(transformers.AutoModelForImageClassification, model_dir, **self._source)
+        auto_class = transformers.AutoModelForImageClassification
+        model = load_weights(auto_class, model_dir, is_probed=True, **self._source)
+
+        def probe() -> list[Any]:
+            pixels = self.processor(images=read_rgb_image(example_image()), return_tensors="pt")
+            return [model(**pixels.to(model.device)).logits]
+
+        from surehand.core.acceleration.precision import apply_precision
+
+        after_load(partial(apply_precision, model, probe=probe))
+        return model
 
     def preprocess(self, image: bytes) -> Pixels:
         pixels = self.processor(images=read_rgb_image(image), return_tensors="pt")

@@ -5,11 +5,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
+from surehand.core.acceleration.plan import current_plan
 from surehand.core.errors import SetupError
-from surehand.models.base import ReadyMade, require
+from surehand.models.base import ReadyMade, read_json, require
 
 _GPU_BATCH_SIZE = 256
 
@@ -58,11 +61,54 @@ class Pretrained(ReadyMade):
         return {"local_files_only": True, "trust_remote_code": trusted}
 
 
-def load_weights(auto_class: Any, model_dir: Path, **source: Any) -> Any:
+def load_weights(auto_class: Any, model_dir: Path, *, is_probed: bool, **source: Any) -> Any:
     """Load a model, and refuse it if transformers had to fill any weights with random numbers."""
-    model, loading = auto_class.from_pretrained(model_dir, output_loading_info=True, **source)
-    check_no_missing_weights(loading["missing_keys"], model, model_dir)
+    model, missing = _from_pretrained(auto_class.from_pretrained, model_dir, is_probed, **source)
+    check_no_missing_weights(missing, model, model_dir)
     return model
+
+
+def first_device(model_dir: Path, is_probed: bool) -> str:
+    """Return the device to load onto, which is the worker's unless a probe must run first.
+
+    `is_probed` says that the handler compares half precision with float32. The reference answers
+    come from the CPU, so that a GPU never has to hold the float32 weights.
+    """
+    return "cpu" if _converts_later(model_dir, is_probed) else current_plan().device
+
+
+def _converts_later(model_dir: Path, is_probed: bool) -> bool:
+    from surehand.core.acceleration.precision import half_dtype
+
+    if not is_probed or not half_dtype():
+        return False
+    return not read_json(model_dir / "config.json").get("quantization_config")
+
+
+def _from_pretrained(
+    load: Any, source: Any, is_probed: bool, *arguments: Any, **keywords: Any
+) -> tuple[Any, list[str]]:
+    """Load a model in the configured precision onto its device. Also return its missing keys."""
+    from surehand.core.acceleration.precision import half_dtype
+
+    folder = Path(source, keywords.get("subfolder") or "")
+    given = keywords.pop("torch_dtype", None) or keywords.get("dtype")
+    if current_plan().settings.precision == "native" or _converts_later(folder, is_probed):
+        keywords["dtype"] = given or "auto"  # The default of transformers 4 is float32.
+    else:
+        keywords["dtype"] = half_dtype() or "float32"
+    device = first_device(folder, is_probed)
+    # A quantised model chooses its kernels for the device that it is loaded onto. transformers
+    # takes a device only if accelerate is installed, which its quantisers need too.
+    is_direct = device != "cpu" and find_spec("accelerate")
+    if is_direct:
+        keywords["device_map"] = {"": device}
+    model, info = load(source, *arguments, output_loading_info=True, **keywords)
+    # transformers 4 records even a map with one device, and its pipelines then refuse any device.
+    vars(model).pop("hf_device_map", None)
+    if device != "cpu" and not is_direct:
+        model.to(device)
+    return model, list(info["missing_keys"])
 
 
 def check_tokenizer(tokenizer: Any, model_dir: Path) -> None:
@@ -81,8 +127,17 @@ def check_no_missing_weights(keys: Collection[str], model: Any, model_dir: Path)
 
 
 @contextmanager
-def checking_head_weights(model_dir: Path) -> Iterator[dict[Any, list[str]]]:
-    """Refuse any model loaded in this block whose head has random weights.
+def checking_head_weights(model_dir: Path, is_probed: bool) -> Iterator[dict[Any, list[str]]]:
+    """Do as `loading_weights` does, and refuse any model whose head has random weights."""
+    with loading_weights(is_probed) as missing:
+        yield missing
+    for model, keys in missing.items():
+        check_no_missing_weights(_head_weights(model).intersection(keys), model, model_dir)
+
+
+@contextmanager
+def loading_weights(is_probed: bool) -> Iterator[dict[Any, list[str]]]:
+    """Give each model that a library loads in this block its precision and device.
 
     It yields a dict from each model to all of its missing keys. Pipelines and SimpleTransformers
     have no API that reports those keys, and loading a second copy would double the memory, so this
@@ -98,9 +153,10 @@ def checking_head_weights(model_dir: Path) -> Iterator[dict[Any, list[str]]]:
         # With no source, the caller supplies the weights itself, as for a quantised model.
         if source is None or wants_info or threading.get_ident() != thread:
             return original.__func__(cls, source, *arguments, **keywords)
-        keywords["output_loading_info"] = True
-        model, info = original.__func__(cls, source, *arguments, **keywords)
-        missing[model] = list(info["missing_keys"])
+        keywords.pop("output_loading_info", None)
+        own = partial(original.__func__, cls)
+        model, keys = _from_pretrained(own, source, is_probed, *arguments, **keywords)
+        missing[model] = keys
         return model
 
     base: Any = PreTrainedModel
@@ -111,8 +167,6 @@ def checking_head_weights(model_dir: Path) -> Iterator[dict[Any, list[str]]]:
             yield missing
         finally:
             base.from_pretrained = original
-    for model, keys in missing.items():
-        check_no_missing_weights(_head_weights(model).intersection(keys), model, model_dir)
 
 
 def _head_weights(model: Any) -> set[str]:

@@ -17,8 +17,6 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from surehand.core.acceleration.packed_linear import pack_linear_layers
-from surehand.core.acceleration.plan import current_plan, needs_preparing
-from surehand.core.devices.placement import place
 from surehand.core.errors import InvalidInput, SetupError, quote
 from surehand.models.base import in_groups
 from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, load_weights
@@ -46,7 +44,11 @@ class TextModel(Pretrained):
         transformers = self._start_loading(model_dir, device)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model_dir, **self._source)
         check_tokenizer(self.tokenizer, model_dir)
-        model = load_weights(getattr(transformers, self._auto_class), model_dir, **self._source)
+        auto_class, is_encoder = (
+            getattr(transformers, self._auto_class),
+            isinstance(self, EncoderModel),
+        )
+        model = load_weights(auto_class, model_dir, is_probed=is_encoder, **self._source)
         self.max_length = token_limit(model, self.tokenizer, self.options.get("max_length"))
         self._embedding_rows = embedding_rows(model)
         self._speed_up(model)
@@ -54,6 +56,9 @@ class TextModel(Pretrained):
 
     def _speed_up(self, network: Any) -> None:
         """Make the loaded network faster, in place."""
+        from surehand.core.acceleration.precision import apply_precision
+
+        apply_precision(network)
         if self.device == "cpu":
             pack_linear_layers(network)
 
@@ -116,8 +121,6 @@ class EncoderModel(TextModel):
     def _speed_up(self, network: Any) -> None:
         from surehand.core.acceleration.encoders import optimise_encoder
 
-        if needs_preparing(current_plan().settings):
-            place(network, self.device)
         optimise_encoder(network, self.tokenizer, self.max_length, self._decides(network))
 
     def _decides(self, network: Any) -> str | None:

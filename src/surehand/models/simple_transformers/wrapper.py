@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
+from surehand.core.acceleration.plan import AccelerationUnsupported, current_plan
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
+from surehand.core.logs import logger
 from surehand.models.base import read_json, require
 from surehand.models.catalog import ARGS_FILE, architecture_of
 from surehand.models.huggingface.pretrained import check_tokenizer, checking_head_weights
@@ -27,7 +30,6 @@ _SERVING_ARGS = {
     "no_cache": True,
     "use_cached_eval_features": False,
     "use_multiprocessed_decoding": False,
-    "fp16": False,
     "n_gpu": 1,
     "thread_count": None,
     "manual_seed": None,
@@ -54,7 +56,7 @@ _XLNET_CLS_SEGMENT = 2
 
 
 class WrappedModel(TextModel):
-    """A handler whose `self.model` is the wrapper. It is built on the CPU, and then placed."""
+    """A handler whose `self.model` is the wrapper. `place` tells the wrapper its device."""
 
     _wrapper_class: ClassVar[str]
     """The wrapper's dotted path within the `simpletransformers` package."""
@@ -76,7 +78,8 @@ class WrappedModel(TextModel):
         self._check_folder(model_dir, model_type)
         _check_runnable(saved, model_type, device)
         cls = self._import_wrapper()
-        with checking_head_weights(model_dir):
+        is_encoder = isinstance(self, EncoderModel)
+        with checking_head_weights(model_dir, is_probed=is_encoder):
             wrapper = self._build(cls, model_dir, model_type, self._args(saved))
         self._check_arg_names(wrapper.args)
         self.tokenizer = getattr(wrapper, "encoder_tokenizer", None) or wrapper.tokenizer
@@ -84,6 +87,12 @@ class WrappedModel(TextModel):
         self.max_length = wrapper.args.max_seq_length
         self._embedding_rows = embedding_rows(wrapper.model)
         self._adapt_to(wrapper)
+        if is_encoder:
+            wrapper.args.fp16 = _keeps_fp16(saved, device)
+        else:
+            from surehand.core.acceleration.precision import apply_precision
+
+            apply_precision(wrapper.model)
         self._suit_chunks_to(device)
         return wrapper
 
@@ -171,6 +180,27 @@ def _check_runnable(saved: dict[str, Any], model_type: str, device: str) -> None
         raise SetupError("This is an ONNX export. Give the folder that it was converted from.")
     if saved.get("dynamic_quantize") and device != "cpu":
         raise SetupError(f"A quantised model cannot run on {device}. Set device to cpu.")
+    if saved.get("dynamic_quantize") and current_plan().settings.precision != "native":
+        raise AccelerationUnsupported(
+            "A quantised model has its own precision. Remove that setting."
+        )
+
+
+def _keeps_fp16(saved: dict[str, Any], device: str) -> bool:
+    """Return whether to use mixed precision, as the wrapper's `predict` does on a GPU."""
+    settings = current_plan().settings
+    is_default = (settings.runtime, settings.precision) == ("eager", "native")
+    if not (saved.get("fp16") and is_default and device.startswith("cuda")):
+        return False
+    logger.info("Using mixed precision, as the model's args have fp16. Set precision to change it.")
+    return True
+
+
+def _autocast(wrapper: Any) -> AbstractContextManager[Any]:
+    import torch
+
+    device_type = wrapper.model.device.type
+    return torch.autocast(device_type, torch.float16) if wrapper.args.fp16 else nullcontext()
 
 
 def check_not_blank(text: str) -> str:
@@ -234,7 +264,8 @@ class WrappedEncoder(WrappedModel, EncoderModel):
             for start in range(0, len(rows), size)
             for output in self._read(self.model.model(**self._pad(rows[start : start + size])))
         )
-        return [list(islice(outputs, len(windows))) for windows in items]
+        with _autocast(self.model):
+            return [list(islice(outputs, len(windows))) for windows in items]
 
     def _read(self, output: Any) -> Iterator[Any]:
         """Split the output of one pass into a value for each row."""
