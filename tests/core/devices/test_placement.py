@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from surehand import place
+from surehand.testing import SetupError
 
 
 def net():
@@ -142,3 +143,28 @@ def test_a_wrapper_runs_on_the_last_gpu():
     device = f"cuda:{torch.cuda.device_count() - 1}"
     wrapper = place(Wrapper("cpu", model=nn.DataParallel(net())), device)
     assert wrapper.model(torch.ones(3, 2, device=wrapper.device)).device == torch.device(device)
+
+
+class Quantised(nn.Linear):
+    """Marked as transformers marks a quantised model. Some formats refuse every move."""
+
+    def __init__(self, can_move=True, **marks):
+        super().__init__(2, 2)
+        vars(self).update(is_quantized=True, can_move=can_move, **marks)
+
+    def to(self, device):
+        if not self.can_move:
+            raise ValueError("`.to` is not supported for `8-bit` bitsandbytes models")
+        return super().to(device)
+
+
+@pytest.mark.parametrize("marks", [{}, {"hf_device_map": {"": "cpu"}}])
+def test_a_model_that_transformers_quantised_moves(marks):
+    wrapper = place(Wrapper("cpu", model=Quantised(**marks)), "meta")
+    assert (where(wrapper.model), wrapper.device) == ({"meta"}, "meta")
+
+
+def test_a_quantised_model_that_cannot_move_names_the_cure_unless_it_is_there():
+    assert where(place(Quantised(can_move=False), "cpu")) == {"cpu"}
+    with pytest.raises(SetupError, match="device_map=device"):
+        place(Quantised(can_move=False), "meta")

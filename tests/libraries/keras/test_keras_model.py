@@ -13,6 +13,7 @@ import pytest
 from keras import layers
 
 from support.items import b64, bad_images, noise, refusal, saved
+from support.precisions import client_in
 from support.servers import REPO, pack, serve
 from surehand import KerasModel, place
 from surehand.core.engine.discovery import HandlerFile
@@ -239,3 +240,18 @@ def test_a_folder_packs_for_torchserve(classifier_dir, scores_alone, tmp_path):
             ],
         ]
     assert answers == [scores_alone(image)] * 3
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_half_precision_is_keras_mixed_precision(client, classifier_dir, precision):
+    mixed = client_in(precision, KerasModel, classifier_dir)
+    assert mixed.handler.model.layers[-1].compute_dtype == precision
+    error = abs(np.array(mixed.predict(IMAGES)) - client.predict(IMAGES)).max()
+    assert 1e-6 < error < 0.02
+
+
+def test_a_model_that_overflows_float16_stays_in_float32(tmp_path, caplog):
+    huge = layers.Dense(2, kernel_initializer=keras.initializers.Constant(1e6))
+    expected = client_for(keras.Sequential([keras.Input((2,)), huge]), tmp_path).predict([[1, 2]])
+    assert client_in("float16", KerasModel, tmp_path).predict([[1, 2]]) == expected
+    assert "Falling back to float32" in caplog.text

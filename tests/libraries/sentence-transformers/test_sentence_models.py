@@ -11,6 +11,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 
 from support.items import refusal
+from support.precisions import assert_serves_in, client_in
 from support.servers import REPO, pack, serve
 from surehand import Embedder, Reranker, place
 from surehand.core.engine.discovery import HandlerFile
@@ -278,3 +279,20 @@ def test_an_embedder_on_onnx_runtime(embedder_dir, encoder, precision, least_cos
     vectors = np.array(client.predict(TEXTS))
     assert (vectors * encoder.encode(TEXTS)).sum(1).min() > least_cosine
     assert "Falling back" not in caplog.text
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_both_handlers_in_half_precision(embedder_dir, reranker_dir, encoder, reranker, precision):
+    vectors = assert_serves_in(precision, Embedder, embedder_dir, TEXTS[:2])
+    np.testing.assert_allclose(vectors, encoder.encode(TEXTS[:2]), atol=0.01)
+    scores = assert_serves_in(precision, Reranker, reranker_dir, PAIRS[:2])
+    np.testing.assert_allclose(scores, reranker.predict(PAIRS[:2]), atol=0.2)
+
+
+def test_a_model_that_is_no_plain_encoder_in_half_precision(embedder_dir, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(embedder_dir)
+    model = SentenceTransformer(modules=[StaticEmbedding(tokenizer, embedding_dim=8)], device="cpu")
+    model.save(str(tmp_path))
+    client = client_in("bfloat16", Embedder, tmp_path)
+    assert next(client.handler.model.parameters()).dtype == torch.bfloat16
+    np.testing.assert_allclose(client.predict(TEXTS[:2]), model.encode(TEXTS[:2]), atol=0.03)

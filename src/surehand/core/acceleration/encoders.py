@@ -59,7 +59,9 @@ def optimise_encoder(
     samples = [_tokenize(texts, tokenizer, max_length, network.device) for texts in _SAMPLE_BATCHES]
     forward = _OptimisedForward(network.eval(), samples[0])
     forward.skip_padding(samples[0])
-    if not half:
+    if half:
+        plan.modules += 1  # It takes any runtime, even if the conversion then falls back.
+    else:
         forward.accelerate(samples)
     if decision_rule:
         plan.classifies = True
