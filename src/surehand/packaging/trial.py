@@ -11,9 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from surehand.core.devices.processes import kill_group, kill_on_stdin_close
 from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import SetupError
 from surehand.core.model_config import FILE_NAME
+from surehand.core.scratch import scratch_folder
 from surehand.core.settings import is_setting_variable
 from surehand.packaging.archiver import ENTRY_MODULE
 from surehand.torchserve_files.archive import Archive
@@ -42,7 +44,6 @@ def prepare(spec: ModelSpec, folder: Path) -> None:
 def try_archive(archive: Archive, scratch: Path) -> dict[str, Any]:
     """Load the archive and run its examples. Returns the worker's description of itself."""
     root, result_file = scratch / "trial", scratch / "result_file.json"
-    root.mkdir()
     archive.unpack(root)
     environment = {
         name: value
@@ -53,7 +54,7 @@ def try_archive(archive: Archive, scratch: Path) -> dict[str, Any]:
         environment["SUREHAND_DEVICE"] = "auto"  # The machine that packs may have no GPU.
     worker = Path(__file__).with_name("trial_worker.py")
     command = [sys.executable, str(worker), ENTRY_MODULE, FILE_NAME, archive.name, str(result_file)]
-    code = subprocess.run(command, cwd=root, env=environment, stdin=subprocess.DEVNULL).returncode
+    code = _run(command, root, environment)
     if code or not result_file.exists():
         raise SetupError(f"The trial run crashed with exit code {code}, so nothing was written.")
     description: dict[str, Any] = json.loads(result_file.read_bytes())
@@ -61,3 +62,21 @@ def try_archive(archive: Archive, scratch: Path) -> dict[str, Any]:
         cause = description["error"].replace(f"{root}{os.sep}", "")
         raise SetupError(f"The archive failed its trial run, so nothing was written. {cause}")
     return description
+
+
+def _run(command: list[str], folder: Path, environment: dict[str, str]) -> int:
+    """Run a command, and leave none of its processes or temporary files, even if `pack` dies."""
+    with (
+        scratch_folder() as temporary,
+        subprocess.Popen(
+            kill_on_stdin_close(command),
+            cwd=folder,
+            env={**environment, "TMPDIR": str(temporary)},
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            return process.wait()
+        finally:
+            kill_group(process.pid)

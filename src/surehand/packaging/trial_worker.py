@@ -8,13 +8,11 @@ from __future__ import annotations
 
 import importlib
 import os
-import signal
 import sys
 from pathlib import Path
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback.
     entry_module, config_file, model_name, result_file = sys.argv[1:]
     del sys.argv[1:]  # A handler may parse the command line.
     root = str(Path.cwd())

@@ -22,6 +22,7 @@ from surehand.repository.scanner import (
 )
 from surehand.repository.sources import ModelSource, check_name, from_archive, open_source
 from surehand.torchserve_files.layout import is_a_config
+from surehand.torchserve_files.unpacking import write_error
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class ModelRepository:
         if not self._scanner:
             source = self._open(ModelVersion(self._options.source, frozenset()))
             self._loose_model = source = replace(source, name=check_name(name or source.name))
-            return {self.versions()[source.key]: self._with_pinned_code(source)}
+            return {self.versions()[source.key]: source}
         scan = self._scanner.scan()
         if scan.requested == 1:
             if scan.failures:
@@ -106,8 +107,7 @@ class ModelRepository:
 
     def open(self, version: ModelVersion) -> ModelSource:
         name = check_name(version.name)
-        source = replace(self._open(version), name=name, is_default=version.is_default)
-        return self._with_pinned_code(source)
+        return replace(self._open(version), name=name, is_default=version.is_default)
 
     def fingerprint(self) -> Fingerprint:
         """A value that changes when any model's files do. It is cheap enough to poll."""
@@ -116,9 +116,12 @@ class ModelRepository:
         return fingerprint_of([*self._watched_files(), *self._shared_files])
 
     def _open(self, version: ModelVersion) -> ModelSource:
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
         try:
-            return self._open_in(folder, version)
+            folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        except OSError as error:
+            raise write_error(f"make a folder in {self._scratch}", self._scratch, error) from None
+        try:
+            return self._with_pinned_code(self._open_in(folder, version))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from threading import Event
 
 from surehand.core.engine.discovery import HandlerFile
 from surehand.core.errors import SetupError, quote
@@ -25,7 +26,7 @@ from surehand.torchserve_files.generator.model_keys import without_derived_keys
 from surehand.torchserve_files.layout import store_in
 from surehand.torchserve_files.registration import Registration
 from surehand.torchserve_files.store import Store, is_archive, is_unpacked_archive
-from surehand.torchserve_files.unpacking import is_inside, is_zip
+from surehand.torchserve_files.unpacking import extract, is_inside, is_zip
 from surehand.torchserve_files.unsupported import is_workflow, workflow
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
@@ -61,10 +62,9 @@ class ModelSource:
     def root(self) -> Path:
         return self.scratch / "archive"
 
-    def unpack(self) -> None:
+    def unpack(self, cancelled: Event | None = None) -> None:
         if self.archive:
-            self.root.mkdir(exist_ok=True)
-            self.archive.unpack(self.root)
+            extract(self.archive.members, self.root, cancelled)
 
     def refuse_classic(self, command: str, remedy: str) -> None:
         if self.archive and self.classic:

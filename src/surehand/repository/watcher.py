@@ -23,15 +23,17 @@ async def watch(
 ) -> None:
     """Run until cancelled. `swap_in` loads a version and serves it, or raises and keeps the old."""
 
-    async def load(key: str, version: ModelVersion) -> None:
-        logger.info("Loading %s from %s.", key, version.source)
+    def report_failure(key: str, error: Exception) -> None:
+        kept = ", so the old one goes on" if is_served(key) else ""
+        logger.error("The new version of %s did not load%s. %s", key, kept, error)
+
+    async def load(source: ModelSource) -> None:
         try:
-            await swap_in(await asyncio.to_thread(repository.open, version))
+            await swap_in(source)
         except Exception as error:
-            kept = ", so the old one goes on" if is_served(key) else ""
-            logger.error("The new version of %s did not load%s. %s", key, kept, error)
+            report_failure(source.key, error)
         else:
-            logger.info("Serving the new version of %s.", key)
+            logger.info("Serving the new version of %s.", source.key)
 
     tried = {source.key: version for version, source in started_with.items()}
     loading: dict[str, asyncio.Task[None]] = {}
@@ -54,11 +56,19 @@ async def watch(
                 logger.error("What has loaded goes on as it is. %s", error)
                 continue
             for key, version in versions.items():
-                if version != tried.get(key):
-                    tried[key] = version
-                    if key in loading:
-                        loading[key].cancel()
-                    loading[key] = asyncio.ensure_future(load(key, version))
+                if version == tried.get(key):
+                    continue
+                tried[key] = version
+                if key in loading:
+                    loading[key].cancel()
+                logger.info("Loading %s from %s.", key, version.source)
+                try:
+                    # This is outside the task, because cancelling it would lose the new folder.
+                    source = await asyncio.to_thread(repository.open, version)
+                except Exception as error:
+                    report_failure(key, error)
+                else:
+                    loading[key] = asyncio.ensure_future(load(source))
     finally:
         for task in loading.values():
             task.cancel()

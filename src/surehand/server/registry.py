@@ -4,24 +4,49 @@ from __future__ import annotations
 
 import asyncio
 import shutil
+import threading
 import time
+from collections.abc import Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 
-from surehand.core.errors import RequestError
+from surehand.core.errors import RequestError, SetupError
 from surehand.repository.sources import ModelSource
 from surehand.server.dialects import Dialect, NativeDialect, spec_and_dialect
 from surehand.server.metrics import PrometheusMetrics, export_gauges
 from surehand.workers.launch import in_processes
 from surehand.workers.pool import WorkerPool
 
+_RELOAD_SLOWDOWN = 10  # A new version that takes this many times as long as the old one has hung.
 
-@dataclass(frozen=True, eq=False)
+
+class _ModelFiles:
+    """A version's private folder, into which a thread may still be unpacking when it is unloaded."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self._source = source
+        self._unpacking = threading.Lock()
+        self.cancelled = threading.Event()
+
+    def unpack(self) -> None:
+        with self._unpacking:
+            self._source.unpack(self.cancelled)
+
+    def remove(self) -> None:
+        self.cancelled.set()
+        with self._unpacking:
+            shutil.rmtree(self._source.scratch, ignore_errors=True)
+
+
+@dataclass(eq=False)
 class ServedModel:
     """One version of one model."""
 
     source: ModelSource
     pool: WorkerPool
     dialect: Dialect
+    files: _ModelFiles
+    load_seconds: float = 0.0
 
 
 class ModelRegistry:
@@ -32,7 +57,7 @@ class ModelRegistry:
         """Those that the models have. A route of any other dialect is not served."""
         self._running: set[ServedModel] = set()
         """The served models, and those that are loading or finishing their last requests."""
-        self._unloading: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._started_at = time.monotonic()
 
     @property
@@ -80,15 +105,25 @@ class ModelRegistry:
 
     def add(self, source: ModelSource) -> None:
         """Serve a model at once. It answers 503 until it has loaded, and retries a failed load."""
-        self._publish(self._start(source))
+        model = self._start(source)
+        self._publish(model)
+
+        async def time_load() -> None:
+            with suppress(SetupError):  # The pool logs it, and tries again.
+                await _wait_for_load(model)
+
+        self._in_background(time_load())
 
     async def swap_in(self, source: ModelSource) -> None:
         """Load a model beside any that has its name, and replace that one only after warm-up."""
-        model = self._start(source)
+        model, old = self._start(source), self.models.get(source.key)
+        limit = None  # A first load may take any time.
+        if old and old.pool.info:
+            limit = max(model.pool.settings.timeout, _RELOAD_SLOWDOWN * old.load_seconds)
         try:
-            await model.pool.loaded()
+            await _wait_for_load(model, limit)
         except BaseException:
-            self._unload_later(model)
+            self._in_background(self._unload(model))
             raise
         self._publish(model)
 
@@ -97,31 +132,45 @@ class ModelRegistry:
             model.pool.abort_requests()
 
     async def stop(self) -> None:
+        for model in self._running:
+            model.files.cancelled.set()
         await asyncio.gather(*(model.pool.stop() for model in self._running))
 
     def _start(self, source: ModelSource) -> ServedModel:
         spec, dialect = spec_and_dialect(source)
-        launch = in_processes(spec, source.handler.path.parent, source.unpack)
+        files = _ModelFiles(source)
+        launch = in_processes(spec, source.handler.path.parent, files.unpack)
         pool = WorkerPool(source.key, launch, spec.config.settings, PrometheusMetrics(source.key))
-        model = ServedModel(source, pool, dialect)
+        model = ServedModel(source, pool, dialect, files)
         self._running.add(model)
         pool.start()
         return model
 
     def _publish(self, model: ServedModel) -> None:
         if replaced := self.models.get(model.source.key):
-            self._unload_later(replaced)
+            self._in_background(self._unload(replaced))
         self.models[model.source.key] = model
         self.dialects = {type(each.dialect) for each in self.models.values()}
         export_gauges(model.pool)
 
-    def _unload_later(self, model: ServedModel) -> None:
-        task = asyncio.ensure_future(self._unload(model))
-        self._unloading.add(task)  # The event loop keeps only a weak reference to a task.
-        task.add_done_callback(self._unloading.discard)
+    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)  # The event loop keeps only a weak reference to a task.
+        task.add_done_callback(self._tasks.discard)
 
     async def _unload(self, model: ServedModel) -> None:
         await model.pool.drain()
         await model.pool.stop()
         self._running.remove(model)
-        await asyncio.to_thread(shutil.rmtree, model.source.scratch, ignore_errors=True)
+        await asyncio.to_thread(model.files.remove)
+
+
+async def _wait_for_load(model: ServedModel, limit: float | None = None) -> None:
+    started = time.monotonic()
+    try:
+        await asyncio.wait_for(model.pool.loaded(), limit)
+    except asyncio.TimeoutError:
+        raise SetupError(
+            f"The load had not ended after {limit:.0f} s. If it needs longer, raise timeout."
+        ) from None
+    model.load_seconds = time.monotonic() - started

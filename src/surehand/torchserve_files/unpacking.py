@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import errno
+import io
 import shutil
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from threading import Event
+from typing import IO
 
 from surehand.core.errors import SetupError, quote
 from surehand.core.logs import logger
@@ -56,25 +61,42 @@ def members_to_unpack(path: Path) -> Members:
     return members
 
 
-def extract(members: Members, folder: Path) -> None:
-    """Unpack into `folder`. The limits are checked again, as the file may have been replaced."""
+def extract(members: Members, folder: Path, cancelled: Event | None = None) -> None:
+    """Unpack into `folder`, which a failure removes. Setting `cancelled` causes one.
+
+    The limits are checked again, as the file may have been replaced.
+    """
+    try:
+        _extract(members, folder, cancelled or Event())
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)  # Other models may need the space.
+        raise
+
+
+def _extract(members: Members, folder: Path, cancelled: Event) -> None:
     path = members.path
     try:
-        if path.is_dir():
-            _check_free_space(members, folder)
-            _copy(path, folder)
-        elif is_zip(path):
-            _check_free_space(members_to_unpack(path), folder)
-            with zipfile.ZipFile(path) as archive:
-                archive.extractall(folder)  # zipfile makes no links and obeys stated sizes.
-        else:
-            _check_free_space(members, folder)
-            _untar(members, folder)
+        folder.mkdir(exist_ok=True)
+        _check_free_space(members_to_unpack(path) if is_zip(path) else members, folder)
+        unpack = _copy if path.is_dir() else _unzip if is_zip(path) else _untar
+        unpack(members, folder, cancelled)
     except DAMAGE as error:
         kind = "zip" if is_zip(path) else ".tar.gz"
         raise DamagedArchive(path, f"it is not a whole {kind} archive ({error})") from None
     except OSError as error:
-        raise SetupError(f"Cannot unpack {path} into {folder}: {error.strerror}.") from None
+        raise write_error(f"unpack {path} into {folder}", folder, error) from None
+
+
+def write_error(action: str, folder: Path, error: OSError) -> SetupError:
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    cure = f" {_cure_for_full(folder)}" if is_full else ""
+    return SetupError(f"Cannot {action}: {error.strerror}.{cure}")
+
+
+def _cure_for_full(folder: Path) -> str:
+    if folder.is_relative_to(Path(tempfile.gettempdir()).resolve()):
+        return "Point TMPDIR at a larger disk, or free some space."
+    return "Free some space on that disk."
 
 
 def _check_free_space(members: Members, folder: Path) -> None:
@@ -82,11 +104,31 @@ def _check_free_space(members: Members, folder: Path) -> None:
     if needed > free:
         raise SetupError(
             f"{members.path} unpacks to {needed:,} bytes and {folder} has {free:,} free. "
-            "Point TMPDIR at a larger disk."
+            + _cure_for_full(folder)
         )
 
 
-def _untar(members: Members, folder: Path) -> None:
+def _write(content: IO[bytes], target: Path, cancelled: Event) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with target.open("wb") as file:
+        while not cancelled.is_set():
+            if not file.write(content.read(_COPY_BUFFER_BYTES)):
+                return
+    raise SetupError("The unpacking was cancelled.")
+
+
+def _unzip(members: Members, folder: Path, cancelled: Event) -> None:
+    with zipfile.ZipFile(members.path) as archive:
+        for member in archive.infolist():
+            target = folder / member_path(members.path, member.filename)
+            if member.is_dir():
+                target.mkdir(parents=True, exist_ok=True)
+            else:
+                with archive.open(member) as content:  # It ends at the member's stated size.
+                    _write(content, target, cancelled)
+
+
+def _untar(members: Members, folder: Path, cancelled: Event) -> None:
     """Write only plain files and folders, so that no link can lead out of `folder`."""
     bytes_left = members.total_size
     for count, (written, member, archive) in enumerate(tar_entries(members.path), 1):
@@ -98,20 +140,19 @@ def _untar(members: Members, folder: Path) -> None:
             if "/" in member.name:  # The top folder is dropped.
                 target.mkdir(parents=True, exist_ok=True)
             continue
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("wb") as file:
-            if content := member.isfile() and archive.extractfile(member):
-                shutil.copyfileobj(content, file, _COPY_BUFFER_BYTES)
-            else:
-                message = "%s: %s is a link or a device, so it is left empty, as by TorchServe."
-                logger.warning(message, members.path, quote(written))
+        content = member.isfile() and archive.extractfile(member)
+        _write(content or io.BytesIO(), target, cancelled)
+        if not content:
+            message = "%s: %s is a link or a device, so it is left empty, as by TorchServe."
+            logger.warning(message, members.path, quote(written))
 
 
-def _copy(path: Path, folder: Path) -> None:
+def _copy(members: Members, folder: Path, cancelled: Event) -> None:
     """Copy an unpacked archive, because Python and handlers write into the model's folder."""
-    for name, source in folder_entries(path):
+    for name, source in folder_entries(members.path):
         if source.is_dir():
             (folder / name).mkdir(exist_ok=True)
         else:
-            shutil.copy(source, folder / name)
+            with source.open("rb") as content:
+                _write(content, folder / name, cancelled)
             (folder / name).chmod(source.stat().st_mode & 0o777 | 0o600)

@@ -12,7 +12,6 @@ import math
 import multiprocessing
 import os
 import resource
-import signal
 import socket
 import sys
 import tempfile
@@ -25,7 +24,7 @@ from multiprocessing.reduction import DupFd
 from pathlib import Path
 from typing import Any, TypeVar
 
-from surehand.core.devices.processes import end_with_parent
+from surehand.core.devices.processes import kill_group, kill_own_group_on_close
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.loading import Loader, ModelInfo, ModelSpec, model_info_of
 from surehand.core.errors import RequestError, SetupError
@@ -230,6 +229,7 @@ class PoolLauncher:
             process = self._context.Process(target=_run_forked_worker, args=arguments)
             with connection:
                 process.start()
+            assert process.pid
 
             def wait() -> int:
                 process.join()
@@ -240,6 +240,7 @@ class PoolLauncher:
                 yield LaunchedWorker(exit_code, record, process.pid)
             finally:
                 process.kill()
+                kill_group(process.pid)
                 await exit_code
 
 
@@ -251,8 +252,10 @@ class _TuneModelInfo(ModelInfo):
 def _run_forked_worker(
     connection: socket.socket, record_fd: Any, spec: ModelSpec, slot: int, folder: Path, log: Path
 ) -> None:
-    end_with_parent(os.getppid())
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent ends its workers.
+    # The fork server outlives `tune` for as long as a worker does, so follow `tune` itself.
+    tune = multiprocessing.parent_process()
+    assert tune
+    kill_own_group_on_close(tune.sentinel)
     with log.open("ab") as file:  # The model's own output would break the progress bar.
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

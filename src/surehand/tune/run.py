@@ -11,6 +11,7 @@ from rich.console import Console
 from surehand.core.acceleration.plan import AccelerationPlan
 from surehand.core.errors import SetupError
 from surehand.core.model_config import ModelConfig
+from surehand.core.scratch import scratch_folder
 from surehand.repository.sources import ModelSource
 from surehand.torchserve_files.generator.model_keys import model_config_text
 from surehand.tune import report
@@ -79,9 +80,6 @@ def _tuned_config(config: ModelConfig, kept: Candidate) -> ModelConfig:
 def _write_atomically(path: Path, text: str) -> None:
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(text, "utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with scratch_folder(path.parent) as folder:
+        (folder / path.name).write_text(text, "utf-8")
+        (folder / path.name).replace(path)

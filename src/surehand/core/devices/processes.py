@@ -7,6 +7,7 @@ import fcntl
 import functools
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -72,6 +73,12 @@ def kill_on_stdin_close(command: Sequence[str]) -> list[str]:
     that pipe however the parent ends, even by SIGKILL.
     """
     return ["/bin/sh", str(Path(__file__).with_name("kill_on_stdin_close.sh")), *command]
+
+
+def kill_own_group_on_close(pipe: int) -> None:
+    """Move this process to a new group, which is killed when the pipe's other end closes."""
+    os.setsid()
+    subprocess.run(kill_on_stdin_close(["/bin/sh", "-c", ":"]), stdin=pipe, check=True)
 
 
 def kill_group(leader: int) -> None:
