@@ -115,7 +115,7 @@ def classic_settings_of(model: RegisteredModel, config: Config) -> ClassicSettin
 def _metrics_config(config: Config) -> Path | None:
     stated, path = config.text("metrics_config"), config.source.path
     found = file_named(stated, path) if stated and path else None
-    return found.resolve() if found else None
+    return found.absolute() if found else None
 
 
 _KEYS_IN_USE = """load_models models model_snapshot default_workers_per_model

@@ -20,6 +20,7 @@ from surehand.repository.classic_settings import (
     default_classic_settings,
     unsupported_error,
 )
+from surehand.repository.folders import real_folder
 from surehand.torchserve_files import defaults
 from surehand.torchserve_files.archive import Archive, open_for_serving
 from surehand.torchserve_files.generator.model_keys import without_derived_keys
@@ -130,9 +131,9 @@ def _from_file(
     config: ModelConfig | None,
     scratch: Path,
 ) -> ModelSource:
-    path = path.parent.resolve() / path.name
+    path = real_folder(path.parent, scratch) / path.name
     name = _name_of(path.parent if path.stem == "handler" else Path(path.stem))
-    folder = _model_folder(model_dir) if model_dir else path.parent
+    folder = _model_folder(model_dir, scratch) if model_dir else path.parent
     config = config or _config_in(path.parent)
     return ModelSource(name, HandlerFile(path, class_name), folder, config, scratch)
 
@@ -140,7 +141,7 @@ def _from_file(
 def _from_model(
     text: str, config: ModelConfig | None, assignments: Sequence[str], scratch: Path
 ) -> ModelSource:
-    folder = _model_folder(text)
+    folder = _model_folder(text, scratch)
     config = config or _config_in(folder)
     entry = catalog.choose(folder, text, config.with_assignments(assignments).options)
     entry.check_installed()
@@ -212,10 +213,10 @@ def archives_at(folder: Path) -> list[Path]:
     return found
 
 
-def _model_folder(text: str) -> Path:
+def _model_folder(text: str, scratch: Path) -> Path:
     path = Path(text).expanduser()
     if path.is_dir():
-        return path.resolve()
+        return real_folder(path, scratch)
     if hub.could_be_id(text):
         return hub.download(text)
     raise SetupError(
