@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import tarfile
+import threading
 
 import pytest
 from check.samples import LOOPS, ONE_WORKER, SUREHAND, archive, brief, check, entry, snapshot
@@ -328,15 +329,31 @@ def test_a_config_that_cannot_be_followed_is_refused(tmp_path, opened, text, sai
         opened(deployment(tmp_path, text))
 
 
+@pytest.mark.parametrize("ids", ["1", "0,1", "['1']", "[true]", "[-1]", "{0: 1}"])
+def test_device_ids_that_torchserve_would_drop_get_a_warning(tmp_path, opened, log, ids):
+    source = opened(archive(tmp_path / "m.mar", yaml=f"deviceIds: {ids}"))["m"]
+    assert source.device_ids == ()
+    assert "Not using deviceIds of m" in log.text
+
+
+@pytest.mark.parametrize("file", ["m.mar", "m.tar.gz", "m"])
+def test_a_cancelled_unpacking_leaves_nothing(tmp_path, opened, file):
+    source, cancelled = opened(archive(tmp_path / file))["m"], threading.Event()
+    cancelled.set()
+    with pytest.raises(SetupError, match="cancelled"):
+        source.unpack(cancelled)
+    assert not source.root.exists()
+
+
 def test_what_is_not_used_gets_a_line_each(tmp_path, opened, log):
     requirements = {"r.txt": "pyyaml\npytest<1\nno-such-package==2\nold; python_version<'3'\n"}
-    yaml = "deviceIds: [1]\nbatchSize: '4'"
+    yaml = "useJobTicket: true\nbatchSize: '4'"
     archive(tmp_path / "m.mar", yaml=yaml, files=requirements, requirementsFile="r.txt")
     text = "inference_address=https://127.0.0.1:8443\nenable_model_api=true\nmodels={m:{1:{}}}"
     opened(deployment(tmp_path, text))
     warnings = [each.getMessage() for each in log.records if each.levelno == logging.WARNING]
     words = ["inference_address", "tokens", "TLS", "enable_model_api", '"m" "1" of models']
-    words += ["deviceIds", "batchSize", "pytest<1 (not"]
+    words += ["useJobTicket", "batchSize", "pytest<1 (not"]
     assert all(word in line for word, line in zip(words, dict.fromkeys(warnings), strict=True))
     assert warnings[-1].endswith("), no-such-package==2. Install them.")
 

@@ -135,7 +135,6 @@ _UNUSED = {
     "number_of_gpu": "workers go round every visible GPU. Set CUDA_VISIBLE_DEVICES",
 }
 _UNUSED_IN_YAML = {
-    "deviceIds": "workers go round every visible GPU. Use --set device=cuda:N",
     "clientTimeoutInMills": "the deadline is --timeout",
     "useJobTicket": "requests wait for a worker. Use --set max_queue=N",
 }

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from threading import Event
 
@@ -62,6 +63,19 @@ class ModelSource:
     @property
     def root(self) -> Path:
         return self.scratch / "archive"
+
+    @cached_property
+    def device_ids(self) -> tuple[int, ...]:
+        """The GPUs that TorchServe's `deviceIds` key keeps the model's workers to."""
+        ids = self.config.torchserve.get("deviceIds")
+        if self.classic and self.archive:
+            yaml = self.archive.yaml
+            ids = yaml.document["deviceIds"] if yaml and "deviceIds" in yaml.fields else None
+        if isinstance(ids, list) and all(type(each) is int and each >= 0 for each in ids):
+            return tuple(ids)
+        if ids is not None:
+            logger.warning("Not using deviceIds of %s: write a list such as [0, 2].", self.name)
+        return ()
 
     def unpack(self, cancelled: Event | None = None) -> None:
         if self.archive:

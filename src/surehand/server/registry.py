@@ -8,8 +8,9 @@ import threading
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from surehand.core.devices.selection import rotates
 from surehand.core.errors import RequestError, SetupError
 from surehand.repository.sources import ModelSource
 from surehand.server.dialects import Dialect, NativeDialect, spec_and_dialect
@@ -21,7 +22,7 @@ _RELOAD_SLOWDOWN = 10  # A new version that takes this many times as long as the
 
 
 class _ModelFiles:
-    """A version's private folder, into which a thread may still be unpacking when it is unloaded."""
+    """A version's private folder. A thread may still be unpacking into it when it is removed."""
 
     def __init__(self, source: ModelSource) -> None:
         self._source = source
@@ -58,6 +59,8 @@ class ModelRegistry:
         self._running: set[ServedModel] = set()
         """The served models, and those that are loading or finishing their last requests."""
         self._tasks: set[asyncio.Task[None]] = set()
+        self._first_gpus: dict[str, int] = {}
+        self._next_gpu = 0
         self._started_at = time.monotonic()
 
     @property
@@ -138,6 +141,7 @@ class ModelRegistry:
 
     def _start(self, source: ModelSource) -> ServedModel:
         spec, dialect = spec_and_dialect(source)
+        spec = replace(spec, first_gpu=self._first_gpu(source), device_ids=source.device_ids)
         files = _ModelFiles(source)
         launch = in_processes(spec, source.handler.path.parent, files.unpack)
         pool = WorkerPool(source.key, launch, spec.config.settings, PrometheusMetrics(source.key))
@@ -145,6 +149,19 @@ class ModelRegistry:
         self._running.add(model)
         pool.start()
         return model
+
+    def _first_gpu(self, source: ModelSource) -> int:
+        """Each model starts on the GPU after the last model's, and its later versions stay there.
+
+        Only workers know how many GPUs there are, so they wrap this number around.
+        """
+        settings = source.config.settings
+        if not (settings.workers and rotates(settings.device)) or source.device_ids:
+            return 0  # It takes every GPU, or names its own.
+        if source.key not in self._first_gpus:
+            self._first_gpus[source.key] = self._next_gpu
+            self._next_gpu += settings.workers
+        return self._first_gpus[source.key]
 
     def _publish(self, model: ServedModel) -> None:
         if replaced := self.models.get(model.source.key):

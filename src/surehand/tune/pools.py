@@ -210,7 +210,8 @@ class PoolLauncher:
     def pool(self, settings: dict[str, Any], deadline: float) -> Iterator[CandidatePool]:
         source, level = self._source, logger.level
         config = source.config.with_settings({**settings, **_NO_LIMITS})
-        spec = ModelSpec(source.handler, source.model_dir, config, self._scratch / "prepared")
+        folder = self._scratch / "prepared"
+        spec = ModelSpec(source.handler, source.model_dir, config, folder, 0, source.device_ids)
         logger.setLevel(logging.CRITICAL)  # The pool's log lines would break the progress bar.
         try:
             with closing(CandidatePool(self, spec, deadline)) as pool:

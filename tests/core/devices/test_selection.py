@@ -6,7 +6,9 @@ import torch
 from support.servers import at_once
 from surehand import Handler
 from surehand.core.devices.selection import choose_device, default_workers
+from surehand.core.engine.loading import Loader, ModelSpec, model_info_of
 from surehand.core.errors import SetupError
+from surehand.core.model_config import ModelConfig
 from surehand.testing import Client
 
 
@@ -50,6 +52,21 @@ def test_asking_for_an_absent_gpu_is_an_error(gpus, count, wanted):
     gpus(count)
     with pytest.raises(SetupError, match=f"device is {wanted}, but"):
         choose_device(wanted, 0)
+
+
+@pytest.mark.parametrize(
+    ("ids", "wanted", "device", "workers"),
+    [((3, 2), "auto", "cuda:2", 2), ((3, 4), "auto", "cuda:1", 4), ((3, 2), "cuda:0", "cuda:0", 1)],
+)
+def test_device_ids_yield_to_a_named_gpu_and_are_dropped_if_one_is_absent(
+    gpus, tmp_path, caplog, ids, wanted, device, workers
+):
+    gpus(4)
+    echo = type("Echo", (Handler,), {"predict": lambda _, items: items})
+    spec = ModelSpec(lambda: echo, tmp_path, ModelConfig({"device": wanted}), device_ids=ids)
+    info = model_info_of(Loader(spec, slot=1).engine())
+    assert (info.device, info.workers) == (device, workers)
+    assert ("there is no cuda:4" in caplog.text) == (4 in ids)
 
 
 def test_torchserves_gpu_id_picks_the_device(gpus, tmp_path):

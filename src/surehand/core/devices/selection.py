@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -34,8 +35,23 @@ def count_gpus() -> int:
     return int(torch.cuda.device_count()) if torch and torch.cuda.is_available() else 0
 
 
+def rotates(device: str) -> bool:
+    """Whether workers with this `device` setting take the GPUs in turn."""
+    return device in ("auto", "cuda")
+
+
 def default_workers(device: str) -> int:
-    return max(1, count_gpus()) if device in ("auto", "cuda") else 1
+    return max(1, count_gpus()) if rotates(device) else 1
+
+
+def usable_device_ids(device: str, ids: Sequence[int]) -> Sequence[int]:
+    """Return a config's `deviceIds` if they apply. Like TorchServe, drop all if one is absent."""
+    if not (ids and rotates(device)):
+        return ()
+    if absent := [each for each in ids if each >= count_gpus()]:
+        logger.warning("Not using deviceIds: there is no cuda:%d here.", absent[0])
+        return ()
+    return ids
 
 
 def choose_device(wanted: str, slot: int | None) -> str:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Callable, Generic, TypeVar
 
@@ -16,7 +16,7 @@ from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, use_plan
 from surehand.core.devices.placement import place
 from surehand.core.devices.processes import make_forks_safe
 from surehand.core.devices.resources import limit_threads
-from surehand.core.devices.selection import choose_device, default_workers
+from surehand.core.devices.selection import choose_device, default_workers, usable_device_ids
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.scheduler import Job
 from surehand.core.engine.watchdog import warn_while_slow
@@ -53,6 +53,10 @@ class ModelSpec:
     config: ModelConfig
     prepare_in: Path | None = None
     """The folder that keeps the exported or quantised model. None keeps it for this run only."""
+    first_gpu: int = 0
+    """The GPU of the worker in slot 0. Later slots take the following GPUs, and wrap around."""
+    device_ids: tuple[int, ...] = ()
+    """If given, the workers take only these GPUs in turn, and `first_gpu` does not apply."""
 
 
 class Loader:
@@ -85,8 +89,7 @@ class Loader:
         make_forks_safe()
         with _setup_step("Choosing a device"):
             # This precedes the handler's import, which may start a math library or call `.cuda()`.
-            limit_threads(settings.threads, settings.workers or default_workers(settings.device))
-            device = choose_device(settings.device, self._slot)
+            device = self._set_up_device()
         with _setup_step(f"Importing {self._spec.handler}"):
             found = self._spec.handler()
         cls = found if isinstance(found, type) else type(found)
@@ -105,6 +108,17 @@ class Loader:
             with _setup_step(f"Placing the model on {device}"):
                 handler.model = place(model, device)
         return handler, signature
+
+    def _set_up_device(self) -> str:
+        spec, slot, settings = self._spec, self._slot, self._spec.config.settings
+        ids = usable_device_ids(settings.device, spec.device_ids)
+        workers = settings.workers or len(ids) or default_workers(settings.device)
+        if ids:  # The pool learns from the settings how many workers to start.
+            self._spec = replace(spec, config=spec.config.with_settings({"workers": workers}))
+        if slot is not None:
+            slot = ids[slot % len(ids)] if ids else spec.first_gpu + slot
+        limit_threads(settings.threads, workers)
+        return choose_device(settings.device, slot)
 
     def _warm_up(self, handler: Any, signature: Signature) -> Engine:
         name = type(handler).__name__
