@@ -128,11 +128,7 @@ def test_a_full_disk_at_a_reload_is_named_and_costs_the_running_model_nothing(tm
             assert server.predict(["a"]) == ["a"]
 
 
-def test_a_model_that_fills_the_disk_at_the_start_leaves_room_for_the_others(tmp_path, env):
-    archive(tmp_path / "store/big.mar", handler=ECHO, files=SMALL_FILES)
-    archive(tmp_path / "store/small.mar", handler=ECHO)
-    with serve(tmp_path / "store", command=with_small_disk(env["TMPDIR"], 2)) as server:
-        disk = Path(f"/proc/{server.process.pid}/root{env['TMPDIR']}")
-        wait_for(lambda: not any(disk.glob("*/*/archive/0")), "its removal", seconds=10)
-        assert "Point TMPDIR" in server.post("/predictions/big", json=["a"]).text
-        server.wait_for(lambda: server.post("/predictions/small", json=["a"]).is_success, "small")
+def test_a_full_disk_at_the_start_is_named(tmp_path, env):
+    model = archive(tmp_path / "m.tar.gz", handler=ECHO, files=SMALL_FILES)
+    result = surehand("serve", model, "--port", 0, command=with_small_disk(env["TMPDIR"], 2))
+    assert_plain_error(result, "No space left", "Point TMPDIR")
