@@ -17,6 +17,7 @@ from surehand.cli.serve import serve
 from surehand.cli.tune import tune
 from surehand.core.errors import SetupError
 from surehand.core.logs import log_to_stderr, logger, logs_json
+from surehand.core.streams import open_closed_streams, write_errors
 
 app = typer.Typer(
     add_completion=False,
@@ -55,12 +56,24 @@ def _fail(cause: str) -> None:
     sys.exit(1 if logs_json() else f"error: {cause}")
 
 
+def _check_output() -> None:
+    """A file that was cut short is an error. A reader that has had enough, like `head`, is not."""
+    sys.stdout.flush()
+    error = write_errors.get(1)
+    if error and not isinstance(error, BrokenPipeError):
+        _fail(f"The command ran, but its output could not be written: {error.strerror}.")
+
+
 def main() -> None:
+    open_closed_streams()
     log_to_stderr()
     for number in stop_signals():
         signal.signal(number, signal.default_int_handler)  # So that clean-ups run.
     try:
         app(prog_name="surehand")
+    except SystemExit:
+        _check_output()
+        raise
     except SetupError as error:
         _fail(str(error))
     except OSError as error:

@@ -8,11 +8,16 @@ from __future__ import annotations
 import json
 import logging
 import re
+import sys
+import sysconfig
 from datetime import datetime, timezone
+
+from surehand.core.streams import ignore_write_errors
 
 logger = logging.getLogger("surehand")
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+_LIBRARY_FILE = re.compile(rf"^{re.escape(sysconfig.get_path('stdlib'))}/|/(site|dist)-packages/")
 
 
 class _TextFormatter(logging.Formatter):
@@ -55,11 +60,56 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
     return fields if isinstance(fields, dict) else {}
 
 
+class _Relay(logging.Handler):
+    """Writes a record of the user's code once, however the user or the host has set up logging.
+
+    The root logger's files and services still get the record, but its console handlers do not.
+    """
+
+    def emit(self, record: logging.LogRecord) -> None:
+        targets = {each for each in logging.root.handlers if not _is_console(each)}
+        if not any(map(_is_console, logging.getLogger(record.name).handlers)):
+            targets.update(logger.handlers)
+        for target in targets:
+            if record.levelno >= target.level:
+                target.handle(record)
+
+
+def _is_console(handler: logging.Handler) -> bool:
+    return getattr(handler, "stream", None) in (sys.stdout, sys.stderr)
+
+
+def _adopt_users_loggers() -> None:
+    """Give surehand's level and format to the logger of each module that is not a library's.
+
+    Lowering the root logger's level instead would turn on libraries' debug lines and progress bars.
+    """
+    parent = logging.Logger("<user>")
+    parent.parent, parent.propagate = logger, False
+    parent.addHandler(_Relay())
+    manager = logging.Logger.manager
+    get_logger = manager.getLogger
+
+    def get_and_adopt(name: str) -> logging.Logger:
+        found = get_logger(name)
+        if found.parent is logging.root and found is not logger:
+            file = getattr(sys.modules.get(name), "__file__", None)
+            if file and not _LIBRARY_FILE.search(file):
+                found.parent = parent
+        return found
+
+    manager.getLogger = get_and_adopt  # type: ignore[method-assign]
+    for name in list(manager.loggerDict):
+        get_and_adopt(name)
+
+
 def log_to_stderr(log_format: str = "text", level: str = "info") -> None:
     """Set up logging in a server or worker process. A later call changes the format and level."""
+    ignore_write_errors()
     if not logger.handlers:
         logger.addHandler(logging.StreamHandler())
         logger.propagate = False
+        _adopt_users_loggers()
     logger.handlers[0].setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
     logger.setLevel(level.upper())
     # A log collector expects the libraries' records and warnings to be JSON too.
