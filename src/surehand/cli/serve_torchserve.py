@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from surehand.adapters.record import ArchiveMetadata
@@ -28,7 +30,7 @@ from surehand.core.devices.processes import (
     reap_orphans,
 )
 from surehand.core.devices.selection import default_workers
-from surehand.core.errors import SetupError
+from surehand.core.errors import SetupError, shorten
 from surehand.core.settings import is_setting_variable
 from surehand.packaging.archiver import build_archive
 from surehand.repository.sources import ModelSource
@@ -40,6 +42,11 @@ from surehand.torchserve_files.unpacking import is_zip
 
 _POLL_SECONDS = 0.2
 _HANDOVER_SECONDS = 0.5  # Time for TorchServe to pass on a batch or its answers.
+_OUTPUT_FILE = "output.log"  # TorchServe prints a fault in its config, instead of logging it.
+# With a GPU, TorchServe's metric collector dies without nvgpu, which it does not depend on.
+_NO_GPU_METRICS = "system_metrics_cmd=ts/metrics/metric_collector.py --gpu 0\n"
+# TorchServe's launcher starts the workers with `sys.executable`, and has no flag to change that.
+_LAUNCHER = "import sys, ts.model_server as ts; sys.executable = sys.argv.pop(1); ts.start()"
 
 
 def check_java() -> None:
@@ -66,14 +73,16 @@ def serve(
     progress.addresses = (http, Address(http.host, ports.grpc_inference))
     run = RunFolder(scratch)
     served = {source.name: _add_to_store(source, run) for source in sources}
-    (scratch / "config.properties").write_text(properties_text(list(served.values()), ports))
+    properties = properties_text(list(served.values()), ports)
+    properties += "" if find_spec("nvgpu") else _NO_GPU_METRICS
+    (scratch / "config.properties").write_text(properties)
     listener.close()
     management = ManagementClient(scratch, management_port)
     with _torchserve(scratch) as process:
         try:
             while progress.loading:
                 if process.poll() is not None:
-                    raise SetupError("TorchServe did not start. The cause is above.")
+                    raise _exit_error("did not start", scratch)
                 progress.authorization = management.authorization("inference")
                 progress.advice = (
                     f"Metrics are at http://127.0.0.1:{metrics}/metrics.\n{management.advice()}"
@@ -85,10 +94,18 @@ def serve(
             while process.poll() is None:
                 reap_orphans([process.pid])
                 time.sleep(_POLL_SECONDS)
-            raise SetupError("TorchServe stopped by itself. Its last words are above.")
+            raise _exit_error("stopped by itself", scratch)
         except KeyboardInterrupt:
             if progress.serving:
                 _drain([served[name] for name in progress.serving], management, run)
+
+
+def _exit_error(what: str, scratch: Path) -> SetupError:
+    output = (scratch / _OUTPUT_FILE).read_text(errors="replace")
+    output = re.sub(r"(?m)^(Model server started|\S+-smi not available).*", "", output)
+    cause = shorten(" ".join(output.split()), 1000)
+    guess = "If it logged no cause, it was probably killed for lack of memory."
+    return SetupError(f"TorchServe {what}. {cause or guess}")
 
 
 def _add_to_store(source: ModelSource, run: RunFolder) -> SnapshotModel:
@@ -125,17 +142,21 @@ def _torchserve(scratch: Path) -> Iterator[subprocess.Popen[bytes]]:
     environment.update(TEMP=str(scratch), TMPDIR=str(scratch), PYTHONUNBUFFERED="1")
     environment[run_folder.VARIABLE] = str(scratch)
     log_config = Path(__file__).with_name("log4j2.xml")
-    command = [sys.executable, "-m", "ts.model_server", "--start", "--foreground", "--ncs"]
+    python = _number_gpus(environment, scratch)
+    command = [sys.executable, "-c", _LAUNCHER, python, "--start", "--foreground", "--ncs"]
     command += ["--ts-config", "config.properties", "--log-config", str(log_config)]
     adopt_orphans()
-    with subprocess.Popen(
-        kill_on_stdin_close(command),
-        cwd=scratch,
-        env=environment,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        start_new_session=True,
-    ) as process:
+    with (
+        (scratch / _OUTPUT_FILE).open("wb") as output,
+        subprocess.Popen(
+            kill_on_stdin_close(command),
+            cwd=scratch,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            start_new_session=True,
+        ) as process,
+    ):
         try:
             yield process
         finally:
@@ -143,6 +164,23 @@ def _torchserve(scratch: Path) -> Iterator[subprocess.Popen[bytes]]:
             process.wait()
             while not reap_group(process.pid):
                 time.sleep(0.01)
+
+
+def _number_gpus(environment: dict[str, str], scratch: Path) -> str:
+    """Leave only numbers in CUDA_VISIBLE_DEVICES, and return the Python for the workers to run.
+
+    The Java front end only counts the GPUs there, but exits on a UUID. The workers must keep the
+    UUIDs, since a MIG device has no number.
+    """
+    visible = environment.get("CUDA_VISIBLE_DEVICES", "")
+    if re.fullmatch(r"(-?[0-9]+,?)*", visible):
+        return sys.executable
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(visible.count(",") + 1)))
+    command = shlex.join(["env", f"CUDA_VISIBLE_DEVICES={visible}", sys.executable])
+    script = scratch / "python"
+    script.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    script.chmod(0o700)
+    return str(script)
 
 
 def _report_if_finished(
