@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import importlib
+import os
+import signal
 import socket
 import sys
 from collections.abc import Awaitable, Sequence
@@ -19,6 +21,7 @@ from surehand.server.registry import ModelRegistry
 from surehand.workers.launch import reap_orphans_for_ever
 
 Watch = Callable[[ModelRegistry], Awaitable[None]]
+_EXIT_SECONDS = 5  # How long cleaning up may take after a second signal.
 
 
 async def serve(
@@ -28,9 +31,8 @@ async def serve(
     key: ApiKey | None,
     watch: Watch | None,
 ) -> None:
-    stopping, registry = asyncio.Event(), ModelRegistry()
-    for number in stop_signals():
-        asyncio.get_running_loop().add_signal_handler(number, _on_signal, stopping, registry)
+    registry = ModelRegistry()
+    stop = _StopSignals(registry)
     progress = StartupProgress([source.key for source in sources], "the built-in server")
     for source in sources:
         registry.add(source)
@@ -41,12 +43,11 @@ async def serve(
         from surehand.server.app import front_end
 
         http = address_of(listener)
-        async with front_end(
-            registry, listener, str(Address(http.host, grpc_port)), key
-        ) as grpc_port:
+        grpc_address = str(Address(http.host, grpc_port))
+        async with front_end(registry, listener, grpc_address, key, stop.aborted) as grpc_port:
             progress.addresses = (http, Address(http.host, grpc_port))
             progress.authorization = f"Bearer ${VARIABLE}" if key else ""
-            tasks = [stopping.wait(), _run(registry, progress, watch)]
+            tasks = [stop.requested.wait(), _run(registry, progress, watch)]
             done, pending = await asyncio.wait(
                 map(asyncio.ensure_future, tasks), return_when=asyncio.FIRST_COMPLETED
             )
@@ -85,9 +86,30 @@ async def _tick(progress: StartupProgress) -> None:
         progress.tick()
 
 
-def _on_signal(stopping: asyncio.Event, registry: ModelRegistry) -> None:
-    if stopping.is_set():
-        registry.abort_requests()
-    else:
+class _StopSignals:
+    """The first signal lets the open requests finish, and the second aborts them."""
+
+    def __init__(self, registry: ModelRegistry) -> None:
+        self.requested, self.aborted = asyncio.Event(), asyncio.Event()
+        self._registry = registry
+        self._loop = asyncio.get_running_loop()
+        self._count = 0
+        for number in stop_signals():
+            signal.signal(number, self._on_signal)
+
+    def _on_signal(self, *_: object) -> None:
+        """Unlike the loop's own signal handlers, this runs even while a full pipe blocks it."""
+        self._count += 1
+        if self._count == 2:
+            signal.signal(signal.SIGALRM, lambda *_: os._exit(1))
+            signal.alarm(_EXIT_SECONDS)
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._request if self._count == 1 else self._abort)
+
+    def _request(self) -> None:
+        self.requested.set()
         echo(STOPPING)
-    stopping.set()
+
+    def _abort(self) -> None:
+        self.aborted.set()
+        self._registry.abort_requests()

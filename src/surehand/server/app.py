@@ -16,6 +16,7 @@ import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import yaml
 from kserve import errors as kserve_errors
@@ -28,7 +29,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from surehand.core.errors import SetupError
-from surehand.core.protocol.messages import error_response
+from surehand.core.protocol.messages import as_request_error, error_response
 from surehand.server import routes
 from surehand.server.auth import ApiKey
 from surehand.server.grpc_server import grpc_server
@@ -37,34 +38,57 @@ from surehand.server.kserve_model import PooledModel
 from surehand.server.registry import ModelRegistry
 
 _SENDING_SECONDS = 5  # How long the last responses get to go out, after the last deadline.
+_ABORTING_SECONDS = 0.5  # How long the 503s get to go out, after the requests are aborted.
+_MAX_DESCRIPTORS = 65_536  # Connections take memory too, so a higher ulimit allows no more of them.
 
 
 @asynccontextmanager
 async def front_end(
-    registry: ModelRegistry, listener: socket.socket, grpc_address: str, key: ApiKey | None
+    registry: ModelRegistry,
+    listener: socket.socket,
+    grpc_address: str,
+    key: ApiKey | None,
+    aborted: asyncio.Event,
 ) -> AsyncIterator[int]:
-    """Serve HTTP and gRPC, and yield the gRPC port. Leaving waits for the accepted requests."""
+    """Serve HTTP and gRPC, and yield the gRPC port.
+
+    Leaving waits for the accepted requests, until `aborted` is set.
+    """
     _quieten_libraries()
-    _raise_open_file_limit()
+    # HTTP gets half of the descriptors and gRPC a quarter, so that a worker can always start.
+    descriptors = min(_raise_open_file_limit(), _MAX_DESCRIPTORS)
     plane = _DataPlane(registry)
     extension = ModelRepositoryExtension(plane.model_registry)
-    grpc = grpc_server(registry, plane, extension, key)
+    grpc = grpc_server(registry, plane, extension, key, descriptors // 4)
     try:
         grpc_port = grpc.add_insecure_port(grpc_address)
     except RuntimeError:
         raise SetupError(f"Cannot listen on {grpc_address}. Choose another --grpc-port.") from None
     _set_up_kserve_routes(registry, plane, extension)
-    http = HttpServer(routes.Router(registry, key))
+
+    def timeout() -> float:
+        return max(pool.settings.timeout for pool in registry.pools)
+
+    http = HttpServer(routes.Router(registry, key, descriptors * 3 // 8), descriptors // 2, timeout)
     gc.freeze()  # Otherwise each full collection would go through all that kserve has imported.
     await grpc.start()
     serving = asyncio.ensure_future(http.serve([listener]))
     try:
         yield grpc_port
     finally:
-        grace = max(pool.settings.timeout for pool in registry.pools) + _SENDING_SECONDS
+        grace = timeout() + _SENDING_SECONDS
         http.config.timeout_graceful_shutdown = int(grace)
         http.should_exit = True
+        aborting = asyncio.ensure_future(_disconnect_when(aborted, http, grpc))
         await asyncio.gather(serving, grpc.stop(grace))
+        aborting.cancel()
+
+
+async def _disconnect_when(aborted: asyncio.Event, http: HttpServer, grpc: Any) -> None:
+    await aborted.wait()
+    await asyncio.sleep(_ABORTING_SECONDS)
+    http.abort_connections()
+    await grpc.stop(0)
 
 
 def _set_up_kserve_routes(
@@ -78,6 +102,10 @@ def _set_up_kserve_routes(
     async def not_ready(request: Request, _: Exception) -> Response:
         return routes.to_starlette(error_response(routes.NOT_READY))
 
+    async def failed(request: Request, error: Exception) -> Response:
+        """kserve's own 500 quotes the exception."""
+        return routes.refuse(request.scope, as_request_error(error))
+
     RESTServer("kserve.model_server:app", plane, extension, 0).create_application()
     kserve_app.router.redirect_slashes = False
     description = Path(__file__).with_name("openapi.yaml")
@@ -86,6 +114,7 @@ def _set_up_kserve_routes(
         kserve_app.add_exception_handler(missing, not_found)
     for unready in ("ModelNotReady", "ServerNotReady", "ServerNotLive"):
         kserve_app.add_exception_handler(getattr(kserve_errors, unready), not_ready)
+    kserve_app.add_exception_handler(Exception, failed)
 
 
 def _quieten_libraries() -> None:
@@ -96,11 +125,12 @@ def _quieten_libraries() -> None:
     warnings.filterwarnings("ignore", message="ORJSONResponse is deprecated")
 
 
-def _raise_open_file_limit() -> None:
-    """At the usual limit of 1,024, many callers would leave no file descriptor for a new worker."""
+def _raise_open_file_limit() -> int:
+    """Return the new limit. The usual one, 1,024, would allow few callers."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 class _RegistryView(model_repository.ModelRepository):  # type: ignore[misc]

@@ -13,29 +13,41 @@ from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import add_GRPCInferenceServi
 from kserve.protocol.grpc.servicer import InferenceServicer
 
 from surehand.core.errors import DeadlineExceeded, InvalidInput, QueueFull, RequestError
-from surehand.core.protocol.messages import check_body_size
+from surehand.core.protocol.messages import as_request_error, check_body_size
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
 from surehand.server.auth import ApiKey
 from surehand.server.dialects import Dialect, NativeDialect
 from surehand.server.endpoint import infer
 from surehand.server.grpc_codec import GrpcError, InferMessage
+from surehand.server.http_server import IDLE_SECONDS
 from surehand.server.metrics import count_unrouted
 from surehand.server.registry import ModelRegistry, ServedModel
 from surehand.workers.pool import WorkerPool
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
+_MAX_METADATA_BYTES = 16_384
 _MAX_CONCURRENT_READS = 4
+_MAX_WAITING_READS = 4096  # Each call that waits holds up to 64 KiB of its message.
 _SLOW_READ_SECONDS = 1
 _PROBES = ("/ServerLive", "/ServerReady", "/ModelReady")
 
 
-def grpc_server(registry: ModelRegistry, plane: Any, extension: Any, key: ApiKey | None) -> Any:
+def grpc_server(
+    registry: ModelRegistry, plane: Any, extension: Any, key: ApiKey | None, max_connections: int
+) -> Any:
     settings = [pool.settings for pool in registry.pools]
     options = {
         "grpc.so_reuseport": 0,  # Otherwise two servers could share the port in silence.
         "grpc.max_receive_message_length": max(each.max_body_bytes for each in settings),
         "grpc.http2.bdp_probe": 0,  # The probe lets megabytes of each unread message pile up.
         "grpc.max_send_message_length": _MAX_MESSAGE_BYTES,
+        # Between these two limits, gRPC would refuse calls at random.
+        "grpc.max_metadata_size": _MAX_METADATA_BYTES,
+        "grpc.absolute_max_metadata_size": _MAX_METADATA_BYTES,
+        "grpc.max_allowed_incoming_connections": max_connections,
+        "grpc.server_handshake_timeout_ms": IDLE_SECONDS * 1000,
+        "grpc.max_connection_idle_ms": IDLE_SECONDS * 1000,
+        "grpc.keepalive_time_ms": IDLE_SECONDS * 1000,  # This finds a caller that has frozen.
     }
     interceptors = [AuthInterceptor(key, max(each.timeout for each in settings))]
     server = grpc.aio.server(interceptors=interceptors, options=list(options.items()))
@@ -53,9 +65,18 @@ class _MessageReader:
 
     def __init__(self) -> None:
         self._permits = asyncio.Semaphore(_MAX_CONCURRENT_READS)
-        self._slow_reads = 0
+        self._reads = self._slow_reads = 0
 
     async def read(self, context: Any, seconds: float) -> Any:
+        if self._reads >= _MAX_WAITING_READS:
+            raise QueueFull("too many messages are arriving at once. Try again later")
+        self._reads += 1
+        try:
+            return await self._read(context, seconds)
+        finally:
+            self._reads -= 1
+
+    async def _read(self, context: Any, seconds: float) -> Any:
         async with self._permits:
             reading = asyncio.ensure_future(context.read())
             try:
@@ -103,6 +124,9 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
                 return await handler.unary_unary(request, context)
             except GrpcError as error:
                 code, text = error.status_code, error.details
+            except Exception as error:  # gRPC's own answer would quote the exception.
+                failure = _refuse(as_request_error(error))
+                code, text = failure.status_code, failure.details
             request = None  # Otherwise the abort's traceback would keep the message in memory.
             return await context.abort(code, text, context.trailing_metadata() or ())
 

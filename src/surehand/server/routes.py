@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from surehand.classic import replies
 from surehand.classic.requests import query_fields
-from surehand.core.errors import InvalidInput, NotReady, RequestError, quote
+from surehand.core.errors import InvalidInput, NotReady, QueueFull, RequestError, quote
 from surehand.core.protocol.decoding import WireFormat
 from surehand.core.protocol.messages import HttpResponse, as_request_error, error_response
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
@@ -185,16 +185,23 @@ def matching_routes(method: str, path: str) -> list[tuple[Route, dict[str, str]]
 class Router:
     """The server's ASGI application."""
 
-    def __init__(self, registry: ModelRegistry, key: ApiKey | None) -> None:
+    def __init__(self, registry: ModelRegistry, key: ApiKey | None, max_requests: int) -> None:
+        """`max_requests` keeps some connections free for the probes, which it does not limit."""
         self._registry = registry
         self._key = key
+        self._max_requests = max_requests
+        self._open_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             application = self._resolve(scope)
         except RequestError as error:
             application = refuse(scope, error)
-        await application(scope, receive, send)
+        self._open_requests += 1
+        try:
+            await application(scope, receive, send)
+        finally:
+            self._open_requests -= 1
 
     def _resolve(self, scope: Scope) -> ASGIApp:
         matches = matching_routes(scope["method"], scope["path"])
@@ -202,6 +209,8 @@ class Router:
         if self._key and not is_public:
             self._key.check(headers_of(scope))
             scope["headers"] = self._key.redact(scope["headers"])
+        if self._open_requests >= self._max_requests and not is_public:
+            raise QueueFull(f"{self._max_requests:,} requests are open already. Try again later")
         for route, parameters in matches:
             scope["path_params"] = dict(parameters)
             if application := route.resolve(self._registry, scope):
