@@ -47,7 +47,7 @@ def server():
         yield SimpleNamespace(
             address=listener.getsockname(), events=events, held=http.server_state.connections
         )
-        http.should_exit = True
+        http.should_exit = http.force_exit = True
         thread.join()
 
 
