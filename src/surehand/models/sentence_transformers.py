@@ -12,6 +12,7 @@ from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.models.base import require
 from surehand.models.catalog import architecture_of, recognise_sentence_transformers
 from surehand.models.huggingface.classifiers import Activation, TextPair
+from surehand.models.huggingface.prefetching import PrefetchingModel
 from surehand.models.huggingface.pretrained import check_tokenizer, first_device, loading_weights
 from surehand.models.huggingface.text import EncoderModel, Tokens, token_limit
 
@@ -30,7 +31,7 @@ class _TokenizedPair(tuple[str, str]):
     tokens: Tokens
 
 
-class _SentenceModel(EncoderModel):
+class _SentenceModel(PrefetchingModel, EncoderModel):
     """Runs the model on the tokens from `cost`, where they equal the library's own.
 
     With a prompt or a template, the library tokenises the text itself, and those tokens serve only

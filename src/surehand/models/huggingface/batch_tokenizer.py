@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -33,7 +33,12 @@ class BatchTokenizer:
         """`in_background` suits a GPU. On a CPU, a thread would take a core from the model."""
         self._tokenizer = tokenizer
         self._max_length = max_length
-        self._thread = ThreadPoolExecutor(1, "tokenizer") if in_background else None
+        self._thread: ThreadPoolExecutor | None = None
+        if in_background:
+            # Each call sets a tokenizer's padding and truncation, so threads cannot share one.
+            with suppress(Exception):  # One with a step written in Python cannot be copied.
+                self._threads_copy = copy.deepcopy(tokenizer)
+                self._thread = ThreadPoolExecutor(1, "tokenizer")
         self._batches: WeakValueDictionary[Texts, _Batch] = WeakValueDictionary()
 
     def prefetch(self, upcoming: Iterable[Texts | None]) -> list[object]:
@@ -74,11 +79,6 @@ class BatchTokenizer:
                 batch.tokens = self._encode(self._tokenizer, batch.texts)
         tokens = batch.tokens.get(texts)
         return tokens and {name: list(row) for name, row in tokens.items()}
-
-    @cached_property
-    def _threads_copy(self) -> Any:
-        """Each call of a tokenizer sets its padding and truncation, so threads cannot share one."""
-        return copy.deepcopy(self._tokenizer)
 
     def _encode(self, tokenizer: Any, batch: list[Texts]) -> dict[Texts, Tokens]:
         columns = map(list, zip(*batch))

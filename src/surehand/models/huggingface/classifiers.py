@@ -10,6 +10,7 @@ from typing import Any, Literal, TypedDict
 from surehand.core.acceleration.plan import after_load
 from surehand.core.errors import InvalidInput
 from surehand.models.base import in_groups
+from surehand.models.huggingface.prefetching import PrefetchingModel
 from surehand.models.huggingface.pretrained import Pretrained, load_weights
 from surehand.models.huggingface.text import BatchedModel, EncoderModel, Tokens
 from surehand.models.media import example_image, read_rgb_image
@@ -66,7 +67,7 @@ class TextOrPair(_TextField, total=False):
     text_pair: str
 
 
-class TextClassifier(EncoderModel, BatchedModel):
+class TextClassifier(PrefetchingModel, EncoderModel, BatchedModel):
     """Answers as the text-classification pipeline does: `{"label": "POSITIVE", "score": 0.99}`.
 
     With `top_k`, an answer is a list of that many labels, the best first; null gives them all.

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Union
 from surehand.core.errors import InvalidInput, SetupError, quote
 from surehand.models.base import check_range
 from surehand.models.huggingface.classifiers import Label, check_label_count
+from surehand.models.huggingface.prefetching import PrefetchingModel
 from surehand.models.huggingface.text import Tokens
 from surehand.models.simple_transformers.wrapper import WrappedEncoder, cost_of
 
@@ -24,7 +25,7 @@ _DEFAULT_NAMES = ("text", "main", "content", "body", "sentence")
 _MAX_NAMES_SHOWN = 8
 
 
-class _Classifier(WrappedEncoder):
+class _Classifier(PrefetchingModel, WrappedEncoder):
     examples: Sequence[Any] = ("Markets closed higher on Friday.",)
     _option_types: ClassVar[dict[str, type]] = {
         **WrappedEncoder._option_types,
