@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 
 import pytest
@@ -15,9 +17,9 @@ ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("samples")
 
-    def read(content, name="samples.txt"):
+    def read(content, name="samples.txt", *column):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [sample.item for sample in read_samples(folder / name)]
+        return [sample.item for sample in read_samples(folder / name, *column)]
 
     return read
 
@@ -32,6 +34,16 @@ def read(tmp_path_factory):
         ("a.tsv", "Satz\tid\tNote\ngut\ta\t1.5\nschlecht\tb\t-2", ["gut", "schlecht"]),
         ("a.tsv", "good\tyes\nbad\tno\ntext\tno", ["good", "bad", "text"]),
         ("a.tsv", "good\t\nbad\t0", ["good", "bad"]),
+        ("a.tsv", "label\tText\n1\tgood\n0\tbad", ["good", "bad"]),
+        ("a.tsv", '"two\r\n\r\nlines"\t1\r\nbad\t0', ["two\n\nlines", "bad"]),
+        ("a.tsv", '"opens\t1\nbad\t0\ncloses"\t1', ['"opens', "bad", 'closes"']),
+        ("a.tsv", "why so\tquestion\nit is\tfact\nhow\tquestion", ["why so", "it is", "how"]),
+        ("a.tsv", "a, b\nc, d", ["a, b", "c, d"]),
+        ("a.tsv", "a cat\teine kleine Katze\na dog\tein Hund", ["a cat", "a dog"]),
+        ("a.csv", "Export\n\nID;TEXT\n1;a, b\n;\n2;c, d\nID;TEXT\n3;", ["a, b", "c, d"]),
+        ("a.csv", '"a, b",1\nc d,0', ["a, b", "c d"]),
+        ("a.csv", "text\na, b\nc, d", ["a, b", "c, d"]),
+        ("a.csv", "a, b\nc", ["a, b", "c"]),
         ("a.TSV", "good\t1\nbad\t0\n", ["good", "bad"]),
         ("a.txt", '"quoted"\n12\n[sic] no', ['"quoted"', "12", "[sic] no"]),
         ("a.txt", "a\u2028b\x0cc\nd", ["a\u2028b\x0cc", "d"]),
@@ -51,12 +63,47 @@ def test_what_a_line_means(read, name, content, items):
         ("a.txt", '{"text": "a"}\n{"text": ', "line 2"),
         ("a.json", '[\n  "a",\n  "b"\n]', "one whole item on each line"),
         ("a.jsonl", "[" * 100_000, "nested"),
+        ("a.tsv", "1\tgood\n0\tbad", "labels or ids.*--column"),
+        ("a.tsv", "positive\ta good film\nnegative\ta bad film", "labels or ids"),
+        ("a.tsv", "very good\t好\nbad\t差\nvery good\t棒\nbad\t烂", "labels or ids"),
+        ("a.csv", "Note;Satz\n1;gut\n2;schlecht", 'first row is: "Note", "Satz"'),
+        ("a.csv", 'text,label\n"a\nb",1\ngood, really,1', "line 4.*double quotes"),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 def test_a_bad_file_names_the_cause(read, name, content, message):
     with pytest.raises(SetupError, match=message):
         read(content, name)
+
+
+def test_a_column_is_chosen_by_its_title_or_number(read):
+    table = "Note;Satz;text\n1;gut;good\n2;schlecht;bad"
+    assert read(table, "a.csv", "satz") == read(table, "a.txt", "2") == ["gut", "schlecht"]
+    assert read("1\tgood\n0\tbad", "a.tsv", "2") == ["good", "bad"]
+    for column in ("Wort", "0", "4"):
+        with pytest.raises(SetupError, match=f'no column "{column}"'):
+            read(table, "a.csv", column)
+    with pytest.raises(SetupError, match="is for a table"):
+        read('"a"\n"b"', "a.jsonl", "1")
+
+
+@given(
+    st.lists(st.text("ab é\"',;|\t\n", min_size=1).filter(str.strip), min_size=2, unique=True),
+    st.permutations(["id", "label", "text"]),
+    st.sampled_from([str.lower, str.title, str.upper]),
+    st.sampled_from([("a.tsv", "\t"), ("a.csv", ","), ("a.csv", ";"), ("a.csv", "\t")]),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(ENCODINGS),
+)
+def test_texts_come_back_however_a_table_was_saved(
+    read, texts, titles, case, kind, quoting, ending, encoding
+):
+    file = io.StringIO()
+    writer = csv.DictWriter(file, titles, delimiter=kind[1], quoting=quoting, lineterminator=ending)
+    writer.writerow({title: case(title) for title in titles})
+    writer.writerows({"id": n, "label": n % 2, "text": text} for n, text in enumerate(texts))
+    assert read(file.getvalue().encode(encoding), kind[0]) == texts
 
 
 def test_limits(read, monkeypatch):
@@ -79,7 +126,8 @@ def test_json_lines_come_back_however_they_were_saved(read, items, encoding, end
 
 
 @given(
-    st.binary() | st.text('[]{}",:1a\\\t\r\n ').map(str.encode), st.sampled_from(["a", "a.jsonl"])
+    st.binary() | st.text('[]{}",:1a\\\t\r\n ').map(str.encode),
+    st.sampled_from(["a", "a.jsonl", "a.csv", "a.tsv"]),
 )
 def test_any_file_gives_items_or_a_clear_error(read, content, name):
     try:

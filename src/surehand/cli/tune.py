@@ -14,9 +14,13 @@ def tune(
         str, typer.Argument(help="A handler file, model folder, Hugging Face id or .mar.")
     ],
     samples: Annotated[
-        Path, typer.Option(help="Your own inputs: a text on each line, or JSON Lines.")
+        Path, typer.Option(help="Your own inputs: a text on each line, CSV, TSV or JSON Lines.")
     ],
     out: Annotated[Path, typer.Option(help="The model-config.yaml to write, for --config.")],
+    column: Annotated[
+        Optional[str],
+        typer.Option(help="The title or number of the samples' column that holds the texts."),
+    ] = None,
     model_dir: Annotated[
         Optional[str], typer.Option(help="The folder or Hugging Face id that `load` gets.")
     ] = None,
@@ -53,7 +57,7 @@ def tune(
     goal = Goal(_share(agreement), latency, ModelConfig().with_assignments(given).chosen)
     options = run.TuneOptions(out, _seconds(time, "--time"), goal, force)
     options.check()
-    items = read_samples(samples)
+    items = read_samples(samples, column)
     if out.exists() and out.samefile(samples):
         raise SetupError(f"{out} holds the samples. Give --out another file, such as tuned.yaml.")
     echo(f"Read {len(items):,} different items. The first: {shorten(ascii(items[0].item))}")
