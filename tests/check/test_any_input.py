@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from surehand.check.report import as_json, as_text
 from surehand.core.errors import SetupError
 from surehand.core.model_config import parse_model_config
-from surehand.torchserve_files.generator.snapshot import read_snapshot_model
+from surehand.torchserve_files.archive import open_archive
+from surehand.torchserve_files.generator.snapshot import snapshot_model_of
 
 from .samples import (
     LOOPS,
@@ -55,6 +56,10 @@ def slipped(draw, samples):
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     return archive(tmp_path_factory.mktemp("any") / "store" / "m.mar").parent
+
+
+def read_snapshot_model(path):
+    return snapshot_model_of(open_archive(path))
 
 
 def assert_reported(path, store=None):

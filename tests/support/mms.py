@@ -8,9 +8,10 @@ import httpx
 
 from support.servers import REPO, SUREHAND, running
 from surehand.cli.ports import free_ports
+from surehand.torchserve_files.archive import open_archive
 from surehand.torchserve_files.generator.mms import mms_properties_text, registration_urls
 from surehand.torchserve_files.generator.profiles import find_target
-from surehand.torchserve_files.generator.snapshot import read_snapshot_model
+from surehand.torchserve_files.generator.snapshot import snapshot_model_of
 
 MMS_PYTHON = REPO / ".venv-mms/bin/python"
 # Multi Model Server's archiver overwrites torch-model-archiver, so packing uses the main .venv.
@@ -24,7 +25,7 @@ def stock_mms(archive, properties="", python=MMS_PYTHON, env=None, **registratio
 
     `properties` and `registration` override those. It yields once every worker has tried to load.
     """
-    served, target = [read_snapshot_model(archive)], find_target()
+    served, target = [snapshot_model_of(open_archive(archive))], find_target()
     (url,) = map(httpx.URL, registration_urls(served, target))
     inference, management = (f"http://127.0.0.1:{port}" for port in free_ports(2))
     text = mms_properties_text(served, target) + properties

@@ -3,7 +3,6 @@
 import keyword
 import re
 import shlex
-import tempfile
 from pathlib import Path
 from string import Template
 from typing import Annotated
@@ -12,6 +11,7 @@ import typer
 
 from surehand.cli.console import echo
 from surehand.core.errors import SetupError
+from surehand.torchserve_files.writing import locked, write_atomically
 
 _TEMPLATES = Path(__file__).with_name("template")
 _TAKEN_NAMES = ("Handler", "InvalidInput", "Path", "Client", "RequestError")
@@ -29,15 +29,12 @@ def _write_project(folder: Path, name: str) -> None:
         template.stem: Template(template.read_text()).substitute(class_name=_class_name(name))
         for template in sorted(_TEMPLATES.glob("*.txt"))
     }
-    for file_name in texts:
-        if (folder / file_name).exists():
-            raise SetupError(f"{folder / file_name} exists. Choose another name.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        for file_name, text in texts.items():
-            Path(scratch, file_name).write_text(text)
+    with locked(folder):
         for file_name in texts:
-            Path(scratch, file_name).replace(folder / file_name)
+            if (folder / file_name).exists():
+                raise SetupError(f"{folder / file_name} exists. Choose another name.")
+        for file_name, text in texts.items():
+            write_atomically(folder / file_name, text.encode())
     handler = shlex.quote(str(folder / "handler.py"))
     echo(f"Wrote {', '.join(texts)} in {folder}. Next:\n")
     echo(f"  pytest {shlex.quote(str(folder))}")

@@ -79,7 +79,7 @@ def _stage(source: Path, staged: Path) -> None:
     if source.stat().st_mtime < _EARLIEST_ZIP_TIME:
         shutil.copyfile(source, staged)
     else:
-        staged.symlink_to(source.resolve())
+        staged.symlink_to(source.absolute())
 
 
 def _run_archiver(arguments: Mapping[str, str], stage: Path) -> None:

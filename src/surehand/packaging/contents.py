@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
+import shlex
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatch
 from pathlib import Path
 
 from surehand.core.errors import SetupError
-from surehand.torchserve_files.members import MANIFEST
+from surehand.torchserve_files.layout import CONFIG_NAME
+from surehand.torchserve_files.members import MANIFEST, MAX_FILES
 from surehand.torchserve_files.secret_files import (
     SECRET_TEXT,
     SMALL_FILE_BYTES,
+    any_of,
     is_named_like_a_secret,
 )
 
@@ -30,6 +33,12 @@ _LEFT_OUT = {
         *("*.pyc", "*.log", "*.ipynb", "*.swp", "*~"),
     ),
 }
+_LEFT_OUT_NAMES = {reason: any_of(globs) for reason, globs in _LEFT_OUT.items()}
+
+
+def real_path(path: Path) -> Path:
+    """Like `Path.resolve`, which raises for a loop of links before Python 3.13."""
+    return Path(os.path.realpath(path))
 
 
 @dataclass
@@ -44,23 +53,43 @@ class ArchiveContents:
     """The source of each path in the archive."""
     left_out: dict[Path, str] = field(default_factory=dict)
     """The paths that were left out, each with the reason."""
+    outside: dict[Path, list[Path]] = field(default_factory=dict)
+    """The other folders that links lead into, each with those links."""
 
     def add(self, paths: Iterable[Path], base: Path, into: str) -> None:
         """Add files and whole folders, keeping their paths relative to `base` under `into`."""
+        home = real_path(base)
+        # Each path comes with the real paths of the folders that led to it.
         waiting: list[tuple[Path, tuple[Path, ...]]] = [(path, ()) for path in paths]
         while waiting:
             path, ancestors = waiting.pop()
-            real, relative = path.resolve(), path.relative_to(base)
+            folder, is_link = ancestors[-1] if ancestors else home, path.is_symlink()
+            real = real_path(path) if is_link else folder / path.name
             if real in self.skip or real in ancestors:
                 continue
-            if not self._is_wanted(path, relative) and (reason := _reason_to_leave_out(path)):
+            relative = path.relative_to(base)
+            is_wanted = self._is_wanted(path, relative)
+            if not is_wanted and (reason := _reason_to_leave_out(path)):
                 self.left_out[relative] = reason
-            elif path.is_dir():
+                continue
+            if is_link and not path.exists():
+                problem = "part of a loop of links" if real.is_symlink() else "a link to nothing"
+                raise SetupError(f"{path} is {problem}. Remove it.")
+            if is_link and not real.is_relative_to(home):
+                if not is_wanted and any(real in each.parents for each in (home, folder)):
+                    raise SetupError(
+                        f"{path} is a link to {real}, a folder above it. Remove it, or add "
+                        f"--keep {shlex.quote(str(relative))} to pack that whole folder."
+                    )
+                self.outside.setdefault(real if path.is_dir() else real.parent, []).append(relative)
+            if path.is_dir():
                 waiting += [(child, (*ancestors, real)) for child in path.iterdir()]
             elif path.is_file():
                 self.files[into / relative] = path
-            elif not path.exists():
-                raise SetupError(f"{path} is a link to a file that is not there. Remove it.")
+            if len(self.files) > MAX_FILES:
+                raise SetupError(
+                    f"{base} holds over {MAX_FILES:,} files. Pack only what the model needs."
+                )
 
     def _is_wanted(self, path: Path, relative: Path) -> bool:
         if path.name.startswith(".") and path.is_dir():
@@ -71,10 +100,7 @@ class ArchiveContents:
 def _reason_for_name(name: str) -> str | None:
     if is_named_like_a_secret(name):
         return "a secret"
-    for reason, patterns in _LEFT_OUT.items():
-        if any(fnmatch(name, pattern) for pattern in patterns):
-            return reason
-    return None
+    return next((reason for reason, names in _LEFT_OUT_NAMES.items() if names.match(name)), None)
 
 
 def _reason_to_leave_out(path: Path) -> str | None:
@@ -83,10 +109,23 @@ def _reason_to_leave_out(path: Path) -> str | None:
         return reason
     if name == "scaler.pt" and any(path.parent.glob("optimizer.*")):
         return "training state"
+    if _is_from_pack(path):
+        return "an earlier output of pack"
     if path.is_dir():
         return _reason_to_leave_out_folder(path)
     is_small = path.is_file() and path.stat().st_size <= SMALL_FILE_BYTES
     return "a secret" if is_small and SECRET_TEXT.search(path.read_bytes()) else None
+
+
+def _is_from_pack(path: Path) -> bool:
+    """Whether it is the store or a config in an `--out` folder, which may hold other files too."""
+    if path.name == "model-store":
+        out = path.parent
+    elif path.name.startswith(CONFIG_NAME) and path.parent.name == "config":
+        out = path.parent.parent
+    else:
+        return False
+    return (out / "config" / CONFIG_NAME).exists() and any(out.glob("model-store/*.mar"))
 
 
 def _reason_to_leave_out_folder(path: Path) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from surehand.adapters.record import ArchiveMetadata
@@ -13,19 +14,20 @@ from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import SetupError, counted
 from surehand.core.scratch import scratch_folder
 from surehand.packaging.archiver import build_archive
-from surehand.packaging.contents import ArchiveContents
+from surehand.packaging.contents import ArchiveContents, real_path
 from surehand.packaging.requirements import requirements_of
 from surehand.packaging.trial import prepare, try_archive
 from surehand.repository.dependencies import Dependencies, dependencies_of
+from surehand.repository.scanner import fingerprint_of
 from surehand.repository.sources import ModelSource, check_name
-from surehand.torchserve_files.archive import open_for_serving
+from surehand.torchserve_files.archive import open_archive, open_for_serving
 from surehand.torchserve_files.generator.mms import (
     is_for_mms,
     mms_properties_text,
     registration_urls,
 )
 from surehand.torchserve_files.generator.model_keys import with_torchserve_keys
-from surehand.torchserve_files.generator.profiles import Profile, find_target
+from surehand.torchserve_files.generator.profiles import Profile, Target, find_target
 from surehand.torchserve_files.generator.properties import (
     is_unedited,
     profile_of,
@@ -33,9 +35,14 @@ from surehand.torchserve_files.generator.properties import (
     stamped,
     warnings_in,
 )
-from surehand.torchserve_files.generator.snapshot import read_snapshot_model, read_snapshot_models
+from surehand.torchserve_files.generator.snapshot import (
+    SnapshotModel,
+    read_snapshot_models,
+    snapshot_model_of,
+)
 from surehand.torchserve_files.properties import parse_config
 from surehand.torchserve_files.store import Store
+from surehand.torchserve_files.writing import locked, write_atomically
 
 _MAX_LISTED = 20
 
@@ -77,6 +84,51 @@ class PackResult:
     """The URLs that register the models on Multi Model Server. Empty for other servers."""
 
 
+class _OutputFolder:
+    """The store and its config. Each method reads them again, as other packs may change them."""
+
+    def __init__(self, options: PackOptions) -> None:
+        self._options = options
+        self._open = cache(lambda path, _fingerprint: open_archive(path))
+
+    def target(self) -> Target:
+        return find_target(self._options.profile or profile_of(self._properties()))
+
+    def is_for_mms(self) -> bool:
+        chosen = self._options.for_mms
+        return is_for_mms(self._properties()) if chosen is None else chosen
+
+    def other_models(self) -> list[SnapshotModel]:
+        archive = self._options.archive
+        store = Store(archive.parent, lambda path: self._open(path, fingerprint_of([path])))
+        return read_snapshot_models(store, skip=[archive])
+
+    def config_with(self, model: SnapshotModel) -> tuple[str, list[str]]:
+        """The config that also loads `model`, and any URLs that register the models."""
+        others, target = self.other_models(), self.target()
+        models = [model, *others]
+        if self.is_for_mms():
+            return mms_properties_text(models, target), registration_urls(models, target)
+        installs = bool(others) and _installs(self._properties())
+        install = self._options.install_requirements or installs
+        return properties_text(models, None, install, target), []
+
+    def add(self, built: Path, model: SnapshotModel, report: Callable[[str], None]) -> PackResult:
+        options = self._options
+        with locked(options.properties.parent):
+            options.check()
+            text, urls = self.config_with(model)
+            properties = _place_for_properties(options, report)
+            options.archive.parent.mkdir(exist_ok=True)
+            built.replace(options.archive)
+            write_atomically(properties, stamped(text).encode())
+        return PackResult(properties, urls)
+
+    def _properties(self) -> str:
+        path = self._options.properties
+        return path.read_text("latin-1") if path.exists() else ""
+
+
 def pack_model(
     source: ModelSource, options: PackOptions, report: Callable[[str], None]
 ) -> PackResult:
@@ -87,49 +139,37 @@ def pack_model(
         source.root if source.archive else source.handler.path.parent,
         source.config.settings.runtime,
     )
-    earlier = options.properties.read_text("latin-1") if options.properties.exists() else ""
-    target = find_target(options.profile or profile_of(earlier))
-    for_mms = is_for_mms(earlier) if options.for_mms is None else options.for_mms
-    if for_mms and options.install_requirements:
+    out = _OutputFolder(options)
+    if out.is_for_mms() and options.install_requirements:
         raise SetupError(
             "Multi Model Server installs no requirements. Leave out --install-requirements, and "
             "install the archive's requirements.txt where the server runs."
         )
     model_bytes = sum(file.stat().st_size for file in contents.files.values())
-    config = with_torchserve_keys(source.config, target, model_bytes)
+    config = with_torchserve_keys(source.config, out.target(), model_bytes)
     if options.install_requirements:
         # Without this, TorchServe's pip cannot see the server's torch, and fetches another.
         config = replace(config, torchserve={"useVenv": True, **config.torchserve})
-    store = options.archive.parent
-    served = read_snapshot_models(Store(store), skip=[options.archive])
+    out.other_models()  # A damaged one is refused before the slow work.
     _summarize(contents, model_bytes, report)
     with _scratch_in(options.out) as scratch:
         built = scratch / options.archive.name
         files = {**contents.files, **_prepared(source, options, scratch / PREPARED, report)}
         build_archive(built, options.version, metadata, config, files, requirements)
-        install = options.install_requirements or (bool(served) and _installs(earlier))
-        archives = [read_snapshot_model(built), *served]
-        if for_mms:
-            text, urls = mms_properties_text(archives, target), registration_urls(archives, target)
-        else:
-            text, urls = properties_text(archives, None, install, target), []
+        archive = open_for_serving(built)
+        model = snapshot_model_of(archive)
+        text, _ = out.config_with(model)  # It refuses a clash with another archive.
         for warning in warnings_in(text):
             report(f"Warning: {warning}")
         if options.trial:
             report("Trying the archive in a clean process.")
-            description = try_archive(open_for_serving(built), scratch)
+            description = try_archive(archive, scratch)
             tried = description["examples"]
             outcome = (
                 f"answered {tried} of {tried} examples" if tried else "loaded, but ran no examples"
             )
             report(f"{description['handler']} {outcome}.")
-        properties = scratch / options.properties.name
-        properties.write_text(stamped(text))
-        packed = PackResult(_place_for_properties(options, report), urls)
-        for made, place in ((built, options.archive), (properties, packed.properties)):
-            place.parent.mkdir(exist_ok=True)
-            made.replace(place)
-    return packed
+        return out.add(built, model, report)
 
 
 def _prepared(
@@ -170,7 +210,7 @@ def _gather(
     skipped = [options.archive.parent, options.properties, code_dir / "requirements.txt"]
     skipped.append(model_dir / PREPARED)  # It is prepared again for these settings.
     keep = ["*"] if source.archive else options.keep
-    contents = ArchiveContents(dependencies.code, {path.resolve() for path in skipped}, keep)
+    contents = ArchiveContents(dependencies.code, set(map(real_path, skipped)), keep)
     contents.add(model_dir.iterdir(), model_dir, "model")
     code_home = "model" if code_dir == model_dir else "handler"
     if code_home == "handler":
@@ -186,6 +226,10 @@ def _summarize(contents: ArchiveContents, model_bytes: int, report: Callable[[st
         report(f"Leaving out {str(path)!r}: {reason}.")
     if len(left_out) > _MAX_LISTED:
         report(f"Leaving out {len(left_out) - _MAX_LISTED} more.")
+    # Each of these is named, however many there are, so that nothing outside is packed unseen.
+    for place, links in sorted(contents.outside.items()):
+        more = f" and {counted(len(links) - 1, 'more link')}" if len(links) > 1 else ""
+        report(f"Following {str(min(links))!r}{more} out of the folder, into {str(place)!r}.")
     beside = sorted({path.parts[1] for path in contents.files if path.parts[0] == "handler"})
     if len(beside) > 1:
         report(f"From the handler's folder: {', '.join(map(repr, beside))}.")

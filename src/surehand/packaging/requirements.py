@@ -13,6 +13,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from surehand.core.errors import SetupError, quote
+from surehand.packaging.contents import real_path
 from surehand.repository.dependencies import Dependencies
 
 FILE_NAME = "requirements.txt"
@@ -48,7 +49,7 @@ def requirements_of(
 
 
 def _listed(path: Path, includers: tuple[Path, ...] = ()) -> list[Requirement]:
-    if path.resolve() in includers or not (includers or path.is_file()):
+    if real_path(path) in includers or not (includers or path.is_file()):
         return []
     try:
         content = path.read_bytes()
@@ -62,7 +63,7 @@ def _listed(path: Path, includers: tuple[Path, ...] = ()) -> list[Requirement]:
     for number, line in enumerate(lines, 1):
         text = _LOGIN.sub(r"\1", line.partition(" #")[0].strip(" \t\\"))
         if included := _INCLUDE.fullmatch(text):
-            listed += _listed(path.parent / included[1], (*includers, path.resolve()))
+            listed += _listed(path.parent / included[1], (*includers, real_path(path)))
         # pip's other options are dropped, because an index URL often holds a password.
         elif text and not text.startswith(("#", "-")):
             try:

@@ -101,8 +101,11 @@ class Archive:
 
     def parse_config(self) -> ModelConfig:
         """The whole model-config.yaml, held to the rules for a surehand handler."""
-        yaml = self.require_yaml()
-        return parse_model_config(yaml.source.content, self._yaml_origin) if yaml else ModelConfig()
+        if not (yaml := self.require_yaml()):
+            return ModelConfig()
+        if yaml.error or yaml.repeated or not yaml.is_utf8:  # surehand's reader judges these.
+            return parse_model_config(yaml.source.content, self._yaml_origin)
+        return config_from_document(yaml.document, self._yaml_origin)
 
     @cached_property
     def config(self) -> ModelConfig:

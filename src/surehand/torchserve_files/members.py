@@ -17,7 +17,7 @@ from surehand.core.errors import SetupError, quote
 from surehand.core.model_config import MAX_FILE_BYTES
 
 MANIFEST = "MAR-INF/MANIFEST.json"
-_MAX_FILES = 100_000
+MAX_FILES = 100_000
 _MAX_KEPT_BYTES = 200_000_000
 # Listing a .tar.gz means inflating all of it, so its size is bounded. Weights hardly compress.
 _MAX_GZIP_BYTES, _MAX_GZIP_RATIO = 4 * 2**30, 50
@@ -88,8 +88,8 @@ def read_members(
             members.count += 1
             is_kept = size <= MAX_FILE_BYTES and keep(name, size)
             kept += size if is_kept else 0
-            if members.count > _MAX_FILES or kept > _MAX_KEPT_BYTES:
-                limits = f"{_MAX_FILES:,} files, or {_MAX_KEPT_BYTES:,} bytes of small ones"
+            if members.count > MAX_FILES or kept > _MAX_KEPT_BYTES:
+                limits = f"{MAX_FILES:,} files, or {_MAX_KEPT_BYTES:,} bytes of small ones"
                 raise SetupError(f"{path} holds over {limits}. Pack only what the model needs.")
             if read:
                 if name in members.sizes:
@@ -182,6 +182,8 @@ def _root_of(folder: Path) -> Path:
 
 
 def _folder(path: Path) -> Iterator[Member]:
+    if _root_of(path) == (path / MANIFEST).parent:
+        raise DamagedArchive(path, "it holds only MAR-INF, with no handler or model beside that")
     for name, each in folder_entries(path):
         size = each.stat().st_size if each.is_file() else 0
         yield name, size, None if each.is_dir() else each.read_bytes if size else bytes

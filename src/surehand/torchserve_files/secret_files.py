@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 import re
-from fnmatch import fnmatch
+from collections.abc import Iterable
+from fnmatch import translate
+
+
+def any_of(globs: Iterable[str]) -> re.Pattern[str]:
+    """One expression for many globs, since trying each in turn is slow on thousands of files."""
+    return re.compile("|".join(map(translate, globs)))
+
 
 _NAMES = (
     *(".env", ".env.*", "*.env", ".netrc", ".pypirc", "key_file.json", "kubeconfig"),
@@ -12,6 +19,7 @@ _NAMES = (
     *("token", "token.txt", "hf_token", "hf_token.*"),
     *("client_secret*.json", "*service?account*.json"),
 )
+_SECRET_NAME = any_of(_NAMES)
 # This matches a private key, or a password in one of pip's URLs.
 SECRET_TEXT = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\\n|\s)+[A-Za-z0-9+/:]{4}"
@@ -22,4 +30,4 @@ SMALL_FILE_BYTES = 16_384
 
 
 def is_named_like_a_secret(name: str) -> bool:
-    return any(fnmatch(name.lower(), pattern) for pattern in _NAMES)
+    return bool(_SECRET_NAME.match(name.lower()))

@@ -17,6 +17,7 @@ from surehand.core.errors import SetupError
 from surehand.core.model_config import parse_model_config
 from surehand.packaging.pack import PackOptions, pack_model
 from surehand.repository.sources import open_source
+from surehand.torchserve_files.archive import open_archive
 from surehand.torchserve_files.generator.model_keys import (
     model_config_text,
     with_torchserve_keys,
@@ -24,7 +25,7 @@ from surehand.torchserve_files.generator.model_keys import (
 )
 from surehand.torchserve_files.generator.profiles import Profile, find_target, parse_size
 from surehand.torchserve_files.generator.properties import properties_text
-from surehand.torchserve_files.generator.snapshot import read_snapshot_model
+from surehand.torchserve_files.generator.snapshot import snapshot_model_of
 
 
 def models(text):
@@ -219,7 +220,7 @@ def test_any_archive_gives_a_config_that_java_reads_back_or_an_error(
             archive.writestr("MAR-INF/MANIFEST.json", json.dumps({"model": model}))
             archive.writestr("c", json.dumps(keys))
         try:
-            served = read_snapshot_model(path)
+            served = snapshot_model_of(open_archive(path))
             text = properties_text([served], target=find_target(Profile.gpu, gpus=2))
         except SetupError:
             is_valid = isinstance(version_given, str) and version_given.isalnum()

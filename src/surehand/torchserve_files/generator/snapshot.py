@@ -13,7 +13,7 @@ from surehand.core.errors import SetupError, quote
 from surehand.core.model_config import ModelConfig
 from surehand.core.settings import normalize_name
 from surehand.torchserve_files import defaults
-from surehand.torchserve_files.archive import Archive, open_archive
+from surehand.torchserve_files.archive import Archive
 from surehand.torchserve_files.generator.model_keys import choose_keys, without_derived_keys
 from surehand.torchserve_files.generator.profiles import Target, size
 from surehand.torchserve_files.generator.sizing import Choice, share_of
@@ -44,7 +44,7 @@ class SnapshotModel:
 def read_snapshot_models(store: Store, skip: Collection[Path] = ()) -> list[SnapshotModel]:
     """The store's models, sorted by name, with the highest version of each first."""
     archives = (store.open(path) for path in store.paths() if path not in skip)
-    models = [_model_of(each) for each in archives if not is_unrelated_tarball(each)]
+    models = [snapshot_model_of(each) for each in archives if not is_unrelated_tarball(each)]
     # A .tgz or .model copy of another archive is passed over, not refused as a duplicate.
     copies = [model for model in models if model.file_name.endswith(AMBIGUOUS_ENDINGS)]
     models = [model for model in models if model not in copies]
@@ -54,11 +54,7 @@ def read_snapshot_models(store: Store, skip: Collection[Path] = ()) -> list[Snap
     return sorted(models, key=lambda model: model.name)
 
 
-def read_snapshot_model(path: Path) -> SnapshotModel:
-    return _model_of(open_archive(path))
-
-
-def _model_of(archive: Archive) -> SnapshotModel:
+def snapshot_model_of(archive: Archive) -> SnapshotModel:
     file_name, node = archive.path.name, archive.manifest.runtime
     if ".." in file_name or "$$" in file_name:
         raise SetupError(f'TorchServe cannot load {quote(file_name)}: rename it without ".." or $.')
@@ -72,7 +68,9 @@ def _model_of(archive: Archive) -> SnapshotModel:
     keys = _yaml_keys(archive)
     if archive.is_packed:
         config = without_derived_keys(archive.config)
-    elif archive.is_surehand or "surehand" in map(normalize_name, keys):
+    elif archive.is_surehand:
+        config = archive.config
+    elif "surehand" in map(normalize_name, keys):
         config = archive.parse_config()
     else:  # A classic handler's own keys need not follow surehand's rules.
         config = ModelConfig(torchserve=keys)
