@@ -43,7 +43,7 @@ def store(tmp_path):
         "inference_address=http://127.0.0.1:8085\nmanagement_address=http://127.0.0.1:8085\n",
         "management_address=http://0.0.0.0:8081\ngrpc_inference_address=::\n",
         "metrics_address=http://127.0.0.1:8080\nenable_metrics_api=false\n",
-        "metrics_address=http://127.0.0.2:8080\nservice_envelope=kserve\njob_queue_size=$$HOME$$\n",
+        "metrics_address=http://127.0.0.2:8080\nservice_envelope=kserve\nkeystore=$$HOME$$\n",
         "vmargs=-Xmx4g -XX:+ExitOnOutOfMemoryError \ncors_allowed_methods=GET, POST\n",
         "default_workers_per_model=1\nmodel_store=C:\\models\nkeystore=C:\\\\keys\\\\a.p12\n",
     ],

@@ -6,11 +6,7 @@ has kept a port closed or tokens on.
 
 from __future__ import annotations
 
-import os
-import shutil
-import tempfile
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,6 +17,7 @@ from surehand.check.rules import findings_for
 from surehand.core.errors import SetupError
 from surehand.torchserve_files.location import Location, read_file
 from surehand.torchserve_files.properties import Config, parse_config
+from surehand.torchserve_files.writing import locked, write_atomically
 
 
 @dataclass(frozen=True)
@@ -37,6 +34,7 @@ class PendingEdits:
 
     applied: list[AppliedFix] = field(default_factory=list)
     _contents: dict[Path, bytes] = field(default_factory=dict)
+    _originals: dict[Path, bytes] = field(default_factory=dict)
 
     def read(self, path: Path) -> bytes:
         return self._contents[path] if path in self._contents else read_file(path)
@@ -61,29 +59,19 @@ class PendingEdits:
                     AppliedFix(finding.code, source.name, finding.place.line, fix.summary)
                 ]
         assert source.path
+        self._originals.setdefault(source.path, source.content)
         self._contents[source.path] = "".join([*parts, source.text[done_to:]]).encode(source.codec)
         return True
 
     def save(self) -> None:
         for path, content in self._contents.items():
             try:
-                _replace(path.resolve(), content)
+                with locked(path.resolve().parent):
+                    if read_file(path) not in (self._originals[path], content):
+                        raise SetupError(f"{path} changed while it was checked. Run --fix again.")
+                    write_atomically(path.resolve(), content)
             except OSError as error:
                 raise SetupError(f"Cannot fix {path}: {error.strerror}.") from None
-
-
-def _replace(path: Path, content: bytes) -> None:
-    before = path.stat()
-    with tempfile.TemporaryDirectory(prefix=".surehand-", dir=path.parent) as folder:
-        temporary = Path(folder, path.name)
-        with temporary.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        with suppress(PermissionError):
-            os.chown(temporary, before.st_uid, before.st_gid)
-        shutil.copymode(path, temporary)
-        temporary.replace(path)
 
 
 _RISKY_KEYS = (
@@ -96,7 +84,7 @@ _RISKY_KEYS = (
 
 
 def lint(context: LintContext) -> list[Finding]:
-    """Run every rule, and withhold the fixes that would weaken the server's security."""
+    """Run every rule, and withhold the fixes that would weaken security or lose a variable."""
     return [_without_risky_fix(finding, context.config) for finding in findings_for(context)]
 
 
@@ -105,6 +93,10 @@ def _without_risky_fix(finding: Finding, config: Config) -> Finding:
     # A file that TorchServe cannot read has never protected anything.
     if not (fix and fix.place.source is source and config.is_readable):
         return finding
+    for value in (entry.place for entry in config.entries if entry.is_substituted):
+        is_touched = value.start <= fix.place.end and fix.place.start <= value.end
+        if is_touched and not fix.text.startswith(f"# {fix.place.text}"):
+            return _as_manual_fix(finding, "changes a value that has a variable in it")
     # Include the next line, which a trailing backslash may have joined to this one.
     end = fix.place.whole_lines.end + len(source.line_end)
     lines = Location(source, fix.place.start, min(end, len(source.text))).whole_lines
@@ -119,7 +111,7 @@ def _as_manual_fix(finding: Finding, harm: str) -> Finding:
 
 
 def _exposed_by(lines: str) -> set[str]:
-    config = parse_config(lines.encode("latin-1"), Path())
+    config = parse_config(lines.encode("latin-1"), Path(), substitute=True, trim=False)
     public = (api for api, listener in listeners_of(config).items() if listener.is_public)
     return {
         *(f"opens {api} to the network" for api in public),

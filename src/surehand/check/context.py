@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from surehand.core.errors import SetupError
-from surehand.core.model_config import FILE_NAME, config_from_document
+from surehand.core.model_config import CONFIG_NAMES, FILE_NAME, config_from_document
 from surehand.torchserve_files import startup
 from surehand.torchserve_files.archive import Archive, open_archive
 from surehand.torchserve_files.generator.model_keys import with_torchserve_keys
@@ -105,7 +105,7 @@ class ContextLoader:
             context.store = self._store(store)
             if beside := config_for(folder):
                 context.notes.append(f"`serve` would use {beside}. Give that file to check both.")
-        if (yaml := folder / FILE_NAME).is_file():
+        if yaml := next(filter(Path.is_file, map(folder.joinpath, CONFIG_NAMES)), None):
             context.loose_yaml = parse_model_yaml(self.read(yaml), str(yaml), yaml)
         context.archives = context.store.archives() if context.store else []
         if not (config or context.archives or context.loose_yaml or _workflows_of(context)):
@@ -114,7 +114,7 @@ class ContextLoader:
             )
 
     def _add_config(self, context: LintContext, path: Path, store: Path | None = None) -> None:
-        config = context.config = parse_config(self.read(path), path)
+        config = context.config = parse_config(self.read(path), path, substitute=True, trim=False)
         if not (is_named_like_a_config(path) or config.in_effect.keys() & PROPERTIES):
             raise SetupError(f"{path} is not a {CONFIG_NAME}, a {FILE_NAME} or a model archive.")
         if store := store or self.store_path or store_of(config, path):

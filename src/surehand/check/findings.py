@@ -14,6 +14,7 @@ CODES = (
     *("worker-count", "memory", "port-clash", "open-management", "envelope", "kserve-wrapper"),
     *("bad-archive", "missing-file", "bad-handler", "missing-module", "flattened-file"),
     *("clashing-file", "secret", "first-request-only", "preload", "needs-torchserve"),
+    "unused-archive",
 )
 
 

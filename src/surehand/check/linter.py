@@ -12,7 +12,7 @@ from surehand.core.devices.selection import count_gpus
 from surehand.torchserve_files.location import Location
 from surehand.torchserve_files.startup import Machine
 
-_MAX_ROUNDS = 40
+_MAX_ROUNDS = 1000  # Moving a setting to the models takes a round for each of them.
 
 
 def check_path(

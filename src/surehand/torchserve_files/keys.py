@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,10 +148,15 @@ def variable_for(key: str) -> str | None:
 
 def same_name(name: str, known: Iterable[str]) -> str | None:
     """The known name that matches `name` apart from case, spacing or invisible characters."""
-    by_letters = {_letters(each): each for each in known}
+    by_letters = _by_letters(tuple(known))
     letters = _letters(name)
     other = _letters(_OTHER_NAMES.get(letters, letters.removeprefix("ts")))
     return by_letters.get(letters) or by_letters.get(other) or by_letters.get(f"ts{letters}")
+
+
+@cache
+def _by_letters(names: tuple[str, ...]) -> dict[str, str]:
+    return {_letters(name): name for name in names}
 
 
 def _letters(name: str) -> str:

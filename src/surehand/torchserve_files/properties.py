@@ -45,6 +45,8 @@ class Property:
     offsets: Sequence[int]
     """The offset in the source at which each character of the value starts."""
     ends: Sequence[int]
+    is_substituted: bool = False
+    """Whether a variable gave some of the value. Every offset then stands for all of it."""
 
     @property
     def whole(self) -> Location:
@@ -153,14 +155,17 @@ class Config:
         return self.text("model_store").startswith("/mnt/models")
 
 
-def parse_config(content: bytes, path: Path, substitute: bool = False) -> Config:
-    """Parse a config. `substitute` replaces each `$$VARIABLE$$` that is set in this process."""
+def parse_config(content: bytes, path: Path, substitute: bool = False, trim: bool = True) -> Config:
+    """Parse a config. `substitute` replaces each `$$VARIABLE$$` that is set in this process.
+
+    With `trim`, it also drops the spaces around a number, on which TorchServe would fail.
+    """
     config = Config(SourceFile(str(path), content.decode("latin-1"), "latin-1", path))
     if wide_encoding(content):
         return config
     try:
         for entry in parse_properties(config.source):
-            config.entries.append(_filled_in(entry) if substitute else entry)
+            config.entries.append(_filled_in(entry, trim) if substitute else entry)
             if len(config.entries) > _MAX_ENTRIES:
                 raise SetupError(f"{path} has over {_MAX_ENTRIES:,} keys, too many for a config.")
     except BadEscape as error:
@@ -190,14 +195,16 @@ def variable_value(name: str, default: str | None = None) -> str | None:
         return default
 
 
-def _filled_in(entry: Property) -> Property:
+def _filled_in(entry: Property, trim: bool) -> Property:
+    if entry.name not in PROPERTIES:
+        return entry
     value = VARIABLE.sub(lambda match: variable_value(match[1], match[0]) or "", entry.value)
-    if PROPERTIES.get(entry.name) is INT:  # TorchServe would fail on a trailing space.
+    if trim and PROPERTIES[entry.name] is INT:
         value = value.strip()
     if value == entry.value:
         return entry
     starts, ends = ([at] * len(value) for at in (entry.place.start, entry.place.end))
-    return replace(entry, value=value, offsets=starts, ends=ends)
+    return replace(entry, value=value, offsets=starts, ends=ends, is_substituted=True)
 
 
 def _from_environment(config: Config) -> dict[str, Property]:

@@ -80,6 +80,10 @@ class RegisteredModel:
     load: LoadRequest
     settings: dict[str, ResolvedSetting] = field(default_factory=dict)
 
+    @property
+    def is_surehand(self) -> bool:
+        return bool(self.load.archive and self.load.archive.is_surehand)
+
 
 def versions_in(models: Node | None) -> Iterator[tuple[str, str, Node]]:
     """The name, version and settings of each entry in `{"NAME": {"VERSION": {...}}}`."""

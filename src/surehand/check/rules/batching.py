@@ -30,10 +30,6 @@ _INSPECTING_CALLS = {
 _MAX_CALL_DEPTH = 4
 
 
-def _is_surehand(model: RegisteredModel) -> bool:
-    return bool(model.load.archive and model.load.archive.is_surehand)
-
-
 @model_rule
 def envelope(model: RegisteredModel, context: LintContext) -> Findings:
     config, size = context.config, model.settings["batchSize"].number
@@ -42,11 +38,11 @@ def envelope(model: RegisteredModel, context: LintContext) -> Findings:
     if config.is_for_kserve and config.is_on("enable_envvars_config"):
         entry, kind = config.in_effect["enable_envvars_config"], "kserve"
         what = "the envelope that KServe sets through TS_SERVICE_ENVELOPE"
-    if not (entry and kind and ENVELOPE.accepts(kind)):
+    if not (entry and kind):
         return
-    what, name = what.format(kind), shown(model.name)
-    if _is_surehand(model):
-        is_safe = entry.name == "service_envelope" and all(map(_is_surehand, context.models))
+    what, name = what.format(kind if ENVELOPE.accepts(kind) else shown(kind)), shown(model.name)
+    if model.is_surehand:
+        is_safe = entry.name == "service_envelope" and all(m.is_surehand for m in context.models)
         yield Finding(
             "envelope",
             entry.key,
@@ -56,7 +52,7 @@ def envelope(model: RegisteredModel, context: LintContext) -> Findings:
             edits.comment_out(entry.whole, f"commented out {entry.name}") if is_safe else None,
             is_error=True,
         )
-    elif size > 1 and kind != "body":
+    elif size > 1 and kind != "body" and ENVELOPE.accepts(kind):
         yield Finding(
             "envelope",
             entry.key,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from surehand.check.context import LintContext
@@ -24,6 +25,7 @@ _WANTED = {
     dict: "a mapping",
     str: "text",
 }
+_KEY = re.compile(r"""[\[(]["']([^"'\n]*)(?=["'])""")
 _BY_LOWER = {name.lower(): name for name in YAML_KEYS}
 
 
@@ -115,21 +117,23 @@ def _is_a(value: object, kind: type | tuple[str, ...]) -> bool:
 @yaml_rule
 def ignored_keys(yaml: ModelYaml, context: LintContext) -> Findings:
     """Report only keys that resemble TorchServe's, since any other may be the handler's."""
-    skipped = dict(_refusals(yaml)) if _is_for_surehand(yaml, context) else {}
+    is_for_surehand = _is_for_surehand(yaml, context)
     effect = "TorchServe ignores it, and leaves it to the handler"
+    meanings = {name: same_name(name, YAML_KEYS) for name in yaml.fields}
+    spellings, read_by_code = Counter(meanings.values()), _keys_read_by_code(yaml, context)
     for name, node in yaml.fields.items():
-        if name in YAML_KEYS or name in skipped:
+        if name in YAML_KEYS or name in read_by_code:
             continue
         help, fix = "", None
-        if meant := same_name(name, YAML_KEYS):
-            is_taken = sum(same_name(each, [meant]) == meant for each in yaml.fields) > 1
+        if meant := meanings[name]:
+            is_taken = spellings[meant] > 1
             help = f"write {meant}"
             fix = None if is_taken else Fix(f"renamed {shown(name)} to {meant}", node.key, meant)
         elif name in PROPERTIES and "_" in name:
             help = "move it to config.properties"
         elif near := nearest(name, _BY_LOWER, cutoff=0.85):
             help = f"did you mean {_BY_LOWER[near]}?"
-        if help and not _is_read_by_code(name, yaml, context):
+        if help and not (is_for_surehand and _refusal({name: yaml.document.get(name)})):
             message = f"TorchServe has no key {shown(name)}"
             yield Finding("ignored-key", node.key, message, effect, help, fix)
     for name, node in yaml.fields["torchrun"].fields.items() if "torchrun" in yaml.fields else ():
@@ -141,13 +145,12 @@ def ignored_keys(yaml: ModelYaml, context: LintContext) -> Findings:
             yield Finding("ignored-key", node.key, message, "TorchServe ignores it", help)
 
 
-def _is_read_by_code(name: str, yaml: ModelYaml, context: LintContext) -> bool:
+def _keys_read_by_code(yaml: ModelYaml, context: LintContext) -> set[str]:
     texts = [m.source.text for a in context.archives if a.yaml is yaml for m in a.code.modules]
     for file in yaml.source.path.parent.glob("*.py") if yaml.source.path else ():
         if file.is_file() and file.stat().st_size <= MAX_FILE_BYTES:
             texts += [file.read_text("latin-1")]
-    quoted = re.compile(rf"""[\[(]["']{re.escape(name)}["']""")
-    return any("model_yaml_config" in text and quoted.search(text) for text in texts)
+    return {key for text in texts if "model_yaml_config" in text for key in _KEY.findall(text)}
 
 
 @yaml_rule
@@ -173,22 +176,41 @@ def unpaired_worker_count(yaml: ModelYaml, context: LintContext) -> Findings:
 
 @yaml_rule
 def surehand_settings(yaml: ModelYaml, context: LintContext) -> Findings:
-    for _, (node, problem) in _refusals(yaml) if _is_for_surehand(yaml, context) else ():
+    is_for_surehand = _is_for_surehand(yaml, context)
+    effect = "surehand refuses the file, and the model does not load"
+    if not is_for_surehand:
+        effect = "TorchServe ignores it, but `surehand serve` refuses the archive"
+    names = [name for name in yaml.fields if is_for_surehand or name == "surehand"]
+    for node, problem in _refusals(yaml, names):
         message, _stop, remedy = masked(problem).partition(". ")
         help = remedy.rstrip(".") or "see the table of settings in the manual"
-        effect = "surehand refuses the file, and the model does not load"
-        yield Finding("bad-value", node.key, message.rstrip("."), effect, help, is_error=True)
+        yield Finding(
+            "bad-value", node.key, message.rstrip("."), effect, help, is_error=is_for_surehand
+        )
 
 
-def _refusals(yaml: ModelYaml) -> Iterator[tuple[str, tuple[Node, str]]]:
-    """Pass each key to surehand's reader on its own, so that each error has a line number."""
-    for name, node in yaml.fields.items():
-        value = yaml.document.get(name)
+def _refusals(yaml: ModelYaml, names: list[str]) -> Iterator[tuple[Node, str]]:
+    """If surehand refuses these keys, pass it each one alone, so that each error has a line."""
+    if not (whole := _refusal({name: yaml.document.get(name) for name in names})):
+        return
+    is_found = False
+    for name in names:
+        node, value = yaml.fields[name], yaml.document.get(name)
         parts = [(node, value)] if name not in YAML_KEYS else []
         if normalize_name(name) == "surehand" and node.fields:
             parts = [(each, {key: value.get(key)}) for key, each in node.fields.items()]
         for part, given in parts:
-            try:
-                config_from_document({name: given}, "")
-            except SetupError as error:
-                yield name, (part, str(error).lstrip(": "))
+            if problem := _refusal({name: given}):
+                is_found = True
+                yield part, problem
+    if not is_found:  # The fault is in two keys together, or in one of TorchServe's.
+        node = yaml.fields.get(whole.partition(":")[0], yaml.fields[names[0]])
+        yield node, whole
+
+
+def _refusal(document: dict[str, object]) -> str:
+    try:
+        config_from_document(document, "")
+    except SetupError as error:
+        return str(error).lstrip(": ")
+    return ""

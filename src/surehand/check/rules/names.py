@@ -14,7 +14,7 @@ from surehand.torchserve_files.layout import stores_named
 from surehand.torchserve_files.location import Node
 from surehand.torchserve_files.properties import VARIABLE, Config
 from surehand.torchserve_files.startup import LoadRequest, RegisteredModel
-from surehand.torchserve_files.store import Store
+from surehand.torchserve_files.store import AMBIGUOUS_ENDINGS, Store
 
 _MAX_LISTED = 5
 
@@ -89,6 +89,24 @@ def _meant_archive(
     ]
     candidates = alike or (free if is_alone else [])
     return candidates[0] if len(candidates) == 1 and "," not in candidates[0].path.name else None
+
+
+@config_rule
+def unused_archives(config: Config, context: LintContext) -> Findings:
+    loaded = [load.archive.path for load in context.loads if load.archive]
+    # An archive that a wrong name or broken JSON was meant for has a finding already.
+    if not (context.store and config.lists_models and 0 < len(loaded) == len(context.loads)):
+        return
+    key = "model_snapshot" if "model_snapshot" in config.in_effect else "load_models"
+    for path in sorted(set(context.store.paths()) - set(loaded)):
+        if not path.name.endswith(AMBIGUOUS_ENDINGS):
+            yield Finding(
+                "unused-archive",
+                config.in_effect[key].key,
+                f"{shown(path.name)} is in {context.store.path}, but {key} does not load it",
+                "TorchServe starts without this model",
+                f"add it to {key}, or take it out of the store",
+            )
 
 
 @config_rule

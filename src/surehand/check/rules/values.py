@@ -24,11 +24,13 @@ _SPLIT_INTO_WORDS = ("vmargs", "cpu_launcher_args", "system_metrics_cmd")
 
 
 @config_rule
-def values(config: Config, _: LintContext) -> Findings:
+def values(config: Config, context: LintContext) -> Findings:
     for name, entry in config.in_effect.items():
         kind = PROPERTIES.get(name, keys.JSON)
         if kind is keys.JSON or VARIABLE.search(entry.value):
             continue
+        if kind is keys.ENVELOPE and any(model.is_surehand for model in context.models):
+            continue  # No value is right, so the rule for envelopes says to remove the key.
         start, end, strays = without_strays(entry)
         is_free_text = not kind.otherwise
         if strays and (is_free_text or not kind.accepts(entry.value)):
