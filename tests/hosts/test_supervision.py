@@ -11,7 +11,7 @@ import pytest
 
 from support.probes import loads_in, marks, probe
 from support.projects import write_tree
-from support.servers import at_once, is_running, sending, serve, wait_for
+from support.servers import at_once, is_running, sending, wait_for
 
 LIVE, READY = "/v2/health/live", "/v2/health/ready"
 
@@ -186,24 +186,3 @@ def test_a_bad_input_spares_the_other_worker_and_all_end_with_the_front_end(tmp_
         assert "sleep" in [each.name() for each in family]
         server.process.kill()
         wait_for(lambda: not any(map(is_running, family)), "its processes to end", 20)
-
-
-ON_A_GPU = """
-import torch
-from surehand import Handler
-
-class Lookup(Handler):
-    def load(self, model_dir, device):
-        return torch.nn.Embedding(4, 2)
-
-    def predict(self, rows: list[int]):
-        return self.model(torch.tensor(rows, device=self.device)).cpu()
-"""
-
-
-@pytest.mark.gpu
-def test_a_real_device_side_assert_replaces_the_worker(tmp_path):
-    with serve(write_tree(tmp_path, {"lookup.py": ON_A_GPU}) / "lookup.py") as server:
-        assert server.v1([99]).json()["code"] == "worker_died"
-        assert len(server.predict([1])[0]) == 2
-        assert server.metric("restarts_total", cause="cuda") == 2

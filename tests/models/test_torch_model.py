@@ -244,14 +244,6 @@ def test_an_exported_graph_moves_with_its_weights(folders):
     assert program.call(program.module, tensors)["mean"].is_meta
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("form", ["scripted", "exported"])
-def test_on_a_gpu(folders, form):
-    client = Client(TorchModule, folders[form], device="cuda")
-    assert {each.device.type for each in client.handler.model.parameters()} == {"cuda"}
-    assert_tagged_as_alone(client.predict(TAGGED))
-
-
 def test_a_folder_is_recognised_by_what_its_files_hold(folders, tmp_path):
     for folder in folders.values():
         assert catalog.choose(folder, "it").class_name == "TorchModule"

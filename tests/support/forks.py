@@ -1,6 +1,10 @@
-"""Running a function in a forked child."""
+"""Running a function in another process."""
 
 import multiprocessing
+import pickle
+import subprocess
+import sys
+import tempfile
 
 
 def in_forked_child(function):
@@ -22,3 +26,17 @@ def in_forked_child(function):
     finally:
         child.kill()
         child.join()
+
+
+def in_new_process(function, *arguments):
+    """Returns the result of a module's function, from an interpreter that shares no state."""
+    program = (
+        "import pickle, sys; read = lambda: pickle.load(sys.stdin.buffer); sys.path = read();"
+        "function, arguments = read();"
+        "open(sys.argv[1], 'wb', 0).write(pickle.dumps(function(*arguments)))"
+    )
+    call = pickle.dumps(sys.path) + pickle.dumps((function, arguments))
+    with tempfile.NamedTemporaryFile() as result:
+        command = [sys.executable, "-c", program, result.name]
+        subprocess.run(command, input=call, check=True, timeout=120)
+        return pickle.load(result)

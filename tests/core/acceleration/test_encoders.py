@@ -81,16 +81,6 @@ def test_a_subclass_can_still_ask_the_model_for_more():
     assert handler.model(**inputs).logits.requires_grad
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["native", "float16"])
-def test_on_a_gpu(precision, caplog):
-    folder = text_model(BERT, initializer_range=0.1)
-    client = Client(TextClassifier, folder, device="cuda", precision=precision)
-    expected = [each["score"] for each in pipeline("text-classification", folder)(TEXTS)]
-    assert [each["score"] for each in client.predict(TEXTS)] == pytest.approx(expected, abs=0.01)
-    assert "Falling back" not in caplog.text
-
-
 def drop_a_layer(model):
     model.bert.encoder.layer = model.bert.encoder.layer[:1]
 

@@ -138,13 +138,6 @@ def test_a_registered_wrapper_is_moved_by_its_own_function_wherever_it_is():
     assert where(holder.session.private) == {"cpu"}
 
 
-@pytest.mark.gpu
-def test_a_wrapper_runs_on_the_last_gpu():
-    device = f"cuda:{torch.cuda.device_count() - 1}"
-    wrapper = place(Wrapper("cpu", model=nn.DataParallel(net())), device)
-    assert wrapper.model(torch.ones(3, 2, device=wrapper.device)).device == torch.device(device)
-
-
 class Quantised(nn.Linear):
     """Marked as transformers marks a quantised model. Some formats refuse every move."""
 

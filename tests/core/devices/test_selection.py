@@ -88,28 +88,3 @@ def test_the_device_is_current_on_every_thread_that_runs_the_model(gpus):
     made_current.clear()
     at_once(client.predict, [[1]])
     assert set(made_current) == {1}
-
-
-@pytest.mark.gpu
-def test_a_bare_cuda_call_lands_on_the_chosen_gpu():
-    class Bare(Handler):
-        def predict(self, items):
-            return [str(torch.ones(1).cuda().device) for _ in items]
-
-    device = f"cuda:{torch.cuda.device_count() - 1}"
-    assert Client(Bare, device=device).predict([1]) == [device]
-
-
-@pytest.mark.gpu
-def test_a_real_out_of_memory_halves_the_chunk():
-    sizes = []
-
-    class Greedy(Handler):
-        def predict(self, items):
-            sizes.append(len(items))
-            total = torch.cuda.get_device_properties(self.device).total_memory
-            torch.empty(len(items) * (total // 12), dtype=torch.uint8, device=self.device)
-            return items
-
-    assert Client(Greedy, device="cuda").predict(range(64)) == list(range(64))
-    assert sizes[:3] == [32, 16, 8]

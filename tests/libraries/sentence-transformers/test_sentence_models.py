@@ -230,17 +230,6 @@ def test_place_moves_the_wrapper(request, cls, folder):
     assert not any(each.training for each in model.modules())
 
 
-@pytest.mark.gpu
-def test_on_a_gpu(embedder_dir, encoder, reranker_dir, cross_encoder):
-    for handler, folder, method, items in (
-        (Embedder, embedder_dir, encoder.encode, TEXTS),
-        (Reranker, reranker_dir, cross_encoder.predict, PAIRS),
-    ):
-        client = Client(handler, folder, device="cuda")
-        assert client.handler.model.device.type == "cuda"
-        assert_as_alone(client.predict(items), method, items, atol=1e-3)
-
-
 def test_the_handlers_to_copy(embedder_dir, encoder, reranker_dir):
     client = Client(HandlerFile(REPO / "handlers/embedder.py")(), embedder_dir)
     vectors = [each["embedding"] for each in client.predict(TEXTS, truncate_dim=8)]

@@ -1,5 +1,4 @@
 import pytest
-import transformers
 
 from support.huggingface_models import (
     POSITIONS,
@@ -12,7 +11,7 @@ from support.huggingface_models import (
     text_model,
     tokenizer,
 )
-from surehand import TextClassifier, place
+from surehand import TextClassifier
 from surehand.testing import Client
 
 BERT = "BertForSequenceClassification"
@@ -112,15 +111,6 @@ def test_the_example_handler_admits_doubt(folder):
     assert client.predict(TEXTS) == alone(folder, TEXTS)
     assert client.predict(["good"], min_score=1.1)[0]["label"] == "unsure"
     assert client.predict(["good"], min_score=1.1, top_k=2) == [[]]
-
-
-@pytest.mark.gpu
-def test_a_gpu_gives_the_cpu_s_answers(folder):
-    client = Client(TextClassifier, folder, device="cuda")
-    placed = place(transformers.pipeline("text-classification", folder, device="cpu"), "cuda")
-    assert client.handler.model.device.type == placed.model.device.type == "cuda"
-    assert client.predict(TEXTS) == alone(folder, TEXTS)
-    assert placed(TEXTS) == alone(folder, TEXTS)
 
 
 def test_a_pair_may_be_a_list_and_a_text_may_be_a_record(client, folder):

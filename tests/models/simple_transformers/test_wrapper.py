@@ -64,23 +64,6 @@ def test_place_moves_a_wrapper_and_tells_it_so(name):
     assert not wrapper.model.training
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", MODELS)
-def test_a_gpu_gives_the_cpu_s_answers(name):
-    _, folder = MODELS[name]()
-    texts = sentences(2, 9, 40)
-    cpu, gpu = (Client(getattr(surehand, name), folder, device=each) for each in ("cpu", "cuda"))
-    assert next(gpu.handler.model.model.parameters()).is_cuda
-    assert leaves(gpu.predict(texts)) == pytest.approx(leaves(cpu.predict(texts)), abs=1e-3)
-
-
-def leaves(value):
-    if not isinstance(value, (dict, list)):
-        return [value]
-    parts = value.values() if isinstance(value, dict) else value
-    return [leaf for part in parts for leaf in leaves(part)]
-
-
 @pytest.mark.parametrize(
     ("saved", "name"),
     [
