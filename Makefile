@@ -1,15 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := transformers,simpletransformers,onnx
-ENVIRONMENTS := $(filter-out seldon,$(basename $(notdir $(wildcard environments/*.txt))))
+ENVIRONMENTS := $(filter-out seldon gpu-rehearsal,$(basename $(notdir $(wildcard environments/*.txt))))
 # Seldon needs it. The first that runs is used.
 PYTHON_3_12 ?= python3.12 .venv-python3.12/bin/python $(wildcard ~/.pyenv/versions/3.12*/bin/python)
 # Two processes, each taking whole files, since a file's tests share servers and come in order.
 IN_PARALLEL := --numprocesses 2 --dist loadfile
 PIP_INSTALL := -m pip install --quiet
+CONDA_CREATE := micromamba create --quiet --yes --channel conda-forge --prefix
+UV_INSTALL := pip install --quiet --compile-bytecode
 
 .PHONY: install demo test test-slow test-cluster test-libraries lint chaos constraints
-.PHONY: bench bench-against bench-parts test-bench test-seldon test-hosts
+.PHONY: bench bench-against bench-parts test-bench test-seldon test-hosts test-lowest
+.PHONY: test-gpu bench-gpu test-gpu-rehearsal standalone-environments overlay-environments
 
 # The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile src.
 install: .venv/.installed
@@ -20,6 +23,11 @@ install: .venv/.installed
 	$(BIN)/python $(PIP_INSTALL) 'pip>=25.1'
 	$(BIN)/python $(PIP_INSTALL) --constraint constraints.txt --editable '.[$(EXTRAS)]' --group dev
 	touch $@
+
+# CI builds these while other tests run. Only the overlays need .venv.
+standalone-environments: .venv-lowest/.installed .venv-gpu-rehearsal/.installed \
+	.venv-seldon/.installed .venv-cluster/bin/kube-apiserver
+overlay-environments: $(foreach name,$(ENVIRONMENTS) bench,.venv-$(name)/.installed)
 
 demo: install
 	$(BIN)/python demo/demo.py
@@ -35,8 +43,7 @@ test-cluster: install .venv-cluster/bin/kube-apiserver
 	$(BIN)/python -m pytest tests/kubernetes -m cluster --crds='$(CRDS)'
 
 .venv-cluster/bin/kube-apiserver:
-	micromamba create --quiet --yes --prefix '$(CURDIR)/.venv-cluster' --channel conda-forge \
-		kubernetes-server=1.34 kubernetes-client=1.34 etcd
+	$(CONDA_CREATE) '$(CURDIR)/.venv-cluster' kubernetes-server=1.34 kubernetes-client=1.34 etcd
 
 # Only transformers 4 has a question-answering pipeline to compare with.
 test-transformers4: ALSO := tests/models/huggingface/test_question_answerer.py
@@ -60,6 +67,37 @@ test-seldon: install .venv-seldon/.installed
 	@for python in $(PYTHON_3_12); do $$python -V >/dev/null 2>&1 && exec $$python -m venv --clear $(@D); done; \
 		echo "Seldon needs Python 3.12. Give PYTHON_3_12=PATH."; exit 2
 	$(@D)/bin/python $(PIP_INSTALL) --requirement $<
+	touch $@
+
+test-lowest: .venv-lowest/.installed
+	.venv-lowest/bin/python -m pytest tests/libraries/lowest/test_*.py
+
+# Each >= in pyproject.toml becomes a pin. conda-forge has torch without CUDA's 3 GB of libraries.
+.venv-lowest/.installed: pyproject.toml
+	rm -rf $(@D)
+	$(CONDA_CREATE) '$(CURDIR)/$(@D)' python=3.10 'pytorch=2.6.0=cpu_mkl*' uv
+	grep -oE '[a-z0-9-]+>=[0-9.]+' $< | sed 's/>=/==/' > $(@D)/pins.txt
+	$(@D)/bin/uv $(UV_INSTALL) --python $(@D) --constraint $(@D)/pins.txt \
+		--editable '.[keras,onnx,transformers]' hypothesis pytest pytest-timeout
+	touch $@
+
+# These two install nothing, so that they run on a GPU machine that has no network.
+test-gpu:
+	$(PYTHON) -m pytest tests/gpu
+
+bench-gpu:
+	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu $(FLAGS)
+
+# The last line runs the tests that need Pillow or SimpleTransformers, which only .venv has.
+test-gpu-rehearsal: install .venv-gpu-rehearsal/.installed
+	.venv-gpu-rehearsal/bin/python -m pytest tests/gpu --device cpu
+	$(MAKE) bench-gpu PYTHON=.venv-gpu-rehearsal/bin/python FLAGS=--rehearse
+	$(BIN)/python -m pytest tests/gpu --device cpu -k 'Image or Simple'
+
+.venv-gpu-rehearsal/.installed: environments/gpu-rehearsal.txt
+	rm -rf $(@D)
+	$(CONDA_CREATE) '$(CURDIR)/$(@D)' python=3.12 'pytorch=2.10.0=cpu_mkl*' uv
+	$(@D)/bin/uv $(UV_INSTALL) --python $(@D) --requirement $<
 	touch $@
 
 # Each lies over .venv, so it installs only what it adds or replaces.
@@ -88,6 +126,7 @@ test-bench: .venv-bench/.installed
 
 bench-parts: install
 	$(BIN)/python benchmarks/engine_cost.py
+	$(BIN)/python benchmarks/pack_scaling.py
 	$(BIN)/python benchmarks/arithmetic_limit.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/operator_profile.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/simpletransformers_speed.py $(if $(TEXTS),--texts '$(TEXTS)')
@@ -97,6 +136,7 @@ bench-parts: install
 chaos: install
 	$(BIN)/python benchmarks/chaos.py
 	$(BIN)/python benchmarks/overload.py
+	$(BIN)/python benchmarks/crashing_inputs.py
 
 lint: install
 	$(BIN)/ruff check .
