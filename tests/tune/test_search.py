@@ -19,7 +19,7 @@ class ScriptedTrials:
         ("eager", "bfloat16"): "lacking",
         ("onnx", "float32"): None,
     }
-    capabilities = Capabilities(Settings(), "cpu", False, True, unsupported, 1)
+    capabilities = Capabilities(Settings(), "cpu", False, True, True, unsupported, 1)
 
     def __init__(self, script):
         self._script = script

@@ -87,3 +87,15 @@ def test_a_classifier_is_tried_in_int8_and_its_config_loads(tmp_path):
     tuned = Client(TextClassifier, folder, config=tmp_path / "out.yaml").predict(texts)
     plain = Client(TextClassifier, folder).predict(texts)
     assert [each["label"] for each in tuned] == [each["label"] for each in plain]
+
+
+@pytest.mark.slow
+def test_a_generator_is_compared_with_its_own_precision(tmp_path):
+    write_tree(tmp_path, {"in.txt": "\n".join(f"a {each} film" for each in "abcdefghijkl")})
+    result = tune(
+        tmp_path, "--time", "40", "--set", "workers=1", source=text_model("GPT2LMHeadModel")
+    )
+    assert result.returncode == 0, result.stdout
+    assert "eager native" in result.stdout
+    assert "eager bfloat16" in result.stdout
+    assert "onnx" not in result.stdout

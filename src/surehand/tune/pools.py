@@ -24,6 +24,7 @@ from multiprocessing.reduction import DupFd
 from pathlib import Path
 from typing import Any, TypeVar
 
+from surehand.core.acceleration.plan import HALF_PRECISIONS
 from surehand.core.devices.processes import kill_group, kill_own_group_on_close
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.loading import Loader, ModelInfo, ModelSpec, model_info_of
@@ -80,6 +81,8 @@ class Capabilities:
     device: str
     has_cost: bool
     classifies: bool
+    accelerates: bool
+    """Whether the handler passes a module through `accelerate`, and so takes any runtime."""
     unsupported: dict[tuple[str, str], str | None]
     """For each runtime and precision, why it cannot run. Empty if the handler takes none."""
     peak_bytes: int
@@ -268,20 +271,34 @@ def _run_forked_worker(
 
 def _describe(loader: Loader, engine: Engine) -> ModelInfo:
     plan, unsupported = loader.plan, {}
-    if plan.modules:
+    choices = [
+        (runtime, precision)
+        for runtime, precision in RUNTIMES_AND_PRECISIONS
+        if plan.modules
+        or (plan.applies_precision and runtime == "eager" and precision in HALF_PRECISIONS)
+    ]
+    if plan.device.startswith("cuda"):
+        choices.insert(0, ("eager", "tf32"))
+    if choices:
         from surehand.core.acceleration.backends import unsupported_reason
 
         unsupported = {
             (runtime, precision): unsupported_reason(
                 Settings(runtime=runtime, precision=precision), plan.device
             )
-            for runtime, precision in RUNTIMES_AND_PRECISIONS
+            for runtime, precision in choices
         }
     unit = 1 if sys.platform == "darwin" else 1024
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     has_cost = "cost" in engine.signature.hooks
     capabilities = Capabilities(
-        engine.settings, plan.device, has_cost, plan.classifies, unsupported, peak_bytes
+        engine.settings,
+        plan.device,
+        has_cost,
+        plan.classifies,
+        bool(plan.modules),
+        unsupported,
+        peak_bytes,
     )
     info = replace(
         model_info_of(engine),

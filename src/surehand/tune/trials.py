@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from surehand.core.acceleration.plan import AccelerationUnsupported
 from surehand.core.errors import SetupError
 from surehand.tune.agreement import Agreement
 from surehand.tune.pools import CandidateFailed, CandidatePool, OutOfTime, PoolLauncher
@@ -64,28 +63,33 @@ class Trials:
         self.candidates: list[Candidate] = []
         self._launcher, self._seconds, self._show = launcher, seconds, show
         shuffled = random.Random(0).sample(samples, len(samples))
-        # A handler that does not use `accelerate` takes no precision but its own.
+        # A handler that does not use `accelerate` is compared with its own precision. In float32,
+        # a generator that was saved in bfloat16 would be slower, and might not even fit.
         for precision in ("float32", "native"):
             self.reference = Candidate(
                 {"runtime": "eager", "precision": precision, "close_calls": None}
             )
             try:
-                self._run_reference(shuffled)
-                break
+                if self._run_reference(shuffled):
+                    break
             except OutOfTime:
                 raise SetupError("The time ran out on the reference. Raise --time.") from None
             except CandidateFailed as error:
-                if precision == "native" or not isinstance(
-                    error.__cause__, AccelerationUnsupported
-                ):
+                if precision == "native":
                     raise SetupError(f"The reference run failed: {error}") from None
         self.candidates.append(self.reference)
 
-    def _run_reference(self, samples: list[Sample]) -> None:
+    def _run_reference(self, samples: list[Sample]) -> bool:
+        """Return False, having measured nothing, if the reference should be native instead."""
         self._show(self.reference, "Answering")
         with self._launcher.pool(self.reference.settings, self.deadline) as pool:
             started = time.monotonic()  # The slow imports are done, and no later load repeats them.
             self.capabilities = pool.load()
+            if (
+                self.reference.settings["precision"] != "native"
+                and not self.capabilities.accelerates
+            ):
+                return False
             self.load_seconds = time.monotonic() - started
             first = samples[: min(_WARM_UP_ITEMS, max(1, len(samples) // 4))]
             affordable = self._seconds * len(first) / pool.run_batch(first).seconds
@@ -98,6 +102,7 @@ class Trials:
             self._held_out = samples[size:][: max(1, int(affordable * _HELD_OUT_SHARE))]
             self._expected_held_out = pool.run_batch(self._held_out).answers
         self.unread = len(samples) - size - len(self._held_out)
+        return True
 
     def measure(self, group: list[Candidate], deadline: float) -> None:
         """The candidates of a group differ only in their chunk limits, so they share one pool."""
