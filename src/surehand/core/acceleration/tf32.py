@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 _FIRST_CAPABILITY = (8, 0)  # This is Ampere.
 
@@ -44,14 +45,14 @@ def _switch(is_on: bool) -> Callable[[], None]:
     """Set every switch, and return a function that restores them."""
     import torch
 
-    backends = torch.backends
+    backends: Any = torch.backends
     undo = ExitStack()
     # torch 2.9 added a switch for each operator. They must agree with the older two, or reading
     # those raises an error. Setting an older one sets newer ones too, so it is restored first.
-    operators = []
+    operators: list[Any] = []
     if hasattr(backends, "fp32_precision"):
         cudnn, onednn = backends.cudnn, backends.mkldnn
-        operators = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv]  # type: ignore[attr-defined]
+        operators = [backends.cuda.matmul, cudnn.conv, cudnn.rnn, onednn.matmul, onednn.conv]
     for each in operators:
         undo.callback(setattr, each, "fp32_precision", each.fp32_precision)
     with suppress(RuntimeError):
