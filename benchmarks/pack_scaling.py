@@ -4,7 +4,7 @@
 
 Each command runs on a model folder of 1,000 and of 10,000 files, and on a model-config.yaml of
 0.1 MB and of nearly 1 MB, which is the limit. The time is CPU time, with that of child processes.
-"Growth" leaves out the time that the command takes on an empty input, so 10 is in proportion.
+A ratio of 10 is in proportion. It is lower where the time for an empty input dominates.
 """
 
 from __future__ import annotations
@@ -86,14 +86,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     print(f"{cpu_name()}\n")
-    print("| Input at 1x | Command | Empty, s | 1x, s | 10x, s | 10x / 1x | Growth |")
-    print("|---|---|---:|---:|---:|---:|---:|")
+    print("| Input at 1x | Command | Empty, s | 1x, s | 10x, s | 10x / 1x |")
+    print("|---|---|---:|---:|---:|---:|")
     for title, write in INPUTS.items():
         times = [measure(write, scale, rounds) for scale in SCALES]
         for name in COMMANDS:
             empty, small, large = (each[name] for each in times)
-            growth = (large - empty) / (small - empty)
-            cells = f"{empty:.2f} | {small:.2f} | {large:.2f} | {large / small:.1f} | {growth:.0f}"
+            cells = f"{empty:.2f} | {small:.2f} | {large:.2f} | {large / small:.1f}"
             print(f"| {title} | `{name}` | {cells} |", flush=True)
 
 
