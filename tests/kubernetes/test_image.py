@@ -1,6 +1,10 @@
 """The Dockerfiles. No image is built: their steps run in a clean virtual environment."""
 
 import os
+import shutil
+import subprocess
+import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -34,6 +38,11 @@ class Doubler(BaseHandler):
     def handle(self, data, context):
         return [[2 * number for number in each["data"]] for each in data]
 """
+EXTENSION = """
+#include <Python.h>
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "launcher", "compiled"};
+PyMODINIT_FUNC PyInit_launcher(void) { return PyModule_Create(&module); }
+"""
 STOCK_CONFIG = """
 inference_address=http://127.0.0.1:8085
 management_address=http://127.0.0.1:8085
@@ -47,9 +56,10 @@ model_snapshot={"name":"startup.cfg","modelCount":1,"models":{"mnist":{"1.0":{"d
 """
 
 
-def test_the_cuda_image_differs_only_in_its_torch_and_its_driver():
+def test_the_cuda_image_differs_only_in_its_torch_its_driver_and_its_compiler():
     def shared(steps):
-        return [step for step in steps if not step[1].startswith(("TORCH_INDEX=", "NVIDIA_"))]
+        own = ("TORCH_INDEX=", "NVIDIA_", "apt-get ")
+        return [step for step in steps if not step[1].startswith(own)]
 
     assert shared(CUDA) == shared(CPU)
 
@@ -65,13 +75,31 @@ def test_the_user_is_a_number_as_run_as_non_root_needs():
     assert int(dict(CPU)["USER"].partition(":")[0]) > 0
 
 
+@pytest.mark.cluster
+@pytest.mark.skipif(not shutil.which("apt-get"), reason="The image's packages are Debian's.")
+def test_the_cuda_images_packages_compile_an_extension_as_triton_does(tmp_path):
+    root, work = tmp_path / "root", write_tree(tmp_path / "work", {"launcher.c": EXTENSION})
+    root.mkdir()
+    Image(root, CUDA[: CUDA.index(("WORKDIR", "/src"))])
+    debian = root / "debian"
+    # With these, gcc uses none of this machine's programs, C headers or start-up files.
+    command = [debian / "usr/bin/gcc", f"--sysroot={debian}"]
+    libraries = debian / "usr/lib" / sysconfig.get_config_var("MULTIARCH")
+    environment = {"PATH": debian / "usr/bin", "LD_LIBRARY_PATH": libraries}
+    command += ["launcher.c", "-O3", "-shared", "-fPIC", "-o", "launcher.so"]
+    command += [f"-I{sysconfig.get_path('include')}"]
+    subprocess.run(command, cwd=work, env=environment, check=True)
+    use = [sys.executable, "-c", "import launcher; print(launcher.__doc__)"]
+    assert subprocess.check_output(use, cwd=work, text=True) == "compiled\n"
+
+
 @pytest.fixture(scope="module")
 def image(tmp_path_factory):
     # From an empty index pip takes only a wheel that it has at hand, and never gigabytes of CUDA.
     index = os.environ.get("TORCH_INDEX") or tmp_path_factory.mktemp("index").as_uri()
     with tempfile.TemporaryDirectory() as root:  # pytest's folders are closed to other users.
         Path(root).chmod(0o755)
-        yield Image(Path(root), PLUGINS / "Dockerfile", TORCH_INDEX=index)
+        yield Image(Path(root), CPU, TORCH_INDEX=index)
 
 
 @pytest.mark.cluster

@@ -13,13 +13,22 @@ from string import Template
 from support.servers import REPO, running
 from surehand.cli.ports import free_ports
 
-_MOVED = re.compile(r"(?<![\w/])/(?:opt/surehand|src|tmp|mnt/models)\b")
+_MOVED = re.compile(r"(?<![\w/])/(?:opt/surehand|src|tmp|mnt/models|var/lib/apt)\b")
 # Root runs containers as a user id with no name and no home. Other users are unprivileged.
 _AS_STRANGER = (
     ["setpriv", "--reuid=54321", "--regid=54321", "--clear-groups", "--no-new-privs"]
     if os.geteuid() == 0
     else []
 )
+# apt-get believes that nothing is installed, and only downloads. The packages are then unpacked.
+_APT_CONFIG = """
+Dir::State "{root}/var/lib/apt";
+Dir::State::status "/dev/null";
+Dir::Cache "{root}/debs";
+Dir::Cache::archives "{root}/debs";
+APT::Get::Download-Only "true";
+Debug::NoLocking "true";
+"""
 
 
 def instructions(dockerfile):
@@ -28,13 +37,14 @@ def instructions(dockerfile):
 
 
 class Image:
-    def __init__(self, root, dockerfile, **arguments):
+    def __init__(self, root, steps, **arguments):
         self.root, self.workdir, self.command = root, root, []
         self.arguments = arguments
         self.environment = {"PATH": f"{root}/bin:/usr/bin:/bin"}
-        for folder in ("bin", "tmp", "mnt"):
-            (root / folder).mkdir()
-        for keyword, rest in instructions(dockerfile):
+        for folder in ("bin", "tmp", "mnt", "var/lib/apt/lists/partial", "debs/partial"):
+            (root / folder).mkdir(parents=True)
+        (root / "apt.conf").write_text(_APT_CONFIG.format(root=root))
+        for keyword, rest in steps:
             self._apply(keyword, self._moved(rest))
         subprocess.run(["chmod", "-R", "a-w", root], check=True)
         (root / "tmp").chmod(0o1777)
@@ -61,7 +71,11 @@ class Image:
         elif keyword == "RUN":
             # This machine's settings for pip stay.
             environment = {**os.environ, **self.arguments, **self.environment}
+            environment["APT_CONFIG"] = str(self.root / "apt.conf")
             subprocess.run(rest, shell=True, check=True, cwd=self.workdir, env=environment)
+            for package in self.root.glob("debs/*.deb"):
+                subprocess.run(["dpkg", "--extract", package, self.root / "debian"], check=True)
+                package.unlink()
         elif keyword in ("ENTRYPOINT", "CMD"):
             self.command += json.loads(rest)
         else:
