@@ -11,9 +11,9 @@ from rich.console import Console
 from surehand.core.acceleration.plan import AccelerationPlan
 from surehand.core.errors import SetupError
 from surehand.core.model_config import ModelConfig
-from surehand.core.scratch import scratch_folder
 from surehand.repository.sources import ModelSource
 from surehand.torchserve_files.generator.model_keys import model_config_text
+from surehand.torchserve_files.writing import locked, write_atomically
 from surehand.tune import report
 from surehand.tune.pools import PoolLauncher
 from surehand.tune.samples import Sample
@@ -66,8 +66,10 @@ def tune(source: ModelSource, samples: list[Sample], options: TuneOptions, scrat
     for name in sorted({"runtime", "precision"}.intersection(options.goal.fixed)):
         if kept.settings[name] != source.config.chosen[name].replace("native", "float32"):
             console.print(f"So the file has {name} {kept.settings[name]}, not what --set gave.")
-    options.check()
-    _write_atomically(options.out, model_config_text(_tuned_config(source.config, kept)))
+    out = options.out.resolve()
+    with locked(out.parent):
+        options.check()
+        write_atomically(out, model_config_text(_tuned_config(source.config, kept)).encode())
 
 
 def _tuned_config(config: ModelConfig, kept: Candidate) -> ModelConfig:
@@ -75,11 +77,3 @@ def _tuned_config(config: ModelConfig, kept: Candidate) -> ModelConfig:
     if not chosen["close_calls"]:
         del chosen["close_calls"]
     return replace(config, chosen=chosen)
-
-
-def _write_atomically(path: Path, text: str) -> None:
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with scratch_folder(path.parent) as folder:
-        (folder / path.name).write_text(text, "utf-8")
-        (folder / path.name).replace(path)
