@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -73,7 +72,7 @@ async def flood(server: Any, case: Case, seconds: float) -> tuple[dict[int, list
 
 def try_case(case: Case, seconds: float) -> tuple[list[str], bool]:
     with tempfile.TemporaryDirectory() as folder:
-        options = {"pids": Path(folder, "pids"), "seconds_per_item": 1 / case.items_per_second}
+        options = {"folder": folder, "seconds_per_item": 1 / case.items_per_second}
         chosen = {**case.settings, **{f"handler.{key}": each for key, each in options.items()}}
         flags = [f"--set={key}={value}" for key, value in chosen.items()]
         with serve(REPO / "benchmarks/unruly_handler.py", *flags) as server:

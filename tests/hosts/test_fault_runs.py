@@ -1,4 +1,4 @@
-"""Short, seeded runs of `make chaos`."""
+"""Short, seeded runs of the benchmarks that cause faults."""
 
 import re
 import sys
@@ -10,17 +10,23 @@ from support.servers import HOSTS, REPO, surehand
 pytestmark = pytest.mark.slow
 
 
-def run(script, *flags):
-    result = surehand(REPO / "benchmarks" / script, *flags, command=[sys.executable])
+def run(*arguments):
+    result = surehand(*arguments, command=[sys.executable], cwd=REPO)
     assert result.returncode == 0, result.stdout
     return result.stdout
 
 
 @pytest.mark.parametrize("host", HOSTS)
 def test_chaos(host):
-    table = run("chaos.py", "--server", host, "--requests", 4000, "--deaths", 6, "--seed", 1)
+    flags = ["--server", host, "--requests", 4000, "--rounds", 1, "--seed", 1]
+    table = run("-m", "benchmarks.chaos", *flags)
     assert int(re.search(r"\| loads \| (\d+)", table)[1]) > 4
 
 
 def test_overload():
-    assert run("overload.py", "--seconds", 3).count(" MB |") == 4
+    assert run("benchmarks/overload.py", "--seconds", 3).count(" MB |") == 4
+
+
+def test_crashing_inputs_fail_no_good_request():
+    table = run("benchmarks/crashing_inputs.py", "--seconds", 2, "--load-seconds", 0)
+    assert len(re.findall(r"\| 0 of 19 \|.* s \| [1-3] \|", table)) == 4
