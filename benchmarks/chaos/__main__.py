@@ -48,7 +48,7 @@ BUILT_IN_FAULTS = (
     "crashes by chunk size",
     "crashing inputs sent again, and refused",
     "pipelined requests",
-    "requests answered in floods",
+    "further requests in floods",
     "idle connections closed by the server",
     "workers replaced while the temporary folder was full",
 )
@@ -65,9 +65,19 @@ FORBIDDEN = (
     "processes left",
     "files left",
 )
+OUTCOMES = (
+    "right answers",
+    "bad requests failed",
+    "failed in a broken worker",
+    "failed in a dead worker's batch",
+)
 FRONT_GROWTH = "front's memory, last tenth over second"
 WORKER_GROWTH = "a worker's memory, over the calm end"
 FRONT_PEAK = "front's peak memory, over that at the start"
+ROWS = (
+    *("requests", "seconds", "loads", *FAULTS, *BUILT_IN_FAULTS, *OUTCOMES, *FORBIDDEN),
+    *(FRONT_GROWTH, FRONT_PEAK, WORKER_GROWTH),
+)
 
 
 async def measure(target: Target, plan: Plan) -> Counter[str]:
@@ -80,8 +90,7 @@ async def measure(target: Target, plan: Plan) -> Counter[str]:
     front, workers = run.front_bytes, run.worker_bytes
     result[FRONT_GROWTH] = _growth(front[10:20], front[-10:])
     result[WORKER_GROWTH] = _growth(workers[-20:-15], workers[-5:])
-    if plan.is_built_in:
-        result[FRONT_PEAK] = _growth(front[:1], [target.front_peak_bytes()])
+    result[FRONT_PEAK] = _growth(front[:1], [target.front_peak_bytes()])
     await wait_until(lambda: len(target.workers()) == WORKERS)
     await wait_until(lambda: target.descriptors() <= descriptors, seconds=10)
     result["descriptors gained"] = max(0, target.descriptors() - descriptors)
@@ -95,11 +104,11 @@ def _growth(early: list[int], late: list[int]) -> float:
 
 def complaints(result: Counter[str], is_built_in: bool) -> list[str]:
     limits = dict.fromkeys(FORBIDDEN, 0) | {
-        "failed to reveal a broken worker": FAILURES_PER_BREAKAGE
-        * result["workers broken for good"],
+        "failed in a broken worker": FAILURES_PER_BREAKAGE * result["workers broken for good"],
         "crashes by chunk size": SIZE_CRASHES_PER_10_MINUTES * math.ceil(result["seconds"] / 600),
-        FRONT_PEAK: MOST_PEAK,
     }
+    if is_built_in:  # Java grows at first, as it compiles.
+        limits[FRONT_PEAK] = MOST_PEAK
     if result["requests"] >= LONG_RUN:
         limits |= dict.fromkeys([FRONT_GROWTH, WORKER_GROWTH], MOST_GROWTH)
     required = FAULTS + BUILT_IN_FAULTS if is_built_in else FAULTS
@@ -131,7 +140,7 @@ def main() -> None:
             results.append(uvloop.run(measure(target, plan)))
         failed += [f"{host}, {each}" for each in complaints(results[-1], plan.is_built_in)]
     print(f"| | {' | '.join(options.server)} |\n|---|{'---|' * len(results)}")
-    for row in dict.fromkeys([*(row for result in results for row in result), *FORBIDDEN]):
+    for row in ROWS:
         print(f"| {row} | {' | '.join(f'{result[row]:,}' for result in results)} |")
     sys.exit("\n  ".join(["\nFailed:", *failed]) if failed else 0)
 

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from benchmarks.chaos.plan import Request
@@ -17,7 +17,14 @@ LOST = (OSError, EOFError)
 
 _PATIENCE_SECONDS = 120
 _PATHS = {"plain": "/predictions/{}", "v1": "/v1/models/{}:predict", "v2": "/v2/models/{}/infer"}
-_LENGTH = re.compile(rb"(?i)\r\ncontent-length: (\d+)")
+_LENGTH = re.compile(rb"\r\ncontent-length: (\d+)")
+
+
+class Response(NamedTuple):
+    status: int
+    reply: Any
+    is_last: bool
+    """Whether the server will now close the connection, as TorchServe does after an error."""
 
 
 @asynccontextmanager
@@ -49,10 +56,11 @@ def encode(request: Request, model: str, padding: int = 0) -> bytes:
     ).encode()
 
 
-async def read_response(reader: asyncio.StreamReader) -> tuple[int, Any]:
-    head = await reader.readuntil(b"\r\n\r\n")
+async def read_response(reader: asyncio.StreamReader) -> Response:
+    head = (await reader.readuntil(b"\r\n\r\n")).lower()
     body = await reader.readexactly(int(_LENGTH.search(head)[1]))
-    return int(head.split(None, 2)[1]), json.loads(body.decode())
+    status = int(head.split(None, 2)[1])
+    return Response(status, json.loads(body.decode()), b"\r\nconnection: close" in head)
 
 
 def is_own_answer(request: Request, reply: Any) -> bool:

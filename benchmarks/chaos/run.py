@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.chaos.client import LOST, connect, encode, is_own_answer, read_response
+from benchmarks.chaos.client import LOST, Response, connect, encode, is_own_answer, read_response
 from benchmarks.chaos.plan import CRASHING, DEADLY, Plan, Request
 from benchmarks.chaos.target import DESCRIPTOR_LIMIT, WORKERS, Target
 
@@ -52,24 +52,26 @@ class Run:
         await asyncio.gather(*self._idle, return_exceptions=True)
 
     async def _call_until_done(self, depth: int) -> None:
-        """Send `depth` requests at a time. A new connection now and then must be accepted too."""
-        unanswered = self._take(depth)
-        while unanswered:
+        unanswered: list[Request] = []
+        while unanswered := unanswered or self._take(depth):
             try:
-                async with connect(self._url) as (reader, writer):
-                    for _ in range(REQUESTS_PER_CONNECTION // depth):
-                        writer.write(b"".join(encode(each, self._model) for each in unanswered))
-                        while unanswered:
-                            self._judge(unanswered[0], *await read_response(reader))
-                            del unanswered[0]
-                            if depth > 1:
-                                self.counts["pipelined requests"] += 1
-                        if not (unanswered := self._take(depth)):
-                            return
+                await self._use_one_connection(unanswered, depth)
             except LOST as error:
-                for request in unanswered:
-                    self._complain("unanswered", request, repr(error))
-                unanswered = self._take(depth)
+                while unanswered:
+                    self._complain("unanswered", unanswered.pop(), repr(error))
+
+    async def _use_one_connection(self, unanswered: list[Request], depth: int) -> None:
+        """Send `depth` requests at a time. End early, to see that new connections get in too."""
+        async with connect(self._url) as (reader, writer):
+            for _ in range(REQUESTS_PER_CONNECTION // depth):
+                writer.write(b"".join(encode(each, self._model) for each in unanswered))
+                self.counts["pipelined requests"] += max(0, len(unanswered) - 1)
+                while unanswered:
+                    response = await read_response(reader)
+                    self._judge(unanswered.pop(0), response)
+                    if response.is_last:
+                        return
+                unanswered += self._take(depth)
 
     def _take(self, count: int) -> list[Request]:
         requests = []
@@ -82,7 +84,8 @@ class Run:
             requests.append(self._plan.request(number))
         return requests
 
-    def _judge(self, request: Request, status: int, reply: Any) -> None:
+    def _judge(self, request: Request, response: Response) -> None:
+        status, reply, _ = response
         expected = STATUSES.get(request.fate, 200)
         if status == 200:
             if expected == 200 and is_own_answer(request, reply):
@@ -94,7 +97,7 @@ class Run:
             is_bad = expected != 200
             self.counts["bad requests failed" if is_bad else "failed in a dead worker's batch"] += 1
         elif status == 500 and "BrokenForGood" in reply.get("error", ""):
-            self.counts["failed to reveal a broken worker"] += 1
+            self.counts["failed in a broken worker"] += 1
         elif expected == 200:
             self._complain("good requests failed", request, f"{status} {reply}")
         elif status != expected or (request.fate in DEADLY and not _names_culprit(request, reply)):
@@ -120,14 +123,14 @@ class Run:
         try:
             async with connect(self._url) as (reader, writer):
                 writer.write(encode(request, self._model))
-                status, reply = await read_response(reader)
+                status, reply, _ = await read_response(reader)
         except LOST as error:
-            return self._complain("unanswered", request, repr(error))
+            self._complain("unanswered", request, repr(error))
+            return
         if status == 500 and _names_culprit(request, reply) and crashes() == before:
             self.counts["crashing inputs sent again, and refused"] += 1
         else:
             self._complain("crashing inputs sent again, and not refused", request, reply)
-        return None
 
     # `Plan.faults` names the methods below.
 
@@ -178,8 +181,8 @@ class Run:
             async with connect(self._url) as (reader, writer):
                 self._faults.append(asyncio.ensure_future(write_for_ever(writer)))
                 for request in requests:
-                    self._judge(request, *await read_response(reader))
-                    self.counts["requests answered in floods"] += 1
+                    self._judge(request, await read_response(reader))
+                    self.counts["further requests in floods"] += 1
         except LOST as error:
             self._complain("unanswered", requests[0], f"a flood ended with {error!r}")
 
