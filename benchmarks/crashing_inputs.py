@@ -85,19 +85,18 @@ def try_case(case: Case, seconds: float, load_seconds: float) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=300, help="the cases run side by side")
+    parser.add_argument("--seconds", type=float, default=180, help="the cases run side by side")
     parser.add_argument("--load-seconds", type=float, default=5, help="for a worker to load")
     options = parser.parse_args()
-    print(f"{cpu_name()}; {options.seconds:g} s\n", flush=True)
-    with ThreadPoolExecutor(len(CASES)) as pool:
-        rows = list(pool.map(lambda c: try_case(c, options.seconds, options.load_seconds), CASES))
+    print(f"{cpu_name()}; {options.seconds:g} s\n")
     print(
         "| Crashing input | Workers | Time unready | Good requests failed | Their median wait "
         "| p99 | Restarts |"
     )
     print("|---" * 7 + "|")
-    for row in rows:
-        print(f"| {' | '.join(row)} |")
+    with ThreadPoolExecutor(len(CASES)) as pool:
+        for row in pool.map(lambda c: try_case(c, options.seconds, options.load_seconds), CASES):
+            print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":
