@@ -112,6 +112,15 @@ class Run:
         if self.counts[row] <= MOST_PRINTED:
             print(f"{row}: {request}: {detail}", file=sys.stderr)
 
+    async def _send(self, request: Request) -> Response | None:
+        try:
+            async with connect(self._url) as (reader, writer):
+                writer.write(encode(request, self._model))
+                return await read_response(reader)
+        except LOST as error:
+            self._complain("unanswered", request, repr(error))
+            return None
+
     async def _send_again(self, request: Request) -> None:
         """An input that crashed a worker must now be refused without reaching the handler."""
 
@@ -120,13 +129,9 @@ class Run:
             return sum(event.detail == token for event in self._target.events(*CRASHING))
 
         before = crashes()
-        try:
-            async with connect(self._url) as (reader, writer):
-                writer.write(encode(request, self._model))
-                status, reply, _ = await read_response(reader)
-        except LOST as error:
-            self._complain("unanswered", request, repr(error))
+        if not (response := await self._send(request)):
             return
+        status, reply, _ = response
         if status == 500 and _names_culprit(request, reply) and crashes() == before:
             self.counts["crashing inputs sent again, and refused"] += 1
         else:
@@ -153,17 +158,20 @@ class Run:
         self.counts["requests after stdout and stderr closed"] = self._plan.requests - number
 
     async def _fill_temporary_folder(self, number: int) -> None:
-        """Keep it full until a worker that started in that time has loaded."""
+        """Keep it full until a worker that started in that time has loaded, and run for a while."""
         target = self._target
         async with self._filling:
             await wait_until(lambda: len(target.workers()) == WORKERS)
-            with target.full_temporary_folder():
-                earlier = set(target.server.descendants())
-                await self._kill_worker(number)
-                if await wait_until(lambda: set(target.workers()) - earlier):
-                    self.counts["workers replaced while the temporary folder was full"] += 1
-                else:
-                    self.counts["workers not replaced while the temporary folder was full"] += 1
+            filling = asyncio.ensure_future(target.keep_temporary_folder_full())
+            await asyncio.sleep(0)
+            earlier = set(target.server.descendants())
+            await self._kill_worker(number)
+            if await wait_until(lambda: set(target.workers()) - earlier):
+                self.counts["workers replaced while the temporary folder was full"] += 1
+            else:
+                self.counts["workers not replaced while the temporary folder was full"] += 1
+            await asyncio.sleep(0.5)
+            assert filling.cancel(), filling.exception()
 
     async def _flood(self, number: int) -> None:
         """Pipeline requests as fast as the server will read them, and leave after some answers."""
@@ -187,11 +195,14 @@ class Run:
             self._complain("unanswered", requests[0], f"a flood ended with {error!r}")
 
     async def _open_idle_connections(self, number: int) -> None:
-        """Open more than the server has descriptors for. Every other one sends half a head."""
+        """Open more than the server has descriptors for, and then make one further request."""
         for each in range(DESCRIPTOR_LIMIT + 100):
             start = b"POST /predictions/model HTTP/1.1\r\n" if each % 2 else b""
             self._idle.append(asyncio.ensure_future(self._stay_idle(start)))
             await asyncio.sleep(0.001)
+        request = Request(-number, "v1", 1, "ok", 0)
+        if response := await self._send(request):
+            self._judge(request, response)
 
     async def _stay_idle(self, start: bytes) -> None:
         try:

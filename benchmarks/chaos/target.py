@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import re
 import subprocess
@@ -37,9 +38,7 @@ class Event(NamedTuple):
 class Target:
     def __init__(self, server: Server, folder: Path, temporary: Path) -> None:
         self.server = server
-        self.temporary = temporary
-        """The server's temporary folder."""
-        self._folder = folder
+        self._folder, self._temporary = folder, temporary
         named = {each.name(): each for each in server.descendants()}
         self._front = named.get("java") or psutil.Process(server.process.pid)
         self._output_reader = named["cat"]
@@ -59,13 +58,14 @@ class Target:
     def close_output(self) -> None:
         self._output_reader.kill()
 
-    @contextmanager
-    def full_temporary_folder(self) -> Iterator[None]:
-        with tempfile.TemporaryFile(buffering=0, dir=self.temporary) as filler:
-            with suppress(OSError):
-                while True:
-                    filler.write(bytes(4096))
-            yield
+    async def keep_temporary_folder_full(self) -> None:
+        """Until cancelled. A dead worker's files would otherwise make room for the next one's."""
+        with tempfile.TemporaryFile(buffering=0, dir=self._temporary) as filler:
+            while True:
+                with suppress(OSError):
+                    while True:
+                        filler.write(bytes(4096))
+                await asyncio.sleep(0.01)
 
     def descriptors(self) -> int:
         return self._front.num_fds()
@@ -92,7 +92,7 @@ class Target:
         return {
             "unclean stops": int(self.server.process.poll() != 0),
             "processes left": len(left | set(filter(_is_sleeping_child, children))),
-            "files left": len(list(self.temporary.iterdir())),
+            "files left": len(list(self._temporary.iterdir())),
         }
 
 
