@@ -84,6 +84,8 @@ async def measure(target: Target, plan: Plan) -> Counter[str]:
     run = Run(target, plan)
     descriptors, started = target.descriptors(), time.monotonic()
     await run.run()
+    if (code := target.server.process.poll()) is not None:
+        sys.exit(f"\nFailed: the server exited with code {code}.")
     result = Counter({"requests": plan.requests, "seconds": round(time.monotonic() - started)})
     result.update({row: len(target.events(*kinds)) for row, kinds in EVENTS.items()})
     result.update(run.counts)
