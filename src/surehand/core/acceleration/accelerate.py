@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -29,7 +30,6 @@ from surehand.core.acceleration.references import (
     relative_error,
 )
 from surehand.core.acceleration.tf32 import full_float32
-from surehand.core.devices.resources import release_memory
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
 
@@ -171,7 +171,9 @@ def _verified(flat: FlatModule, folder: Path, plan: AccelerationPlan) -> Acceler
     half = getattr(run, "clone", None)
     if half is None:
         return Accelerated(flat, run, flat.module)
-    after_load(release_memory)
+    # Free the float32 weights, which `load` holds until it returns.
+    after_load(gc.collect)
+    after_load(torch.cuda.empty_cache)
     return Accelerated(half, run, None)
 
 

@@ -22,7 +22,6 @@ from surehand.core.acceleration.padding import equal_within_rounding, probing
 from surehand.core.acceleration.plan import after_load, current_plan, needs_preparing
 from surehand.core.acceleration.precision import apply_precision, half_dtype, is_quantised
 from surehand.core.acceleration.tf32 import full_float32
-from surehand.core.devices.placement import place
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
 
@@ -55,7 +54,7 @@ def optimise_encoder(
     if plan.settings.precision != "native" and weights_dtype(network) != half:
         network.float()
     if needs_preparing(plan.settings) and not half:
-        place(network, plan.device)
+        network.to(plan.device)
     samples = [_tokenize(texts, tokenizer, max_length, network.device) for texts in _SAMPLE_BATCHES]
     forward = _OptimisedForward(network.eval(), samples[0])
     forward.skip_padding(samples[0])
