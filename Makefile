@@ -88,11 +88,11 @@ test-gpu:
 bench-gpu:
 	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu $(FLAGS)
 
-# The last line runs the tests that need Pillow or SimpleTransformers, which only .venv has.
-test-gpu-rehearsal: install .venv-gpu-rehearsal/.installed
+# The last line runs the tests that need Pillow or SimpleTransformers, where those are installed.
+test-gpu-rehearsal: .venv-gpu-rehearsal/.installed .venv-sentence-transformers/.installed
 	.venv-gpu-rehearsal/bin/python -m pytest tests/gpu --device cpu
 	$(MAKE) bench-gpu PYTHON=.venv-gpu-rehearsal/bin/python FLAGS=--rehearse
-	$(BIN)/python -m pytest tests/gpu --device cpu -k 'Image or Simple'
+	.venv-sentence-transformers/bin/python -m pytest tests/gpu --device cpu -k 'Image or Simple'
 
 .venv-gpu-rehearsal/.installed: environments/gpu-rehearsal.txt
 	rm -rf $(@D)
@@ -134,7 +134,7 @@ bench-parts: install
 	$(BIN)/python -m benchmarks.classic_archive $(if $(TEXTS),--texts '$(TEXTS)')
 
 chaos: install
-	$(BIN)/python benchmarks/chaos.py
+	$(BIN)/python -m benchmarks.chaos
 	$(BIN)/python benchmarks/overload.py
 	$(BIN)/python benchmarks/crashing_inputs.py
 

@@ -2,7 +2,7 @@
 
 The model has DistilBERT's shape and random weights, so nothing is downloaded. The stock loop
 tokenises, pads and classifies texts in the order of their arrival, at whichever batch size is
-fastest. surehand runs with its default settings, in one worker process. Every measurement lasts a
+fastest. surehand runs with its default chunks, in one worker process. Every measurement lasts a
 fixed time, so the whole run takes about three minutes on any GPU.
 """
 
@@ -119,7 +119,9 @@ async def compare(folder: Path, precision: str, device: str, seconds: float, rou
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenize = partial(tokenizer, padding=True, truncation=True, return_tensors="pt")
     stock = stock_classifier(folder, tokenize, device, precision)
-    config = ModelConfig({"device": device, "workers": 1, "precision": precision}, {})
+    # With so long a timeout, no request is refused after a slow first chunk.
+    settings = {"device": device, "workers": 1, "precision": precision, "timeout": 86_400}
+    config = ModelConfig(settings, {})
     handler = partial(pkgutil.resolve_name, "surehand:TextClassifier")
     launch = in_processes(ModelSpec(handler, folder, config), folder)
     async with WorkerPool("model", launch, config.settings) as pool:

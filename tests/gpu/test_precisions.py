@@ -48,6 +48,12 @@ def precision(request, device):
     return request.param
 
 
+def predict(client, texts):
+    """By default each prompt may fill the context, so those of different lengths run apart."""
+    limit = {"max_new_tokens": 2} if isinstance(client.handler, TextGenerator) else {}
+    return client.predict(texts, **limit)
+
+
 def numbers(answers):
     return [each for each in leaves(answers) if isinstance(each, float)]
 
@@ -93,9 +99,9 @@ def test_texts_still_share_a_pass_under_tf32(handler, set_by, device):
         client = Client(handler, folder, device=device, precision="tf32")
     else:
         client = Client(TurnsItOn, folder, device=device)
-    client.predict(TEXTS)
+    predict(client, TEXTS)
     rows = record_passes(client.handler.model)
-    client.predict(TEXTS)
+    predict(client, TEXTS)
     assert min(rows) > 1
 
 
@@ -116,7 +122,7 @@ def test_half_precision_takes_less_memory_than_float32(handler, device):
     def bytes_taken(precision):
         before = bytes_in_use(device)
         client = Client(handler, folder, device=device, precision=precision)
-        client.predict(TEXTS[:1])
+        predict(client, TEXTS[:1])
         return bytes_in_use(device) - before
 
     # The first call in each type also allocates cuBLAS's workspace, which is never freed.
@@ -131,7 +137,7 @@ def test_native_keeps_a_bfloat16_checkpoint(handler, device):
     model.bfloat16().save_pretrained(folder)
     client = Client(handler, folder, device=device)
     with LinearLayers() as layers:
-        client.predict(TEXTS)
+        predict(client, TEXTS)
     assert (layers.devices, layers.dtypes) == ({device}, {torch.bfloat16})
 
 
