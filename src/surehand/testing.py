@@ -13,6 +13,7 @@ from surehand.core.engine.loading import Loader, ModelSpec
 from surehand.core.engine.scheduler import Job
 from surehand.core.errors import RequestError, SetupError
 from surehand.core.model_config import config_from_arguments
+from surehand.core.paths import real_path
 from surehand.core.protocol.messages import check_item_count, dump_json
 from surehand.handler import Handler
 
@@ -38,7 +39,7 @@ class Client(Generic[_Handler]):
     ) -> None:
         chosen = config_from_arguments(config, options, settings, "Client")
         self._engine = Loader(
-            ModelSpec(lambda: handler, Path(model_dir).resolve(), chosen)
+            ModelSpec(lambda: handler, real_path(Path(model_dir)), chosen)
         ).engine()
         self.handler: _Handler = self._engine.handler
 

@@ -80,14 +80,18 @@ def test_a_killed_pack_leaves_no_trial_and_the_next_removes_its_files(tmp_path, 
     assert not (out / "model-store/m.mar").exists()
     assert surehand(*arguments, "--no-trial", env=env).returncode == 0
     assert not list(out.glob(".surehand-*"))
+    assert not folders_in(env)
 
 
-def test_a_killed_tune_leaves_no_worker(tmp_path, env):
+def test_a_killed_tune_leaves_no_worker_and_the_next_command_removes_its_files(tmp_path, env):
     project = write_tree(tmp_path / "code", {"handler.py": HANGS, "in.txt": "a\nb\n"})
     arguments = ["tune", project, "--samples", project / "in.txt", "--out", tmp_path / "out.yaml"]
     with running([*SUREHAND, *arguments], env=env) as tune:
         hung_processes(tune, env)
         kill_and_see_all_end(tune)
+    assert folders_in(env)
+    assert_plain_error(surehand("serve", "/no/such/model", "--port", 0, env=env))
+    assert not folders_in(env)
 
 
 def test_a_reload_that_hangs_is_ended_and_the_old_version_goes_on(tmp_path, env):

@@ -1,6 +1,5 @@
 """`surehand pack`."""
 
-import tempfile
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Optional
@@ -9,6 +8,7 @@ import typer
 
 from surehand.cli.console import echo
 from surehand.cli.options import Assignments, ModelDir
+from surehand.core.scratch import scratch_folder
 from surehand.torchserve_files.generator.profiles import Profile
 
 
@@ -67,8 +67,8 @@ def pack(
         name, out, version, force, trial, install_requirements, keep or (), profile, for_mms
     )
     options.check()
-    with tempfile.TemporaryDirectory(prefix="surehand-", ignore_cleanup_errors=True) as scratch:
-        opened = open_source(source, model_dir, config, assignments or [], Path(scratch).resolve())
+    with scratch_folder() as scratch:
+        opened = open_source(source, model_dir, config, assignments or [], scratch)
         opened.refuse_classic("pack", "It needs no packing: give it to `surehand serve`")
         opened.unpack()
         packed = pack_model(

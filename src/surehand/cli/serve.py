@@ -99,7 +99,7 @@ def serve(
 
         async def watch_for(registry: "ModelRegistry") -> None:
             await watcher.watch(
-                repository, opened, registry.swap_in, lambda model: model in registry.names
+                repository, opened, registry.swap_in, lambda model: model in registry.models
             )
 
         # Unlike asyncio's own loop, uvloop joins the writes of one iteration into one system call.

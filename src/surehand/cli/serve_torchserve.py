@@ -116,7 +116,7 @@ def _add_to_store(source: ModelSource, run: RunFolder) -> SnapshotModel:
     target.parent.mkdir(exist_ok=True)
     if source.archive:
         if is_zip(source.archive.path):
-            target.symlink_to(source.archive.path.resolve())
+            target.symlink_to(source.archive.path.absolute())
         else:  # TorchServe would run an unpacked archive in place, and write to it.
             source.unpack()
             target = target.with_suffix("")

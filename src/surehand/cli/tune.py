@@ -43,10 +43,10 @@ def tune(
 ) -> None:
     """Find the fastest settings whose answers still agree."""
     import shlex
-    import tempfile
     from dataclasses import replace
 
     from surehand.core.model_config import ModelConfig
+    from surehand.core.scratch import scratch_folder
     from surehand.repository.sources import open_source
     from surehand.tune import run
     from surehand.tune.samples import read_samples
@@ -61,8 +61,7 @@ def tune(
     if out.exists() and out.samefile(samples):
         raise SetupError(f"{out} holds the samples. Give --out another file, such as tuned.yaml.")
     echo(f"Read {len(items):,} different items. The first: {shorten(ascii(items[0].item))}")
-    with tempfile.TemporaryDirectory(prefix="surehand-", ignore_cleanup_errors=True) as folder:
-        scratch = Path(folder).resolve()
+    with scratch_folder() as scratch:
         opened = open_source(source, model_dir, config, given, scratch)
         opened.refuse_classic("tune", "Rewrite it as one, or serve it with --set")
         opened.unpack()

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from contextlib import suppress
 from pathlib import Path
+
+from surehand.core.paths import real_path
 
 
 def real_folder(folder: Path, scratch: Path) -> Path:
     """Return the folder's path without links. If it has none, return a mirror in `scratch`.
 
-    For an oci:// model, KServe links /mnt/models through /proc/PID/root into another container.
-    Opening a file through that link works. But resolving it gives a path in this container, and a
+    A folder in another container has none. A library that resolves it does not find it, and a
     process that works inside it has no `os.getcwd()`.
     """
-    with suppress(OSError):
-        if (resolved := folder.resolve()).samefile(folder):
-            return resolved
+    folder = real_path(folder)
+    if folder == folder.resolve():
+        return folder
     mirror = Path(tempfile.mkdtemp(dir=scratch), folder.name)
-    _mirror(folder.absolute(), mirror)
+    _mirror(folder, mirror)
     return mirror
 
 

@@ -22,6 +22,7 @@ from surehand.core.engine.loading import Loader, ModelSpec
 from surehand.core.errors import NotReady, RequestError, SetupError
 from surehand.core.logs import log_to_stderr
 from surehand.core.model_config import config_from_arguments
+from surehand.core.paths import real_path
 from surehand.core.protocol import decoding
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, error_response
 from surehand.core.protocol.v2 import ModelMetadata
@@ -111,7 +112,7 @@ class KServeModel(PooledModel):
         if not Path(model_dir).is_dir():
             raise SetupError(f"There is no folder at {model_dir}. Check model_dir.")
         chosen = config_from_arguments(config, options, settings, "KServeModel")
-        self._spec = ModelSpec(_HandlerClass(handler), Path(model_dir).resolve(), chosen)
+        self._spec = ModelSpec(_HandlerClass(handler), real_path(Path(model_dir)), chosen)
         self._children = 0
         super().__init__(name, self._make_pool(name, slot=0))
         self.engine = True

@@ -15,10 +15,9 @@ from surehand.core.errors import RequestError, SetupError
 from surehand.repository.sources import ModelSource
 from surehand.server.dialects import Dialect, NativeDialect, spec_and_dialect
 from surehand.server.metrics import PrometheusMetrics, export_gauges
+from surehand.workers.group import RELOAD_SLOWDOWN
 from surehand.workers.launch import in_processes
 from surehand.workers.pool import WorkerPool
-
-_RELOAD_SLOWDOWN = 10  # A new version that takes this many times as long as the old one has hung.
 
 
 class _ModelFiles:
@@ -122,7 +121,7 @@ class ModelRegistry:
         model, old = self._start(source), self.models.get(source.key)
         limit = None  # A first load may take any time.
         if old and old.pool.info:
-            limit = max(model.pool.settings.timeout, _RELOAD_SLOWDOWN * old.load_seconds)
+            limit = max(model.pool.settings.timeout, RELOAD_SLOWDOWN * old.load_seconds)
         try:
             await _wait_for_load(model, limit)
         except BaseException:

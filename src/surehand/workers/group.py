@@ -23,7 +23,7 @@ _MAX_FAILED_RELOADS = 3
 # The first and the longest backoff, in seconds. Each doubles until a worker answers again.
 _BACKOFF_AFTER_EXIT = (0.1, 5)
 _BACKOFF_AFTER_FAILED_LOAD = (1, 60)
-_RELOAD_SLOWDOWN = 10  # A reload that takes this many times as long as the last load has hung.
+RELOAD_SLOWDOWN = 10  # A reload that takes this many times as long as the last load has hung.
 
 
 class WorkerGroup:
@@ -103,7 +103,7 @@ class WorkerGroup:
     async def _run(self, worker: WorkerHandle) -> None:
         load_timeout = None  # A first load may take any time.
         if self.info:
-            load_timeout = max(self.info.settings.timeout, _RELOAD_SLOWDOWN * self._load_seconds)
+            load_timeout = max(self.info.settings.timeout, RELOAD_SLOWDOWN * self._load_seconds)
         try:
             worker_exit = await worker.run(
                 self._launch, partial(self._on_ready, worker), self._on_update, load_timeout

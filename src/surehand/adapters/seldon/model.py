@@ -25,6 +25,7 @@ from surehand.core.engine.scheduler import Job
 from surehand.core.errors import NotReady, RequestError, SetupError
 from surehand.core.logs import log_to_stderr, logger
 from surehand.core.model_config import config_file_in, config_from_arguments
+from surehand.core.paths import real_path
 from surehand.core.protocol.messages import as_request_error
 from surehand.core.protocol.v2 import ModelMetadata
 
@@ -132,7 +133,7 @@ def _locate(source: object, model_dir: Any) -> tuple[HandlerFile, Path, Path]:
     if path.suffix != ".py" or not path.is_file():
         advice = "Unzip it, and give the folder" if path.suffix == ".mar" else "Check the path"
         raise SetupError(f"{path} is not a handler file or an unpacked archive. {advice}.")
-    folder = Path(model_dir or path.parent).expanduser().resolve()
+    folder = real_path(Path(model_dir or path.parent).expanduser())
     if not folder.is_dir():
         raise SetupError(f"There is no folder at {model_dir}. Check model_dir.")
     return HandlerFile(path, class_name if colon else None), folder, path.parent

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import gc
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -32,6 +31,7 @@ from surehand.core.acceleration.references import (
 from surehand.core.acceleration.tf32 import full_float32
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
+from surehand.core.scratch import scratch_folder
 
 _REFERENCES = "references.pt"
 _SAME_WEIGHTS_TOLERANCE = 3e-3  # Older archives hold references that a GPU computed in TF32.
@@ -120,9 +120,9 @@ def _prepared_folder(
         yield saved
     else:
         logger.info("Preparing %s. `surehand pack` does this once, ahead of every start.", plan)
-        with tempfile.TemporaryDirectory(prefix="surehand-") as scratch:
-            _prepare(flat, calls, plan, Path(scratch))
-            yield Path(scratch)
+        with scratch_folder() as scratch:
+            _prepare(flat, calls, plan, scratch)
+            yield scratch
 
 
 def _matches_weights(flat: FlatModule, folder: Path, plan: AccelerationPlan) -> bool:
