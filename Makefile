@@ -45,8 +45,8 @@ test-cluster: install .venv-cluster/bin/kube-apiserver
 .venv-cluster/bin/kube-apiserver:
 	$(CONDA_CREATE) '$(CURDIR)/.venv-cluster' kubernetes-server=1.34 kubernetes-client=1.34 etcd
 
-# Only transformers 4 has a question-answering pipeline to compare with.
-test-transformers4: ALSO := tests/models/huggingface/test_question_answerer.py
+# Only transformers 4 has a question-answering pipeline to compare with, and it loads differently.
+test-transformers4: ALSO := $(addprefix tests/models/huggingface/,test_question_answerer.py test_pretrained.py)
 
 # The preload tests borrow Multi Model Server from there.
 test-easyocr: .venv-mms/.installed

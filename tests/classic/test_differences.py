@@ -106,6 +106,13 @@ def test_a_bad_request_fails_alone(pair, tmp_path, poison, status, model, mates)
     assert ours == [(200, f"mate {number}".encode()) for number in range(mates)]
 
 
+def test_a_request_that_has_crashed_workers_is_refused_though_its_id_is_new(pair, tmp_path):
+    (_, ours), notes = pair, tmp_path / "notes"
+    call = as_json(MOODY, {"die": "segfault", "note": str(notes)})
+    assert [send(ours, call).status for _ in range(3)] == [500] * 3
+    assert len(notes.read_text().splitlines()) == 2
+
+
 def test_a_full_queue_answers_at_once_and_says_when_to_try_again(pair, tmp_path):
     # surehand counts a whole batch for each worker, however few requests the worker holds.
     room = {"torchserve": QUEUE, "surehand": QUEUE + BATCH - 1}

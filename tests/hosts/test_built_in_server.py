@@ -172,7 +172,7 @@ class Flaky(Handler):
 
 
 def test_kserve_model_reports_a_failed_load_tries_again_and_pickles_unloaded():
-    model = KServeModel("flaky", Flaky)
+    model = KServeModel("flaky", Flaky, error_details=True)
 
     async def use():
         with pytest.raises(Exception, match="not mounted yet"):

@@ -165,7 +165,8 @@ def test_liveness_fails_only_once_reloading_has_failed_again_and_again(server):
     assert (server.get(LIVE).status_code, server.get(READY).status_code) == (200, 503)
     held = server.v1([1])
     assert (held.status_code, server.get(LIVE).status_code) == (503, 503)
-    assert "the weights have gone" in held.json()["error"]
+    assert "Probe.load failed: OSError. The server's log has more" in held.json()["error"]
+    assert "Probe.load failed: OSError: the weights have gone" in server.log
     assert server.metric("loads_total", outcome="failed") == failures + 3
     (server.folder / "sabotage").unlink()
     server.wait_for(lambda: server.get(READY).is_success, "a load that works")

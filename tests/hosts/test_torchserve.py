@@ -135,7 +135,7 @@ def test_an_import_error_reaches_callers_and_the_log_plainly(troubled):
 
 def test_a_failed_load_is_a_503_until_it_succeeds(troubled):
     assert (
-        "Flaky.load failed: FileNotFound"
+        "Flaky.load failed: FileNotFoundError. The server's log has more"
         in troubled.post("/predictions/flaky", json=[1]).json()["error"]
     )
     (troubled.folder / "mounted").touch()

@@ -38,10 +38,11 @@ class Faulty(Handler):
     is_broken = False
 
     def load(self, model_dir, device):
-        self.gpu = LateGpu()
+        self.gpu, self.examples = LateGpu(), self.options.get("examples", [])
         self.audit = open(model_dir / "audit", "a")
         atexit.register((model_dir / "exited").touch)
         atexit.register(time.sleep, self.options.get("exit_seconds", 0))
+        assert self.fork("fork and exit") == 5 if self.options.get("forks") else True
         assert not self.options.get("fails_to_load")
 
     def preprocess(self, item):
@@ -57,7 +58,7 @@ class Faulty(Handler):
             os._exit(9)
         if "bad kernel" in items:
             self.launch_bad_kernel()
-        if self.is_broken:
+        if self.is_broken or "raise" in items:
             raise RuntimeError("the session is closed")
         self.is_broken = "break" in items
         return [self.fork(item) if str(item).startswith("fork") else item for item in items]
@@ -130,6 +131,17 @@ def test_a_worker_that_fails_every_call_is_replaced_after_three_requests(run):
     assert (outcomes[3:], restarts) == ([[n] for n in range(3, 20)], {"broken": 1})
 
 
+def test_the_health_check_runs_an_example_and_never_a_callers_item(run, tmp_path):
+    async def bad_inputs(pool):
+        return [await outcome(pool, [item]) for item in ("paid", *["raise"] * 3, "next")]
+
+    run(bad_inputs, {"examples": ["example"]})
+    calls = (tmp_path / "audit").read_text().split()
+    assert calls == [
+        f"['{item}']" for item in ("example", "paid", *["raise"] * 3, "example", "next")
+    ]
+
+
 def test_an_input_that_has_crashed_workers_is_refused_without_another_reload(run):
     async def send_again(pool):
         return [await outcome(pool, ["good", "die"]) for _ in range(3)], await pool.submit(["good"])
@@ -180,7 +192,10 @@ def test_a_child_that_the_handler_forks_never_goes_on_as_a_worker(run):
         ways = ["fork and exit", "fork and raise", "fork and return", "good"]
         return [await outcome(pool, [way]) for way in ways]
 
-    assert run(fork_in_each_way, chunk_timeout=3) == ([[5], [1], [0], ["good"]], {})
+    assert run(fork_in_each_way, {"forks": True}, chunk_timeout=3) == (
+        [[5], [1], [0], ["good"]],
+        {},
+    )
 
 
 def test_workers_exit_by_themselves_at_a_stop(run, tmp_path):
@@ -232,9 +247,11 @@ asyncio.run(main())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it mounts a small tmpfs")
-def test_workers_run_and_are_replaced_while_the_temporary_folder_is_full(tmp_path):
-    write_tree(tmp_path, {"faulty.py": HANDLER, "main.py": ON_A_FULL_DISK, "tmp/empty": ""})
-    script = 'mount -t tmpfs -o size=1m tmpfs tmp && TMPDIR="$PWD/tmp" exec "$0" main.py'
+@pytest.mark.parametrize("has_memfd", [True, False])
+def test_workers_run_and_are_replaced_while_the_temporary_folder_is_full(tmp_path, has_memfd):
+    program = ON_A_FULL_DISK if has_memfd else "import os; del os.memfd_create" + ON_A_FULL_DISK
+    write_tree(tmp_path, {"faulty.py": HANDLER, "main.py": program, "tmp/empty": ""})
+    script = 'mount -t tmpfs -o size=2m tmpfs tmp && TMPDIR="$PWD/tmp" exec "$0" main.py'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, sys.executable]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stdout) == (0, "['a']\n['b']\n"), result.stderr

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import pickle
+import time
 from functools import partial
 
 import pytest
@@ -92,7 +93,8 @@ class Pool:
         return asyncio.run(main())
 
     def shard_of(self, items, parameters):
-        request = InflightRequest(RequestStats(), math.inf, self.admission, on_close=None)
+        deadline = time.monotonic() + 1000
+        request = InflightRequest(RequestStats(), deadline, self.admission, on_close=None)
         request.hold_bytes(len(items))
         return request.enqueue(items, parameters, "[{}]")
 
@@ -187,6 +189,22 @@ def test_chunks_that_are_too_large_cost_at_most_three_workers(size, most_items, 
     pool = Pool(size, most_items=most_items, cause=cause)
     assert pool.run([[1] * 200]) == [[2] * 200]
     assert pool.deaths <= 3
+
+
+def test_an_item_in_quarantine_gives_way_to_other_requests_only_once():
+    async def simulate():
+        pool, crash = Pool(2), ExitReason("crash", "ended")
+        held = {number: pool.shard_of([number, number], {}) for number in range(3)}
+        orders = []
+        for dying in (0, 1):
+            (at,) = [at for at, shard in held.items() if shard.request.items[0] == dying]
+            call = HandlerCall([(at, 0), (at, 1)], 2, ChunkSize(), is_first=False)
+            shards = pool.policy.recover(WorkerExit(0, crash, call, "", held))
+            held = dict(enumerate(sorted(shards, key=run_order)))
+            orders.append([shard.request.items[0] for shard in held.values()])
+        return orders
+
+    assert asyncio.run(simulate()) == [[1, 2, 0, 0], [0, 0, 2, 1, 1]]
 
 
 def test_chunks_shrink_by_their_items_where_a_cheaper_chunk_is_the_one_that_kills():

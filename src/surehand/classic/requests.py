@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 from surehand.classic.replies import TorchServeError
@@ -20,13 +20,25 @@ from surehand.core.settings import Settings
 _NOT_CACHED = {"cache-control": "no-cache; no-store, must-revalidate, private"}
 
 
+class _Item(NamedTuple):
+    request_id: str
+    headers: Mapping[str, str]
+    fields: list[tuple[str, str, bytes]]
+    """The name, content type and content of each."""
+
+    @property
+    def without_id(self) -> object:
+        return self.headers, self.fields
+
+
 def classic_request(
     request_id: str,
     headers: Mapping[str, str],
     fields: Sequence[tuple[str, Part]],
     envelope: str,
 ) -> DecodedRequest[HttpResponse]:
-    item = (request_id, headers, [(name, part.content_type, part.content) for name, part in fields])
+    contents = [(name, part.content_type, part.content) for name, part in fields]
+    item = _Item(request_id, headers, contents)
     # BaseHandler reads these two headers from a batch's first request only. As parameters, they
     # keep requests that differ in them out of each other's chunks.
     kind = "".join(name for name in ("explain", "describe") if headers.get(name) == "True")

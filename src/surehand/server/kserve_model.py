@@ -71,7 +71,7 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
             if isinstance(payload, bytes):
                 request = decoding.HttpRequest(decoding.WireFormat.V1, Part(payload))
                 return decoding.decode(request, model)
-            return decoding.from_envelope(payload, model)
+            return decoding.from_v1_or_v2(payload, model)
 
         try:
             with self._pool.open_request(stats) as request:

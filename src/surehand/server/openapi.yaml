@@ -58,7 +58,7 @@ paths:
   /v1/models/{model}:predict:
     post:
       operationId: predict
-      summary: KServe's v1 protocol
+      summary: KServe's v1 protocol. A v2 body is answered as on the v2 route
       parameters: *inference
       requestBody:
         required: true

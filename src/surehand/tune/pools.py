@@ -14,7 +14,6 @@ import os
 import resource
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, closing, contextmanager
@@ -35,7 +34,7 @@ from surehand.core.telemetry import Metric
 from surehand.repository.dependencies import dependencies_of
 from surehand.repository.sources import ModelSource
 from surehand.tune.samples import MAX_ITEMS, Sample
-from surehand.workers.ipc import CallRecord
+from surehand.workers.ipc import CallRecord, file_in_memory
 from surehand.workers.launch import LaunchedWorker, wait_on_thread
 from surehand.workers.loop import run_worker
 from surehand.workers.pool import PoolMetrics, WorkerPool
@@ -227,7 +226,7 @@ class PoolLauncher:
         self, spec: ModelSpec, connection: socket.socket, slot: int
     ) -> AsyncIterator[LaunchedWorker]:
         folder, log = self._source.handler.path.parent, self._scratch / "workers.log"
-        with tempfile.TemporaryFile() as file:
+        with file_in_memory() as file:
             record = CallRecord(file.fileno())
             arguments = (connection, DupFd(record.fd), spec, slot, folder, log)
             process = self._context.Process(target=_run_forked_worker, args=arguments)

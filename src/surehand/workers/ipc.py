@@ -12,7 +12,6 @@ import os
 import pickle
 import socket
 import struct
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
@@ -137,11 +136,8 @@ class HandlerCall(NamedTuple):
 
 
 def file_in_memory() -> IO[bytes]:
-    """Return a file with no name that needs no disk space, where the system allows.
-
-    On a full disk, even reading a mapped file can end the process with SIGBUS.
-    """
-    if sys.platform == "linux":
+    """Return a file with no name that needs no disk space, unless this Python lacks the call."""
+    if hasattr(os, "memfd_create"):  # Neither macOS nor conda's Python has it.
         return os.fdopen(os.memfd_create("surehand"), "w+b")
     return tempfile.TemporaryFile()
 
@@ -156,8 +152,10 @@ class CallRecord:
         """A worker that is a thread of this process needs no file."""
         self.fd = fd
         if fd >= 0:
-            os.ftruncate(fd, _RECORD_BYTES)
-            os.lseek(fd, _RECORD_BYTES, os.SEEK_SET)
+            # Take the space now, or a full disk would later end this process with SIGBUS.
+            with os.fdopen(fd, "wb", closefd=False) as file:
+                file.seek(0)
+                file.write(bytes(_RECORD_BYTES))
         self._memory = mmap.mmap(fd, _RECORD_BYTES)
         self._writes = 0
         self._has_stepped = False

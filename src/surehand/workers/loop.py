@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from surehand.core.acceleration.plan import AccelerationUnsupported
 from surehand.core.devices.processes import end_with_parent
 from surehand.core.engine.engine import Engine, Observer
 from surehand.core.engine.loading import Loader, ModelInfo, log_load_failure, model_info_of
@@ -67,8 +66,7 @@ def run_worker(
         except SetupError as error:
             log_load_failure(error)
             # The front end could not unpickle a subclass that the handler's own code defines.
-            kind = type(error) if type(error) is AccelerationUnsupported else SetupError
-            plain = kind(str(error))
+            plain = SetupError(str(error))
             plain.public_text = error.public_text
             connection.sendall(frame(plain))
             return

@@ -146,7 +146,7 @@ class WorkerPool:
         group = self._group
         await self._wait_until(lambda: bool(group.load_error) or len(group.workers) == group.slots)
         if group.load_error:
-            raise type(group.load_error)(str(group.load_error))
+            raise SetupError(str(group.load_error))
         return await self.model_info()
 
     def set_chunk_limits(self, limits: dict[str, Any]) -> None:

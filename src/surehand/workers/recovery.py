@@ -103,7 +103,10 @@ class RecoveryPolicy:
             if len(call.items) == 1:
                 self._on_death_alone(shard, reason, call)
             else:
-                shard.chunk_limit = limit
+                # It may kill the next worker, so the other requests are answered before it.
+                shard.priority, shard.chunk_limit = -1, limit
+        for shard in others:
+            shard.priority = max(shard.priority, 0)  # Otherwise repeated deaths could starve it.
         if others and not call.items and reason.cause != "broken":
             # The worker may have died while it unpickled a request or pickled the answers. The
             # largest request is the likeliest cause.
@@ -136,7 +139,7 @@ class RecoveryPolicy:
         return ChunkSize(*map(min, zip(ChunkSize(), *self._chunk_limits)))
 
     def _on_death_alone(self, shard: Shard, reason: ExitReason, call: HandlerCall) -> None:
-        shard.has_died_alone = True
+        shard.priority = 1  # It runs first, to show whether it kills a new worker too.
         self._lift_chunk_limits(shard.request)
         attempts = _MAX_ATTEMPTS.get(reason.cause, _DEFAULT_MAX_ATTEMPTS)
         # A hang is not tried again, because each try holds up the worker for chunk_timeout.
@@ -184,13 +187,8 @@ class RecoveryPolicy:
         expiries[key] = self._clock() + REMEMBER_SECONDS
 
 
-def run_order(shard: Shard) -> tuple[bool, bool, float]:
-    """Sort the shards that are waiting for a worker.
-
-    An item that has killed a worker alone goes first, to show whether it kills a new one too. Other
-    quarantined items go last, so that the remaining requests are answered before the next death.
-    """
-    return not shard.has_died_alone, shard.is_quarantined, shard.request.deadline
+def run_order(shard: Shard) -> tuple[int, float]:
+    return -shard.priority, shard.request.deadline
 
 
 def _drop_expired(expiries: dict[_Key, float], now: float) -> None:
@@ -199,7 +197,8 @@ def _drop_expired(expiries: dict[_Key, float], now: float) -> None:
 
 
 def _hash(value: object) -> int:
-    return hash(pickle.dumps(value))
+    # A classic handler's item is a whole request, whose id differs every time.
+    return hash(pickle.dumps(getattr(value, "without_id", value)))
 
 
 def _isolate(worker_exit: WorkerExit) -> tuple[list[Shard], list[Shard]]:

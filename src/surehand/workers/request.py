@@ -192,8 +192,8 @@ class Shard:
     """How many workers have died in a way that this shard may have caused."""
     quarantine_slot: int | None = None
     """Set for a single item that was in the handler when the worker in this slot died."""
-    has_died_alone: bool = False
-    """Whether a worker died with only this item in its handler."""
+    priority: int = 0
+    """After a worker's death, shards run from the highest priority, and then from the oldest."""
     chunk_limit: ChunkSize | None = None
     """The limit that was set because a worker died on a chunk with this item."""
 

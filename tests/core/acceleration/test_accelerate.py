@@ -1,5 +1,4 @@
 import logging
-import pickle
 import zipfile
 from pathlib import Path
 
@@ -24,7 +23,7 @@ from surehand.cli.ports import Address
 from surehand.cli.progress import StartupProgress
 from surehand.core.acceleration import backends
 from surehand.core.acceleration.accelerate import Accelerated
-from surehand.core.acceleration.plan import PREPARED, AccelerationUnsupported
+from surehand.core.acceleration.plan import PREPARED
 from surehand.core.engine.loading import Loader, ModelSpec, model_info_of
 from surehand.core.model_config import ModelConfig
 from surehand.testing import Client, RequestError, SetupError
@@ -196,13 +195,6 @@ def test_a_saved_module(saved, settings, tmp_path, caplog):
 def test_a_setting_that_cannot_be_honoured_is_an_error(handler, architecture, settings, message):
     with pytest.raises(SetupError, match=message):
         Client(handler, text_model(architecture) if architecture else ".", **settings)
-
-
-def test_an_unused_precision_has_its_own_error_which_can_cross_processes():
-    with pytest.raises(AccelerationUnsupported) as caught:
-        Client(TextGenerator, text_model("GPT2LMHeadModel"), **INT8)
-    copy = pickle.loads(pickle.dumps(caught.value))
-    assert (type(copy), str(copy)) == (AccelerationUnsupported, str(caught.value))
 
 
 @pytest.mark.parametrize(

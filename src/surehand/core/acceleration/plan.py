@@ -29,10 +29,6 @@ _PRECISIONS = {
 }
 
 
-class AccelerationUnsupported(SetupError):
-    """A runtime or precision is set, but the handler does not apply it."""
-
-
 def needs_preparing(settings: Settings) -> bool:
     return settings.runtime != "eager" or settings.precision not in _UNCONVERTED
 
@@ -82,13 +78,13 @@ class AccelerationPlan:
         if self.applies_precision and not (
             self.modules or (is_eager and settings.precision != "int8")
         ):
-            raise AccelerationUnsupported(
+            raise SetupError(
                 f"{handler} cannot use {self}. It takes runtime eager, with precision native, "
                 "float32, tf32, bfloat16 or float16."
             )
         needs_no_code = is_eager and settings.precision in ("native", "tf32")
         if not (self.modules or self.applies_precision or needs_no_code):
-            raise AccelerationUnsupported(
+            raise SetupError(
                 f"{handler} cannot use {self}. Remove those settings or, in a handler of your "
                 "own, pass the module through surehand.accelerate in load."
             )

@@ -18,6 +18,7 @@ from surehand.core.devices.processes import make_forks_safe
 from surehand.core.devices.resources import limit_threads
 from surehand.core.devices.selection import choose_device, default_workers, usable_device_ids
 from surehand.core.engine.engine import Engine
+from surehand.core.engine.hooks import exit_if_forked
 from surehand.core.engine.scheduler import Job
 from surehand.core.engine.watchdog import warn_while_slow
 from surehand.core.errors import FORKED, SetupError, summarize
@@ -133,7 +134,10 @@ class Loader:
             job = Job(examples, item_label="examples[{}]")
             engine.run([job])
             if job.error:
-                raise SetupError(f"{name} failed on its own examples: {job.error}")
+                failure = SetupError(f"{name} failed on its own examples: {job.error}")
+                failure.public_text = f"{name} failed on its own examples"
+                raise failure
+            engine.health.keep_example()
         return engine
 
 
@@ -172,12 +176,18 @@ def examples_of(handler: Any) -> list[Any]:
 
 @contextmanager
 def _setup_step(doing: str) -> Iterator[None]:
+    pid = os.getpid()
     try:
         yield
-    except SetupError:
-        raise
     except (Exception, SystemExit) as error:
-        raise SetupError(f"{doing} failed: {summarize(error)}{_advice(error)}") from error
+        exit_if_forked(pid, error)
+        if isinstance(error, SetupError):
+            raise
+        failure = SetupError(f"{doing} failed: {summarize(error)}{_advice(error)}")
+        if not isinstance(error, ModuleNotFoundError):
+            failure.public_text = f"{doing} failed: {type(error).__name__}"
+        raise failure from error
+    exit_if_forked(pid)
 
 
 def _advice(error: BaseException) -> str:

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
-from surehand.core.acceleration.plan import AccelerationUnsupported, current_plan
+from surehand.core.acceleration.plan import current_plan
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.core.logs import logger
 from surehand.models.base import read_json, require
@@ -181,9 +181,7 @@ def _check_runnable(saved: dict[str, Any], model_type: str, device: str) -> None
     if saved.get("dynamic_quantize") and device != "cpu":
         raise SetupError(f"A quantised model cannot run on {device}. Set device to cpu.")
     if saved.get("dynamic_quantize") and current_plan().settings.precision != "native":
-        raise AccelerationUnsupported(
-            "A quantised model has its own precision. Remove that setting."
-        )
+        raise SetupError("A quantised model has its own precision. Remove that setting.")
 
 
 def _keeps_fp16(saved: dict[str, Any], device: str) -> bool:
