@@ -106,11 +106,19 @@ def test_a_bad_request_fails_alone(pair, tmp_path, poison, status, model, mates)
     assert ours == [(200, f"mate {number}".encode()) for number in range(mates)]
 
 
-def test_a_request_that_has_crashed_workers_is_refused_though_its_id_is_new(pair, tmp_path):
+def test_a_request_that_has_crashed_workers_is_refused_though_its_headers_are_new(pair, tmp_path):
     (_, ours), notes = pair, tmp_path / "notes"
-    call = as_json(MOODY, {"die": "segfault", "note": str(notes)})
-    assert [send(ours, call).status for _ in range(3)] == [500] * 3
+    order = {"die": "segfault", "note": str(notes)}
+    for number in range(3):
+        assert ours.post(MOODY, json=order, headers={"traceparent": str(number)}).status_code == 500
     assert len(notes.read_text().splitlines()) == 2
+
+
+def test_a_run_of_failures_repeats_no_request(pair, tmp_path):
+    (_, ours), notes = pair, tmp_path / "notes"
+    orders = [{"note": str(notes)}, *[{"raise": "value"}] * 3, {}]
+    statuses = [ours.post(MOODY, json=order).status_code for order in orders]
+    assert (statuses, len(notes.read_text().splitlines())) == ([200, 503, 503, 503, 200], 1)
 
 
 def test_a_full_queue_answers_at_once_and_says_when_to_try_again(pair, tmp_path):

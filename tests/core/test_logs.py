@@ -65,3 +65,13 @@ def test_a_handlers_own_log_file_and_console_handler_keep_working(tmp_path):
     lines = logged(tmp_path, after=own)
     assert (len(lines), lines[1]) == (3, "info of handler")
     assert (tmp_path / "own.log").read_text().count("info of") == 3
+
+
+def test_a_handlers_own_level_still_fills_its_file(tmp_path):
+    lines = logged(tmp_path, after="logging.basicConfig(filename='own.log', level='DEBUG')")
+    assert (len(lines), (tmp_path / "own.log").read_text().count("debug of")) == (3, 3)
+
+
+def test_a_program_may_have_wrapped_its_output_again(tmp_path):
+    again = "import io; sys.stdout = io.TextIOWrapper(sys.stdout.detach())"
+    assert len(logged(tmp_path, before=again)) == 3

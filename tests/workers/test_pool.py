@@ -88,7 +88,7 @@ def test_each_kind_of_failure_ends_only_its_own_request(run):
 def test_chunk_limits_change_without_a_new_worker(run):
     async def before_and_after(pool):
         before = await pool.submit(["a"] * 8)
-        pool.set_chunk_limits({"max_batch_size": 8})
+        pool.change_chunk_settings({"max_batch_size": 8})
         return before[0], (await pool.submit(["a"] * 8))[0]
 
     before, after = run(before_and_after)

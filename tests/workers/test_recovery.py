@@ -43,7 +43,7 @@ def die(cause, *_):
 @pytest.fixture(autouse=True)
 def _simulated_watchdog(monkeypatch, caplog):
     monkeypatch.setattr(Watchdog, "is_enabled", True)
-    monkeypatch.setattr(Watchdog, "note_unhealthy", partial(die, "broken"))
+    monkeypatch.setattr(Watchdog, "end_unhealthy", partial(die, "broken"))
     caplog.set_level(logging.CRITICAL, "surehand")
 
 

@@ -19,7 +19,8 @@ from ts.utils.util import PredictionException, get_yaml_config
 from surehand.classic import entry_point
 from surehand.classic.metrics import ContextMetrics
 from surehand.classic.replies import failure
-from surehand.core.errors import WorkerDied, summarize
+from surehand.core.devices.resources import is_out_of_memory
+from surehand.core.errors import ModelFailed, WorkerDied, summarize
 from surehand.core.logs import logger, share_with_libraries
 from surehand.handler import Handler
 from surehand.torchserve_files.members import MANIFEST
@@ -72,6 +73,11 @@ class ClassicHandler(Handler):
             status = _status(error.error_code)
             response = failure(507 if status == 413 else status, str(error.message))
             return [(response.body, response.status, response.headers)]
+        except Exception as error:
+            if "CUDA" not in str(error) or is_out_of_memory(error):
+                raise
+            # The front end chooses a status by this word, and is not told the exception's text.
+            raise ModelFailed("the handler raised a CUDA error") from error
 
     def _answer(self, requests: list[Any], handle: entry_point.EntryPoint) -> list[Any]:
         context, rows, started = self._context, [], time.monotonic()

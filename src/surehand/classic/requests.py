@@ -27,8 +27,9 @@ class _Item(NamedTuple):
     """The name, content type and content of each."""
 
     @property
-    def without_id(self) -> object:
-        return self.headers, self.fields
+    def repeatable_part(self) -> object:
+        """What a repeated request shares. Its id, trace headers and multipart boundary are new."""
+        return self.fields
 
 
 def classic_request(

@@ -34,4 +34,4 @@ def classic_spec(
 ) -> ModelSpec:
     if registration.envelope in _UNBATCHED_ENVELOPES:
         config = config.with_settings({"max_batch_size": 1})
-    return ModelSpec(_HandlerFactory(name, registration), root, config)
+    return ModelSpec(_HandlerFactory(name, registration), root, config, may_repeat_items=False)

@@ -60,6 +60,23 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
     return fields if isinstance(fields, dict) else {}
 
 
+class _UsersRoot(logging.Logger):
+    """The parent of the user's loggers. It passes on what surehand or the root logger would."""
+
+    def __init__(self) -> None:
+        super().__init__("<user>")
+        self.propagate = False
+        self.addHandler(_Relay())
+
+    @property
+    def level(self) -> int:
+        return min(logger.level, logging.root.level) or logging.DEBUG
+
+    @level.setter
+    def level(self, _: int) -> None:
+        """`Logger.__init__` sets a level."""
+
+
 class _Relay(logging.Handler):
     """Writes a record of the user's code once, however the user or the host has set up logging.
 
@@ -68,7 +85,10 @@ class _Relay(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         targets = {each for each in logging.root.handlers if not _is_console(each)}
-        if not any(map(_is_console, logging.getLogger(record.name).handlers)):
+        own = logging.getLogger(record.name)
+        # A lower level that is meant for a file does not fill the console too.
+        is_for_a_file = record.levelno < logger.level and len(targets) == len(logging.root.handlers)
+        if not any(map(_is_console, own.handlers)) and (own.level or not is_for_a_file):
             targets.update(logger.handlers)
         for target in targets:
             if record.levelno >= target.level:
@@ -84,10 +104,7 @@ def _adopt_users_loggers() -> None:
 
     Lowering the root logger's level instead would turn on libraries' debug lines and progress bars.
     """
-    parent = logging.Logger("<user>")
-    parent.parent, parent.propagate = logger, False
-    parent.addHandler(_Relay())
-    manager = logging.Logger.manager
+    parent, manager = _UsersRoot(), logging.Logger.manager
     get_logger = manager.getLogger
 
     def get_and_adopt(name: str) -> logging.Logger:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from contextlib import suppress
 
 write_errors: dict[int, OSError] = {}
 """The last error of each file descriptor that has lost some output."""
@@ -17,10 +18,11 @@ write_errors: dict[int, OSError] = {}
 def ignore_write_errors() -> None:
     """The streams are changed in place, because libraries keep their own references to them."""
     for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
-        file = getattr(stream.buffer, "raw", stream.buffer)
-        file.write = functools.partial(_write, file.fileno())  # type: ignore[method-assign]
-        if stream.errors == "strict":
-            stream.reconfigure(errors="backslashreplace")
+        with suppress(AttributeError, ValueError):  # The program has detached or closed it.
+            file = getattr(stream.buffer, "raw", stream.buffer)
+            file.write = functools.partial(_write, file.fileno())  # type: ignore[method-assign]
+            if stream.errors == "strict":
+                stream.reconfigure(errors="backslashreplace")
 
 
 def _write(descriptor: int, data: bytes) -> int:

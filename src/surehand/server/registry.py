@@ -7,7 +7,6 @@ import shutil
 import threading
 import time
 from collections.abc import Coroutine
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from surehand.core.devices.selection import rotates
@@ -15,7 +14,6 @@ from surehand.core.errors import RequestError, SetupError
 from surehand.repository.sources import ModelSource
 from surehand.server.dialects import Dialect, NativeDialect, spec_and_dialect
 from surehand.server.metrics import PrometheusMetrics, export_gauges
-from surehand.workers.group import RELOAD_SLOWDOWN
 from surehand.workers.launch import in_processes
 from surehand.workers.pool import WorkerPool
 
@@ -38,7 +36,7 @@ class _ModelFiles:
             shutil.rmtree(self._source.scratch, ignore_errors=True)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class ServedModel:
     """One version of one model."""
 
@@ -46,7 +44,6 @@ class ServedModel:
     pool: WorkerPool
     dialect: Dialect
     files: _ModelFiles
-    load_seconds: float = 0.0
 
 
 class ModelRegistry:
@@ -107,23 +104,14 @@ class ModelRegistry:
 
     def add(self, source: ModelSource) -> None:
         """Serve a model at once. It answers 503 until it has loaded, and retries a failed load."""
-        model = self._start(source)
-        self._publish(model)
-
-        async def time_load() -> None:
-            with suppress(SetupError):  # The pool logs it, and tries again.
-                await _wait_for_load(model)
-
-        self._in_background(time_load())
+        self._publish(self._start(source))
 
     async def swap_in(self, source: ModelSource) -> None:
         """Load a model beside any that has its name, and replace that one only after warm-up."""
         model, old = self._start(source), self.models.get(source.key)
-        limit = None  # A first load may take any time.
-        if old and old.pool.info:
-            limit = max(model.pool.settings.timeout, RELOAD_SLOWDOWN * old.load_seconds)
+        limit = old.pool.reload_timeout(model.pool.settings.timeout) if old else None
         try:
-            await _wait_for_load(model, limit)
+            await _wait_for_load(model.pool, limit)
         except BaseException:
             self._in_background(self._unload(model))
             raise
@@ -181,12 +169,10 @@ class ModelRegistry:
         await asyncio.to_thread(model.files.remove)
 
 
-async def _wait_for_load(model: ServedModel, limit: float | None = None) -> None:
-    started = time.monotonic()
+async def _wait_for_load(pool: WorkerPool, limit: float | None) -> None:
     try:
-        await asyncio.wait_for(model.pool.loaded(), limit)
+        await asyncio.wait_for(pool.loaded(), limit)
     except asyncio.TimeoutError:
         raise SetupError(
             f"The load had not ended after {limit:.0f} s. If it needs longer, raise timeout."
         ) from None
-    model.load_seconds = time.monotonic() - started

@@ -149,7 +149,7 @@ class CandidatePool(PoolMetrics):
         self, samples: Sequence[Sample], limits: dict[str, Any] | None
     ) -> TimedRun:
         if limits:
-            self._pool.set_chunk_limits(limits)
+            self._pool.change_chunk_settings(limits)
         items = [sample.item for sample in samples]
         # Send one request for each worker. The pool would give a single small request to just one.
         count = min(self.size, len(items))

@@ -23,7 +23,7 @@ _MAX_FAILED_RELOADS = 3
 # The first and the longest backoff, in seconds. Each doubles until a worker answers again.
 _BACKOFF_AFTER_EXIT = (0.1, 5)
 _BACKOFF_AFTER_FAILED_LOAD = (1, 60)
-RELOAD_SLOWDOWN = 10  # A reload that takes this many times as long as the last load has hung.
+_RELOAD_SLOWDOWN = 10  # A reload that takes this many times as long as the last load has hung.
 
 
 class WorkerGroup:
@@ -69,6 +69,10 @@ class WorkerGroup:
         failures = [self.failed_loads[slot] for slot in range(self.slots)]
         return bool(failures) and min(failures) >= limit
 
+    def reload_timeout(self, timeout: float) -> float:
+        """The seconds after which a later load has hung. A first load may take any time."""
+        return max(timeout, _RELOAD_SLOWDOWN * self._load_seconds)
+
     def start(self) -> None:
         """Calling this again does nothing."""
         self._grow(self._size or 1)
@@ -101,9 +105,7 @@ class WorkerGroup:
                 await asyncio.sleep(_backoff(exits_without_answer, *_BACKOFF_AFTER_EXIT))
 
     async def _run(self, worker: WorkerHandle) -> None:
-        load_timeout = None  # A first load may take any time.
-        if self.info:
-            load_timeout = max(self.info.settings.timeout, RELOAD_SLOWDOWN * self._load_seconds)
+        load_timeout = self.reload_timeout(self.info.settings.timeout) if self.info else None
         try:
             worker_exit = await worker.run(
                 self._launch, partial(self._on_ready, worker), self._on_update, load_timeout

@@ -42,13 +42,13 @@ class CancelShard(NamedTuple):
     shard_id: int
 
 
-class SetChunkLimits(NamedTuple):
+class ChangeSettings(NamedTuple):
     """New values of `max_batch_size` and `max_batch_cost`, for a worker that is idle."""
 
-    limits: dict[str, Any]
+    values: dict[str, Any]
 
 
-Command = RunShard | CancelShard | ChunkSize | SetChunkLimits
+Command = RunShard | CancelShard | ChunkSize | ChangeSettings
 """What the front end sends. A `ChunkSize` is the recovery policy's limit on chunks.
 
 A worker sends one `ModelInfo` or `SetupError`, and then `Update`s.

@@ -136,7 +136,7 @@ class WorkerLoop(Observer):
         elif isinstance(command, ChunkSize):
             engine.limit_chunks(command)
         else:
-            settings = replace(engine.settings, **command.limits)
+            settings = replace(engine.settings, **command.values)
             self._engine = Engine(engine.handler, engine.signature, settings)
             self._engine.observer = self
 

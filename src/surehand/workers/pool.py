@@ -17,7 +17,7 @@ from surehand.core.telemetry import Metric, MetricSample, RequestStats
 from surehand.workers.admission import AdmissionController
 from surehand.workers.group import WorkerGroup
 from surehand.workers.handle import WorkerHandle
-from surehand.workers.ipc import SetChunkLimits, Update
+from surehand.workers.ipc import ChangeSettings, Update
 from surehand.workers.launch import Launcher
 from surehand.workers.recovery import run_order
 from surehand.workers.request import InflightRequest, Shard
@@ -149,11 +149,15 @@ class WorkerPool:
             raise SetupError(str(group.load_error))
         return await self.model_info()
 
-    def set_chunk_limits(self, limits: dict[str, Any]) -> None:
+    def reload_timeout(self, timeout: float) -> float | None:
+        """The time limit for loading a new version, or None if this one never loaded."""
+        return self._group.reload_timeout(timeout) if self.info else None
+
+    def change_chunk_settings(self, limits: dict[str, Any]) -> None:
         """For `tune`: change the chunk limits of idle workers. A restart undoes this."""
         self.settings = self.admission.settings = replace(self.settings, **limits)
         for worker in self.workers:
-            worker.send(SetChunkLimits(limits))
+            worker.send(ChangeSettings(limits))
 
     async def drain(self) -> None:
         """Wait for the open requests, each of which ends by its deadline."""

@@ -197,8 +197,8 @@ def _drop_expired(expiries: dict[_Key, float], now: float) -> None:
 
 
 def _hash(value: object) -> int:
-    # A classic handler's item is a whole request, whose id differs every time.
-    return hash(pickle.dumps(getattr(value, "without_id", value)))
+    # A classic handler's item is a whole request, some of which differs every time.
+    return hash(pickle.dumps(getattr(value, "repeatable_part", value)))
 
 
 def _isolate(worker_exit: WorkerExit) -> tuple[list[Shard], list[Shard]]:

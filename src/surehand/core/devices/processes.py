@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Container, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -44,6 +45,22 @@ def _reset_child() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     end_with_parent(_forking_thread.pid, _forking_thread.is_main)
+
+
+def exit_if_forked(pid: int, error: BaseException | None = None) -> None:
+    """End a child that the handler forked, which would otherwise go on as a second worker."""
+    if os.getpid() == pid:
+        return
+    code = 0
+    try:
+        if isinstance(error, SystemExit):
+            code = error.code if isinstance(error.code, int) else int(error.code is not None)
+        elif error:
+            code = 1
+            traceback.print_exception(type(error), error, error.__traceback__)
+        sys.stdout.flush()
+    finally:
+        os._exit(code)  # A normal exit would run the parent's clean-ups.
 
 
 def end_with_parent(parent: int, from_main_thread: bool = True) -> None:

@@ -21,7 +21,7 @@ class HealthCheck:
         self._failures = 0
         """How many requests have failed in the handler since it last answered an item."""
         self._known_good: tuple[Any, Arguments] | None = None
-        self._is_example = False
+        self._keeps_callers_items = True
 
     @property
     def is_due(self) -> bool:
@@ -30,15 +30,15 @@ class HealthCheck:
 
     def note_answer(self, item: Any, arguments: Arguments) -> None:
         self._failures = 0
-        if not self._is_example:
+        if self._keeps_callers_items:
             self._known_good = item, arguments
 
     def note_failure(self) -> None:
         self._failures += 1
 
-    def keep_example(self) -> None:
-        """Call this after the warm-up. Unlike a caller's item, an example is safe to run again."""
-        self._is_example = bool(self._known_good)
+    def ignore_callers_items(self) -> None:
+        """Keep to what has been answered so far: the warm-up's example, or else nothing."""
+        self._keeps_callers_items = False
 
     def run(self) -> None:
         """End the worker if the known input now fails."""
@@ -51,4 +51,4 @@ class HealthCheck:
             hooks.postprocess(hooks.predict([value], arguments)[0], arguments)
         except RequestError as error:
             if error.status >= 500:
-                self._watchdog.note_unhealthy(error)
+                self._watchdog.end_unhealthy(error)

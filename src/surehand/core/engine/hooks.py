@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-import sys
-import traceback
 from collections.abc import Iterable, Mapping, Set, Sized
 from itertools import islice
 from typing import Any
 
 from surehand.core.devices.cuda import synchronize
+from surehand.core.devices.processes import exit_if_forked
 from surehand.core.devices.resources import is_out_of_memory
 from surehand.core.engine.watchdog import Watchdog
 from surehand.core.errors import (
@@ -125,22 +124,6 @@ class Hooks:
         failure = ModelFailed(f"{self._name}{part} raised {summarize(error)}")
         failure.public_text = f"{self._name}{part} raised {type(error).__name__}"
         return failure
-
-
-def exit_if_forked(pid: int, error: BaseException | None = None) -> None:
-    """End a child that the handler forked, which would otherwise go on as a second worker."""
-    if os.getpid() == pid:
-        return
-    code = 0
-    try:
-        if isinstance(error, SystemExit):
-            code = error.code if isinstance(error.code, int) else int(error.code is not None)
-        elif error:
-            code = 1
-            traceback.print_exception(type(error), error, error.__traceback__)
-        sys.stdout.flush()
-    finally:
-        os._exit(code)  # A normal exit would run the parent's clean-ups.
 
 
 def _as_list(returned: Any, count: int) -> list[Any] | None:

@@ -14,11 +14,10 @@ from typing import Any, Callable, Generic, TypeVar
 
 from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, use_plan
 from surehand.core.devices.placement import place
-from surehand.core.devices.processes import make_forks_safe
+from surehand.core.devices.processes import exit_if_forked, make_forks_safe
 from surehand.core.devices.resources import limit_threads
 from surehand.core.devices.selection import choose_device, default_workers, usable_device_ids
 from surehand.core.engine.engine import Engine
-from surehand.core.engine.hooks import exit_if_forked
 from surehand.core.engine.scheduler import Job
 from surehand.core.engine.watchdog import warn_while_slow
 from surehand.core.errors import FORKED, SetupError, summarize
@@ -58,6 +57,8 @@ class ModelSpec:
     """The GPU of the worker in slot 0. Later slots take the following GPUs, and wrap around."""
     device_ids: tuple[int, ...] = ()
     """If given, the workers take only these GPUs in turn, and `first_gpu` does not apply."""
+    may_repeat_items: bool = True
+    """Whether the health check may run a caller's item again, if the handler has no examples."""
 
 
 class Loader:
@@ -137,7 +138,8 @@ class Loader:
                 failure = SetupError(f"{name} failed on its own examples: {job.error}")
                 failure.public_text = f"{name} failed on its own examples"
                 raise failure
-            engine.health.keep_example()
+        if engine.items_answered or not self._spec.may_repeat_items:
+            engine.health.ignore_callers_items()
         return engine
 
 

@@ -82,10 +82,9 @@ class Watchdog:
         if self._seconds:
             os._exit(BROKEN_CUDA_EXIT_CODE)
 
-    def note_unhealthy(self, error: BaseException) -> None:
-        logger.error(
-            "An input that is known to be good failed, so this worker is ending: %s", error
-        )
+    def end_unhealthy(self, error: BaseException) -> None:
+        message = "An input that is known to be good failed, so this worker is ending: %s"
+        logger.error(message, error, exc_info=error.__cause__)
         os._exit(UNHEALTHY_EXIT_CODE)
 
     def rest(self) -> None:
