@@ -41,6 +41,7 @@ def read(tmp_path_factory):
         ("a.tsv", "a, b\nc, d", ["a, b", "c, d"]),
         ("a.tsv", "a cat\teine kleine Katze\na dog\tein Hund", ["a cat", "a dog"]),
         ("a.csv", "Export\n\nID;TEXT\n1;a, b\n;\n2;c, d\nID;TEXT\n3;", ["a, b", "c, d"]),
+        ("a.csv", 'text,label\n"a, b\nc",pos\nd e,neg', ["a, b\nc", "d e"]),
         ("a.csv", '"a, b",1\nc d,0', ["a, b", "c d"]),
         ("a.csv", "text\na, b\nc, d", ["a, b", "c, d"]),
         ("a.csv", "a, b\nc", ["a, b", "c"]),
@@ -68,8 +69,9 @@ def test_what_a_line_means(read, name, content, items):
         ("a.tsv", "very good\t好\nbad\t差\nvery good\t棒\nbad\t烂", "labels or ids"),
         ("a.csv", "Note;Satz\n1;gut\n2;schlecht", 'first row is: "Note", "Satz"'),
         ("a.csv", 'text,label\n"a\nb",1\ngood, really,1', "line 4.*double quotes"),
+        ("a.csv", "Good film, I liked it\nToo long, and dull", "one text.*or several columns"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_file_names_the_cause(read, name, content, message):
     with pytest.raises(SetupError, match=message):

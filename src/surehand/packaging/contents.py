@@ -36,7 +36,7 @@ _LEFT_OUT = {
 _LEFT_OUT_NAMES = {reason: any_of(globs) for reason, globs in _LEFT_OUT.items()}
 
 
-def real_path(path: Path) -> Path:
+def follow_links(path: Path) -> Path:
     """Like `Path.resolve`, which raises for a loop of links before Python 3.13."""
     return Path(os.path.realpath(path))
 
@@ -58,13 +58,13 @@ class ArchiveContents:
 
     def add(self, paths: Iterable[Path], base: Path, into: str) -> None:
         """Add files and whole folders, keeping their paths relative to `base` under `into`."""
-        home = real_path(base)
+        home = follow_links(base)
         # Each path comes with the real paths of the folders that led to it.
         waiting: list[tuple[Path, tuple[Path, ...]]] = [(path, ()) for path in paths]
         while waiting:
             path, ancestors = waiting.pop()
             folder, is_link = ancestors[-1] if ancestors else home, path.is_symlink()
-            real = real_path(path) if is_link else folder / path.name
+            real = follow_links(path) if is_link else folder / path.name
             if real in self.skip or real in ancestors:
                 continue
             relative = path.relative_to(base)

@@ -14,7 +14,7 @@ from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import SetupError, counted
 from surehand.core.scratch import scratch_folder
 from surehand.packaging.archiver import build_archive
-from surehand.packaging.contents import ArchiveContents, real_path
+from surehand.packaging.contents import ArchiveContents, follow_links
 from surehand.packaging.requirements import requirements_of
 from surehand.packaging.trial import prepare, try_archive
 from surehand.repository.dependencies import Dependencies, dependencies_of
@@ -120,8 +120,9 @@ class _OutputFolder:
             text, urls = self.config_with(model)
             properties = _place_for_properties(options, report)
             options.archive.parent.mkdir(exist_ok=True)
-            built.replace(options.archive)
+            # This goes first, so that a full disk stops the pack before an archive is replaced.
             write_atomically(properties, stamped(text).encode())
+            built.replace(options.archive)
         return PackResult(properties, urls)
 
     def _properties(self) -> str:
@@ -210,7 +211,7 @@ def _gather(
     skipped = [options.archive.parent, options.properties, code_dir / "requirements.txt"]
     skipped.append(model_dir / PREPARED)  # It is prepared again for these settings.
     keep = ["*"] if source.archive else options.keep
-    contents = ArchiveContents(dependencies.code, set(map(real_path, skipped)), keep)
+    contents = ArchiveContents(dependencies.code, set(map(follow_links, skipped)), keep)
     contents.add(model_dir.iterdir(), model_dir, "model")
     code_home = "model" if code_dir == model_dir else "handler"
     if code_home == "handler":

@@ -13,7 +13,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from surehand.core.errors import SetupError, quote
-from surehand.packaging.contents import real_path
+from surehand.packaging.contents import follow_links
 from surehand.repository.dependencies import Dependencies
 
 FILE_NAME = "requirements.txt"
@@ -49,7 +49,7 @@ def requirements_of(
 
 
 def _listed(path: Path, includers: tuple[Path, ...] = ()) -> list[Requirement]:
-    if real_path(path) in includers or not (includers or path.is_file()):
+    if follow_links(path) in includers or not (includers or path.is_file()):
         return []
     try:
         content = path.read_bytes()
@@ -63,7 +63,7 @@ def _listed(path: Path, includers: tuple[Path, ...] = ()) -> list[Requirement]:
     for number, line in enumerate(lines, 1):
         text = _LOGIN.sub(r"\1", line.partition(" #")[0].strip(" \t\\"))
         if included := _INCLUDE.fullmatch(text):
-            listed += _listed(path.parent / included[1], (*includers, real_path(path)))
+            listed += _listed(path.parent / included[1], (*includers, follow_links(path)))
         # pip's other options are dropped, because an index URL often holds a password.
         elif text and not text.startswith(("#", "-")):
             try:

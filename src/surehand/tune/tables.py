@@ -46,6 +46,11 @@ def read_column(lines: Sequence[str], path: Path, column: str | None) -> Iterato
             f"{path} {problem}. Give --column the title or number of the column of texts. "
             f"The first row is: {', '.join(map(quote, first[:8]))}."
         )
+    if index is None and delimiter == "," and all(map(_may_be_prose, rows)):
+        raise SetupError(
+            f"{path} may have one text on each line, or several columns. For the first, rename it "
+            "to end in .txt. For the second, give --column the number of the column of texts."
+        )
     index = index or 0
     for line, cells in rows:
         # A comma in a text without quotes moves the cells after it. Texts seldom hold a tab.
@@ -83,14 +88,14 @@ def _rows(lines: Sequence[str], delimiter: str, limit: int | None = None) -> lis
     """The rows that are not blank.
 
     Spreadsheets quote their cells. In other files, a quotation mark is part of the text, and one
-    that is never closed must not join rows. So if every line is a whole row, it is read alone.
+    that is never closed must not join rows. So if every line has as many tabs, it is read alone.
     """
 
     def filled(rows: Iterator[Row]) -> list[Row]:
         return list(itertools.islice((row for row in rows if "".join(row.cells).strip()), limit))
 
     counts = {line.count(delimiter) for line in lines if line.strip()}
-    if len(counts) > 1 or counts == {0}:
+    if delimiter != "\t" or len(counts) > 1 or counts == {0}:
         reader = csv.reader(lines, delimiter=delimiter, strict=True)
         with suppress(csv.Error):
             return filled(Row(reader.line_num - "".join(c).count("\n"), c) for c in reader)
@@ -123,6 +128,11 @@ def _has_word_above_numbers(rows: list[Row]) -> bool:
         top.strip() and not _NUMBER.fullmatch(top) and all(map(_NUMBER.fullmatch, rest))
         for top, *rest in columns
     )
+
+
+def _may_be_prose(row: Row) -> bool:
+    """Programs write no space after the comma between two cells, and people do in a sentence."""
+    return all(cell.startswith(" ") for cell in row.cells[1:])
 
 
 def _starts_with_labels(rows: list[Row]) -> bool:
