@@ -61,6 +61,14 @@ def test_links_out_of_the_folder_are_followed_and_announced(project, tmp_path):
     assert (files["model.bin"], files["data/words.txt"]) == (b"weights", b"words")
 
 
+def test_a_link_neither_packs_its_own_folder_twice_nor_renames_a_secret(project, tmp_path):
+    write_tree(tmp_path, {".env": "TOKEN=abc"})
+    (project / "me").symlink_to(".")
+    (project / "notes.txt").symlink_to(tmp_path / ".env")
+    output, files = pack(project)
+    assert (set(files), "'notes.txt': a link to a secret" in output) == ({"handler.py"}, True)
+
+
 def test_a_folder_above_is_packed_when_asked_for(project):
     (project / "up").symlink_to("..")
     output, files = pack(project, "--keep", "up")

@@ -70,8 +70,10 @@ def test_what_a_line_means(read, name, content, items):
         ("a.csv", "Note;Satz\n1;gut\n2;schlecht", 'first row is: "Note", "Satz"'),
         ("a.csv", 'text,label\n"a\nb",1\ngood, really,1', "line 4.*double quotes"),
         ("a.csv", "Good film, I liked it\nToo long, and dull", "one text.*or several columns"),
+        ("a.tsv", "Date\tComment\n2026-01-02 10:00\tgood\n2026-01-03 11:00\tbad", "labels or ids"),
+        ("a.csv", "Name;Comment\nAl Po;It was good\nBo Li;It was bad", "labels or ids"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_bad_file_names_the_cause(read, name, content, message):
     with pytest.raises(SetupError, match=message):

@@ -210,6 +210,12 @@ def test_a_worker_whose_load_fails_exits_by_itself(run, tmp_path):
     assert (tmp_path / "exited").exists()
 
 
+def test_a_clean_up_that_is_cut_short_is_logged(run, caplog, monkeypatch):
+    monkeypatch.setattr("surehand.workers.handle._EXIT_WAIT_SECONDS", 0.1)
+    run(lambda pool: pool.submit(["a"]), {"exit_seconds": 3})
+    assert "Worker 0 had not exited after 0.1 s" in caplog.text
+
+
 def test_a_stop_at_once_does_not_wait_for_a_workers_clean_up(run, tmp_path):
     async def stop_twice(pool):
         stopping = asyncio.ensure_future(pool.stop())

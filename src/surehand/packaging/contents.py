@@ -60,10 +60,10 @@ class ArchiveContents:
         """Add files and whole folders, keeping their paths relative to `base` under `into`."""
         home = follow_links(base)
         # Each path comes with the real paths of the folders that led to it.
-        waiting: list[tuple[Path, tuple[Path, ...]]] = [(path, ()) for path in paths]
+        waiting: list[tuple[Path, tuple[Path, ...]]] = [(path, (home,)) for path in paths]
         while waiting:
             path, ancestors = waiting.pop()
-            folder, is_link = ancestors[-1] if ancestors else home, path.is_symlink()
+            folder, is_link = ancestors[-1], path.is_symlink()
             real = follow_links(path) if is_link else folder / path.name
             if real in self.skip or real in ancestors:
                 continue
@@ -107,6 +107,8 @@ def _reason_to_leave_out(path: Path) -> str | None:
     name = path.name.lower()
     if reason := _reason_for_name(name):
         return reason
+    if path.is_symlink() and is_named_like_a_secret(follow_links(path).name.lower()):
+        return "a link to a secret"
     if name == "scaler.pt" and any(path.parent.glob("optimizer.*")):
         return "training state"
     if _is_from_pack(path):

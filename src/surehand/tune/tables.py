@@ -17,6 +17,7 @@ _DELIMITERS = "\t;,|"
 _ROWS_TO_COMPARE = 100
 _MAX_LABEL_WORDS = 3
 _NUMBER = re.compile(r"\s*-?[\d.]+\s*")
+_NUMBER_OR_DATE = re.compile(r"[-\d.:/T ]+")
 
 
 class Row(NamedTuple):
@@ -38,18 +39,18 @@ def read_column(lines: Sequence[str], path: Path, column: str | None) -> Iterato
         rows = [row for row in rows[top:] if row.cells != first]  # Joined files repeat the header.
     if wanted.isdecimal():
         index = {str(at + 1): at for at in range(len(first))}.get(wanted)
-    if index is None and (wanted or _starts_with_labels(rows)):
+    if index is None and not wanted and delimiter == "," and all(map(_may_be_prose, rows)):
+        raise SetupError(
+            f"{path} may have one text on each line, or several columns. For the first, rename it "
+            "to end in .txt. For the second, give --column the number of the column of texts."
+        )
+    if index is None and (wanted or _starts_with_labels(rows, delimiter)):
         problem = (
             f"has no column {quote(column)}" if wanted else "seems to start with labels or ids"
         )
         raise SetupError(
             f"{path} {problem}. Give --column the title or number of the column of texts. "
             f"The first row is: {', '.join(map(quote, first[:8]))}."
-        )
-    if index is None and delimiter == "," and all(map(_may_be_prose, rows)):
-        raise SetupError(
-            f"{path} may have one text on each line, or several columns. For the first, rename it "
-            "to end in .txt. For the second, give --column the number of the column of texts."
         )
     index = index or 0
     for line, cells in rows:
@@ -135,12 +136,14 @@ def _may_be_prose(row: Row) -> bool:
     return all(cell.startswith(" ") for cell in row.cells[1:])
 
 
-def _starts_with_labels(rows: list[Row]) -> bool:
+def _starts_with_labels(rows: list[Row], delimiter: str) -> bool:
     """Whether the first column has numbers, or a few words beside a column of longer texts."""
     first, *others = list(itertools.zip_longest(*(row.cells for row in rows), fillvalue="")) or [()]
-    if others and all(map(_NUMBER.fullmatch, first)):
+    if others and all(map(_NUMBER_OR_DATE.fullmatch, first[1:] or first)):
         return True
     longer = [each for each in others if sum(map(len, each)) > sum(map(len, first))]
+    if longer and delimiter != "\t":  # A TSV of sentence pairs often has the shorter one first.
+        return True
     words = max((len(cell.split()) for cell in first), default=0)
     if words <= _MAX_LABEL_WORDS and len(set(first)) <= len(first) / 2:
         return any(len(set(each)) > len(set(first)) for each in others)

@@ -15,6 +15,7 @@ from typing import Any
 from surehand.core.engine.loading import ModelInfo
 from surehand.core.engine.watchdog import STALL_SIGNAL
 from surehand.core.errors import SetupError
+from surehand.core.logs import logger
 from surehand.workers.ipc import CallRecord, CancelShard, Command, RunShard, Update, frame, receive
 from surehand.workers.launch import LaunchedWorker, Launcher
 from surehand.workers.recovery import STALL, WorkerExit, exit_reason_of
@@ -120,11 +121,14 @@ class WorkerHandle:
             told_to_stop = asyncio.ensure_future(self._stop_at_once.wait())
             either: list[asyncio.Future[Any]] = [worker.exit_code, told_to_stop]
             try:
-                await asyncio.wait(
+                ended, _ = await asyncio.wait(
                     either, timeout=_EXIT_WAIT_SECONDS, return_when=asyncio.FIRST_COMPLETED
                 )
             finally:
                 told_to_stop.cancel()
+            if not ended:
+                message = "Worker %d had not exited after %g s, so it is being killed."
+                logger.warning(message, self.slot, _EXIT_WAIT_SECONDS)
         return worker.exit_code.result() if worker.exit_code.done() else None
 
     def _flush(self) -> None:

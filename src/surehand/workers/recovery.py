@@ -129,6 +129,10 @@ class RecoveryPolicy:
                     f"{request.item_label.format(position)}: the same input crashed the model in "
                     f"the last {REMEMBER_SECONDS // 60} minutes, so it was not run. Leave it out"
                 )
+                fields = {"request_id": request.stats.id}
+                logger.warning(
+                    "Refused an input that has crashed workers.", extra={"fields": fields}
+                )
                 self._lift_chunk_limits(request)
                 request.fail(WorkerDied(message))
                 return
