@@ -85,8 +85,14 @@ def test_a_store_serves_every_archive_that_can_load(tmp_path, build, host):
     (store / "torn.mar").write_bytes(b"PK")
     with serve(store, host=host) as server:
         assert [version_of(server, name) for name in ("a", "b", "broken")] == ["a10", "b", 503]
-        assert "bad weights" in server.post("/predictions/broken", json=[0]).json()["error"]
-        for said in ("Leaving out torn.mar", "broken did not load", "crash did not load"):
+        error = server.post("/predictions/broken", json=[0]).json()["error"]
+        assert ("raised ValueError" in error, "bad weights" in error) == (True, False)
+        for said in (
+            "Leaving out torn.mar",
+            "broken did not load",
+            "crash did not load",
+            "bad weights",
+        ):
             assert said in server.log
         if host == "kserve":
             paths = ["health/live", "health/ready", "models/a/ready", "models/broken/ready"]

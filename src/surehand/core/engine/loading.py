@@ -135,8 +135,9 @@ class Loader:
             job = Job(examples, item_label="examples[{}]")
             engine.run([job])
             if job.error:
-                failure = SetupError(f"{name} failed on its own examples: {job.error}")
-                failure.public_text = f"{name} failed on its own examples"
+                failed, public = f"{name} failed on its own examples", job.error.public_text
+                failure = SetupError(f"{failed}: {job.error}")
+                failure.public_text = public and f"{failed}: {public}"
                 raise failure
         if engine.items_answered or not self._spec.may_repeat_items:
             engine.health.ignore_callers_items()
