@@ -7,6 +7,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from ready_made import CASES, LinearLayers, answers_on_the_cpu, ask, folder_of, leaves, load
 from support.huggingface_models import TEXTS
+from support.precisions import load_directly
 from support.simple_models import open_wrapper, predict_alone
 from surehand import Handler
 from surehand.testing import Client
@@ -25,22 +26,11 @@ def test_a_ready_made_handler_runs_there_and_gives_the_cpu_s_answers(name, devic
 
 @pytest.mark.parametrize("name", ["TextClassifier", "TextGenerator", "AnyPipeline", "Embedder"])
 def test_weights_are_loaded_straight_onto_the_device(name, device, monkeypatch):
-    if device != "cpu":
-        pytest.importorskip("accelerate", reason="transformers needs it to load onto a GPU")
+    pytest.importorskip("accelerate", reason="transformers needs it to load onto a device")
     folder_of(name)
-    original, devices = transformers.PreTrainedModel.from_pretrained.__func__, set()
-
-    def from_pretrained(cls, *arguments, **keywords):
-        loaded = original(cls, *arguments, **keywords)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        devices.update(str(weight.device) for weight in model.parameters())
-        return loaded
-
-    monkeypatch.setattr(
-        transformers.PreTrainedModel, "from_pretrained", classmethod(from_pretrained)
-    )
+    target, loads = load_directly(device, monkeypatch)
     load(name, device)
-    assert devices == {device}
+    assert loads == [({"": target}, {device})]
 
 
 class Holder:

@@ -1,6 +1,8 @@
 """TF32 and half precision: they are used, they keep the answers, and half saves memory."""
 
 import gc
+import os
+import shutil
 
 import pytest
 import torch
@@ -154,6 +156,8 @@ def test_simpletransformers_saved_fp16_applies_only_on_a_gpu(device):
 
 def test_a_compiled_model_keeps_its_answers(device, caplog):
     """Triton needs a C compiler. On a CPU, the tests of acceleration cover compiling."""
+    if device != "cpu" and not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
+        pytest.skip("there is no C compiler")
     runtime = "eager" if device == "cpu" else "compile"
     answers = ask(load("TextClassifier", device, runtime=runtime), "TextClassifier")
     assert leaves(answers) == pytest.approx(leaves(answers_on_the_cpu("TextClassifier")), abs=1e-3)

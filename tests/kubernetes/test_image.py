@@ -56,10 +56,12 @@ model_snapshot={"name":"startup.cfg","modelCount":1,"models":{"mnist":{"1.0":{"d
 """
 
 
-def test_the_cuda_image_differs_only_in_its_torch_its_driver_and_its_compiler():
+def test_the_cuda_image_differs_only_in_its_torch_its_driver_its_compiler_and_accelerate():
     def shared(steps):
         own = ("TORCH_INDEX=", "NVIDIA_", "apt-get ")
-        return [step for step in steps if not step[1].startswith(own)]
+        return [
+            step for step in steps if not step[1].startswith(own) and "accelerate==" not in step[1]
+        ]
 
     assert shared(CUDA) == shared(CPU)
 

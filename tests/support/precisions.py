@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+import transformers
 from torch.overrides import TorchFunctionMode
 
 from surehand.core.acceleration import backends
+from surehand.models.huggingface import pretrained
 from surehand.testing import Client
 
 
@@ -49,3 +51,21 @@ def live_tensor_bytes():
     )
     plain = (each for each in tensors if each.is_cpu and each.layout == torch.strided)
     return sum({each.untyped_storage()._cdata: each.nbytes for each in plain}.values())
+
+
+def load_directly(device, monkeypatch):
+    """Return the device that loads should name, and a list of each one's map and real devices."""
+    if device == "cpu":
+        device = "cpu:0"  # surehand loads onto this name as it loads onto a GPU.
+        monkeypatch.setattr(pretrained, "first_device", lambda *_: device)
+    base, loads = transformers.PreTrainedModel, []
+    original = base.from_pretrained.__func__
+
+    def from_pretrained(cls, *arguments, **keywords):
+        loaded = original(cls, *arguments, **keywords)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        loads.append((keywords.get("device_map"), {str(w.device) for w in model.parameters()}))
+        return loaded
+
+    monkeypatch.setattr(base, "from_pretrained", classmethod(from_pretrained))
+    return device, loads

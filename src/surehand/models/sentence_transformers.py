@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from surehand.core.acceleration.plan import current_plan
+from surehand.core.acceleration.plan import after_load, current_plan
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.models.base import require
 from surehand.models.catalog import architecture_of, recognise_sentence_transformers
 from surehand.models.huggingface.classifiers import Activation, TextPair
 from surehand.models.huggingface.prefetching import PrefetchingModel
 from surehand.models.huggingface.pretrained import check_tokenizer, first_device, loading_weights
-from surehand.models.huggingface.text import EncoderModel, Tokens, token_limit
+from surehand.models.huggingface.text import (
+    EncoderModel,
+    Tokens,
+    probe_padding_in_float32,
+    token_limit,
+)
 
 _SCORING_HEADS = ("ForSequenceClassification", "ForCausalLM")
 _LENGTH_IF_UNLIMITED = 8192
@@ -44,8 +49,9 @@ class _SentenceModel(PrefetchingModel, EncoderModel):
         self._check_options()
         self._check_no_code(model_dir)
         cls = getattr(require("sentence_transformers", "sentence-transformers"), self._class_name)
+        first = device if self._overrides("load") else first_device(model_dir, True)
         with loading_weights(is_probed=True):
-            model = cls(str(model_dir), device=first_device(model_dir, True), **self._source)
+            model = cls(str(model_dir), device=first, **self._source)
         if {"image", "audio", "video"}.intersection(getattr(model, "modalities", ())):
             raise SetupError(
                 f"{model_dir} takes more than text, so sentence-transformers would open any text "
@@ -59,6 +65,7 @@ class _SentenceModel(PrefetchingModel, EncoderModel):
         self._suit_chunks_to(device)
         network = model.transformers_model
         if network is not None and _is_plain_encoder(model):
+            after_load(partial(probe_padding_in_float32, self, model))
             self._speed_up(network)
             if current_plan().settings.precision != "native":
                 for module in list(model)[1:]:  # The encoder gives float32 in every precision.
@@ -66,6 +73,7 @@ class _SentenceModel(PrefetchingModel, EncoderModel):
         else:
             from surehand.core.acceleration.precision import apply_precision
 
+            probe_padding_in_float32(self, model)
             self.model = model  # The probe runs it.
             apply_precision(model, probe=lambda: [self._probe(_SAMPLE_TEXTS)])
         return model

@@ -193,3 +193,50 @@ def test_float32_widens_a_script_that_was_saved_in_half(tmp_path):
 def test_a_generator_names_the_precisions_that_it_takes():
     with pytest.raises(SetupError, match="tf32, bfloat16 or float16"):
         client_in("int8", TextGenerator, folder_of("TextGenerator"))
+
+
+@pytest.mark.parametrize("saved_in", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("handler", "architecture", "is_safe"),
+    [
+        (TextClassifier, "ConvBertForSequenceClassification", False),
+        (TextClassifier, BERT, True),
+        (TextGenerator, "GPT2LMHeadModel", True),
+    ],
+)
+def test_half_precision_batches_only_models_that_ignore_padding(
+    handler, architecture, is_safe, saved_in
+):
+    # With 0.03, padding changes ConvBERT's logits by less than bfloat16 rounds them.
+    spread = 0.03 if (saved_in, is_safe) == (torch.float32, False) else 0.1
+    folder = text_model(architecture, hidden_size=64, embedding_size=64, initializer_range=spread)
+    model = getattr(transformers, architecture).from_pretrained(folder)
+    model.to(saved_in).save_pretrained(folder)
+    served = client_in("bfloat16", handler, folder).handler
+    assert (served.model.dtype, served._pads_safely) == (torch.bfloat16, is_safe)
+
+
+def test_hidden_states_come_back_in_float32():
+    handler = client_in("bfloat16", TextClassifier, folder_of("TextClassifier")).handler
+    inputs = handler.tokenizer(TEXTS, padding=True, return_tensors="pt")
+    states = handler.model(**inputs, output_hidden_states=True).hidden_states
+    assert {each.dtype for each in states} == {torch.float32}
+
+
+def test_a_call_that_half_precision_lacks_is_retried_in_float32():
+    class Spectrum(Network):
+        def forward(self, rows):
+            rows = super().forward(rows)
+            return torch.fft.fft(rows).abs() if len(rows) > 3 else rows
+
+    class Transforms(Own):
+        def load(self, model_dir, device):
+            return accelerate(Spectrum(), torch.randn(3, 32))
+
+    model, rows = client_in("bfloat16", Transforms, ".").handler.model, torch.randn(4, 32)
+    with torch.no_grad():
+        with pytest.raises(RuntimeError, match="shapes"):
+            model(rows[:, :5])
+        assert model._original is None
+        np.testing.assert_allclose(model(rows), Spectrum()(rows), atol=0.1)
+    assert model._original is not None

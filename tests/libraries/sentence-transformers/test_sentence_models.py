@@ -10,6 +10,7 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 
+from support.huggingface_models import text_model
 from support.items import refusal
 from support.precisions import assert_serves_in, client_in
 from support.servers import REPO, pack, serve
@@ -285,3 +286,11 @@ def test_a_model_that_is_no_plain_encoder_in_half_precision(embedder_dir, tmp_pa
     client = client_in("bfloat16", Embedder, tmp_path)
     assert next(client.handler.model.parameters()).dtype == torch.bfloat16
     np.testing.assert_allclose(client.predict(TEXTS[:2]), model.encode(TEXTS[:2]), atol=0.03)
+
+
+def test_half_precision_does_not_batch_a_model_that_padding_changes():
+    sizes = {"hidden_size": 384, "embedding_size": 384, "initializer_range": 0.02}
+    client = client_in("bfloat16", Embedder, text_model("ConvBertModel", **sizes))
+    assert client.handler.model.transformers_model.dtype == torch.bfloat16
+    assert client.predict(["a film", TEXTS[3]])[0] == client.predict(["a film"])[0]
+    assert not client.handler._pads_safely

@@ -94,3 +94,14 @@ def test_a_bfloat16_checkpoint(handler, architecture, precision, dtype, tmp_path
     getattr(transformers, architecture).from_pretrained(source).bfloat16().save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path)
     assert Client(handler, tmp_path, precision=precision).handler.model.dtype == dtype
+
+
+def test_in_half_precision_a_subclass_s_load_gets_a_placed_model(sent):
+    class Own(TextClassifier):
+        def load(self, model_dir, device):
+            model = super().load(model_dir, device)
+            assert sent
+            return model
+
+    model = load_on_the_gpu(Own, Path(text_model(BERT, initializer_range=0.1)), "bfloat16")
+    assert model.dtype == torch.bfloat16

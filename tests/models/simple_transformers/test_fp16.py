@@ -8,6 +8,7 @@ from support.simple_models import change_saved_args, classifier, sentences
 from surehand import SimpleClassifier
 from surehand.core.acceleration.plan import AccelerationPlan, use_plan
 from surehand.core.settings import Settings
+from surehand.testing import Client, RequestError
 
 
 @pytest.fixture(scope="module")
@@ -34,3 +35,12 @@ def test_it_applies_on_a_gpu_unless_a_precision_is_set(folder, fp16, device, pre
     with torch.inference_mode(), product_dtypes() as seen:
         handler.predict([handler.preprocess(text) for text in sentences(3, 9)])
     assert seen == {dtype}
+
+
+def test_an_overflow_gives_an_error_and_not_a_label(folder):
+    client = Client(SimpleClassifier, folder, device="cpu")
+    wrapper = client.handler.model
+    wrapper.args.fp16 = True
+    wrapper.model.bert.encoder.layer[0].output.dense.weight.data *= 1e7
+    with pytest.raises(RequestError, match=r"overflow float16.*precision: float32"):
+        client.predict(sentences(9))

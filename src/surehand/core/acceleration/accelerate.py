@@ -212,12 +212,11 @@ class Accelerated(torch.nn.Module):
             try:
                 return self._flat.outputs.unflatten(self._run(*tensors))
             except Exception as error:
-                # In eager half precision, the error already comes from the module's own code.
-                is_own = isinstance(self._run, backends.HalfPrecision)
-                if is_own or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+                if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
                     raise
                 problem = summarize(error)
         # If the input is at fault, the original module raises the error that the handler expects.
+        # A new float32 copy is then dropped, so it takes memory only once a call has needed it.
         original = self._in_float32()
         answer = original(*args, **kwargs)
         if not self._has_warned:

@@ -55,5 +55,6 @@ def _as_tensor(row: Any) -> torch.Tensor:
 
 def equal_within_rounding(actual: Any, expected: Any, dtype: torch.dtype) -> bool:
     """Return whether two tensors differ by no more than arithmetic in `dtype` can explain."""
-    tolerance = max(1e-4, 8 * torch.finfo(dtype).eps) * max(1, expected.abs().max())
+    largest = expected.abs().max()
+    tolerance = max(1e-4 * max(1, largest), 8 * torch.finfo(dtype).eps * largest)
     return actual.shape == expected.shape and bool((actual - expected).abs().max() <= tolerance)

@@ -139,14 +139,16 @@ class _Float32Interface:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = self.__wrapped__(*_cast(args, self._dtype), **_cast(kwargs, self._dtype))
         if self._dtype == torch.float16:
-            _check_no_overflow(output)
+            check_no_overflow(output, "Set precision to bfloat16")
         return _cast(output, torch.float32)
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
-    """Cast a tensor, or those at the top level of a container. Caches are deeper, and stay."""
+    """Cast a tensor, or a container's tensors and tuples of them. Caches are deeper, and stay."""
 
     def cast(each: Any) -> Any:
+        if type(each) is tuple:  # Such as hidden_states and attentions.
+            return tuple(part.to(dtype) if _is_float(part) else part for part in each)
         return each.to(dtype) if _is_float(each) else each
 
     if type(value) is tuple:
@@ -161,9 +163,9 @@ def _is_float(value: Any) -> bool:
     return torch.is_tensor(value) and value.is_floating_point()
 
 
-def _check_no_overflow(output: Any) -> None:
+def check_no_overflow(output: Any, cure: str) -> None:
     """Refuse NaN or infinity, from which a generator or a classifier would still pick an answer."""
     parts = output.values() if isinstance(output, Mapping) else output
     first = next(filter(_is_float, [output] if torch.is_tensor(output) else parts), None)
     if first is not None and first.numel() and not first.max() < inf:
-        raise ModelFailed("the model's numbers overflow float16. Set precision to bfloat16")
+        raise ModelFailed(f"the model's numbers overflow float16. {cure}")

@@ -10,13 +10,16 @@ A classifier is both an EncoderModel and a BatchedModel. A generator is only a B
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Iterator, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from surehand.core.acceleration.packed_linear import pack_linear_layers
+from surehand.core.acceleration.plan import after_load
 from surehand.core.errors import InvalidInput, SetupError, quote
 from surehand.models.base import in_groups
 from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, load_weights
@@ -51,6 +54,8 @@ class TextModel(Pretrained):
         model = load_weights(auto_class, model_dir, is_probed=is_encoder, **self._source)
         self.max_length = token_limit(model, self.tokenizer, self.options.get("max_length"))
         self._embedding_rows = embedding_rows(model)
+        if is_encoder and isinstance(self, BatchedModel):
+            after_load(partial(probe_padding_in_float32, self, model))
         self._speed_up(model)
         return model
 
@@ -120,7 +125,10 @@ class EncoderModel(TextModel):
 
     def _speed_up(self, network: Any) -> None:
         from surehand.core.acceleration.encoders import optimise_encoder
+        from surehand.core.acceleration.precision import half_dtype
 
+        if half_dtype() and self._overrides("load"):  # That `load` may run it before it converts.
+            network.to(self.device)
         optimise_encoder(network, self.tokenizer, self.max_length, self._decides(network))
 
     def _decides(self, network: Any) -> str | None:
@@ -160,6 +168,22 @@ class BatchedModel(TextModel):
             return self._logits([self._tokenize(text) for text in texts])
 
         return padding_is_safe(run, self.model.dtype)
+
+
+def probe_padding_in_float32(handler: Any, model: Any) -> None:
+    """Settle `_pads_safely` before a conversion to half precision, whose rounding hides changes."""
+    import torch
+
+    from surehand.core.acceleration.precision import half_dtype
+
+    if not half_dtype() or next(model.parameters()).dtype != torch.float32:
+        return
+    # The handler has no model yet, and the weights may not have reached its device.
+    early = copy.copy(handler)
+    early.model, early.device = model, str(model.device)
+    # Some models have kernels only for a GPU. They are tested at their first batch.
+    with suppress(Exception), torch.no_grad():
+        handler._pads_safely = early._pads_safely
 
 
 class TokenWindow(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -194,11 +193,18 @@ def _keeps_fp16(saved: dict[str, Any], device: str) -> bool:
     return True
 
 
-def _autocast(wrapper: Any) -> AbstractContextManager[Any]:
+def _run_pass(wrapper: Any, inputs: dict[str, Any]) -> Any:
+    """Run the wrapper's network, in mixed precision if its args have `fp16`."""
     import torch
 
-    device_type = wrapper.model.device.type
-    return torch.autocast(device_type, torch.float16) if wrapper.args.fp16 else nullcontext()
+    from surehand.core.acceleration.precision import check_no_overflow
+
+    if not wrapper.args.fp16:
+        return wrapper.model(**inputs)
+    with torch.autocast(wrapper.model.device.type, torch.float16):
+        output = wrapper.model(**inputs)
+    check_no_overflow(output, "The saved args have fp16. Set `precision: float32`")
+    return output
 
 
 def check_not_blank(text: str) -> str:
@@ -260,10 +266,9 @@ class WrappedEncoder(WrappedModel, EncoderModel):
         outputs = (
             output
             for start in range(0, len(rows), size)
-            for output in self._read(self.model.model(**self._pad(rows[start : start + size])))
+            for output in self._read(_run_pass(self.model, self._pad(rows[start : start + size])))
         )
-        with _autocast(self.model):
-            return [list(islice(outputs, len(windows))) for windows in items]
+        return [list(islice(outputs, len(windows))) for windows in items]
 
     def _read(self, output: Any) -> Iterator[Any]:
         """Split the output of one pass into a value for each row."""
