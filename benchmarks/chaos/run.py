@@ -87,6 +87,8 @@ class Run:
     def _judge(self, request: Request, response: Response) -> None:
         status, reply, _ = response
         expected = STATUSES.get(request.fate, 200)
+        if (request.fate, status) == ("hang", 500) and "was killed" in reply.get("error", ""):
+            expected = 500  # The run's own kills can strike each worker in which the item hangs.
         if status == 200:
             if expected == 200 and is_own_answer(request, reply):
                 self.counts["right answers"] += 1
