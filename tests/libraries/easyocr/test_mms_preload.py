@@ -90,5 +90,5 @@ def test_where_the_import_has_used_cuda_the_error_names_the_setting(tmp_path):
     )
     with preloading(plain(code, tmp_path), tmp_path) as server:
         error = server.v1(["a"]).json()["error"]
-    assert FORK_ERROR in error
+        server.wait_for(lambda: FORK_ERROR in server.log, "torch's own error")
     assert "set preload_model=false" in error

@@ -122,7 +122,8 @@ def test_a_hung_worker_is_ended_and_its_replacement_tells_why_it_cannot_load(ser
     server.wait_for(lambda: "in wait_for_ever" in server.log, "the stack")
     answer = server.v1(["a"])
     assert answer.status_code == 503
-    assert "Probe.load failed: OSError: the weights have gone" in answer.json()["error"]
+    assert "Probe.load failed: OSError. The server's log" in answer.json()["error"]
+    server.wait_for(lambda: "OSError: the weights have gone" in server.log, "the cause")
     (folder / "sabotage").unlink()
     server.wait_for(lambda: server.v1(["a"]).is_success, "another try")
     assert loads_in(folder)[-1] not in before

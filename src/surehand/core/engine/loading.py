@@ -186,9 +186,10 @@ def _setup_step(doing: str) -> Iterator[None]:
         exit_if_forked(pid, error)
         if isinstance(error, SetupError):
             raise
-        failure = SetupError(f"{doing} failed: {summarize(error)}{_advice(error)}")
+        advice = _advice(error)
+        failure = SetupError(f"{doing} failed: {summarize(error)}{advice}")
         if not isinstance(error, ModuleNotFoundError):
-            failure.public_text = f"{doing} failed: {type(error).__name__}"
+            failure.public_text = f"{doing} failed: {type(error).__name__}{advice.rstrip('.')}"
         raise failure from error
     exit_if_forked(pid)
 
