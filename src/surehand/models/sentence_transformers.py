@@ -49,7 +49,7 @@ class _SentenceModel(PrefetchingModel, EncoderModel):
         self._check_options()
         self._check_no_code(model_dir)
         cls = getattr(require("sentence_transformers", "sentence-transformers"), self._class_name)
-        first = device if self._overrides("load") else first_device(model_dir, True)
+        first = device if self._overrides("load") else first_device(model_dir, is_probed=True)
         with loading_weights(is_probed=True):
             model = cls(str(model_dir), device=first, **self._source)
         if {"image", "audio", "video"}.intersection(getattr(model, "modalities", ())):

@@ -28,7 +28,7 @@ from surehand.torchserve_files.generator.model_keys import without_derived_keys
 from surehand.torchserve_files.layout import store_in
 from surehand.torchserve_files.registration import Registration
 from surehand.torchserve_files.store import Store, is_archive, is_unpacked_archive
-from surehand.torchserve_files.unpacking import extract, is_inside, is_zip
+from surehand.torchserve_files.unpacking import is_inside, is_zip
 from surehand.torchserve_files.unsupported import is_workflow, workflow
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
@@ -79,7 +79,7 @@ class ModelSource:
 
     def unpack(self, cancelled: Event | None = None) -> None:
         if self.archive:
-            extract(self.archive.members, self.root, cancelled)
+            self.archive.unpack(self.root, cancelled)
 
     def refuse_classic(self, command: str, remedy: str) -> None:
         if self.archive and self.classic:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from threading import Event
 
 from surehand.adapters.record import METADATA_FILE, ArchiveMetadata, parse_metadata
 from surehand.core.errors import SetupError, quote
@@ -124,8 +125,8 @@ class Archive:
     def _yaml_origin(self) -> str:
         return f"{self.path}: {self.manifest.text('configFile')}"
 
-    def unpack(self, folder: Path) -> None:
-        extract(self.members, folder)
+    def unpack(self, folder: Path, cancelled: Event | None = None) -> None:
+        extract(self.members, folder, cancelled)
 
 
 def open_archive(path: Path, keep: Callable[[str, int], bool] = is_code_or_config) -> Archive:

@@ -213,7 +213,9 @@ class PoolLauncher:
         source, level = self._source, logger.level
         config = source.config.with_settings({**settings, **_NO_LIMITS})
         folder = self._scratch / "prepared"
-        spec = ModelSpec(source.handler, source.model_dir, config, folder, 0, source.device_ids)
+        spec = ModelSpec(
+            source.handler, source.model_dir, config, folder, device_ids=source.device_ids
+        )
         logger.setLevel(logging.CRITICAL)  # The pool's log lines would break the progress bar.
         try:
             with closing(CandidatePool(self, spec, deadline)) as pool:

@@ -47,10 +47,8 @@ class TextModel(Pretrained):
         transformers = self._start_loading(model_dir, device)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model_dir, **self._source)
         check_tokenizer(self.tokenizer, model_dir)
-        auto_class, is_encoder = (
-            getattr(transformers, self._auto_class),
-            isinstance(self, EncoderModel),
-        )
+        auto_class = getattr(transformers, self._auto_class)
+        is_encoder = isinstance(self, EncoderModel)
         model = load_weights(auto_class, model_dir, is_probed=is_encoder, **self._source)
         self.max_length = token_limit(model, self.tokenizer, self.options.get("max_length"))
         self._embedding_rows = embedding_rows(model)
@@ -174,9 +172,10 @@ def probe_padding_in_float32(handler: Any, model: Any) -> None:
     """Settle `_pads_safely` before a conversion to half precision, whose rounding hides changes."""
     import torch
 
+    from surehand.core.acceleration.backends import weights_dtype
     from surehand.core.acceleration.precision import half_dtype
 
-    if not half_dtype() or next(model.parameters()).dtype != torch.float32:
+    if not half_dtype() or weights_dtype(model) != torch.float32:
         return
     # The handler has no model yet, and the weights may not have reached its device.
     early = copy.copy(handler)
