@@ -72,7 +72,7 @@ OUTCOMES = (
     "failed in a dead worker's batch",
 )
 FRONT_GROWTH = "front's memory, last tenth over second"
-WORKER_GROWTH = "a worker's memory, over the calm end"
+WORKER_GROWTH = "a worker's memory, after the last fault"
 FRONT_PEAK = "front's peak memory, over that at the start"
 ROWS = (
     *("requests", "seconds", "loads", *FAULTS, *BUILT_IN_FAULTS, *OUTCOMES, *FORBIDDEN),

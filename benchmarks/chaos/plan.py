@@ -9,7 +9,7 @@ CRASHING = ("segfault", "exit", "kill")
 DEADLY = ("hang", *CRASHING)
 ROUTES = ("plain", "v1", "v2")
 # The end of the run has no deaths, so that a leak in a worker would have time to show.
-STORMY_SHARE = 0.75
+SHARE_WITH_FAULTS = 0.75
 
 
 class Request(NamedTuple):
@@ -37,16 +37,16 @@ class Plan:
         self._routes = rng.choices(ROUTES, k=requests)
         self._sizes = rng.choices([1, 3, 20, 200], [900, 90, 9, 1], k=requests)
         self._fates = rng.choices(["ok", "bulky", "raise", "exhaust"], [985, 5, 8, 2], k=requests)
-        stormy = int(requests * STORMY_SHARE)
+        faults_end = int(requests * SHARE_WITH_FAULTS)
         kinds = [*DEADLY, "kill_worker", "break_worker"]
         if is_built_in:
             kinds += ["crash_worker", "flood", "open_idle_connections", "fill_temporary_folder"]
-            for number in range(0, stormy, 500):
+            for number in range(0, faults_end, 500):
                 self._routes[number], self._sizes[number] = "v1", 40
                 self._fates[number] = "fragile"
         turns = [kind for _ in range(rounds) for kind in rng.sample(kinds, len(kinds))]
         turns.insert(len(turns) // 2, "close_output")
-        gap = stormy // (len(turns) + 1)
+        gap = faults_end // (len(turns) + 1)
         for turn, kind in enumerate(turns, 1):
             number = turn * gap + rng.randrange(gap)
             if kind in DEADLY:

@@ -24,7 +24,7 @@ _SMALL_WRITE_BYTES = 4096
 
 
 class _State(ServerState):
-    """What the connections share. Each dict holds since when they have waited, longest first."""
+    """Shared by all connections. Each dict maps one to when its wait began, oldest first."""
 
     def __init__(self, max_connections: int) -> None:
         super().__init__()
@@ -75,7 +75,10 @@ class HttpServer(uvicorn.Server):
 
 
 class _Flow(FlowControl):
-    """uvicorn reads on whenever a request asks for its body, even one that has arrived in full."""
+    """Keeps reading paused while pipelined requests wait.
+
+    uvicorn would resume whenever a request asks for its body, even one that has arrived in full.
+    """
 
     unparsed = b""
     """What has arrived behind a pipelined request that is waiting for its turn."""

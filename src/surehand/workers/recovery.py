@@ -162,7 +162,7 @@ class RecoveryPolicy:
         size = ChunkSize(len(call.items), call.load)
         if size.fits_in(call.largest_before):
             return None
-        # A reload costs more than small chunks do, so each limit that fails makes the next steeper.
+        # A reload costs more than small chunks do, so each limit that fails doubles the divisor.
         divisor = 2 ** (1 + sum(size.fits_in(limit) for limit in self._chunk_limits))
         if size.load > call.largest_before.load:
             limit = ChunkSize(load=size.load / divisor)

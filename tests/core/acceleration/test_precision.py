@@ -17,7 +17,7 @@ from surehand.core.acceleration import backends
 from surehand.models.catalog import CATALOG
 from surehand.testing import Client, RequestError, SetupError
 
-CALM = {"initializer_range": 0.1}
+SMALL_WEIGHTS = {"initializer_range": 0.1}
 BERT = "BertForSequenceClassification"
 
 
@@ -27,12 +27,12 @@ def wrapped(name, model_type, head):
 
 
 FOLDERS = {
-    "TextClassifier": lambda: text_model(BERT, **CALM),
-    "TokenClassifier": lambda: text_model("AlbertForTokenClassification", **CALM),
-    "QuestionAnswerer": lambda: text_model("BertForQuestionAnswering", **CALM),
+    "TextClassifier": lambda: text_model(BERT, **SMALL_WEIGHTS),
+    "TokenClassifier": lambda: text_model("AlbertForTokenClassification", **SMALL_WEIGHTS),
+    "QuestionAnswerer": lambda: text_model("BertForQuestionAnswering", **SMALL_WEIGHTS),
     "TextGenerator": lambda: text_model("LlamaForCausalLM"),
     "TextToText": lambda: text_model("BartForConditionalGeneration"),
-    "ImageClassifier": lambda: vision_model("ViTForImageClassification", **CALM),
+    "ImageClassifier": lambda: vision_model("ViTForImageClassification", **SMALL_WEIGHTS),
     "AnyPipeline": lambda: text_model("BertForMaskedLM"),
     "SimpleClassifier": lambda: simple_models.classifier()[1],
     "SimpleMultiLabel": lambda: simple_models.classifier(name="MultiLabelClassificationModel")[1],
@@ -154,8 +154,8 @@ def exported(folder):
 @pytest.mark.parametrize(
     ("handler", "save"),
     [
-        (TextClassifier, lambda _: text_model(BERT, hidden_size=64, **CALM)),
-        (TextClassifier, lambda _: text_model("AlbertForSequenceClassification", **CALM)),
+        (TextClassifier, lambda _: text_model(BERT, hidden_size=64, **SMALL_WEIGHTS)),
+        (TextClassifier, lambda _: text_model("AlbertForSequenceClassification", **SMALL_WEIGHTS)),
         (TorchModule, exported),
         (Own, lambda folder: folder),
     ],

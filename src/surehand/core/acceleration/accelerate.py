@@ -168,7 +168,7 @@ def _verified(flat: FlatModule, folder: Path, plan: AccelerationPlan) -> Acceler
     check_error(_worst_error(run, folder, plan), max(TOLERANCES[precision], _own_tolerance(flat)))
     if plan.keeps:
         backends.save_compile_cache(plan.settings, folder)
-    half = getattr(run, "clone", None)
+    half = getattr(run, "clone", None)  # `HalfPrecision` has this, even inside torch.compile.
     if half is None:
         return Accelerated(flat, run, flat.module)
     # Free the float32 weights, which `load` holds until it returns.
@@ -216,7 +216,7 @@ class Accelerated(torch.nn.Module):
                     raise
                 problem = summarize(error)
         # If the input is at fault, the original module raises the error that the handler expects.
-        # A new float32 copy is then dropped, so it takes memory only once a call has needed it.
+        # A float32 copy is kept only if it answers, so that a bad input costs no lasting memory.
         original = self._in_float32()
         answer = original(*args, **kwargs)
         if not self._has_warned:

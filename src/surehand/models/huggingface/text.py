@@ -125,7 +125,8 @@ class EncoderModel(TextModel):
         from surehand.core.acceleration.encoders import optimise_encoder
         from surehand.core.acceleration.precision import half_dtype
 
-        if half_dtype() and self._overrides("load"):  # That `load` may run it before it converts.
+        # The conversion moves the network only after `load`, and a subclass's `load` may run it.
+        if half_dtype() and self._overrides("load"):
             network.to(self.device)
         optimise_encoder(network, self.tokenizer, self.max_length, self._decides(network))
 
@@ -169,7 +170,7 @@ class BatchedModel(TextModel):
 
 
 def probe_padding_in_float32(handler: Any, model: Any) -> None:
-    """Settle `_pads_safely` before a conversion to half precision, whose rounding hides changes."""
+    """Test padding before a conversion to half precision, whose rounding would hide its effect."""
     import torch
 
     from surehand.core.acceleration.backends import weights_dtype
