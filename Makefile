@@ -26,7 +26,7 @@ install: .venv/.installed
 
 # CI builds these while other tests run. Only the overlays need .venv.
 standalone-environments: .venv-lowest/.installed .venv-gpu-rehearsal/.installed \
-	.venv-seldon/.installed .venv-cluster/bin/kube-apiserver
+	.venv-seldon/.installed .venv-cluster/bin/kube-apiserver .venv-s3/bin/weed
 overlay-environments: $(foreach name,$(ENVIRONMENTS) bench,.venv-$(name)/.installed)
 
 demo: install
@@ -47,9 +47,17 @@ test-cluster: install .venv-cluster/bin/kube-apiserver
 
 # Only transformers 4 has a question-answering pipeline to compare with, and it loads differently.
 test-transformers4: ALSO := $(addprefix tests/models/huggingface/,test_question_answerer.py test_pretrained.py)
+# It also has the huggingface_hub before 1.0, which is built on another HTTP library.
+test-transformers4: ALSO += tests/repository/test_hub.py
 
 # The preload tests borrow Multi Model Server from there.
 test-easyocr: .venv-mms/.installed
+
+# SeaweedFS is the S3 server that these tests download from.
+test-storage: .venv-s3/bin/weed
+
+.venv-s3/bin/weed:
+	$(CONDA_CREATE) '$(CURDIR)/.venv-s3' seaweedfs=4.18
 
 test-libraries: $(addprefix test-,$(ENVIRONMENTS)) test-seldon
 
