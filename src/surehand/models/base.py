@@ -12,7 +12,7 @@ from typing import Any, Callable, ClassVar, TypeVar
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.handler import Handler
 
-_PACKAGES = {"PIL": "pillow"}
+_PACKAGES = {"PIL": "pillow", "sklearn": "scikit-learn"}
 
 _Number = TypeVar("_Number", int, float)
 _Item = TypeVar("_Item")
@@ -26,7 +26,8 @@ class ReadyMade(Handler):
 
     def _check_options(self) -> None:
         for name, value in self.options.items():
-            kind = self._option_types.get(name)
+            # The commands read trust_remote_code before they know which handler a folder gets.
+            kind = {"trust_remote_code": bool, **self._option_types}.get(name)
             # A user's subclass may read options of its own, so it accepts unknown ones.
             if kind is None and _is_built_in(type(self)):
                 hint = suggest(str(name), self._option_types)
@@ -43,12 +44,13 @@ def _is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("surehand.")
 
 
-def check_installed(module: str, extra: str) -> None:
+def check_installed(module: str, extra: str = "") -> None:
     if not find_spec(module):
         package = _PACKAGES.get(module, module.replace("_", "-"))
+        by_extra = f', or install surehand with its "{extra}" extra' if extra else ""
         raise SetupError(
-            f"This model needs {package}, which is not installed: run `pip install {package}`, "
-            f'or install surehand with its "{extra}" extra.'
+            f"This model needs {package}, which is not installed: run `pip install {package}`"
+            f"{by_extra}."
         )
 
 

@@ -12,13 +12,13 @@ from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.models.base import require
 from surehand.models.catalog import architecture_of, recognise_sentence_transformers
 from surehand.models.huggingface.classifiers import Activation, TextPair
+from surehand.models.huggingface.positions import token_limit, within_positions
 from surehand.models.huggingface.prefetching import PrefetchingModel
-from surehand.models.huggingface.pretrained import check_tokenizer, first_device, loading_weights
+from surehand.models.huggingface.pretrained import check_tokenizer, first_device, loading
 from surehand.models.huggingface.text import (
     EncoderModel,
     Tokens,
     probe_padding_in_float32,
-    token_limit,
 )
 
 _SCORING_HEADS = ("ForSequenceClassification", "ForCausalLM")
@@ -46,23 +46,23 @@ class _SentenceModel(PrefetchingModel, EncoderModel):
     _class_name: ClassVar[str]
 
     def load(self, model_dir: Path, device: str) -> Any:
-        self._check_options()
-        self._check_no_code(model_dir)
-        cls = getattr(require("sentence_transformers", "sentence-transformers"), self._class_name)
-        first = device if self._overrides("load") else first_device(model_dir, is_probed=True)
-        with loading_weights(is_probed=True):
-            model = cls(str(model_dir), device=first, **self._source)
+        with loading(self, model_dir, device, is_probed=True) as folder:
+            library = require("sentence_transformers", "sentence-transformers")
+            first = device if self._overrides("load") else first_device(folder, is_probed=True)
+            model = getattr(library, self._class_name)(str(folder), device=first, **self._source)
         if {"image", "audio", "video"}.intersection(getattr(model, "modalities", ())):
             raise SetupError(
                 f"{model_dir} takes more than text, so sentence-transformers would open any text "
                 "that looks like a path or a URL. Write a handler for it (surehand new NAME)."
             )
         self.tokenizer = _tokenizer_of(model, model_dir)
+        for module in model.modules():
+            if hasattr(module, "auto_model"):
+                module.max_seq_length = within_positions(module.auto_model, module.max_seq_length)
         limit = model.max_seq_length or float("inf")
         self.max_length = int(limit) if limit < 10**9 else _LENGTH_IF_UNLIMITED
         if "max_length" in self.options:
             self._set_max_length(model, self.options["max_length"])
-        self._suit_chunks_to(device)
         network = model.transformers_model
         if network is not None and _is_plain_encoder(model):
             after_load(partial(probe_padding_in_float32, self, model))

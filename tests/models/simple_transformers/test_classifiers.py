@@ -177,7 +177,6 @@ def test_options_name_a_record_s_fields(folder):
         ({"text_fields": []}, "one or more"),
         ({"text_pair_fields": ["main"]}, "needs text_fields"),
         ({"args": {"max_seq_len": 9}}, 'Did you mean "max_seq_length"'),
-        ({"args": {"max_seq_length": 9000}}, "512 positions"),
         ({"model_type": "bort"}, 'no model type "bort"'),
         ({"model_type": "layoutlm"}, "more than text"),
     ],

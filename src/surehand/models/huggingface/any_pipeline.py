@@ -11,12 +11,7 @@ from surehand.models.base import check_range
 from surehand.models.catalog import task_of
 from surehand.models.huggingface import pipeline_items as items
 from surehand.models.huggingface.generators import MAX_NEW_TOKENS
-from surehand.models.huggingface.pretrained import (
-    Pretrained,
-    check_no_missing_weights,
-    check_tokenizer,
-    checking_head_weights,
-)
+from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, loading
 from surehand.models.media import to_png
 
 _MAX_LABELS = 100
@@ -73,24 +68,20 @@ class AnyPipeline(Pretrained):
     _gpu_budget = 2048  # Nothing is batched, so a larger chunk would only delay other requests.
 
     def load(self, model_dir: Path, device: str) -> Any:
-        transformers = self._start_loading(model_dir, device)
-        self._task_name = self._choose_task(model_dir, transformers.pipelines.TASK_ALIASES)
-        self._task = _TASKS.get(self._task_name, _PipelineTask(items.ItemReader))
-        trusted = self._source["trust_remote_code"]
-        with checking_head_weights(model_dir, is_probed=False) as missing:
+        with loading(self, model_dir, device, is_probed=False) as folder:
+            import transformers
+
+            self._task_name = self._choose_task(folder, transformers.pipelines.TASK_ALIASES)
+            trusted = self._source["trust_remote_code"]
             pipeline = transformers.pipeline(
-                self._task_name, str(model_dir), device=device, trust_remote_code=trusted
+                self._task_name, str(folder), device=device, trust_remote_code=trusted
             )
+        self._task = _TASKS.get(self._task_name, _PipelineTask(items.ItemReader))
         if pipeline.tokenizer is not None:
             check_tokenizer(pipeline.tokenizer, model_dir)
-        model = pipeline.model
-        if type(model).__name__ not in (model.config.architectures or ()):
-            # The model was saved as another class, so weights of its body may be missing too.
-            keys = [key for key in missing.get(model, ()) if "pooler" not in key.split(".")]
-            check_no_missing_weights(keys, model, model_dir)
         from surehand.core.acceleration.precision import apply_precision
 
-        apply_precision(model)
+        apply_precision(pipeline.model)
         self._kind = self._task.reader(pipeline, self.options)
         self._defaults = {**dict(self._task.fixed), **self.options.get("parameters", {})}
         if not self._overrides("examples") and not self._lacks_labels(self._defaults):

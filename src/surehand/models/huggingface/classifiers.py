@@ -11,7 +11,7 @@ from surehand.core.acceleration.plan import after_load
 from surehand.core.errors import InvalidInput
 from surehand.models.base import in_groups
 from surehand.models.huggingface.prefetching import PrefetchingModel
-from surehand.models.huggingface.pretrained import Pretrained, load_weights
+from surehand.models.huggingface.pretrained import Pretrained, loading
 from surehand.models.huggingface.text import BatchedModel, EncoderModel, Tokens
 from surehand.models.media import example_image, read_rgb_image
 
@@ -111,12 +111,13 @@ class ImageClassifier(Pretrained):
     _gpu_budget = 128 * 224 * 224
 
     def load(self, model_dir: Path, device: str) -> Any:
-        transformers = self._start_loading(model_dir, device)
-        self.processor = transformers.AutoImageProcessor.from_pretrained(model_dir, **self._source)
+        with loading(self, model_dir, device, is_probed=True) as folder:
+            from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+            self.processor = AutoImageProcessor.from_pretrained(folder, **self._source)
+            model = AutoModelForImageClassification.from_pretrained(folder, **self._source)
         if not self._overrides("examples"):
             self.examples = [example_image()]
-        auto_class = transformers.AutoModelForImageClassification
-        model = load_weights(auto_class, model_dir, is_probed=True, **self._source)
 
         def probe() -> list[Any]:
             pixels = self.processor(images=read_rgb_image(example_image()), return_tensors="pt")

@@ -14,11 +14,11 @@ from surehand.core.errors import InvalidInput
 from surehand.core.schema.scalars import validate_bytes, validate_text
 from surehand.core.schema.validators import validator_for
 from surehand.models.base import check_range
+from surehand.models.huggingface.positions import token_limit
 from surehand.models.huggingface.text import (
     CHARACTERS_PER_TOKEN,
     check_unicode,
     count_tokens,
-    token_limit,
     too_long,
 )
 from surehand.models.media import example_image, example_wav, read_rgb_image, read_wav

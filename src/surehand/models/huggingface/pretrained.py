@@ -1,9 +1,9 @@
-"""Loads what `save_pretrained` wrote, and refuses a model whose answers would be random."""
+"""The one path by which every handler loads what `save_pretrained` wrote, through any library."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
@@ -12,7 +12,10 @@ from typing import Any, ClassVar
 
 from surehand.core.acceleration.plan import current_plan
 from surehand.core.errors import SetupError
-from surehand.models.base import ReadyMade, read_json, require
+from surehand.models.base import ReadyMade, check_installed, read_json
+from surehand.models.huggingface.peft_loading import adapters_set_aside
+from surehand.models.huggingface.weight_checks import check_weights
+from surehand.models.packages import check_folder_packages
 
 _GPU_BATCH_SIZE = 256
 
@@ -22,30 +25,11 @@ _patch_lock = threading.RLock()
 class Pretrained(ReadyMade):
     """The base class of every handler whose model comes from `from_pretrained`."""
 
-    _option_types: ClassVar[dict[str, type]] = {"trust_remote_code": bool}
+    _option_types: ClassVar[dict[str, type]] = {"trust_remote_code": bool, "unused_weights": list}
     # These are the defaults of `max_batch_cost`. On a CPU, small chunks stay in the cache and need
     # little padding. A GPU needs large chunks to stay busy.
     _cpu_budget = 512
     _gpu_budget = 16_384
-
-    def _start_loading(self, model_dir: Path, device: str) -> Any:
-        """Check the options and the folder, set the chunk limits, and return `transformers`."""
-        self._check_options()
-        self._check_no_code(model_dir)
-        self._suit_chunks_to(device)
-        return require("transformers", extra="transformers")
-
-    def _check_no_code(self, model_dir: Path) -> None:
-        """Refuse custom_generate/generate.py: transformers 4 runs it even when untrusted."""
-        if self._source["trust_remote_code"]:
-            return
-        # Some models keep parts in subfolders. The * pattern finds linked folders, which ** skips.
-        for folders in ("**", "*"):
-            for file in model_dir.glob(f"{folders}/custom_generate/generate.py"):
-                raise SetupError(
-                    f"Loading this model could run {file}. Remove that file or, if you trust it, "
-                    "set trust_remote_code under handler: to true."
-                )
 
     def _suit_chunks_to(self, device: str) -> None:
         """Set the chunk limits for the device, unless a subclass has set its own."""
@@ -61,11 +45,110 @@ class Pretrained(ReadyMade):
         return {"local_files_only": True, "trust_remote_code": trusted}
 
 
-def load_weights(auto_class: Any, model_dir: Path, *, is_probed: bool, **source: Any) -> Any:
-    """Load a model, and refuse it if transformers had to fill any weights with random numbers."""
-    model, missing = _from_pretrained(auto_class.from_pretrained, model_dir, is_probed, **source)
-    check_no_missing_weights(missing, model, model_dir)
-    return model
+@contextmanager
+def loading(
+    handler: Pretrained, model_dir: Path, device: str, *, is_probed: bool
+) -> Iterator[Path]:
+    """Check the options and the folder, and yield the folder that the library should load.
+
+    Each network that is loaded in this block gets its precision, its device and its adapter, and is
+    refused unless its weights are whole. See `first_device` for `is_probed`.
+    """
+    handler._check_options()
+    if not handler._source["trust_remote_code"]:
+        _check_no_code(model_dir)
+    check_installed("transformers", extra="transformers")
+    check_folder_packages(model_dir)
+    handler._suit_chunks_to(device)
+    unused = [str(name) for name in handler.options.get("unused_weights", ())]
+
+    with adapters_set_aside(model_dir) as (folder, adapters):
+
+        def load(own: Any, source: Any, *arguments: Any, **keywords: Any) -> Any:
+            part = Path(source, keywords.get("subfolder") or "")
+            network, report = _load_network(
+                partial(own, source, *arguments), part, is_probed, keywords
+            )
+            adapter = adapters.pop(part, None)
+            is_supplied = adapter.supplies if adapter else lambda _: False
+            check_weights(network, report, model_dir, is_supplied, unused)
+            if adapter:
+                adapter.apply_to(network)
+            return network
+
+        with _replacing_from_pretrained(load):
+            yield folder
+        if adapters:
+            raise SetupError(
+                f"{type(handler).__name__} loaded no network that the adapter in {model_dir} "
+                "belongs to. Merge the adapter with peft's merge_and_unload, and serve the result."
+            )
+
+
+def _check_no_code(model_dir: Path) -> None:
+    """Refuse custom_generate/generate.py: transformers 4 runs it even when untrusted."""
+    # Some models keep parts in subfolders. The * pattern finds linked folders, which ** skips.
+    for folders in ("**", "*"):
+        for file in model_dir.glob(f"{folders}/custom_generate/generate.py"):
+            raise SetupError(
+                f"Loading this model could run {file}. Remove that file or, if you trust it, "
+                "set trust_remote_code under handler: to true."
+            )
+
+
+@contextmanager
+def _replacing_from_pretrained(load: Callable[..., Any]) -> Iterator[None]:
+    """Send this thread's calls of `from_pretrained` to `load`, with the original as an argument.
+
+    Pipelines, sentence-transformers and SimpleTransformers have no API that reports missing
+    weights, and loading a second copy to find them would double the memory.
+    """
+    from transformers import PreTrainedModel
+
+    thread = threading.get_ident()
+
+    def patched(cls: Any, pretrained_model_name_or_path: Any, *others: Any, **keywords: Any) -> Any:
+        own, source = partial(original.__func__, cls), pretrained_model_name_or_path
+        # With no source, the caller supplies the weights itself, as for a quantised model.
+        if source is None or keywords.get("output_loading_info") or threading.get_ident() != thread:
+            return own(source, *others, **keywords)
+        return load(own, source, *others, **keywords)
+
+    base: Any = PreTrainedModel
+    with _patch_lock:
+        original = vars(base)["from_pretrained"]
+        base.from_pretrained = classmethod(patched)
+        try:
+            yield
+        finally:
+            base.from_pretrained = original
+
+
+def _load_network(
+    from_pretrained: Any, folder: Path, is_probed: bool, keywords: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Load a network in the configured precision onto its device, with a report on its weights."""
+    from surehand.core.acceleration.precision import half_dtype
+
+    given = keywords.pop("torch_dtype", None) or keywords.get("dtype")
+    if current_plan().settings.precision == "native" or _converts_later(folder, is_probed):
+        keywords["dtype"] = given or "auto"  # The default of transformers 4 is float32.
+    else:
+        keywords["dtype"] = half_dtype() or "float32"
+    device = first_device(folder, is_probed)
+    # A quantised model chooses its kernels for the device that it is loaded onto. transformers
+    # takes a device only if accelerate is installed, which its quantisers need too.
+    is_direct = device != "cpu" and find_spec("accelerate")
+    if is_direct:
+        keywords["device_map"] = {"": device}
+    # This gets mismatched weights into the report. Packed, quantised weights have other shapes.
+    keywords["ignore_mismatched_sizes"] = not _is_saved_quantised(folder)
+    network, report = from_pretrained(**{**keywords, "output_loading_info": True})
+    # transformers 4 records even a map with one device, and its pipelines then refuse any device.
+    vars(network).pop("hf_device_map", None)
+    if device != "cpu" and not is_direct:
+        network.to(device)
+    return network, report
 
 
 def first_device(model_dir: Path, is_probed: bool) -> str:
@@ -80,35 +163,11 @@ def first_device(model_dir: Path, is_probed: bool) -> str:
 def _converts_later(model_dir: Path, is_probed: bool) -> bool:
     from surehand.core.acceleration.precision import half_dtype
 
-    if not is_probed or not half_dtype():
-        return False
-    return not read_json(model_dir / "config.json").get("quantization_config")
+    return is_probed and half_dtype() is not None and not _is_saved_quantised(model_dir)
 
 
-def _from_pretrained(
-    load: Any, source: Any, is_probed: bool, *arguments: Any, **keywords: Any
-) -> tuple[Any, list[str]]:
-    """Load a model in the configured precision onto its device. Also return its missing keys."""
-    from surehand.core.acceleration.precision import half_dtype
-
-    folder = Path(source, keywords.get("subfolder") or "")
-    given = keywords.pop("torch_dtype", None) or keywords.get("dtype")
-    if current_plan().settings.precision == "native" or _converts_later(folder, is_probed):
-        keywords["dtype"] = given or "auto"  # The default of transformers 4 is float32.
-    else:
-        keywords["dtype"] = half_dtype() or "float32"
-    device = first_device(folder, is_probed)
-    # A quantised model chooses its kernels for the device that it is loaded onto. transformers
-    # takes a device only if accelerate is installed, which its quantisers need too.
-    is_direct = device != "cpu" and find_spec("accelerate")
-    if is_direct:
-        keywords["device_map"] = {"": device}
-    model, info = load(source, *arguments, output_loading_info=True, **keywords)
-    # transformers 4 records even a map with one device, and its pipelines then refuse any device.
-    vars(model).pop("hf_device_map", None)
-    if device != "cpu" and not is_direct:
-        model.to(device)
-    return model, list(info["missing_keys"])
+def _is_saved_quantised(model_dir: Path) -> bool:
+    return bool(read_json(model_dir / "config.json").get("quantization_config"))
 
 
 def check_tokenizer(tokenizer: Any, model_dir: Path) -> None:
@@ -116,63 +175,3 @@ def check_tokenizer(tokenizer: Any, model_dir: Path) -> None:
     # T5's empty tokenizer has one ordinary token, the word boundary.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise SetupError(f"{model_dir} has no tokenizer. Add it with tokenizer.save_pretrained.")
-
-
-def check_no_missing_weights(keys: Collection[str], model: Any, model_dir: Path) -> None:
-    if keys:
-        raise SetupError(
-            f"{model_dir} has no weights for {min(keys)}, so the answers would "
-            f"be random. Use a model that was trained as {type(model).__name__}."
-        )
-
-
-@contextmanager
-def checking_head_weights(model_dir: Path, is_probed: bool) -> Iterator[dict[Any, list[str]]]:
-    """Do as `loading_weights` does, and refuse any model whose head has random weights."""
-    with loading_weights(is_probed) as missing:
-        yield missing
-    for model, keys in missing.items():
-        check_no_missing_weights(_head_weights(model).intersection(keys), model, model_dir)
-
-
-@contextmanager
-def loading_weights(is_probed: bool) -> Iterator[dict[Any, list[str]]]:
-    """Give each model that a library loads in this block its precision and device.
-
-    It yields a dict from each model to all of its missing keys. Pipelines and SimpleTransformers
-    have no API that reports those keys, and loading a second copy would double the memory, so this
-    patches `PreTrainedModel.from_pretrained` while the block runs.
-    """
-    from transformers import PreTrainedModel
-
-    missing: dict[Any, list[str]] = {}
-    thread = threading.get_ident()
-
-    def load(cls: Any, pretrained_model_name_or_path: Any, *arguments: Any, **keywords: Any) -> Any:
-        source, wants_info = pretrained_model_name_or_path, keywords.get("output_loading_info")
-        # With no source, the caller supplies the weights itself, as for a quantised model.
-        if source is None or wants_info or threading.get_ident() != thread:
-            return original.__func__(cls, source, *arguments, **keywords)
-        keywords.pop("output_loading_info", None)
-        own = partial(original.__func__, cls)
-        model, keys = _from_pretrained(own, source, is_probed, *arguments, **keywords)
-        missing[model] = keys
-        return model
-
-    base: Any = PreTrainedModel
-    with _patch_lock:
-        original = vars(base)["from_pretrained"]
-        base.from_pretrained = classmethod(load)
-        try:
-            yield missing
-        finally:
-            base.from_pretrained = original
-
-
-def _head_weights(model: Any) -> set[str]:
-    """Name the head's weights. Published models often lack body weights that inference skips."""
-    names = {name for name, _ in model.named_parameters()}
-    if model.base_model is model:  # In T5, for example, the body is not a separate module.
-        return {name for name in names if name.startswith(("lm_head.", "classifier."))}
-    # DPT's neck has a layer that it never calls, and that its checkpoints lack.
-    return {name for name in names if not name.startswith((f"{model.base_model_prefix}.", "neck."))}

@@ -20,9 +20,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from surehand.core.acceleration.packed_linear import pack_linear_layers
 from surehand.core.acceleration.plan import after_load
-from surehand.core.errors import InvalidInput, SetupError, quote
+from surehand.core.errors import InvalidInput, quote
 from surehand.models.base import in_groups
-from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, load_weights
+from surehand.models.huggingface.positions import token_limit
+from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, loading
 
 Tokens = dict[str, list[int]]
 
@@ -44,12 +45,13 @@ class TextModel(Pretrained):
     _embedding_rows: int | None = None
 
     def load(self, model_dir: Path, device: str) -> Any:
-        transformers = self._start_loading(model_dir, device)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model_dir, **self._source)
-        check_tokenizer(self.tokenizer, model_dir)
-        auto_class = getattr(transformers, self._auto_class)
         is_encoder = isinstance(self, EncoderModel)
-        model = load_weights(auto_class, model_dir, is_probed=is_encoder, **self._source)
+        with loading(self, model_dir, device, is_probed=is_encoder) as folder:
+            import transformers
+
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **self._source)
+            check_tokenizer(self.tokenizer, model_dir)
+            model = getattr(transformers, self._auto_class).from_pretrained(folder, **self._source)
         self.max_length = token_limit(model, self.tokenizer, self.options.get("max_length"))
         self._embedding_rows = embedding_rows(model)
         if is_encoder and isinstance(self, BatchedModel):
@@ -259,20 +261,3 @@ def count_tokens(tokenizer: Any, text: str, limit: int, what: str = "text") -> i
         if len(tokens["input_ids"]) <= limit:
             return len(tokens["input_ids"])
     raise too_long(what, limit)
-
-
-def token_limit(model: Any, tokenizer: Any, wanted: int | None = None) -> int:
-    """Return the most tokens for one pass: `wanted` if it is given, or else the model's limit."""
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or -1
-    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
-    if getattr(table, "padding_idx", None) is not None:
-        # RoBERTa's positions start after the padding index.
-        positions -= getattr(table, "padding_idx", 0) + 1
-    # A tokenizer with no limit reports 1e30, and a model with no limit reports -1.
-    known = [limit for limit in (tokenizer.model_max_length, positions) if 0 < limit < 10**9]
-    if wanted is None:
-        return int(min(known, default=512))
-    if wanted <= tokenizer.num_special_tokens_to_add(pair=True) or 0 < positions < wanted:
-        maximum = f" and at most {positions}" if positions > 0 else ""
-        raise SetupError(f"handler: max_length must leave room for text{maximum}, not {wanted}.")
-    return wanted

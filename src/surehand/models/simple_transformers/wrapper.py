@@ -13,7 +13,8 @@ from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.core.logs import logger
 from surehand.models.base import read_json, require
 from surehand.models.catalog import ARGS_FILE, architecture_of
-from surehand.models.huggingface.pretrained import check_tokenizer, checking_head_weights
+from surehand.models.huggingface.positions import within_positions
+from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, loading
 from surehand.models.huggingface.text import (
     EncoderModel,
     TextModel,
@@ -64,22 +65,19 @@ class WrappedModel(TextModel):
     _transformers5_stand_in: ClassVar[str | None] = None
     """If the wrapper needs transformers 4, the handler that serves its folder on version 5."""
     _option_types: ClassVar[dict[str, type]] = {
+        **Pretrained._option_types,
         "args": dict,
         "model_type": str,
-        "trust_remote_code": bool,
     }
 
     def load(self, model_dir: Path, device: str) -> Any:
-        self._check_options()
-        self._check_no_code(model_dir)
-        saved = {**read_json(model_dir / ARGS_FILE), **self.options.get("args", {})}
-        model_type = self._model_type(model_dir, saved)
-        self._check_folder(model_dir, model_type)
-        _check_runnable(saved, model_type, device)
-        cls = self._import_wrapper()
         is_encoder = isinstance(self, EncoderModel)
-        with checking_head_weights(model_dir, is_probed=is_encoder):
-            wrapper = self._build(cls, model_dir, model_type, self._args(saved))
+        with loading(self, model_dir, device, is_probed=is_encoder) as folder:
+            saved = {**read_json(folder / ARGS_FILE), **self.options.get("args", {})}
+            model_type = self._model_type(folder, saved)
+            self._check_folder(folder, model_type)
+            _check_runnable(saved, model_type, device)
+            wrapper = self._build(self._import_wrapper(), folder, model_type, self._args(saved))
         self._check_arg_names(wrapper.args)
         self.tokenizer = getattr(wrapper, "encoder_tokenizer", None) or wrapper.tokenizer
         check_tokenizer(self.tokenizer, model_dir)
@@ -92,7 +90,6 @@ class WrappedModel(TextModel):
             from surehand.core.acceleration.precision import apply_precision
 
             apply_precision(wrapper.model)
-        self._suit_chunks_to(device)
         return wrapper
 
     def _model_type(self, model_dir: Path, saved: dict[str, Any]) -> str:
@@ -154,12 +151,11 @@ class WrappedModel(TextModel):
 
     def _adapt_to(self, wrapper: Any) -> None:
         """Check the new wrapper, and read from it whatever each request needs."""
-        positions = getattr(wrapper.model.config, "max_position_embeddings", None) or -1
-        if 0 < positions < self.max_length:
-            raise SetupError(
-                f"max_seq_length is {self.max_length}, and the model has {positions} positions. "
-                "Lower it in the args option."
-            )
+        limit = within_positions(wrapper.model, self.max_length)
+        if limit < self.max_length:
+            message = "Lowering max_seq_length from %d to %d, the most that the model can read."
+            logger.warning(message, self.max_length, limit)
+            self.max_length = wrapper.args.max_seq_length = limit
 
     def _clip(self, text: str) -> str:
         return super()._clip(check_not_blank(text))

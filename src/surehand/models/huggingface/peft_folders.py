@@ -1,0 +1,142 @@
+"""Finds a PEFT adapter's base model, and makes one folder that holds both.
+
+The command line imports this module, so it reads files and imports no library.
+"""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Optional
+
+from surehand.core.errors import SetupError, quote
+from surehand.models.base import read_json
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+Download = Callable[[str, Optional[str]], Optional[Path]]
+"""Takes a Hub id and a revision, and returns the model's folder, or None if it has none."""
+
+# These are in the order in which transformers looks for them.
+_WEIGHTS = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+_SETTINGS = re.compile(r"(generation_|(\w+_)?(pre)?processor_)?config\.json|(?!handler\.)\w+\.py")
+_TOKENIZER = re.compile(
+    r".*(token|vocab|merges|chat_template|normalizer).*\.(json|txt|jinja)"
+    r"|.*\.(model|spm|codes|tiktoken)"
+)
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+def adapter_folders(folder: Path) -> list[Path]:
+    """Return the folders of the adapters that the model's library would apply."""
+    # A sentence-transformers model may keep its networks in subfolders.
+    parts = sorted(folder.glob("*/")) if (folder / "modules.json").is_file() else []
+    return [
+        each
+        for each in [folder, *(part for part in parts if not part.name.startswith("checkpoint-"))]
+        if any((each / name).is_file() for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS))
+    ]
+
+
+def adapter_config(folder: Path) -> dict[str, Any]:
+    """Read the adapter's settings, and refuse an adapter that is not whole or not PEFT's."""
+    config = read_json(folder / ADAPTER_CONFIG)
+    if not (folder / ADAPTER_CONFIG).is_file():
+        problem = f"an adapter's weights, but no {ADAPTER_CONFIG}"
+    elif not (isinstance(config, dict) and config.get("peft_type")):
+        problem = f"an {ADAPTER_CONFIG} with no peft_type, so PEFT did not write it"
+    elif not any((folder / name).is_file() for name in ADAPTER_WEIGHTS):
+        problem = f"{ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS[0]}"
+    else:
+        return config
+    raise SetupError(
+        f"{folder} has {problem}. Save the adapter again with PEFT's save_pretrained, or remove "
+        "its files to serve the model without it."
+    )
+
+
+def has_weights(folder: Path) -> bool:
+    """Return whether the folder holds weights that transformers can read."""
+    return any((folder / name).is_file() for name in _WEIGHTS)
+
+
+def with_bases(folder: Path, scratch: Path, download: Download) -> Path:
+    """Return a folder in which each adapter lies beside its base model.
+
+    That is `folder` itself, or else a folder of links in `scratch`. An adapter whose base cannot be
+    found stays as it is, since a handler of the user's may know where it is. See `check_has_base`.
+    """
+    alone = (each for each in adapter_folders(folder) if not has_weights(each))
+    bases = {each: base for each in alone if (base := _find_base(each, download))}
+    if not bases:
+        return folder
+    whole = linked_copy(folder, scratch, bases)
+    for adapter, base in bases.items():
+        target = whole / adapter.relative_to(folder)
+        for file in _base_files(base, adapter):
+            if not (target / file.name).exists():
+                (target / file.name).symlink_to(file.absolute())
+    return whole
+
+
+def check_has_base(adapter: Path, title: str) -> None:
+    if not has_weights(adapter):
+        name = adapter_config(adapter).get("base_model_name_or_path")
+        raise SetupError(
+            f"{title} is a PEFT adapter, and its base model, {quote(name)}, is not on this "
+            "machine. Copy the base model's files into the adapter's folder, or set "
+            f"base_model_name_or_path in {ADAPTER_CONFIG} to its folder or Hugging Face id."
+        )
+
+
+def linked_copy(folder: Path, scratch: Path, parts: Iterable[Path]) -> Path:
+    """Make a folder of links to `folder`'s files, with such a folder for each of `parts` too."""
+    copy = Path(tempfile.mkdtemp(dir=scratch), folder.name or "model")
+    for source in dict.fromkeys([folder, *parts]):
+        target = copy / source.relative_to(folder)
+        target.unlink(missing_ok=True)
+        target.mkdir()
+        for path in source.iterdir():
+            (target / path.name).symlink_to(path.absolute())
+    return copy
+
+
+def _find_base(adapter: Path, download: Download) -> Path | None:
+    config = read_json(adapter / ADAPTER_CONFIG)
+    name = config.get("base_model_name_or_path") if isinstance(config, dict) else None
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) < 256):
+        return None
+    # PEFT records the path as it was given, which is relative to where the training ran.
+    places = [Path(name), *(parent / name for parent in (adapter, adapter.absolute().parent))]
+    base = next((each for each in places if has_weights(each)), None)
+    if base is None and _HUB_ID.fullmatch(name) and not Path(name.partition("/")[0]).exists():
+        revision = config.get("revision")
+        base = download(name, revision if isinstance(revision, str) else None)
+    if base and (base / ADAPTER_CONFIG).is_file():
+        raise SetupError(
+            f"The base model of {adapter}, {quote(name)}, has an adapter of its own, and it is not "
+            "clear whether that applies too. Merge that adapter into it, or remove its files."
+        )
+    return base
+
+
+def _base_files(base: Path, adapter: Path) -> list[Path]:
+    """Return only what transformers reads, so that no other file changes the kind of the model."""
+    # Files from two tokenizers would not make one.
+    has_tokenizer = any(adapter.glob("tokenizer*.json"))
+    weights = next((name for name in _WEIGHTS if (base / name).is_file()), "")
+    index = read_json(base / weights) if weights.endswith(".json") else {}
+    names = {weights, *index.get("weight_map", {}).values()}
+    return [
+        file
+        for file in base.iterdir()
+        if file.name in names
+        or _SETTINGS.fullmatch(file.name)
+        or (not has_tokenizer and _TOKENIZER.fullmatch(file.name))
+    ]

@@ -1,0 +1,55 @@
+"""How many tokens a network can read in one pass."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from surehand.core.errors import SetupError
+
+_TABLES = ("position_embeddings", "embed_positions", "positions_embed", "wpe")
+_CONFIG_KEYS = ("max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len")
+
+
+def token_limit(model: Any, tokenizer: Any, wanted: int | None = None) -> int:
+    """Return the most tokens for one pass: `wanted` if it is given, or else the model's limit."""
+    positions = _stated_positions(model)
+    # A tokenizer with no limit reports 1e30.
+    known = [limit for limit in (tokenizer.model_max_length, positions) if 0 < limit < 10**9]
+    if wanted is None:
+        return int(min(known, default=512))
+    if wanted <= tokenizer.num_special_tokens_to_add(pair=True) or 0 < positions < wanted:
+        maximum = f" and at most {positions}" if positions > 0 else ""
+        raise SetupError(f"handler: max_length must leave room for text{maximum}, not {wanted}.")
+    return wanted
+
+
+def within_positions(model: Any, saved: int) -> int:
+    """Lower a length that a library saved with the model, if the network would fail on it.
+
+    Only a table of positions sets such a limit. A network with rotary or relative positions reads
+    past the number in its config, and its library lets it.
+    """
+    positions = _stated_positions(model)
+    return min(saved, positions) if positions > 0 and _tables(model) else saved
+
+
+def _stated_positions(model: Any) -> int:
+    """Return the number of positions for the input, or a number below 1 if there is no limit."""
+    config = getattr(_reader(model), "config", model.config).get_text_config()
+    positions = next(filter(None, (getattr(config, key, None) for key in _CONFIG_KEYS)), -1)
+    for name, table in _tables(model).items():
+        if name == "position_embeddings" and getattr(table, "padding_idx", None) is not None:
+            # RoBERTa's positions start after the padding index.
+            return int(positions - table.padding_idx - 1)
+    return int(positions)
+
+
+def _reader(model: Any) -> Any:
+    """Return the part of the network that reads the text. An encoder may have its own limit."""
+    reads_text = model.config.is_encoder_decoder and model.main_input_name == "input_ids"
+    return model.get_encoder() if reads_text else model
+
+
+def _tables(model: Any) -> dict[str, Any]:
+    named = ((name.rpartition(".")[2], module) for name, module in _reader(model).named_modules())
+    return {name: module for name, module in named if name in _TABLES}
