@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from surehand.core.devices.resources import is_out_of_memory
+from surehand.core.devices.resources import is_out_of_memory, usable_cores
 from surehand.core.errors import InvalidInput, ModelFailed, SetupError, quote, shorten, suggest
 from surehand.core.schema.raw import cast_if_it_fits
 from surehand.models.base import ReadyMade, in_groups
@@ -172,6 +173,12 @@ def _rows_of(name: str, output: Any, count: int) -> list[Any]:
             "Every output's first dimension must count the rows"
         )
     return list(output)
+
+
+def worker_threads() -> int:
+    """Return the threads that `limit_threads` gave this worker, for a library that must be told."""
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return (int(given) if given.isdecimal() else 0) or usable_cores()
 
 
 def choose_file(found: Sequence[Path], wanted: str | None, kind: str, folder: Path) -> Path:
