@@ -41,6 +41,8 @@ _MODULES = {
     "TorchModule": "models.torch_model",
     "KerasModel": "models.keras_model",
     "EasyOCRReader": "models.easyocr",
+    "OnnxModel": "models.onnx_model",
+    "SklearnModel": "models.estimators.sklearn_model",
 }
 
 if TYPE_CHECKING:
@@ -51,6 +53,7 @@ if TYPE_CHECKING:
     from surehand.core.errors import InvalidInput as InvalidInput
     from surehand.handler import Handler as Handler
     from surehand.models.easyocr import EasyOCRReader as EasyOCRReader
+    from surehand.models.estimators.sklearn_model import SklearnModel as SklearnModel
     from surehand.models.huggingface.any_pipeline import AnyPipeline as AnyPipeline
     from surehand.models.huggingface.classifiers import ImageClassifier as ImageClassifier
     from surehand.models.huggingface.classifiers import TextClassifier as TextClassifier
@@ -59,6 +62,7 @@ if TYPE_CHECKING:
     from surehand.models.huggingface.question_answerer import QuestionAnswerer as QuestionAnswerer
     from surehand.models.huggingface.token_classifier import TokenClassifier as TokenClassifier
     from surehand.models.keras_model import KerasModel as KerasModel
+    from surehand.models.onnx_model import OnnxModel as OnnxModel
     from surehand.models.sentence_transformers import Embedder as Embedder
     from surehand.models.sentence_transformers import Reranker as Reranker
     from surehand.models.simple_transformers.classifiers import SimpleClassifier as SimpleClassifier

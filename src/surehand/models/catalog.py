@@ -15,6 +15,7 @@ from pathlib import Path
 
 from surehand.core.errors import SetupError
 from surehand.models.base import check_installed, read_json
+from surehand.models.model_files import onnx_files, sklearn_files
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,9 @@ CATALOG = (
     CatalogEntry("KerasModel", _KERAS_MODULES, "keras"),
     CatalogEntry("EasyOCRReader", ("easyocr",), "easyocr"),
     CatalogEntry("TorchModule", (), ""),
+    CatalogEntry("OnnxModel", ("onnx", "onnxruntime"), "onnx"),
+    # What this one needs depends on the file: see `model_files.modules_for`.
+    CatalogEntry("SklearnModel", (), "sklearn"),
 )
 
 _BY_NAME = {entry.class_name: entry for entry in CATALOG}
@@ -77,6 +81,8 @@ def choose(folder: Path, title: str, options: Collection[str] = ()) -> CatalogEn
         recognise_keras,
         recognise_easyocr,
         recognise_torch,
+        recognise_onnx,
+        recognise_sklearn,
     ):
         name = None
         # Any tool may have written a config.json, so its values may be of any type.
@@ -279,3 +285,14 @@ def _zip_members(path: Path) -> set[str]:
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return {name.split("/", 1)[-1] for name in archive.namelist()}
     return set()
+
+
+# ONNX, scikit-learn, XGBoost and LightGBM
+
+
+def recognise_onnx(folder: Path) -> str | None:
+    return "OnnxModel" if onnx_files(folder) else None
+
+
+def recognise_sklearn(folder: Path) -> str | None:
+    return "SklearnModel" if sklearn_files(folder) else None

@@ -12,6 +12,7 @@ import surehand
 from support import simple_models
 from support.huggingface_models import TEXTS, text_model, vision_model
 from support.precisions import assert_serves_in, client_in, live_tensor_bytes, product_dtypes
+from support.tabular_models import onnx_model, sklearn_model
 from surehand import Handler, TextClassifier, TextGenerator, TorchModule, accelerate
 from surehand.core.acceleration import backends
 from surehand.models.catalog import CATALOG
@@ -45,10 +46,12 @@ TESTED_ELSEWHERE = {
     *("SimpleQuestionAnswerer", "SimpleGenerator", "Embedder", "Reranker"),
     *("KerasModel", "EasyOCRReader", "TorchModule"),
 }
+# These run a file as it was saved, and refuse a precision.
+UNCONVERTED = {"OnnxModel": onnx_model, "SklearnModel": sklearn_model}
 NAMES = [
     pytest.param(name, marks=[pytest.mark.slow] if name.startswith("Simple") else [])
     for name in (entry.class_name for entry in CATALOG)
-    if name not in TESTED_ELSEWHERE
+    if name not in {*TESTED_ELSEWHERE, *UNCONVERTED}
 ]
 
 
@@ -63,6 +66,13 @@ def test_every_handler_computes_in_the_precision_that_is_set(name, precision):
     if (name, precision) == ("SimpleT5", "float16"):
         pytest.skip("transformers keeps some of T5's layers in float32, where they would overflow")
     assert_serves_in(precision, getattr(surehand, name), folder_of(name))
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("name", UNCONVERTED)
+def test_a_handler_that_cannot_convert_its_model_refuses_a_precision(name, precision, tmp_path):
+    with pytest.raises(SetupError, match=f"{name} cannot use .* precision {precision}"):
+        client_in(precision, getattr(surehand, name), UNCONVERTED[name](tmp_path))
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "tf32"])

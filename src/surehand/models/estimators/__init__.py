@@ -1,0 +1,1 @@
+"""`SklearnModel`, the handler for scikit-learn, XGBoost and LightGBM models."""

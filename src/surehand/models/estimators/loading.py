@@ -1,0 +1,150 @@
+"""Loads a scikit-learn-style model from each kind of file, and lists the objects inside it."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from surehand.core.devices.resources import is_out_of_memory
+from surehand.core.errors import SetupError, shorten, summarize
+from surehand.core.logs import logger
+from surehand.models.base import require
+from surehand.models.model_files import format_of, modules_for
+
+_BOOSTER_TYPES = {
+    "xgboost.core.Booster",
+    *(f"xgboost.sklearn.XGB{name}" for name in ("Classifier", "Regressor", "Ranker")),
+    *(f"xgboost.sklearn.XGBRF{name}" for name in ("Classifier", "Regressor")),
+    "lightgbm.basic.Booster",
+    *(f"lightgbm.sklearn.LGBM{name}" for name in ("Classifier", "Regressor", "Ranker")),
+    "collections.OrderedDict",  # LightGBM keeps its scores in one.
+}
+_XGBOOST_CLASSES = {"classifier": "XGBClassifier", "regressor": "XGBRegressor"}
+_PACKAGES = {"sklearn": "scikit-learn", "imblearn": "imbalanced-learn"}
+_DATA_LIBRARIES = ("builtins", "collections", "numpy", "pandas", "scipy")
+
+
+def load_model(path: Path, is_trusted: bool) -> Any:
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model = _read(path, is_trusted)
+    except SetupError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise SetupError(f"{path.name} cannot be loaded. {_explain(error, path)}") from error
+    finally:
+        for text in dict.fromkeys(_describe(each.message) for each in caught):
+            logger.warning("%s: %s", path.name, text)
+    return model
+
+
+def _read(path: Path, is_trusted: bool) -> Any:
+    kind = format_of(path)
+    if kind == "xgboost":
+        return _read_xgboost(path)
+    if kind == "lightgbm":
+        return _read_lightgbm(path)
+    if kind == "skops":
+        return _read_skops(path, is_trusted)
+    return require("joblib", "sklearn").load(path)  # It reads plain pickles too.
+
+
+def _read_xgboost(path: Path) -> Any:
+    """Return what was saved, a Booster or an estimator, since their `predict` methods differ."""
+    xgboost = require("xgboost", "xgboost")
+    content = bytearray(path.read_bytes())  # Given a path, XGBoost would go by its suffix.
+    if not content:
+        raise EOFError("the file is empty")  # XGBoost would abort the process.
+    booster = xgboost.Booster(model_file=content)
+    saved = json.loads(booster.attr("scikit_learn") or "{}")
+    if saved.get("_estimator_type") not in _XGBOOST_CLASSES:
+        return booster
+    model = getattr(xgboost, _XGBOOST_CLASSES[saved["_estimator_type"]])()
+    model.load_model(content)
+    return model
+
+
+def _read_lightgbm(path: Path) -> Any:
+    lightgbm = require("lightgbm", "lightgbm")
+    # Reading as text turns CRLF into LF. LightGBM finds its trees by their sizes in bytes.
+    text = path.read_text("utf-8")
+    # Given part of a file, LightGBM aborts the process, or forgets the categories.
+    has_parameters = "\nparameters:" in text
+    if "\nend of trees" not in text or (has_parameters and "\nend of parameters" not in text):
+        raise EOFError("the file ends too early")
+    return lightgbm.Booster(model_str=text)
+
+
+def _read_skops(path: Path, is_trusted: bool) -> Any:
+    require("skops", "sklearn")
+    from skops import io
+
+    types = io.get_untrusted_types(file=path)
+    if not is_trusted and (unknown := sorted(set(types) - _BOOSTER_TYPES)):
+        raise SetupError(
+            f"{path.name} holds types that skops does not trust: {shorten(', '.join(unknown), 300)}"
+            ". If you trust the file, set trust_remote_code: true in the handler: section of "
+            "model-config.yaml."
+        )
+    return io.load(path, trusted=types)
+
+
+def _explain(error: Exception, path: Path) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+        package = _PACKAGES.get(error.name, error.name.replace("_", "-"))
+        return (
+            f"It needs the module {error.name}, which is not installed: run `pip install {package}`"
+            ". If the module is your own, import it in a handler that subclasses SklearnModel."
+        )
+    cause = summarize(error).partition(" Stack trace:")[0].rstrip(".")
+    if not isinstance(error, (ImportError, AttributeError)):
+        return f"{cause}. The file is damaged, or another version of its library saved it."
+    if "__main__" in modules_for(path):
+        return (
+            f"{cause}. It uses code from the script that saved it. Move that code to a module, "
+            "save the model again, and import the module in a handler that subclasses SklearnModel."
+        )
+    return f"{cause}. Install the versions of the libraries that saved it."
+
+
+def _describe(warning: Any) -> str:
+    if hasattr(warning, "original_sklearn_version"):
+        saved, current = warning.original_sklearn_version, warning.current_sklearn_version
+        return (
+            f"scikit-learn {saved} saved it and this is {current}, so its answers may differ. "
+            f"To match, run `pip install scikit-learn=={saved}`."
+        )
+    return shorten(" ".join(str(warning).split()), 500)
+
+
+def library_of(value: Any) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def parts_of(model: Any) -> list[Any]:
+    """List the model and every object inside it, other than data. Earlier steps come first."""
+    seen: set[int] = set()
+
+    def walk(value: Any) -> Iterator[Any]:
+        if isinstance(value, (str, int, float, type)) or id(value) in seen:
+            return
+        seen.add(id(value))
+        if isinstance(value, dict):
+            children = list(value.values())
+        elif isinstance(value, (list, tuple)):
+            children = list(value)
+        elif library_of(value) in _DATA_LIBRARIES or not hasattr(value, "__dict__"):
+            return
+        else:
+            yield value
+            children = list(vars(value).values())
+        for child in children:
+            yield from walk(child)
+
+    return list(walk(model))
