@@ -109,5 +109,15 @@ def record_fields(annotation: Any) -> dict[str, Any] | None:
     return written
 
 
+def required_keys(annotation: Any) -> list[str]:
+    """Return the keys that a TypedDict requires. Any other annotation has none."""
+    # Under `from __future__ import annotations`, a TypedDict does not see NotRequired itself.
+    return [
+        key
+        for key in getattr(annotation, "__required_keys__", ())
+        if "NotRequired[" not in str(annotation.__annotations__[key])
+    ]
+
+
 def namespace_of(cls: type) -> dict[str, Any]:
     return getattr(sys.modules.get(cls.__module__), "__dict__", {})

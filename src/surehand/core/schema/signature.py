@@ -13,6 +13,7 @@ from typing import Any, Callable, TypeVar, Union
 
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest, summarize
 from surehand.core.schema import annotations as ann
+from surehand.core.schema.item_types import ItemTypes, item_types_of
 from surehand.core.schema.raw import SCALAR_TYPES, LooseText, datatype_of, to_python
 from surehand.core.schema.validators import UnsupportedType, Validator, validator_for
 
@@ -43,6 +44,7 @@ class Interface:
 
     parameters: frozenset[str] = frozenset()
     outputs: Mapping[str, str] = field(default_factory=dict)
+    items: ItemTypes = field(default_factory=ItemTypes)
 
 
 @dataclass(frozen=True)
@@ -127,16 +129,18 @@ class Signature:
         self._hooks = {name: _Hook(cls, name) for name in HOOKS if defines(cls, name)}
         self.hooks = frozenset(self._hooks)
         first = self._hooks.get("preprocess") or self._hooks["predict"]
-        self.validate_item = first.validator(
-            first.incoming, "its input", "preprocess" not in self.hooks
-        )
+        takes_list = "preprocess" not in self.hooks
+        validate = first.validator(first.incoming, "its input", takes_list)
+        item = first.element(first.incoming) if takes_list else first.incoming
+        items = item_types_of(item, first.namespace)
+        self.validate_item = items.unwrapping(validate)
         defaults = [
             (name, default)
             for hook in self._hooks.values()
             for name, (_, default) in hook.parameters.items()
         ]
         self.required = sorted({name for name, default in defaults if default is _EMPTY})
-        self.interface = Interface(frozenset(name for name, _ in defaults), self._outputs())
+        self.interface = Interface(frozenset(name for name, _ in defaults), self._outputs(), items)
         self._default_arguments = None if self.required else self._bind({})
 
     def _outputs(self) -> dict[str, str]:

@@ -97,12 +97,7 @@ def _class_validator(annotation: Any) -> Validator:
     validators = {name: validator_for(each, namespace) for name, each in fields.items()}
     if dataclasses.is_dataclass(annotation):
         return _dataclass(annotation, validators)
-    # Under `from __future__ import annotations`, a TypedDict does not see NotRequired itself.
-    written = annotation.__annotations__
-    required = [
-        key for key in annotation.__required_keys__ if "NotRequired[" not in str(written[key])
-    ]
-    return _object(validators, to_python, required)
+    return _object(validators, to_python, ann.required_keys(annotation))
 
 
 def _elements(value: Any) -> Sequence[Any]:
