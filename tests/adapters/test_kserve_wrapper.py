@@ -40,9 +40,15 @@ def test_an_element_beside_numbers_arrives_as_sent_or_the_request_fails(element,
     st.sampled_from(["v1", "grpc-v2"]),
     st.lists(st.integers(-1, 2) | json_values, max_size=2),
     st.sampled_from(["BYTES", "FP32", "nope"]),
-    st.lists(st.sampled_from(["YQ==", "YQ", "é", ""]) | json_values, max_size=2),
+    st.lists(st.sampled_from(["YQ==", "YQ", "é", ""]) | json_values, max_size=2) | json_values,
 )
 def test_any_tensor_in_the_wrappers_form_is_items_or_a_4xx(protocol, shape, datatype, data):
     tensor = {"name": "x", "shape": shape, "datatype": datatype, "data": data}
     outcome = items_or_status(protocol, [tensor])
     assert isinstance(outcome, list) or outcome in (400, 413)
+
+
+def test_a_shape_that_would_hide_dropped_elements_is_refused():
+    tensor = {"name": "x", "shape": [-1], "datatype": "BYTES", "data": ["YQ=="]}
+    assert items_or_status("grpc-v2", [tensor]) == 400
+    assert items_or_status("grpc-v2", [{**tensor, "shape": []}]) == [b"a"]

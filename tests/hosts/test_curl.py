@@ -15,7 +15,8 @@ pytestmark = pytest.mark.slow
 KINDS = ("str", "bytes", "dict")
 HANDLER = """from surehand import Handler
 class Echo(Handler):
-    def predict(self, items: list[{}]): return items
+    def predict(self, items: list[{}], times: int = 1):
+        return items if times == 1 else [[item, times] for item in items]
 """
 ENVELOPE, ECHOED = '{"instances": ["café = 1 & 2+2"]}\r\n', {"predictions": ["café = 1 & 2+2"]}
 FILES = {
@@ -88,16 +89,30 @@ def curl(host, folder):
         ("str", f"{OCTETS} --data-binary @utf-8", ECHOED),
         ("str", "-F data=@utf-16-le", ECHOED),
         ("str", "-F data=@note", "café"),
+        ("str", "-F file=@note", "café"),
+        ("str", "-d data=tea -d times=2", ["tea", 2]),
+        ("str", f"""{JSON} -d '{{"inputs": "tea"}}'""", "tea"),
         ("str", "-F data=<plain-note", "tea"),
         ("str", "-H 'Content-Type: text/plain' --data-binary @note", "café"),
         ("str", f"{JSON} -d []", []),
         ("bytes", "-F data=@image", IMAGE),
+        ("bytes", "-F file=@image", IMAGE),
+        ("bytes", "-F file=@image -F times=2", [IMAGE, 2]),
+        (
+            "bytes",
+            f"""{JSON} -d '{{"inputs": "+/+/", "parameters": {{"times": 2}}}}'""",
+            [IMAGE, 2],
+        ),
+        ("bytes", f"""{JSON} -d '{{"data": "+/+/"}}'""", IMAGE),
+        ("bytes", f"""{JSON} -d '[{{"image": {{"b64": "+/+/"}}}}]'""", [IMAGE]),
         ("bytes", "-T image", IMAGE),
         ("bytes", "--data-urlencode data=+/+/", IMAGE),
         ("bytes", "-F 'data=+/\n+/'", IMAGE),
         ("bytes", f"""{JSON} -d '["data:image/png;base64,+/\n+/"]'""", [IMAGE]),
         ("bytes", f"""{JSON} -d '["+/+/ +/+/"]'""", [{"b64": "+/+/+/+/"}]),
         ("dict", "-F data=@object.json", {"a": 1}),
+        ("dict", "-F file=@image", {"file": IMAGE}),
+        ("dict", f"""{JSON} -d '{{"inputs": "tea"}}'""", {"inputs": "tea"}),
         ("dict", f"{OCTETS} -d @object.json", {"a": 1}),
         ("dict", "-F a=@image -F b=@image -F c=1", {"a": IMAGE, "b": IMAGE, "c": "1"}),
     ],
@@ -116,8 +131,8 @@ def test_answered_as_the_clean_request_is(curl, kind, arguments, answer):
         ("str", f"{JSON} {GZIP} -d @gz", "--data-binary"),
         ("str", f"{JSON} {GZIP} -d @utf-8", "leave Content-Encoding out"),
         ("str", f"{JSON} -F data=@utf-8", "let your client set Content-Type"),
-        ("str", "-F file=@note", 'named "data"'),
-        ("bytes", "-F file=@image", 'named "data"'),
+        ("str", "-F text=hello", 'named "data"'),
+        ("bytes", "-F file=@image -F language=en", 'unknown parameter "language"'),
         ("bytes", "-F a=@image -F b=@image", '"instances"'),
         ("bytes", "-F data=@large -F data=@image", '"instances"'),
         ("bytes", "-d data=aGk+", "--data-urlencode"),

@@ -42,6 +42,7 @@ def test_rest_v1(built_in):
         assert await client.is_model_ready(built_in.url, built_in.name)
         answer = await client.infer(built_in.url, {"instances": ["é", [1]]}, built_in.name)
         assert answer == {"predictions": ["é", [1]]}
+        assert await client.infer(built_in.url, {"inputs": ["é", [1]]}, built_in.name) == answer
         with pytest.raises(httpx.HTTPStatusError, match="not that") as refusal:
             await client.infer(built_in.url, {"instances": ["refuse"]}, built_in.name)
         assert refusal.value.response.status_code == 400

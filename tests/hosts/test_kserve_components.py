@@ -33,6 +33,7 @@ def pod(archive):
         ("BYTES", [1], [b"YWJj"], ["YWJj"]),
         ("BYTES", [1, 1], [b"good"], ["good"]),
         ("BYTES", [1], [b"\xff"], ['{"b64":"/w=="}']),
+        ("BYTES", [], [b"good"], ["good"]),
         ("INT32", [2], [1, -2], [1, -2]),
     ],
 )

@@ -155,6 +155,10 @@ class _DataPlane(DataPlane):  # type: ignore[misc]
         super().__init__(_RegistryView(registry))
         self._registry = registry
 
+    def metadata(self) -> dict[str, Any]:
+        """kserve lists its repository extension, whose routes are closed here."""
+        return {**super().metadata(), "extensions": ["binary_tensor_data", "parameters"]}
+
     async def live(self) -> dict[str, str]:
         return {"status": "alive" if self._registry.alive else "dead"}
 

@@ -76,7 +76,10 @@ class InferMessage:
 
 
 def _contents(tensor: Any) -> list[Any]:
-    field = _CONTENTS.get(tensor.datatype.upper())
+    datatype = tensor.datatype.upper()
+    if datatype in ("FP16", "BF16") and 0 not in tensor.shape:
+        raise InvalidInput(f"input {quote(tensor.name)}: send {datatype} in raw_input_contents")
+    field = _CONTENTS.get(datatype)
     return list(getattr(tensor.contents, field)) if field else []
 
 

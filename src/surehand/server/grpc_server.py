@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
+from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import add_GRPCInferenceServiceServicer_to_server
 from kserve.protocol.grpc.servicer import InferenceServicer
 
@@ -167,12 +168,15 @@ class _Servicer(InferenceServicer):  # type: ignore[misc]
             context.set_trailing_metadata(tuple(stats.headers().items()))
 
     async def ModelReady(self, request: Any, context: Any) -> Any:
-        self._model(request.name)
-        return await super().ModelReady(request, context)
+        return pb.ModelReadyResponse(ready=self._model(request.name, request.version).pool.ready)
 
     async def ModelMetadata(self, request: Any, context: Any) -> Any:
-        self._model(request.name)
-        return await super().ModelMetadata(request, context)
+        self._model(request.name, request.version)
+        response = await super().ModelMetadata(request, context)
+        response.versions.extend(
+            each.source.version for each in self._registry.versions(request.name)
+        )
+        return response
 
     async def RepositoryModelLoad(self, request: Any, context: Any) -> None:
         """kserve's own load and unload would need no credentials, and could not be undone."""
@@ -183,8 +187,9 @@ class _Servicer(InferenceServicer):  # type: ignore[misc]
     def _model(self, name: str, version: str = "") -> ServedModel:
         # Triton's clients always ask for version 1, so a model with one version ignores it.
         is_chosen = version and len(self._registry.versions(name)) > 1
+        chosen = self._registry.v2_version(name, version) if is_chosen else None
         try:
-            return self._registry.get(name, version if is_chosen else None, NativeDialect)
+            return self._registry.get(name, chosen, NativeDialect)
         except RequestError as error:
             raise _refuse(error) from None
 

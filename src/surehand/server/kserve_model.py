@@ -16,6 +16,8 @@ from typing import Any
 import kserve
 from kserve.model_server import app as kserve_app
 from starlette import routing
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Scope
 
 from surehand.core.engine.loading import Loader, ModelSpec
@@ -24,6 +26,7 @@ from surehand.core.logs import log_to_stderr
 from surehand.core.model_config import config_from_arguments
 from surehand.core.paths import real_path
 from surehand.core.protocol import decoding
+from surehand.core.protocol.decoding import WireFormat
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, error_response
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.telemetry import RequestStats
@@ -33,13 +36,15 @@ from surehand.server.endpoint import InferenceEndpoint, infer
 from surehand.server.grpc_codec import GrpcError, InferMessage
 from surehand.server.grpc_server import model_infer
 from surehand.server.metrics import PrometheusMetrics, export_gauges
-from surehand.server.routes import ROUTES, Inference, to_starlette
+from surehand.server.routes import ROUTES, Inference, metadata, readiness, to_starlette
+from surehand.torchserve_files.defaults import MODEL_VERSION
 from surehand.workers.launch import on_thread
 from surehand.workers.pool import WorkerPool
 
 _KSERVE_HOOKS = ("preprocess", "validate", "predict", "postprocess")
 _LIVENESS_PATHS = ("/", "/v2/health/live")
 _DIALECT = NativeDialect()
+_V2_VERSIONS = (MODEL_VERSION, MODEL_VERSION.removesuffix(".0"))
 
 
 class PooledModel(kserve.Model):  # type: ignore[misc]
@@ -69,7 +74,7 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
 
         def decode(model: ModelMetadata) -> DecodedRequest[HttpResponse]:
             if isinstance(payload, bytes):
-                request = decoding.HttpRequest(decoding.WireFormat.V1, Part(payload))
+                request = decoding.HttpRequest(WireFormat.V1, Part(payload))
                 return decoding.decode(request, model)
             return decoding.from_v1_or_v2(payload, model)
 
@@ -128,6 +133,7 @@ class KServeModel(PooledModel):
         export_gauges(self._pool)
         kserve_app.add_exception_handler(GrpcError, _send_as_http)
         kserve_app.router.routes += [_NotLive(path, self.__is_broken) for path in _LIVENESS_PATHS]
+        _add_version_routes(self)
         # A subclass that overrides kserve's hooks needs kserve's own routes, which call them.
         if all(getattr(type(self), hook) is getattr(PooledModel, hook) for hook in _KSERVE_HOOKS):
             _add_inference_routes(self._pool)
@@ -186,12 +192,31 @@ def _add_inference_routes(pool: WorkerPool) -> None:
     These are added before kserve adds those, and the earlier route wins.
     """
     for methods, path, resolve, _ in ROUTES:
-        if "{version}" in path or not isinstance(resolve, Inference):
+        if not isinstance(resolve, Inference) or resolve.dialect is not NativeDialect:
             continue
-        if resolve.dialect is NativeDialect:
-            endpoint = InferenceEndpoint(pool, _DIALECT, resolve.wire_format)
-            own_path = path.format(name=pool.name, bare_name=pool.name)
+        endpoint = InferenceEndpoint(pool, _DIALECT, resolve.wire_format)
+        versions = _V2_VERSIONS if resolve.wire_format is WireFormat.V2 else [MODEL_VERSION]
+        for own_path in dict.fromkeys(
+            path.format(name=pool.name, bare_name=pool.name, version=each) for each in versions
+        ):
             kserve_app.router.routes.append(routing.Route(own_path, endpoint, methods=methods))
+
+
+def _add_version_routes(model: KServeModel) -> None:
+    """kserve's own routes answer 501 to any request that names a version."""
+
+    async def describe(request: Request) -> Response:
+        version = request.path_params["version"]
+        if version not in _V2_VERSIONS:
+            return to_starlette(
+                error_response(_DIALECT.no_model(model.name, version, [model.name]))
+            )
+        if request.url.path.endswith("/ready"):
+            return to_starlette(readiness(model.name, await model.healthy()))
+        return to_starlette(metadata(model.name, [MODEL_VERSION]))
+
+    path = f"/v2/models/{model.name}/versions/{{version}}"
+    kserve_app.router.routes += [routing.Route(path + end, describe) for end in ("", "/ready")]
 
 
 async def _send_as_http(_: object, error: GrpcError) -> Any:

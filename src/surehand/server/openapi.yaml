@@ -12,7 +12,7 @@ paths:
   /predictions/{model}:
     post:
       operationId: predictions
-      summary: Answer one item, a list of items, or a v1 request
+      summary: Answer one item, a list of items, a v1 request, or Hugging Face's request
       parameters: &inference
         - $ref: "#/components/parameters/model"
         - $ref: "#/components/parameters/requestId"
@@ -23,6 +23,7 @@ paths:
             schema:
               anyOf:
                 - $ref: "#/components/schemas/V1Request"
+                - $ref: "#/components/schemas/InputsRequest"
                 - {type: array, items: {}, description: Many items}
                 - {description: One item, not: {anyOf: [{type: array}, {type: object, required: [instances]}]}}
           text/plain:
@@ -32,7 +33,9 @@ paths:
           multipart/form-data:
             schema:
               type: object
-              description: A lone `data` or `body` is the item. Any other form is one dict.
+              description: >-
+                A lone `data` or `body` is the item. For a handler that takes text or bytes, so is
+                the one file, and the other fields are parameters. Any other form is one dict.
               properties: {data: {type: string, format: binary}}
           application/x-www-form-urlencoded:
             schema:
@@ -62,21 +65,31 @@ paths:
       parameters: *inference
       requestBody:
         required: true
-        content: {application/json: {schema: {$ref: "#/components/schemas/V1Request"}}}
+        content:
+          application/json:
+            schema:
+              anyOf:
+                - $ref: "#/components/schemas/V1Request"
+                - $ref: "#/components/schemas/InputsRequest"
       responses:
         "200":
-          description: One answer for each item, in order
+          description: >-
+            `predictions` holds one answer for each item, in order. A single input that is not in a
+            list gets its answer alone.
           headers: *traced
           content:
             application/json:
               schema:
-                type: object
-                required: [predictions]
-                properties: {predictions: {type: array, items: {}}}
+                anyOf:
+                  - type: object
+                    required: [predictions]
+                    properties: {predictions: {type: array, items: {}}}
+                  - $ref: "#/components/schemas/V2Response"
+                  - {description: The answer to a single input}
         <<: *failures
 
   /v2/models/{model}/infer:
-    post:
+    post: &infer
       operationId: infer
       summary: The Open Inference Protocol
       description: >-
@@ -89,12 +102,21 @@ paths:
         content: {application/json: {schema: {$ref: "#/components/schemas/V2Request"}}}
       responses:
         "200":
-          description: One output for each key of dict answers, else one named `predictions`
+          description: One output for each key of dict answers, else one named `predictions`, or `output-0` if asked for
           headers: *traced
           content:
             application/json: {schema: {$ref: "#/components/schemas/V2Response"}}
             application/octet-stream: {schema: {type: string, format: binary}}
         <<: *failures
+
+  /v2/models/{model}/versions/{version}/infer:
+    post:
+      <<: *infer
+      operationId: inferVersion
+      parameters:
+        - $ref: "#/components/parameters/model"
+        - $ref: "#/components/parameters/version"
+        - $ref: "#/components/parameters/requestId"
 
   /v2/health/live:
     get:
@@ -143,6 +165,12 @@ paths:
           "404": {$ref: "#/components/responses/Error"}
           "503": {$ref: "#/components/responses/TryAgain"}
 
+  /v2/models/{model}/versions/{version}/ready:
+    get:
+      <<: *modelProbe
+      operationId: versionReady
+      parameters: [{$ref: "#/components/parameters/model"}, {$ref: "#/components/parameters/version"}]
+
   /v1/models/{model}:
     get:
       operationId: modelReadyV1
@@ -153,6 +181,7 @@ components:
     apiKey: {type: http, scheme: bearer, description: Only if the server was given a key}
   parameters:
     model: {name: model, in: path, required: true, schema: {type: string}}
+    version: {name: version, in: path, required: true, schema: {type: string}, example: "1.0"}
     requestId:
       name: x-request-id
       in: header
@@ -210,6 +239,21 @@ components:
         instances: {type: array, items: {}}
         parameters: {$ref: "#/components/schemas/Parameters"}
       examples: [{instances: [a, b c]}]
+    InputsRequest:
+      type: object
+      description: >-
+        As KServe's and Hugging Face's clients send. Any other key is a parameter. On /predictions,
+        a handler that takes such an object gets it as its item.
+      required: [inputs]
+      properties:
+        inputs: {description: "One item, or a list of items"}
+        parameters: {$ref: "#/components/schemas/Parameters"}
+        options:
+          type: object
+          description: These change nothing
+          propertyNames: {enum: [use_cache, use_gpu, wait_for_model]}
+        stream: {const: false}
+      examples: [{inputs: a}]
     V2Request:
       type: object
       required: [inputs]
@@ -245,10 +289,13 @@ components:
         name: {type: string}
         shape:
           type: array
-          description: The first size counts the items. An input has up to 16.
-          minItems: 1
-          items: {type: integer, minimum: 0}
+          description: >-
+            The first size counts the items. An input has up to 16 sizes, or none for one item.
+            A BYTES input may have the shape [-1].
+          items: {type: integer, minimum: -1}
         datatype:
-          enum: [BOOL, UINT8, UINT16, UINT32, UINT64, INT8, INT16, INT32, INT64, FP16, FP32, FP64, BYTES]
-        data: {type: array, items: {}, description: "Flat or nested, in row-major order"}
+          enum: [BOOL, UINT8, UINT16, UINT32, UINT64, INT8, INT16, INT32, INT64, FP16, BF16, FP32, FP64, BYTES]
+        data:
+          type: [array, string, number, boolean]
+          description: Flat or nested, in row-major order. An input's single value needs no list.
         parameters: {type: object}

@@ -99,6 +99,12 @@ class ModelRegistry:
             return model
         raise dialect.no_model(name, version, self.names)
 
+    def v2_version(self, name: str, version: str | None) -> str | None:
+        """Triton's clients number versions 1, 2 and so on, where an archive has 1.0 and 2.0."""
+        if version and not self.find(name, version) and self.find(name, f"{version}.0"):
+            return f"{version}.0"
+        return version
+
     def no_route(self, route: str) -> RequestError:
         return self.default_dialect.no_route(route, self.names)
 

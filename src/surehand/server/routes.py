@@ -21,14 +21,19 @@ from surehand.classic import replies
 from surehand.classic.requests import query_fields
 from surehand.core.errors import InvalidInput, NotReady, QueueFull, RequestError, quote
 from surehand.core.protocol.decoding import WireFormat
-from surehand.core.protocol.messages import HttpResponse, as_request_error, error_response
+from surehand.core.protocol.messages import (
+    HttpResponse,
+    as_request_error,
+    dump_json,
+    error_response,
+)
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
 from surehand.server import management
 from surehand.server.auth import ApiKey
 from surehand.server.dialects import ClassicDialect, Dialect, NativeDialect
 from surehand.server.endpoint import InferenceEndpoint, headers_of
 from surehand.server.metrics import count_unrouted
-from surehand.server.registry import ModelRegistry
+from surehand.server.registry import ModelRegistry, ServedModel
 
 Resolver = Callable[[ModelRegistry, Scope], ASGIApp | None]
 """Returns the application that answers a request, or None to leave it to a later route."""
@@ -69,6 +74,8 @@ class Inference:
         parameters = scope["path_params"]
         name = parameters["name"] if "name" in parameters else _name_in_query(registry, scope)
         version = parameters.get("version")
+        if version and self.wire_format is WireFormat.V2:
+            version = registry.v2_version(name, version)
         known = registry.find(name) or registry.find(name, version)
         if (type(known.dialect) if known else registry.default_dialect) is not self.dialect:
             return None
@@ -119,6 +126,33 @@ async def ping(registry: ModelRegistry, request: Request) -> HttpResponse:
     return replies.json_response({"status": "Healthy"})
 
 
+async def version_ready(registry: ModelRegistry, request: Request) -> HttpResponse:
+    model = _named_version(registry, request)
+    return readiness(model.source.name, model.pool.ready)
+
+
+async def version_metadata(registry: ModelRegistry, request: Request) -> HttpResponse:
+    name = _named_version(registry, request).source.name
+    return metadata(name, [each.source.version for each in registry.versions(name)])
+
+
+def _named_version(registry: ModelRegistry, request: Request) -> ServedModel:
+    name, version = request.path_params["name"], request.path_params["version"]
+    return registry.get(name, registry.v2_version(name, version), NativeDialect)
+
+
+def readiness(name: str, is_ready: bool) -> HttpResponse:
+    if not is_ready:
+        return error_response(NOT_READY)
+    return HttpResponse(dump_json({"name": name, "ready": True}))
+
+
+def metadata(name: str, versions: list[str]) -> HttpResponse:
+    """Describe a model as KServe's library does on the route with no version."""
+    document = {"name": name, "versions": versions, "platform": "", "inputs": [], "outputs": []}
+    return HttpResponse(dump_json(document))
+
+
 GET, POST, PUT, DELETE, ANY = ("GET", "HEAD"), ("POST",), ("PUT",), ("DELETE",), None
 PREDICTIONS, V1, V2 = (
     WireFormat.PREDICTIONS,
@@ -139,6 +173,9 @@ ROUTES = [
     Route(GET, "/v1/models/{bare_name}", from_kserve, is_public=True),
     Route(GET, "/v2/health/(live|ready)", from_kserve, is_public=True),
     Route(GET, "/v2/models/{name}/ready", from_kserve, is_public=True),
+    Route(
+        GET, "/v2/models/{name}/versions/{version}/ready", respond(version_ready), is_public=True
+    ),
     # Inference with a Handler
     Route(POST + PUT, "/predictions/{name}", native(PREDICTIONS)),
     Route(POST + PUT, "/predictions/{name}/{version}", native(PREDICTIONS)),
@@ -159,7 +196,7 @@ ROUTES = [
     Route(GET, "/v1/models", from_kserve),
     Route(GET, "/v2(/models)?", from_kserve),
     Route(GET, "/v2/models/{name}", from_kserve),
-    Route(GET, "/v2/models/{name}/versions/{version}(/ready)?", from_kserve),
+    Route(GET, "/v2/models/{name}/versions/{version}", respond(version_metadata)),
     Route(GET, r"/openapi\.json", from_kserve),
     # The part of TorchServe's management API that changes nothing
     Route(GET, "/models", respond(management.list_models)),

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
         ("inflated", 413, "max_body_bytes"),
         ("members", 413, "100,000 gzip members"),
         ("data", 400, "more values than its shape needs"),
-        ("shape", 400, "1 to 16 sizes"),
+        ("shape", 400, "up to 16 sizes"),
         ("inputs", 413, "10,000 inputs"),
         ("outputs", 413, "10,000 outputs"),
         ("parameters", 413, "1,000 parameters"),

@@ -2,6 +2,7 @@ import json
 from contextlib import suppress
 from typing import TypedDict
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import example, given
@@ -40,7 +41,46 @@ def test_a_tensor_comes_back_as_it_went_in_as_json_or_binary(datatype, data):
 @given(st.lists(st.binary(max_size=6), max_size=5))
 def test_binary_elements_come_back(elements):
     framed = Tensor("x", "BYTES", [len(elements)], elements).binary()
-    assert items_of([Tensor("x", "BYTES", [len(elements)], framed)], MODEL.settings) == elements
+    for shape in ([len(elements)], [-1]):
+        assert items_of([Tensor("x", "BYTES", shape, framed)], MODEL.settings) == elements
+
+
+def test_an_open_shape_is_limited_and_checked():
+    with pytest.raises(TooLarge, match="max_items is 50"):
+        items_of([Tensor("x", "BYTES", [-1], bytes(4 * 1000))], MODEL.settings)
+    with pytest.raises(InvalidInput, match="4-byte length"):
+        items_of([Tensor("x", "BYTES", [-1], b"\5\0\0\0a")], MODEL.settings)
+
+
+@given(st.lists(st.floats(-(2.0**127), 2.0**127, width=32), max_size=5))
+@example([1 + 2**-8, 1 + 3 * 2**-8, float("inf"), float("nan"), -0.0])
+def test_bf16_is_read_as_ml_dtypes_reads_it(values):
+    array = np.array([values], np.float32).astype(ml_dtypes.bfloat16)
+    for sent in (array.tobytes(), values):
+        (item,) = items_of([Tensor("x", "BF16", array.shape, sent)], MODEL.settings)
+        assert validator_for(np.ndarray, {})(item).tobytes() == array.astype("<f4").tobytes()
+
+
+@pytest.mark.parametrize(
+    ("answer", "wanted", "is_given"),
+    [
+        (1, ["output-0"], True),
+        (1, ["OUTPUT__0", "predictions"], True),
+        ({"label": 1}, ["output_0"], True),
+        (1, ["output-1"], False),
+        (1, ["predict_proba"], False),
+        ({"label": 1, "score": 1}, ["output-0"], False),
+    ],
+)
+def test_a_name_that_means_the_first_output_gets_the_only_one(answer, wanted, is_given):
+    outputs = [{"name": name} for name in wanted]
+    call = v2_rest.decode({"inputs": [tensor([1])], "outputs": outputs}, MODEL)
+    if is_given:
+        given = json.loads(call.reply([answer]).body)["outputs"]
+        assert given == [tensor([1], [1], "INT64", name) for name in wanted]
+    else:
+        with pytest.raises(InvalidInput, match="unknown output"):
+            call.reply([answer])
 
 
 @pytest.mark.parametrize("datatype", ["UINT8", "INT64", "FP32"])
@@ -79,6 +119,8 @@ def test_parameters_that_clients_add_are_dropped_unless_the_handler_takes_them()
         ([tensor([1], [-1])], "whole numbers of 0 or more"),
         ([tensor([[1], [2, 3, 4]], [2, 2])], "differ in length"),
         ([tensor([300], datatype="UINT8")], "not UINT8"),
+        ([tensor([3.4e38], datatype="BF16")], "not BF16"),
+        ([{**tensor([1, 2]), "shape": []}], "needs 1 values, and data has 2"),
         ([tensor(["no"], datatype="BOOL")], "not BOOL"),
         ([tensor([1], datatype="FLOAT")], 'unknown datatype "FLOAT"'),
         ([tensor([1]), tensor([1])], "used twice"),
@@ -102,7 +144,7 @@ inputs = st.fixed_dictionaries(
     {
         "name": st.just("x") | json_values,
         "shape": st.lists(st.integers(-1, 3), max_size=3) | json_values,
-        "datatype": st.sampled_from([*STRUCT_CODES, "BYTES"]),
+        "datatype": st.sampled_from([*STRUCT_CODES, "BF16", "BYTES"]),
     },
     optional={
         "data": st.lists(json_values, max_size=3),

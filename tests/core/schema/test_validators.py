@@ -122,7 +122,7 @@ def test_arrays(annotation, value, result):
         (bytes, "aGk ", ": expected base64, but this text has spaces"),
         (bytes, "cat.png", ': expected base64, but this text has "."'),
         (bytes, "aGké", ': expected base64, but this text has "é"'),
-        (str, Form(file=b"a"), ': expected text, got a form with "file". Send one field'),
+        (str, Form(file=b"a"), ': expected text, got a form with "file". Send one file'),
         (dict, b'{"a": 1,', ": not valid JSON"),
         (dict, b"[{}]", ": expected an object, got a file that holds a list"),
         (int, True, ": expected a whole number, got true"),

@@ -176,7 +176,8 @@ def one_request(data):
 
 KEYS = ["a", "b", "b64", "k", "tags", "instances", "inputs", "outputs", "parameters", "id", "name"]
 KEYS += ["shape", "data", "binary_data", "binary_data_size", "binary_data_output", "\ud800"]
-DATATYPES = [*STRUCT_CODES, "BYTES"]
+KEYS += ["options", "stream", "use_cache", "image", "output-0"]
+DATATYPES = [*STRUCT_CODES, "BF16", "BYTES"]
 VALUES = [
     None,
     True,
@@ -235,24 +236,33 @@ def seeds():
     v2 = {"inputs": [{**tensor, "data": [1, 2.5]}, {**texts, "data": ["a"]}], "outputs": []}
     head = {"inputs": [{**texts, "parameters": {"binary_data_size": 5}}]}
     part = b'--b\r\nContent-Disposition: form-data; name="data"; filename="f"\r\n'
+    field = b'--b\r\nContent-Disposition: form-data; name="k"\r\n'
+    scalar = {"name": "a", "shape": [], "datatype": "BF16", "data": 1.5}
     for headers, body in [
         (0, b'["data:a/b;base64,aG\nk=", [[1, 2e3], [true, null]], {"b64": "aGk"}]'),
         (1, envelope),
         (1, json.dumps(v2).encode()),
         (1, json.dumps({"inputs": [{**tensor, "data": [[1, 2]]}]}).encode()),
+        (1, b'{"inputs": "aGk=", "parameters": {"k": 1}, "options": {"use_cache": false}}'),
+        (1, b'{"inputs": [{"data": "aGk="}, {"image": {"b64": "aGk="}}], "k": 1}'),
+        (1, json.dumps({"inputs": [scalar], "outputs": [{"name": "output-0"}]}).encode()),
+        (1, json.dumps({"inputs": [{**texts, "shape": [-1], "data": ["a"]}]}).encode()),
         (2, "é".encode("utf-16")),
         (3, envelope),
         (4, b"a=%5B1%5D&b=1"),
         (6, part + b"Content-Type: application/json\r\n\r\n[1]\r\n--b--\r\n"),
+        (6, part.replace(b'"data"', b'"file"') + b"\r\na\r\n" + field + b"\r\n1\r\n--b--\r\n"),
         (7, gzip.compress(envelope, mtime=0)),
         (9, json.dumps(head).encode().ljust(128) + b"\x01\0\0\0a"),
     ]:
         for decoder in range(len(HTTP_DECODERS) + 1):
-            yield bytes([decoder, headers, 0]) + body
+            for handler in (Any, bytes):
+                yield bytes([decoder, headers, ANNOTATIONS.index(handler)]) + body
     for message in [
         {"inputs": [{**tensor, "contents": {"fp32_contents": [1, 2]}}]},
         {"inputs": [{**texts, "contents": {"bytes_contents": [b"[1]"]}}], "id": "1"},
         {"inputs": [tensor], "raw_input_contents": [bytes(8)], "outputs": [{"name": "a"}]},
+        {"inputs": [{"name": "a", "datatype": "BF16"}], "raw_input_contents": [bytes(2)]},
         {"inputs": [texts], "raw_input_contents": [bytes(4)], "parameters": {"k": {}}},
     ]:
         for decoder in (over_torchserve_model_infer, over_grpc):

@@ -15,8 +15,8 @@ CHECKS = [
     "response_headers_conformance",
     "response_schema_conformance",
 ]
-# TorchServe's front end has no probe for one model.
-ONLY_BUILT_IN = ["modelReady", "modelReadyV1"]
+# TorchServe's front end has no probe for one model, and no versions in its v2 routes.
+ONLY_BUILT_IN = ["modelReady", "modelReadyV1", "versionReady", "inferVersion"]
 HOOKS = """
 import schemathesis
 

@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tritonclient.grpc
@@ -68,6 +69,22 @@ def test_what_json_cannot_carry(built_in, transport):
     caller.client.close()
     for name, array in arrays.items():
         assert result.as_numpy(name).tolist() == array.tolist()
+
+
+def test_a_scalar_as_output_0_of_version_1(caller):
+    assert caller.client.is_model_ready(caller.model, "1")
+    as_dict = {} if caller.how else {"as_json": True}
+    assert caller.client.get_model_metadata(caller.model, "1", **as_dict)["versions"] == ["1.0"]
+    result = caller.infer({"x": np.array(7)}, ["output-0"], model_version="1")
+    assert result.as_numpy("output-0").tolist() == [7]
+
+
+@pytest.mark.parametrize("transport", ["binary", "grpc"])
+def test_bf16(built_in, transport):
+    caller = Caller(built_in, transport)
+    result = caller.infer({"x": np.array([[1.5, -2]], ml_dtypes.bfloat16)})
+    caller.client.close()
+    assert result.as_numpy("predictions").tolist() == [[1.5, -2]]
 
 
 def test_parameters_and_the_clients_own_options(caller):

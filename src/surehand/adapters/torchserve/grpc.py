@@ -58,7 +58,8 @@ def decode_model_infer(document: Any, model: ModelMetadata) -> DecodedRequest[Ht
     for entry in document["inputs"]:
         if not entry.get("data") and math.prod(entry["shape"][:32]):
             raise InvalidInput(
-                "TorchServe's gRPC drops raw_input_contents and FP16. Send each tensor's contents"
+                "TorchServe's gRPC drops raw_input_contents and FP16 or BF16. "
+                "Send each tensor's contents"
             )
     inputs = [_as_sent(tensor) for tensor in v2_rest.read_inputs(document)]
 

@@ -40,7 +40,7 @@ def restore(document: dict[str, Any]) -> None:
 
 
 def _has_wrappers_form(entry: dict[str, Any]) -> bool:
-    if list(entry) != ["name", "shape", "datatype", "data"]:
+    if list(entry) != ["name", "shape", "datatype", "data"] or type(entry["data"]) is not list:
         return False
     return entry["datatype"] != "BYTES" or (len(entry["data"]) == 1 and _is_base64(*entry["data"]))
 
@@ -62,10 +62,13 @@ def _is_text(content: bytes) -> bool:
 
 def _check_nothing_dropped(entry: dict[str, Any]) -> None:
     shape = entry["shape"][:MAX_RANK]
-    if all(map(is_size, shape)) and len(entry["data"]) < math.prod(shape):
+    # With the shape [-1], nothing would show that an element was dropped.
+    is_open = shape == [-1] and entry["datatype"] == "BYTES"
+    if is_open or (all(map(is_size, shape)) and len(entry["data"]) < math.prod(shape)):
         cause = (
             "KServe's wrapper passes on only the first BYTES element, and no raw_input_contents. "
-            "Send one text or file in contents, or change the service's protocol to v2"
+            "Send one text or file in contents, with the shape [1], or change the service's "
+            "protocol to v2"
         )
         logger.warning("%s.", cause)  # The wrapper turns every error into KeyError: 'outputs'.
         raise InvalidInput(cause)

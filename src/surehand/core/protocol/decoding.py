@@ -5,13 +5,14 @@ from __future__ import annotations
 import enum
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from surehand.core.errors import InvalidInput, nearest, quote
-from surehand.core.protocol import bodies, v2_rest
+from surehand.core.protocol import bodies, huggingface, v2_rest
 from surehand.core.protocol.long_json import Place, dump_answers, parse_request
 from surehand.core.protocol.messages import (
+    MAX_COUNTS,
     DecodedRequest,
     HttpResponse,
     Part,
@@ -19,12 +20,16 @@ from surehand.core.protocol.messages import (
     check_count,
     check_item_count,
     dump_json,
+    merge_parameters,
 )
 from surehand.core.protocol.v2 import ModelMetadata
+from surehand.core.schema.item_types import ITEM_FIELDS
 from surehand.core.schema.raw import Form, LooseText
+from surehand.core.schema.signature import Interface
 from surehand.core.schema.text import decode_text, starts_like_json
 
 _ENVELOPE = 'expected {"instances": [...]}'
+_TENSOR_KEYS = frozenset({"name", "shape", "datatype", "data"})
 
 
 class WireFormat(enum.Enum):
@@ -73,7 +78,7 @@ def _from_protocol(
         raise InvalidInput("expected JSON, got a form. Send Content-Type: application/json")
     if request.wire_format is not WireFormat.V1 and v2_rest.HEAD_LENGTH in request.headers:
         return v2_rest.decode_binary(body.content, request.headers[v2_rest.HEAD_LENGTH], model)
-    document = bodies.read_json(body, _parser(model, is_protocol=True))
+    document = bodies.read_json(body, _parser(model, request.wire_format))
     if request.wire_format is WireFormat.V2:
         return v2_rest.decode(document, model)
     return from_v1_or_v2(document, model)
@@ -84,9 +89,22 @@ def from_v1_or_v2(document: Any, model: ModelMetadata) -> DecodedRequest[HttpRes
     if _is_envelope(document):
         return from_envelope(document, model)
     inputs = document.get("inputs") if isinstance(document, dict) else None
-    if isinstance(inputs, list) and inputs and isinstance(inputs[0], dict):
-        return v2_rest.decode(document, model)
-    raise InvalidInput(f'{_ENVELOPE}, or for v2 {{"inputs": [...]}} with at least one tensor')
+    if inputs is None or inputs == []:
+        raise InvalidInput(f'{_ENVELOPE}, or {{"inputs": [...]}} with at least one item or tensor')
+    if isinstance(inputs, list):
+        if _is_tensor(inputs[0]):
+            return v2_rest.decode(document, model)
+        parameters = huggingface.parameters_beside_inputs(document)
+        return DecodedRequest(inputs, parameters, "inputs[{}]", _v1_response)
+    if isinstance(inputs, dict) and inputs and all(type(each) is list for each in inputs.values()):
+        # This is one item to Hugging Face's clients, and many to TensorFlow Serving's.
+        raise InvalidInput('"inputs" holds columns. Send "instances", with a row for each item')
+    return huggingface.decode(document, model)
+
+
+def _is_tensor(value: Any) -> bool:
+    """Count an incomplete tensor too, so that its sender is told what it lacks."""
+    return isinstance(value, dict) and sum(key in value for key in _TENSOR_KEYS) > 1
 
 
 def _is_envelope(document: Any) -> bool:
@@ -110,19 +128,24 @@ def from_envelope(document: Any, model: ModelMetadata) -> DecodedRequest[HttpRes
                 raise InvalidInput(f'unknown key {quote(key)}. Did you mean "parameters"?')
     parameters = v2_rest.parameters_of(document)
     check_count("parameters", len(parameters))
-    return DecodedRequest(
-        document["instances"],
-        parameters,
-        "instances[{}]",
-        lambda answers: HttpResponse(b'{"predictions":%b}' % dump_answers(answers)),
-    )
+    return DecodedRequest(document["instances"], parameters, "instances[{}]", _v1_response)
 
 
-def _parser(model: ModelMetadata, is_protocol: bool = False) -> bodies.Parse:
+def _v1_response(answers: list[Any]) -> HttpResponse:
+    return HttpResponse(b'{"predictions":%b}' % dump_answers(answers))
+
+
+def _parser(model: ModelMetadata, route: WireFormat = WireFormat.PREDICTIONS) -> bodies.Parse:
     def check(place: Place, length: int, holder: Any) -> None:
         if place in ((None,), ("instances", None)):
             check_item_count(length, model.settings)
-        elif is_protocol:  # On /predictions, "inputs" may be a key of the single item.
+        elif route is WireFormat.PREDICTIONS:
+            if place == ("inputs", None) and not model.interface.items.may_have_key("inputs"):
+                check_item_count(length, model.settings)
+        elif place == ("inputs", None) and route is not WireFormat.V2:
+            if length > MAX_COUNTS["inputs"]:  # These may be items or tensors.
+                check_item_count(length, model.settings)
+        else:
             v2_rest.check_growth(place, length, holder)
 
     return lambda text: parse_request(text, check)
@@ -137,7 +160,7 @@ def _from_body(body: Part, model: ModelMetadata) -> DecodedRequest[HttpResponse]
 
 
 def from_json(value: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
-    """Treat a list as many items, `{"instances": ...}` as its list, and the rest as one item."""
+    """Treat a list as many items, an envelope as what it holds, and the rest as one item."""
     if isinstance(value, list):
         return DecodedRequest(
             value, {}, "instances[{}]", lambda answers: HttpResponse(dump_answers(answers))
@@ -148,16 +171,31 @@ def from_json(value: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
 def _from_form(
     fields: Mapping[str, Part], form_type: str, model: ModelMetadata
 ) -> DecodedRequest[HttpResponse]:
-    sole = sole_value(fields)
-    if sole is None:
-        form = {
-            name: bodies.read_field(part, _parse_item, form_type) for name, part in fields.items()
-        }
+    form = {name: bodies.read_field(part, _parse_item, form_type) for name, part in fields.items()}
+    name = _item_field(fields, model.interface)
+    if name is None:
         return _single(Form(form), "form")
-    value = bodies.read_field(sole, _parse_item, form_type)
-    if isinstance(value, (LooseText, bytes)) and starts_like_json(sole.content):
+    value = form.pop(name)
+    if isinstance(value, (LooseText, bytes)) and starts_like_json(fields[name].content):
         value = _envelope_or_itself(value, model)
-    return _from_value(value, model)
+    decoded = _from_value(value, model)
+    if not form:
+        return decoded
+    return replace(decoded, parameters=merge_parameters(decoded.parameters, form))
+
+
+def _item_field(fields: Mapping[str, Part], interface: Interface) -> str | None:
+    """Name the field that holds the item, or return None if the whole form is the item."""
+    if sole_value(fields):
+        return next(iter(fields))
+    items = interface.items
+    if items.takes_object(fields) or not (items.takes_text or items.takes_bytes):
+        return None
+    others = [name for name in fields if name not in interface.parameters]
+    if items.has_task_fields and len(others) > 1:
+        return None
+    names = [name for name in others if name in ITEM_FIELDS or fields[name].content_type]
+    return names[0] if len(names) == 1 else None
 
 
 def _parse_item(text: str) -> Any:
@@ -176,11 +214,24 @@ def _envelope_or_itself(value: str | bytes, model: ModelMetadata) -> Any:
 
 
 def sole_value(fields: Mapping[str, Part]) -> Part | None:
-    return next(iter(fields.values())) if list(fields) in (["data"], ["body"]) else None
+    is_sole = len(fields) == 1 and next(iter(fields)) in ITEM_FIELDS
+    return next(iter(fields.values())) if is_sole else None
 
 
 def _from_value(value: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
-    return from_envelope(value, model) if _is_envelope(value) else _single(value)
+    if isinstance(value, dict):
+        if "instances" in value:
+            return from_envelope(value, model)
+        if "inputs" in value and not model.interface.items.takes_object(value):
+            return _from_inputs(value, model)
+    return _single(value)
+
+
+def _from_inputs(document: dict[str, Any], model: ModelMetadata) -> DecodedRequest[HttpResponse]:
+    inputs = document["inputs"]
+    if isinstance(inputs, list) and inputs and _is_tensor(inputs[0]):
+        return v2_rest.decode(document, model)
+    return huggingface.decode(document, model)
 
 
 def _single(item: Any, label: str = "input") -> DecodedRequest[HttpResponse]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Callable, Generic, TypeVar
 
-from surehand.core.errors import ModelFailed, RequestError, TooLarge, shorten
+from surehand.core.errors import InvalidInput, ModelFailed, RequestError, TooLarge, quote, shorten
 from surehand.core.logs import logger
 from surehand.core.settings import Settings
 
@@ -30,7 +30,7 @@ _GRPC_STATUSES = {
 }
 _Reply = TypeVar("_Reply")
 
-_MAX_COUNTS = {"inputs": 10_000, "outputs": 10_000, "parameters": 1000}
+MAX_COUNTS = {"inputs": 10_000, "outputs": 10_000, "parameters": 1000}
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,16 @@ _ENCODER = json.JSONEncoder(
 
 
 def check_count(key: str, count: int) -> None:
-    if count > _MAX_COUNTS[key]:
-        raise TooLarge(f"the request has more than {_MAX_COUNTS[key]:,} {key}. Send fewer")
+    if count > MAX_COUNTS[key]:
+        raise TooLarge(f"the request has more than {MAX_COUNTS[key]:,} {key}. Send fewer")
+
+
+def merge_parameters(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    check_count("parameters", len(first) + len(second))
+    for name in second:
+        if name in first:
+            raise InvalidInput(f"the parameter {quote(name)} is given twice. Leave one out")
+    return {**first, **second}
 
 
 def check_item_count(count: int, settings: Settings) -> None:

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain
 from typing import Any, Callable, TypeVar
 
 from surehand.core.errors import InvalidInput, TooLarge, quote, suggest
+from surehand.core.protocol import bfloat16
 from surehand.core.protocol.messages import (
     JSON,
     DecodedRequest,
@@ -45,6 +47,8 @@ PIECE = 1 << 13
 """The number of values packed in one call, since `struct` holds the GIL until it returns."""
 _SPARE_LISTS = 10_000
 _LENGTH = struct.Struct("<I")
+# KServe's and Triton's examples ask for a model's first output by names like these.
+_FIRST_OUTPUT = re.compile(r"output[-_]{0,2}0?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,11 @@ def decode_tensors(
 
     def reply(answers: list[Any]) -> _Reply:
         outputs = {each.name: each for each in outputs_of(answers, model.interface.outputs)}
+        sole = next(iter(outputs.values())) if len(outputs) == 1 else None
         for name in wanted:
-            if name not in outputs and answers:
+            if sole and _FIRST_OUTPUT.fullmatch(name):
+                outputs[name] = replace(sole, name=name)
+            elif name not in outputs and answers:
                 raise InvalidInput(f"unknown output {quote(name)}. {suggest(name, outputs)}")
         return write(
             [outputs[name] for name in dict.fromkeys(wanted or outputs) if name in outputs]
@@ -94,7 +101,11 @@ class Tensor:
     parameters: dict[str, Any] = field(default_factory=dict)
 
     def values(self) -> list[Any]:
-        return unpack(self.datatype, self.data) if isinstance(self.data, bytes) else self.data
+        if not isinstance(self.data, bytes):
+            return self.data
+        if self.datatype == "BF16":
+            return unpack("FP32", bfloat16.to_float32(self.data))
+        return unpack(self.datatype, self.data)
 
     def binary(self) -> bytes:
         if isinstance(self.data, bytes):
@@ -111,6 +122,9 @@ def pack(datatype: str, values: Sequence[Any]) -> bytes | None:
     """Pack numbers into the binary form. Return None if they do not fit the datatype."""
     if len(values) > PIECE:
         return _joined(pack, datatype, values)
+    if datatype == "BF16":
+        wide = pack("FP32", values)
+        return None if wide is None else bfloat16.from_float32(wide)
     if datatype == "BOOL" and not all(value in (0, 1) for value in values):
         return None
     try:
@@ -147,6 +161,7 @@ def items_of(inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
     if not inputs:
         raise InvalidInput('"inputs" is empty. Send at least one tensor')
     check_count("inputs", len(inputs))
+    inputs = [_with_row_count(tensor, settings) for tensor in inputs]
     columns: dict[str, list[Any]] = {}
     try:
         for tensor in inputs:
@@ -168,13 +183,24 @@ def items_of(inputs: Sequence[Tensor], settings: Settings) -> list[Any]:
     return [dict(zip(columns, row)) for row in zip(*columns.values())]
 
 
+def _with_row_count(tensor: Tensor, settings: Settings) -> Tensor:
+    """A scalar is one row. KServe's examples send a list of texts or files with the shape [-1]."""
+    if not tensor.shape:
+        return replace(tensor, shape=[1])
+    if tensor.datatype != "BYTES" or list(tensor.shape) != [-1]:
+        return tensor
+    if isinstance(tensor.data, bytes):
+        return replace(tensor, shape=[len(_split(tensor.data, settings.max_items + 1)[0])])
+    return replace(tensor, shape=[len(tensor.data)])
+
+
 def is_size(value: Any) -> bool:
     return type(value) is int and 0 <= value < 2**63
 
 
 def check_rank(rank: int) -> None:
-    if not 0 < rank <= MAX_RANK:
-        raise InvalidInput(f"shape must have 1 to {MAX_RANK} sizes, the first counting the items")
+    if rank > MAX_RANK:
+        raise InvalidInput(f"shape may have up to {MAX_RANK} sizes, the first counting the items")
 
 
 def _check_shape(shape: Sequence[Any], settings: Settings) -> None:
@@ -211,8 +237,10 @@ def _rows(tensor: Tensor) -> list[Any]:
         data = _elements(tensor.data, size)
     elif datatype in STRUCT_CODES:
         data = _numbers(tensor.data, datatype, size)
+    elif datatype == "BF16":
+        datatype, data = "FP32", bfloat16.to_float32(_numbers(tensor.data, datatype, size))
     else:
-        known = ", ".join([*STRUCT_CODES, "BYTES"])
+        known = ", ".join([*STRUCT_CODES, "BF16", "BYTES"])
         raise InvalidInput(f"unknown datatype {quote(datatype)}. Use one of {known}")
     if datatype == "BYTES" and not row_shape:
         return list(data)
@@ -236,28 +264,33 @@ def _numbers(data: bytes | list[Any], datatype: str, size: int) -> bytes:
     packed = data if isinstance(data, bytes) else _pack_as_sent(datatype, _flat(data, size))
     if packed is None:
         raise InvalidInput(f"data holds a value that is not {datatype}")
-    needed = size * struct.calcsize("<" + STRUCT_CODES[datatype])
+    needed = size * (2 if datatype == "BF16" else struct.calcsize("<" + STRUCT_CODES[datatype]))
     if len(packed) != needed:
         raise InvalidInput(f"its shape needs {needed:,} bytes, and it has {len(packed):,}")
     return packed
 
 
 def _elements(data: bytes | list[Any], size: int) -> list[Any]:
-    values = _flat(_split(data, size) if isinstance(data, bytes) else data, size)
+    if isinstance(data, bytes):
+        data, is_whole = _split(data, size)
+        if not is_whole:
+            raise InvalidInput(
+                f"expected {size:,} elements, each a 4-byte length and then its bytes"
+            )
+    values = _flat(data, size)
     loose: dict[type, Any] = {str: LooseText, bytes: LooseBytes}
     return [loose[type(value)](value) if type(value) in loose else value for value in values]
 
 
-def _split(data: bytes, size: int) -> list[bytes]:
+def _split(data: bytes, size: int) -> tuple[list[bytes], bool]:
+    """Return up to `size` elements, and whether they account for exactly all of the data."""
     elements: list[bytes] = []
     start = 0
     while start + _LENGTH.size <= len(data) and len(elements) < size:
         length = _LENGTH.unpack_from(data, start)[0]
         start += _LENGTH.size + length
         elements.append(data[start - length : start])
-    if start != len(data):
-        raise InvalidInput(f"expected {size:,} elements, each a 4-byte length and then its bytes")
-    return elements
+    return elements, start == len(data)
 
 
 def outputs_of(answers: list[Any], declared: Mapping[str, str]) -> list[Tensor]:

@@ -106,7 +106,8 @@ def read_inputs(document: Any, binary: memoryview | None = None) -> list[Tensor]
         owner = f"input {quote(name)}"
         size = _field(parameters_of(entry), "binary_data_size", int, owner, -1)
         if size < 0 or (binary is None and "data" in entry):
-            data = _field(entry, "data", list, owner)
+            is_bare = isinstance(entry.get("data"), (str, int, float))  # MLServer takes these.
+            data = [entry["data"]] if is_bare else _field(entry, "data", list, owner)
         elif binary is None or start + size > len(binary):
             raise InvalidInput(f"{owner}: binary_data_size is more than follows the JSON head")
         else:

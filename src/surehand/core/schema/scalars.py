@@ -6,6 +6,7 @@ import base64
 import math
 import re
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Callable
 
 from surehand.core.errors import InvalidInput, quote, shorten
@@ -53,10 +54,9 @@ def _describe(value: Any) -> str:
     if isinstance(value, TextFile):
         return "text, which is never parsed. Send JSON with Content-Type: application/json"
     if isinstance(value, Form):
-        names = ", ".join(map(quote, list(value)[:3])) + (", ..." if len(value) > 3 else "")
         return (
-            f'a form with {names}. Send one field, named "data", or a body with its Content-Type. '
-            'Several items go in JSON, as "instances"'
+            f'a form with {_first_keys(value)}. Send one file, one field named "data", or a body '
+            'with its Content-Type. Several items go in JSON, as "instances"'
         )
     if isinstance(value, TensorRow):
         return f"a {value.datatype} row of shape {list(value.shape)}"
@@ -64,7 +64,13 @@ def _describe(value: Any) -> str:
         return f"{len(value)} bytes of binary data"
     if isinstance(value, (list, tuple)):
         return f"a list of {len(value)}"
-    return "an object" if isinstance(value, dict) else f"a {type(value).__name__}"
+    if isinstance(value, dict):
+        return f"an object with {_first_keys(value)}" if value else "an object"
+    return f"a {type(value).__name__}"
+
+
+def _first_keys(value: dict[str, Any]) -> str:
+    return ", ".join(map(quote, islice(value, 3))) + (", ..." if len(value) > 3 else "")
 
 
 def parsed(value: Any) -> Any:
