@@ -13,14 +13,20 @@ from typing import Any
 
 from surehand.core.devices.processes import kill_group, kill_on_stdin_close
 from surehand.core.engine.loading import ModelSpec
-from surehand.core.errors import SetupError
+from surehand.core.errors import SetupError, counted
 from surehand.core.model_config import FILE_NAME
 from surehand.core.scratch import scratch_folder
-from surehand.core.settings import is_setting_variable
 from surehand.packaging.archiver import ENTRY_MODULE
+from surehand.packaging.outside_files import outside_files
+from surehand.packaging.seccomp import watching
+from surehand.packaging.trial_environment import trial_environment
 from surehand.torchserve_files.archive import Archive
 from surehand.workers.launch import in_processes
 from surehand.workers.pool import WorkerPool
+
+_FAILED = "The archive failed its trial run, so nothing was written."
+_MOVE = "Move what it needs into the model folder and open it through model_dir"
+_OR_SKIP = "or add --no-trial if it will be there where the model is served."
 
 
 def prepare(spec: ModelSpec, folder: Path) -> None:
@@ -43,40 +49,71 @@ def prepare(spec: ModelSpec, folder: Path) -> None:
 
 def try_archive(archive: Archive, scratch: Path) -> dict[str, Any]:
     """Load the archive and run its examples. Returns the worker's description of itself."""
-    root, result_file = scratch / "trial", scratch / "result_file.json"
+    root, result_file, log_file = scratch / "trial", scratch / "result.json", scratch / "opened.log"
     archive.unpack(root)
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if name not in ("PYTHONPATH", "PYTHONSAFEPATH") and not is_setting_variable(name)
-    }
-    if archive.config.settings.device != "cpu":
-        environment["SUREHAND_DEVICE"] = "auto"  # The machine that packs may have no GPU.
+    log_file.touch()
+    started_ns = (
+        log_file.stat().st_ctime_ns
+    )  # Files' times come from a coarser clock than Python's.
     worker = Path(__file__).with_name("trial_worker.py")
-    command = [sys.executable, str(worker), ENTRY_MODULE, FILE_NAME, archive.name, str(result_file)]
-    code = _run(command, root, environment)
+    command = [sys.executable, str(worker), ENTRY_MODULE, FILE_NAME, archive.name]
+    with scratch_folder() as temporary:
+        environment = trial_environment(temporary)
+        if archive.config.settings.device != "cpu":
+            environment["SUREHAND_DEVICE"] = "auto"  # The machine that packs may have no GPU.
+        code, opened = _run([*command, str(result_file), str(log_file)], root, environment)
     if code or not result_file.exists():
         raise SetupError(f"The trial run crashed with exit code {code}, so nothing was written.")
     description: dict[str, Any] = json.loads(result_file.read_bytes())
+    import_path, *logged = map(json.loads, log_file.read_bytes().split(b"\n")[:-1])
+    opened = {each for each in (*opened, *map(tuple, logged)) if each[0] != str(worker)}
+    home, cause = environment["HOME"], description.get("error", "").replace(f"{root}{os.sep}", "")
+    if model_id := _wanted_from_the_hub([name for name, _ in logged], home):
+        raise SetupError(
+            f"{_FAILED} It asked Hugging Face for {model_id}, but the trial is offline and has an "
+            f"empty cache. Give that id as --model-dir and load it from model_dir, {_OR_SKIP}"
+        )
+    if home in cause or "the trial is offline" in cause:
+        raise SetupError(
+            f"{_FAILED} {cause.replace(home, '~').rstrip('.')}. The trial has an empty home folder "
+            f"and empty caches. {_MOVE}, {_OR_SKIP}"
+        )
     if not description["loaded"]:
-        cause = description["error"].replace(f"{root}{os.sep}", "")
-        raise SetupError(f"The archive failed its trial run, so nothing was written. {cause}")
+        raise SetupError(f"{_FAILED} {cause}")
+    if files := outside_files(opened, root, import_path, started_ns):
+        more = f" and {counted(len(files) - 1, 'more file')}" if len(files) > 1 else ""
+        raise SetupError(
+            f"{_FAILED} It read {str(files[0])!r}{more} outside the archive. {_MOVE}, {_OR_SKIP}"
+        )
     return description
 
 
-def _run(command: list[str], folder: Path, environment: dict[str, str]) -> int:
-    """Run a command, and leave none of its processes or temporary files, even if `pack` dies."""
+def _wanted_from_the_hub(paths: list[str], home: str) -> str | None:
+    """Return the id of the first model that was looked for in the trial's empty cache."""
+    wanted = (each.partition("/models--")[2] for each in paths if each.startswith(home))
+    return next((each.partition("/")[0].replace("--", "/") for each in wanted if each), None)
+
+
+def _run(
+    command: list[str], folder: Path, environment: dict[str, str]
+) -> tuple[int, set[tuple[str, int]]]:
+    """Run a command, and leave none of its processes, even if `pack` dies.
+
+    Returns its exit code, and the files that the kernel saw it open.
+    """
+    opened: set[tuple[str, int]] = set()
     with (
-        scratch_folder() as temporary,
+        watching(command, opened) as (watched, descriptors),
         subprocess.Popen(
-            kill_on_stdin_close(command),
+            kill_on_stdin_close(watched),
             cwd=folder,
-            env={**environment, "TMPDIR": str(temporary)},
+            env=environment,
             stdin=subprocess.PIPE,
+            pass_fds=descriptors,
             start_new_session=True,
         ) as process,
     ):
         try:
-            return process.wait()
+            return process.wait(), opened.copy()
         finally:
             kill_group(process.pid)
