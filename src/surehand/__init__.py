@@ -36,8 +36,10 @@ _MODULES = {
     "SimpleSeq2Seq": "models.simple_transformers.generators",
     "SimpleGenerator": "models.simple_transformers.generators",
     "SimpleRepresentation": "models.simple_transformers.representation",
-    "Embedder": "models.sentence_transformers",
-    "Reranker": "models.sentence_transformers",
+    "Embedder": "models.sentence_transformers.embedders",
+    "SparseEmbedder": "models.sentence_transformers.embedders",
+    "Reranker": "models.sentence_transformers.reranker",
+    "SetFitClassifier": "models.sentence_transformers.setfit",
     "TorchModule": "models.torch_model",
     "KerasModel": "models.keras_model",
     "EasyOCRReader": "models.easyocr",
@@ -63,8 +65,10 @@ if TYPE_CHECKING:
     from surehand.models.huggingface.token_classifier import TokenClassifier as TokenClassifier
     from surehand.models.keras_model import KerasModel as KerasModel
     from surehand.models.onnx_model import OnnxModel as OnnxModel
-    from surehand.models.sentence_transformers import Embedder as Embedder
-    from surehand.models.sentence_transformers import Reranker as Reranker
+    from surehand.models.sentence_transformers.embedders import Embedder as Embedder
+    from surehand.models.sentence_transformers.embedders import SparseEmbedder as SparseEmbedder
+    from surehand.models.sentence_transformers.reranker import Reranker as Reranker
+    from surehand.models.sentence_transformers.setfit import SetFitClassifier as SetFitClassifier
     from surehand.models.simple_transformers.classifiers import SimpleClassifier as SimpleClassifier
     from surehand.models.simple_transformers.classifiers import SimpleMultiLabel as SimpleMultiLabel
     from surehand.models.simple_transformers.generators import SimpleGenerator as SimpleGenerator

@@ -70,6 +70,12 @@ def read_json(path: Path) -> Any:
         raise SetupError(f"{path}: not valid JSON: {error}.") from None
 
 
+def read_object(path: Path) -> dict[str, Any]:
+    """Like `read_json`, but any other value than an object, which any tool may write, is empty."""
+    value = read_json(path)
+    return value if isinstance(value, dict) else {}
+
+
 def in_groups(
     run: Callable[[list[_Item]], Iterable[_Result]],
     items: Sequence[_Item],

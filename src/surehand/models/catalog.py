@@ -1,21 +1,26 @@
 """The list of ready-made handlers, and the rules that choose one for a model folder.
 
 The command line imports this module, so it reads files and never imports torch, numpy or a handler.
-The package's docstring gives the steps for adding a handler.
+docs/architecture.md gives the steps for adding a handler.
 """
 
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Collection
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from surehand.core.errors import SetupError
-from surehand.models.base import check_installed, read_json
-from surehand.models.model_files import onnx_files, sklearn_files
+from surehand.core.errors import SetupError, quote
+from surehand.models import unserved
+from surehand.models.base import check_installed, read_json, read_object
+from surehand.models.huggingface.peft_folders import adapter_folders, check_has_base
+from surehand.models.huggingface.tasks import architecture_of, task_of
+from surehand.models.model_files import format_of, loadable_files, onnx_files, sklearn_files
+from surehand.models.unserved import Unserved
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ CATALOG = (
     CatalogEntry("SimpleRepresentation", _SIMPLE_MODULES, "simpletransformers"),
     CatalogEntry("Embedder", ("sentence_transformers",), "sentence-transformers"),
     CatalogEntry("Reranker", ("sentence_transformers",), "sentence-transformers"),
+    CatalogEntry("SparseEmbedder", ("sentence_transformers",), "sentence-transformers"),
+    CatalogEntry("SetFitClassifier", ("sentence_transformers",), "sentence-transformers"),
     CatalogEntry("KerasModel", _KERAS_MODULES, "keras"),
     CatalogEntry("EasyOCRReader", ("easyocr",), "easyocr"),
     CatalogEntry("TorchModule", (), ""),
@@ -65,40 +72,58 @@ CATALOG = (
 )
 
 _BY_NAME = {entry.class_name: entry for entry in CATALOG}
-_OWN_HANDLER = "Write a handler (surehand new NAME) and give it the model with --model-dir."
 
 
-def choose(folder: Path, title: str, options: Collection[str] = ()) -> CatalogEntry:
+def choose(folder: Path, title: str, options: Mapping[str, Any] | None = None) -> CatalogEntry:
     """Return the handler for the model in `folder`. Error messages call the folder `title`."""
-    if "task" in options and (folder / "config.json").is_file():
-        return _BY_NAME["AnyPipeline"]
-    # Each function returns a handler's class name or None, and the first name wins. The first two
-    # libraries save folders that are also transformers folders, so they come before transformers.
-    for recognise in (
-        recognise_simple_transformers,
-        recognise_sentence_transformers,
-        recognise_transformers,
-        recognise_keras,
-        recognise_easyocr,
-        recognise_torch,
-        recognise_onnx,
-        recognise_sklearn,
-    ):
-        name = None
-        # Any tool may have written a config.json, so its values may be of any type.
-        with suppress(AttributeError, LookupError, TypeError):
-            name = recognise(folder)
-        if name:
+    for adapter in adapter_folders(folder):
+        check_has_base(adapter, title)
+    try:
+        if name := _asked_for(folder, options or {}) or _recognise(folder):
             return _BY_NAME[name]
-    raise SetupError(f"No ready-made handler fits {title}. {_hint(folder, title)}")
+        reason = unserved.explain(folder, title)
+    except Unserved as error:
+        reason = str(error)
+    raise SetupError(f"No ready-made handler fits {title}. {reason}")
 
 
-def _hint(folder: Path, title: str) -> str:
-    if weights := sorted([*folder.glob("*.pt"), *folder.glob("*.pth")]):
-        return f"{weights[0].name} is neither TorchScript nor torch.export's. {_OWN_HANDLER}"
-    if (code := sorted(folder.glob("*.py"))) and not (folder / "config.json").exists():
-        return f"To serve a handler, name its file, as in {Path(title, code[0].name)}."
-    return _OWN_HANDLER
+def _asked_for(folder: Path, options: Mapping[str, Any]) -> str | None:
+    if "task" in options and (folder / "config.json").is_file():
+        return "AnyPipeline"
+    return "OnnxModel" if str(options.get("file")).lower().endswith(".onnx") else None
+
+
+def _recognise(folder: Path) -> str | None:
+    """Ask each library in turn. One that knows a folder and cannot serve it raises `Unserved`."""
+    unserved.refuse_lookalikes(folder)
+    # A folder of each of these is also a folder of a later one, which would do another task.
+    if name := (
+        recognise_simple_transformers(folder)
+        or recognise_setfit(folder)
+        or recognise_sentence_transformers(folder)
+        or recognise_transformers(folder)
+    ):
+        if architecture_of(folder):
+            unserved.refuse_conversions(folder)
+        return name
+    if name := recognise_keras(folder) or recognise_easyocr(folder) or recognise_torch(folder):
+        return name
+    # Pickles and exports often lie beside a transformers model, and are not that model.
+    unserved.refuse_other_tasks(folder)
+    if onnx_files(folder):
+        return "OnnxModel"
+    return "SklearnModel" if sklearn_files(folder) else None
+
+
+def files_that_run_code(folder: Path, entry: CatalogEntry) -> list[Path]:
+    """Return the files that this handler may load, and whose format lets a file run code."""
+    if entry.class_name in ("SklearnModel", "SetFitClassifier"):
+        return [path for path in loadable_files(folder) if format_of(path) == "pickle"]
+    if entry.class_name == "KerasModel":  # Only the newer format has a safe mode to rely on.
+        return [path for path in keras_files(folder) if path.suffix == ".h5"]
+    if entry.class_name == "EasyOCRReader":
+        return sorted(easyocr_weights_folder(folder).glob("*.pth"))
+    return torch_files(folder) if entry.class_name == "TorchModule" else []
 
 
 # transformers
@@ -111,73 +136,11 @@ _HANDLER_BY_TASK = {
     "text2text-generation": "TextToText",
     "image-classification": "ImageClassifier",
 }
-# These architectures take more than text, although the name of their head does not say so. Each row
-# is a prefix, a suffix and a task. In both tables, the first match wins.
-_TASK_BY_FAMILY = (
-    ("Tapas", "ForQuestionAnswering", "table-question-answering"),
-    ("LayoutLM", "ForQuestionAnswering", "document-question-answering"),
-    ("Whisper", "ForConditionalGeneration", "automatic-speech-recognition"),
-    ("Moonshine", "ForConditionalGeneration", "automatic-speech-recognition"),
-    ("Speech2Text", "ForConditionalGeneration", "automatic-speech-recognition"),
-    ("", "SpeechEncoderDecoderModel", "automatic-speech-recognition"),
-    ("", "VitsModel", "text-to-audio"),
-    ("", "CLIPModel", "zero-shot-image-classification"),
-    ("Siglip", "SiglipModel", "zero-shot-image-classification"),
-    ("Siglip", "Siglip2Model", "zero-shot-image-classification"),
-    ("Owl", "ForObjectDetection", "zero-shot-object-detection"),
-    ("GroundingDino", "ForObjectDetection", "zero-shot-object-detection"),
-    ("XLM", "WithLMHeadModel", "fill-mask"),
-    ("Flaubert", "WithLMHeadModel", "fill-mask"),
-)
-_TASK_BY_HEAD = {
-    "text-classification": ("ForSequenceClassification",),
-    "token-classification": ("ForTokenClassification",),
-    "question-answering": ("ForQuestionAnswering", "ForQuestionAnsweringSimple"),
-    "text-generation": ("ForCausalLM", "LMHeadModel"),
-    "text2text-generation": ("ForConditionalGeneration", "MTModel", "EncoderDecoderModel"),
-    "fill-mask": ("ForMaskedLM",),
-    "image-classification": ("ForImageClassification", "ForImageClassificationWithTeacher"),
-    "object-detection": ("ForObjectDetection",),
-    "image-segmentation": ("Segmentation",),
-    "depth-estimation": ("ForDepthEstimation",),
-    "audio-classification": ("ForAudioClassification",),
-    "automatic-speech-recognition": ("ForCTC",),
-}
-_GENERATING = ("text-generation", "text2text-generation")
-_TEXT_ONLY = (*_GENERATING, "text-classification", "token-classification", "question-answering")
 
 
 def recognise_transformers(folder: Path) -> str | None:
     task = task_of(folder)
     return _HANDLER_BY_TASK.get(task, "AnyPipeline") if task else None
-
-
-def task_of(folder: Path) -> str | None:
-    """Return the pipeline task that the saved model was trained for, judged by its config.json."""
-    config = read_json(folder / "config.json")
-    names = config.get("architectures") if isinstance(config, dict) else None
-    if not isinstance(names, list) or not names or not isinstance(names[0], str):
-        return None
-    name = names[0]
-    for family, head, task in _TASK_BY_FAMILY:
-        if name.startswith(family) and name.endswith(head):
-            return task
-    found = next((task for task, heads in _TASK_BY_HEAD.items() if name.endswith(heads)), None)
-    if found in _GENERATING and "vision_config" in config:
-        return "image-text-to-text"
-    processor = read_json(folder / "preprocessor_config.json") if found in _TEXT_ONLY else None
-    # The model takes images or audio, despite its head.
-    if processor and isinstance(processor, dict):
-        is_audio = "sampling_rate" in processor and found == "text-classification"
-        return "audio-classification" if is_audio else None
-    if found == "text-generation" and config.get("is_encoder_decoder") is True:
-        return "text2text-generation"  # The first T5 models are named WithLMHeadModel.
-    return found
-
-
-def architecture_of(folder: Path) -> str:
-    """Return the name of the saved model's class, or "" if config.json gives none."""
-    return str((read_json(folder / "config.json").get("architectures") or [""])[0])
 
 
 # SimpleTransformers
@@ -193,6 +156,8 @@ _HANDLER_BY_WRAPPER = {
     "LanguageGenerationModel": "SimpleGenerator",
     "RepresentationModel": "SimpleRepresentation",
 }
+# LanguageModelingModel is in neither table: it only trains, and saves a plain transformers model.
+_UNSERVED_WRAPPERS = ("ConvAIModel", "MultiModalClassificationModel", "RetrievalModel")
 
 
 def recognise_simple_transformers(folder: Path) -> str | None:
@@ -202,28 +167,48 @@ def recognise_simple_transformers(folder: Path) -> str | None:
         return "SimpleMultiLabel"
     if architecture.endswith("ForTextRepresentation"):
         return "SimpleRepresentation"
-    saved = read_json(folder / ARGS_FILE)
+    saved = read_object(folder / ARGS_FILE)
     wrapper = str(saved.get("model_class"))
     if wrapper == "QuestionAnsweringModel" and saved.get("model_type") != "auto":
         return None  # SimpleTransformers can no longer run these models, but QuestionAnswerer can.
+    if wrapper in _UNSERVED_WRAPPERS:
+        raise Unserved(f"SimpleTransformers' {wrapper}")
     return _HANDLER_BY_WRAPPER.get(wrapper)
 
 
-# sentence-transformers
+# SetFit and sentence-transformers
 
-_HANDLER_BY_MODEL_TYPE = {"SentenceTransformer": "Embedder", "CrossEncoder": "Reranker"}
+SETFIT_CONFIG = "config_setfit.json"
+SETFIT_HEAD = "model_head.pkl"
+_HANDLER_BY_MODEL_TYPE = {
+    "SentenceTransformer": "Embedder",
+    "CrossEncoder": "Reranker",
+    "SparseEncoder": "SparseEmbedder",
+}
+
+
+def recognise_setfit(folder: Path) -> str | None:
+    if "span_context" in read_object(folder / SETFIT_CONFIG):
+        raise Unserved("one half of a SetFit model for aspect-based sentiment")
+    is_setfit = any((folder / name).is_file() for name in (SETFIT_CONFIG, SETFIT_HEAD))
+    return "SetFitClassifier" if is_setfit else None
 
 
 def recognise_sentence_transformers(folder: Path) -> str | None:
     if (folder / "modules.json").is_file():
-        saved = read_json(folder / "config_sentence_transformers.json")
-        return _HANDLER_BY_MODEL_TYPE.get(saved.get("model_type", "SentenceTransformer"))
+        saved = read_object(folder / "config_sentence_transformers.json")
+        kind = str(saved.get("model_type") or "SentenceTransformer")
+        if "pylate." in str(read_json(folder / "modules.json")):
+            raise Unserved("a ColBERT model from PyLate")
+        if kind not in _HANDLER_BY_MODEL_TYPE:
+            raise Unserved(f"a sentence-transformers model of the type {quote(kind)}")
+        return _HANDLER_BY_MODEL_TYPE[kind]
     # An older cross-encoder is a transformers classifier whose config names an activation function.
-    config = read_json(folder / "config.json")
-    is_cross_encoder = "sbert_ce_default_activation_function" in config or "activation_fn" in (
-        config.get("sentence_transformers") or {}
-    )
-    return "Reranker" if is_cross_encoder else None
+    config = read_object(folder / "config.json")
+    own = config.get("sentence_transformers")
+    has_activation = isinstance(own, dict) and "activation_fn" in own
+    has_older_one = "sbert_ce_default_activation_function" in config
+    return "Reranker" if has_activation or has_older_one else None
 
 
 # Keras
@@ -285,14 +270,3 @@ def _zip_members(path: Path) -> set[str]:
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return {name.split("/", 1)[-1] for name in archive.namelist()}
     return set()
-
-
-# ONNX, scikit-learn, XGBoost and LightGBM
-
-
-def recognise_onnx(folder: Path) -> str | None:
-    return "OnnxModel" if onnx_files(folder) else None
-
-
-def recognise_sklearn(folder: Path) -> str | None:
-    return "SklearnModel" if sklearn_files(folder) else None

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from surehand.models.base import check_installed, read_json
+from surehand.models.base import check_installed, read_object
 from surehand.models.huggingface.peft_folders import adapter_folders
 
 _EXTRAS = {"peft": "peft"}
@@ -37,7 +36,7 @@ _TOKENIZER_CLASSES = {
 def required_modules(folder: Path) -> set[str]:
     """Return the modules without which the model would not load, or would answer wrongly."""
     modules = {"peft"} if adapter_folders(folder) else set()
-    if is_timm(folder):
+    if _is_timm(folder):
         modules.add("timm")
     return modules
 
@@ -52,13 +51,18 @@ def possible_modules(folder: Path) -> set[str]:
     return {*required_modules(folder), *_optional_modules(folder)}
 
 
-def is_timm(folder: Path) -> bool:
-    config = _settings(folder / "config.json")
+def has_own_code(folder: Path) -> bool:
+    """Return whether the model's settings name classes in its own Python files."""
+    return any("auto_map" in read_object(file) for file in folder.glob("*config.json"))
+
+
+def _is_timm(folder: Path) -> bool:
+    config = read_object(folder / "config.json")
     return "pretrained_cfg" in config or config.get("model_type") == "timm_wrapper"
 
 
 def _optional_modules(folder: Path) -> Iterator[str]:
-    config = _settings(folder / "config.json")
+    config = read_object(folder / "config.json")
     # DETR and its relatives get their backbone from timm, unless they say otherwise.
     has_backbone = config.get("backbone") and config.get("use_timm_backbone") is not False
     if has_backbone or "timm" in str(config.get("backbone_config")):
@@ -66,18 +70,13 @@ def _optional_modules(folder: Path) -> Iterator[str]:
     if isinstance(quantiser := config.get("quantization_config"), dict):
         method = str(quantiser.get("quant_method", "bitsandbytes")).replace("-", "_")
         yield from ("accelerate", *_QUANTISERS.get(method, (method,)))
-    if "sampling_rate" in str([_settings(file) for file in folder.glob("*processor_config.json")]):
+    processors = [read_object(file) for file in folder.glob("*processor_config.json")]
+    if "sampling_rate" in str(processors):
         yield from ("soundfile", "soxr")
     for pattern, modules in _TOKENIZER_FILES.items():
         if any(folder.glob(pattern)):
             yield from modules
-    tokenizer = str(_settings(folder / "tokenizer_config.json").get("tokenizer_class"))
+    tokenizer = str(read_object(folder / "tokenizer_config.json").get("tokenizer_class"))
     for prefix, modules in _TOKENIZER_CLASSES.items():
         if tokenizer.startswith(prefix):
             yield from modules
-
-
-def _settings(file: Path) -> dict[str, Any]:
-    """Read a JSON object. Any tool may have written a file of that name, so it may be no object."""
-    settings = read_json(file)
-    return settings if isinstance(settings, dict) else {}

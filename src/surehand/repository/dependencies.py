@@ -14,6 +14,8 @@ from packaging.requirements import Requirement
 
 from surehand.core.errors import SetupError, quote
 from surehand.models.catalog import CATALOG
+from surehand.models.model_files import loadable_files, modules_for
+from surehand.models.packages import has_own_code, possible_modules
 
 _TAKES_A_PATH = re.compile("[Pp]ath|join|open|load|read|dir|import|with_name|from_pretrained")
 
@@ -59,7 +61,22 @@ def dependencies_of(handler: Path, model_dir: Path) -> Dependencies:
             elif path.suffix == ".py":
                 unread.append(path)
         dependencies.local |= found
+    dependencies.modules |= _needed_by_files(model_dir, dependencies)
     return dependencies
+
+
+def _needed_by_files(model_dir: Path, code: Dependencies) -> set[str]:
+    """The modules that the model's files need, which the handler's own code need not import."""
+    modules: set[str] = set()
+    if not model_dir.is_dir():
+        return modules
+    if code.all_modules() & {"transformers", "sentence_transformers", "simpletransformers"}:
+        modules |= possible_modules(model_dir)
+        for file in set(model_dir.glob("*.py")) - code.code if has_own_code(model_dir) else ():
+            modules |= _scan(file, Dependencies(), must_parse=False)[0]
+    if code.names & {"SklearnModel", "SetFitClassifier"}:
+        modules = modules.union(*map(modules_for, loadable_files(model_dir)))
+    return modules - {"__main__"}
 
 
 def _provides(path: Path, module: str) -> bool:

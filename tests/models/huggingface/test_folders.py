@@ -17,7 +17,8 @@ from support.huggingface_models import (
     tokenizer,
     vision_model,
 )
-from surehand.models.catalog import choose, recognise_transformers, task_of
+from surehand.models.catalog import choose, recognise_transformers
+from surehand.models.huggingface.tasks import task_of
 from surehand.repository.sources import open_source
 from surehand.testing import Client, SetupError
 

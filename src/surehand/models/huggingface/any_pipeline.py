@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.models.base import check_range
-from surehand.models.catalog import task_of
 from surehand.models.huggingface import pipeline_items as items
 from surehand.models.huggingface.generators import MAX_NEW_TOKENS
 from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, loading
+from surehand.models.huggingface.tasks import task_of
 from surehand.models.media import to_png
 
 _MAX_LABELS = 100

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Optional
 
 from surehand.core.errors import SetupError, quote
-from surehand.models.base import read_json
+from surehand.models.base import read_object
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -46,10 +46,10 @@ def adapter_folders(folder: Path) -> list[Path]:
 
 def adapter_config(folder: Path) -> dict[str, Any]:
     """Read the adapter's settings, and refuse an adapter that is not whole or not PEFT's."""
-    config = read_json(folder / ADAPTER_CONFIG)
+    config = read_object(folder / ADAPTER_CONFIG)
     if not (folder / ADAPTER_CONFIG).is_file():
         problem = f"an adapter's weights, but no {ADAPTER_CONFIG}"
-    elif not (isinstance(config, dict) and config.get("peft_type")):
+    elif not config.get("peft_type"):
         problem = f"an {ADAPTER_CONFIG} with no peft_type, so PEFT did not write it"
     elif not any((folder / name).is_file() for name in ADAPTER_WEIGHTS):
         problem = f"{ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS[0]}"
@@ -86,8 +86,8 @@ def with_bases(folder: Path, scratch: Path, download: Download) -> Path:
 
 
 def check_has_base(adapter: Path, title: str) -> None:
+    name = adapter_config(adapter).get("base_model_name_or_path")
     if not has_weights(adapter):
-        name = adapter_config(adapter).get("base_model_name_or_path")
         raise SetupError(
             f"{title} is a PEFT adapter, and its base model, {quote(name)}, is not on this "
             "machine. Copy the base model's files into the adapter's folder, or set "
@@ -108,8 +108,8 @@ def linked_copy(folder: Path, scratch: Path, parts: Iterable[Path]) -> Path:
 
 
 def _find_base(adapter: Path, download: Download) -> Path | None:
-    config = read_json(adapter / ADAPTER_CONFIG)
-    name = config.get("base_model_name_or_path") if isinstance(config, dict) else None
+    config = read_object(adapter / ADAPTER_CONFIG)
+    name = config.get("base_model_name_or_path")
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name) < 256):
         return None
     # PEFT records the path as it was given, which is relative to where the training ran.
@@ -131,7 +131,7 @@ def _base_files(base: Path, adapter: Path) -> list[Path]:
     # Files from two tokenizers would not make one.
     has_tokenizer = any(adapter.glob("tokenizer*.json"))
     weights = next((name for name in _WEIGHTS if (base / name).is_file()), "")
-    index = read_json(base / weights) if weights.endswith(".json") else {}
+    index = read_object(base / weights) if weights.endswith(".json") else {}
     names = {weights, *index.get("weight_map", {}).values()}
     return [
         file

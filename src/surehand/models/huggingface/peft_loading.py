@@ -17,8 +17,8 @@ from typing import Any
 from surehand.core.errors import SetupError, summarize
 from surehand.core.scratch import scratch_folder
 from surehand.models.base import read_json, require
-from surehand.models.catalog import architecture_of
 from surehand.models.huggingface import peft_folders
+from surehand.models.huggingface.tasks import architecture_of
 
 _LAST_LAYER = re.compile(r".*\.(classifier|score|out_proj)\.weight")
 # These work only inside PeftModel's own forward, which adds tokens or chooses among adapters.

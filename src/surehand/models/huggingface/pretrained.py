@@ -14,7 +14,7 @@ from surehand.core.acceleration.plan import current_plan
 from surehand.core.errors import SetupError
 from surehand.models.base import ReadyMade, check_installed, read_json
 from surehand.models.huggingface.peft_loading import adapters_set_aside
-from surehand.models.huggingface.weight_checks import check_weights
+from surehand.models.huggingface.weight_checks import check_weights, naming_damaged_files
 from surehand.models.packages import check_folder_packages
 
 _GPU_BATCH_SIZE = 256
@@ -143,7 +143,8 @@ def _load_network(
         keywords["device_map"] = {"": device}
     # This gets mismatched weights into the report. Packed, quantised weights have other shapes.
     keywords["ignore_mismatched_sizes"] = not _is_saved_quantised(folder)
-    network, report = from_pretrained(**{**keywords, "output_loading_info": True})
+    with naming_damaged_files(folder):
+        network, report = from_pretrained(**{**keywords, "output_loading_info": True})
     # transformers 4 records even a map with one device, and its pipelines then refuse any device.
     vars(network).pop("hf_device_map", None)
     if device != "cpu" and not is_direct:

@@ -6,11 +6,14 @@ transformers fills a missing weight with random numbers, and skips one that it h
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 from surehand.core.errors import SetupError, counted
+from surehand.models.unserved import check_not_a_pointer
 
 # Published models often lack these, which no answer depends on. The last is a layer of DPT's that
 # is never called.
@@ -58,6 +61,26 @@ def check_weights(
             "the answers would be wrong. It comes from a quantiser or an adapter that config.json "
             "does not name. Save the model again with save_pretrained."
         )
+
+
+@contextmanager
+def naming_damaged_files(folder: Path) -> Iterator[None]:
+    """Name the file of weights that a failed load could not read. safetensors does not."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        yield
+    except (SafetensorError, UnpicklingError):
+        for file in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.bin")):
+            check_not_a_pointer(file)
+            try:
+                if file.suffix == ".safetensors":
+                    safe_open(file, "pt")
+            except SafetensorError as error:
+                raise SetupError(
+                    f"{file} is damaged or cut short ({error}). Copy or download it again."
+                ) from None
+        raise
 
 
 def _some(names: list[str]) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from surehand.core.errors import InvalidInput, SetupError
-from surehand.models.catalog import architecture_of
+from surehand.models.huggingface.tasks import architecture_of
 from surehand.models.huggingface.text import Tokens
 from surehand.models.simple_transformers.wrapper import WrappedModel
 

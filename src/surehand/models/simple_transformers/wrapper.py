@@ -12,9 +12,10 @@ from surehand.core.acceleration.plan import current_plan
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.core.logs import logger
 from surehand.models.base import read_json, require
-from surehand.models.catalog import ARGS_FILE, architecture_of
+from surehand.models.catalog import ARGS_FILE
 from surehand.models.huggingface.positions import within_positions
 from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, loading
+from surehand.models.huggingface.tasks import architecture_of
 from surehand.models.huggingface.text import (
     EncoderModel,
     TextModel,

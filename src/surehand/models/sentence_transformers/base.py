@@ -1,17 +1,14 @@
-"""The handlers that embed and rerank with sentence-transformers."""
+"""The base class that loads a sentence-transformers model, and runs it on shared tokens."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from surehand.core.acceleration.plan import after_load, current_plan
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.models.base import require
-from surehand.models.catalog import architecture_of, recognise_sentence_transformers
-from surehand.models.huggingface.classifiers import Activation, TextPair
 from surehand.models.huggingface.positions import token_limit, within_positions
 from surehand.models.huggingface.prefetching import PrefetchingModel
 from surehand.models.huggingface.pretrained import check_tokenizer, first_device, loading
@@ -21,22 +18,21 @@ from surehand.models.huggingface.text import (
     probe_padding_in_float32,
 )
 
-_SCORING_HEADS = ("ForSequenceClassification", "ForCausalLM")
 _LENGTH_IF_UNLIMITED = 8192
 _SAMPLE_TEXTS = ["A warm, sharp and very funny film.", "The parcel never came. Who do I ask?"]
 
 
-class _TokenizedText(str):
+class TokenizedText(str):
     """A text that keeps the tokens from `cost`, so that `predict` need not tokenise it again."""
 
     tokens: Tokens
 
 
-class _TokenizedPair(tuple[str, str]):
+class TokenizedPair(tuple[str, str]):
     tokens: Tokens
 
 
-class _SentenceModel(PrefetchingModel, EncoderModel):
+class SentenceModel(PrefetchingModel, EncoderModel):
     """Runs the model on the tokens from `cost`, where they equal the library's own.
 
     With a prompt or a template, the library tokenises the text itself, and those tokens serve only
@@ -83,7 +79,7 @@ class _SentenceModel(PrefetchingModel, EncoderModel):
         tokens = self._tokenize((prompt or "") + first, *others)
         # Outside a batch, a tokenizer ignores an empty second text, so those tokens would differ
         # from the library's.
-        if isinstance(item, (_TokenizedText, _TokenizedPair)) and all(others):
+        if isinstance(item, (TokenizedText, TokenizedPair)) and all(others):
             item.tokens = tokens
         return len(tokens["input_ids"])
 
@@ -165,103 +161,3 @@ def _tokenizer_of(model: Any, model_dir: Path) -> Any:
         raise SetupError(f"{model_dir} has no Hugging Face tokenizer, which this handler needs.")
     check_tokenizer(tokenizer, model_dir)
     return tokenizer
-
-
-class Embedder(_SentenceModel):
-    """An item is a text, and its answer is the vector that `encode` gives."""
-
-    examples: Sequence[Any] = ("A warm, sharp and very funny film.",)
-    _class_name = "SentenceTransformer"
-
-    def preprocess(self, text: str) -> str:
-        return _TokenizedText(self._clip(text))
-
-    def cost(self, text: Any, prompt: str | None = None) -> int:
-        return self._count(text, prompt, text)
-
-    def predict(
-        self,
-        texts: list[str],
-        task: Literal["query", "document"] | None = None,
-        prompt: str | None = None,
-        prompt_name: str | None = None,
-        normalize_embeddings: bool = False,
-        truncate_dim: int | None = None,
-    ) -> list[Any]:
-        if truncate_dim is not None and truncate_dim < 1:
-            raise InvalidInput(f"truncate_dim must be 1 or more, not {truncate_dim}")
-        if features := self._features(texts, task, prompt, prompt_name):
-            from torch.nn.functional import normalize
-
-            vectors = self.model(features)["sentence_embedding"]
-            vectors = vectors[:, : truncate_dim or self.model.truncate_dim]
-            vectors = normalize(vectors) if normalize_embeddings else vectors
-            return list(vectors.float().cpu().numpy())
-        return self._run(
-            getattr(self.model, f"encode_{task}" if task else "encode"),
-            texts,
-            normalize_embeddings=normalize_embeddings,
-            truncate_dim=truncate_dim,
-            **self._prompt(prompt, prompt_name),
-        )
-
-    def _probe(self, texts: list[str]) -> Any:
-        return self.model.encode(texts, show_progress_bar=False)
-
-
-class Reranker(_SentenceModel):
-    """An item is a query and a document, or a document alone if `query` is a parameter.
-
-    Its answer is the score that `CrossEncoder.predict` gives, or a list with several labels.
-    """
-
-    examples: Sequence[Any] = (["Is the film funny?", "A warm, sharp and very funny film."],)
-    _class_name = "CrossEncoder"
-
-    def load(self, model_dir: Path, device: str) -> Any:
-        has_scoring_head = architecture_of(model_dir).endswith(_SCORING_HEADS)
-        if recognise_sentence_transformers(model_dir) != "Reranker" and not has_scoring_head:
-            raise SetupError(f"{model_dir} is not a cross-encoder, so its scores would be random.")
-        return super().load(model_dir, device)
-
-    def preprocess(
-        self, item: tuple[str, str] | TextPair | str, query: str | None = None
-    ) -> tuple[str, str]:
-        if isinstance(item, str) and query is not None:
-            first, second = query, item
-        elif isinstance(item, str) or query is not None:
-            raise InvalidInput("send [query, document], or documents with query as a parameter")
-        else:
-            first, second = (item["text"], item["text_pair"]) if isinstance(item, dict) else item
-        return _TokenizedPair((self._clip(first), self._clip(second)))
-
-    def cost(self, pair: Any, prompt: str | None = None) -> int:
-        return self._count(pair, prompt, *pair)
-
-    def predict(
-        self,
-        pairs: list[tuple[str, str]],
-        function_to_apply: Activation | None = None,
-        prompt: str | None = None,
-        prompt_name: str | None = None,
-    ) -> list[Any]:
-        from torch import nn
-
-        activations = {"softmax": nn.Softmax(-1), "sigmoid": nn.Sigmoid(), "none": nn.Identity()}
-        activation = activations[function_to_apply] if function_to_apply else None
-        if features := self._features(pairs, prompt, prompt_name):
-            scores = self.model(features)["scores"].float()
-            scores = (activation or self.model.activation_fn or nn.Identity())(scores)
-            return list((scores.flatten() if self.model.num_labels == 1 else scores).cpu().numpy())
-        prompts = self._prompt(prompt, prompt_name)
-        return self._run(self.model.predict, pairs, activation_fn=activation, **prompts)
-
-    def _as_items(self, texts: list[str]) -> list[Any]:
-        return [(texts[0], text) for text in texts]
-
-    def _probe(self, texts: list[str]) -> Any:
-        from torch import nn
-
-        # Compare logits, because a sigmoid near 0 or 1 would hide a difference.
-        pairs = [("a good film", text) for text in texts]
-        return self.model.predict(pairs, activation_fn=nn.Identity(), show_progress_bar=False)

@@ -1,0 +1,1 @@
+"""The handlers for models that sentence-transformers saved, and for SetFit, which builds on it."""

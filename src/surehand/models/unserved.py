@@ -1,0 +1,126 @@
+"""Names the kind of a folder that no ready-made handler serves, and says what to do with it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from surehand.core.errors import SetupError
+from surehand.models.base import read_object
+from surehand.models.huggingface.peft_folders import has_weights
+from surehand.models.huggingface.tasks import architecture_of
+
+OWN_HANDLER = "Write a handler (surehand new NAME) and give it the model with --model-dir."
+_ORIGINAL = "Serve the model that it was converted from, or write a handler (surehand new NAME)."
+
+# These libraries add layers or steps to a transformers model, which alone would do another task.
+_BUILT_ON_TRANSFORMERS = {
+    "gliner_config.json": "a GLiNER model",
+    "model_index.json": "a Diffusers pipeline",
+    "artifact.metadata": "a ColBERT model",
+    "hf_quant_config.json": "a TensorRT Model Optimizer checkpoint",
+}
+_CONVERSIONS = {
+    "*.gguf": "a GGUF file",
+    "openvino_*.xml": "an OpenVINO export",
+    "tf_model*.h5": "a transformers model with only TensorFlow's weights",
+    "flax_model*.msgpack": "a transformers model with only Flax's weights",
+    "*.mlpackage": "a Core ML package",
+    "*.tflite": "a TensorFlow Lite file",
+    "*.engine": "a TensorRT engine",
+    "*vocabulary.[jt]*": "a CTranslate2 model",
+}
+_OTHER_LIBRARIES = {
+    "saved_model.pb": "a TensorFlow SavedModel",
+    "*/saved_model.pb": "a TensorFlow SavedModel",
+    "config.cfg": "a spaCy pipeline",
+    "open_clip_config.json": "an OpenCLIP model",
+    "hyperparams.yaml": "a SpeechBrain model",
+    "*.nemo": "a NeMo model",
+    "*.cbm": "a CatBoost model",
+    "*.ftz": "a fastText model",
+    "*.pdiparams": "a Paddle model",
+    "MLmodel": "an MLflow model",
+}
+_STATE_DICTS = ("*.pt", "*.pth", "*.ckpt", "*.safetensors", "pytorch_model.bin")
+
+
+class Unserved(SetupError):
+    """Raised for a folder of a known kind that no ready-made handler serves."""
+
+    def __init__(self, kind: str, cure: str = OWN_HANDLER) -> None:
+        super().__init__(f"It holds {kind}. {cure}")
+
+
+def refuse_lookalikes(folder: Path) -> None:
+    """Refuse a folder that has transformers' config.json, but is not a model for transformers."""
+    config = read_object(folder / "config.json")
+    for name, kind in _BUILT_ON_TRANSFORMERS.items():
+        # A quantiser that transformers knows also names itself in config.json.
+        if (folder / name).is_file() and "quantization_config" not in config:
+            raise Unserved(kind)
+    if not architecture_of(folder):
+        return
+    if "group_size" in str(config.get("quantization")):
+        raise Unserved("an MLX model", _ORIGINAL)
+
+
+def refuse_conversions(folder: Path) -> None:
+    """Refuse a transformers model whose weights are in a format that transformers cannot read."""
+    if has_weights(folder) or any(folder.glob("*.safetensors")):
+        return
+    if exports := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]):
+        raise Unserved(
+            f"an ONNX export of a {architecture_of(folder) or 'transformers model'}",
+            "To send text, serve the original model with --set runtime=onnx. To send tensors, add "
+            f"--set handler.file={exports[0].relative_to(folder)}.",
+        )
+    _refuse_first(folder, _CONVERSIONS, _ORIGINAL)
+
+
+def refuse_other_tasks(folder: Path) -> None:
+    """Refuse a transformers model that has no task, whatever other files lie beside it."""
+    architecture = architecture_of(folder)
+    if not (architecture or "model_type" in read_object(folder / "config.json")):
+        return
+    refuse_conversions(folder)
+    if has_weights(folder):
+        raise Unserved(
+            f"a transformers {architecture or 'model'}, whose task surehand cannot tell",
+            "Name a pipeline's task, as in --set handler.task=feature-extraction. For one vector "
+            "for each text, serve a file that has `from surehand import Embedder`, with this "
+            "folder as --model-dir.",
+        )
+
+
+def explain(folder: Path, title: str) -> str:
+    """Say what a folder that no rule recognised holds, and what to do with it."""
+    try:
+        _refuse_first(folder, _OTHER_LIBRARIES, OWN_HANDLER)
+        _refuse_first(folder, _CONVERSIONS, _ORIGINAL)
+    except Unserved as error:
+        return str(error)
+    for file in sorted(folder.iterdir()):
+        check_not_a_pointer(file)
+    if weights := sorted(file for pattern in _STATE_DICTS for file in folder.glob(pattern)):
+        return (
+            f"{weights[0].name} is neither TorchScript nor torch.export's. If it is a state_dict, "
+            f"it needs the class of its model. {OWN_HANDLER}"
+        )
+    if (code := sorted(folder.glob("*.py"))) and not (folder / "config.json").exists():
+        return f"To serve a handler, name its file, as in {Path(title, code[0].name)}."
+    return OWN_HANDLER
+
+
+def check_not_a_pointer(file: Path) -> None:
+    """Refuse the small text file that git leaves in place of weights when Git LFS is missing."""
+    is_small = file.is_file() and file.stat().st_size < 1024
+    if is_small and file.read_bytes().startswith(b"version https://git-lfs"):
+        raise SetupError(
+            f"{file} is only a Git LFS pointer to the real file. Run `git lfs pull` in its folder."
+        )
+
+
+def _refuse_first(folder: Path, kinds: dict[str, str], cure: str) -> None:
+    for pattern, kind in kinds.items():
+        if any(folder.glob(pattern)):
+            raise Unserved(kind, cure)

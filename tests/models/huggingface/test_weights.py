@@ -1,0 +1,139 @@
+"""Folders whose weights are not the network's, and those that lack only what is never used."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load, save_file
+
+from support import simple_models
+from support.huggingface_models import (
+    POSITIONS,
+    close_to,
+    drop_weights,
+    edit_json,
+    pipeline,
+    save,
+    text_model,
+    text_sizes,
+    tokenizer,
+)
+from surehand import AnyPipeline, SimpleClassifier, TextClassifier, TextGenerator, TextToText
+from surehand.testing import Client, SetupError
+
+CLASSIFIER = "BertForSequenceClassification"
+QUERY = "bert.encoder.layer.0.attention.self.query"
+
+
+def add_weights(folder, weights):
+    file = Path(folder, "model.safetensors")
+    merged = load(file.read_bytes()) | weights
+    file.unlink()
+    save_file(merged, file, {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("handler", "make"),
+    [
+        (AnyPipeline, lambda: text_model("BertForMaskedLM")),
+        (SimpleClassifier, lambda: simple_models.pretrained("bert", "ForSequenceClassification")),
+    ],
+)
+def test_a_missing_weight_of_the_body_is_refused(handler, make):
+    folder = make()
+    drop_weights(folder, QUERY)
+    with pytest.raises(SetupError, match=rf"no weights for {QUERY}\.bias \(and 1 other\)"):
+        Client(handler, folder)
+
+
+def test_a_weight_of_another_shape_is_named():
+    folder = Path(text_model(CLASSIFIER))
+    edit_json(folder / "config.json", id2label=dict(enumerate("abc")))
+    with pytest.raises(SetupError, match=r"classifier\.bias .* another shape than config\.json"):
+        Client(TextClassifier, folder)
+
+
+@pytest.mark.parametrize("name", ["weight_scale", "lora_A.default.weight"])
+def test_a_weight_that_would_change_a_layer_is_not_skipped(name):
+    folder = text_model(CLASSIFIER)
+    add_weights(folder, {f"{QUERY}.{name}": torch.ones(1)})
+    with pytest.raises(SetupError, match=f"{name}, which .* would ignore"):
+        Client(TextClassifier, folder)
+
+
+def test_the_head_of_another_task_is_skipped():
+    folder = text_model(CLASSIFIER)
+    expected = pipeline("text-classification", folder)(["a film"])
+    add_weights(folder, {"cls.predictions.transform.dense.weight": torch.ones(1)})
+    assert Client(TextClassifier, folder).predict(["a film"]) == close_to(expected)
+
+
+def test_a_pooler_without_weights_is_never_read():
+    folder, options = text_model("BertForMaskedLM"), {"task": "feature-extraction"}
+    client = Client(AnyPipeline, folder, options=options)
+    assert client.predict(["a"]) == close_to([pipeline("feature-extraction", folder)("a")])
+    assert client.handler.model.model.pooler is None
+
+
+def test_an_option_names_weights_that_the_model_never_uses():
+    folder = text_model(CLASSIFIER)
+    drop_weights(folder, "bert.embeddings.token_type_embeddings")
+    client = Client(TextClassifier, folder, options={"unused_weights": ["token_type_embeddings"]})
+    assert client.predict(["a film"])[0]["label"].startswith("LABEL_")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: content[:-9], r"model\.safetensors is damaged or cut short"),
+        (lambda _: b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named(damage, message):
+    file = Path(text_model(CLASSIFIER), "model.safetensors")
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(SetupError, match=message):
+        Client(TextClassifier, file.parent)
+
+
+@pytest.mark.parametrize(
+    ("handler", "architecture"),
+    [
+        (TextClassifier, CLASSIFIER),
+        (TextGenerator, "GPT2LMHeadModel"),
+        (AnyPipeline, "BertForMaskedLM"),
+    ],
+)
+def test_an_adapter_is_not_ignored_where_peft_is_missing(handler, architecture):
+    assert not find_spec("peft")
+    folder = Path(text_model(architecture))
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    (folder / "adapter_model.safetensors").touch()
+    with pytest.raises(SetupError, match="pip install peft"):
+        Client(handler, folder)
+
+
+def test_an_encoder_with_fewer_positions_than_its_decoder_sets_the_limit():
+    encoder = transformers.RobertaConfig(**text_sizes())
+    decoder = transformers.BertConfig(**text_sizes(max_position_embeddings=4 * POSITIONS))
+    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    config.decoder_start_token_id, config.pad_token_id = 2, 0
+    folder = save(transformers.EncoderDecoderModel, config, tokenizer(limit=10**30))
+    client = Client(TextToText, folder)
+    assert client.handler.max_length == POSITIONS - 1
+    assert "generated_text" in client.predict(["a film " * 99], max_new_tokens=2)[0]
+
+
+@pytest.mark.parametrize("saved", [514, 9000])
+def test_a_saved_length_past_the_positions_is_lowered(saved):
+    folder = simple_models.pretrained("roberta", "ForSequenceClassification")
+    text = simple_models.sentences(900)
+
+    def answer(length):
+        options = {"args": {"max_seq_length": length}}
+        return Client(SimpleClassifier, folder, options=options).predict(text)
+
+    assert answer(saved) == answer(512)
