@@ -83,13 +83,17 @@ def refuse_other_tasks(folder: Path) -> None:
     if not (architecture or "model_type" in read_object(folder / "config.json")):
         return
     refuse_conversions(folder)
-    if has_weights(folder):
-        raise Unserved(
-            f"a transformers {architecture or 'model'}, whose task surehand cannot tell",
-            "Name a pipeline's task, as in --set handler.task=feature-extraction. For one vector "
-            "for each text, serve a file that has `from surehand import Embedder`, with this "
-            "folder as --model-dir.",
-        )
+    if not has_weights(folder):
+        return
+    cure = (
+        "Name a pipeline's task, as in --set handler.task=feature-extraction. For one vector for "
+        "each text, serve a file that has `from surehand import Embedder`, with this folder as "
+        "--model-dir."
+    )
+    if "size" in read_object(folder / "preprocessor_config.json"):
+        cure = "Name a pipeline's task, as in --set handler.task=image-feature-extraction."
+    kind = f"a transformers {architecture or 'model'}, whose task surehand cannot tell"
+    raise Unserved(kind, cure)
 
 
 def explain(folder: Path, title: str) -> str:

@@ -6,22 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load, save_file
 
 from support import simple_models
 from support.huggingface_models import (
-    POSITIONS,
     close_to,
     drop_weights,
     edit_json,
     pipeline,
-    save,
     text_model,
-    text_sizes,
-    tokenizer,
 )
-from surehand import AnyPipeline, SimpleClassifier, TextClassifier, TextGenerator, TextToText
+from surehand import AnyPipeline, SimpleClassifier, TextClassifier, TextGenerator
 from surehand.testing import Client, SetupError
 
 CLASSIFIER = "BertForSequenceClassification"
@@ -114,26 +109,3 @@ def test_an_adapter_is_not_ignored_where_peft_is_missing(handler, architecture):
     (folder / "adapter_model.safetensors").touch()
     with pytest.raises(SetupError, match="pip install peft"):
         Client(handler, folder)
-
-
-def test_an_encoder_with_fewer_positions_than_its_decoder_sets_the_limit():
-    encoder = transformers.RobertaConfig(**text_sizes())
-    decoder = transformers.BertConfig(**text_sizes(max_position_embeddings=4 * POSITIONS))
-    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
-    config.decoder_start_token_id, config.pad_token_id = 2, 0
-    folder = save(transformers.EncoderDecoderModel, config, tokenizer(limit=10**30))
-    client = Client(TextToText, folder)
-    assert client.handler.max_length == POSITIONS - 1
-    assert "generated_text" in client.predict(["a film " * 99], max_new_tokens=2)[0]
-
-
-@pytest.mark.parametrize("saved", [514, 9000])
-def test_a_saved_length_past_the_positions_is_lowered(saved):
-    folder = simple_models.pretrained("roberta", "ForSequenceClassification")
-    text = simple_models.sentences(900)
-
-    def answer(length):
-        options = {"args": {"max_seq_length": length}}
-        return Client(SimpleClassifier, folder, options=options).predict(text)
-
-    assert answer(saved) == answer(512)

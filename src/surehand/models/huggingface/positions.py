@@ -6,7 +6,7 @@ from typing import Any
 
 from surehand.core.errors import SetupError
 
-_TABLES = ("position_embeddings", "embed_positions", "positions_embed", "wpe")
+_TABLES = ("position_embeddings", "embed_positions", "positions_embed", "pos_encoding", "wpe")
 _CONFIG_KEYS = ("max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len")
 
 
@@ -30,15 +30,20 @@ def within_positions(model: Any, saved: int) -> int:
     past the number in its config, and its library lets it.
     """
     positions = _stated_positions(model)
-    return min(saved, positions) if positions > 0 and _tables(model) else saved
+    # MPT builds its table in each pass.
+    has_table = _tables(model) or model.config.model_type == "mpt"
+    return min(saved, positions) if positions > 0 and has_table else saved
 
 
 def _stated_positions(model: Any) -> int:
     """Return the number of positions for the input, or a number below 1 if there is no limit."""
     config = getattr(_reader(model), "config", model.config).get_text_config()
     positions = next(filter(None, (getattr(config, key, None) for key in _CONFIG_KEYS)), -1)
-    for name, table in _tables(model).items():
-        if name == "position_embeddings" and getattr(table, "padding_idx", None) is not None:
+    for name, table in _tables(model):
+        if (
+            name.endswith(".position_embeddings")
+            and getattr(table, "padding_idx", None) is not None
+        ):
             # RoBERTa's positions start after the padding index.
             return int(positions - table.padding_idx - 1)
     return int(positions)
@@ -50,6 +55,7 @@ def _reader(model: Any) -> Any:
     return model.get_encoder() if reads_text else model
 
 
-def _tables(model: Any) -> dict[str, Any]:
-    named = ((name.rpartition(".")[2], module) for name, module in _reader(model).named_modules())
-    return {name: module for name, module in named if name in _TABLES}
+def _tables(model: Any) -> list[tuple[str, Any]]:
+    reader = _reader(model)
+    parts = (*reader.named_modules(prefix="model"), *reader.named_buffers("model"))
+    return [(name, part) for name, part in parts if name.endswith(_TABLES)]
