@@ -362,3 +362,48 @@ def test_a_module_recorded_with_dropout_on_is_refused(tmp_path):
     for file in ("model.pt", "model.pt2"):
         with pytest.raises(SetupError, match="training mode"):
             Client(TorchModule, tmp_path, options={"file": file})
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_recurrent_layer_recorded_with_dropout_on_is_refused(tmp_path):
+    layer, example = nn.GRU(3, 3, 2, dropout=0.5, batch_first=True), torch.ones(2, 4, 3)
+    torch.jit.trace(layer, example).save(tmp_path / "model.pt")
+    with pytest.raises(SetupError, match="training mode"):
+        Client(TorchModule, tmp_path)
+    torch.jit.trace(nn.GRU(3, 3, 2), example).save(tmp_path / "model.pt")
+    assert Client(TorchModule, tmp_path).handler.model
+
+
+@pytest.mark.parametrize("kind", ["scripted", "exported"])
+def test_damaged_weights_are_refused(folders, tmp_path, kind):
+    (path,) = folders[kind].iterdir()
+    weights = TAGGER.table.weight.detach().numpy().tobytes()
+    (tmp_path / path.name).write_bytes(path.read_bytes().replace(weights, bytes(len(weights))))
+    with pytest.raises(SetupError, match=f"{path.name} is damaged"):
+        Client(TorchModule, tmp_path)
+
+
+def test_rows_along_the_second_dimension_are_never_split_along_the_first(tmp_path):
+    client = Client(TorchModule, trace(lambda x: x.T, tmp_path))
+    with pytest.raises(RequestError, match="first dimension must count the rows"):
+        client.predict(VECTORS[:3])
+
+
+def test_trust_remote_code_is_accepted(folders):
+    client = Client(TorchModule, folders["scripted"], options={"trust_remote_code": True})
+    assert_tagged_as_alone(client.predict(TAGGED))
+
+
+def test_the_guides_recipe_for_a_state_dict(tmp_path):
+    guide = (REPO / "docs/guides/other-libraries.md").read_text().partition("## A state_dict")[2]
+    (tmp_path / "recipe.py").write_text(guide.partition("```python\n")[2].partition("```")[0])
+    handler = HandlerFile(tmp_path / "recipe.py")()
+    network = seeded(sys.modules[handler.__module__].Network)
+    torch.save(network.state_dict(), tmp_path / "weights.pt")
+    expected = network(torch.tensor(VECTORS)).tolist()
+    client = Client(handler, tmp_path)
+    np.testing.assert_allclose(client.predict(VECTORS), expected, atol=1e-6)
+    assert "expected a list of 3" in refusal(client, [1, 2])
+    torch.save(dict(list(network.state_dict().items())[1:]), tmp_path / "weights.pt")
+    with pytest.raises(SetupError, match="Missing key"):
+        Client(handler, tmp_path)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 import warnings
+import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
@@ -33,7 +35,9 @@ _INPUT_ERRORS = (RuntimeError, IndexError, AssertionError, torch.jit.Error)
 
 _TRAINING_FLAGS = {
     **dict.fromkeys(["batch_norm", "_native_batch_norm_legit_functional"], 5),
-    **dict.fromkeys(["dropout", "dropout_", "feature_dropout", "alpha_dropout"], 2),
+    **dict.fromkeys(["dropout", "dropout_", "feature_dropout", "feature_dropout_"], 2),
+    **dict.fromkeys(["alpha_dropout", "feature_alpha_dropout", "native_dropout"], 2),
+    **dict.fromkeys(["lstm", "gru", "rnn_relu", "rnn_tanh"], 6),
 }
 """For each operator, the position of the argument that turns training mode on."""
 
@@ -50,6 +54,7 @@ class TorchModule(ArrayModel):
         self._check_options()
         kind = "file saved by torch.jit.save or torch.export.save"
         path = choose_file(torch_files(model_dir), self.options.get("file"), kind, model_dir)
+        _check_intact(path)
         datatypes = self.options.get("datatypes", {})
         if datatypes and is_exported(path):
             raise SetupError(f"handler: {path.name} records its own datatypes. Remove the option.")
@@ -115,10 +120,33 @@ class TorchModule(ArrayModel):
             outputs = self._program.call(self.model, tensors)
             outputs = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, outputs)
             answers += split_rows(outputs, max(size, minimum))[:size]
+            if size > minimum and _is_square(outputs, size):
+                # The rows may be along the second dimension, as in an LSTM's state. With fewer
+                # rows, that fails.
+                fewer = {name: each[:minimum] for name, each in tensors.items()}
+                split_rows(self._program.call(self.model, fewer), minimum)
         return answers
 
     def _refusal(self, error: Exception) -> str | None:
         return _last_line(error) if isinstance(error, _INPUT_ERRORS) else None
+
+
+def _check_intact(path: Path) -> None:
+    """torch does not verify a file's checksums, so it would load damaged weights."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch can be told to skip the checksums, and then writes 0.
+            for member in filter(lambda each: each.CRC, archive.infolist()):
+                with archive.open(member) as content:
+                    while content.read(1 << 20):
+                        pass
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise SetupError(f"{path.name} is damaged: {error}. Copy or save it again.") from None
+
+
+def _is_square(outputs: Any, size: int) -> bool:
+    shapes = (getattr(each, "shape", ()) for each in pytree.tree_leaves(outputs))
+    return any(size in shape[1:] for shape in shapes)
 
 
 def _pad_rows(rows: np.ndarray, minimum: int) -> np.ndarray:
@@ -167,7 +195,6 @@ class _ScriptedProgram:
         # If the weights are floats, try floats first: an embedding raises an error for floats,
         # whereas a cast would silently accept the wrong type.
         integers = {name for name in untyped if tensors[name].dtype == torch.int64}
-        # Floats go first where the weights are floats: an index refuses them, but a cast does not.
         first, second = (floats | integers, floats) if self._float else (floats, floats | integers)
         try:
             return module(**self._as_floats(tensors, first))
@@ -268,7 +295,8 @@ def _size_range(size: Any, program: Any) -> tuple[int, int]:
 
 
 def _is_training(operator: str, position: int, arguments: Sequence[Any]) -> bool:
-    drops_nothing = "dropout" in operator and arguments[1] == 0
+    # Except in batch norm, the flag follows the share of values to drop.
+    drops_nothing = "batch_norm" not in operator and arguments[position - 1] == 0
     return arguments[position] is True and not drops_nothing
 
 
