@@ -5,9 +5,7 @@ The command line imports this module, so it never unpickles a file or imports a 
 
 from __future__ import annotations
 
-import bz2
-import gzip
-import lzma
+import codecs
 import re
 import sys
 import zipfile
@@ -15,8 +13,8 @@ import zlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 PICKLE_SUFFIXES = (".joblib", ".pkl", ".pickle")
 _BOOSTER_SUFFIXES = (".json", ".ubj", ".bst", ".xgb", ".txt", ".lgb", ".model")
@@ -46,12 +44,8 @@ _NEW_REFERENCE = re.compile(
     re.DOTALL,
 )
 _SKOPS_REFERENCE = re.compile(rb'"__module__": "(\w+)')
-_OPENERS: dict[bytes, Any] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZ": bz2.open,
-    b"\xfd7": lzma.open,
-    b"]\0": lzma.open,
-}
+# The module that opens a file with each start. Python may have been built without bz2 or lzma.
+_OPENERS = {b"\x1f\x8b": "gzip", b"BZ": "bz2", b"\xfd7": "lzma", b"]\0": "lzma"}
 _LZ4_START = b"\x04\x22\x4d\x18"
 _BLOCK = 1 << 20
 _OVERLAP = 1 << 10
@@ -80,7 +74,7 @@ def format_of(path: Path) -> str | None:
     if suffix in PICKLE_SUFFIXES:
         return "pickle"
     # The content decides, because KServe names both XGBoost's and LightGBM's files model.bst.
-    start = _start_of(path)
+    start = _start_of(path).removeprefix(codecs.BOM_UTF8)
     if _XGBOOST_START.match(start):
         return "xgboost"
     return "lightgbm" if _LIGHTGBM_START.match(start) else _FORMAT_BY_SUFFIX.get(suffix)
@@ -118,14 +112,15 @@ def _seems_a_model(path: Path) -> bool:
 
 def _named_in(path: Path, blocks: int) -> set[str]:
     """Return the top-level modules that the first `blocks` MiB of a pickle or skops file name."""
-    kind, found, data = format_of(path), set(), b""
+    kind, data = format_of(path), b""
+    found: set[str] = set()
     if kind not in ("pickle", "skops"):
         return set()
     if _start_of(path).startswith(_LZ4_START):
         return {"lz4"}
     pattern = _SKOPS_REFERENCE if kind == "skops" else None
-    # Loading a damaged file reports the damage.
-    with suppress(OSError, EOFError, KeyError, lzma.LZMAError, zlib.error, zipfile.BadZipFile):
+    # Each decompressor has errors of its own. The load reports a file that cannot be read.
+    with suppress(Exception):
         for _, block in zip(range(blocks), _blocks_of(path, kind)):
             is_new = block[:2] in (b"\x80\x04", b"\x80\x05")
             pattern = pattern or (_NEW_REFERENCE if is_new else _OLD_REFERENCE)
@@ -142,7 +137,7 @@ def _blocks_of(path: Path, kind: str) -> Iterator[bytes]:
         with zipfile.ZipFile(path) as archive, archive.open("schema.json") as schema:
             yield from iter(partial(schema.read, _BLOCK), b"")
         return
-    with _OPENERS.get(start[:2], open)(path, "rb") as file:
+    with import_module(_OPENERS.get(start[:2], "io")).open(path, "rb") as file:
         if not start.startswith(b"x"):
             yield from iter(partial(file.read, _BLOCK), b"")
             return

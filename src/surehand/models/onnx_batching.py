@@ -66,6 +66,7 @@ def find_batching(
         return is_seen and (is_declared or not is_sized_by_values)
 
     split = frozenset(each.name for each in outputs if has_rows(each))
+    reason: str | None
     if size == 1:
         reason = "its batch size is fixed at 1"
     elif whole := [each.name for each in outputs if each.name not in split]:
@@ -76,7 +77,7 @@ def find_batching(
         reason = "it refused a batch of random rows"
     else:
         reason = _compare(alone, together, size)
-    example = {name: each[0] for name, each in rows.items()} if alone else None
+    example = {name: each[0, ...] for name, each in rows.items()} if alone else None
     return Batching(size, split, reason, example)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +33,7 @@ _DTYPES = {
     **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
 }
 _FATAL_ONLY = 4
+_FAILED_CHECK = re.compile(r"\S+\.(?:h|cc):\d+ .*? was false\. (?=\S)")
 
 _as_numbers = validator_for(np.ndarray, {})
 
@@ -160,8 +162,9 @@ def _checked(spec: InputSpec, value: Any) -> np.ndarray:
 
 
 def _cause(error: Exception) -> str:
-    """Return an error's text without the status codes and the node's name that precede it."""
-    return " ".join(str(error).split(" : ", 3)[-1].rpartition("Status Message:")[2].split())
+    """Return an error's text without the status codes and the C++ source that precede it."""
+    text = str(error).split(" : ", 3)[-1].rpartition("Status Message:")[2]
+    return _FAILED_CHECK.sub("", " ".join(text.split()), count=1)
 
 
 def _open_session(path: Path, device: str) -> tuple[Any, str]:
@@ -172,7 +175,8 @@ def _open_session(path: Path, device: str) -> tuple[Any, str]:
     # Threads that spin between calls would take the cores of other workers.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     kind, _, index = device.partition(":")
-    provider, providers = _PROVIDERS.get(kind), [("CPUExecutionProvider", {})]
+    provider = _PROVIDERS.get(kind)
+    providers: list[Any] = ["CPUExecutionProvider"]
     if provider in onnxruntime.get_available_providers():
         providers.insert(0, (provider, {"device_id": index} if index else {}))
     try:

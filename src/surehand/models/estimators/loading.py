@@ -1,10 +1,10 @@
-"""Loads a scikit-learn-style model from each kind of file, and lists the objects inside it."""
+"""Loads a scikit-learn-style model from each kind of file."""
 
 from __future__ import annotations
 
+import codecs
 import json
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,12 @@ _BOOSTER_TYPES = {
     *(f"lightgbm.sklearn.LGBM{name}" for name in ("Classifier", "Regressor", "Ranker")),
     "collections.OrderedDict",  # LightGBM keeps its scores in one.
 }
-_XGBOOST_CLASSES = {"classifier": "XGBClassifier", "regressor": "XGBRegressor"}
+_XGBOOST_CLASSES = {
+    "classifier": "XGBClassifier",
+    "regressor": "XGBRegressor",
+    "ranker": "XGBRanker",
+}
 _PACKAGES = {"sklearn": "scikit-learn", "imblearn": "imbalanced-learn"}
-_DATA_LIBRARIES = ("builtins", "collections", "numpy", "pandas", "scipy")
 
 
 def load_model(path: Path, is_trusted: bool) -> Any:
@@ -58,7 +61,8 @@ def _read(path: Path, is_trusted: bool) -> Any:
 def _read_xgboost(path: Path) -> Any:
     """Return what was saved, a Booster or an estimator, since their `predict` methods differ."""
     xgboost = require("xgboost", "xgboost")
-    content = bytearray(path.read_bytes())  # Given a path, XGBoost would go by its suffix.
+    # Given a path, XGBoost would go by its suffix.
+    content = bytearray(path.read_bytes().removeprefix(codecs.BOM_UTF8))
     if not content:
         raise EOFError("the file is empty")  # XGBoost would abort the process.
     booster = xgboost.Booster(model_file=content)
@@ -73,10 +77,9 @@ def _read_xgboost(path: Path) -> Any:
 def _read_lightgbm(path: Path) -> Any:
     lightgbm = require("lightgbm", "lightgbm")
     # Reading as text turns CRLF into LF. LightGBM finds its trees by their sizes in bytes.
-    text = path.read_text("utf-8")
+    text = path.read_text("utf-8-sig")
     # Given part of a file, LightGBM aborts the process, or forgets the categories.
-    has_parameters = "\nparameters:" in text
-    if "\nend of trees" not in text or (has_parameters and "\nend of parameters" not in text):
+    if "\nend of parameters" not in text:
         raise EOFError("the file ends too early")
     return lightgbm.Booster(model_str=text)
 
@@ -121,30 +124,3 @@ def _describe(warning: Any) -> str:
             f"To match, run `pip install scikit-learn=={saved}`."
         )
     return shorten(" ".join(str(warning).split()), 500)
-
-
-def library_of(value: Any) -> str:
-    return type(value).__module__.partition(".")[0]
-
-
-def parts_of(model: Any) -> list[Any]:
-    """List the model and every object inside it, other than data. Earlier steps come first."""
-    seen: set[int] = set()
-
-    def walk(value: Any) -> Iterator[Any]:
-        if isinstance(value, (str, int, float, type)) or id(value) in seen:
-            return
-        seen.add(id(value))
-        if isinstance(value, dict):
-            children = list(value.values())
-        elif isinstance(value, (list, tuple)):
-            children = list(value)
-        elif library_of(value) in _DATA_LIBRARIES or not hasattr(value, "__dict__"):
-            return
-        else:
-            yield value
-            children = list(vars(value).values())
-        for child in children:
-            yield from walk(child)
-
-    return list(walk(model))

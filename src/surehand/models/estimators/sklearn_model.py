@@ -16,18 +16,20 @@ from surehand.core.errors import InvalidInput, SetupError, quote, shorten, sugge
 from surehand.core.logs import logger
 from surehand.models.arrays import choose_file, split_rows, worker_threads
 from surehand.models.base import ReadyMade, in_groups, require
-from surehand.models.estimators.columns import columns_of, takes_text
-from surehand.models.estimators.loading import library_of, load_model, parts_of
+from surehand.models.estimators.inspection import (
+    METHODS,
+    SAMPLE_TEXT,
+    columns_of,
+    is_booster,
+    library_of,
+    may_mix_rows,
+    parts_of,
+    takes_text,
+)
+from surehand.models.estimators.loading import load_model
 from surehand.models.model_files import loadable_files, sklearn_files
 
-_METHODS = (
-    *("predict", "transform", "predict_proba", "predict_log_proba"),
-    *("decision_function", "score_samples"),
-)
-"""What a request may call. The default is the first that the model has."""
-_BOOSTERS = ("xgboost", "lightgbm")
-# These solve for all the rows at once, so each row's result depends on the others.
-_MIX_ROWS = ("NMF", "MiniBatchNMF")
+_WEIGHT_SUFFIXES = (".bin", ".cbm", ".ckpt", ".h5", ".pb", ".pt", ".pth", ".safetensors")
 _INPUT_ERRORS = (ValueError, TypeError, LookupError, OverflowError, AttributeError)
 
 
@@ -53,8 +55,8 @@ class SklearnModel(ReadyMade):
         path = _choose_file(model_dir, self.options.get("file"))
         self.model = model = load_model(path, self.options.get("trust_remote_code", False))
         parts = parts_of(model)
-        unknown = next(filter(_may_mix_rows, parts), None)
-        self._methods = [name for name in _METHODS if callable(getattr(model, name, None))]
+        unknown = next(filter(may_mix_rows, parts), None)
+        self._methods = [name for name in METHODS if callable(getattr(model, name, None))]
         self._check_model(path, parts, is_known=unknown is None)
         self._runs_alone = not self.options.get("independent_rows", unknown is None)
         if self._runs_alone and unknown is not None:
@@ -62,9 +64,7 @@ class SklearnModel(ReadyMade):
                 "Running %s on one item at a time: its %s may mix the rows of different items.",
                 *(path.name, type(unknown).__name__),
             )
-        self._columns = columns_of(
-            model, parts, unknown is not None, self.options.get("categorical")
-        )
+        self._columns = columns_of(model, parts, self.options.get("categorical"))
         self._takes_text = takes_text(model)
         for part in parts:
             _limit_threads(part)
@@ -92,6 +92,14 @@ class SklearnModel(ReadyMade):
                 f'{held} that opens each text as a path. Set input="content" on its vectoriser, '
                 "and save it again."
             )
+        weights = (each for each in path.parent.iterdir() if each.suffix in _WEIGHT_SUFFIXES)
+        others = [each.name for each in (*loadable_files(path.parent), *weights) if each != path]
+        if others and "predict" not in self._methods and "file" not in self.options:
+            raise SetupError(
+                f"{held}, which may only prepare the input for {others[0]}. Write a handler "
+                "that runs both (surehand new NAME). To serve it alone, name it as `file` in the "
+                "handler: section of model-config.yaml."
+            )
         method = self.options.get("method", self._methods[0])
         if method not in self._methods:
             hint = suggest(method, self._methods)
@@ -100,11 +108,15 @@ class SklearnModel(ReadyMade):
     def _find_examples(self) -> list[Any]:
         """Return an item that the model accepts, if one can be made up."""
         is_row = self._columns.width is not None
-        item = self._columns.example() if is_row else "Hello there!"
-        with suppress(InvalidInput):
+        item = self._columns.example() if is_row else SAMPLE_TEXT
+        try:
             SklearnModel.predict(self, [self.preprocess(item)])
-            return [item]
-        return []
+        except Exception as error:
+            if _is_models_fault(error):
+                raise
+            logger.info("No warm-up: a made-up item failed with %s", summarize(error))
+            return []
+        return [item]
 
     def preprocess(self, item: list[Any] | dict[str, Any] | str | float | int | bool) -> Any:
         if self._takes_text:
@@ -127,7 +139,7 @@ class SklearnModel(ReadyMade):
         return in_groups(partial(self._answer_alike, method), items, keys)
 
     def _kind_of(self, item: Any) -> Hashable:
-        return self._columns.kinds(item) if isinstance(item, list) else type(item)
+        return self._columns.kinds(item) if isinstance(item, list) else isinstance(item, str)
 
     def _answer_alike(self, method: str, items: list[Any]) -> list[Any]:
         if not isinstance(items[0], list):
@@ -137,17 +149,18 @@ class SklearnModel(ReadyMade):
         except InvalidInput as refusal:
             # A missing value does not show its column's type. It was tried as a number, and the
             # model may want text there.
-            if not any(value != value for row in items for value in row):
-                raise
-            if len(items) > 1:
-                return [self._answer_alike(method, [row])[0] for row in items]
-            with suppress(InvalidInput):
-                return self._call(method, self._columns.table(items, missing_as_text=True), 1)
+            gaps = [tuple(value != value for value in row) for row in items]
+            if len(set(gaps)) > 1:
+                return in_groups(partial(self._answer_alike, method), items, gaps)
+            if any(gaps[0]):
+                with suppress(InvalidInput):
+                    table = self._columns.table(items, missing_as_text=True)
+                    return self._call(method, table, len(items))
             raise refusal
 
     def _call(self, method: str, table: Any, count: int) -> list[Any]:
         try:
-            if library_of(self.model) == "xgboost" and not hasattr(self.model, "fit"):
+            if is_booster(self.model, "xgboost"):
                 matrix = require("xgboost", "xgboost").DMatrix(table, nthread=1)
                 output = self.model.predict(matrix, validate_features=False)
             elif library_of(self.model) == "lightgbm":
@@ -155,9 +168,7 @@ class SklearnModel(ReadyMade):
             else:
                 output = getattr(self.model, method)(table)
         except _INPUT_ERRORS as error:
-            # An estimator that lacks an attribute is unfitted, or was saved by another version.
-            is_broken = hasattr(getattr(error, "obj", None), "get_params")
-            if is_broken or type(error).__name__ == "NotFittedError":
+            if _is_models_fault(error):
                 raise
             raise InvalidInput(f"the model refused the item: {_reason(error)}") from error
         return _rows_of(output, count)
@@ -170,25 +181,22 @@ def _choose_file(folder: Path, wanted: str | None) -> Path:
     return choose_file(likely or loadable, wanted, kind, folder)
 
 
-def _may_mix_rows(part: Any) -> bool:
-    """Unknown code may compute over the whole table, as `X.fillna(X.mean())` does."""
-    if library_of(part) not in ("sklearn", "joblib", *_BOOSTERS):
-        return any(hasattr(part, name) for name in _METHODS)
-    if type(part).__name__ == "FunctionTransformer":
-        return part.func is not None and not isinstance(part.func, np.ufunc)
-    return type(part).__name__ in _MIX_ROWS
-
-
 def _limit_threads(part: Any) -> None:
     """Replace what was set for training, which may be every core or a GPU."""
     library, threads = library_of(part), worker_threads()
-    if library == "xgboost" and hasattr(part, "set_param"):
+    if is_booster(part, "xgboost"):
         part.set_param({"nthread": threads, "device": "cpu"})
     elif library == "xgboost" and hasattr(part, "n_jobs"):
         part.n_jobs, part.device = threads, "cpu"
     elif "n_jobs" in vars(part):
         # For scikit-learn, several jobs mean a pool of threads or processes in every call.
         part.n_jobs = threads if library == "lightgbm" else 1
+
+
+def _is_models_fault(error: Exception) -> bool:
+    # An estimator that lacks an attribute is unfitted, or was saved by another version.
+    lacks_attribute = hasattr(getattr(error, "obj", None), "get_params")
+    return lacks_attribute or type(error).__name__ == "NotFittedError"
 
 
 def _reason(error: Exception) -> str:
