@@ -1,5 +1,6 @@
 import pytest
 
+from support.hub import stand_in
 from surehand.cli.serve import overrides_from
 from surehand.repository.model_repository import ModelRepository, RepositoryOptions
 
@@ -15,3 +16,9 @@ def opened(tmp_path_factory):
         return {each.key: each for each in repository.open_all().values()}
 
     return opened
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with stand_in(tmp_path / "hf", monkeypatch) as hub:
+        yield hub

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from surehand import __version__
@@ -21,6 +21,8 @@ class ArchiveMetadata:
     handler_file: str
     handler_class: str | None
     model_dir: str
+    hub_commits: dict[str, str] = field(default_factory=dict)
+    """The commit of each Hugging Face repository that the model was packed from, by its id."""
 
     def handler(self, root: Path) -> HandlerFile:
         return HandlerFile(root / self.handler_file, self.handler_class)
@@ -38,6 +40,11 @@ def parse_metadata(content: bytes, archive: str) -> ArchiveMetadata:
                 f"reads up to format {FORMAT}. Upgrade surehand."
             )
         class_name = fields["handler_class"] and str(fields["handler_class"])
-        return ArchiveMetadata(str(fields["handler_file"]), class_name, str(fields["model_dir"]))
+        commits = {
+            str(key): str(value) for key, value in dict(fields.get("hub_commits", {})).items()
+        }
+        return ArchiveMetadata(
+            str(fields["handler_file"]), class_name, str(fields["model_dir"]), commits
+        )
     except (ValueError, LookupError, TypeError, RecursionError):
         raise SetupError(f"{archive} has a damaged {METADATA_FILE}. Pack it again.") from None

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Optional
 
 import typer
 
-from surehand.cli.options import Assignments
+from surehand.cli.options import Assignments, Revision
 from surehand.core.errors import SetupError
 
 
@@ -47,6 +47,7 @@ def manifest(
         Optional[str], typer.Argument(help="Where the model is, such as s3://models/news.")
     ] = None,
     name: Annotated[Optional[str], _option("TEXT", "The service's name, and the model's.")] = None,
+    revision: Revision = None,
     kind: Annotated[Kind, _choice("A runtime takes only --image.")] = Kind.service,
     image: Annotated[
         Optional[str], _option("TEXT", "Your build of plugins/Dockerfile. Default: the runtime's.")
@@ -82,6 +83,7 @@ def manifest(
     for_service: dict[str, Any] = {
         "storage": storage,
         "name": name,
+        "revision": revision,
         "runtime": runtime and runtime.value,
         "protocol": protocol and protocol.value,
         "mode": mode and mode.value,

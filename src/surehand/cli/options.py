@@ -7,8 +7,12 @@ import typer
 ModelDir = Annotated[
     Optional[str],
     typer.Option(
-        help="The folder or Hugging Face id that `load` gets. Default: the handler's folder."
+        help="The folder, Hugging Face id or URL that `load` gets. Default: the handler's folder."
     ),
+]
+Revision = Annotated[
+    Optional[str],
+    typer.Option(help="The branch, tag or commit of a Hugging Face id. Default: main."),
 ]
 Assignments = Annotated[
     Optional[list[str]],

@@ -7,7 +7,7 @@ from typing import Annotated, Optional
 import typer
 
 from surehand.cli.console import echo
-from surehand.cli.options import Assignments, ModelDir
+from surehand.cli.options import Assignments, ModelDir, Revision
 from surehand.core.scratch import scratch_folder
 from surehand.torchserve_files.generator.profiles import Profile
 
@@ -19,12 +19,15 @@ class PackedFor(str, Enum):
 
 
 def pack(
-    source: Annotated[str, typer.Argument(help="A handler file, model folder or Hugging Face id.")],
+    source: Annotated[
+        str, typer.Argument(help="A handler file, model folder, Hugging Face id or URL.")
+    ],
     name: Annotated[str, typer.Option(help="The model's name in URLs.")],
     out: Annotated[
         Path, typer.Option(help="Gets model-store/NAME.mar and config/config.properties.")
     ],
     model_dir: ModelDir = None,
+    revision: Revision = None,
     version: Annotated[str, typer.Option(help="The model's version.")] = "1.0",
     config: Annotated[
         Optional[Path],
@@ -68,7 +71,7 @@ def pack(
     )
     options.check()
     with scratch_folder() as scratch:
-        opened = open_source(source, model_dir, config, assignments or [], scratch)
+        opened = open_source(source, model_dir, config, assignments or [], scratch, revision)
         opened.refuse_classic("pack", "It needs no packing: give it to `surehand serve`")
         opened.unpack()
         packed = pack_model(

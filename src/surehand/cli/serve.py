@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Optional
 import typer
 
 from surehand.cli.console import echo
-from surehand.cli.options import Assignments, ModelDir
+from surehand.cli.options import Assignments, ModelDir, Revision
 from surehand.core.errors import SetupError
 from surehand.core.logs import log_to_stderr
 from surehand.core.model_config import ModelConfig
@@ -29,7 +29,9 @@ class Server(str, Enum):
 def serve(
     source: Annotated[
         str,
-        typer.Argument(help="A handler file, model folder, Hugging Face id, archive or store."),
+        typer.Argument(
+            help="A handler file, model folder, Hugging Face id, archive, store or URL."
+        ),
     ],
     server: Annotated[
         Server,
@@ -38,6 +40,7 @@ def serve(
         ),
     ] = Server.kserve,
     model_dir: ModelDir = None,
+    revision: Revision = None,
     name: Annotated[Optional[str], typer.Option(help="The model's name in URLs.")] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[
@@ -58,6 +61,12 @@ def serve(
     watch: Annotated[
         bool,
         typer.Option("--watch", help="Swap in a changed handler or archive. Built-in server only."),
+    ] = False,
+    untrusted: Annotated[
+        bool,
+        typer.Option(
+            "--untrusted", help="Run none of the folder's code, as for a Hugging Face id."
+        ),
     ] = False,
 ) -> None:
     """Serve a model, or all of a store's, in the foreground.
@@ -83,7 +92,16 @@ def serve(
     overrides = overrides_from({"workers": workers, "timeout": timeout}, assignments)
     log_to_stderr(overrides.settings.log_format, overrides.settings.log_level)
     options = RepositoryOptions(
-        source, model_dir, name, config, overrides, assignments, watch, on_torchserve
+        source,
+        model_dir,
+        name,
+        config,
+        overrides,
+        assignments,
+        watch,
+        on_torchserve,
+        revision,
+        untrusted,
     )
     with scratch_folder() as scratch, listen(Address(host, port), "--port") as listener:
         if grpc_port:

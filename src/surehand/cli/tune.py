@@ -6,12 +6,13 @@ from typing import Annotated, Optional
 import typer
 
 from surehand.cli.console import echo
+from surehand.cli.options import ModelDir, Revision
 from surehand.core.errors import SetupError, quote, shorten
 
 
 def tune(
     source: Annotated[
-        str, typer.Argument(help="A handler file, model folder, Hugging Face id or .mar.")
+        str, typer.Argument(help="A handler file, model folder, Hugging Face id, .mar or URL.")
     ],
     samples: Annotated[
         Path, typer.Option(help="Your own inputs: a text on each line, CSV, TSV or JSON Lines.")
@@ -21,9 +22,8 @@ def tune(
         Optional[str],
         typer.Option(help="The title or number of the samples' column that holds the texts."),
     ] = None,
-    model_dir: Annotated[
-        Optional[str], typer.Option(help="The folder or Hugging Face id that `load` gets.")
-    ] = None,
+    model_dir: ModelDir = None,
+    revision: Revision = None,
     agreement: Annotated[
         str, typer.Option(metavar="PERCENT", help="How often answers must agree with float32's.")
     ] = "99.5",
@@ -62,7 +62,7 @@ def tune(
         raise SetupError(f"{out} holds the samples. Give --out another file, such as tuned.yaml.")
     echo(f"Read {len(items):,} different items. The first: {shorten(ascii(items[0].item))}")
     with scratch_folder() as scratch:
-        opened = open_source(source, model_dir, config, given, scratch)
+        opened = open_source(source, model_dir, config, given, scratch, revision)
         opened.refuse_classic("tune", "Rewrite it as one, or serve it with --set")
         opened.unpack()
         opened = replace(opened, config=opened.config.with_assignments(given))

@@ -122,7 +122,7 @@ def _model(spec: ServiceSpec, runtime_name: str, model_format: str) -> Document:
         "runtime": runtime_name,
         "modelFormat": {"name": model_format},
         "protocolVersion": spec.protocol,
-        "storageUri": spec.storage,
+        "storageUri": spec.uri,
     }
 
 
@@ -141,6 +141,8 @@ def _surehand_model(spec: ServiceSpec) -> Document:
         for assignment in spec.assignments
         if ModelConfig().with_assignments([assignment]).options
     ]
+    if spec.is_untrusted:
+        options.append("--untrusted")
     return {
         **_model(spec, _RUNTIME_NAME, _RUNTIME_NAME),
         **({"image": spec.image} if spec.image else {}),

@@ -67,9 +67,11 @@ class ServiceSpec:
     replicas: str = "1"
     assignments: Sequence[str] = ()
     api_key_secret: str | None = None
+    revision: str | None = None
 
     def __post_init__(self) -> None:
         storage_uri(self.storage)
+        self._check_revision()
         service_name(self.name, self._max_name_length)
         if self.cpu is not None:
             cpu_quantity(self.cpu)
@@ -94,6 +96,21 @@ class ServiceSpec:
     @property
     def on_knative(self) -> bool:
         return self.mode in ("knative", "serverless")
+
+    @property
+    def uri(self) -> str:
+        if self.revision is None:
+            return self.storage
+        return f"{self.storage.removesuffix(':')}:{self.revision}"
+
+    @property
+    def is_from_a_hub(self) -> bool:
+        return self.storage.partition("://")[0] in _HUB_SCHEMES
+
+    @property
+    def is_untrusted(self) -> bool:
+        """Whether the server must run none of the code in the folder that KServe mounts."""
+        return self.is_from_a_hub and self.config.options.get("trust_remote_code") is not True
 
     @property
     def is_grpc(self) -> bool:
@@ -128,6 +145,19 @@ class ServiceSpec:
         # Knative's service is NAME-predictor. Other pods have the label isvc.NAME-predictor.
         return _MAX_LABEL_LENGTH - len("-predictor" if self.on_knative else "isvc.-predictor")
 
+    def _check_revision(self) -> None:
+        if self.revision is None:
+            return
+        if not self.is_from_a_hub:
+            raise SetupError("--revision goes with a model on a hub, such as hf://OWNER/MODEL.")
+        if self.storage.rpartition("/")[2].partition(":")[2]:
+            raise SetupError(f"{quote(self.storage)} names a revision. Leave out --revision.")
+        if not re.fullmatch(r"\w[\w.+-]{0,200}", self.revision):
+            raise SetupError(
+                f"--revision: KServe cannot read {quote(self.revision)}. Give a commit, or a "
+                "branch or tag that has no slash."
+            )
+
     def _check_mode(self) -> None:
         minimum, _ = replica_range(self.replicas)
         if minimum == 0 and not self.on_knative:
@@ -154,7 +184,7 @@ class ServiceSpec:
             )
         if self.api_key_secret:
             raise SetupError("TorchServe's runtime cannot check a key. Use --runtime surehand.")
-        if self.storage.partition("://")[0] in _HUB_SCHEMES:
+        if self.is_from_a_hub:
             raise SetupError(
                 "TorchServe's runtime cannot serve a model's own files. Upload the folder that "
                 "`surehand pack` writes and give its URI, or use --runtime surehand."

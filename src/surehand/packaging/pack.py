@@ -152,6 +152,8 @@ def pack_model(
         # Without this, TorchServe's pip cannot see the server's torch, and fetches another.
         config = replace(config, torchserve={"useVenv": True, **config.torchserve})
     out.other_models()  # A damaged one is refused before the slow work.
+    for model_id, commit in source.hub_commits.items():
+        report(f"Recording {model_id} at commit {commit}.")
     _summarize(contents, model_bytes, report)
     with _scratch_in(options.out) as scratch:
         built = scratch / options.archive.name
@@ -216,9 +218,8 @@ def _gather(
     code_home = "model" if code_dir == model_dir else "handler"
     if code_home == "handler":
         contents.add(dependencies.local, code_dir, code_home)
-    return ArchiveMetadata(
-        f"{code_home}/{handler.path.name}", handler.class_name, "model"
-    ), contents
+    file = f"{code_home}/{handler.path.name}"
+    return ArchiveMetadata(file, handler.class_name, "model", dict(source.hub_commits)), contents
 
 
 def _summarize(contents: ArchiveContents, model_bytes: int, report: Callable[[str], None]) -> None:

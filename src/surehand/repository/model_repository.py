@@ -12,6 +12,7 @@ from pathlib import Path
 from surehand.core.errors import SetupError
 from surehand.core.logs import logger
 from surehand.core.model_config import CONFIG_NAMES, ModelConfig, read_model_config
+from surehand.repository import storage
 from surehand.repository.dependencies import dependencies_of
 from surehand.repository.scanner import (
     Fingerprint,
@@ -20,7 +21,13 @@ from surehand.repository.scanner import (
     fingerprint_of,
     scanner_for,
 )
-from surehand.repository.sources import ModelSource, check_name, from_archive, open_source
+from surehand.repository.sources import (
+    ModelSource,
+    check_name,
+    check_revision,
+    from_archive,
+    open_source,
+)
 from surehand.torchserve_files.layout import is_a_config
 from surehand.torchserve_files.unpacking import write_error
 
@@ -28,7 +35,7 @@ from surehand.torchserve_files.unpacking import write_error
 @dataclass(frozen=True)
 class RepositoryOptions:
     source: str
-    """A handler file, model folder, Hugging Face id, archive, store or config.properties."""
+    """A handler file, model folder, Hugging Face id, archive, store, config.properties or URL."""
     model_dir: str | None = None
     name: str | None = None
     """The name to serve under. It applies only when there is one model."""
@@ -41,6 +48,9 @@ class RepositoryOptions:
     watch: bool = False
     for_torchserve: bool = False
     """Whether the models will run on TorchServe, to which surehand gives no classic archive."""
+    revision: str | None = None
+    untrusted: bool = False
+    """Whether to treat the model's folder like one from the Hub."""
 
 
 class ModelRepository:
@@ -51,13 +61,20 @@ class ModelRepository:
     """
 
     def __init__(self, options: RepositoryOptions, scratch: Path) -> None:
-        self._options, self._scratch = options, scratch
+        self._options = options = _downloaded(options, scratch)
+        self._scratch = scratch
         file = options.config_file
         properties = file if file and is_a_config(file) else None
         self._yaml = None if properties else file
         self._shared_files = [self._yaml] if self._yaml else []
         path = Path(options.source).expanduser()
-        self._scanner = scanner_for(path, properties, self._shared_files)
+        if options.untrusted and properties:
+            raise SetupError(
+                f"--config {properties} goes with archives, and --untrusted runs none."
+            )
+        self._scanner = (
+            None if options.untrusted else scanner_for(path, properties, self._shared_files)
+        )
         self._loose_model: ModelSource | None = None
         """The one model, when SOURCE is a handler or a model folder and so there is no scanner."""
         self._code: set[Path] = set()
@@ -130,7 +147,13 @@ class ModelRepository:
         options = self._options
         if not version.archive:
             source = open_source(
-                version.source, options.model_dir, self._yaml, options.assignments, folder
+                version.source,
+                options.model_dir,
+                self._yaml,
+                options.assignments,
+                folder,
+                options.revision,
+                options.untrusted,
             )
             return replace(source, config=source.config.overridden_by(options.overrides))
         if options.model_dir:
@@ -159,13 +182,28 @@ class ModelRepository:
             return []
         handler = source.handler.path
         if handler.is_relative_to(source.scratch):  # A ready-made handler has no code to watch.
-            return [path for path in source.model_dir.glob("[!.]*") if path.suffix != ".log"]
+            # `model_dir` may be a folder of links, which is removed with its version.
+            folder = Path(self._options.source).expanduser()
+            return [path for path in folder.glob("[!.]*") if path.suffix != ".log"]
         fingerprint = fingerprint_of([handler.parent, *self._code])
         if fingerprint != self._code_fingerprint:
             self._code_fingerprint = fingerprint
             with suppress(SetupError, OSError):  # `open` reports the error.
                 self._code = dependencies_of(handler, source.model_dir).code
         return [handler, *self._code, *(handler.with_name(name) for name in CONFIG_NAMES)]
+
+
+def _downloaded(options: RepositoryOptions, scratch: Path) -> RepositoryOptions:
+    """The options with a path in place of each URL, so that no reload downloads it again."""
+    check_revision(options.source, options.model_dir, options.revision)
+    if options.watch and storage.is_url(options.source):
+        raise SetupError(
+            "--watch cannot see changes at a URL. Leave it out, or keep a folder in step with the "
+            "URL and serve that."
+        )
+    source = storage.local_path(options.source, scratch)
+    model_dir = options.model_dir and storage.local_path(options.model_dir, scratch)
+    return replace(options, source=source, model_dir=model_dir)
 
 
 def _log_failures(scan: ScanResult) -> None:

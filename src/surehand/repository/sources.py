@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from threading import Event
@@ -13,15 +13,17 @@ from threading import Event
 from surehand.core.engine.discovery import HandlerFile
 from surehand.core.errors import SetupError, quote
 from surehand.core.logs import logger
-from surehand.core.model_config import ModelConfig, config_file_in, read_model_config
+from surehand.core.model_config import ModelConfig, read_model_config
 from surehand.models import catalog
-from surehand.repository import hub
+from surehand.repository import hub, storage
 from surehand.repository.classic_settings import (
     ClassicSettings,
     default_classic_settings,
     unsupported_error,
 )
 from surehand.repository.folders import real_folder
+from surehand.repository.model_folder import ModelFolder, open_folder
+from surehand.repository.urls import redacted
 from surehand.torchserve_files import defaults
 from surehand.torchserve_files.archive import Archive, open_for_serving
 from surehand.torchserve_files.generator.model_keys import without_derived_keys
@@ -50,6 +52,8 @@ class ModelSource:
     """The registration of a classic handler, whose model folder is `root`. Otherwise None."""
     is_default: bool = True
     """Whether this version answers requests that name no version."""
+    hub_commits: Mapping[str, str] = field(default_factory=dict)
+    """The commit of each Hub repository that the model's files come from, by its id."""
 
     @property
     def version(self) -> str:
@@ -102,32 +106,55 @@ def check_name(name: str, what: str = "name") -> str:
     return name
 
 
+def check_revision(text: str, model_dir: str | None, revision: str | None) -> None:
+    if revision is not None and not hub.could_be_id(model_dir or text):
+        raise SetupError(
+            f"--revision goes with a Hugging Face id, and {redacted(model_dir or text)} is not one."
+        )
+
+
 def open_source(
     text: str,
     model_dir: str | None,
     config_file: Path | None,
     assignments: Sequence[str],
     scratch: Path,
+    revision: str | None = None,
+    untrusted: bool = False,
 ) -> ModelSource:
-    """Open the one model at `text`, downloading it if it is a Hub id.
+    """Open the one model at `text`, downloading it if it is a Hub id or a URL.
 
     `assignments` are validated and can decide which handler is used, but the caller applies them.
+    `untrusted` treats the model's folder like one from the Hub.
     """
     ModelConfig().with_assignments(assignments)  # A typo should not wait for a download.
     config = read_model_config(config_file) if config_file else None
+    check_revision(text, model_dir, revision)
+    text = storage.local_path(text, scratch)
     file, colon, class_name = text.rpartition(".py:")
     path = Path(f"{file}.py" if colon else text).expanduser()
-    if _is_project(path):
-        source = _from_file(path / "handler.py", None, model_dir, config, scratch)
-        return replace(source, name=_name_of(path))
-    if path.is_file() and path.suffix == ".py":
-        return _from_file(path, class_name if colon else None, model_dir, config, scratch)
-    archive = _archive_at(path)
+    if hub.could_be_id(text) or (untrusted and not model_dir):
+        handler = archive = None
+    elif _is_project(path):
+        handler = HandlerFile(path / "handler.py", None)
+    elif path.is_file() and path.suffix == ".py":
+        handler = HandlerFile(path, class_name if colon else None)
+    else:
+        handler, archive = None, _archive_at(path)
+    if handler:
+        folder = None
+        if model_dir:
+            folder = open_folder(
+                storage.local_path(model_dir, scratch), scratch, revision, untrusted
+            )
+        source = _from_file(handler, folder, config, assignments, scratch)
+        return replace(source, name=_name_of(path)) if path.is_dir() else source
     if model_dir and (path.exists() or hub.could_be_id(text)):
         raise SetupError(f"--model-dir goes with a handler file, and {text} is not one.")
     if archive:
         return from_archive(open_for_serving(archive), config, scratch)
-    return _from_model(text, config, assignments, scratch)
+    folder = open_folder(text, scratch, revision, untrusted)
+    return _from_model(text, folder, config, assignments, scratch)
 
 
 def _is_project(folder: Path) -> bool:
@@ -139,31 +166,61 @@ def _is_project(folder: Path) -> bool:
 
 
 def _from_file(
-    path: Path,
-    class_name: str | None,
-    model_dir: str | None,
+    handler: HandlerFile,
+    folder: ModelFolder | None,
     config: ModelConfig | None,
+    assignments: Sequence[str],
     scratch: Path,
 ) -> ModelSource:
-    path = real_folder(path.parent, scratch) / path.name
-    name = _name_of(path.parent if path.stem == "handler" else Path(path.stem))
-    folder = _model_folder(model_dir, scratch) if model_dir else path.parent
-    config = config or _config_in(path.parent)
-    return ModelSource(name, HandlerFile(path, class_name), folder, config, scratch)
+    home = ModelFolder(real_folder(handler.path.parent, scratch))
+    handler = replace(handler, path=home.path / handler.path.name)
+    name = _name_of(home.path if handler.path.stem == "handler" else Path(handler.path.stem))
+    config = config or home.own_config()
+    folder = folder or home
+    return ModelSource(name, handler, folder.path, config, scratch, hub_commits=folder.hub_commits)
 
 
 def _from_model(
-    text: str, config: ModelConfig | None, assignments: Sequence[str], scratch: Path
+    text: str,
+    folder: ModelFolder,
+    config: ModelConfig | None,
+    assignments: Sequence[str],
+    scratch: Path,
 ) -> ModelSource:
-    folder = _model_folder(text, scratch)
-    config = config or _config_in(folder)
-    entry = catalog.choose(folder, text, config.with_assignments(assignments).options)
+    name = _name_of(folder.path if hub.could_be_id(text) else Path(text))
+    config = config or folder.own_config()
+    options = config.with_assignments(assignments).options
+    entry = _ready_made_for(folder, text, options)
     entry.check_installed()
     file = scratch / "ready-made" / "ready_made.py"
     file.parent.mkdir()
     file.write_text(f"from surehand import {entry.class_name}\n")
     handler = HandlerFile(file, entry.class_name)
-    return ModelSource(_name_of(Path(text)), handler, folder, config, scratch)
+    return ModelSource(name, handler, folder.path, config, scratch, hub_commits=folder.hub_commits)
+
+
+def _ready_made_for(
+    folder: ModelFolder, title: str, options: Mapping[str, object]
+) -> catalog.CatalogEntry:
+    for snapshot in folder.snapshots:
+        if snapshot.only_runtime:
+            raise SetupError(
+                f"{snapshot.model_id} has weights only for {snapshot.only_runtime}, which surehand "
+                "does not run. Give a repository that has them as safetensors or ONNX."
+            )
+    path = folder.path
+    has_code = folder.is_untrusted and (_is_project(path) or is_archive(path) or archives_at(path))
+    if has_code:
+        logger.warning("Not running the handler or archive in %s, which is not trusted.", title)
+    try:
+        return catalog.choose(path, title, options)
+    except SetupError:
+        if not has_code or (path / "config.json").exists():
+            raise
+        raise SetupError(
+            f"{title} needs its own code, and surehand runs no handler or archive from the Hub. "
+            "If you trust it, serve a copy of the folder, without --untrusted."
+        ) from None
 
 
 def from_archive(
@@ -188,7 +245,8 @@ def from_archive(
             config
         )
     handler, model_dir = metadata.handler(root), root / metadata.model_dir
-    return ModelSource(archive.name, handler, model_dir, config, scratch, archive, classic)
+    source = ModelSource(archive.name, handler, model_dir, config, scratch, archive, classic)
+    return replace(source, hub_commits=metadata.hub_commits)
 
 
 def _archive_at(path: Path) -> Path | None:
@@ -225,22 +283,6 @@ def archives_at(folder: Path) -> list[Path]:
             catalog.choose(folder, str(folder))
             return []
     return found
-
-
-def _model_folder(text: str, scratch: Path) -> Path:
-    path = Path(text).expanduser()
-    if path.is_dir():
-        return real_folder(path, scratch)
-    if hub.could_be_id(text):
-        return hub.download(text)
-    raise SetupError(
-        f"{text} is not a folder." if path.exists() else f"There is no file or folder at {text}."
-    )
-
-
-def _config_in(folder: Path) -> ModelConfig:
-    file = config_file_in(folder)
-    return read_model_config(file) if file else ModelConfig()
 
 
 def _name_of(path: Path) -> str:
