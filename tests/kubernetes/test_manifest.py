@@ -69,6 +69,11 @@ def test_the_runtime_offers_what_a_service_asks_for(protocol):
     assert model["ports"][0]["containerPort"] == (8081 if protocol == "grpc-v2" else 8080)
 
 
+def test_a_revision_goes_into_the_uri():
+    service = document("hf://owner/model", *NEWS[1:], "--revision", "v1.0")
+    assert service["spec"]["predictor"]["model"]["storageUri"] == "hf://owner/model:v1.0"
+
+
 def test_the_runtime_takes_a_torchserve_service_only_if_named():
     model = TAKEN_OVER["spec"]["predictor"]["model"]
     runtime = document("--kind", "runtime", "--image", "surehand")
@@ -244,6 +249,9 @@ def test_stock_torchserve_gets_the_pod_that_its_profile_assumes():
         (("S3://models/news", *NEWS[1:]), 'Did you mean "s3"'),
         (("s3:///news", *NEWS[1:]), "s3://BUCKET/FOLDER"),
         (("hf://gpt2", *NEWS[1:]), "hf://OWNER/MODEL"),
+        ((*NEWS, "--revision", "v1"), "goes with a model on a hub"),
+        (("hf://owner/model:v1", *NEWS[1:], "--revision", "v2"), "Leave out --revision"),
+        (("hf://owner/model", *NEWS[1:], "--revision", "refs/pr/1"), "no slash"),
         (("hf://owner/model/", *NEWS[1:]), "hf://OWNER/MODEL"),
         (("hf://owner/model@main", *NEWS[1:]), "MODEL:REVISION"),
         (("modelscope://owner/model/onnx", *NEWS[1:]), "modelscope://OWNER/MODEL"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import zipfile
 from pathlib import Path
 from tempfile import mkdtemp
@@ -14,6 +15,7 @@ from support.mounts import with_small_disk
 from support.projects import ECHO, assert_plain_error, write_tree
 from support.servers import pack, surehand
 from surehand.core.errors import SetupError
+from surehand.repository.model_repository import ModelRepository, RepositoryOptions
 from surehand.repository.sources import open_source
 
 ID = "acme/news"
@@ -208,3 +210,47 @@ def test_weights_for_another_runtime_are_named_and_not_fetched(hub, opened):
     with pytest.raises(SetupError, match="only for GGUF"):
         opened(ID)
     assert hub.sent == ["config.json"]
+
+
+def test_a_file_that_the_handler_asks_for_is_fetched_too(hub, opened):
+    hub.push(ID, MODEL | named("onnx/model.onnx onnx/model_int8.onnx onnx/model_int8.onnx_data"))
+    for _ in ("online", "offline"):
+        (source,) = opened(ID, "handler.file=model_int8.onnx").values()
+        found = {path.name for path in source.model_dir.glob("onnx/*")}
+        assert found == {"model_int8.onnx", "model_int8.onnx_data"}
+        hub.failing["api"] = 500
+
+
+def adapter(base, **settings):
+    config = {"peft_type": "LORA", "base_model_name_or_path": base, **settings}
+    return {"adapter_config.json": json.dumps(config), "adapter_model.safetensors": "tuned"}
+
+
+def test_an_adapter_gets_its_base_at_the_revision_that_it_names(hub, opened, fetched, tmp_path):
+    base = hub.push("acme/base", MODEL | {"model-config.yaml": "handler: {top_k: 1}"}, "v1")
+    files = adapter("acme/base", revision="v1")
+    commit = hub.push(ID, files)
+    assert fetched() == fetched(str(write_tree(tmp_path / "local", files))) == MODEL | files
+    source = opened(ID)["news"]
+    assert source.hub_commits == {ID: commit, "acme/base": base}
+    assert (source.handler.class_name, source.config.options) == ("TextClassifier", {})
+
+
+def test_a_base_that_cannot_be_fetched_stops_only_a_ready_made_handler(hub, opened, fetched):
+    hub.push("acme/base", MODEL, access="gated")
+    hub.push(ID, adapter("acme/base"))
+    with pytest.raises(SetupError, match=r"needs its base model\. acme/base is gated"):
+        opened(ID)
+    assert fetched() == adapter("acme/base")
+
+
+def test_an_adapters_own_folder_is_watched(hub, tmp_path):
+    hub.push("acme/base", MODEL)
+    folder = write_tree(tmp_path / "local", adapter("acme/base"))
+    repository = ModelRepository(RepositoryOptions(str(folder), watch=True), tmp_path)
+    (source,) = repository.open_all().values()
+    before = repository.fingerprint()
+    shutil.rmtree(source.scratch)  # As the server does once it has replaced this version.
+    assert repository.fingerprint() == before
+    (folder / "adapter_model.safetensors").write_text("tuned again")
+    assert repository.fingerprint() != before

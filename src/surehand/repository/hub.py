@@ -57,7 +57,7 @@ def could_be_id(text: str) -> bool:
 
 def parse_id(text: str, revision: str | None = None) -> tuple[str, str | None]:
     """The id and revision that the text and `--revision` name. KServe writes hf://ID:REVISION."""
-    pattern = rf"(?i:{_SCHEME})?(?P<id>{_ID})/?([:@](?P<revision>.*))?"
+    pattern = rf"(?i:{_SCHEME})?(?P<id>{_ID})/?([:@](?!//)(?P<revision>.*))?"
     if not (match := re.fullmatch(pattern, text, re.ASCII)):
         raise SetupError(
             f"{quote(redacted(text))} names no model. Write hf://OWNER/MODEL or "
@@ -77,8 +77,8 @@ def download(model_id: str, revision: str | None = None) -> Path:
     return fetch(model_id, revision).folder
 
 
-def fetch(text: str, revision: str | None = None) -> Snapshot:
-    """Fetch the files that a model needs. If the Hub does not answer, use those in the cache."""
+def fetch(text: str, revision: str | None = None, file: str | None = None) -> Snapshot:
+    """Fetch the files that a model needs, and `file`. If the Hub does not answer, use the cache."""
     model_id, revision = parse_id(text, revision)
     hub = require("huggingface_hub", extra="transformers")
     from huggingface_hub import constants, errors
@@ -91,16 +91,18 @@ def fetch(text: str, revision: str | None = None) -> Snapshot:
             info = hub.HfApi().model_info(model_id, revision=ref, timeout=timeout)
         except Exception as error:
             is_gone = isinstance(error, errors.RevisionNotFoundError)
-            if is_gone or not (cached := cache.snapshot_at(ref)):
+            if is_gone or not (cached := cache.snapshot_at(ref, file)):
                 raise
             if not isinstance(error, errors.OfflineModeIsEnabled):
                 message = "Using the cached %s, as Hugging Face did not confirm it (%s)."
                 logger.warning(message, model_id, type(error).__name__)
             return cached
         names = [each.rfilename for each in info.siblings or []]
-        snapshot = cache.snapshot(info.sha, hub_files.needed(names), hub_files.only_runtime(names))
+        needed = hub_files.needed(names)
+        files = [*needed, *hub_files.named(names, file)]
+        snapshot = cache.snapshot(info.sha, files, hub_files.only_runtime(names))
         if snapshot.missing():
-            cache.record_files(snapshot)
+            cache.record_files(info.sha, needed)
             patterns = list(map(glob.escape, snapshot.files))
             hub.snapshot_download(model_id, revision=info.sha, allow_patterns=patterns)
         cache.record_ref(ref, info.sha)
@@ -119,24 +121,24 @@ class _RepositoryCache:
         self._folder = cache / "--".join(["models", *model_id.split("/")])
 
     def snapshot(self, commit: str, files: list[str], runtime: str | None = None) -> Snapshot:
-        return Snapshot(self._model_id, commit, self._folder / "snapshots" / commit, files, runtime)
+        folder = self._folder / "snapshots" / commit
+        return Snapshot(self._model_id, commit, folder, sorted(set(files)), runtime)
 
-    def snapshot_at(self, revision: str) -> Snapshot | None:
+    def snapshot_at(self, revision: str, file: str | None) -> Snapshot | None:
         """The cached files of a revision, unless their download was cut short."""
         ref = self._folder / "refs" / revision
         commit = ref.read_text().strip() if ref.is_file() else revision
         folder = self._folder / "snapshots" / commit
         if not (_COMMIT.fullmatch(commit) and folder.is_dir()):
             return None
-        present = (str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
-        snapshot = self.snapshot(
-            commit, read_json(self._listing(commit)) or hub_files.needed(present)
-        )
+        present = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+        needed = read_json(self._listing(commit)) or hub_files.needed(present)
+        snapshot = self.snapshot(commit, [*needed, *hub_files.named(present, file)])
         return snapshot if snapshot.files and not snapshot.missing() else None
 
-    def record_files(self, snapshot: Snapshot) -> None:
+    def record_files(self, commit: str, files: list[str]) -> None:
         """Note what is about to be downloaded, so that a part of it never passes for the whole."""
-        _write(self._listing(snapshot.commit), json.dumps(snapshot.files))
+        _write(self._listing(commit), json.dumps(files))
 
     def record_ref(self, revision: str, commit: str) -> None:
         """Move a branch or tag. Until its files have all come, it names the previous commit."""

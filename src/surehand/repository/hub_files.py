@@ -80,6 +80,13 @@ def needed(names: Iterable[str]) -> list[str]:
     return sorted(str(path) for path in paths if not _is_copy(path, paths))
 
 
+def named(names: Iterable[str], file: str | None) -> list[str]:
+    """The file that the option `handler.file` names, with its external data if it is ONNX."""
+    pattern = rf"(onnx/)?{re.escape(file or '')}([._]data.*)?"
+    found = (name for name in names if file and re.fullmatch(pattern, name))
+    return [name for name in found if not _is_unused(PurePosixPath(name))]
+
+
 def only_runtime(names: Collection[str]) -> str | None:
     """The runtime that the weights are for, if there are none that surehand would download."""
     if any(_WEIGHTS.match(PurePosixPath(name).name) for name in needed(names)):

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from surehand.core.errors import SetupError
+from surehand.core.errors import SetupError, quote
 from surehand.core.logs import logger
 from surehand.core.model_config import ModelConfig, config_file_in, read_model_config
-from surehand.repository import hub
+from surehand.models import catalog
+from surehand.models.huggingface import peft_folders
+from surehand.repository import hub, storage
 from surehand.repository.folders import real_folder
 
 TRUST_OPTION = "trust_remote_code"
@@ -19,6 +22,8 @@ TRUST_FLAG = f"--set handler.{TRUST_OPTION}=true"
 @dataclass(frozen=True)
 class ModelFolder:
     path: Path
+    title: str
+    """What the user called it."""
     is_untrusted: bool = False
     """Whether a stranger wrote the folder, as for one from the Hub."""
     snapshots: list[hub.Snapshot] = field(default_factory=list)
@@ -40,17 +45,49 @@ class ModelFolder:
             logger.warning(message, TRUST_OPTION, file.name, TRUST_FLAG)
         return replace(config, options=options)
 
+    def check_may_load(
+        self, entries: Iterable[catalog.CatalogEntry], options: Mapping[str, object]
+    ) -> None:
+        """Refuse an untrusted folder if one of these handlers would run code by loading it."""
+        if not self.is_untrusted or options.get(TRUST_OPTION) is True:
+            return
+        for entry in entries:
+            for file in catalog.files_that_run_code(self.path, entry):
+                raise SetupError(
+                    f"Loading {quote(file.name)} could run any code that the author of "
+                    f"{self.title} put in it. If you trust the model, add {TRUST_FLAG}."
+                )
+
+    def with_bases(self, scratch: Path, required: bool) -> ModelFolder:
+        """The folder with each PEFT adapter beside its base model, which may be on the Hub."""
+        snapshots = list(self.snapshots)
+
+        def download(model_id: str, revision: str | None) -> Path | None:
+            try:
+                snapshots.append(hub.fetch(f"hf://{model_id}", revision))
+            except SetupError as error:
+                message = f"The adapter in {self.title} needs its base model. {error}"
+                if required:
+                    raise SetupError(message) from None
+                logger.warning("%s", message)
+                return None
+            return _linked(snapshots[-1], scratch)
+
+        path = peft_folders.with_bases(self.path, scratch, download)
+        return replace(self, path=path, snapshots=snapshots)
+
 
 def open_folder(
-    text: str, scratch: Path, revision: str | None = None, untrusted: bool = False
+    text: str, scratch: Path, revision: str | None, untrusted: bool, options: Mapping[str, object]
 ) -> ModelFolder:
-    """Open a path or a Hub id."""
-    path = Path(text).expanduser()
+    """Open a path, a Hub id or a URL. `options` are those that the operator gave the handler."""
     if hub.could_be_id(text):
-        snapshot = hub.fetch(text, revision)
-        return ModelFolder(_linked(snapshot, scratch), True, [snapshot])
+        snapshot = hub.fetch(text, revision, str(options.get("file", "")))
+        return ModelFolder(_linked(snapshot, scratch), text, True, [snapshot])
+    text = storage.local_path(text, scratch)
+    path = Path(text).expanduser()
     if path.is_dir():
-        return ModelFolder(real_folder(path, scratch), untrusted)
+        return ModelFolder(real_folder(path, scratch), text, untrusted)
     raise SetupError(
         f"{text} is not a folder." if path.exists() else f"There is no file or folder at {text}."
     )

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from threading import Event
 
@@ -21,6 +21,7 @@ from surehand.repository.classic_settings import (
     default_classic_settings,
     unsupported_error,
 )
+from surehand.repository.dependencies import dependencies_of
 from surehand.repository.folders import real_folder
 from surehand.repository.model_folder import ModelFolder, open_folder
 from surehand.repository.urls import redacted
@@ -141,19 +142,17 @@ def open_source(
         handler = HandlerFile(path, class_name if colon else None)
     else:
         handler, archive = None, _archive_at(path)
+    open_model = partial(open_folder, scratch=scratch, revision=revision, untrusted=untrusted)
     if handler:
-        folder = None
-        if model_dir:
-            folder = open_folder(
-                storage.local_path(model_dir, scratch), scratch, revision, untrusted
-            )
-        source = _from_file(handler, folder, config, assignments, scratch)
+        source = _from_file(handler, model_dir, open_model, config, assignments, scratch)
         return replace(source, name=_name_of(path)) if path.is_dir() else source
     if model_dir and (path.exists() or hub.could_be_id(text)):
         raise SetupError(f"--model-dir goes with a handler file, and {text} is not one.")
     if archive:
         return from_archive(open_for_serving(archive), config, scratch)
-    folder = open_folder(text, scratch, revision, untrusted)
+    folder = open_model(
+        text, options=(config or ModelConfig()).with_assignments(assignments).options
+    )
     return _from_model(text, folder, config, assignments, scratch)
 
 
@@ -167,16 +166,22 @@ def _is_project(folder: Path) -> bool:
 
 def _from_file(
     handler: HandlerFile,
-    folder: ModelFolder | None,
+    model_dir: str | None,
+    open_model: Callable[..., ModelFolder],
     config: ModelConfig | None,
     assignments: Sequence[str],
     scratch: Path,
 ) -> ModelSource:
-    home = ModelFolder(real_folder(handler.path.parent, scratch))
+    home = ModelFolder(real_folder(handler.path.parent, scratch), str(handler.path.parent))
     handler = replace(handler, path=home.path / handler.path.name)
     name = _name_of(home.path if handler.path.stem == "handler" else Path(handler.path.stem))
     config = config or home.own_config()
-    folder = folder or home
+    options = config.with_assignments(assignments).options
+    folder = open_model(model_dir, options=options) if model_dir else home
+    if folder.is_untrusted:  # What the user's own code opens is the user's decision.
+        names = dependencies_of(handler.path, folder.path).names
+        folder.check_may_load((e for e in catalog.CATALOG if e.class_name in names), options)
+    folder = folder.with_bases(scratch, required=False)  # The handler may know where they are.
     return ModelSource(name, handler, folder.path, config, scratch, hub_commits=folder.hub_commits)
 
 
@@ -190,7 +195,9 @@ def _from_model(
     name = _name_of(folder.path if hub.could_be_id(text) else Path(text))
     config = config or folder.own_config()
     options = config.with_assignments(assignments).options
-    entry = _ready_made_for(folder, text, options)
+    folder = folder.with_bases(scratch, required=True)
+    entry = _ready_made_for(folder, options)
+    folder.check_may_load([entry], options)
     entry.check_installed()
     file = scratch / "ready-made" / "ready_made.py"
     file.parent.mkdir()
@@ -199,16 +206,14 @@ def _from_model(
     return ModelSource(name, handler, folder.path, config, scratch, hub_commits=folder.hub_commits)
 
 
-def _ready_made_for(
-    folder: ModelFolder, title: str, options: Mapping[str, object]
-) -> catalog.CatalogEntry:
+def _ready_made_for(folder: ModelFolder, options: Mapping[str, object]) -> catalog.CatalogEntry:
     for snapshot in folder.snapshots:
         if snapshot.only_runtime:
             raise SetupError(
                 f"{snapshot.model_id} has weights only for {snapshot.only_runtime}, which surehand "
                 "does not run. Give a repository that has them as safetensors or ONNX."
             )
-    path = folder.path
+    path, title = folder.path, folder.title
     has_code = folder.is_untrusted and (_is_project(path) or is_archive(path) or archives_at(path))
     if has_code:
         logger.warning("Not running the handler or archive in %s, which is not trusted.", title)
