@@ -117,6 +117,12 @@ def test_a_kind_that_is_not_served_is_named(tmp_path, files, kind):
         choose(write(tmp_path, files), "it")
 
 
+def test_a_torch_file_that_is_cut_short_is_called_so(tmp_path):
+    (tmp_path / "model.pt").write_bytes(b"PK\x03\x04")
+    with pytest.raises(SetupError, match=r"model\.pt is damaged or cut short"):
+        choose(tmp_path, "it")
+
+
 def test_an_onnx_export_is_served_if_its_file_is_named(tmp_path):
     write(tmp_path, {**CLASSIFIER, "onnx/model.onnx": ""})
     assert choose(tmp_path, "it", {"file": "onnx/model.onnx"}).class_name == "OnnxModel"

@@ -19,7 +19,7 @@ from surehand.models import unserved
 from surehand.models.base import check_installed, read_json, read_object
 from surehand.models.huggingface.peft_folders import adapter_folders, check_has_base
 from surehand.models.huggingface.tasks import architecture_of, task_of
-from surehand.models.model_files import format_of, loadable_files, onnx_files, sklearn_files
+from surehand.models.model_files import can_run_code, loadable_files, onnx_files, sklearn_files
 from surehand.models.unserved import Unserved
 
 
@@ -118,7 +118,7 @@ def _recognise(folder: Path) -> str | None:
 def files_that_run_code(folder: Path, entry: CatalogEntry) -> list[Path]:
     """Return the files that this handler may load, and whose format lets a file run code."""
     if entry.class_name in ("SklearnModel", "SetFitClassifier"):
-        return [path for path in loadable_files(folder) if format_of(path) == "pickle"]
+        return list(filter(can_run_code, loadable_files(folder)))
     if entry.class_name == "KerasModel":  # Only the newer format has a safe mode to rely on.
         return [path for path in keras_files(folder) if path.suffix == ".h5"]
     if entry.class_name == "EasyOCRReader":

@@ -1,6 +1,6 @@
 """Recognises ONNX files and scikit-learn-style models, and the packages that each one needs.
 
-The command line imports this module, so it never unpickles a file or imports a model's library.
+The command line imports this module, so it never unpickles a file.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+
+from surehand.models.base import require
 
 PICKLE_SUFFIXES = (".joblib", ".pkl", ".pickle")
 _BOOSTER_SUFFIXES = (".json", ".ubj", ".bst", ".xgb", ".txt", ".lgb", ".model")
@@ -33,6 +35,14 @@ _MODULES_BY_FORMAT = {
     "skops": ("pandas", "sklearn", "skops"),
     "xgboost": ("sklearn", "xgboost"),
     "lightgbm": ("lightgbm",),
+}
+_BOOSTER_TYPES = {
+    "xgboost.core.Booster",
+    *(f"xgboost.sklearn.XGB{name}" for name in ("Classifier", "Regressor", "Ranker")),
+    *(f"xgboost.sklearn.XGBRF{name}" for name in ("Classifier", "Regressor")),
+    "lightgbm.basic.Booster",
+    *(f"lightgbm.sklearn.LGBM{name}" for name in ("Classifier", "Regressor", "Ranker")),
+    "collections.OrderedDict",  # LightGBM keeps its scores in one.
 }
 _MODEL_LIBRARIES = {"sklearn", "xgboost", "lightgbm", "catboost"}
 
@@ -78,6 +88,19 @@ def format_of(path: Path) -> str | None:
     if _XGBOOST_START.match(start):
         return "xgboost"
     return "lightgbm" if _LIGHTGBM_START.match(start) else _FORMAT_BY_SUFFIX.get(suffix)
+
+
+def can_run_code(path: Path) -> bool:
+    """Return whether loading this file can run code of its author's choice."""
+    if format_of(path) != "skops":
+        return format_of(path) == "pickle"
+    require("skops", "sklearn")
+    from skops.io import get_untrusted_types
+
+    try:
+        return bool(set(get_untrusted_types(file=path)) - _BOOSTER_TYPES)
+    except Exception:  # A file that skops cannot inspect is not known to be safe.
+        return True
 
 
 def modules_for(path: Path) -> set[str]:

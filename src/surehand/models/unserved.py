@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zipfile
 from pathlib import Path
 
 from surehand.core.errors import SetupError
@@ -41,7 +42,7 @@ _OTHER_LIBRARIES = {
     "*.pdiparams": "a Paddle model",
     "MLmodel": "an MLflow model",
 }
-_STATE_DICTS = ("*.pt", "*.pth", "*.ckpt", "*.safetensors", "pytorch_model.bin")
+_STATE_DICTS = ("*.pt", "*.pt2", "*.pth", "*.ckpt", "*.safetensors", "pytorch_model.bin")
 
 
 class Unserved(SetupError):
@@ -106,6 +107,8 @@ def explain(folder: Path, title: str) -> str:
     for file in sorted(folder.iterdir()):
         check_not_a_pointer(file)
     if weights := sorted(file for pattern in _STATE_DICTS for file in folder.glob(pattern)):
+        if _is_cut_short(weights[0]):
+            return f"{weights[0].name} is damaged or cut short. Copy or save it again."
         return (
             f"{weights[0].name} is neither TorchScript nor torch.export's. If it is a state_dict, "
             f"it needs the class of its model. {OWN_HANDLER}"
@@ -122,6 +125,14 @@ def check_not_a_pointer(file: Path) -> None:
         raise SetupError(
             f"{file} is only a Git LFS pointer to the real file. Run `git lfs pull` in its folder."
         )
+
+
+def _is_cut_short(file: Path) -> bool:
+    """Return whether the file starts as a zip file, which is torch's format, and lacks its end."""
+    if not file.is_file():
+        return False
+    with file.open("rb") as content:
+        return content.read(2) == b"PK" and not zipfile.is_zipfile(content)
 
 
 def _refuse_first(folder: Path, kinds: dict[str, str], cure: str) -> None:

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 
 from surehand.core.errors import SetupError, quote
 from surehand.models.catalog import CATALOG
-from surehand.models.model_files import loadable_files, modules_for
+from surehand.models.model_files import loadable_files, modules_for, sklearn_files
 from surehand.models.packages import has_own_code, possible_modules
 
 _TAKES_A_PATH = re.compile("[Pp]ath|join|open|load|read|dir|import|with_name|from_pretrained")
@@ -75,7 +75,8 @@ def _needed_by_files(model_dir: Path, code: Dependencies) -> set[str]:
         for file in set(model_dir.glob("*.py")) - code.code if has_own_code(model_dir) else ():
             modules |= _scan(file, Dependencies(), must_parse=False)[0]
     if code.names & {"SklearnModel", "SetFitClassifier"}:
-        modules = modules.union(*map(modules_for, loadable_files(model_dir)))
+        files = sklearn_files(model_dir) or loadable_files(model_dir)
+        modules = modules.union(*map(modules_for, files))
     return modules - {"__main__"}
 
 

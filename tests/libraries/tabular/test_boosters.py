@@ -13,6 +13,7 @@ from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from support.servers import pack, serve
 from support.tabular_models import ROWS, classifier, numbers, save_pickle, table
 from surehand import SklearnModel
+from surehand.models import catalog
 from surehand.models.catalog import choose
 from surehand.models.model_files import modules_for
 from surehand.testing import Client, RequestError, SetupError
@@ -191,13 +192,13 @@ def test_threads_follow_the_setting(tmp_path, monkeypatch):
     assert '"nthread":"3"' in model.get_booster().save_config()
 
 
-def test_skops_loads_other_types_only_with_trust(tmp_path):
-    assert Client(SklearnModel, save(classifier(), tmp_path / "a.skops")).predict(ROWS[:1]) == [2]
+def test_a_skops_file_is_code_only_if_it_has_types_that_skops_does_not_trust(tmp_path):
+    folder = save(estimator("xgboost").fit(*numbers()), tmp_path / "a.skops")
+    assert catalog.files_that_run_code(folder, catalog.choose(folder, "it")) == []
     model = make_pipeline(FunctionTransformer(np.sort), classifier()).fit(*numbers())
-    with pytest.raises(SetupError, match=r"does not trust: numpy\.sort.*trust_remote_code"):
-        Client(SklearnModel, save(model, tmp_path / "a.skops"))
-    client = Client(SklearnModel, tmp_path, options={"trust_remote_code": True})
-    assert client.predict(ROWS) == model.predict(ROWS).tolist()
+    save(model, tmp_path / "a.skops")
+    assert catalog.files_that_run_code(folder, catalog.choose(folder, "it")) == [folder / "a.skops"]
+    assert Client(SklearnModel, folder).predict(ROWS) == model.predict(ROWS).tolist()
 
 
 def test_an_mlflow_folder_packs_and_serves_on_torchserve(tmp_path):

@@ -14,14 +14,6 @@ from surehand.core.logs import logger
 from surehand.models.base import require
 from surehand.models.model_files import format_of, modules_for
 
-_BOOSTER_TYPES = {
-    "xgboost.core.Booster",
-    *(f"xgboost.sklearn.XGB{name}" for name in ("Classifier", "Regressor", "Ranker")),
-    *(f"xgboost.sklearn.XGBRF{name}" for name in ("Classifier", "Regressor")),
-    "lightgbm.basic.Booster",
-    *(f"lightgbm.sklearn.LGBM{name}" for name in ("Classifier", "Regressor", "Ranker")),
-    "collections.OrderedDict",  # LightGBM keeps its scores in one.
-}
 _XGBOOST_CLASSES = {
     "classifier": "XGBClassifier",
     "regressor": "XGBRegressor",
@@ -30,11 +22,11 @@ _XGBOOST_CLASSES = {
 _PACKAGES = {"sklearn": "scikit-learn", "imblearn": "imbalanced-learn"}
 
 
-def load_model(path: Path, is_trusted: bool) -> Any:
+def load_model(path: Path) -> Any:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            model = _read(path, is_trusted)
+            model = _read(path)
     except SetupError:
         raise
     except Exception as error:
@@ -47,14 +39,14 @@ def load_model(path: Path, is_trusted: bool) -> Any:
     return model
 
 
-def _read(path: Path, is_trusted: bool) -> Any:
+def _read(path: Path) -> Any:
     kind = format_of(path)
     if kind == "xgboost":
         return _read_xgboost(path)
     if kind == "lightgbm":
         return _read_lightgbm(path)
     if kind == "skops":
-        return _read_skops(path, is_trusted)
+        return _read_skops(path)
     return require("joblib", "sklearn").load(path)  # It reads plain pickles too.
 
 
@@ -84,18 +76,12 @@ def _read_lightgbm(path: Path) -> Any:
     return lightgbm.Booster(model_str=text)
 
 
-def _read_skops(path: Path, is_trusted: bool) -> Any:
+def _read_skops(path: Path) -> Any:
+    """Trust the file as a pickle is trusted. The commands check one that came from the Hub."""
     require("skops", "sklearn")
     from skops import io
 
-    types = io.get_untrusted_types(file=path)
-    if not is_trusted and (unknown := sorted(set(types) - _BOOSTER_TYPES)):
-        raise SetupError(
-            f"{path.name} holds types that skops does not trust: {shorten(', '.join(unknown), 300)}"
-            ". If you trust the file, set trust_remote_code: true in the handler: section of "
-            "model-config.yaml."
-        )
-    return io.load(path, trusted=types)
+    return io.load(path, trusted=io.get_untrusted_types(file=path))
 
 
 def _explain(error: Exception, path: Path) -> str:

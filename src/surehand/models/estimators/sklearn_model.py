@@ -53,7 +53,7 @@ class SklearnModel(ReadyMade):
             raise SetupError(f"device is {device}, but SklearnModel runs only on the CPU.")
         self.device = "cpu"
         path = _choose_file(model_dir, self.options.get("file"))
-        self.model = model = load_model(path, self.options.get("trust_remote_code", False))
+        self.model = model = load_model(path)
         parts = parts_of(model)
         unknown = next(filter(may_mix_rows, parts), None)
         self._methods = [name for name in METHODS if callable(getattr(model, name, None))]
