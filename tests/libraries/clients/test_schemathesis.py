@@ -17,13 +17,17 @@ CHECKS = [
 ]
 # TorchServe's front end has no probe for one model, and no versions in its v2 routes.
 ONLY_BUILT_IN = ["modelReady", "modelReadyV1", "versionReady", "inferVersion"]
-HOOKS = """
+TORCHSERVE_HOOKS = """
 import schemathesis
 
 @schemathesis.hook
 def filter_failure(context, failure, case, response):
-    "TorchServe's front end answers a form that it cannot read by itself, with a 500."
-    return b"ErrorDataDecoderException" not in response.content
+    # The front end answers a form that it cannot read by itself, with a 500.
+    if b"ErrorDataDecoderException" in response.content:
+        return False
+    # It does not tell the worker the route, so "inputs" that are not tensors get a v1 answer.
+    is_v1_body = case.path.endswith("/infer") and "datatype" not in str(case.body)
+    return not (is_v1_body and response.status_code == 200)
 """
 
 
@@ -31,7 +35,7 @@ def filter_failure(context, failure, case, response):
 def test_generated_requests_get_no_500_and_the_answers_described(host, request, tmp_path):
     server = request.getfixturevalue(host)
     (tmp_path / "schemathesis.toml").write_text(f'[parameters]\n"path.model" = "{server.name}"\n')
-    (tmp_path / "hooks.py").write_text(HOOKS)
+    (tmp_path / "hooks.py").write_text(TORCHSERVE_HOOKS if host == "torchserve" else "")
     left_out = ONLY_BUILT_IN if host == "torchserve" else []
     result = surehand(
         *("run", DESCRIPTION, "--url", server.url, "--checks", ",".join(CHECKS)),
