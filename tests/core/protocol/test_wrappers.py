@@ -21,6 +21,7 @@ FILE = b"\xfb\xff\xbf"
 B64 = base64.b64encode(FILE).decode()
 UPLOAD = ("a.wav", FILE, "audio/wav")
 LABEL = {"label": "a", "score": 1}
+GENERATED = {"generated_text": "a", "summary_text": "a", "translation_text": "a"}
 
 
 class Question(TypedDict):
@@ -96,7 +97,8 @@ def test_a_list_of_inputs_gets_a_list_and_tensors_get_tensors():
         (str, LABEL, [[LABEL]], [[LABEL]]),
         (str, [LABEL, LABEL], [[LABEL, LABEL]], [[LABEL, LABEL]]),
         (bytes, [LABEL], [LABEL], [[LABEL]]),
-        (str, {"generated_text": "a"}, [{"generated_text": "a"}], [{"generated_text": "a"}]),
+        (str, {"generated_text": "a"}, [GENERATED], [GENERATED]),
+        (str, {"sequence": "b", "labels": ["a"], "scores": [1]}, [LABEL], [[LABEL]]),
         (str, [], [], [[]]),
     ],
 )

@@ -30,7 +30,7 @@ def test_one_picture_gets_one_answer_however_it_is_sent(image_model, handler):
     assert send(client, files={"file": ("a.png", PICTURE)}, data=TOP) == best
     for item in ({"data": B64}, {"image": {"b64": B64}}, {"image": f"data:image/png;base64,{B64}"}):
         assert send(client, json={"instances": [item], "parameters": TOP})["predictions"] == [best]
-    with pytest.raises(RequestError, match="topk"):
+    with pytest.raises(RequestError, match='parameter "topk"'):
         send(client, files={"file": ("a.png", PICTURE)}, data={"topk": "1"})
 
 

@@ -192,10 +192,12 @@ def _item_field(fields: Mapping[str, Part], interface: Interface) -> str | None:
     if items.takes_object(fields) or not (items.takes_text or items.takes_bytes):
         return None
     others = [name for name in fields if name not in interface.parameters]
-    if items.has_task_fields and len(others) > 1:
-        return None
     names = [name for name in others if name in ITEM_FIELDS or fields[name].content_type]
-    return names[0] if len(names) == 1 else None
+    if len(names) != 1:
+        return None
+    # A task may take a file with more fields, such as "image" and "text", but never by these names.
+    is_alone = len(others) == 1 or names[0] in (*ITEM_FIELDS, "file", "audio")
+    return names[0] if is_alone or not items.has_task_fields else None
 
 
 def _parse_item(text: str) -> Any:

@@ -22,29 +22,40 @@ _OWN_KEYS = ("inputs", "parameters", "options", "stream")
 
 def decode(document: dict[str, Any], model: ModelMetadata) -> DecodedRequest[HttpResponse]:
     inputs, parameters = document["inputs"], parameters_beside_inputs(document)
-    # The API nests the labels of a text, but not those of an image or a sound.
-    nests_labels = not model.interface.items.takes_bytes
+    is_text = not model.interface.items.takes_bytes
 
     def reply_to_list(answers: list[Any]) -> HttpResponse:
-        if nests_labels:
-            answers = [[each] if _is_label(each) else each for each in answers]
-        return HttpResponse(dump_answers(answers))
+        return HttpResponse(dump_answers([_in_api_form(each, is_text) for each in answers]))
 
     def reply_to_one(answers: list[Any]) -> HttpResponse:
         (answer,) = answers
         first = answer[0] if isinstance(answer, list) and answer else answer
-        is_generated = isinstance(answer, dict) and "generated_text" in answer
-        if is_generated or (nests_labels and _is_label(first)):
+        # For these tasks, the API answers a single input as it does a list of one.
+        if _has_keys(answer, "generated_text") or (is_text and _has_keys(first, "label", "score")):
             return reply_to_list(answers)
-        return HttpResponse(dump_json(answer))
+        return HttpResponse(dump_json(_in_api_form(answer, is_text)))
 
     if isinstance(inputs, list):
         return DecodedRequest(inputs, parameters, "inputs[{}]", reply_to_list)
     return DecodedRequest([inputs], parameters, "inputs", reply_to_one)
 
 
-def _is_label(answer: Any) -> bool:
-    return isinstance(answer, dict) and answer.keys() == {"label", "score"}
+def _in_api_form(answer: Any, is_text: bool) -> Any:
+    """Reshape the answers for which the API differs from transformers' pipelines."""
+    if is_text and _has_keys(answer, "label", "score"):
+        return [answer]
+    if _has_keys(answer, "generated_text"):
+        # The request does not name its task, and the client reads only that task's key.
+        keys = ("generated_text", "summary_text", "translation_text")
+        return dict.fromkeys(keys, answer["generated_text"])
+    if _has_keys(answer, "sequence", "labels", "scores"):
+        pairs = zip(answer["labels"], answer["scores"])
+        return [{"label": label, "score": score} for label, score in pairs]
+    return answer
+
+
+def _has_keys(answer: Any, *keys: str) -> bool:
+    return isinstance(answer, dict) and answer.keys() == set(keys)
 
 
 def parameters_beside_inputs(document: dict[str, Any]) -> dict[str, Any]:

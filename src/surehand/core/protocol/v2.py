@@ -72,16 +72,16 @@ def decode_tensors(
     ignored = _CLIENT_PARAMETERS - model.interface.parameters
 
     def reply(answers: list[Any]) -> _Reply:
-        outputs = {each.name: each for each in outputs_of(answers, model.interface.outputs)}
-        sole = next(iter(outputs.values())) if len(outputs) == 1 else None
+        made = outputs_of(answers, model.interface.outputs)
+        if not wanted:
+            return write(made)
+        outputs = {each.name: each for each in made}
         for name in wanted:
-            if sole and _FIRST_OUTPUT.fullmatch(name):
-                outputs[name] = replace(sole, name=name)
+            if len(made) == 1 and _FIRST_OUTPUT.fullmatch(name):
+                outputs[name] = replace(made[0], name=name)
             elif name not in outputs and answers:
                 raise InvalidInput(f"unknown output {quote(name)}. {suggest(name, outputs)}")
-        return write(
-            [outputs[name] for name in dict.fromkeys(wanted or outputs) if name in outputs]
-        )
+        return write([outputs[name] for name in dict.fromkeys(wanted) if name in outputs])
 
     return DecodedRequest(
         items_of(inputs, model.settings),
