@@ -41,16 +41,21 @@ class StartupProgress:
             self._next_at = elapsed + max(_PROGRESS_SECONDS, elapsed / 4)
 
     def loaded(self, name: str, workers: int, summary: dict[str, Any]) -> None:
-        note = (
-            "" if summary["examples"] else "\nThe handler has no examples, so put in your own item."
-        )
+        upload = _upload_flags(summary["sample"][0]) if summary["sample"] else []
+        if upload:
+            curl, note = (
+                self._curl(f"/predictions/{name}", upload),
+                "\nReplace FILE with the path of your file.",
+            )
+        else:
+            curl, note = (
+                self._curl(f"/v1/models/{name}:predict", _json_flags(summary["sample"])),
+                "",
+            )
+            if not summary["examples"]:
+                note = "\nThe handler has no examples, so put in your own item."
         if summary.get("fallback"):  # An older archive's worker has no such field.
             note += f"\nWarning: {summary['fallback']}"
-        body = dump_json({"instances": summary["sample"]}).decode()
-        if len(body) > _MAX_SAMPLE_LENGTH:
-            body = '{"instances":[]}'
-        flags = ["-H", "Content-Type: application/json", "-d", body]
-        curl = self._curl(f"/v1/models/{name}:predict", flags)
         self._serving(name, summary["handler"], workers, summary["device"], f"{curl}\n{note}")
 
     def loaded_classic(self, name: str, workers: int, device: str, handler: str) -> None:
@@ -87,3 +92,31 @@ class StartupProgress:
         key = f' -H "Authorization: {self.authorization}"' if self.authorization else ""
         command = ["curl", "-g"] if "[" in url else ["curl"]  # -g allows an IPv6 address.
         return shlex.join([*command, url, *flags]) + key
+
+
+def _json_flags(sample: list[Any]) -> list[str]:
+    body = dump_json({"instances": sample}).decode()
+    if len(body) > _MAX_SAMPLE_LENGTH:
+        body = '{"instances":[]}'
+    return ["-H", "Content-Type: application/json", "-d", body]
+
+
+def _upload_flags(item: Any) -> list[str]:
+    """Return curl's flags to send an item as a form, or none if the item has no file."""
+    if _is_file(item):
+        return ["-F", "data=@FILE"]
+    if not isinstance(item, dict) or not any(map(_is_file, item.values())):
+        return []
+    flags = []
+    for key, value in item.items():
+        if _is_file(value):
+            flags += ["-F", f"{key}=@FILE"]
+        else:  # With -F, curl would read a text that starts with @ or < as a file's name.
+            text = value if isinstance(value, str) else dump_json(value).decode()
+            flags += ["--form-string", f"{key}={text}"]
+    return flags if sum(map(len, flags)) <= _MAX_SAMPLE_LENGTH else []
+
+
+def _is_file(value: Any) -> bool:
+    # A summary from TorchServe has been through JSON.
+    return isinstance(value, bytes) or (isinstance(value, dict) and list(value) == ["b64"])

@@ -24,7 +24,7 @@ from surehand.core.errors import FORKED, SetupError, summarize
 from surehand.core.logs import logger
 from surehand.core.model_config import ModelConfig
 from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
-from surehand.core.schema.signature import Interface, Signature
+from surehand.core.schema.signature import Interface, Signature, withheld_parameters
 from surehand.core.settings import Settings, check_settings
 
 _LIKELY_TYPOS = {
@@ -109,7 +109,8 @@ class Loader:
         if model is not None:
             with _setup_step(f"Placing the model on {device}"):
                 handler.model = place(model, device)
-        return handler, signature
+        withheld = withheld_parameters(handler)
+        return handler, Signature(cls, withheld) if withheld else signature
 
     def _set_up_device(self) -> str:
         spec, slot, settings = self._spec, self._slot, self._spec.config.settings
@@ -288,6 +289,9 @@ def _fallback(engine: Engine) -> str:
 
 def _sample(engine: Engine) -> list[Any]:
     for example in examples_of(engine.handler):
+        with suppress(Exception):  # An example may give its file as base64 text.
+            if isinstance(content := engine.signature.validate_item(example), bytes):
+                return [content]
         with suppress(UnsendableAnswer):
             return [to_jsonable(example)]
     for item in _SAMPLE_ITEMS:

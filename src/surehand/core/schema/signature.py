@@ -6,7 +6,7 @@ import inspect
 import pickle
 import sys
 import typing
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Callable, TypeVar, Union
@@ -18,6 +18,7 @@ from surehand.core.schema.raw import SCALAR_TYPES, LooseText, datatype_of, to_py
 from surehand.core.schema.validators import UnsupportedType, Validator, validator_for
 
 HOOKS = ("preprocess", "cost", "predict", "postprocess")
+_WITHHELD = "_Signature__withheld"
 _EMPTY = inspect.Parameter.empty
 _TYPES_BY_DEFAULT: dict[type, Any] = {bool: bool, int: Union[int, float], float: float, str: str}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -36,6 +37,19 @@ def placeholder(hook: _Function) -> _Function:
 
 def defines(cls: type, hook: str) -> bool:
     return not getattr(getattr(cls, hook), "_is_placeholder", False)
+
+
+def withhold_parameters(handler: Any, names: Iterable[str]) -> None:
+    """Name, during `load`, the parameters of a ready-made handler that its model cannot use.
+
+    They become unknown parameters, and no error offers them. A subclass's own hooks keep theirs.
+    """
+    vars(handler)[_WITHHELD] = frozenset(names)
+
+
+def withheld_parameters(handler: Any) -> frozenset[str]:
+    names: frozenset[str] = getattr(handler, "__dict__", {}).get(_WITHHELD, frozenset())
+    return names
 
 
 @dataclass(frozen=True)
@@ -65,7 +79,7 @@ class Arguments:
 
 
 class _Hook:
-    def __init__(self, cls: type, name: str) -> None:
+    def __init__(self, cls: type, name: str, withheld: frozenset[str]) -> None:
         self.title = f"{cls.__name__}.{name}"
         function = getattr(cls, name)
         if not callable(function) or inspect.iscoroutinefunction(function):
@@ -81,10 +95,12 @@ class _Hook:
         self.argument_names = set(signature.parameters)
         self.returns = signature.return_annotation
         self.takes_any = any(each.kind is each.VAR_KEYWORD for each in arguments)
+        is_ready_made = self.namespace.get("__name__", "").startswith("surehand.")
         self.parameters = {
             each.name: (self.validator(_parameter_type(each), each.name), each.default)
             for each in arguments[1:]
             if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+            and not (is_ready_made and each.name in withheld)
         }
 
     def validator(self, annotation: Any, subject: str, of_list: bool = False) -> Validator:
@@ -123,10 +139,11 @@ def _parameter_type(parameter: inspect.Parameter) -> Any:
 
 
 class Signature:
-    def __init__(self, cls: type) -> None:
+    def __init__(self, cls: type, withheld: frozenset[str] = frozenset()) -> None:
         if not defines(cls, "predict"):
             raise SetupError(f"{cls.__name__} has no predict method. Add predict(self, items).")
-        self._hooks = {name: _Hook(cls, name) for name in HOOKS if defines(cls, name)}
+        self._withheld = withheld
+        self._hooks = {name: _Hook(cls, name, withheld) for name in HOOKS if defines(cls, name)}
         self.hooks = frozenset(self._hooks)
         first = self._hooks.get("preprocess") or self._hooks["predict"]
         takes_list = "preprocess" not in self.hooks
@@ -158,7 +175,11 @@ class Signature:
 
     def _bind(self, given: Mapping[str, Any]) -> Arguments:
         known = self.interface.parameters
-        others = {name: to_python(value) for name, value in given.items() if name not in known}
+        others = {
+            name: to_python(value)
+            for name, value in given.items()
+            if name not in known and not (value is None and name in self._withheld)
+        }
         open_hooks = [hook for hook in self._hooks.values() if hook.takes_any]
         for name in others:
             if not open_hooks or any(name in hook.argument_names for hook in open_hooks):
