@@ -11,7 +11,7 @@ from surehand import TextToText
 
 
 class Translator(TextToText):
-    def preprocess(
+    def preprocess(  # type: ignore[override]
         self, text: str, into: Literal["German", "French", "Romanian"] = "German"
     ) -> Any:
         return super().preprocess(f"translate English to {into}: {text}")

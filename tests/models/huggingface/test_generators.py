@@ -14,7 +14,7 @@ from support.huggingface_models import (
     text_model,
 )
 from surehand import TextGenerator, TextToText
-from surehand.testing import Client
+from surehand.testing import Client, SetupError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unfeasible length")
 
@@ -100,6 +100,40 @@ def test_a_repetition_penalty_does_not_count_padding():
     assert answers == continued_alone(folder, prompts, **penalty)
 
 
+@pytest.mark.parametrize(
+    ("ends", "parameters"),
+    [({"eos_token_id": None}, {}), ({"pad_token_id": 13}, {}), ({}, DECODING[-1])],
+)
+def test_saved_stop_strings_end_each_row_as_they_would_alone(ends, parameters):
+    folder = saved_with("GPT2LMHeadModel", stop_strings=list("aeiou"), **ends)
+    words = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = continued_alone(folder, TEXTS, tokenizer=words, **parameters)
+    assert expected != continued_alone(folder, TEXTS, stop_strings=None, **parameters)
+    assert Client(TextGenerator, folder).predict(TEXTS, max_new_tokens=8, **parameters) == expected
+
+
+def test_stop_strings_may_end_beams_at_different_lengths_with_no_end_token():
+    folder = saved_with("GPT2LMHeadModel", stop_strings=list("aeiou"), eos_token_id=None)
+    answers = Client(TextGenerator, folder).predict(TEXTS, max_new_tokens=8, **DECODING[-1])
+    words = transformers.AutoTokenizer.from_pretrained(folder)
+    best = continued_alone(folder, TEXTS, tokenizer=words, num_beams=3)
+    assert [answer[:1] for answer in answers] == best
+
+
+def test_saved_stop_strings_end_a_rewritten_text():
+    folder = saved_with("BartForConditionalGeneration", stop_strings=["f", "w"], max_length=9)
+    words = transformers.AutoTokenizer.from_pretrained(folder)
+    stop = transformers.StoppingCriteriaList([transformers.StopStringCriteria(words, ["f", "w"])])
+    expected = rewritten_alone(folder, TEXTS, stop_strings=None, stopping_criteria=stop)
+    assert expected != rewritten_alone(folder, TEXTS, stop_strings=None)
+    assert Client(TextToText, folder).predict(TEXTS) == expected
+
+
+def test_saved_token_healing_is_refused_by_name():
+    with pytest.raises(SetupError, match="sets token_healing"):
+        Client(TextGenerator, saved_with("GPT2LMHeadModel", token_healing=True))
+
+
 def test_generation_stops_where_the_model_has_no_more_positions():
     folder = saved_with("GPT2LMHeadModel", eos_token_id=None)
     nearly_full = "a " * (POSITIONS - 2)
@@ -138,7 +172,7 @@ def test_the_limit_bounds_the_default_and_what_is_asked():
         pytest.param("a" * 100_000, {}, "more than 47 tokens", id="many characters"),
         ([], {}, "no messages"),
         ([{"role": "user", "content": "\ud800"}], {}, "surrogate"),
-        ([{"role": "user", "content": [{"type": "image"}]}], {}, "expected text"),
+        ([{"role": "user", "content": [{"type": "image"}]}], {}, 'one of "text"'),
         ([{"role": "system", "content": "a"}], {}, "no system role"),
         ("a", {"max_new_tokens": 0}, "max_new_tokens"),
         ("a", {"max_new_tokens": 10**9}, "max_new_tokens"),

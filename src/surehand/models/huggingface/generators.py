@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Hashable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypedDict
 
-from surehand.core.errors import InvalidInput, SetupError, summarize
+from surehand.core.errors import InvalidInput, SetupError
+from surehand.core.schema.signature import withhold_parameters
 from surehand.models.base import check_range, in_groups
+from surehand.models.huggingface.chats import Message, chat_prompt
+from surehand.models.huggingface.languages import LANGUAGE_PARAMETERS, Languages
 from surehand.models.huggingface.text import (
     CHARACTERS_PER_TOKEN,
     BatchedModel,
@@ -40,10 +45,31 @@ def check_sequences(count: int, beams: int, do_sample: bool) -> None:
         raise InvalidInput("num_return_sequences needs as many beams, or do_sample and one")
 
 
+def apply_stop_strings(model: Any, tokenizer: Any) -> None:
+    """Make `generate` honour the saved stop strings. By itself, it lacks the tokenizer."""
+    config = getattr(model, "generation_config", None)
+    if getattr(config, "token_healing", None):
+        raise SetupError(
+            "generation_config.json sets token_healing, which rewrites the prompt, so that the new "
+            "text cannot be told from it. Remove that setting."
+        )
+    stops = getattr(config, "stop_strings", None)
+    if stops is not None:
+        from transformers import StoppingCriteriaList, StopStringCriteria
+
+        # With `tokenizer=`, each call would read the vocabulary again, and transformers 4 would
+        # pass the tokenizer on to the network.
+        criteria = StoppingCriteriaList([StopStringCriteria(tokenizer, stops)] if stops else [])
+        model.generate = partial(model.generate, stop_strings=None, stopping_criteria=criteria)
+
+
 class TokenizedPrompt(NamedTuple):
     tokens: Tokens
     source: Any
     """The text or chat that the tokens came from."""
+    settings: tuple[tuple[str, int], ...] = ()
+    """The arguments of `generate` that this prompt needs."""
+    tools: Any = None
 
 
 class Generated(NamedTuple):
@@ -71,6 +97,7 @@ class _GenerativeModel(BatchedModel):
         self._new_tokens_limit: int = self.options.get("max_new_tokens_limit", MAX_NEW_TOKENS)
         if self._new_tokens_limit < 1:
             raise SetupError("handler: max_new_tokens_limit must be 1 or more.")
+        apply_stop_strings(model, self.tokenizer)
         self._saved: dict[str, Any] = model.generation_config.to_diff_dict()
         ends = model.generation_config.eos_token_id
         self._end_tokens = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
@@ -112,8 +139,12 @@ class _GenerativeModel(BatchedModel):
 
         def run(group: list[TokenizedPrompt]) -> list[Generated]:
             new_tokens = self._new_tokens(group[0], max_new_tokens)
-            return self._answer(group, {**settings, "max_new_tokens": new_tokens})
+            own = dict(group[0].settings, max_new_tokens=new_tokens)
+            return self._answer(group, {**settings, **own})
 
+        # A stop string could match the padding, and a row that it ends has no end token to cut at.
+        if self._saved.get("stop_strings"):
+            return in_groups(run, prompts, range(len(prompts)))
         keys = [self._key(prompt, max_new_tokens, settings) for prompt in prompts]
         return in_groups(run, prompts, self._keys(keys))
 
@@ -127,7 +158,7 @@ class _GenerativeModel(BatchedModel):
             "longrope" in str(getattr(self.model.config, "rope_scaling", None))
         )
         length = len(prompt.tokens["input_ids"]) if needs_equal_lengths else None
-        return self._new_tokens(prompt, wanted), length
+        return self._new_tokens(prompt, wanted), length, prompt.settings
 
     def _beams(self, wanted: int | None) -> int:
         if wanted is None:
@@ -172,7 +203,8 @@ class _GenerativeModel(BatchedModel):
 
     def _up_to_end(self, tokens: list[int]) -> list[int]:
         ends = (index + 1 for index, token in enumerate(tokens) if token in self._end_tokens)
-        return tokens[: next(ends, None)]
+        # Beam search pads with -1 if the model has no end token.
+        return [token for token in tokens[: next(ends, None)] if token >= 0]
 
     def _generate(self, batch: list[Tokens], **settings: Any) -> Any:
         inputs = self._pad(batch)
@@ -193,11 +225,6 @@ class _GenerativeModel(BatchedModel):
         greedy = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "min_length": 0}
         output = self._generate(batch, max_new_tokens=2, output_logits=True, **greedy)
         return torch.stack(output.logits, 1).float().cpu()
-
-
-class Message(TypedDict):
-    role: str
-    content: str
 
 
 class GeneratedText(TypedDict):
@@ -226,22 +253,27 @@ class TextGenerator(_GenerativeModel):
         self._pipeline = TextGenerationPipeline(
             model=model, tokenizer=self.tokenizer, device=model.device
         )
+        if not self.tokenizer.chat_template and not self._overrides("load"):
+            withhold_parameters(self, ["tools"])
         return model
 
-    def preprocess(self, prompt: str | list[Message]) -> TokenizedPrompt:
+    def preprocess(
+        self, prompt: str | list[Message], tools: list[dict[str, Any]] | None = None
+    ) -> TokenizedPrompt:
         longest = self.max_length - 1
-        texts = [prompt] if isinstance(prompt, str) else [m["role"] + m["content"] for m in prompt]
-        if len(texts) > longest or sum(map(len, texts)) > longest * CHARACTERS_PER_TOKEN:
+        if not isinstance(prompt, str):
+            source, ids = chat_prompt(self._pipeline, prompt, tools, longest)
+        elif tools:
+            raise InvalidInput('tools need a chat. Send [{"role": "user", "content": ...}]')
+        elif len(prompt) > longest * CHARACTERS_PER_TOKEN:
             raise too_long("prompt", longest)
-        for text in texts:
-            check_unicode(text)
-        source = prompt if isinstance(prompt, str) else self._chat(prompt)
-        ids = self._prompt_ids(source)
+        else:
+            source = check_unicode(prompt)
+            ids = self._pipeline.preprocess(source)["input_ids"][0].tolist()
         if len(ids) > longest:
             raise too_long("prompt", longest)
-        return TokenizedPrompt(
-            self._readable({"input_ids": ids, "attention_mask": [1] * len(ids)}), source
-        )
+        tokens = self._readable({"input_ids": ids, "attention_mask": [1] * len(ids)})
+        return TokenizedPrompt(tokens, source, tools=tools)
 
     def postprocess(self, result: Generated, return_full_text: bool = True) -> list[dict[str, Any]]:
         import torch
@@ -253,25 +285,11 @@ class TextGenerator(_GenerativeModel):
             "input_ids": torch.tensor([result.prompt.tokens["input_ids"]]),
         }
         outputs = ({**prompt, "generated_sequence": torch.tensor([[s]])} for s in result.sequences)
-        return [self._pipeline.postprocess(output, return_type=kind)[0] for output in outputs]
-
-    def _chat(self, messages: list[Message]) -> Any:
-        from transformers.pipelines.text_generation import Chat
-
-        if not self.tokenizer.chat_template:
-            raise InvalidInput("this model has no chat template. Send its prompt as text")
-        if not messages:
-            raise InvalidInput("the chat has no messages")
-        return Chat([Message(role=each["role"], content=each["content"]) for each in messages])
-
-    def _prompt_ids(self, source: Any) -> list[int]:
-        from jinja2 import TemplateError
-
-        try:
-            ids: list[int] = self._pipeline.preprocess(source)["input_ids"][0].tolist()
-        except TemplateError as error:
-            raise InvalidInput(f"the model refuses this chat: {summarize(error)}") from None
-        return ids
+        finish = partial(self._pipeline.postprocess, return_type=kind)
+        # Newer pipelines parse a reply's tool calls, with the types that the tools declare.
+        if result.prompt.tools and "tools" in inspect.signature(finish).parameters:
+            finish = partial(finish, tools=result.prompt.tools)
+        return [finish(output)[0] for output in outputs]
 
     def _lengthen(self, tokens: Tokens, count: int) -> Tokens:
         """Pad on the left with the first token, since transformers 4 penalises pad tokens."""
@@ -290,12 +308,41 @@ class TextToText(_GenerativeModel):
 
     examples: Sequence[Any] = ("The house is small, but the garden is large.",)
     _auto_class = "AutoModelForSeq2SeqLM"
-    _option_types: ClassVar[dict[str, type]] = {**_GenerativeModel._option_types, "prefix": str}
+    _option_types: ClassVar[dict[str, type]] = {
+        **_GenerativeModel._option_types,
+        **dict.fromkeys(("prefix", *LANGUAGE_PARAMETERS), str),
+    }
     _sees_padding = ("encoder_no_repeat_ngram_size", "encoder_repetition_penalty")
 
-    def preprocess(self, text: str) -> TokenizedPrompt:
+    def load(self, model_dir: Path, device: str) -> Any:
+        model = super().load(model_dir, device)
+        self.__languages = languages = Languages(self.tokenizer, model.generation_config)
+        unused = [name for name, codes in languages.codes.items() if not codes]
+        withhold_parameters(self, unused)
+        for name in unused:
+            if name in self.options and type(self) is TextToText:
+                raise SetupError(
+                    f"handler: this model has no language codes for {name}. Remove that option. "
+                    "A model such as T5 takes its languages in the prefix option."
+                )
+        try:
+            languages.check(self.options)
+        except InvalidInput as error:
+            raise SetupError(f"handler: {error}") from None
+        has_target = not languages.lacks_target or languages.settings(self.options.get("tgt_lang"))
+        if not has_target and not self._overrides("examples"):
+            self.examples = ()  # Without parameters, they would be refused.
+        return model
+
+    def preprocess(
+        self, text: str, src_lang: str | None = None, tgt_lang: str | None = None
+    ) -> TokenizedPrompt:
+        languages, default = self.__languages, self.options.get("tgt_lang")
+        languages.check({"src_lang": src_lang, "tgt_lang": tgt_lang})
         prefix = self.options.get("prefix", getattr(self.model.config, "prefix", None)) or ""
-        return TokenizedPrompt(self._tokenize(prefix + text), text)
+        with languages.reading(src_lang or self.options.get("src_lang")):
+            tokens = self._tokenize(languages.marked(prefix + text, tgt_lang, default))
+        return TokenizedPrompt(tokens, text, languages.settings(tgt_lang or default))
 
     def postprocess(self, result: Generated) -> GeneratedText | list[GeneratedText]:
         texts = self.tokenizer.batch_decode(
@@ -303,6 +350,12 @@ class TextToText(_GenerativeModel):
         )
         answers = [GeneratedText(generated_text=text) for text in texts]
         return answers[0] if len(answers) == 1 else answers
+
+    def _answer(self, prompts: list[TokenizedPrompt], settings: dict[str, Any]) -> list[Generated]:
+        # This is checked last, since a subclass may set the language in the generation config.
+        if not prompts[0].settings and self.__languages.lacks_target:
+            raise self.__languages.no_target()
+        return super()._answer(prompts, settings)
 
     def _saved_length(self) -> int | None:
         length = self._saved.get("max_length")

@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 from surehand.core.errors import InvalidInput, SetupError
 from surehand.models.base import check_range
 from surehand.models.huggingface.text import Tokens, WindowedModel, WindowedText, count_tokens
+from surehand.models.item_keys import check_keys
 
 # Question-answering models are usually trained with these sizes.
 _WINDOW_TOKENS = 384
@@ -56,6 +57,7 @@ class QuestionAnswerer(WindowedModel):
         return model
 
     def preprocess(self, item: Question, doc_stride: int | None = None) -> WindowedText:
+        check_keys(self, item, ("question", "context"))
         question, context = item["question"], item["context"]
         if not question.strip() or not context.strip():
             raise InvalidInput(f"the {'context' if question.strip() else 'question'} is empty")
