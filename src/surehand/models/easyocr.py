@@ -13,7 +13,7 @@ from surehand.core.devices.placement import place
 from surehand.core.errors import InvalidInput, SetupError, quote
 from surehand.models.base import ReadyMade, require
 from surehand.models.catalog import easyocr_weights_folder
-from surehand.models.media import decode_image
+from surehand.models.images import read_image
 
 _CANVAS_SIZE = 2560
 
@@ -91,12 +91,10 @@ class EasyOCRReader(ReadyMade):
         """Decode the image here, since EasyOCR has no pixel limit and opens text as a URL."""
         import numpy as np
 
-        image = decode_image(content)
+        image = read_image(content)
         if min(image.size) * self._canvas_size <= max(image.size):
             raise InvalidInput(f"the image is too thin to read: {image.width} x {image.height}")
-        if image.mode == "I;16":  # Scale 16-bit values as OpenCV does. Pillow would clip them.
-            return (np.asarray(image) >> 8).astype(np.uint8)
-        return np.asarray(image.convert("RGB"))
+        return np.asarray(image)
 
     def cost(self, pixels: Any) -> int:
         return int(pixels.shape[0] * pixels.shape[1])
@@ -145,7 +143,7 @@ def _apply_precision(reader: Any) -> None:
     from surehand.core.acceleration.precision import apply_precision
 
     def probe() -> list[Any]:
-        image = decode_image(base64.b64decode(_example_image())).resize((192, 64))
+        image = read_image(base64.b64decode(_example_image())).resize((192, 64))
         pixels = torch.tensor(np.array(image), device=reader.device).permute(2, 0, 1) / 127.5 - 1
         no_text = torch.zeros(1, 1, dtype=torch.long, device=reader.device)
         return [reader.detector(pixels[None])[0], reader.recognizer(pixels[None, :1], no_text)]

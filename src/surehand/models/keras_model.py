@@ -25,7 +25,7 @@ from surehand.models.arrays import (
 )
 from surehand.models.base import require
 from surehand.models.catalog import keras_files
-from surehand.models.media import decode_image
+from surehand.models.images import example_image, read_image
 
 Value = Union[np.ndarray, bytes, str]
 
@@ -69,6 +69,12 @@ class KerasModel(ArrayModel):
         if keras.config.backend() == "tensorflow":
             model.jit_compile = False  # XLA would compile the model again for each chunk size.
         self._inputs = _inputs_of(model)
+        if (
+            _takes_one_image(self._inputs)
+            and not self.examples
+            and not self._overrides("preprocess")
+        ):
+            self.examples = [example_image()]
         shapes: dict[str, Any] = {each.name: each.shape for each in self._inputs}
         rows = None
         if all(shape is not None and None not in shape for shape in shapes.values()):
@@ -101,7 +107,7 @@ class KerasModel(ArrayModel):
         return rows
 
     def _pixels(self, content: bytes | str, target: InputSpec) -> np.ndarray:
-        """Decode an image into the array that `keras.utils.load_img` and `img_to_array` give."""
+        """Decode an image, and resize it as `keras.utils.load_img` does."""
         shape = target.shape or ()
         channels_first = len(shape) == 3 and shape[2] not in _MODES
         if channels_first:
@@ -109,13 +115,11 @@ class KerasModel(ArrayModel):
         channels = 1 if len(shape) == 2 else shape[2] if len(shape) == 3 else None
         if channels is None or channels not in _MODES:
             raise InvalidInput(f"input {quote(target.name)} takes an array of numbers")
-        image = decode_image(validate_bytes(content))
+        image = read_image(validate_bytes(content), _MODES[channels])
         from PIL import Image
 
         size = (shape[1] or image.width, shape[0] or image.height)
         self._check_size(size[0] * size[1] * channels)
-        if channels > 1 or image.mode not in ("I", "I;16"):
-            image = image.convert(_MODES[channels])
         image = image.resize(size, Image.Resampling[self._interpolation.upper()])
         pixels: np.ndarray = np.asarray(image, np.float32) * self.options.get("rescale", 1)
         if len(shape) == 3:
@@ -137,6 +141,13 @@ class KerasModel(ArrayModel):
             return None
         cause = _ERROR_CAUSE.search(str(error))
         return (cause[1] or cause[2]).strip() if cause else str(error).strip().partition("\n")[0]
+
+
+def _takes_one_image(inputs: Sequence[InputSpec]) -> bool:
+    """Tell whether an image can be the example. Pillow is optional, and integers may not fit."""
+    shape, dtype = inputs[0].shape or (), inputs[0].dtype
+    is_image = len(shape) == 3 and shape[2] in _MODES and None not in shape
+    return len(inputs) == 1 and is_image and dtype == np.float32 and bool(find_spec("PIL"))
 
 
 def _arranged(stacked: dict[str, np.ndarray], model: Any) -> Any:

@@ -185,3 +185,11 @@ def test_a_folder_packs_and_serves_on_two_torchserve_workers(weights_dir, tmp_pa
     archive = pack(weights_dir, tmp_path / "out")
     with serve(archive, "--workers", "2", host="torchserve") as server:
         assert texts(server.post("/predictions/{}", content=HELLO).json()) == "Hello world 42"
+
+
+def test_text_on_a_transparent_ground_is_read(client):
+    page = written("Exit", (96, 64)).convert("L")
+    ink = Image.merge("LA", [Image.new("L", page.size), page.point(lambda level: 255 - level)])
+    expected = client.predict([saved(page)])
+    assert expected[0]
+    assert client.predict([saved(ink)]) == expected

@@ -13,6 +13,7 @@ import pytest
 from keras import layers
 
 from support.items import b64, bad_images, noise, refusal, saved
+from support.pictures import ENCODINGS, GREY
 from support.precisions import client_in
 from support.servers import REPO, pack, serve
 from surehand import KerasModel, place
@@ -255,3 +256,12 @@ def test_a_model_that_overflows_float16_stays_in_float32(tmp_path, caplog):
     expected = client_for(keras.Sequential([keras.Input((2,)), huge]), tmp_path).predict([[1, 2]])
     assert client_in("float16", KerasModel, tmp_path).predict([[1, 2]]) == expected
     assert "Falling back to float32" in caplog.text
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_one_picture_gets_one_answer(tmp_path, channels):
+    model = keras.Sequential([keras.Input((*GREY.shape, channels)), layers.Identity()])
+    client = client_for(model, tmp_path)
+    for answer in client.predict(list(ENCODINGS.values())):
+        np.testing.assert_array_equal(answer, np.dstack([GREY] * channels))
+    assert client.handler.examples[0].startswith(b"\x89PNG")  # So `serve` shows an upload.

@@ -14,8 +14,10 @@ from PIL import Image
 
 from support import huggingface_models as tiny
 from support.huggingface_models import close_to, opened, picture, pipeline, refusal, wav
+from support.pictures import ENCODINGS, PLAIN
+from support.sounds import LOSSLESS, encoded, tone
 from surehand import AnyPipeline, place
-from surehand.models.media import read_wav, to_png
+from surehand.models.images import to_png
 from surehand.testing import Client, SetupError
 
 PICTURES = [picture(), picture(64, 48, "L", "JPEG")]
@@ -180,6 +182,69 @@ def test_an_item_gets_the_pipelines_answer_for_it_alone(client_for, folder_for, 
     assert client_for(task).predict(items, **parameters) == close_to(as_sent(expected))
 
 
+@pytest.mark.parametrize(
+    ("task", "parameters"),
+    [
+        ("fill-mask", {"targets": ["good", "Bad"]}),
+        ("text-classification", {"top_k": 2, "function_to_apply": "none"}),
+        ("token-classification", {"aggregation_strategy": "first"}),
+        ("token-classification", {"ignore_labels": ["LABEL_0"]}),
+        ("document-question-answering", {"top_k": 9, "max_answer_len": 1}),
+        ("image-classification", {"function_to_apply": "sigmoid"}),
+        ("image-feature-extraction", {"pool": True}),
+        ("audio-classification", {"function_to_apply": "none"}),
+        ("automatic-speech-recognition", {"return_timestamps": "word"}),
+        ("automatic-speech-recognition", {"return_timestamps": "char"}),
+    ],
+)
+def test_a_task_takes_its_own_parameters(client_for, folder_for, task, parameters):
+    items, run = CASES[task][0], pipeline(task, folder_for(task))
+    expected = close_to([run(as_the_library_takes(item), **parameters) for item in items])
+    assert client_for(task).predict(items, **parameters) == expected
+    assert client_for(task).predict(items) != expected
+
+
+def test_a_parameter_that_asks_for_nothing_is_accepted(client_for):
+    client = client_for("automatic-speech-recognition")
+    assert client.predict(SOUNDS, top_k=None, return_timestamps=False) == client.predict(SOUNDS)
+
+
+def test_a_subclass_keeps_a_parameter_that_another_task_has_too(folder_for):
+    class Tagging(AnyPipeline):
+        def postprocess(self, answer, language: str = "en"):
+            return language
+
+    client = Client(Tagging, folder_for("fill-mask"))
+    assert client.predict(MASKED[:1], language="xx") == ["xx"]
+    assert "are: language, targets, top_k." in refusal(client, MASKED[0], zzz=1)
+
+
+def test_pool_is_refused_if_the_model_has_no_pooled_output():
+    folder = pyramid("SegformerModel", "Segformer")
+    client = Client(AnyPipeline, folder, options={"task": "image-feature-extraction"})
+    assert "no pooled output" in refusal(client, PICTURES[0], pool=True)
+
+
+def test_a_page_may_have_an_id_and_come_as_a_form(client_for):
+    client = client_for("document-question-answering")
+    sent = {**PAGE, "id": 7, "word_boxes": json.dumps(WORDS)}
+    assert client.predict([sent]) == client.predict([PAGE])
+
+
+def test_one_picture_gets_one_answer(client_for):
+    client = client_for("image-feature-extraction")
+    assert client.predict(list(ENCODINGS.values())) == client.predict([PLAIN]) * len(ENCODINGS)
+
+
+@pytest.mark.parametrize("name", LOSSLESS)
+def test_one_sound_gets_one_answer(client_for, name):
+    client = client_for("audio-classification")
+    (expected,), (answer,) = (client.predict([each]) for each in (encoded(tone()), LOSSLESS[name]))
+    assert answer == [
+        {**each, "score": pytest.approx(each["score"], abs=0.01)} for each in expected
+    ]
+
+
 def test_an_image_is_described_with_or_without_a_prompt(client_for, folder_for):
     task, image = "image-text-to-text", PICTURES[0]
     run = pipeline(task, folder_for(task))
@@ -213,6 +278,13 @@ def test_a_model_with_a_chat_template_is_asked_through_it():
     answer = client.predict([{"image": PICTURES[0], "text": "who"}])[0][0]
     assert answer == {"input_text": "who", "generated_text": expected[0]["generated_text"]}
     assert "stands for" in refusal(client, {"image": PICTURES[0], "text": "<image>"})
+
+    whole, saved = answer["generated_text"], Path(folder, "generation_config.json")
+    tiny.edit_json(saved, _from_model_config=False, stop_strings=[whole.strip(" #")[0]])
+    client = Client(AnyPipeline, folder, options={"parameters": {"max_new_tokens": 4}})
+    cut = client.predict([{"image": PICTURES[0], "text": "who"}])[0][0]["generated_text"]
+    assert whole.startswith(cut)
+    assert cut != whole
 
 
 @pytest.mark.parametrize("task", ["feature-extraction", "zero-shot-classification"])
@@ -269,7 +341,17 @@ def test_no_path_or_url_is_opened(client_for, web, tmp_path, task, content, wrap
         ("fill-mask", "\ud800[MASK]", {}, "surrogate"),
         ("fill-mask", {"text": "[MASK]"}, {}, "expected text"),
         ("fill-mask", "[MASK]", {"top_k": 101}, "top_k"),
-        ("fill-mask", "[MASK]", {"threshold": 0.5}, "takes no parameter"),
+        ("fill-mask", "[MASK]", {"threshold": 0.5}, "The choices are: targets, top_k."),
+        ("fill-mask", "[MASK]", {"treshold": 0.5}, "The choices are: targets, top_k."),
+        ("fill-mask", "[MASK]", {"targets": ["good", "goodish"]}, '"goodish" is not one token'),
+        ("fill-mask", "[MASK]", {"targets": []}, "number of targets"),
+        ("automatic-speech-recognition", SOUNDS[0], {"language": "fr"}, "are: return_timestamps."),
+        ("automatic-speech-recognition", SOUNDS[0], {"return_timestamps": True}, '"word" or'),
+        ("image-segmentation", PICTURES[0], {"subtask": "panoptic"}, "does not do panoptic"),
+        ("image-segmentation", PICTURES[0], {"mask_threshold": 2}, "from 0 to 1"),
+        ("image-text-to-text", {"image": PICTURES[0], "prompt": "a"}, {}, '"text" is missing'),
+        ("document-question-answering", {**PAGE, "top_k": 2}, {}, "no effect inside an item"),
+        ("document-question-answering", {**PAGE, "imgae": "a"}, {}, 'Did you mean "image"'),
         ("feature-extraction", "", {}, "empty"),
         ("feature-extraction", "\ud800", {}, "surrogate"),
         ("feature-extraction", 7, {}, "expected text"),
@@ -291,26 +373,13 @@ def test_no_path_or_url_is_opened(client_for, web, tmp_path, task, content, wrap
         ),
         ("audio-classification", b"RIFF", {}, "WAV"),
         ("audio-classification", wav(b""), {}, "lasts 0.00 s"),
-        ("audio-classification", wav(bytes(61 * 4000), 4000, 1), {}, "lasts 61.00 s"),
+        ("audio-classification", wav(bytes(61 * 4000), 4000, 1), {}, "more than 60 s"),
         ("audio-classification", wav(bytes(20), 1), {}, "samples a second"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) and value.isascii() else "",
 )
 def test_bad_requests_are_refused(client_for, task, item, parameters, message):
     assert message in refusal(client_for(task), item, **parameters)
-
-
-@pytest.mark.parametrize(
-    ("rate", "width", "channels"), [(16_000, 1, 1), (8_000, 2, 2), (44_100, 3, 1), (48_000, 4, 2)]
-)
-def test_a_wav_file_becomes_one_channel_at_the_models_rate(rate, width, channels):
-    def tone(rate):
-        return np.sin(2 * np.pi * 440 * np.arange(rate) / rate) / 2
-
-    numbers = (tone(rate).repeat(channels) * 2 ** (8 * width - 1)).round() + 128 * (width == 1)
-    frames = b"".join(int(each).to_bytes(width, "little", signed=width > 1) for each in numbers)
-    samples = read_wav(wav(frames, rate, width, channels), 16_000, max_seconds=2)
-    np.testing.assert_allclose(samples, tone(16_000), atol=0.005)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@ import base64
 import io
 
 import pytest
+import torch
+import transformers
 from PIL import Image
 
 from support.huggingface_models import (
@@ -15,7 +17,8 @@ from support.huggingface_models import (
     refusal,
     vision_model,
 )
-from surehand import ImageClassifier
+from support.pictures import ENCODINGS, GREY, PLAIN
+from surehand import AnyPipeline, ImageClassifier
 from surehand.testing import Client
 
 
@@ -64,6 +67,25 @@ def test_an_image_gets_the_labels_it_would_get_alone(client, folder, parameters)
     passes = record_passes(client.handler.model)
     assert client.predict(IMAGES, **parameters) == alone(folder, IMAGES, **parameters)
     assert passes == [len(IMAGES)]
+
+
+def test_one_picture_gets_one_answer(client, folder):
+    assert client.predict(list(ENCODINGS.values())) == alone(folder, [PLAIN]) * len(ENCODINGS)
+
+
+@pytest.mark.parametrize("handler", [ImageClassifier, AnyPipeline])
+def test_a_model_with_one_channel_gets_the_picture_in_grey(handler):
+    size = {"height": 24, "width": 32}
+    processor = image_processor(size=size, image_mean=[0.5], image_std=[0.5], do_convert_rgb=True)
+    folder = vision_model(
+        "ViTForImageClassification", processor, num_channels=1, image_size=[24, 32], patch_size=8
+    )
+    model = transformers.ViTForImageClassification.from_pretrained(folder)
+    best = model(torch.tensor(GREY)[None, None] / 127.5 - 1).logits.softmax(-1)[0].max(0)
+    expected = close_to([{"label": f"LABEL_{best.indices}", "score": best.values.item()}])
+    client = Client(handler, folder)
+    assert client.predict([PLAIN, ENCODINGS["alpha"]], top_k=1) == [expected] * 2
+    assert client.predict([picture()]) == close_to(client.predict([picture(mode="L")]))
 
 
 def test_images_that_keep_their_sizes_are_not_padded():

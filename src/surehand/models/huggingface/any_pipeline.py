@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
+from surehand.core.schema.signature import withhold_parameters
 from surehand.models.base import check_range
 from surehand.models.huggingface import pipeline_items as items
-from surehand.models.huggingface.generators import MAX_NEW_TOKENS
+from surehand.models.huggingface.classifiers import Activation
+from surehand.models.huggingface.generators import MAX_NEW_TOKENS, apply_stop_strings
 from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, loading
+from surehand.models.huggingface.speech import SpeechReader
 from surehand.models.huggingface.tasks import task_of
-from surehand.models.media import to_png
+from surehand.models.huggingface.token_classifier import Aggregation
+from surehand.models.images import to_png
+from surehand.models.item_keys import check_keys
 
 _MAX_LABELS = 100
-_RANGES = {"top_k": (1, 100), "threshold": (0, 1), "max_new_tokens": (1, MAX_NEW_TOKENS)}
+_THRESHOLDS = ("threshold", "mask_threshold", "overlap_mask_area_threshold")
+_RANGES = {
+    "top_k": (1, 100),
+    "max_new_tokens": (1, MAX_NEW_TOKENS),
+    "max_answer_len": (1, 512),
+    **dict.fromkeys(_THRESHOLDS, (0, 1)),
+}
 
 
 class _PipelineTask(NamedTuple):
@@ -27,20 +38,25 @@ class _PipelineTask(NamedTuple):
 
 _TRUNCATING = (("truncation", True),)
 _ZERO_SHOT = ("candidate_labels", "hypothesis_template")
+_LABELS = ("top_k", "function_to_apply")
 _TASKS = {
-    "fill-mask": _PipelineTask(items.MaskedTextReader, ("top_k",)),
+    "fill-mask": _PipelineTask(items.MaskedTextReader, ("top_k", "targets")),
     "feature-extraction": _PipelineTask(items.TruncatedTextReader, fixed=_TRUNCATING),
-    "text-classification": _PipelineTask(items.TruncatedTextReader, ("top_k",), _TRUNCATING),
-    "token-classification": _PipelineTask(items.TruncatedTextReader),
+    "text-classification": _PipelineTask(items.TruncatedTextReader, _LABELS, _TRUNCATING),
+    "token-classification": _PipelineTask(
+        items.EntityTextReader, ("aggregation_strategy", "ignore_labels")
+    ),
     "zero-shot-classification": _PipelineTask(
         items.TruncatedTextReader, (*_ZERO_SHOT, "multi_label")
     ),
     "text-to-audio": _PipelineTask(items.TextReader),
     "table-question-answering": _PipelineTask(items.TableReader),
-    "document-question-answering": _PipelineTask(items.DocumentReader, ("top_k",)),
-    "image-classification": _PipelineTask(items.ImageReader, ("top_k",)),
-    "image-feature-extraction": _PipelineTask(items.ImageReader),
-    "image-segmentation": _PipelineTask(items.SmallImageReader, ("threshold",)),
+    "document-question-answering": _PipelineTask(
+        items.DocumentReader, ("top_k", "max_answer_len", "handle_impossible_answer")
+    ),
+    "image-classification": _PipelineTask(items.ImageReader, _LABELS),
+    "image-feature-extraction": _PipelineTask(items.ImageFeatureReader, ("pool",)),
+    "image-segmentation": _PipelineTask(items.SegmentationReader, ("subtask", *_THRESHOLDS)),
     "depth-estimation": _PipelineTask(items.SmallImageReader),
     "object-detection": _PipelineTask(items.ImageReader, ("threshold",)),
     "zero-shot-image-classification": _PipelineTask(items.ImageReader, _ZERO_SHOT),
@@ -48,9 +64,12 @@ _TASKS = {
         items.ImageReader, ("candidate_labels", "threshold", "top_k")
     ),
     "image-text-to-text": _PipelineTask(items.ImageAndTextReader, ("max_new_tokens",)),
-    "audio-classification": _PipelineTask(items.AudioReader, ("top_k",)),
-    "automatic-speech-recognition": _PipelineTask(items.AudioReader),
+    "audio-classification": _PipelineTask(items.AudioReader, _LABELS),
+    "automatic-speech-recognition": _PipelineTask(
+        SpeechReader, ("language", "task", "return_timestamps", "return_language")
+    ),
 }
+_PARAMETERS = {name for task in _TASKS.values() for name in task.parameters}
 
 
 class AnyPipeline(Pretrained):
@@ -82,13 +101,21 @@ class AnyPipeline(Pretrained):
         from surehand.core.acceleration.precision import apply_precision
 
         apply_precision(pipeline.model)
+        tokenizer = getattr(pipeline.processor, "tokenizer", pipeline.tokenizer)
+        apply_stop_strings(pipeline.model, tokenizer)
         self._kind = self._task.reader(pipeline, self.options)
+        unused = self._kind.unused_parameters()
+        own = tuple(name for name in self._task.parameters if name not in unused)
+        self._task = self._task._replace(parameters=own)
+        withhold_parameters(self, _PARAMETERS.difference(own))
         self._defaults = {**dict(self._task.fixed), **self.options.get("parameters", {})}
         if not self._overrides("examples") and not self._lacks_labels(self._defaults):
             self.examples = self._kind.examples()
         return pipeline
 
     def preprocess(self, item: str | bytes | dict[str, Any]) -> Any:
+        if isinstance(item, dict):
+            check_keys(self, item, self._kind.keys)
         return self._kind.read(item)
 
     def cost(self, item: Any, candidate_labels: list[str] | None = None) -> float:
@@ -104,6 +131,21 @@ class AnyPipeline(Pretrained):
         candidate_labels: list[str] | None = None,
         hypothesis_template: str | None = None,
         multi_label: bool | None = None,
+        *,
+        function_to_apply: Activation | None = None,
+        targets: list[str] | None = None,
+        aggregation_strategy: Aggregation | None = None,
+        ignore_labels: list[str] | None = None,
+        max_answer_len: int | None = None,
+        handle_impossible_answer: bool | None = None,
+        pool: bool | None = None,
+        subtask: Literal["semantic", "instance", "panoptic"] | None = None,
+        mask_threshold: float | None = None,
+        overlap_mask_area_threshold: float | None = None,
+        language: str | None = None,
+        task: Literal["transcribe", "translate"] | None = None,
+        return_timestamps: Literal[True, False, "word", "char"] | None = None,
+        return_language: bool | None = None,
     ) -> list[Any]:
         parameters = self._checked(
             top_k=top_k,
@@ -112,6 +154,20 @@ class AnyPipeline(Pretrained):
             candidate_labels=candidate_labels,
             hypothesis_template=hypothesis_template,
             multi_label=multi_label,
+            function_to_apply=function_to_apply,
+            targets=targets,
+            aggregation_strategy=aggregation_strategy,
+            ignore_labels=ignore_labels,
+            max_answer_len=max_answer_len,
+            handle_impossible_answer=handle_impossible_answer,
+            pool=pool,
+            subtask=subtask,
+            mask_threshold=mask_threshold,
+            overlap_mask_area_threshold=overlap_mask_area_threshold,
+            language=language,
+            task=task,
+            return_timestamps=return_timestamps,
+            return_language=return_language,
         )
         return [self._kind.run(_as_input(item), parameters) for item in batch]
 
@@ -143,6 +199,7 @@ class AnyPipeline(Pretrained):
                 raise InvalidInput(f'{self._task_name} takes no parameter "{name}". {hint}')
             if name in _RANGES:
                 check_range(name, value, *_RANGES[name])
+        self._kind.check(given)
         template = given.get("hypothesis_template", "{}")
         # The template goes to str.format, where a field such as {:9999999999} would fill the
         # memory.

@@ -9,11 +9,13 @@ from typing import Any, Literal, TypedDict
 
 from surehand.core.acceleration.plan import after_load
 from surehand.core.errors import InvalidInput
-from surehand.models.base import in_groups
+from surehand.models.base import in_groups, read_json
+from surehand.models.huggingface.image_inputs import match_channels, read_rgb_image
 from surehand.models.huggingface.prefetching import PrefetchingModel
 from surehand.models.huggingface.pretrained import Pretrained, loading
 from surehand.models.huggingface.text import BatchedModel, EncoderModel, Tokens
-from surehand.models.media import example_image, read_rgb_image
+from surehand.models.images import example_image
+from surehand.models.item_keys import check_keys
 
 Activation = Literal["softmax", "sigmoid", "none"]
 
@@ -85,6 +87,7 @@ class TextClassifier(PrefetchingModel, EncoderModel, BatchedModel):
             return self._tokenize(item)
         if not isinstance(item, dict):
             return self._tokenize(*item)
+        check_keys(self, item, ("text", "text_pair"))
         if "text_pair" in item:
             return self._tokenize(item["text"], item["text_pair"])
         return self._tokenize(item["text"])
@@ -114,8 +117,11 @@ class ImageClassifier(Pretrained):
         with loading(self, model_dir, device, is_probed=True) as folder:
             from transformers import AutoImageProcessor, AutoModelForImageClassification
 
-            self.processor = AutoImageProcessor.from_pretrained(folder, **self._source)
-            model = AutoModelForImageClassification.from_pretrained(folder, **self._source)
+            processor = AutoImageProcessor.from_pretrained(folder, **self._source)
+            model = AutoModelForImageClassification.from_pretrained(
+                folder, **_timm_settings(folder), **self._source
+            )
+        self.processor = match_channels(processor, model.config)
         if not self._overrides("examples"):
             self.examples = [example_image()]
 
@@ -153,3 +159,11 @@ class ImageClassifier(Pretrained):
 
         inputs = {name: torch.cat([each[name] for each in batch]) for name in batch[0]}
         return self.model(**{name: each.to(self.device) for name, each in inputs.items()}).logits
+
+
+def _timm_settings(folder: Path) -> dict[str, Any]:
+    """timm saves a fine-tuned model's `num_classes` twice, which transformers cannot load."""
+    arguments = read_json(folder / "config.json").get("model_args")
+    if not isinstance(arguments, dict) or "num_classes" not in arguments:
+        return {}
+    return {"model_args": {name: each for name, each in arguments.items() if name != "num_classes"}}

@@ -10,10 +10,13 @@ import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
-from surehand.core.errors import InvalidInput
+from surehand.core.errors import InvalidInput, quote
+from surehand.core.schema.raw import LooseText
 from surehand.core.schema.scalars import validate_bytes, validate_text
 from surehand.core.schema.validators import validator_for
+from surehand.models.audio import example_wav, read_audio
 from surehand.models.base import check_range
+from surehand.models.huggingface.image_inputs import match_channels, read_rgb_image
 from surehand.models.huggingface.positions import token_limit
 from surehand.models.huggingface.text import (
     CHARACTERS_PER_TOKEN,
@@ -21,7 +24,7 @@ from surehand.models.huggingface.text import (
     count_tokens,
     too_long,
 )
-from surehand.models.media import example_image, example_wav, read_rgb_image, read_wav
+from surehand.models.images import example_image
 
 # Costs are in tokens. For images and audio, these estimate the tokens that a transformer makes.
 _IMAGE_TOKENS = 256
@@ -30,6 +33,7 @@ _AUDIO_TOKENS_PER_SECOND = 50
 _MAX_AUDIO_SECONDS = 60
 _MAX_MAPPED_PIXELS = 1920 * 1200
 _MAX_MASKS = 32
+_MAX_TARGETS = 100
 _MAX_CELLS = 10_000
 _MAX_DOCUMENT_WORDS = 5_000
 _MAX_WORD_CHARACTERS = 1_000
@@ -47,6 +51,9 @@ class PipelineInput(NamedTuple):
 class ItemReader:
     """The base reader. It passes an item on unchanged, for a handler with its own `preprocess`."""
 
+    keys: tuple[str, ...] = ()
+    """The keys that it reads, if an item is an object."""
+
     def __init__(self, pipeline: Any, options: Mapping[str, Any]) -> None:
         self._pipeline = pipeline
         self._options = options
@@ -54,6 +61,16 @@ class ItemReader:
         if self.tokenizer is not None:
             # Pipelines truncate to this length, which many tokenizers leave unset.
             self.tokenizer.model_max_length = token_limit(pipeline.model, self.tokenizer)
+        for owner in (pipeline, pipeline.processor):
+            if getattr(owner, "image_processor", None) is not None:
+                owner.image_processor = match_channels(owner.image_processor, pipeline.model.config)
+
+    def unused_parameters(self) -> set[str]:
+        """Return the task's parameters that this model has no use for."""
+        return set()
+
+    def check(self, given: dict[str, Any]) -> None:
+        """Refuse a request's parameters if this model cannot honour their values."""
 
     def read(self, item: Any) -> PipelineInput:
         return PipelineInput(item, {}, 1)
@@ -93,7 +110,30 @@ class TruncatedTextReader(TextReader):
         return PipelineInput(text, {}, len(tokens))
 
 
+class EntityTextReader(TruncatedTextReader):
+    def check(self, given: dict[str, Any]) -> None:
+        strategy = given.get("aggregation_strategy", "none")
+        if strategy not in ("none", "simple") and not self.tokenizer.is_fast:
+            raise InvalidInput(
+                f'aggregation_strategy "{strategy}" needs a fast tokenizer, which this model lacks'
+            )
+
+
 class MaskedTextReader(TextReader):
+    def check(self, given: dict[str, Any]) -> None:
+        if "targets" not in given:
+            return
+        check_range("the number of targets", len(given["targets"]), 1, _MAX_TARGETS)
+        words = self.tokenizer.get_vocab()
+        for target in given["targets"]:
+            _check_short(target, "a target")
+            tokens = [target] if target in words else self.tokenizer.tokenize(target)
+            # The pipeline would score the first piece, or the unknown token, in its place.
+            if len(tokens) != 1 or tokens[0] == self.tokenizer.unk_token:
+                raise InvalidInput(
+                    f"the target {quote(target)} is not one token of the model's vocabulary"
+                )
+
     def read(self, item: Any) -> PipelineInput:
         call, mask = super().read(item), self.tokenizer.mask_token
         check_range(f"the number of {mask} in the text", call.argument.count(mask), 1, _MAX_MASKS)
@@ -117,6 +157,17 @@ class ImageReader(ItemReader):
         return [example_image()]
 
 
+class ImageFeatureReader(ImageReader):
+    def run(self, call: PipelineInput, parameters: dict[str, Any]) -> Any:
+        try:
+            return super().run(call, parameters)
+        except ValueError as error:
+            # Only a pass through the model shows whether it has this output.
+            if parameters.get("pool") and "pooled output" in str(error):
+                raise InvalidInput("this model has no pooled output. Leave out pool") from None
+            raise
+
+
 class SmallImageReader(ImageReader):
     """Limits the image's size, for tasks that compute one or more numbers for every pixel."""
 
@@ -127,16 +178,19 @@ class SmallImageReader(ImageReader):
         return call
 
 
+class SegmentationReader(SmallImageReader):
+    def check(self, given: dict[str, Any]) -> None:
+        subtask, processor = given.get("subtask"), self._pipeline.image_processor
+        if subtask and not hasattr(processor, f"post_process_{subtask}_segmentation"):
+            raise InvalidInput(f"this model does not do {subtask} segmentation")
+
+
 class AudioReader(ItemReader):
     def read(self, item: Any) -> PipelineInput:
         rate = self._pipeline.feature_extractor.sampling_rate
         longest = self._options.get("max_audio_seconds", _MAX_AUDIO_SECONDS)
-        samples = read_wav(validate_bytes(item), rate, longest)
-        # Whisper needs timestamps to transcribe beyond its first window.
-        is_whisper = self._pipeline.model.config.model_type == "whisper"
-        is_long = is_whisper and len(samples) > self._pipeline.feature_extractor.n_samples
-        keywords = {"return_timestamps": True} if is_long else {}
-        return PipelineInput(samples, keywords, len(samples) / rate * _AUDIO_TOKENS_PER_SECOND)
+        samples = read_audio(validate_bytes(item), rate, longest)
+        return PipelineInput(samples, {}, len(samples) / rate * _AUDIO_TOKENS_PER_SECOND)
 
     def examples(self) -> list[Any]:
         return [example_wav()]
@@ -148,12 +202,14 @@ class _ImageAndText(TypedDict):
 
 
 class ImageAndTextReader(ItemReader):
+    keys = ("image", "text")
     _fields = staticmethod(validator_for(_ImageAndText, globals()))
 
     def read(self, item: Any) -> PipelineInput:
-        fields = self._fields(
-            item if isinstance(item, dict) and "image" in item else _without_text(item)
-        )
+        if not isinstance(item, dict) or "image" not in item:
+            item = {"image": item}
+        # Beside any other key, the text is required, as that key may be meant as the text.
+        fields = self._fields({**item, "text": ""} if len(item) == 1 else item)
         image, text = read_rgb_image(fields["image"]), fields["text"]
         cost = _image_cost(image) + (self.count(text) if text else 0)
         greedy = {"generate_kwargs": {"do_sample": False}}
@@ -176,10 +232,6 @@ class ImageAndTextReader(ItemReader):
         return [example_image()]
 
 
-def _without_text(image: Any) -> dict[str, Any]:
-    return {"image": image, "text": ""}
-
-
 class _Page(TypedDict):
     question: str
     word_boxes: list[tuple[str, tuple[int, int, int, int]]]
@@ -188,9 +240,12 @@ class _Page(TypedDict):
 class DocumentReader(ItemReader):
     """Takes the words and their boxes from the request, so that the pipeline needs no Tesseract."""
 
+    keys = ("question", "word_boxes", "image")
     _fields = staticmethod(validator_for(_Page, globals()))
 
     def read(self, item: Any) -> PipelineInput:
+        if isinstance(item, dict) and isinstance(item.get("word_boxes"), str):
+            item = {**item, "word_boxes": LooseText(item["word_boxes"])}  # A form sends it as JSON.
         fields = self._fields(item)
         if "image" not in fields and self._pipeline.image_processor is not None:
             raise InvalidInput('the key "image" is missing')
@@ -213,7 +268,8 @@ class DocumentReader(ItemReader):
 
     def examples(self) -> list[Any]:
         words = [["good", [0, 0, 90, 20]], ["film", [100, 0, 190, 20]]]
-        return [{"image": example_image(), "question": "What?", "word_boxes": words}]
+        image = {} if self._pipeline.image_processor is None else {"image": example_image()}
+        return [{**image, "question": "What?", "word_boxes": words}]
 
 
 class _TableQuery(TypedDict):
@@ -222,6 +278,7 @@ class _TableQuery(TypedDict):
 
 
 class TableReader(ItemReader):
+    keys = ("query", "table")
     _fields = staticmethod(validator_for(_TableQuery, globals()))
 
     def read(self, item: Any) -> PipelineInput:
