@@ -2,8 +2,10 @@
 
 import pytest
 from check.samples import archive
+from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 
 from classic.stores import on_surehand
+from support.probes import grpc_call
 from support.projects import ECHO, write_tree
 from support.servers import HOSTS, serve
 
@@ -35,6 +37,23 @@ def test_an_archive_with_no_manifest_runs_the_configs_handler(tmp_path):
     write_tree(tmp_path, {"config.properties": "default_service_handler=handler.py"})
     with on_surehand(tmp_path) as server:
         assert server.post("/predictions/old").text == "ok"
+
+
+@pytest.mark.slow
+def test_each_version_has_its_own_readiness(tmp_path):
+    archive(tmp_path / "model-store/old.mar", "m", "1.0", handler="1 / 0", files=NO_TORCH)
+    archive(tmp_path / "model-store/new.mar", "m", "2.0", handler=says("two"), files=NO_TORCH)
+    write_tree(tmp_path, {"config.properties": "load_models=new.mar,old.mar"})
+
+    def is_ready(version):
+        request = pb.ModelReadyRequest(name="m", version=version)
+        method = "/inference.GRPCInferenceService/ModelReady"
+        over_grpc = grpc_call(server, method, request, pb.ModelReadyResponse.FromString).ready
+        return over_grpc, server.get(f"/v2/models/m/versions/{version}/ready").status_code
+
+    with on_surehand(tmp_path) as server:
+        assert [is_ready("1"), is_ready("2.0")] == [(False, 503), (True, 200)]
+        assert sorted(server.get("/v2/models/m/versions/2").json()["versions"]) == ["1.0", "2.0"]
 
 
 @pytest.mark.slow
