@@ -24,8 +24,8 @@ class Case:
     parameters: Mapping = field(default_factory=dict)
     comparable: Callable = lambda answer: answer
     """Turns the handler's answer into the form of the library's."""
-    unused: Sequence = ()
-    """Parts of the names of tensors on which no answer depends, so that they may be missing."""
+    unused: str = ""
+    """A pattern for the names of tensors on which no answer depends, so that they may be missing."""
     environment: str = ""
     """The name in environments/ that has the library, or "" for .venv."""
     is_packed: bool = True

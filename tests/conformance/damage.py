@@ -1,6 +1,7 @@
 """Ways to damage a folder's weights, for each file format."""
 
 import io
+import re
 import zipfile
 from contextlib import contextmanager
 
@@ -36,16 +37,16 @@ def replaced(file, content):
 
 
 def _changes(tensors, unused):
-    used = [name for name in tensors if not any(part in name for part in unused)]
+    used = [name for name in tensors if not (unused and re.search(unused, name))]
     by_size = sorted(used, key=lambda name: (tensors[name].nbytes, name))
     # The largest tensor of each part: the embeddings, the encoder, the head and so on.
     parts = {tuple(name.removeprefix("base_model.model.").split(".")[:2]): name for name in by_size}
     for name in parts.values():
         yield f"without {name}", {key: each for key, each in tensors.items() if key != name}
     yield "with a prefix on each name", {f"net.{key}": each for key, each in tensors.items()}
-    matrices = [name for name in by_size if tensors[name].ndim > 1 and tensors[name].shape[-1] > 1]
+    matrices = [name for name in by_size if tensors[name].ndim > 1 and len(tensors[name]) > 1]
     for name in {*matrices[:1], *matrices[-1:]}:
-        yield f"with a narrower {name}", {**tensors, name: tensors[name][..., 1:]}
+        yield f"with a row too few in {name}", {**tensors, name: tensors[name][1:]}
 
 
 def _safetensors(content):
@@ -91,12 +92,12 @@ def _keras(content):
 
 
 def _torch_zip(content):
-    """TorchScript and torch.export keep each tensor's bytes in a member of their own."""
+    """TorchScript and torch.export keep each tensor's bytes in a member, which has no shape."""
     import numpy as np
 
     members = _unzipped(content)
     names = [name for name in members if name.rpartition("/")[2].removeprefix("weight_").isdigit()]
-    tensors = {name: np.frombuffer(members.pop(name), np.uint8)[None] for name in names}
+    tensors = {name: np.frombuffer(members.pop(name), np.uint8) for name in names}
     assert tensors
     return tensors, lambda changed: _zipped(members | {k: v.tobytes() for k, v in changed.items()})
 

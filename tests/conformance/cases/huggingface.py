@@ -107,16 +107,11 @@ def _lora(architecture, task, beside_base=False):
     return save
 
 
-def _tuned(task, ask):
+def _tuned(head, task, ask):
     def library(folder):
         import peft
 
-        model = peft.AutoPeftModel
-        if task == "text-classification":
-            model = peft.AutoPeftModelForSequenceClassification
-        elif task == "text-generation":
-            model = peft.AutoPeftModelForCausalLM
-        merged = model.from_pretrained(folder).merge_and_unload()
+        merged = getattr(peft, f"AutoPeftModel{head}").from_pretrained(folder).merge_and_unload()
         words = transformers.AutoTokenizer.from_pretrained(folder.parent / "base")
         run = transformers.pipeline(task, merged, tokenizer=words, device="cpu")
         return lambda item: ask(run, item)
@@ -162,7 +157,7 @@ _PLAIN = {
         items=[_sound(4000), _sound(7000)],
         overlong=[_sound(16_000 * 61)],
         empty=["", _sound(0), _sound(3)],
-        unused=["masked_spec_embed"],
+        unused="masked_spec_embed",
     ),
 }
 # RoBERTa numbers its positions from after the padding token's id, so it takes fewer than it has.
@@ -189,20 +184,21 @@ _CLAIMING_TOO_MUCH = {
         text("BartForConditionalGeneration", 512),
         _rewriter,
         parameters=FEW_TOKENS,
-        unused=["final_logits_bias"],
+        unused="final_logits_bias",
     ),
 }
 _ADAPTERS = {
     "lora-alone": Case(
         "TextGenerator",
         _lora("LlamaForCausalLM", "CAUSAL_LM"),
-        _tuned("text-generation", _continue),
+        _tuned("ForCausalLM", "text-generation", _continue),
         parameters=FEW_TOKENS,
     ),
     "lora-beside-its-base": Case(
         "TextClassifier",
         _lora("BertForSequenceClassification", "SEQ_CLS", beside_base=True),
-        _tuned("text-classification", _classify),
+        _tuned("ForSequenceClassification", "text-classification", _classify),
+        unused="^classifier",  # The adapter has a head of its own.
     ),
 }
 CASES = {

@@ -92,20 +92,20 @@ _CASES = {
         "Embedder",
         _saved("SentenceTransformer", "BertModel", _add_dense_layer),
         _library("SentenceTransformer", _encode),
-        unused=["pooler"],
+        unused="pooler",
     ),
     "roberta-embedder-claiming-too-much": Case(
         "Embedder",
         _saved("SentenceTransformer", "RobertaModel", _claim_too_much),
         _library("SentenceTransformer", _encode, POSITIONS - 1),
-        unused=["pooler"],
+        unused="pooler",
         is_packed=False,
     ),
     "lora-embedder": Case(
         "Embedder",
         _saved("SentenceTransformer", "BertModel", _add_lora),
         _library("SentenceTransformer", _encode),
-        unused=["pooler"],
+        unused="pooler",
     ),
     "reranker": Case(
         "Reranker",
@@ -125,6 +125,6 @@ _CASES = {
         _saved("SparseEncoder", "BertForMaskedLM"),
         _library("SparseEncoder", _encode_sparsely),
     ),
-    "setfit": Case("SetFitClassifier", _setfit_model, _setfit, unused=["pooler"]),
+    "setfit": Case("SetFitClassifier", _setfit_model, _setfit, unused="pooler"),
 }
 CASES = {name: replace(case, environment="sentence-transformers") for name, case in _CASES.items()}

@@ -40,7 +40,9 @@ def _tags(wrapper, text):
 def _answer(wrapper, item):
     asked = {"context": item["context"], "qas": [{"id": 0, "question": item["question"]}]}
     (texts,), (scores,) = predict_alone(wrapper, [asked])
-    return [texts["answer"][0], scores["probability"][0]]
+    text, score = texts["answer"][0], scores["probability"][0]
+    # With no span to offer, the library puts this placeholder before the empty answer.
+    return ["", 1 - score] if text == "empty" else [text, score]
 
 
 def _rewritten(wrapper, text):
@@ -94,14 +96,14 @@ CASES = {
         "SimpleSeq2Seq",
         _trained("Seq2SeqModel", "bart", "ForSeq2SeqLM", max_length=8),
         _wrapper("Seq2SeqModel", "bart", _rewritten),
-        unused=["final_logits_bias"],
+        unused="final_logits_bias",
         **_TEXTS,
     ),
     "simple-representation": Case(
         "SimpleRepresentation",
         _trained("RepresentationModel", "bert"),
         _wrapper("RepresentationModel", "bert", _vector),
-        unused=["pooler"],
+        unused="pooler",
         **_TEXTS,
     ),
     "simple-answerer": Case(
