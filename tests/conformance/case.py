@@ -25,7 +25,7 @@ class Case:
     comparable: Callable = lambda answer: answer
     """Turns the handler's answer into the form of the library's."""
     unused: str = ""
-    """A pattern for the names of tensors on which no answer depends, so that they may be missing."""
+    """A pattern for the names of tensors that no answer depends on, which may be missing."""
     environment: str = ""
     """The name in environments/ that has the library, or "" for .venv."""
     is_packed: bool = True
