@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := transformers,simpletransformers,onnx
 ENVIRONMENTS := $(filter-out seldon gpu-rehearsal,$(basename $(notdir $(wildcard environments/*.txt))))
+# The environments besides .venv that have cases in tests/conformance.
+CONFORMANCE := easyocr keras sentence-transformers tabular transformers4
 # Seldon needs it. The first that runs is used.
 PYTHON_3_12 ?= python3.12 .venv-python3.12/bin/python $(wildcard ~/.pyenv/versions/3.12*/bin/python)
 # Two processes, each taking whole files, since a file's tests share servers and come in order.
@@ -12,6 +14,7 @@ UV_INSTALL := pip install --quiet --compile-bytecode
 
 .PHONY: install demo test test-slow test-cluster test-libraries lint chaos constraints
 .PHONY: bench bench-against bench-parts test-bench test-seldon test-hosts test-lowest
+.PHONY: test-conformance test-hub
 .PHONY: test-gpu bench-gpu test-gpu-rehearsal standalone-environments overlay-environments
 
 # The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile src.
@@ -36,7 +39,7 @@ test: install
 	$(BIN)/python -m pytest $(IN_PARALLEL) -m 'not slow and not cluster'
 
 test-slow: install
-	$(BIN)/python -m pytest $(IN_PARALLEL) -m 'slow and not cluster'
+	$(BIN)/python -m pytest $(IN_PARALLEL) -m 'slow and not cluster' --ignore tests/conformance
 
 test-cluster: install .venv-cluster/bin/kube-apiserver
 	@test -d '$(CRDS)' || { echo "Give CRDS=FOLDER, with KServe's CRDs: see docs/guides/kubernetes.md."; exit 2; }
@@ -63,6 +66,18 @@ test-libraries: $(addprefix test-,$(ENVIRONMENTS)) test-seldon
 
 $(addprefix test-,$(ENVIRONMENTS)): test-%: .venv-%/.installed
 	.venv-$*/bin/python -m pytest tests/libraries/$*/test_*.py $(ALSO)
+
+# Each environment runs the cases whose library it has. .venv's in-process ones are in `make test` too.
+test-conformance: conformance-base $(addprefix conformance-,$(CONFORMANCE))
+
+conformance-base: install
+	$(BIN)/python -m pytest tests/conformance
+
+conformance-%: .venv-%/.installed
+	.venv-$*/bin/python -m pytest tests/conformance
+
+test-hub: .venv-sentence-transformers/.installed
+	.venv-sentence-transformers/bin/python -m pytest tests/hub/test_*.py
 
 test-hosts: install .venv-mms/.installed .venv-seldon/.installed
 	$(BIN)/python -m pytest tests/hosts/test_behaviour.py --every-host
