@@ -11,12 +11,14 @@ import huggingface_hub
 import pytest
 
 from support.hub import TOKEN
-from support.mounts import with_small_disk
+from support.mounts import with_read_only, with_small_disk
 from support.projects import ECHO, assert_plain_error, write_tree
 from support.servers import pack, surehand
+from surehand import TextClassifier
 from surehand.core.errors import SetupError
 from surehand.repository.model_repository import ModelRepository, RepositoryOptions
 from surehand.repository.sources import open_source
+from surehand.testing import Client
 
 ID = "acme/news"
 CONFIG = json.dumps({"architectures": ["BertForSequenceClassification"]})
@@ -138,7 +140,7 @@ def test_a_uri_is_named_after_its_model_even_beside_a_folder(hub, opened, tmp_pa
         (f"hf://{ID}:v1", "v2", "names a revision already"),
         (f"hf://{ID}/config.json", None, "Write hf://OWNER/MODEL"),
         (".", "v1", "--revision goes with a Hugging Face id, and . is not one"),
-        ("https://me:pw@localhost/a.zip?sig=1", "v1", "and https://localhost/a.zip is not one"),
+        ("https://me:pw@localhost/a.zip?sig=1", "v1", "and a URL is not one"),
     ],
 )
 def test_a_wrong_revision(hub, fetched, text, revision, said):
@@ -195,6 +197,15 @@ def test_a_cache_that_cannot_be_written(hub, fetched):
     Path(os.environ["HF_HOME"]).touch()
     with pytest.raises(SetupError, match=r"Not a directory\. Point HF_HOME at a folder"):
         fetched()
+
+
+def test_a_read_only_cache_that_the_library_filled(hub, handler, tmp_path):
+    hub.push(ID, MODEL | named("LICENSE"))
+    huggingface_hub.snapshot_download(ID, allow_patterns=list(MODEL))
+    command = with_read_only(os.environ["HF_HOME"])
+    path = pack(handler, tmp_path / "out", "--model-dir", ID, "--no-trial", command=command)
+    with zipfile.ZipFile(path) as archive:
+        assert archive.read("model/model.safetensors") == b"first"
 
 
 def test_a_full_disk(hub):
@@ -254,3 +265,14 @@ def test_an_adapters_own_folder_is_watched(hub, tmp_path):
     assert repository.fingerprint() == before
     (folder / "adapter_model.safetensors").write_text("tuned again")
     assert repository.fingerprint() != before
+
+
+@pytest.mark.slow
+def test_a_real_model_at_its_commit(opened):
+    model_id = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    commit = huggingface_hub.model_info(model_id).sha
+    (source,) = opened(f"hf://{model_id}:{commit}").values()
+    assert source.hub_commits == {model_id: commit}
+    assert not (source.model_dir / "README.md").exists()
+    (answer,) = Client(TextClassifier, source.model_dir).predict(["A warm and funny film."])
+    assert answer["label"] == "POSITIVE"

@@ -23,6 +23,11 @@ def with_small_disk(folder, megabytes):
     return _unshared(script, folder, *SUREHAND)
 
 
+def with_read_only(folder):
+    """The surehand command, with that folder mounted read-only."""
+    return _unshared('mount --bind -o ro "$1" "$1"; shift; exec "$@"', folder, *SUREHAND)
+
+
 @contextmanager
 def modelcar(files, link):
     """KServe's sidecar for oci://: only its own root has /models, which it links through /proc."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import glob
 import json
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -102,6 +103,11 @@ def fetch(text: str, revision: str | None = None, file: str | None = None) -> Sn
         files = [*needed, *hub_files.named(names, file)]
         snapshot = cache.snapshot(info.sha, files, hub_files.only_runtime(names))
         if snapshot.missing():
+            if cache.is_read_only() and (cached := cache.snapshot_at(ref, file)):
+                logger.warning(
+                    "Using the cached %s as it is, since the cache is read-only.", model_id
+                )
+                return cached
             cache.record_files(info.sha, needed)
             patterns = list(map(glob.escape, snapshot.files))
             hub.snapshot_download(model_id, revision=info.sha, allow_patterns=patterns)
@@ -135,6 +141,9 @@ class _RepositoryCache:
         needed = read_json(self._listing(commit)) or hub_files.needed(present)
         snapshot = self.snapshot(commit, [*needed, *hub_files.named(present, file)])
         return snapshot if snapshot.files and not snapshot.missing() else None
+
+    def is_read_only(self) -> bool:
+        return not os.access(self._folder, os.W_OK)
 
     def record_files(self, commit: str, files: list[str]) -> None:
         """Note what is about to be downloaded, so that a part of it never passes for the whole."""

@@ -24,7 +24,6 @@ from surehand.repository.classic_settings import (
 from surehand.repository.dependencies import dependencies_of
 from surehand.repository.folders import real_folder
 from surehand.repository.model_folder import ModelFolder, open_folder
-from surehand.repository.urls import redacted
 from surehand.torchserve_files import defaults
 from surehand.torchserve_files.archive import Archive, open_for_serving
 from surehand.torchserve_files.generator.model_keys import without_derived_keys
@@ -108,10 +107,10 @@ def check_name(name: str, what: str = "name") -> str:
 
 
 def check_revision(text: str, model_dir: str | None, revision: str | None) -> None:
-    if revision is not None and not hub.could_be_id(model_dir or text):
-        raise SetupError(
-            f"--revision goes with a Hugging Face id, and {redacted(model_dir or text)} is not one."
-        )
+    model = model_dir or text
+    if revision is not None and not hub.could_be_id(model):
+        shown = "a URL" if storage.is_url(model) else model
+        raise SetupError(f"--revision goes with a Hugging Face id, and {shown} is not one.")
 
 
 def open_source(

@@ -42,6 +42,8 @@ def explain(error: BaseException, scheme: str) -> str:
         return "the bucket has no file or folder at that path."
     if "(404) when calling the HeadBucket" in text:
         return "there is no such bucket."
+    if type(cause).__name__ == "NotFound":
+        return "there is no such bucket, or it has no file or folder at that path."
     if type(cause).__name__ == "NoCredentialsError":
         return str(error)
     if type(cause).__name__ in ("Forbidden", "Unauthorized") or "(403)" in text:
