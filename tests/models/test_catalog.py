@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import surehand
 from support.strategies import json_values
+from support.tabular_models import ROWS, onnx_model
 from surehand.core.errors import SetupError
 from surehand.models.catalog import CATALOG, choose
 from surehand.models.huggingface.peft_folders import with_bases
@@ -123,9 +124,14 @@ def test_a_torch_file_that_is_cut_short_is_called_so(tmp_path):
         choose(tmp_path, "it")
 
 
-def test_an_onnx_export_is_served_if_its_file_is_named(tmp_path):
-    write(tmp_path, {**CLASSIFIER, "onnx/model.onnx": ""})
-    assert choose(tmp_path, "it", {"file": "onnx/model.onnx"}).class_name == "OnnxModel"
+def test_an_onnx_export_is_served_as_its_refusal_advises(tmp_path):
+    onnx_model(write(tmp_path, CLASSIFIER) / "onnx")
+    with pytest.raises(SetupError, match=r"--set handler\.file=") as refusal:
+        choose(tmp_path, "it")
+    options = {"file": str(refusal.value).rpartition("=")[2].rstrip(".")}
+    assert choose(tmp_path, "it", options).class_name == "OnnxModel"
+    client = Client(surehand.OnnxModel, tmp_path, options=options)
+    assert len(client.predict(ROWS)) == len(ROWS)
 
 
 def test_a_missing_timm_is_named(tmp_path):

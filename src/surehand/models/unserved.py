@@ -9,6 +9,7 @@ from surehand.core.errors import SetupError
 from surehand.models.base import read_object
 from surehand.models.huggingface.peft_folders import has_weights
 from surehand.models.huggingface.tasks import architecture_of
+from surehand.models.model_files import onnx_files
 
 OWN_HANDLER = "Write a handler (surehand new NAME) and give it the model with --model-dir."
 _ORIGINAL = "Serve the model that it was converted from, or write a handler (surehand new NAME)."
@@ -69,11 +70,11 @@ def refuse_conversions(folder: Path) -> None:
     """Refuse a transformers model whose weights are in a format that transformers cannot read."""
     if has_weights(folder) or any(folder.glob("*.safetensors")):
         return
-    if exports := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]):
+    if exports := onnx_files(folder):
         raise Unserved(
             f"an ONNX export of a {architecture_of(folder) or 'transformers model'}",
             "To send text, serve the original model with --set runtime=onnx. To send tensors, add "
-            f"--set handler.file={exports[0].relative_to(folder)}.",
+            f"--set handler.file={exports[0].name}.",
         )
     _refuse_first(folder, _CONVERSIONS, _ORIGINAL)
 
