@@ -67,6 +67,12 @@ def test_a_small_file_of_long_silence_is_not_decoded_past_the_limit(claimed):
         tracemalloc.stop()
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_header_that_points_before_the_file_logs_no_traceback():
+    with pytest.raises(InvalidInput, match="whole sound file"):
+        read_audio(SOUNDS["AIFF"].replace(b"SSND", b"SSNX"), 16_000, 2)
+
+
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.sampled_from(list(SOUNDS)), st.integers(0, 99), st.binary(min_size=1, max_size=4))
 def test_a_damaged_sound_is_read_or_refused(name, at, junk):

@@ -31,6 +31,12 @@ _WAV_TRAILER = re.compile(rb"[A-Za-z_][\w ]{3}|TAG|ID3|\0*\Z")
 _TAG_MARKS = (b"TAG", b"APETAGEX", b"LYRICS")
 
 
+class _Upload(io.BytesIO):
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        """Ignore a damaged header's seek to before the start, which would log a traceback."""
+        return self.tell() if offset < 0 and whence == io.SEEK_SET else super().seek(offset, whence)
+
+
 def read_audio(content: bytes, rate: int, max_seconds: float) -> Any:
     """Decode a sound file into mono float32 samples, resampled to `rate` samples a second."""
     soundfile, soxr = require("soundfile", "transformers"), require("soxr", "transformers")
@@ -40,7 +46,7 @@ def read_audio(content: bytes, rate: int, max_seconds: float) -> Any:
             """Stop soundfile's seek after each read. It fails on a FLAC file of unknown length."""
             return False
 
-    source = io.BytesIO(_with_true_length(content))
+    source = _Upload(_with_true_length(content))
     try:
         with Stream(source) as file:
             _check_header(file)

@@ -388,6 +388,7 @@ def test_bad_requests_are_refused(client_for, task, item, parameters, message):
         ({}, "which task"),
         ({"task": "fill_mask"}, 'Did you mean "fill-mask"'),
         ({"task": "video-classification"}, "define preprocess"),
+        ({"task": "translation_en_to_fr"}, "Remove the task option"),
         ({"task": "fill-mask"}, "would be random"),
     ],
 )

@@ -20,6 +20,7 @@ from surehand.models.images import to_png
 from surehand.models.item_keys import check_keys
 
 _MAX_LABELS = 100
+_TEXT_TO_TEXT = ("translation", "summarization", "text2text-generation")
 _THRESHOLDS = ("threshold", "mask_threshold", "overlap_mask_area_threshold")
 _RANGES = {
     "top_k": (1, 100),
@@ -182,6 +183,11 @@ class AnyPipeline(Pretrained):
                 "option, as in --set handler.task=feature-extraction."
             )
         name = aliases.get(name, name)
+        if name.startswith(_TEXT_TO_TEXT) and not self._overrides("preprocess"):
+            raise SetupError(
+                f"AnyPipeline does not run the task {quote(name)}. Remove the task option, so that "
+                "TextToText serves the model. It takes src_lang and tgt_lang, or a prefix."
+            )
         # An unknown pipeline might open its input as a path or a URL, so a subclass must validate
         # that input.
         if name not in _TASKS and not self._overrides("preprocess"):
