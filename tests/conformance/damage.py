@@ -13,7 +13,7 @@ _WEIGHTS = (
 
 def damages(root, unused):
     """Yield a description, a file and damaged content for it, for each file of weights."""
-    files = sorted(file for file in root.rglob("*") if file.suffix in _WEIGHTS)
+    files = sorted(file for file in root.rglob("*") if _holds_weights(file))
     assert files, "Add this model's file format to damage.py."
     for file in files:
         content = file.read_bytes()
@@ -23,6 +23,10 @@ def damages(root, unused):
             tensors, write = _FORMATS[file.suffix](content)
             for description, changed in _changes(tensors, unused):
                 yield description, file, write(changed)
+
+
+def _holds_weights(file):
+    return file.suffix in _WEIGHTS or file.name == "pytorch_model.bin"
 
 
 @contextmanager
@@ -56,6 +60,16 @@ def _safetensors(content):
         return save({name: each.contiguous() for name, each in tensors.items()}, {"format": "pt"})
 
     return load(content), write
+
+
+def _state_dict(content):
+    import torch
+
+    def write(tensors):
+        torch.save(tensors, file := io.BytesIO())
+        return file.getvalue()
+
+    return torch.load(io.BytesIO(content)), write
 
 
 def _onnx(content):
@@ -114,9 +128,10 @@ def _zipped(members):
     return content.getvalue()
 
 
-# Pickles and boosters have no named tensors, and EasyOCR knows its .pth files by their hashes.
+# Estimators and boosters have no named tensors, and EasyOCR knows its .pth files by their hashes.
 _FORMATS = {
     ".safetensors": _safetensors,
+    ".bin": _state_dict,
     ".onnx": _onnx,
     ".keras": _keras,
     ".pt": _torch_zip,

@@ -5,8 +5,11 @@ import io
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import safetensors.torch
+import torch
 import transformers
 
 from conformance.case import LONG_TEXT, Case
@@ -25,6 +28,7 @@ QUESTIONS = {
     ],
     "empty": [{"question": "", "context": "ada"}, {"question": "who?", "context": ""}],
 }
+_PICKLE = "pytorch_model.bin"
 _TAGS = {"id2label": dict(enumerate(["O", "B-PER", "I-PER", "B-LOC"]))}
 
 
@@ -49,12 +53,25 @@ def opened(item):
     return tiny.opened(base64.b64decode(item))
 
 
+def _as_pickle(save):
+    """Older releases of transformers saved a pickle."""
+
+    def converted(root):
+        weights = Path(save(root), "model.safetensors")
+        torch.save(safetensors.torch.load(weights.read_bytes()), weights.with_name(_PICKLE))
+        weights.unlink()
+        return weights.parent
+
+    return converted
+
+
 def _classify(run, item):
     return run([item], truncation=True)[0]
 
 
 def _continue(run, item):
-    return run(item, do_sample=False, **FEW_TOKENS)
+    room = POSITIONS - len(run.tokenizer(item).input_ids)
+    return run(item, do_sample=False, max_new_tokens=min(room, FEW_TOKENS["max_new_tokens"]))
 
 
 def _rewriter(folder):
@@ -179,6 +196,13 @@ _CLAIMING_TOO_MUCH = {
         items=["a [MASK] film", "[MASK] was not good but [MASK] was long"],
         overlong=[f"[MASK]{' film' * (POSITIONS - extra)}" for extra in (4, 3, 2, -600)],
     ),
+    "gpt2": Case(
+        "TextGenerator",
+        text("GPT2LMHeadModel", claimed=512),
+        pipeline("text-generation", _continue),
+        overlong=["film " * (POSITIONS - extra) for extra in (6, 2, 0, -600)],
+        parameters=FEW_TOKENS,
+    ),
     "bart": Case(
         "TextToText",
         text("BartForConditionalGeneration", 512),
@@ -203,6 +227,9 @@ _ADAPTERS = {
 }
 CASES = {
     **_PLAIN,
+    "pickled-classifier": replace(
+        _PLAIN["classifier"], save=_as_pickle(_PLAIN["classifier"].save), is_packed=False
+    ),
     **{name: replace(case, is_packed=False) for name, case in _CLAIMING_TOO_MUCH.items()},
     **{
         name: replace(case, environment="sentence-transformers") for name, case in _ADAPTERS.items()
@@ -217,6 +244,14 @@ CASES = {
         text("BertForQuestionAnswering"),
         pipeline("question-answering", lambda run, item: run(**item)),
         environment="transformers4",
+        **QUESTIONS,
+    ),
+    "roberta-answerer": Case(
+        "QuestionAnswerer",
+        text("RobertaForQuestionAnswering", claimed=512),
+        pipeline("question-answering", lambda run, item: run(**item), POSITIONS - 1),
+        environment="transformers4",
+        is_packed=False,
         **QUESTIONS,
     ),
 }

@@ -8,11 +8,24 @@ from support import simple_models as tiny
 from support.simple_models import predict_alone, sentences
 
 _TEXTS = {"items": sentences(1, 4, 9, 20), "overlong": sentences(700)}
+_TAGGING = {
+    **_TEXTS,
+    "parameters": {"ignore_labels": []},
+    "comparable": lambda words: [{each["word"]: each["entity"]} for each in words],
+}
 
 
 def _trained(name, architecture, head="", model_type=None, **args):
     start = lambda: tiny.pretrained(architecture, head)  # noqa: E731
     return lambda _: tiny.trained(name, model_type or architecture, start(), **args)[1]
+
+
+def _claiming(tokens, save):
+    def changed(root):
+        tiny.change_saved_args(folder := save(root), max_seq_length=tokens)
+        return folder
+
+    return changed
 
 
 def _wrapper(name, model_type, ask, **args):
@@ -82,8 +95,21 @@ CASES = {
         "SimpleNER",
         lambda _: tiny.tagger()[1],
         _wrapper("NERModel", "bert", _tags),
-        parameters={"ignore_labels": []},
-        comparable=lambda words: [{each["word"]: each["entity"]} for each in words],
+        **_TAGGING,
+    ),
+    "simple-roberta-ner-claiming-too-much": Case(
+        "SimpleNER",
+        _claiming(514, lambda _: tiny.tagger("roberta")[1]),
+        _wrapper("NERModel", "roberta", _tags, max_seq_length=512),
+        is_packed=False,
+        **_TAGGING,
+    ),
+    "simple-bart-claiming-too-much": Case(
+        "SimpleSeq2Seq",
+        _claiming(128, _trained("Seq2SeqModel", "bart", "ForSeq2SeqLM", max_length=8)),
+        _wrapper("Seq2SeqModel", "bart", _rewritten, max_seq_length=64),
+        unused="final_logits_bias",
+        is_packed=False,
         **_TEXTS,
     ),
     "simple-t5": Case(
