@@ -67,7 +67,7 @@ test-libraries: $(addprefix test-,$(ENVIRONMENTS)) test-seldon
 $(addprefix test-,$(ENVIRONMENTS)): test-%: .venv-%/.installed
 	.venv-$*/bin/python -m pytest tests/libraries/$*/test_*.py $(ALSO)
 
-# Each environment runs the cases whose library it has. .venv's in-process ones are in `make test` too.
+# Each environment runs the cases whose library it has. `make test` has .venv's quick ones too.
 test-conformance: conformance-base $(addprefix conformance-,$(CONFORMANCE))
 
 conformance-base: install

@@ -68,6 +68,7 @@ def test_an_odd_item_gets_the_librarys_answer_or_a_400(model, client, kind):
         assert model.ask(client, [ordinary]) == close_to([expected])
 
 
+@pytest.mark.slow
 def test_damaged_weights_are_refused(model, tmp_path):
     served = []
     for description, file, content in damages(model.root, model.case.unused):

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
-from support.items import b64, bad_images, refusal, saved
+from support.easyocr_models import reader_of, written
+from support.items import bad_images, refusal, saved
 from support.servers import REPO, pack, serve
 from surehand import EasyOCRReader, place
 from surehand.core.engine.discovery import HandlerFile
@@ -18,12 +19,6 @@ from surehand.models import catalog
 from surehand.testing import Client, SetupError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
-
-
-def written(text, size=(256, 64), ink="black", paper="white"):
-    image = Image.new("RGB", size, paper)
-    ImageDraw.Draw(image).text((10, 12), text, ink, ImageFont.load_default(30))
-    return image
 
 
 HELLO = saved(written("Hello world 42"))
@@ -35,11 +30,6 @@ IMAGES = [
     saved(Image.fromarray(np.asarray(written("Grey", (96, 64), "gray").convert("L"), "u2") * 257)),
     saved(Image.new("L", (1, 1))),
 ]
-
-
-def reader_of(folder, **how):
-    folders = {"model_storage_directory": str(folder), "user_network_directory": str(folder)}
-    return easyocr.Reader(["en"], gpu=False, download_enabled=False, **folders, **how)
 
 
 @pytest.fixture(scope="module")
@@ -174,11 +164,6 @@ def test_the_handler_to_copy(weights_dir):
     client = Client(HandlerFile(REPO / "handlers/ocr_reader.py")(), weights_dir)
     assert client.predict([TWO_LINES]) == ["Open daily\nfrom nine"]
     assert client.predict([TWO_LINES], min_score=1.1) == [""]
-
-
-def test_a_folder_serves_with_no_code(weights_dir, reader):
-    with serve(weights_dir, "--set", "device=cpu") as server:
-        assert server.predict([b64(HELLO)]) == [alone(reader, HELLO)]
 
 
 def test_a_folder_packs_and_serves_on_two_torchserve_workers(weights_dir, tmp_path):

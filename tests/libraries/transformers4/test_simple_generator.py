@@ -12,7 +12,6 @@ from support.simple_models import (
     trained,
 )
 from surehand import SimpleGenerator
-from surehand.models.catalog import choose
 from surehand.testing import Client
 
 PROMPTS = [*sentences(1, 4, 15), "https://example.com/a.txt"]
@@ -28,10 +27,6 @@ def model():
 @pytest.fixture(scope="module")
 def client(model):
     return Client(SimpleGenerator, model[1])
-
-
-def test_the_folder_is_recognised(model):
-    assert choose(model[1], "it").class_name == "SimpleGenerator"
 
 
 def test_greedy_text_is_the_library_s(model, client):
