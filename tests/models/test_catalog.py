@@ -100,7 +100,7 @@ def test_a_file_that_changes_the_model_changes_its_handler(tmp_path, files, hand
         ({**MASKED, "model_args.json": {"model_class": "RetrievalModel"}}, "RetrievalModel"),
         ({**MASKED, "gliner_config.json": {}}, "GLiNER"),
         ({**MASKED, "adapter_config.json": {"name": "sst"}}, "PEFT did not write it"),
-        ({**adapter(base_model_name_or_path="/gone")}, '"/gone", is not on this machine'),
+        ({**adapter(base_model_name_or_path="/gone")}, '"/gone", was not found'),
         ({**CLASSIFIER, "onnx/model.onnx": ""}, "ONNX export of a BertForSequenceClassification"),
         ({**CLASSIFIER, "openvino_model.xml": ""}, "OpenVINO"),
         ({**CLASSIFIER, "tf_model.h5": ""}, "only TensorFlow's weights"),
@@ -157,3 +157,9 @@ def test_the_packages_that_a_folder_needs_are_dependencies(tmp_path, files, modu
     (model / "modeling.py").write_text("import einops")
     assert modules <= dependencies_of(handler, model).all_modules()
     assert not modules & dependencies_of(handler, tmp_path).all_modules()
+
+
+def test_a_handlers_own_config_need_not_be_json(tmp_path):
+    (tmp_path / "config.json").write_text("{ // Comments are fine for its own reader.\n}")
+    (tmp_path / "handler.py").write_text("import transformers")
+    assert dependencies_of(tmp_path / "handler.py", tmp_path).modules == {"transformers"}

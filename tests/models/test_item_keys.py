@@ -1,7 +1,8 @@
 import pytest
 
 from support.huggingface_models import refusal, text_model
-from surehand import QuestionAnswerer, TextClassifier
+from support.simple_models import pretrained
+from surehand import QuestionAnswerer, SimpleClassifier, TextClassifier
 from surehand.testing import Client
 
 
@@ -17,6 +18,7 @@ def client(folder):
 
 def test_a_records_other_keys_are_ignored(client):
     others = {"id": 7, "label": 1, "text_id": "a", "text_lang": "en", "title": "bad"}
+    others |= dict.fromkeys(("text_ar", "text_parsed", "pair", "text_target"), "bad")
     assert client.predict([{"text": "good", **others}]) == client.predict(["good"])
 
 
@@ -37,6 +39,15 @@ def test_a_question_may_have_an_id_but_no_parameter():
     assert "no effect inside an item" in refusal(client, {**item, "top_k": 2})
 
 
+def test_a_parameter_of_a_subclass_may_also_be_a_records_key(client, folder):
+    class Tagged(TextClassifier):
+        def postprocess(self, scores, source: str = ""):
+            return super().postprocess(scores)
+
+    answers = Client(Tagged, folder).predict([{"text": "good", "source": "web"}])
+    assert answers == client.predict(["good"])
+
+
 def test_a_subclass_may_read_keys_of_its_own(client, folder):
     class Joining(TextClassifier):
         def preprocess(self, item: dict):
@@ -46,3 +57,8 @@ def test_a_subclass_may_read_keys_of_its_own(client, folder):
 
     answers = Client(Joining, folder).predict([{"text": "good ", "text_b": "film"}])
     assert answers == client.predict(["good film"])
+
+
+def test_a_simpletransformers_record_does_not_lose_a_misspelt_pair():
+    client = Client(SimpleClassifier, pretrained("bert", "ForSequenceClassification"))
+    assert 'Did you mean "text_pair"' in refusal(client, {"text": "rain", "txt_pair": "wind"})

@@ -255,6 +255,14 @@ def test_a_base_that_cannot_be_fetched_stops_only_a_ready_made_handler(hub, open
     assert fetched() == adapter("acme/base")
 
 
+def test_a_base_with_its_own_adapter_stops_only_a_ready_made_handler(hub, opened, fetched):
+    hub.push("acme/base", MODEL | adapter("acme/other"))
+    hub.push(ID, adapter("acme/base"))
+    with pytest.raises(SetupError, match="an adapter of its own"):
+        opened(ID)
+    assert fetched() == adapter("acme/base")
+
+
 def test_an_adapters_own_folder_is_watched(hub, tmp_path):
     hub.push("acme/base", MODEL)
     folder = write_tree(tmp_path / "local", adapter("acme/base"))

@@ -55,10 +55,25 @@ def from_hub(request, hub, tmp_path):
     return from_hub
 
 
-def test_its_yaml_gives_settings_but_no_trust(from_hub, caplog):
-    config = from_hub(MODEL | VOUCHING).config
-    assert (config.options, config.chosen) == ({}, {"timeout": 7})
-    assert TRUST in caplog.text
+@pytest.mark.parametrize(
+    "option",
+    ["trust_remote_code: true", "parameters: {generate_kwargs: {trust_remote_code: true}}"],
+)
+def test_its_yaml_gives_no_trust(from_hub, option):
+    assert from_hub(MODEL | {"model-config.yaml": f"handler: {{{option}}}"}).config.options == {}
+
+
+def test_only_a_mounted_folders_yaml_gives_settings(from_hub, request, caplog):
+    is_mounted = request.node.callspec.params["from_hub"] == "mounted"
+    assert from_hub(MODEL | VOUCHING).config.chosen == ({"timeout": 7} if is_mounted else {})
+    assert ("Not using trust_remote_code" in caplog.text) == is_mounted
+
+
+def test_its_adapter_cannot_name_a_local_base(from_hub, tmp_path):
+    private = write_tree(tmp_path / "private", MODEL)
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(private)}
+    with pytest.raises(SetupError, match="was not found"):
+        from_hub({"adapter_config.json": json.dumps(config), "adapter_model.safetensors": ""})
 
 
 def test_its_handler_is_not_run(from_hub):
@@ -86,9 +101,25 @@ def test_a_local_folder_is_trusted(opened, tmp_path):
     assert source.config.options == {"trust_remote_code": True}
 
 
-def test_a_subclass_needs_trust_too_which_its_own_yaml_can_give(hub, tmp_path):
+def test_a_base_from_the_hub_cannot_pass_off_a_pickle_as_its_weights(hub, opened, tmp_path):
+    index = json.dumps({"weight_map": {"a": "model_head.pkl"}})
+    files = {"model.safetensors.index.json": index, "model_head.pkl": pickle.dumps(None)}
+    hub.push(ID, {"config.json": MODEL["config.json"], **files})
+    config = json.dumps({"peft_type": "LORA", "base_model_name_or_path": ID})
+    files = {"adapter_config.json": config, "adapter_model.safetensors": ""}
+    source = opened(write_tree(tmp_path / "news", files))["news"]
+    assert source.handler.class_name == "TextClassifier"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import surehand\nclass Mine(surehand.TorchModule): ...",
+        "from surehand import *\nclass Mine(TorchModule): ...",
+    ],
+)
+def test_a_subclass_needs_trust_too_which_its_own_yaml_can_give(hub, code, tmp_path):
     hub.push(ID, RUNS_CODE["model.pt"] | VOUCHING)
-    code = "import surehand\nclass Mine(surehand.TorchModule): ..."
     project = str(write_tree(tmp_path / "mine", {"handler.py": code}))
     with pytest.raises(SetupError, match="could run any code"):
         open_source(project, ID, None, [], tmp_path)

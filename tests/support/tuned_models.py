@@ -24,7 +24,7 @@ def lora(base, architecture, task_type=None, folder=None, config=(), **settings)
     settings = {"r": 2, "lora_alpha": 8, "init_lora_weights": False, **settings}
     tuned = peft.get_peft_model(network, peft.LoraConfig(task_type=task_type, **settings))
     for name, weight in tuned.named_parameters():
-        if "modules_to_save" in name:
+        if weight.requires_grad and "lora_" not in name:
             weight.data.normal_(std=0.5)
     folder = folder or new_folder()
     tuned.save_pretrained(folder)

@@ -150,6 +150,14 @@ def split_rows(outputs: Any, count: int) -> list[Any]:
     return [{name: rows[index] for name, rows in columns.items()} for index in range(count)]
 
 
+def may_be_transposed(outputs: Any, count: int) -> bool:
+    """Return whether the rows may lie along a later dimension, as in an LSTM's state.
+
+    `split_rows` cannot tell when the sizes are equal, so the caller tries it on fewer rows too.
+    """
+    return any(count in getattr(each, "shape", ())[1:] for _, each in _named(outputs, ()))
+
+
 def _named(outputs: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
     if hasattr(outputs, "_asdict"):
         outputs = outputs._asdict()

@@ -29,7 +29,7 @@ class ReadyMade(Handler):
             # The commands read trust_remote_code before they know which handler a folder gets.
             kind = {"trust_remote_code": bool, **self._option_types}.get(name)
             # A user's subclass may read options of its own, so it accepts unknown ones.
-            if kind is None and _is_built_in(type(self)):
+            if kind is None and is_built_in(type(self)):
                 hint = suggest(str(name), self._option_types)
                 raise SetupError(f"handler: unknown option {quote(name)}. {hint}")
             if kind and type(value) is not kind and (kind, type(value)) != (float, int):
@@ -37,10 +37,10 @@ class ReadyMade(Handler):
 
     def _overrides(self, name: str) -> bool:
         """Return whether a user's subclass defines this attribute."""
-        return any(name in vars(cls) for cls in type(self).__mro__ if not _is_built_in(cls))
+        return any(name in vars(cls) for cls in type(self).__mro__ if not is_built_in(cls))
 
 
-def _is_built_in(cls: type) -> bool:
+def is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("surehand.")
 
 

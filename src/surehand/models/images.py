@@ -22,15 +22,18 @@ _KEY_SCALES: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def read_image(content: bytes, mode: str = "RGB") -> Any:
+def read_image(content: bytes, mode: str = "RGB", keeps_depth: bool = False) -> Any:
     """Return an upright Pillow image with 8 bits a channel, in the mode "L", "RGB" or "RGBA".
 
-    Unless the mode has an alpha channel, transparent pixels are shown over white.
+    Unless the mode has an alpha channel, transparent pixels are shown over white. `keeps_depth`
+    leaves a grey image of more than 8 bits as it was saved, if the mode is "L".
     """
     from PIL import Image
 
     image, tags = _decode(content)
     if image.mode == "F" or image.mode.startswith("I"):
+        if keeps_depth and mode == "L":
+            return image
         image = _to_8_bits(image, tags)
     if mode != "RGBA" and (image.mode.endswith("A") or "transparency" in image.info):
         cutout = image.convert("RGBA")

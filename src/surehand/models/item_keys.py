@@ -12,8 +12,9 @@ from typing import Any
 
 from surehand.core.errors import InvalidInput, nearest, quote
 from surehand.core.schema.signature import Signature, withheld_parameters
+from surehand.models.base import is_built_in
 
-_SYNONYMS = dict.fromkeys(("pair", "text_b", "text2", "text_2", "text_target"), "text_pair")
+_SYNONYMS = dict.fromkeys(("text_b", "text2", "text_2"), "text_pair")
 # Comparing names is slow, and an item may have any number of keys.
 _MAX_KEYS_COMPARED = 100
 
@@ -24,7 +25,7 @@ def check_keys(handler: Any, item: Mapping[str, Any], read: Collection[str]) -> 
     # A user's `preprocess` may read keys of its own.
     if not extra or handler._overrides("preprocess"):
         return
-    cls: type = type(handler)
+    cls = next(filter(is_built_in, type(handler).__mro__))
     for name in sorted(extra & _parameters(cls, withheld_parameters(handler))):
         raise InvalidInput(
             f'{quote(name)} has no effect inside an item. Send {{"instances": [...], '
@@ -42,6 +43,6 @@ def check_spelling(item: Mapping[str, Any], read: Collection[str]) -> None:
     """Refuse an extra key that is close to a key in `read` which the item lacks."""
     absent = [name for name in read if name not in item]
     for key in islice((key for key in item if key not in read), _MAX_KEYS_COMPARED):
-        meant = _SYNONYMS.get(key) or nearest(str(key), absent, cutoff=0.8)
+        meant = _SYNONYMS.get(key) or nearest(str(key), absent, cutoff=0.88)
         if meant in absent:
             raise InvalidInput(f'unknown key {quote(key)}. Did you mean "{meant}"?')

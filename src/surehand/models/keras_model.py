@@ -21,6 +21,7 @@ from surehand.models.arrays import (
     InputSpec,
     Rows,
     choose_file,
+    may_be_transposed,
     split_rows,
 )
 from surehand.models.base import require
@@ -49,6 +50,7 @@ class KerasModel(ArrayModel):
         **ArrayModel._option_types,
         "backend": str,
         "interpolation": str,
+        "keep_bit_depth": bool,
         "rescale": float,
         "trust_remote_code": bool,
     }
@@ -115,7 +117,8 @@ class KerasModel(ArrayModel):
         channels = 1 if len(shape) == 2 else shape[2] if len(shape) == 3 else None
         if channels is None or channels not in _MODES:
             raise InvalidInput(f"input {quote(target.name)} takes an array of numbers")
-        image = read_image(validate_bytes(content), _MODES[channels])
+        keeps_depth = self.options.get("keep_bit_depth", False)
+        image = read_image(validate_bytes(content), _MODES[channels], keeps_depth)
         from PIL import Image
 
         size = (shape[1] or image.width, shape[0] or image.height)
@@ -134,6 +137,8 @@ class KerasModel(ArrayModel):
         names = getattr(self.model, "output_names", None) or ()
         if isinstance(outputs, (list, tuple)) and len(set(names)) == len(outputs):
             outputs = dict(zip(names, outputs))
+        if count > 1 and may_be_transposed(outputs, count):
+            self._run({name: each[:1] for name, each in stacked.items()}, 1)
         return split_rows(outputs, count)
 
     def _refusal(self, error: Exception) -> str | None:

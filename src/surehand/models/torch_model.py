@@ -25,6 +25,7 @@ from surehand.models.arrays import (
     InputSpec,
     Rows,
     choose_file,
+    may_be_transposed,
     split_rows,
 )
 from surehand.models.catalog import is_exported, torch_files
@@ -120,9 +121,7 @@ class TorchModule(ArrayModel):
             outputs = self._program.call(self.model, tensors)
             outputs = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, outputs)
             answers += split_rows(outputs, max(size, minimum))[:size]
-            if size > minimum and _is_square(outputs, size):
-                # The rows may be along the second dimension, as in an LSTM's state. With fewer
-                # rows, that fails.
+            if size > minimum and may_be_transposed(outputs, size):
                 fewer = {name: each[:minimum] for name, each in tensors.items()}
                 split_rows(self._program.call(self.model, fewer), minimum)
         return answers
@@ -142,11 +141,6 @@ def _check_intact(path: Path) -> None:
                         pass
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise SetupError(f"{path.name} is damaged: {error}. Copy or save it again.") from None
-
-
-def _is_square(outputs: Any, size: int) -> bool:
-    shapes = (getattr(each, "shape", ()) for each in pytree.tree_leaves(outputs))
-    return any(size in shape[1:] for shape in shapes)
 
 
 def _pad_rows(rows: np.ndarray, minimum: int) -> np.ndarray:

@@ -88,9 +88,9 @@ def refuse_other_tasks(folder: Path) -> None:
     if not has_weights(folder):
         return
     cure = (
-        "Name a pipeline's task, as in --set handler.task=feature-extraction. For one vector for "
-        "each text, serve a file that has `from surehand import Embedder`, with this folder as "
-        "--model-dir."
+        "Name a pipeline's task, as in --set handler.task=feature-extraction. For the mean of a "
+        "text's token vectors, serve a file that has `from surehand import Embedder`, with this "
+        "folder as --model-dir."
     )
     if "size" in read_object(folder / "preprocessor_config.json"):
         cure = "Name a pipeline's task, as in --set handler.task=image-feature-extraction."

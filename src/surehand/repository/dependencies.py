@@ -6,6 +6,7 @@ import ast
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -61,7 +62,8 @@ def dependencies_of(handler: Path, model_dir: Path) -> Dependencies:
             elif path.suffix == ".py":
                 unread.append(path)
         dependencies.local |= found
-    dependencies.modules |= _needed_by_files(model_dir, dependencies)
+    with suppress(SetupError):  # A config.json that is not JSON may be the handler's own.
+        dependencies.modules |= _needed_by_files(model_dir, dependencies)
     return dependencies
 
 
@@ -106,6 +108,9 @@ def _scan(file: Path, dependencies: Dependencies, must_parse: bool) -> tuple[set
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             imported.add(node.module.partition(".")[0])
             dependencies.names |= {alias.name for alias in node.names}
+            if (node.module, node.names[0].name) == ("surehand", "*"):
+                used = (each.id for each in ast.walk(tree) if isinstance(each, ast.Name))
+                dependencies.names.update(used)
         elif isinstance(node, ast.Attribute):
             dependencies.names.add(node.attr)
         named.update(_possible_paths(node))

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
 from surehand.core.acceleration.plan import PREPARED
+from surehand.core.model_config import CONFIG_NAMES
 from surehand.torchserve_files.secret_files import any_of
 
 _UNUSED_FOLDERS = re.compile(
@@ -25,6 +26,8 @@ _UNUSED_FILES = any_of(
         *("optimizer.*", "*optim_states.pt", "scheduler.pt", "scheduler.bin", "rng_state*.pth"),
         *("random_states_*.pkl", "trainer_state.json", "training_args.bin", "events.out.*"),
         *("*.log", "*.parquet", "*.arrow"),
+        # A server's settings, which are the operator's to choose.
+        *CONFIG_NAMES,
         # Packed copies.
         *("*.zip", "*.tar", "*.tar.gz", "*.tgz", "*.mar"),
     )

@@ -17,6 +17,8 @@ from surehand.repository.folders import real_folder
 
 TRUST_OPTION = "trust_remote_code"
 TRUST_FLAG = f"--set handler.{TRUST_OPTION}=true"
+# The last two go to a library unchecked, and can hold its own trust_remote_code.
+_CAN_RUN_CODE = (TRUST_OPTION, "parameters", "args")
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,10 @@ class ModelFolder:
         config = read_model_config(file) if file else ModelConfig()
         if not (file and self.is_untrusted):
             return config
-        options = dict(config.options)
-        if options.pop(TRUST_OPTION, False):
-            message = "Not using %s from the model's own %s. If you trust the model, add %s."
-            logger.warning(message, TRUST_OPTION, file.name, TRUST_FLAG)
+        if ignored := [name for name in _CAN_RUN_CODE if config.options.get(name)]:
+            message = "Not using %s from the model's own %s. If you trust it, give it as --config."
+            logger.warning(message, " or ".join(ignored), file.name)
+        options = {key: value for key, value in config.options.items() if key not in _CAN_RUN_CODE}
         return replace(config, options=options)
 
     def check_may_load(
@@ -62,18 +64,22 @@ class ModelFolder:
         """The folder with each PEFT adapter beside its base model, which may be on the Hub."""
         snapshots = list(self.snapshots)
 
-        def download(model_id: str, revision: str | None) -> Path | None:
+        def download(model_id: str, revision: str | None) -> Path:
             try:
                 snapshots.append(hub.fetch(f"hf://{model_id}", revision))
             except SetupError as error:
                 message = f"The adapter in {self.title} needs its base model. {error}"
-                if required:
-                    raise SetupError(message) from None
-                logger.warning("%s", message)
-                return None
+                raise SetupError(message) from None
             return _linked(snapshots[-1], scratch)
 
-        path = peft_folders.with_bases(self.path, scratch, download)
+        try:
+            # A stranger's adapter must not choose which of this machine's models is served.
+            path = peft_folders.with_bases(self.path, scratch, download, not self.is_untrusted)
+        except SetupError as error:
+            if required:
+                raise
+            logger.warning("%s", error)
+            return self
         return replace(self, path=path, snapshots=snapshots)
 
 

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+from PIL import Image
 
 from support.items import b64, bad_images, noise, refusal, saved
 from support.pictures import ENCODINGS, GREY
@@ -20,7 +21,7 @@ from surehand import KerasModel, place
 from surehand.core.engine.discovery import HandlerFile
 from surehand.models import catalog
 from surehand.models.catalog import recognise_keras
-from surehand.testing import Client, SetupError
+from surehand.testing import Client, RequestError, SetupError
 
 IMAGES = [
     saved(noise(16, 12)),
@@ -265,3 +266,18 @@ def test_one_picture_gets_one_answer(tmp_path, channels):
     for answer in client.predict(list(ENCODINGS.values())):
         np.testing.assert_array_equal(answer, np.dstack([GREY] * channels))
     assert client.handler.examples[0].startswith(b"\x89PNG")  # So `serve` shows an upload.
+
+
+def test_an_output_whose_rows_are_its_columns_is_never_split(tmp_path):
+    rows = keras.Input((None,))
+    client = client_for(keras.Model(rows, keras.ops.transpose(rows)), tmp_path)
+    with pytest.raises(RequestError, match="first dimension must count the rows"):
+        client.predict([[1, 2, 3], [4, 5, 6], [7, 8, 9]])
+
+
+def test_a_model_trained_on_16_bits_can_keep_them(tmp_path):
+    image = keras.Input((2, 2, 1))
+    model, upload = keras.Model(image, layers.Flatten()(image)), Image.new("I;16", (2, 2), 3000)
+    client = client_for(model, tmp_path, keep_bit_depth=True)
+    expected = keras.utils.load_img(io.BytesIO(saved(upload)), color_mode="grayscale")
+    assert client.predict([saved(upload)]) == [np.ravel(expected).tolist()] == [[3000] * 4]

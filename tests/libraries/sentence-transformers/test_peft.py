@@ -119,6 +119,13 @@ def test_a_config_saved_with_the_adapter_names_its_labels():
     assert_classifies_as(Client(TextClassifier, folder), tuned, base)
 
 
+@pytest.mark.parametrize("bias", ["all", "lora_only"])
+def test_an_adapter_that_also_trained_the_biases(bias):
+    base = text_model(CLASSIFIER)
+    folder, tuned = lora(base, CLASSIFIER, "SEQ_CLS", bias=bias)
+    assert_classifies_as(served(folder), tuned, base)
+
+
 def test_an_adapter_that_transformers_saved_keeps_the_head_of_its_base():
     base, folder = text_model(CLASSIFIER), new_folder()
     tuned = transformers.AutoModelForSequenceClassification.from_pretrained(base)
@@ -241,7 +248,7 @@ def replace_base(_, base):
         (rename_weights, "does not fit its base model"),
         (replace_base, "does not fit its base model"),
         (lambda _, base: drop_weights(base, "bert.encoder"), "would be random"),
-        (lambda _, base: shutil.rmtree(base), "is not on this machine"),
+        (lambda _, base: shutil.rmtree(base), "was not found"),
         (lambda folder, _: (folder / "adapter_model.safetensors").unlink(), "no adapter_model"),
         (lambda folder, _: (folder / "adapter_config.json").unlink(), "no adapter_config.json"),
         (lambda folder, base: shutil.copy(folder / "adapter_config.json", base), "of its own"),

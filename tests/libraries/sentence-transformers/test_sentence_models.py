@@ -294,3 +294,8 @@ def test_half_precision_does_not_batch_a_model_that_padding_changes():
     assert client.handler.model.transformers_model.dtype == torch.bfloat16
     assert client.predict(["a film", TEXTS[3]])[0] == client.predict(["a film"])[0]
     assert not client.handler._pads_safely
+
+
+def test_a_parameter_inside_a_pair_is_refused(reranker):
+    pair = {"text": QUERY, "text_pair": "Yes", "function_to_apply": "sigmoid"}
+    assert "no effect inside an item" in refusal(reranker, pair)

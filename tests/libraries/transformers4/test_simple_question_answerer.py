@@ -13,7 +13,7 @@ from support.simple_models import (
 )
 from surehand import SimpleQuestionAnswerer
 from surehand.models.catalog import choose
-from surehand.testing import Client, SetupError
+from surehand.testing import Client, RequestError, SetupError
 
 CONTEXTS = [*sentences(3, 12, 25, 60, 150), "Ada  wrote\nher notes. Rains in London?"]
 ITEMS = [
@@ -93,3 +93,8 @@ def test_the_file_skips_the_empty_answer(model, client):
     guesses = Client(handler_in("simple_question_answerer.py"), model[1]).predict(ITEMS, top_k=30)
     every = client.predict(ITEMS, top_k=30)
     assert guesses == [[each for each in answers if each["answer"]] for answers in every] != every
+
+
+def test_a_parameter_inside_an_item_is_refused(model):
+    with pytest.raises(RequestError, match="no effect inside an item"):
+        Client(SimpleQuestionAnswerer, model[1]).predict([{**ITEMS[0], "parameters": {}}])

@@ -168,3 +168,13 @@ def test_a_bad_default_language_is_refused_at_load():
         Client(TextToText, folder_of("Nllb"), options={"tgt_lang": "fra"})
     with pytest.raises(SetupError, match="no language codes"):
         Client(TextToText, tiny.text_model("T5ForConditionalGeneration"), options={"tgt_lang": "a"})
+
+
+@pytest.mark.parametrize("family", ["MBart50", "Marian"])
+def test_auto_lets_the_model_choose_its_language(family):
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder_of(family))
+    words = transformers.AutoTokenizer.from_pretrained(folder_of(family))
+    ids = model.generate(**words(TEXTS[1], return_tensors="pt"), max_new_tokens=8)
+    client = Client(TextToText, folder_of(family), options={"tgt_lang": "auto", **LIMIT})
+    expected = words.decode(ids[0], skip_special_tokens=True)
+    assert client.predict([TEXTS[1]]) == [{"generated_text": expected}]

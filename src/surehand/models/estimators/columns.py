@@ -42,6 +42,8 @@ class Columns:
     """A value that a column had in training, for each column that an encoder or imputer names."""
     none_columns: set[str] = field(default_factory=set)
     """The columns whose missing values were None in training, and not NaN."""
+    float32_columns: set[str] = field(default_factory=set)
+    """The columns that an encoder saw as float32, whose 0.7 is not the 0.7 of a request."""
     categories: dict[int, Categories] = field(default_factory=dict)
 
     def check(self, item: Any) -> Row:
@@ -120,6 +122,8 @@ class Columns:
         # An encoder may ignore a category that it does not know, and "3" is not 3.
         if name in self.samples:
             value = self._like(self.samples[name], index, value)
+        if name in self.float32_columns:
+            return float(np.float32(value))
         return float(value) if type(value) is int and abs(value) <= _MAX_EXACT_INTEGER else value
 
     def _code(self, index: int, value: Any) -> float:

@@ -117,6 +117,8 @@ def _learn_values(columns: Columns, part: Any) -> None:
             columns.samples[name] = present[0]
             if any(each is None for each in known):
                 columns.none_columns.add(name)
+            if getattr(values, "dtype", None) == np.float32:
+                columns.float32_columns.add(name)
     for _, step, name in vars(part).get("transformers_", ()):
         if isinstance(name, str) and takes_text(step):
             columns.samples.setdefault(name, SAMPLE_TEXT)

@@ -67,7 +67,7 @@ class TokenizedPrompt(NamedTuple):
     tokens: Tokens
     source: Any
     """The text or chat that the tokens came from."""
-    settings: tuple[tuple[str, int], ...] = ()
+    settings: tuple[tuple[str, int | None], ...] = ()
     """The arguments of `generate` that this prompt needs."""
     tools: Any = None
 

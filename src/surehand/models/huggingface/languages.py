@@ -10,6 +10,8 @@ from typing import Any
 from surehand.core.errors import InvalidInput, nearest, quote
 
 LANGUAGE_PARAMETERS = ("src_lang", "tgt_lang")
+AUTO = "auto"
+"""As tgt_lang, it lets the model choose, which suits one that was tuned on a single language."""
 
 _CODE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}")  # As in fra_Latn or fr_XX.
 _MARIAN_MARK = re.compile(r">>(\w+)<<")
@@ -49,7 +51,7 @@ class Languages:
 
     def check(self, given: Mapping[str, Any]) -> None:
         for name, codes in self.codes.items():
-            if codes and given.get(name) is not None:
+            if codes and given.get(name) is not None and (name, given[name]) != ("tgt_lang", AUTO):
                 check_language(name, given[name], codes)
 
     @contextmanager
@@ -68,16 +70,18 @@ class Languages:
         """Put a mark such as >>fra<< before the text, if that is how the model takes its target."""
         if not self._marks:
             return text
-        own = _MARIAN_MARK.match(text)
+        own, wanted = _MARIAN_MARK.match(text), target or default
         if not own:
-            return f">>{target or default}<< {text}" if target or default else text
+            return text if wanted in (None, AUTO) else f">>{wanted}<< {text}"
         check_language("language", own[1], self._marks)
-        if target not in (None, own[1]):
+        if target not in (None, AUTO, own[1]):
             raise InvalidInput(f"the text starts with {own[0]}, but tgt_lang is {quote(target)}")
         return text
 
-    def settings(self, target: str | None) -> tuple[tuple[str, int], ...]:
+    def settings(self, target: str | None) -> tuple[tuple[str, int | None], ...]:
         """Return the arguments of `generate` that choose this target language."""
+        if target == AUTO and self.lacks_target:
+            return ((self._setting, None),)
         if target is None and self.lacks_target:
             target = self._tokenizer.tgt_lang  # Fine-tuning saves this.
         return ((self._setting, self._ids[target]),) if target in self._ids else ()
@@ -95,7 +99,8 @@ class Languages:
     def no_target(self) -> InvalidInput:
         return InvalidInput(
             'this model translates into many languages. Name one as "tgt_lang" in "parameters", '
-            f"or set a default with --set handler.tgt_lang=CODE. {_some_of(self._ids)}"
+            f"or set a default with --set handler.tgt_lang=CODE. {_some_of(self._ids)} If it was "
+            f'tuned to write one language, give "{AUTO}".'
         )
 
 

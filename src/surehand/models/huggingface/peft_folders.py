@@ -66,14 +66,15 @@ def has_weights(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _WEIGHTS)
 
 
-def with_bases(folder: Path, scratch: Path, download: Download) -> Path:
+def with_bases(folder: Path, scratch: Path, download: Download, reads_paths: bool = True) -> Path:
     """Return a folder in which each adapter lies beside its base model.
 
     That is `folder` itself, or else a folder of links in `scratch`. An adapter whose base cannot be
     found stays as it is, since a handler of the user's may know where it is. See `check_has_base`.
+    Without `reads_paths`, a base can only be a Hub id.
     """
     alone = (each for each in adapter_folders(folder) if not has_weights(each))
-    bases = {each: base for each in alone if (base := _find_base(each, download))}
+    bases = {each: base for each in alone if (base := _find_base(each, download, reads_paths))}
     if not bases:
         return folder
     whole = linked_copy(folder, scratch, bases)
@@ -89,8 +90,8 @@ def check_has_base(adapter: Path, title: str) -> None:
     name = adapter_config(adapter).get("base_model_name_or_path")
     if not has_weights(adapter):
         raise SetupError(
-            f"{title} is a PEFT adapter, and its base model, {quote(name)}, is not on this "
-            "machine. Copy the base model's files into the adapter's folder, or set "
+            f"{title} is a PEFT adapter, and its base model, {quote(name)}, was not found. "
+            "Copy the base model's files into the adapter's folder, or set "
             f"base_model_name_or_path in {ADAPTER_CONFIG} to its folder or Hugging Face id."
         )
 
@@ -107,15 +108,17 @@ def linked_copy(folder: Path, scratch: Path, parts: Iterable[Path]) -> Path:
     return copy
 
 
-def _find_base(adapter: Path, download: Download) -> Path | None:
+def _find_base(adapter: Path, download: Download, reads_paths: bool) -> Path | None:
     config = read_object(adapter / ADAPTER_CONFIG)
     name = config.get("base_model_name_or_path")
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name) < 256):
         return None
     # PEFT records the path as it was given, which is relative to where the training ran.
     places = [Path(name), *(parent / name for parent in (adapter, adapter.absolute().parent))]
-    base = next((each for each in places if has_weights(each)), None)
-    if base is None and _HUB_ID.fullmatch(name) and not Path(name.partition("/")[0]).exists():
+    base = next(filter(has_weights, places), None) if reads_paths else None
+    # A local path that has gone is not sent to the Hub.
+    is_path = reads_paths and Path(name.partition("/")[0]).exists()
+    if base is None and _HUB_ID.fullmatch(name) and not is_path:
         revision = config.get("revision")
         base = download(name, revision if isinstance(revision, str) else None)
     if base and (base / ADAPTER_CONFIG).is_file():
@@ -132,7 +135,8 @@ def _base_files(base: Path, adapter: Path) -> list[Path]:
     has_tokenizer = any(adapter.glob("tokenizer*.json"))
     weights = next((name for name in _WEIGHTS if (base / name).is_file()), "")
     index = read_object(base / weights) if weights.endswith(".json") else {}
-    names = {weights, *index.get("weight_map", {}).values()}
+    shards = index["weight_map"].values() if isinstance(index.get("weight_map"), dict) else ()
+    names = {weights, *(each for each in map(str, shards) if each.endswith((".safetensors", ".bin")))}
     return [
         file
         for file in base.iterdir()

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from surehand.core.devices.resources import is_out_of_memory
 from surehand.core.errors import SetupError, summarize
 from surehand.core.scratch import scratch_folder
 from surehand.models.base import read_json, require
@@ -21,6 +22,7 @@ from surehand.models.huggingface import peft_folders
 from surehand.models.huggingface.tasks import architecture_of
 
 _LAST_LAYER = re.compile(r".*\.(classifier|score|out_proj)\.weight")
+_HEAD_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 # These work only inside PeftModel's own forward, which adds tokens or chooses among adapters.
 _NEEDS_PEFT_MODEL = ("ADAPTION_PROMPT", "POLY", "XLORA")
 
@@ -67,28 +69,37 @@ class Adapter:
         """Change the network in place. It keeps its class, so every speed setting still works."""
         self._fit_vocabulary(network)
         # With a task, PEFT would insist on a saved head, which transformers' add_adapter omits.
-        self._config.task_type = None
+        self._config.task_type, self._config.inference_mode = None, True
         try:
-            tuned = self._peft.PeftModel.from_pretrained(
-                network,
+            tuned = self._peft.PeftModel(network, self._config, autocast_adapter_dtype=False)
+            # `PeftModel.from_pretrained` makes these two calls, but returns no report.
+            report = tuned.load_adapter(
                 str(self._folder),
-                config=self._config,
+                tuned.active_adapter,
                 torch_device="cpu",
                 autocast_adapter_dtype=False,
-                strict_adapter_check="error",
+                key_mapping=getattr(network, "_checkpoint_conversion_mapping", None),
+                strict_adapter_check="ignore",
             )
         except (KeyError, RuntimeError, ValueError) as error:
-            if "out of memory" in str(error):
+            if is_out_of_memory(error):
                 raise
-            raise SetupError(
-                f"The adapter in {self._title} does not fit its base model as a "
-                f"{type(network).__name__}, so the answers would be wrong. Check that both are "
-                f"the ones that were trained together. PEFT says: {summarize(error)}"
-            ) from error
+            raise self._misfit(network, f"PEFT says: {summarize(error)}") from error
+        # With bias="all", PEFT saves the biases of a head twice.
+        unused = [name for name in report.unexpected_keys if not _HEAD_COPY.search(name)]
+        if names := [*unused, *report.missing_keys]:
+            raise self._misfit(network, f"Only one of them has {min(names)}.")
         if _merges_exactly(network):
             tuned.merge_and_unload()
             vars(network).pop("peft_config", None)
         network.eval()
+
+    def _misfit(self, network: Any, detail: str) -> SetupError:
+        return SetupError(
+            f"The adapter in {self._title} does not fit its base model as a "
+            f"{type(network).__name__}, so the answers would be wrong. Check that both are the "
+            f"ones that were trained together. {detail}"
+        )
 
     def _fit_vocabulary(self, network: Any) -> None:
         """Resize the embeddings if tokens were added in training."""

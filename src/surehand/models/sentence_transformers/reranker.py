@@ -10,6 +10,7 @@ from surehand.core.errors import InvalidInput, SetupError
 from surehand.models.catalog import recognise_sentence_transformers
 from surehand.models.huggingface.classifiers import Activation, TextPair
 from surehand.models.huggingface.tasks import architecture_of
+from surehand.models.item_keys import check_keys
 from surehand.models.sentence_transformers.base import SentenceModel, TokenizedPair
 
 _SCORING_HEADS = ("ForSequenceClassification", "ForCausalLM")
@@ -37,8 +38,11 @@ class Reranker(SentenceModel):
             first, second = query, item
         elif isinstance(item, str) or query is not None:
             raise InvalidInput("send [query, document], or documents with query as a parameter")
+        elif isinstance(item, dict):
+            check_keys(self, item, ("text", "text_pair", "query"))
+            first, second = item["text"], item["text_pair"]
         else:
-            first, second = (item["text"], item["text_pair"]) if isinstance(item, dict) else item
+            first, second = item
         return TokenizedPair((self._clip(first), self._clip(second)))
 
     def cost(self, pair: Any, prompt: str | None = None) -> int:

@@ -12,6 +12,7 @@ from surehand.models.base import check_range
 from surehand.models.huggingface.classifiers import Label, check_label_count
 from surehand.models.huggingface.prefetching import PrefetchingModel
 from surehand.models.huggingface.text import Tokens
+from surehand.models.item_keys import check_spelling
 from surehand.models.simple_transformers.wrapper import WrappedEncoder, cost_of
 
 Item = Union[str, tuple[str, str], dict[str, Any]]
@@ -170,6 +171,7 @@ def _default_fields(record: Mapping[str, Any]) -> list[str]:
     for pair in _DEFAULT_PAIRS:
         if all(name in record for name in pair):
             return list(pair)
+    check_spelling(record, ("text_pair",))
     names = [name for name in _DEFAULT_NAMES if name in record]
     names = names or (list(record) if len(record) == 1 else [])
     if len(names) == 1:

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 from surehand.core.errors import InvalidInput, SetupError
 from surehand.models.huggingface.question_answerer import Answer, Question, check_answer_count
 from surehand.models.huggingface.text import Tokens
+from surehand.models.item_keys import check_keys
 from surehand.models.simple_transformers.wrapper import WrappedEncoder, cost_of
 
 
@@ -55,6 +56,7 @@ class SimpleQuestionAnswerer(WrappedEncoder):
         )
 
     def preprocess(self, item: Question) -> SquadFeatures:
+        check_keys(self, item, ("question", "context"))
         args, question = self.model.args, self._clip(item["question"])
         question_length = len(self.tokenizer.tokenize(question)[: args.max_query_length])
         room = (
