@@ -49,7 +49,8 @@ test-cluster: install .venv-cluster/bin/kube-apiserver
 	$(CONDA_CREATE) '$(CURDIR)/.venv-cluster' kubernetes-server=1.34 kubernetes-client=1.34 etcd
 
 # Only transformers 4 has a question-answering pipeline to compare with, and it loads differently.
-test-transformers4: ALSO := $(addprefix tests/models/huggingface/,test_question_answerer.py test_pretrained.py)
+test-transformers4: ALSO := $(addprefix tests/models/huggingface/,test_question_answerer.py \
+	test_pretrained.py test_weights.py test_languages.py test_chats.py)
 # It also has the huggingface_hub before 1.0, which is built on another HTTP library.
 test-transformers4: ALSO += tests/repository/test_hub.py
 

@@ -69,7 +69,7 @@ def test_any_folder_gets_a_handler_or_a_plain_error(tmp_path_factory, files):
     try:
         assert choose(with_bases(folder, folder, lambda *_: None), "any") in CATALOG
     except SetupError as error:
-        assert re.search("No ready-made handler fits any|adapter", str(error))  # noqa: PT017
+        assert re.search("No ready-made handler fits any|adapter|damaged", str(error))  # noqa: PT017
     assert all(isinstance(module, str) for module in possible_modules(folder))
 
 
@@ -109,7 +109,8 @@ def test_a_file_that_changes_the_model_changes_its_handler(tmp_path, files, hand
         ({"llama.Q4_K_M.gguf": ""}, "GGUF"),
         ({"1/saved_model.pb": ""}, "SavedModel"),
         ({"config.json": {}, "model.bin": "", "shared_vocabulary.json": []}, "CTranslate2"),
-        ({"weights.safetensors": ""}, "state_dict"),
+        ({"weights.pt": ""}, "state_dict"),
+        ({"checkpoint-90/a": "", "checkpoint-100/a": ""}, "such as it/checkpoint-100"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -240,3 +240,12 @@ def test_the_handler_to_copy(tmp_path):
     assert client.predict(ROWS[:1]) == [
         {"label": "yes", "score": pytest.approx(scores[1] / scores.sum())}
     ]
+
+
+def test_a_sum_over_the_batch_that_random_rows_would_hide_runs_alone(tmp_path):
+    text = """(int64[N, 1] x) => (int64[N, 1] y) {
+        two = Constant<value = int64 {2}>() high = Div(x, two)
+        total = ReduceSum(high, axes) y = Add(x, total)
+    }"""
+    client = Client(OnnxModel, save_graph(tmp_path, text, {"axes": np.array([0])}))
+    assert client.predict([[4], [8]]) == [[6], [12]]

@@ -309,3 +309,10 @@ def test_an_archive_answers_on_each_route(tmp_path, host):
         refused = server.v1([[1, 2]])
         assert refused.status_code == 400
         assert "takes 3 values in a row, and this has 2" in refused.text
+
+
+def test_a_category_that_was_a_float32_is_found(tmp_path):
+    frame = pd.DataFrame({"dose": np.array([0.1, 0.7], np.float32)})
+    model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), LinearRegression())
+    client = Client(SklearnModel, save_pickle(tmp_path, model.fit(frame, [0, 10])))
+    assert client.predict([{"dose": 0.7}]) == pytest.approx([10])

@@ -45,6 +45,19 @@ def test_a_file_that_only_native_code_reads_is_named(tmp_path):
     assert_refused(pack_loading(tmp_path, code), tmp_path, f"'{tmp_path}/news/words.db' outside")
 
 
+def test_a_handler_may_handle_signals(tmp_path):
+    code = """
+        import signal
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+        for _ in range(5000):
+            os.listdir(".")
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    result = pack_loading(tmp_path, code)
+    assert result.returncode == 0, result.stdout
+
+
 def test_the_home_folder_is_empty(tmp_path):
     write_tree(tmp_path, {"home/models/labels.txt": "a"})
     result = pack_loading(tmp_path, "(Path.home() / 'models/labels.txt').read_text()")

@@ -92,6 +92,12 @@ def test_a_file_that_can_run_code_is_refused(from_hub, name):
         from_hub(RUNS_CODE[name] | VOUCHING)
 
 
+def test_a_mounted_folder_cannot_bring_compiled_kernels(tmp_path):
+    folder = write_tree(tmp_path / "mounted", MODEL | {"surehand-prepared/1/kernels.bin": ""})
+    with pytest.raises(SetupError, match='"surehand-prepared" could run any code'):
+        open_source(str(folder), None, None, [], tmp_path, untrusted=True)
+
+
 def test_the_operator_can_trust_it(from_hub):
     assert from_hub(RUNS_CODE["model.pt"], TRUST).handler.class_name == "TorchModule"
 

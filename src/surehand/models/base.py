@@ -12,7 +12,7 @@ from typing import Any, Callable, ClassVar, TypeVar
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.handler import Handler
 
-_PACKAGES = {"PIL": "pillow", "sklearn": "scikit-learn"}
+_PACKAGES = {"PIL": "pillow", "imblearn": "imbalanced-learn", "sklearn": "scikit-learn"}
 
 _Number = TypeVar("_Number", int, float)
 _Item = TypeVar("_Item")
@@ -44,9 +44,13 @@ def is_built_in(cls: type) -> bool:
     return cls.__module__.startswith("surehand.")
 
 
+def package_of(module: str) -> str:
+    return _PACKAGES.get(module, module.replace("_", "-"))
+
+
 def check_installed(module: str, extra: str = "") -> None:
     if not find_spec(module):
-        package = _PACKAGES.get(module, module.replace("_", "-"))
+        package = package_of(module)
         by_extra = f', or install surehand with its "{extra}" extra' if extra else ""
         raise SetupError(
             f"This model needs {package}, which is not installed: run `pip install {package}`"

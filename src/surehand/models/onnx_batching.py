@@ -27,6 +27,7 @@ _MAY_MIX_ROWS = {
     *("DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"),
     *("If", "Loop", "StringNormalizer", "StringSplit", "Tokenizer"),
 }
+_MAX_AXES = 8
 _PROBE_ROWS = 5
 _PROBE_SIZES = (8, 3, 64)
 """The sizes to try for dynamic dimensions. They suit tokens, colour channels and pixels."""
@@ -55,6 +56,7 @@ def find_batching(
     counted = [(size or 1, each) for each in alone]
     counted += [(size or _PROBE_ROWS, together)] if together else []
     is_sized_by_values = any(node.op_type in _SIZED_BY_VALUES for node in nodes)
+    constants = _integer_constants(graph, nodes)
     symbols = _batch_symbols(graph) | {size or 1}
 
     def has_rows(output: Any) -> bool:
@@ -71,7 +73,7 @@ def find_batching(
         reason = "its batch size is fixed at 1"
     elif whole := [each.name for each in outputs if each.name not in split]:
         reason = f"its output {whole[0]} has no row for each item"
-    elif mixing := next(filter(_may_mix_rows, nodes), None):
+    elif mixing := next((node for node in nodes if _may_mix_rows(node, constants)), None):
         reason = f"its {mixing.op_type} operator may mix the rows of different items"
     elif not together:
         reason = "it refused a batch of random rows"
@@ -111,12 +113,27 @@ def _batch_symbols(model: Any) -> set[object]:
     return {shape[0].dim_param for shape in shapes if shape and shape[0].dim_param}
 
 
-def _may_mix_rows(node: Any) -> bool:
+def _integer_constants(model: Any, nodes: Sequence[Any]) -> dict[str, list[int]]:
+    """Return the short lists of integers that the file holds, such as an operator's axes."""
+    from onnx import TensorProto, numpy_helper
+
+    given = {node.output[0]: node.attribute[0] for node in nodes if node.op_type == "Constant"}
+    tensors = {each.name: each for each in model.graph.initializer}
+    tensors |= {name: each.t for name, each in given.items()}
+    return {name: list(each.ints) for name, each in given.items() if each.ints} | {
+        name: numpy_helper.to_array(each).ravel().tolist()
+        for name, each in tensors.items()
+        if each.data_type == TensorProto.INT64
+        and math.prod(each.dims) <= _MAX_AXES
+        and not each.external_data
+    }
+
+
+def _may_mix_rows(node: Any, constants: Mapping[str, list[int]]) -> bool:
     if not node.op_type.startswith("Reduce"):
         return node.op_type in _MAY_MIX_ROWS
-    if any(node.input[1:]):  # The axes are a tensor, so the trial has to judge.
-        return False
     axes = [axis for each in node.attribute if each.name == "axes" for axis in each.ints]
+    axes += [axis for name in node.input[1:] for axis in constants.get(name, ())]
     return not axes or 0 in axes
 
 

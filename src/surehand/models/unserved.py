@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import zipfile
 from pathlib import Path
 
 from surehand.core.errors import SetupError
 from surehand.models.base import read_object
+from surehand.models.damaged_files import check_not_damaged
 from surehand.models.huggingface.peft_folders import has_weights
 from surehand.models.huggingface.tasks import architecture_of
 from surehand.models.model_files import onnx_files
@@ -105,35 +105,20 @@ def explain(folder: Path, title: str) -> str:
         _refuse_first(folder, _CONVERSIONS, _ORIGINAL)
     except Unserved as error:
         return str(error)
-    for file in sorted(folder.iterdir()):
-        check_not_a_pointer(file)
+    check_not_damaged(sorted(folder.iterdir()))
     if weights := sorted(file for pattern in _STATE_DICTS for file in folder.glob(pattern)):
-        if _is_cut_short(weights[0]):
-            return f"{weights[0].name} is damaged or cut short. Copy or save it again."
         return (
             f"{weights[0].name} is neither TorchScript nor torch.export's. If it is a state_dict, "
             f"it needs the class of its model. {OWN_HANDLER}"
         )
+    if steps := [each for each in folder.glob("checkpoint-*") if each.is_dir()]:
+        last = max(steps, key=lambda each: (len(each.name), each.name))
+        return (
+            f"It holds only a training's checkpoints. Name one, such as {Path(title, last.name)}."
+        )
     if (code := sorted(folder.glob("*.py"))) and not (folder / "config.json").exists():
         return f"To serve a handler, name its file, as in {Path(title, code[0].name)}."
     return OWN_HANDLER
-
-
-def check_not_a_pointer(file: Path) -> None:
-    """Refuse the small text file that git leaves in place of weights when Git LFS is missing."""
-    is_small = file.is_file() and file.stat().st_size < 1024
-    if is_small and file.read_bytes().startswith(b"version https://git-lfs"):
-        raise SetupError(
-            f"{file} is only a Git LFS pointer to the real file. Run `git lfs pull` in its folder."
-        )
-
-
-def _is_cut_short(file: Path) -> bool:
-    """Return whether the file starts as a zip file, which is torch's format, and lacks its end."""
-    if not file.is_file():
-        return False
-    with file.open("rb") as content:
-        return content.read(2) == b"PK" and not zipfile.is_zipfile(content)
 
 
 def _refuse_first(folder: Path, kinds: dict[str, str], cure: str) -> None:

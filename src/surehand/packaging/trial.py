@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import json
 import os
 import subprocess
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -49,19 +51,29 @@ def prepare(spec: ModelSpec, folder: Path) -> None:
 
 def try_archive(archive: Archive, scratch: Path) -> dict[str, Any]:
     """Load the archive and run its examples. Returns the worker's description of itself."""
-    root, result_file, log_file = scratch / "trial", scratch / "result.json", scratch / "opened.log"
-    archive.unpack(root)
-    log_file.touch()
-    started_ns = (
-        log_file.stat().st_ctime_ns
-    )  # Files' times come from a coarser clock than Python's.
+    archive.unpack(scratch / "trial")
+    try:
+        return _try(archive, scratch / "trial", sees_native_reads=True)
+    except SetupError as error:
+        # While the kernel reports an open, a signal that the handler handles makes it fail.
+        if os.strerror(errno.EINTR) not in str(error):
+            raise
+    return _try(archive, scratch / "trial", sees_native_reads=False)
+
+
+def _try(archive: Archive, root: Path, sees_native_reads: bool) -> dict[str, Any]:
+    result_file, log_file = root.with_name("result.json"), root.with_name("opened.log")
+    log_file.write_bytes(b"")
+    # Files' times come from a coarser clock than Python's.
+    started_ns = log_file.stat().st_ctime_ns
     worker = Path(__file__).with_name("trial_worker.py")
     command = [sys.executable, str(worker), ENTRY_MODULE, FILE_NAME, archive.name]
+    command += [str(result_file), str(log_file)]
     with scratch_folder() as temporary:
         environment = trial_environment(temporary)
         if archive.config.settings.device != "cpu":
             environment["SUREHAND_DEVICE"] = "auto"  # The machine that packs may have no GPU.
-        code, opened = _run([*command, str(result_file), str(log_file)], root, environment)
+        code, opened = _run(command, root, environment, sees_native_reads)
     if code or not result_file.exists():
         raise SetupError(f"The trial run crashed with exit code {code}, so nothing was written.")
     description: dict[str, Any] = json.loads(result_file.read_bytes())
@@ -95,15 +107,16 @@ def _wanted_from_the_hub(paths: list[str], home: str) -> str | None:
 
 
 def _run(
-    command: list[str], folder: Path, environment: dict[str, str]
+    command: list[str], folder: Path, environment: dict[str, str], is_watched: bool
 ) -> tuple[int, set[tuple[str, int]]]:
     """Run a command, and leave none of its processes, even if `pack` dies.
 
     Returns its exit code, and the files that the kernel saw it open.
     """
     opened: set[tuple[str, int]] = set()
+    unwatched: AbstractContextManager[tuple[list[str], list[int]]] = nullcontext((command, []))
     with (
-        watching(command, opened) as (watched, descriptors),
+        watching(command, opened) if is_watched else unwatched as (watched, descriptors),
         subprocess.Popen(
             kill_on_stdin_close(watched),
             cwd=folder,

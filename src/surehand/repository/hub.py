@@ -14,12 +14,12 @@ from pathlib import Path
 from surehand.core.errors import SetupError, quote, summarize
 from surehand.core.logs import logger
 from surehand.models.base import read_json, require
+from surehand.models.huggingface.peft_folders import HUB_ID
 from surehand.repository import hub_files
 from surehand.repository.urls import redacted
 from surehand.torchserve_files.writing import locked, write_atomically
 
 _SCHEME = "hf://"
-_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
@@ -51,14 +51,14 @@ def could_be_id(text: str) -> bool:
     """Whether the text may be a Hub id. A mistyped local path must not be sent to the Hub."""
     if text.lower().startswith(_SCHEME):
         return True
-    if not re.fullmatch(_ID, text, re.ASCII) or text.lower().endswith((".py", ".mar", ".yaml")):
+    if not re.fullmatch(HUB_ID, text, re.ASCII) or text.lower().endswith((".py", ".mar", ".yaml")):
         return False
     return not Path(text.partition("/")[0]).exists()
 
 
 def parse_id(text: str, revision: str | None = None) -> tuple[str, str | None]:
     """The id and revision that the text and `--revision` name. KServe writes hf://ID:REVISION."""
-    pattern = rf"(?i:{_SCHEME})?(?P<id>{_ID})/?([:@](?!//)(?P<revision>.*))?"
+    pattern = rf"(?i:{_SCHEME})?(?P<id>{HUB_ID})/?([:@](?!//)(?P<revision>.*))?"
     if not (match := re.fullmatch(pattern, text, re.ASCII)):
         raise SetupError(
             f"{quote(redacted(text))} names no model. Write hf://OWNER/MODEL or "

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from surehand.core.acceleration.plan import PREPARED
 from surehand.core.errors import SetupError, quote
 from surehand.core.logs import logger
 from surehand.core.model_config import ModelConfig, config_file_in, read_model_config
@@ -53,12 +54,13 @@ class ModelFolder:
         """Refuse an untrusted folder if one of these handlers would run code by loading it."""
         if not self.is_untrusted or options.get(TRUST_OPTION) is True:
             return
-        for entry in entries:
-            for file in catalog.files_that_run_code(self.path, entry):
-                raise SetupError(
-                    f"Loading {quote(file.name)} could run any code that the author of "
-                    f"{self.title} put in it. If you trust the model, add {TRUST_FLAG}."
-                )
+        files = [file for each in entries for file in catalog.files_that_run_code(self.path, each)]
+        # Any handler may load compiled kernels from the folder that `pack` prepares.
+        for file in (*files, *self.path.glob(PREPARED)):
+            raise SetupError(
+                f"Loading {quote(file.name)} could run any code that the author of "
+                f"{self.title} put in it. If you trust the model, add {TRUST_FLAG}."
+            )
 
     def with_bases(self, scratch: Path, required: bool) -> ModelFolder:
         """The folder with each PEFT adapter beside its base model, which may be on the Hub."""

@@ -15,6 +15,7 @@ from surehand.core.errors import SetupError, quote
 from surehand.core.logs import logger
 from surehand.core.model_config import ModelConfig, read_model_config
 from surehand.models import catalog
+from surehand.models.huggingface.tasks import is_for_entailment
 from surehand.repository import hub, storage
 from surehand.repository.classic_settings import (
     ClassicSettings,
@@ -198,6 +199,9 @@ def _from_model(
     entry = _ready_made_for(folder, options)
     folder.check_may_load([entry], options)
     entry.check_installed()
+    if entry.class_name == "TextClassifier" and is_for_entailment(folder.path):
+        flag = "--set handler.task=zero-shot-classification"
+        logger.info("This model judges pairs of texts. For labels of your own, add %s.", flag)
     file = scratch / "ready-made" / "ready_made.py"
     file.parent.mkdir()
     file.write_text(f"from surehand import {entry.class_name}\n")

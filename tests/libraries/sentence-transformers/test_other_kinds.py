@@ -70,6 +70,9 @@ def test_an_older_setfit_folder_has_only_a_head():
 
 def test_a_setfit_folder_without_its_head_is_refused():
     folder = setfit()
+    (folder / "model_head.pkl").write_bytes((folder / "model_head.pkl").read_bytes()[:400])
+    with pytest.raises(SetupError, match=r"model_head\.pkl cannot be loaded"):
+        served(folder)
     (folder / "model_head.pkl").unlink()
     with pytest.raises(SetupError, match=r"has no model_head\.pkl"):
         served(folder)

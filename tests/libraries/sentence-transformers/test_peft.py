@@ -32,6 +32,7 @@ from surehand.repository.sources import open_source
 from surehand.testing import Client, SetupError
 
 CLASSIFIER = "BertForSequenceClassification"
+WEIGHTS = "adapter_model.safetensors"
 
 
 def served(folder, **settings):
@@ -104,6 +105,13 @@ def test_the_adapters_head_decides_the_task_and_the_number_of_labels(start):
     config = {"num_labels": 5, "ignore_mismatched_sizes": True}
     folder, tuned = lora(base, CLASSIFIER, "SEQ_CLS", config=config)
     assert_classifies_as(served(folder), tuned, base)
+
+
+def test_the_labels_of_a_base_come_with_a_warning(caplog):
+    base = text_model(CLASSIFIER, id2label={0: "bad", 1: "good"})
+    folder, tuned = lora(base, CLASSIFIER, "SEQ_CLS")
+    assert_classifies_as(served(folder), tuned, base)
+    assert "the names of its labels" in caplog.text
 
 
 def test_a_config_saved_with_the_adapter_names_its_labels():
@@ -231,7 +239,7 @@ def test_a_base_is_found_by_its_hub_id():
 
 
 def rename_weights(folder, _):
-    file = folder / "adapter_model.safetensors"
+    file = folder / WEIGHTS
     weights = load_file(file)
     renamed = {name.replace(".bert.", ".bert.module."): weights[name] for name in weights}
     save_file(renamed, folder / "renamed")
@@ -248,8 +256,9 @@ def replace_base(_, base):
         (rename_weights, "does not fit its base model"),
         (replace_base, "does not fit its base model"),
         (lambda _, base: drop_weights(base, "bert.encoder"), "would be random"),
+        (lambda folder, _: (folder / WEIGHTS).write_bytes(b"cut"), f"{WEIGHTS} is damaged"),
         (lambda _, base: shutil.rmtree(base), "was not found"),
-        (lambda folder, _: (folder / "adapter_model.safetensors").unlink(), "no adapter_model"),
+        (lambda folder, _: (folder / WEIGHTS).unlink(), "no adapter_model"),
         (lambda folder, _: (folder / "adapter_config.json").unlink(), "no adapter_config.json"),
         (lambda folder, base: shutil.copy(folder / "adapter_config.json", base), "of its own"),
     ],

@@ -199,3 +199,12 @@ def test_a_token_without_an_embedding_is_refused(name):
     client = load(name, text_model(ARCHITECTURES[name], words))
     item = {"question": "who", "context": "a <new>"} if name == "QuestionAnswerer" else "a <new>"
     assert 'no embedding for the token "<new>"' in refusal(client, item)
+
+
+def test_a_model_for_entailment_mentions_the_zero_shot_task(tmp_path, caplog):
+    caplog.set_level("INFO", "surehand")
+    labels = dict(enumerate(["CONTRADICTION", "ENTAILMENT"]))
+    open_source(
+        text_model(ARCHITECTURES["TextClassifier"], id2label=labels), None, None, [], tmp_path
+    )
+    assert "handler.task=zero-shot-classification" in caplog.text

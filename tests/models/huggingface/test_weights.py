@@ -94,6 +94,24 @@ def test_a_file_that_cannot_be_read_is_named(damage, message):
         Client(TextClassifier, file.parent)
 
 
+def test_a_tokenizer_that_is_cut_short_is_named():
+    folder = simple_models.pretrained("bert", "ForSequenceClassification")
+    for file in (folder / "tokenizer.json", folder / "vocab.txt"):
+        file.write_bytes(file.read_bytes()[:101])
+        with pytest.raises(SetupError, match=file.name):
+            Client(TextClassifier, folder)
+        file.unlink()
+
+
+def test_a_network_that_always_has_a_pooler_needs_no_weights_for_it():
+    groups = {f"{name}_groups": 1 for name in ("q", "k", "v", "intermediate", "output")}
+    folder = text_model("SqueezeBertModel", embedding_size=16, **groups)
+    expected = pipeline("feature-extraction", folder)("a")
+    drop_weights(folder, "pooler")
+    client = Client(AnyPipeline, folder, options={"task": "feature-extraction"})
+    assert client.predict(["a"]) == close_to([expected])
+
+
 @pytest.mark.parametrize(
     ("handler", "architecture"),
     [

@@ -11,7 +11,7 @@ from typing import Any
 from surehand.core.devices.resources import is_out_of_memory
 from surehand.core.errors import SetupError, shorten, summarize
 from surehand.core.logs import logger
-from surehand.models.base import require
+from surehand.models.base import package_of, require
 from surehand.models.model_files import format_of, modules_for
 
 _XGBOOST_CLASSES = {
@@ -19,7 +19,6 @@ _XGBOOST_CLASSES = {
     "regressor": "XGBRegressor",
     "ranker": "XGBRanker",
 }
-_PACKAGES = {"sklearn": "scikit-learn", "imblearn": "imbalanced-learn"}
 
 
 def load_model(path: Path) -> Any:
@@ -86,10 +85,10 @@ def _read_skops(path: Path) -> Any:
 
 def _explain(error: Exception, path: Path) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
-        package = _PACKAGES.get(error.name, error.name.replace("_", "-"))
+        package = package_of(error.name)
         return (
             f"It needs the module {error.name}, which is not installed: run `pip install {package}`"
-            ". If the module is your own, import it in a handler that subclasses SklearnModel."
+            ". If the module is your own, import it in a subclass of this handler."
         )
     cause = summarize(error).partition(" Stack trace:")[0].rstrip(".")
     if not isinstance(error, (ImportError, AttributeError)):
@@ -97,7 +96,7 @@ def _explain(error: Exception, path: Path) -> str:
     if "__main__" in modules_for(path):
         return (
             f"{cause}. It uses code from the script that saved it. Move that code to a module, "
-            "save the model again, and import the module in a handler that subclasses SklearnModel."
+            "save the model again, and import the module in a subclass of this handler."
         )
     return f"{cause}. Install the versions of the libraries that saved it."
 

@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any, Optional
 
 from surehand.core.errors import SetupError, quote
+from surehand.core.logs import logger
 from surehand.models.base import read_object
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+HUB_ID = r"\w[\w.-]*(/\w[\w.-]*)?"
 
 Download = Callable[[str, Optional[str]], Optional[Path]]
 """Takes a Hub id and a revision, and returns the model's folder, or None if it has none."""
@@ -30,7 +32,6 @@ _TOKENIZER = re.compile(
     r".*(token|vocab|merges|chat_template|normalizer).*\.(json|txt|jinja)"
     r"|.*\.(model|spm|codes|tiktoken)"
 )
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def adapter_folders(folder: Path) -> list[Path]:
@@ -79,6 +80,7 @@ def with_bases(folder: Path, scratch: Path, download: Download, reads_paths: boo
         return folder
     whole = linked_copy(folder, scratch, bases)
     for adapter, base in bases.items():
+        _warn_of_unknown_labels(adapter)
         target = whole / adapter.relative_to(folder)
         for file in _base_files(base, adapter):
             if not (target / file.name).exists():
@@ -118,7 +120,7 @@ def _find_base(adapter: Path, download: Download, reads_paths: bool) -> Path | N
     base = next(filter(has_weights, places), None) if reads_paths else None
     # A local path that has gone is not sent to the Hub.
     is_path = reads_paths and Path(name.partition("/")[0]).exists()
-    if base is None and _HUB_ID.fullmatch(name) and not is_path:
+    if base is None and re.fullmatch(HUB_ID, name, re.ASCII) and not is_path:
         revision = config.get("revision")
         base = download(name, revision if isinstance(revision, str) else None)
     if base and (base / ADAPTER_CONFIG).is_file():
@@ -129,6 +131,16 @@ def _find_base(adapter: Path, download: Download, reads_paths: bool) -> Path | N
     return base
 
 
+def _warn_of_unknown_labels(adapter: Path) -> None:
+    saved = str(read_object(adapter / ADAPTER_CONFIG).get("modules_to_save"))
+    if re.search("classifier|score", saved) and not (adapter / "config.json").is_file():
+        logger.warning(
+            "The adapter has a head of its own but no config.json, so the names of its labels and "
+            "its problem_type, such as multi-label or regression, come from its base model. To "
+            "keep yours, call model.config.save_pretrained(folder) after training."
+        )
+
+
 def _base_files(base: Path, adapter: Path) -> list[Path]:
     """Return only what transformers reads, so that no other file changes the kind of the model."""
     # Files from two tokenizers would not make one.
@@ -136,7 +148,10 @@ def _base_files(base: Path, adapter: Path) -> list[Path]:
     weights = next((name for name in _WEIGHTS if (base / name).is_file()), "")
     index = read_object(base / weights) if weights.endswith(".json") else {}
     shards = index["weight_map"].values() if isinstance(index.get("weight_map"), dict) else ()
-    names = {weights, *(each for each in map(str, shards) if each.endswith((".safetensors", ".bin")))}
+    names = {
+        weights,
+        *(each for each in map(str, shards) if each.endswith((".safetensors", ".bin"))),
+    }
     return [
         file
         for file in base.iterdir()

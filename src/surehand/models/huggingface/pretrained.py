@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,9 +12,10 @@ from typing import Any, ClassVar
 
 from surehand.core.acceleration.plan import current_plan
 from surehand.core.errors import SetupError
-from surehand.models.base import ReadyMade, check_installed, read_json
+from surehand.models.base import ReadyMade, check_installed, read_object
+from surehand.models.damaged_files import naming_damaged_files
 from surehand.models.huggingface.peft_loading import adapters_set_aside
-from surehand.models.huggingface.weight_checks import check_weights, naming_damaged_files
+from surehand.models.huggingface.weight_checks import check_weights
 from surehand.models.packages import check_folder_packages
 
 _GPU_BATCH_SIZE = 256
@@ -62,14 +63,14 @@ def loading(
     handler._suit_chunks_to(device)
     unused = [str(name) for name in handler.options.get("unused_weights", ())]
 
-    with adapters_set_aside(model_dir) as (folder, adapters):
+    with naming_damaged_files(model_dir), adapters_set_aside(model_dir) as (folder, adapters):
 
         def load(own: Any, source: Any, *arguments: Any, **keywords: Any) -> Any:
             part = Path(source, keywords.get("subfolder") or "")
-            network, report = _load_network(
-                partial(own, source, *arguments), part, is_probed, keywords
-            )
-            adapter = adapters.pop(part, None)
+            adapter, from_source = adapters.pop(part, None), partial(own, source, *arguments)
+            # transformers would warn that the weights which the adapter supplies are missing.
+            with _no_warnings() if adapter else nullcontext():
+                network, report = _load_network(from_source, part, is_probed, keywords)
             is_supplied = adapter.supplies if adapter else lambda _: False
             check_weights(network, report, model_dir, is_supplied, unused)
             if adapter:
@@ -83,6 +84,18 @@ def loading(
                 f"{type(handler).__name__} loaded no network that the adapter in {model_dir} "
                 "belongs to. Merge the adapter with peft's merge_and_unload, and serve the result."
             )
+
+
+@contextmanager
+def _no_warnings() -> Iterator[None]:
+    from transformers import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
 
 
 def _check_no_code(model_dir: Path) -> None:
@@ -143,8 +156,7 @@ def _load_network(
         keywords["device_map"] = {"": device}
     # This gets mismatched weights into the report. Packed, quantised weights have other shapes.
     keywords["ignore_mismatched_sizes"] = not _is_saved_quantised(folder)
-    with naming_damaged_files(folder):
-        network, report = from_pretrained(**{**keywords, "output_loading_info": True})
+    network, report = from_pretrained(**{**keywords, "output_loading_info": True})
     # transformers 4 records even a map with one device, and its pipelines then refuse any device.
     vars(network).pop("hf_device_map", None)
     if device != "cpu" and not is_direct:
@@ -168,11 +180,19 @@ def _converts_later(model_dir: Path, is_probed: bool) -> bool:
 
 
 def _is_saved_quantised(model_dir: Path) -> bool:
-    return bool(read_json(model_dir / "config.json").get("quantization_config"))
+    return bool(read_object(model_dir / "config.json").get("quantization_config"))
 
 
 def check_tokenizer(tokenizer: Any, model_dir: Path) -> None:
-    """Refuse the empty tokenizer that transformers 5 creates when its files are missing."""
+    """Refuse a partial tokenizer, or the empty one that transformers 5 makes of no files."""
     # T5's empty tokenizer has one ordinary token, the word boundary.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise SetupError(f"{model_dir} has no tokenizer. Add it with tokenizer.save_pretrained.")
+    # A list of words still loads when it is cut short. The tokenizer ends it with a line break.
+    words, rows = model_dir / "vocab.txt", read_object(model_dir / "config.json").get("vocab_size")
+    is_short = isinstance(rows, int) and len(tokenizer) < 0.9 * rows
+    if is_short and words.is_file() and not words.read_bytes().endswith(b"\n"):
+        raise SetupError(
+            f"{words} seems to be cut short: it has {len(tokenizer):,} of the model's {rows:,} "
+            "tokens. Copy it again or, if it is whole, end it with a line break."
+        )

@@ -70,6 +70,11 @@ def task_of(folder: Path) -> str | None:
     return found
 
 
+def is_for_entailment(folder: Path) -> bool:
+    """Return whether a classifier has the label that the zero-shot pipeline looks for."""
+    return "'entail" in str(read_object(folder / "config.json").get("id2label")).lower()
+
+
 def architecture_of(folder: Path) -> str:
     """Return the name of the model's class, or "" if the folder gives none."""
     config = read_object(folder / "config.json")

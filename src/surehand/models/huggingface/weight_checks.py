@@ -6,14 +6,11 @@ transformers fills a missing weight with random numbers, and skips one that it h
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 from surehand.core.errors import SetupError, counted
-from surehand.models.unserved import check_not_a_pointer
 
 # Published models often lack these, which no answer depends on. The last is a layer of DPT's that
 # is never called.
@@ -50,7 +47,8 @@ def check_weights(
             f"They were saved under names such as {renamed[0]}. Save the model itself, not a "
             "compiled or wrapped one."
             if renamed
-            else f"Use a whole model that was trained as {type(network).__name__}."
+            else f"Use a whole model that was trained as {type(network).__name__} or, if it never "
+            "uses them, list them in the option unused_weights."
         )
         raise SetupError(
             f"{model_dir} has no weights for {_some(names)}, so the answers would be random. {cure}"
@@ -61,26 +59,6 @@ def check_weights(
             "the answers would be wrong. It comes from a quantiser or an adapter that config.json "
             "does not name. Save the model again with save_pretrained."
         )
-
-
-@contextmanager
-def naming_damaged_files(folder: Path) -> Iterator[None]:
-    """Name the file of weights that a failed load could not read. safetensors does not."""
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        yield
-    except (SafetensorError, UnpicklingError):
-        for file in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*.bin")):
-            check_not_a_pointer(file)
-            try:
-                if file.suffix == ".safetensors":
-                    safe_open(file, "pt")
-            except SafetensorError as error:
-                raise SetupError(
-                    f"{file} is damaged or cut short ({error}). Copy or download it again."
-                ) from None
-        raise
 
 
 def _some(names: list[str]) -> str:
@@ -95,10 +73,13 @@ def _without_unused_poolers(network: Any, missing: list[str]) -> list[str]:
     for name, module in network.named_modules():
         prefix = f"{name}.pooler." if name else "pooler."
         others = [key for key in missing if not key.startswith(prefix)]
-        if others != missing and "add_pooling_layer" in inspect.signature(type(module)).parameters:
-            # SimpleTransformers takes its vectors from a tuple, in which the pooler keeps a place.
-            if not kind.endswith("ForTextRepresentation"):
-                module.pooler = None
+        if others == missing:
+            continue
+        is_optional = "add_pooling_layer" in inspect.signature(type(module)).parameters
+        # SimpleTransformers takes its vectors from a tuple, in which the pooler keeps a place.
+        if is_optional and not kind.endswith("ForTextRepresentation"):
+            module.pooler = None
+        if is_optional or network.base_model is module is network:  # Then no head reads it.
             missing = others
     return missing
 

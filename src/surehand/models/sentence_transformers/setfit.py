@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from surehand.core.errors import InvalidInput, SetupError
-from surehand.models.base import check_installed, read_json, require
+from surehand.models.base import read_object
 from surehand.models.catalog import SETFIT_CONFIG, SETFIT_HEAD
+from surehand.models.estimators.loading import load_model
 from surehand.models.sentence_transformers.embedders import DenseModel, embed
 
 
@@ -26,12 +27,8 @@ class SetFitClassifier(DenseModel):
                 "SetFitModel.save_pretrained."
             )
         body = super().load(model_dir, device)
-        self.__settings = read_json(model_dir / SETFIT_CONFIG)
-        try:
-            self.head = require("joblib", "sentence-transformers").load(model_dir / SETFIT_HEAD)
-        except ModuleNotFoundError as error:
-            check_installed(str(error.name).partition(".")[0])
-            raise
+        self.__settings = read_object(model_dir / SETFIT_CONFIG)
+        self.head = load_model(model_dir / SETFIT_HEAD)
         return body
 
     def cost(self, text: Any) -> int:
