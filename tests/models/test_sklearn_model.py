@@ -316,3 +316,11 @@ def test_a_category_that_was_a_float32_is_found(tmp_path):
     model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), LinearRegression())
     client = Client(SklearnModel, save_pickle(tmp_path, model.fit(frame, [0, 10])))
     assert client.predict([{"dose": 0.7}]) == pytest.approx([10])
+
+
+def test_a_null_is_the_none_that_an_earlier_step_turned_into_text(tmp_path):
+    frame = pd.DataFrame({"plan": ["basic", None]}, dtype=object)
+    as_text = FunctionTransformer(pd.DataFrame.astype, kw_args={"dtype": str})
+    model = make_pipeline(as_text, OneHotEncoder(handle_unknown="ignore"), LinearRegression())
+    client = Client(SklearnModel, save_pickle(tmp_path, model.fit(frame, [0, 10])))
+    assert client.predict([{"plan": None}]) == pytest.approx([10])

@@ -45,6 +45,13 @@ def test_a_file_that_only_native_code_reads_is_named(tmp_path):
     assert_refused(pack_loading(tmp_path, code), tmp_path, f"'{tmp_path}/news/words.db' outside")
 
 
+def test_a_file_read_by_a_relative_path_gets_the_same_advice(tmp_path):
+    write_tree(tmp_path, {"labels.txt": "a"})
+    result = pack_loading(tmp_path, "Path('../labels.txt').read_text()")
+    assert result.returncode == 1
+    assert "open it through model_dir" in result.stdout
+
+
 def test_a_handler_may_handle_signals(tmp_path):
     code = """
         import signal

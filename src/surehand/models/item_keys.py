@@ -43,6 +43,7 @@ def check_spelling(item: Mapping[str, Any], read: Collection[str]) -> None:
     """Refuse an extra key that is close to a key in `read` which the item lacks."""
     absent = [name for name in read if name not in item]
     for key in islice((key for key in item if key not in read), _MAX_KEYS_COMPARED):
-        meant = _SYNONYMS.get(key) or nearest(str(key), absent, cutoff=0.88)
+        swapped = next((name for name in absent if sorted(name) == sorted(str(key)[:100])), None)
+        meant = _SYNONYMS.get(key) or swapped or nearest(str(key), absent, cutoff=0.88)
         if meant in absent:
             raise InvalidInput(f'unknown key {quote(key)}. Did you mean "{meant}"?')

@@ -109,7 +109,7 @@ def explain(folder: Path, title: str) -> str:
     if weights := sorted(file for pattern in _STATE_DICTS for file in folder.glob(pattern)):
         return (
             f"{weights[0].name} is neither TorchScript nor torch.export's. If it is a state_dict, "
-            f"it needs the class of its model. {OWN_HANDLER}"
+            f"it needs the class of its model. {OWN_HANDLER} The guide to other libraries has one."
         )
     if steps := [each for each in folder.glob("checkpoint-*") if each.is_dir()]:
         last = max(steps, key=lambda each: (len(each.name), each.name))

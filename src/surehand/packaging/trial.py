@@ -90,6 +90,8 @@ def _try(archive: Archive, root: Path, sees_native_reads: bool) -> dict[str, Any
             f"{_FAILED} {cause.replace(home, '~').rstrip('.')}. The trial has an empty home folder "
             f"and empty caches. {_MOVE}, {_OR_SKIP}"
         )
+    if "FileNotFoundError" in cause:
+        raise SetupError(f"{_FAILED} {cause.rstrip('.')}. {_MOVE}, {_OR_SKIP}")
     if not description["loaded"]:
         raise SetupError(f"{_FAILED} {cause}")
     if files := outside_files(opened, root, import_path, started_ns):

@@ -44,7 +44,7 @@ FOLDERS = {
 }
 TESTED_ELSEWHERE = {
     *("SimpleQuestionAnswerer", "SimpleGenerator", "Embedder", "Reranker"),
-    *("KerasModel", "EasyOCRReader", "TorchModule"),
+    *("SparseEmbedder", "SetFitClassifier", "KerasModel", "EasyOCRReader", "TorchModule"),
 }
 # These run a file as it was saved, and refuse a precision.
 UNCONVERTED = {"OnnxModel": onnx_model, "SklearnModel": sklearn_model}

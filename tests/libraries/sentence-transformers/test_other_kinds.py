@@ -1,5 +1,6 @@
 """SetFit, sparse encoders and damaged embedders, compared with their libraries' own answers."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -172,3 +173,10 @@ def test_a_network_with_rotary_positions_keeps_its_saved_length():
     model, text = SentenceTransformer(str(folder)), "a film " * 99
     assert model.preprocess([text])["input_ids"].shape == torch.Size([1, 2 * POSITIONS])
     assert served(folder).predict([text]) == close_to(model.encode([text]))
+
+
+def test_a_missing_subfolder_is_named():
+    folder = saved(sentence_model())
+    shutil.rmtree(folder / "1_Pooling")
+    with pytest.raises(SetupError, match='no subfolder "1_Pooling"'):
+        served(folder)

@@ -32,7 +32,7 @@ from surehand.repository.sources import open_source
 from surehand.testing import Client, SetupError
 
 CLASSIFIER = "BertForSequenceClassification"
-WEIGHTS = "adapter_model.safetensors"
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def served(folder, **settings):
@@ -227,7 +227,7 @@ def test_an_embedder_whose_network_is_in_a_subfolder():
 def test_a_base_is_found_relative_to_the_adapter(tmp_path):
     base = shutil.copytree(text_model(CLASSIFIER), tmp_path / "base")
     folder, tuned = lora(base, CLASSIFIER, "SEQ_CLS", tmp_path / "adapter")
-    edit_json(folder / "adapter_config.json", base_model_name_or_path="./base")
+    edit_json(folder / CONFIG, base_model_name_or_path="./base")
     assert_classifies_as(served(folder), tuned, base)
 
 
@@ -257,10 +257,12 @@ def replace_base(_, base):
         (replace_base, "does not fit its base model"),
         (lambda _, base: drop_weights(base, "bert.encoder"), "would be random"),
         (lambda folder, _: (folder / WEIGHTS).write_bytes(b"cut"), f"{WEIGHTS} is damaged"),
+        (lambda folder, _: edit_json(folder / CONFIG, peft_type="lora"), f"read .*{CONFIG}"),
+        (lambda folder, _: edit_json(folder / CONFIG, r="2"), f"values in {CONFIG}"),
         (lambda _, base: shutil.rmtree(base), "was not found"),
         (lambda folder, _: (folder / WEIGHTS).unlink(), "no adapter_model"),
-        (lambda folder, _: (folder / "adapter_config.json").unlink(), "no adapter_config.json"),
-        (lambda folder, base: shutil.copy(folder / "adapter_config.json", base), "of its own"),
+        (lambda folder, _: (folder / CONFIG).unlink(), "no adapter_config.json"),
+        (lambda folder, base: shutil.copy(folder / CONFIG, base), "of its own"),
     ],
 )
 def test_a_damaged_adapter_or_base_is_refused(damage, message):
@@ -270,6 +272,13 @@ def test_a_damaged_adapter_or_base_is_refused(damage, message):
     for load in (served, lambda folder: Client(TextClassifier, folder)):
         with pytest.raises(SetupError, match=message):
             load(folder)
+
+
+def test_a_damaged_file_is_named_by_the_users_own_path():
+    folder, _ = lora(text_model(CLASSIFIER), CLASSIFIER)
+    (folder / WEIGHTS).write_bytes(b"cut")
+    with pytest.raises(SetupError, match=f"^{folder / WEIGHTS} is damaged"):
+        served(folder)
 
 
 def test_an_adapter_that_did_not_save_its_new_head_is_refused():
@@ -295,7 +304,7 @@ def test_an_archive_holds_the_base_model_and_lists_peft(kind, tmp_path):
     if kind == "project":
         (folder / "handler.py").write_text("from surehand import Embedder\n")
     archive = pack(folder, tmp_path / "out")
-    config = json.loads((folder / "adapter_config.json").read_text())
+    config = json.loads((folder / CONFIG).read_text())
     shutil.rmtree(Path(config["base_model_name_or_path"]))
     with zipfile.ZipFile(archive) as packed:
         assert f"peft=={peft.__version__}" in packed.read("requirements.txt").decode().split()

@@ -208,3 +208,11 @@ def test_an_mlflow_folder_packs_and_serves_on_torchserve(tmp_path):
     (folder / "input_example.json").write_text(FRAME[:1].to_json(orient="split"))
     with serve(pack(folder, tmp_path), host="torchserve") as server:
         assert server.predict(RECORDS) == model.predict(ASKED).tolist()
+
+
+def test_an_extra_key_is_blamed_and_not_a_name_with_a_space(tmp_path):
+    client = Client(
+        SklearnModel, save(estimator("lightgbm").fit(FRAME, CLASSES), tmp_path / "a.pkl")
+    )
+    with pytest.raises(RequestError, match='unknown column "id"'):
+        client.predict([{**RECORDS[0], "id": 7}])

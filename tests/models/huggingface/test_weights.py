@@ -127,3 +127,12 @@ def test_an_adapter_is_not_ignored_where_peft_is_missing(handler, architecture):
     (folder / "adapter_model.safetensors").touch()
     with pytest.raises(SetupError, match="pip install peft"):
         Client(handler, folder)
+
+
+def test_weights_that_are_all_zero_get_a_warning(caplog):
+    folder = text_model(CLASSIFIER)
+    Client(TextClassifier, folder)
+    assert "all zero" not in caplog.text
+    add_weights(folder, {f"{QUERY}.weight": torch.zeros(16, 16)})
+    Client(TextClassifier, folder)
+    assert f"The weights of {QUERY} are all zero" in caplog.text

@@ -93,9 +93,11 @@ class Columns:
             raise InvalidInput("the model was trained without column names, so send a list")
         known = set(self.names)
         # LightGBM saves a name's spaces as underscores.
-        renamed = {name.replace(" ", "_"): value for name, value in record.items()}
-        if len(renamed) == len(record) and record.keys() != known and renamed.keys() <= known:
-            record = renamed
+        renamed = {
+            name if name in known else name.replace(" ", "_"): value
+            for name, value in record.items()
+        }
+        record = renamed if len(renamed) == len(record) else record
         for name in record:
             if name not in known:
                 hint = shorten(suggest(name, self.names), 500)

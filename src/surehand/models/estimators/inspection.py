@@ -115,7 +115,8 @@ def _learn_values(columns: Columns, part: Any) -> None:
         present = [each for each in known if isinstance(each, (str, int, float)) and each == each]
         if name not in columns.samples and len({isinstance(each, str) for each in present}) == 1:
             columns.samples[name] = present[0]
-            if any(each is None for each in known):
+            # An earlier step may have turned the column into text.
+            if None in known or (columns.has_own_code and "None" in known):
                 columns.none_columns.add(name)
             if getattr(values, "dtype", None) == np.float32:
                 columns.float32_columns.add(name)

@@ -91,8 +91,9 @@ def with_bases(folder: Path, scratch: Path, download: Download, reads_paths: boo
 def check_has_base(adapter: Path, title: str) -> None:
     name = adapter_config(adapter).get("base_model_name_or_path")
     if not has_weights(adapter):
+        problem = f"its base model, {quote(name)}, was not found" if name else "names no base model"
         raise SetupError(
-            f"{title} is a PEFT adapter, and its base model, {quote(name)}, was not found. "
+            f"{title} is a PEFT adapter, and {problem}. "
             "Copy the base model's files into the adapter's folder, or set "
             f"base_model_name_or_path in {ADAPTER_CONFIG} to its folder or Hugging Face id."
         )

@@ -34,7 +34,11 @@ class Adapter:
         peft_folders.check_has_base(folder, str(title))
         self._peft = require("peft", extra="peft")
         self._folder, self._title = folder, title
-        self._config = self._peft.PeftConfig.from_pretrained(str(folder))
+        try:
+            self._config = self._peft.PeftConfig.from_pretrained(str(folder))
+        except (KeyError, TypeError, ValueError) as error:
+            file = title / peft_folders.ADAPTER_CONFIG
+            raise SetupError(f"PEFT cannot read {file}: {summarize(error)}") from error
         if getattr(self._config, "alora_invocation_tokens", None):
             kind = "activated LoRA"
         if self._config.is_prompt_learning or kind in (*_NEEDS_PEFT_MODEL, "activated LoRA"):
@@ -81,7 +85,7 @@ class Adapter:
                 key_mapping=getattr(network, "_checkpoint_conversion_mapping", None),
                 strict_adapter_check="ignore",
             )
-        except (KeyError, RuntimeError, ValueError) as error:
+        except (KeyError, RuntimeError, TypeError, ValueError) as error:
             if is_out_of_memory(error):
                 raise
             raise self._misfit(network, f"PEFT says: {summarize(error)}") from error
@@ -98,7 +102,8 @@ class Adapter:
         return SetupError(
             f"The adapter in {self._title} does not fit its base model as a "
             f"{type(network).__name__}, so the answers would be wrong. Check that both are the "
-            f"ones that were trained together. {detail}"
+            f"ones that were trained together, and the values in {peft_folders.ADAPTER_CONFIG}, "
+            f"such as task_type. {detail}"
         )
 
     def _fit_vocabulary(self, network: Any) -> None:

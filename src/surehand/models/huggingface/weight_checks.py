@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from surehand.core.errors import SetupError, counted
+from surehand.core.logs import logger
 
 # Published models often lack these, which no answer depends on. The last is a layer of DPT's that
 # is never called.
@@ -59,6 +60,19 @@ def check_weights(
             "the answers would be wrong. It comes from a quantiser or an adapter that config.json "
             "does not name. Save the model again with save_pretrained."
         )
+    if not getattr(network, "is_quantized", False):
+        _warn_of_zeros(network)
+
+
+def _warn_of_zeros(network: Any) -> None:
+    """A copy that reserves its space first leaves zeros if it stops. Some models do have zeros."""
+    from torch.nn import Linear
+
+    layers = (each for each in network.named_modules() if type(each[1]) is Linear)
+    weights = ((name, layer.weight) for name, layer in layers if not layer.weight.is_meta)
+    if names := [name for name, weight in weights if not (weight[-1:].any() or weight.any())]:
+        message = "The weights of %s are all zero. Check that their file was copied whole."
+        logger.warning(message, _some(names))
 
 
 def _some(names: list[str]) -> str:
