@@ -32,10 +32,10 @@ SMALL_FILES = dict.fromkeys(map(str, range(1000)), "x")
 
 
 @pytest.fixture
-def env(tmp_path):
-    (tmp_path / "tmp").mkdir()
+def env(tmp_path, tmp_path_factory):
     (tmp_path / "loading").touch()
-    return {"TMPDIR": str(tmp_path / "tmp"), "LOADING": str(tmp_path / "loading")}
+    # Its path is short, because tune makes a socket in it, whose path may have 107 bytes.
+    return {"TMPDIR": str(tmp_path_factory.mktemp("tmp")), "LOADING": str(tmp_path / "loading")}
 
 
 def hung_processes(server, env):

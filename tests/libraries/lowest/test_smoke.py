@@ -1,6 +1,7 @@
 """Each command and library once, on the lowest versions that pyproject.toml declares."""
 
 import asyncio
+import io
 import re
 import sys
 from importlib import metadata
@@ -12,7 +13,9 @@ from packaging.version import Version
 
 from support.huggingface_models import TEXTS, close_to, pipeline, text_model
 from support.servers import REPO, pack, serve, surehand
-from surehand import KerasModel, TextClassifier
+from support.tabular_models import ROWS, sklearn_answers, sklearn_model
+from surehand import KerasModel, SklearnModel, TextClassifier
+from surehand.models.audio import read_audio
 from surehand.repository.hub import download
 from surehand.testing import Client
 
@@ -23,8 +26,11 @@ def test_this_environment_has_the_lowest_versions():
     declared = (REPO / "pyproject.toml").read_text()
     assert f'requires-python = ">={sys.version_info.major}.{sys.version_info.minor},' in declared
     bounds = dict(re.findall(r'"([\w-]+)>=([\d.]+)', declared))
+    # The build uses the first, and the others have suites of their own.
     for name in ("hatchling", "easyocr", "sentence-transformers", "simpletransformers"):
-        del bounds[name]  # The build uses the first, and the others have suites of their own.
+        del bounds[name]
+    for name in ("kserve-storage", "lightgbm", "peft", "xgboost"):
+        del bounds[name]
     installed = {name: Version(Version(metadata.version(name)).base_version) for name in bounds}
     assert installed == {name: Version(bound) for name, bound in bounds.items()}
 
@@ -104,3 +110,18 @@ def test_keras(tmp_path, monkeypatch):
     model.save(tmp_path / "model.keras")
     rows = [[1.0, 2.0, 3.0], [0.0, -1.0, 0.5]]
     assert Client(KerasModel, tmp_path).predict(rows) == close_to(model.predict(np.array(rows)))
+
+
+@pytest.mark.parametrize("kind", ["WAV", "FLAC", "OGG", "MP3"])
+def test_a_sound_is_read_and_resampled(kind):
+    import soundfile
+
+    file = io.BytesIO()
+    soundfile.write(file, np.sin(np.arange(44_100) / 9) / 2, 44_100, format=kind)
+    samples = read_audio(file.getvalue(), 16_000, 60)
+    assert (len(samples), samples.std()) == pytest.approx((16_000, 0.35), rel=0.05)
+
+
+def test_a_scikit_learn_model(tmp_path):
+    folder = sklearn_model(tmp_path)
+    assert Client(SklearnModel, folder).predict(ROWS) == close_to(sklearn_answers(folder, ROWS))
