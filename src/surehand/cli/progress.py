@@ -43,15 +43,11 @@ class StartupProgress:
     def loaded(self, name: str, workers: int, summary: dict[str, Any]) -> None:
         upload = _upload_flags(summary["sample"][0]) if summary["sample"] else []
         if upload:
-            curl, note = (
-                self._curl(f"/predictions/{name}", upload),
-                "\nReplace FILE with the path of your file.",
-            )
+            curl = self._curl(f"/predictions/{name}", upload)
+            note = "\nReplace FILE with the path of your file."
         else:
-            curl, note = (
-                self._curl(f"/v1/models/{name}:predict", _json_flags(summary["sample"])),
-                "",
-            )
+            curl = self._curl(f"/v1/models/{name}:predict", _json_flags(summary["sample"]))
+            note = ""
             if not summary["examples"]:
                 note = "\nThe handler has no examples, so put in your own item."
         if summary.get("fallback"):  # An older archive's worker has no such field.

@@ -75,7 +75,7 @@ def read_json(path: Path) -> Any:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """Like `read_json`, but any other value than an object, which any tool may write, is empty."""
+    """Like `read_json`, but a file that holds anything other than an object gives an empty dict."""
     value = read_json(path)
     return value if isinstance(value, dict) else {}
 

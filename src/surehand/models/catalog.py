@@ -95,8 +95,9 @@ def _asked_for(folder: Path, options: Mapping[str, Any]) -> str | None:
 
 def _recognise(folder: Path) -> str | None:
     """Ask each library in turn. One that knows a folder and cannot serve it raises `Unserved`."""
-    unserved.refuse_lookalikes(folder)
-    # A folder of each of these is also a folder of a later one, which would do another task.
+    unserved.refuse_other_libraries(folder)
+    # The order matters. A SetFit folder, for example, also holds a sentence-transformers model,
+    # which would answer with vectors instead of labels.
     if name := (
         recognise_simple_transformers(folder)
         or recognise_setfit(folder)
@@ -109,7 +110,7 @@ def _recognise(folder: Path) -> str | None:
     if name := recognise_keras(folder) or recognise_easyocr(folder) or recognise_torch(folder):
         return name
     # Pickles and exports often lie beside a transformers model, and are not that model.
-    unserved.refuse_other_tasks(folder)
+    unserved.refuse_unknown_task(folder)
     if onnx_files(folder):
         return "OnnxModel"
     return "SklearnModel" if sklearn_files(folder) else None

@@ -53,16 +53,14 @@ class Unserved(SetupError):
         super().__init__(f"It holds {kind}. {cure}")
 
 
-def refuse_lookalikes(folder: Path) -> None:
-    """Refuse a folder that has transformers' config.json, but is not a model for transformers."""
+def refuse_other_libraries(folder: Path) -> None:
+    """Refuse another library's folder, which could be mistaken for a transformers model."""
     config = read_object(folder / "config.json")
     for name, kind in _BUILT_ON_TRANSFORMERS.items():
         # A quantiser that transformers knows also names itself in config.json.
         if (folder / name).is_file() and "quantization_config" not in config:
             raise Unserved(kind)
-    if not architecture_of(folder):
-        return
-    if "group_size" in str(config.get("quantization")):
+    if architecture_of(folder) and "group_size" in str(config.get("quantization")):
         raise Unserved("an MLX model", _ORIGINAL)
 
 
@@ -79,7 +77,7 @@ def refuse_conversions(folder: Path) -> None:
     _refuse_first(folder, _CONVERSIONS, _ORIGINAL)
 
 
-def refuse_other_tasks(folder: Path) -> None:
+def refuse_unknown_task(folder: Path) -> None:
     """Refuse a transformers model that has no task, whatever other files lie beside it."""
     architecture = architecture_of(folder)
     if not (architecture or "model_type" in read_object(folder / "config.json")):
@@ -99,12 +97,9 @@ def refuse_other_tasks(folder: Path) -> None:
 
 
 def explain(folder: Path, title: str) -> str:
-    """Say what a folder that no rule recognised holds, and what to do with it."""
-    try:
-        _refuse_first(folder, _OTHER_LIBRARIES, OWN_HANDLER)
-        _refuse_first(folder, _CONVERSIONS, _ORIGINAL)
-    except Unserved as error:
-        return str(error)
+    """Return advice for a folder that no rule recognised. Raise `Unserved` if its kind is known."""
+    _refuse_first(folder, _OTHER_LIBRARIES, OWN_HANDLER)
+    _refuse_first(folder, _CONVERSIONS, _ORIGINAL)
     check_not_damaged(sorted(folder.iterdir()))
     if weights := sorted(file for pattern in _STATE_DICTS for file in folder.glob(pattern)):
         return (

@@ -45,7 +45,7 @@ def adapter_folders(folder: Path) -> list[Path]:
     ]
 
 
-def adapter_config(folder: Path) -> dict[str, Any]:
+def _checked_config(folder: Path) -> dict[str, Any]:
     """Read the adapter's settings, and refuse an adapter that is not whole or not PEFT's."""
     config = read_object(folder / ADAPTER_CONFIG)
     if not (folder / ADAPTER_CONFIG).is_file():
@@ -89,7 +89,7 @@ def with_bases(folder: Path, scratch: Path, download: Download, reads_paths: boo
 
 
 def check_has_base(adapter: Path, title: str) -> None:
-    name = adapter_config(adapter).get("base_model_name_or_path")
+    name = _checked_config(adapter).get("base_model_name_or_path")
     if not has_weights(adapter):
         problem = f"its base model, {quote(name)}, was not found" if name else "names no base model"
         raise SetupError(
@@ -119,7 +119,7 @@ def _find_base(adapter: Path, download: Download, reads_paths: bool) -> Path | N
     # PEFT records the path as it was given, which is relative to where the training ran.
     places = [Path(name), *(parent / name for parent in (adapter, adapter.absolute().parent))]
     base = next(filter(has_weights, places), None) if reads_paths else None
-    # A local path that has gone is not sent to the Hub.
+    # A name whose first part exists here is a path, so it is not sent to the Hub as an id.
     is_path = reads_paths and Path(name.partition("/")[0]).exists()
     if base is None and re.fullmatch(HUB_ID, name, re.ASCII) and not is_path:
         revision = config.get("revision")
@@ -144,7 +144,7 @@ def _warn_of_unknown_labels(adapter: Path) -> None:
 
 def _base_files(base: Path, adapter: Path) -> list[Path]:
     """Return only what transformers reads, so that no other file changes the kind of the model."""
-    # Files from two tokenizers would not make one.
+    # If the adapter has a tokenizer, any file from the base's could override a part of it.
     has_tokenizer = any(adapter.glob("tokenizer*.json"))
     weights = next((name for name in _WEIGHTS if (base / name).is_file()), "")
     index = read_object(base / weights) if weights.endswith(".json") else {}

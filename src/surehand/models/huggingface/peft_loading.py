@@ -30,7 +30,6 @@ _NEEDS_PEFT_MODEL = ("ADAPTION_PROMPT", "POLY", "XLORA")
 class Adapter:
     def __init__(self, folder: Path, title: Path) -> None:
         """`folder` holds the adapter and its base model. Error messages call it `title`."""
-        kind = peft_folders.adapter_config(folder)["peft_type"]
         peft_folders.check_has_base(folder, str(title))
         self._peft = require("peft", extra="peft")
         self._folder, self._title = folder, title
@@ -39,9 +38,11 @@ class Adapter:
         except (KeyError, TypeError, ValueError) as error:
             file = title / peft_folders.ADAPTER_CONFIG
             raise SetupError(f"PEFT cannot read {file}: {summarize(error)}") from error
-        if getattr(self._config, "alora_invocation_tokens", None):
-            kind = "activated LoRA"
-        if self._config.is_prompt_learning or kind in (*_NEEDS_PEFT_MODEL, "activated LoRA"):
+        is_activated = getattr(self._config, "alora_invocation_tokens", None)
+        kind = (
+            "activated LoRA" if is_activated else self._peft.PeftType(self._config.peft_type).value
+        )
+        if is_activated or self._config.is_prompt_learning or kind in _NEEDS_PEFT_MODEL:
             raise SetupError(
                 f"{title} is a PEFT adapter of the kind {kind}, which no ready-made handler "
                 "serves. Write a handler (surehand new NAME) that loads it with peft."
@@ -130,7 +131,9 @@ def _merges_exactly(network: Any) -> bool:
     import torch
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    if network.dtype != torch.float32 or getattr(network, "is_quantized", False):
+    from surehand.core.acceleration.precision import is_quantised
+
+    if network.dtype != torch.float32 or is_quantised(network):
         return False
     uses = [id(weight) for _, weight in network.named_parameters(remove_duplicate=False)]
     tuned = (
@@ -140,8 +143,8 @@ def _merges_exactly(network: Any) -> bool:
 
 
 @contextmanager
-def adapters_set_aside(model_dir: Path) -> Iterator[tuple[Path, dict[Path, Adapter]]]:
-    """Yield the folder for the library to load, and the adapter for each network's folder in it."""
+def without_adapters(model_dir: Path) -> Iterator[tuple[Path, dict[Path, Adapter]]]:
+    """Yield a folder of the model without its adapters, and each adapter by its network's path."""
     if not peft_folders.adapter_folders(model_dir):
         yield model_dir, {}
         return

@@ -14,7 +14,7 @@ from surehand.core.acceleration.plan import current_plan
 from surehand.core.errors import SetupError
 from surehand.models.base import ReadyMade, check_installed, read_object
 from surehand.models.damaged_files import naming_damaged_files
-from surehand.models.huggingface.peft_loading import adapters_set_aside
+from surehand.models.huggingface.peft_loading import without_adapters
 from surehand.models.huggingface.weight_checks import check_weights
 from surehand.models.packages import check_folder_packages
 
@@ -63,7 +63,7 @@ def loading(
     handler._suit_chunks_to(device)
     unused = [str(name) for name in handler.options.get("unused_weights", ())]
 
-    with naming_damaged_files(model_dir), adapters_set_aside(model_dir) as (folder, adapters):
+    with naming_damaged_files(model_dir), without_adapters(model_dir) as (folder, adapters):
 
         def load(own: Any, source: Any, *arguments: Any, **keywords: Any) -> Any:
             part = Path(source, keywords.get("subfolder") or "")
@@ -188,7 +188,8 @@ def check_tokenizer(tokenizer: Any, model_dir: Path) -> None:
     # T5's empty tokenizer has one ordinary token, the word boundary.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise SetupError(f"{model_dir} has no tokenizer. Add it with tokenizer.save_pretrained.")
-    # A list of words still loads when it is cut short. The tokenizer ends it with a line break.
+    # A truncated vocab.txt loads without an error. Some whole ones are also shorter than the
+    # model's vocabulary, but save_pretrained ends those with a line break.
     words, rows = model_dir / "vocab.txt", read_object(model_dir / "config.json").get("vocab_size")
     is_short = isinstance(rows, int) and len(tokenizer) < 0.9 * rows
     if is_short and words.is_file() and not words.read_bytes().endswith(b"\n"):

@@ -28,7 +28,11 @@ def check_weights(
     is_supplied: Callable[[str], bool],
     unused: Collection[str],
 ) -> None:
-    """Check `from_pretrained`'s report. An adapter supplies some weights, and others are unused."""
+    """Refuse the network if `from_pretrained`'s report shows a fault in its weights.
+
+    A weight is exempt if an adapter supplies it, or if a part of its name is in `unused`.
+    """
+    from surehand.core.acceleration.precision import is_quantised
 
     def matters(name: str) -> bool:
         is_unused = any(f".{part}." in f".{name}." for part in (*_NEVER_USED, *unused))
@@ -54,18 +58,22 @@ def check_weights(
         raise SetupError(
             f"{model_dir} has no weights for {_some(names)}, so the answers would be random. {cure}"
         )
+    if is_quantised(network):  # Its layers hold packed weights and scales of their own.
+        return
     if names := list(filter(matters, _skipped_in_linear_layers(network, report))):
         raise SetupError(
             f"{model_dir} holds {_some(names)}, which {type(network).__name__} would ignore, so "
             "the answers would be wrong. It comes from a quantiser or an adapter that config.json "
             "does not name. Save the model again with save_pretrained."
         )
-    if not getattr(network, "is_quantized", False):
-        _warn_of_zeros(network)
+    _warn_of_zeros(network)
 
 
 def _warn_of_zeros(network: Any) -> None:
-    """A copy that reserves its space first leaves zeros if it stops. Some models do have zeros."""
+    """Warn of layers that are all zero, as an interrupted copy of a file can leave them.
+
+    This is not an error, because some models have such layers by design.
+    """
     from torch.nn import Linear
 
     layers = (each for each in network.named_modules() if type(each[1]) is Linear)
@@ -105,8 +113,6 @@ def _skipped_in_linear_layers(network: Any, report: Mapping[str, Any]) -> list[s
     """
     from torch.nn import Linear
 
-    if getattr(network, "is_quantized", False):
-        return []
     layers = {name for name, module in network.named_modules() if isinstance(module, Linear)}
     return [
         name
