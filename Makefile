@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := transformers,simpletransformers,onnx
+EXTRAS := transformers,simpletransformers,onnx,otel,parquet
 ENVIRONMENTS := $(filter-out seldon gpu-rehearsal,$(basename $(notdir $(wildcard environments/*.txt))))
 # The environments besides .venv that have cases in tests/conformance.
 CONFORMANCE := easyocr keras sentence-transformers tabular transformers4
@@ -102,7 +102,7 @@ test-lowest: .venv-lowest/.installed
 	$(CONDA_CREATE) '$(CURDIR)/$(@D)' python=3.10 'pytorch=2.6.0=cpu_mkl*' uv
 	grep -oE '[a-z0-9-]+>=[0-9.]+' $< | sed 's/>=/==/' > $(@D)/pins.txt
 	$(@D)/bin/uv $(UV_INSTALL) --python $(@D) --constraint $(@D)/pins.txt \
-		--editable '.[keras,onnx,sklearn,transformers]' hypothesis pytest pytest-timeout
+		--editable '.[keras,onnx,otel,parquet,sklearn,transformers]' hypothesis pytest pytest-timeout
 	touch $@
 
 # These two install nothing, so that they run on a GPU machine that has no network.
