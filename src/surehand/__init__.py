@@ -16,6 +16,8 @@ __version__ = "0.1.0"
 _MODULES = {
     "Handler": "handler",
     "InvalidInput": "core.errors",
+    "Request": "core.request",
+    "RequestError": "core.errors",
     "KServeModel": "server.kserve_model",
     "SeldonModel": "adapters.seldon.model",
     "place": "core.devices.placement",
@@ -53,6 +55,8 @@ if TYPE_CHECKING:
     from surehand.core.acceleration.accelerate import accelerate as accelerate
     from surehand.core.devices.placement import place as place
     from surehand.core.errors import InvalidInput as InvalidInput
+    from surehand.core.errors import RequestError as RequestError
+    from surehand.core.request import Request as Request
     from surehand.handler import Handler as Handler
     from surehand.models.easyocr import EasyOCRReader as EasyOCRReader
     from surehand.models.estimators.sklearn_model import SklearnModel as SklearnModel

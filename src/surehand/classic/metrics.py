@@ -14,7 +14,7 @@ from typing import Any
 import ts
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 
-from surehand.core.telemetry import OWN_SAMPLES, MetricSample
+from surehand.core.metrics import OWN_SAMPLES, MetricSample
 
 _HOST = ("Hostname", socket.gethostname())
 _MAX_LABEL_LENGTH = 256

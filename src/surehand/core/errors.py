@@ -14,12 +14,23 @@ FORKED = (
 
 
 class RequestError(Exception):
-    """One request failed. `status` and `code` are stable; the text is not."""
+    """One request failed. `status` and `code` are stable; the text is not.
+
+    Raise this in a hook to answer with a status from 400 to 599. The caller sees the message. A
+    subclass may set `status` and `code` as class attributes instead.
+    """
 
     status = 500
     code = "internal_error"
     public_text: str | None = None
     """What a remote caller is told if the text quotes an exception, which may hold a secret."""
+
+    def __init__(self, *args: object, status: int | None = None, code: str | None = None) -> None:
+        super().__init__(*args)
+        if status is not None:
+            self.status = status
+        if code is not None:
+            self.code = code
 
 
 class InvalidInput(RequestError, ValueError):

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import time
-from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -47,19 +47,6 @@ class Metric(enum.Enum):
         return f"surehand_{self.name.lower()}"
 
 
-class MetricSample(NamedTuple):
-    """One value of a custom metric that a classic handler has recorded."""
-
-    name: str
-    kind: str
-    labels: dict[str, str]
-    value: float
-
-
-OWN_SAMPLES: deque[MetricSample] = deque(maxlen=100_000)
-"""The custom metric values that this worker has not yet sent to the front end."""
-
-
 class Measure(Protocol):
     """The function with which a server records one value of a metric."""
 
@@ -69,6 +56,18 @@ class Measure(Protocol):
 def request_id(offered: str | None) -> str:
     """Return the caller's id if it is safe in a header and a log line, or else a random one."""
     return offered if offered and _PLAIN_ID.fullmatch(offered) else os.urandom(16).hex()
+
+
+class Span(NamedTuple):
+    """A stretch of a traced request's work. Its times are by `time.monotonic`."""
+
+    name: str
+    """The hook that ran: "preprocess", "predict" or "postprocess"."""
+    start: float
+    end: float
+    items: int
+    """How many items it worked on. For `predict` this is the whole chunk, whoever sent them."""
+    error_code: str = ""
 
 
 @dataclass
@@ -82,6 +81,20 @@ class RequestStats:
     """The time at which the request's first chunk began."""
     model_seconds: float = 0.0
     """The time spent in the calls of `predict` that held any of the request's items."""
+
+    request_headers: Mapping[str, str] = field(default_factory=dict)
+    """With names in lower case, and without the server's API key."""
+    spans: list[Span] | None = None
+    """The engine adds to this list, which only a traced request has."""
+
+    @classmethod
+    def begin(cls, id: str, request_headers: Mapping[str, str]) -> RequestStats:
+        """Every host calls this when a request arrives, and `end` when it has ended."""
+        return cls(id, request_headers=request_headers)
+
+    def begin_call(self) -> RequestStats:
+        """Begin the request that `surehand.call` makes on behalf of this one."""
+        return self.begin(self.id, self.request_headers)
 
     def headers(self) -> dict[str, str]:
         queue, model, total = self._milliseconds()

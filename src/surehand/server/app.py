@@ -15,26 +15,16 @@ import socket
 import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import Any
 
-import yaml
-from kserve import errors as kserve_errors
-from kserve import model_repository
-from kserve.model_server import app as kserve_app
-from kserve.protocol.dataplane import DataPlane
 from kserve.protocol.model_repository_extension import ModelRepositoryExtension
-from kserve.protocol.rest.server import RESTServer
-from starlette.requests import Request
-from starlette.responses import Response
 
 from surehand.core.errors import SetupError
-from surehand.core.protocol.messages import as_request_error, error_response
 from surehand.server import routes
 from surehand.server.auth import ApiKey
 from surehand.server.grpc_server import grpc_server
 from surehand.server.http_server import HttpServer
-from surehand.server.kserve_model import PooledModel
+from surehand.server.kserve_routes import RegistryDataPlane, set_up_kserve_routes
 from surehand.server.registry import ModelRegistry
 
 _SENDING_SECONDS = 5  # How long the last responses get to go out, after the last deadline.
@@ -57,14 +47,14 @@ async def front_end(
     _quieten_libraries()
     # HTTP gets half of the descriptors and gRPC a quarter, so that a worker can always start.
     descriptors = min(_raise_open_file_limit(), _MAX_DESCRIPTORS)
-    plane = _DataPlane(registry)
+    plane = RegistryDataPlane(registry)
     extension = ModelRepositoryExtension(plane.model_registry)
     grpc = grpc_server(registry, plane, extension, key, descriptors // 4)
     try:
         grpc_port = grpc.add_insecure_port(grpc_address)
     except RuntimeError:
         raise SetupError(f"Cannot listen on {grpc_address}. Choose another --grpc-port.") from None
-    _set_up_kserve_routes(registry, plane, extension)
+    set_up_kserve_routes(registry, plane, extension)
 
     def timeout() -> float:
         return max(pool.settings.timeout for pool in registry.pools)
@@ -91,32 +81,6 @@ async def _disconnect_when(aborted: asyncio.Event, http: HttpServer, grpc: Any) 
     await grpc.stop(0)
 
 
-def _set_up_kserve_routes(
-    registry: ModelRegistry, plane: DataPlane, extension: ModelRepositoryExtension
-) -> None:
-    """Build the application behind `routes.from_kserve`, and give it surehand's error bodies."""
-
-    async def not_found(request: Request, _: Exception) -> Response:
-        return routes.refuse(request.scope, routes.no_route(registry, request.scope))
-
-    async def not_ready(request: Request, _: Exception) -> Response:
-        return routes.to_starlette(error_response(routes.NOT_READY))
-
-    async def failed(request: Request, error: Exception) -> Response:
-        """kserve's own 500 quotes the exception."""
-        return routes.refuse(request.scope, as_request_error(error))
-
-    RESTServer("kserve.model_server:app", plane, extension, 0).create_application()
-    kserve_app.router.redirect_slashes = False
-    description = Path(__file__).with_name("openapi.yaml")
-    kserve_app.openapi = lambda: yaml.safe_load(description.read_bytes())
-    for missing in (404, 405, kserve_errors.ModelNotFound):
-        kserve_app.add_exception_handler(missing, not_found)
-    for unready in ("ModelNotReady", "ServerNotReady", "ServerNotLive"):
-        kserve_app.add_exception_handler(getattr(kserve_errors, unready), not_ready)
-    kserve_app.add_exception_handler(Exception, failed)
-
-
 def _quieten_libraries() -> None:
     """kserve logs four lines for each request, and the form parser one for each bad form."""
     for name in ("kserve", "kserve.trace", "uvicorn"):
@@ -131,36 +95,3 @@ def _raise_open_file_limit() -> int:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-
-
-class _RegistryView(model_repository.ModelRepository):  # type: ignore[misc]
-    """Shows the registry's models to kserve."""
-
-    def __init__(self, registry: ModelRegistry) -> None:
-        super().__init__()
-        self._registry = registry
-
-    def get_model(self, name: str) -> PooledModel | None:
-        return self.get_models().get(name)
-
-    def get_models(self) -> dict[str, PooledModel]:
-        models = self._registry.models
-        return {name: PooledModel(name, models[name].pool) for name in self._registry.names}
-
-
-class _DataPlane(DataPlane):  # type: ignore[misc]
-    """kserve's own data plane reports live and ready whatever state the models are in."""
-
-    def __init__(self, registry: ModelRegistry) -> None:
-        super().__init__(_RegistryView(registry))
-        self._registry = registry
-
-    def metadata(self) -> dict[str, Any]:
-        """kserve lists its repository extension, whose routes are closed here."""
-        return {**super().metadata(), "extensions": ["binary_tensor_data", "parameters"]}
-
-    async def live(self) -> dict[str, str]:
-        return {"status": "alive" if self._registry.alive else "dead"}
-
-    async def ready(self) -> bool:
-        return self._registry.ready

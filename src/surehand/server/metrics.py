@@ -10,7 +10,8 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from surehand.core.errors import RequestError, quote
 from surehand.core.logs import logger
-from surehand.core.telemetry import Metric, MetricSample, RequestStats
+from surehand.core.metrics import MetricSample
+from surehand.core.telemetry import Metric, RequestStats
 from surehand.workers.pool import PoolMetrics, WorkerPool
 
 MAX_HANDLER_SERIES = 10_000  # A handler that labels by request would otherwise fill the memory.

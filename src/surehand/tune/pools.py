@@ -26,7 +26,8 @@ from typing import Any, TypeVar
 from surehand.core.acceleration.plan import HALF_PRECISIONS
 from surehand.core.devices.processes import kill_group, kill_own_group_on_close
 from surehand.core.engine.engine import Engine
-from surehand.core.engine.loading import Loader, ModelInfo, ModelSpec, model_info_of
+from surehand.core.engine.loading import Loader, ModelSpec
+from surehand.core.engine.model_info import ModelInfo, model_info_of
 from surehand.core.errors import RequestError, SetupError
 from surehand.core.logs import logger
 from surehand.core.settings import MAX_TIMEOUT_SECONDS, Settings

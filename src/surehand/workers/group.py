@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from surehand.core.engine.loading import ModelInfo
+from surehand.core.engine.model_info import ModelInfo
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
 from surehand.core.telemetry import Measure, Metric

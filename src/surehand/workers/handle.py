@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
-from surehand.core.engine.loading import ModelInfo
+from surehand.core.engine.model_info import ModelInfo
 from surehand.core.engine.watchdog import STALL_SIGNAL
 from surehand.core.errors import SetupError
 from surehand.core.logs import logger

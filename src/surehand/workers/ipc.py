@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 
 from surehand.core.engine.scheduler import ChunkSize, Job
 from surehand.core.errors import RequestError
-from surehand.core.telemetry import MetricSample
+from surehand.core.metrics import MetricSample
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 18

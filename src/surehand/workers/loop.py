@@ -13,11 +13,13 @@ from dataclasses import replace
 
 from surehand.core.devices.processes import end_with_parent
 from surehand.core.engine.engine import Engine, Observer
-from surehand.core.engine.loading import Loader, ModelInfo, log_load_failure, model_info_of
+from surehand.core.engine.loading import Loader, log_load_failure
+from surehand.core.engine.model_info import ModelInfo, model_info_of
 from surehand.core.engine.scheduler import ChunkSize, Job, QueuedItem
 from surehand.core.errors import CallerLeft, SetupError
 from surehand.core.logs import log_to_stderr
-from surehand.core.telemetry import OWN_SAMPLES, Metric
+from surehand.core.metrics import take_samples
+from surehand.core.telemetry import Metric
 from surehand.workers.admission import ServiceTimeEstimator
 from surehand.workers.ipc import (
     CallRecord,
@@ -119,7 +121,7 @@ class WorkerLoop(Observer):
             self._next_partial_results = now + _PARTIAL_RESULT_SECONDS
             results += [self._take_result(job) for job in self._shard_ids if job.answered]
         if results:
-            samples = [OWN_SAMPLES.popleft() for _ in range(len(OWN_SAMPLES))]
+            samples = take_samples()
             update = Update(results, self._measurements, samples, self._estimator.seconds_per_item)
             self._connection.sendall(frame(update))
             self._measurements = []

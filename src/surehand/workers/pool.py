@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from surehand.core.engine.loading import ModelInfo
+from surehand.core.engine.model_info import ModelInfo
 from surehand.core.errors import NotReady, RequestError, SetupError, not_loaded
+from surehand.core.metrics import MetricSample
 from surehand.core.protocol.messages import check_item_count
 from surehand.core.settings import Settings
-from surehand.core.telemetry import Metric, MetricSample, RequestStats
+from surehand.core.telemetry import Metric, RequestStats
 from surehand.workers.admission import AdmissionController
 from surehand.workers.group import WorkerGroup
 from surehand.workers.handle import WorkerHandle

@@ -24,7 +24,8 @@ from surehand.cli.progress import StartupProgress
 from surehand.core.acceleration import backends
 from surehand.core.acceleration.accelerate import Accelerated
 from surehand.core.acceleration.plan import PREPARED
-from surehand.core.engine.loading import Loader, ModelSpec, model_info_of
+from surehand.core.engine.loading import Loader, ModelSpec
+from surehand.core.engine.model_info import model_info_of
 from surehand.core.model_config import ModelConfig
 from surehand.testing import Client, RequestError, SetupError
 

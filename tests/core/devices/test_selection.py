@@ -6,7 +6,8 @@ import torch
 from support.servers import at_once
 from surehand import Handler
 from surehand.core.devices.selection import choose_device, default_workers
-from surehand.core.engine.loading import Loader, ModelSpec, model_info_of
+from surehand.core.engine.loading import Loader, ModelSpec
+from surehand.core.engine.model_info import model_info_of
 from surehand.core.errors import SetupError
 from surehand.core.model_config import ModelConfig
 from surehand.testing import Client

@@ -19,7 +19,8 @@ from surehand.adapters.torchserve.run_folder import run_folder
 from surehand.adapters.torchserve.wire import TorchServeRequest
 from surehand.core.devices.resources import usable_cores
 from surehand.core.engine.engine import Engine
-from surehand.core.engine.loading import Loader, ModelSpec, log_load_failure, model_info_of
+from surehand.core.engine.loading import Loader, ModelSpec, log_load_failure
+from surehand.core.engine.model_info import model_info_of
 from surehand.core.engine.scheduler import Job
 from surehand.core.errors import NotReady, RequestError, SetupError, not_loaded
 from surehand.core.logs import log_to_stderr, logger

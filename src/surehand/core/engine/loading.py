@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Callable, Generic, TypeVar
@@ -23,8 +23,7 @@ from surehand.core.engine.watchdog import warn_while_slow
 from surehand.core.errors import FORKED, SetupError, summarize
 from surehand.core.logs import logger
 from surehand.core.model_config import ModelConfig
-from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
-from surehand.core.schema.signature import Interface, Signature, withheld_parameters
+from surehand.core.schema.signature import Signature, withheld_parameters
 from surehand.core.settings import Settings, check_settings
 
 _LIKELY_TYPOS = {
@@ -37,10 +36,6 @@ _LIKELY_TYPOS = {
 _INTERNAL_MODULES = ("surehand.core.engine.", "contextlib", "importlib", "_frozen_importlib")
 
 _Result = TypeVar("_Result")
-
-
-# For a handler without examples, the sample is the first of these that it accepts.
-_SAMPLE_ITEMS: tuple[Any, ...] = ("Hello there!", [1, 2, 3], 1, ["Hello", "there!"], {}, b"Hello")
 
 
 @dataclass(frozen=True)
@@ -242,60 +237,3 @@ class Once(Generic[_Result]):
                 finally:
                     self._running = False
             return self._results[0]
-
-
-@dataclass(frozen=True)
-class ModelInfo:
-    """What a worker reports about its model once it has loaded."""
-
-    handler: str
-    device: str
-    workers: int
-    settings: Settings
-    interface: Interface
-    examples: int
-    """The number of examples that the handler answered during warm-up."""
-    sample: list[Any]
-    """A list of one item to show in an example request. It is empty if no item is known."""
-    fallback: str = ""
-    """A sentence that explains why the runtime or precision differs from the settings, if so."""
-
-    def summary(self) -> dict[str, Any]:
-        names = "handler", "device", "examples", "sample", "fallback"
-        return {name: getattr(self, name) for name in names}
-
-
-def model_info_of(engine: Engine) -> ModelInfo:
-    handler, settings = engine.handler, engine.settings
-    return ModelInfo(
-        type(handler).__name__,
-        handler.device,
-        settings.workers or default_workers(settings.device),
-        settings,
-        engine.signature.interface,
-        0 if engine.signature.required else len(examples_of(handler)),
-        _sample(engine),
-        _fallback(engine),
-    )
-
-
-def _fallback(engine: Engine) -> str:
-    reasons = "; ".join(dict.fromkeys(engine.fallbacks))
-    return (
-        reasons
-        and f"It runs in eager float32, not in {AccelerationPlan(engine.settings)}: {reasons}."
-    )
-
-
-def _sample(engine: Engine) -> list[Any]:
-    for example in examples_of(engine.handler):
-        with suppress(Exception):  # An example may give its file as base64 text.
-            if isinstance(content := engine.signature.validate_item(example), bytes):
-                return [content]
-        with suppress(UnsendableAnswer):
-            return [to_jsonable(example)]
-    for item in _SAMPLE_ITEMS:
-        with suppress(Exception):
-            engine.signature.validate_item(item)
-            return [item]
-    return []

@@ -37,6 +37,8 @@ class Job:
     """Each item's index in the whole request, if this job is only a part of it."""
     alone: bool = False
     """Whether the job's items must not share a chunk with those of other jobs."""
+    fails_items: bool = False
+    """Whether an item's failure becomes its answer, a `RequestError`, and the job goes on."""
 
     answers: list[Any] = field(default_factory=list, init=False)
     answered: list[int] = field(default_factory=list, init=False)

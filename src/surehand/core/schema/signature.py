@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, TypeVar, Union
 
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest, summarize
+from surehand.core.request import Request
 from surehand.core.schema import annotations as ann
 from surehand.core.schema.item_types import ItemTypes, item_types_of
 from surehand.core.schema.raw import SCALAR_TYPES, LooseText, datatype_of, to_python
 from surehand.core.schema.validators import UnsupportedType, Validator, validator_for
 
 HOOKS = ("preprocess", "cost", "predict", "postprocess")
+_MAY_BE_ASYNC = ("preprocess", "postprocess")
 _WITHHELD = "_Signature__withheld"
 _EMPTY = inspect.Parameter.empty
 _TYPES_BY_DEFAULT: dict[type, Any] = {bool: bool, int: Union[int, float], float: float, str: str}
@@ -59,6 +61,8 @@ class Interface:
     parameters: frozenset[str] = frozenset()
     outputs: Mapping[str, str] = field(default_factory=dict)
     items: ItemTypes = field(default_factory=ItemTypes)
+    needs_headers: bool = False
+    """Whether a hook takes a `Request`. If none does, the workers are not sent the headers."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +86,14 @@ class _Hook:
     def __init__(self, cls: type, name: str, withheld: frozenset[str]) -> None:
         self.title = f"{cls.__name__}.{name}"
         function = getattr(cls, name)
-        if not callable(function) or inspect.iscoroutinefunction(function):
-            raise SetupError(f"{self.title} must be a plain method, defined with def.")
+        self.is_async = inspect.iscoroutinefunction(function)
+        if not callable(function) or inspect.isasyncgenfunction(function):
+            raise SetupError(f"{self.title} must be a method that returns its result.")
+        if self.is_async and name not in _MAY_BE_ASYNC:
+            raise SetupError(
+                f"{self.title} must be a plain method, defined with def. "
+                "Only load, preprocess and postprocess may be async."
+            )
         self.namespace = getattr(inspect.unwrap(function), "__globals__", {})
         signature = inspect.signature(function)
         takes_self = inspect.isfunction(inspect.getattr_static(cls, name))
@@ -96,12 +106,40 @@ class _Hook:
         self.returns = signature.return_annotation
         self.takes_any = any(each.kind is each.VAR_KEYWORD for each in arguments)
         is_ready_made = self.namespace.get("__name__", "").startswith("surehand.")
-        self.parameters = {
-            each.name: (self.validator(_parameter_type(each), each.name), each.default)
+        keywords = [
+            each
             for each in arguments[1:]
             if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        ]
+        self.request_arguments = tuple(
+            each.name for each in keywords if self._is_request(each, in_list=name == "predict")
+        )
+        self.parameters = {
+            each.name: (self.validator(_parameter_type(each), each.name), each.default)
+            for each in keywords
+            if each.name not in self.request_arguments
             and not (is_ready_made and each.name in withheld)
         }
+
+    def _is_request(self, parameter: inspect.Parameter, in_list: bool) -> bool:
+        try:
+            annotation = self._without_none(parameter.annotation)
+            is_list = ann.is_sequence(annotation)
+            if is_list:
+                annotation = self._without_none(ann.argument(annotation, 0))
+        except Exception:
+            return False  # Making its validator reports what is wrong with the annotation.
+        if annotation is Request and is_list != in_list:
+            reason = "a chunk holds the items of several requests" if in_list else "it has one item"
+            wanted = "list[Request]" if in_list else "Request"
+            raise SetupError(f"{self.title}: annotate {parameter.name} as {wanted}, as {reason}.")
+        return annotation is Request
+
+    def _without_none(self, annotation: Any) -> Any:
+        annotation = ann.resolve(annotation, self.namespace)
+        members = typing.get_args(annotation) if ann.is_union(annotation) else ()
+        others = [each for each in members if each is not type(None)]
+        return ann.resolve(others[0], self.namespace) if len(others) == 1 else annotation
 
     def validator(self, annotation: Any, subject: str, of_list: bool = False) -> Validator:
         try:
@@ -145,6 +183,13 @@ class Signature:
         self._withheld = withheld
         self._hooks = {name: _Hook(cls, name, withheld) for name in HOOKS if defines(cls, name)}
         self.hooks = frozenset(self._hooks)
+        self.async_hooks = frozenset(name for name, hook in self._hooks.items() if hook.is_async)
+        self.request_arguments = {
+            name: hook.request_arguments
+            for name, hook in self._hooks.items()
+            if hook.request_arguments
+        }
+        """The names of the arguments that get a `Request`, for each hook that has any."""
         first = self._hooks.get("preprocess") or self._hooks["predict"]
         takes_list = "preprocess" not in self.hooks
         validate = first.validator(first.incoming, "its input", takes_list)
@@ -157,7 +202,8 @@ class Signature:
             for name, (_, default) in hook.parameters.items()
         ]
         self.required = sorted({name for name, default in defaults if default is _EMPTY})
-        self.interface = Interface(frozenset(name for name, _ in defaults), self._outputs(), items)
+        names = frozenset(name for name, _ in defaults)
+        self.interface = Interface(names, self._outputs(), items, bool(self.request_arguments))
         self._default_arguments = None if self.required else self._bind({})
 
     def _outputs(self) -> dict[str, str]:
