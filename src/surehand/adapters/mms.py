@@ -76,17 +76,22 @@ def preload_slot() -> int | None:
 
 
 def lay_out(bodies: list[bytes], context: Any) -> None:
-    """Drop the replies' headers, and pad each reply to a multiple of 16 bytes.
+    """Drop the replies' headers, and pad each reply and content type to a multiple of 16 bytes.
 
     The server's Java front end decodes what has arrived after each read of its socket. If a read
     ends inside a header or a status, it kills the worker and fails the batch. Its reads end at
     multiples of 16 bytes, so with this padding no status is split between two reads.
     """
     # The content type has a field of its own, so it is not a header.
-    context.get_response_content_type = lambda _: JSON
+    content_types: list[str] = []
+    context.get_response_content_type = content_types.__getitem__
     for index, body in enumerate(bodies):
-        context.get_response_headers(index).clear()
+        headers = context.get_response_headers(index)
+        content_type = headers.get("content-type", JSON)
+        content_type += " " * (-len(content_type) % _READ_STEP)
+        content_types.append(content_type)
+        headers.clear()
         status, phrase = context.get_response_status(index)
         phrase = phrase or ""
-        size = _NUMBERS_BYTES + len(context.request_ids[index] + JSON + phrase) + len(body)
+        size = _NUMBERS_BYTES + len(context.request_ids[index] + content_type + phrase) + len(body)
         context.set_response_status(status, phrase + " " * (-size % _READ_STEP), index)

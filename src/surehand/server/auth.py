@@ -5,11 +5,13 @@ from __future__ import annotations
 import hmac
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from surehand.core.errors import SetupError, Unauthorized
 
 VARIABLE = "SUREHAND_API_KEY"
+KEY_HEADERS = ("authorization", "x-api-key")
 
 
 class ApiKey:
@@ -38,6 +40,12 @@ class ApiKey:
                 b"" if name in (b"authorization", b"x-api-key") and self._key in value else value,
             )
             for name, value in headers
+        ]
+
+    def remove_from(self, metadata: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+        key = self._key.decode()
+        return [
+            (name, text) for name, text in metadata if not (name in KEY_HEADERS and key in text)
         ]
 
 

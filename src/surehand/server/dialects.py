@@ -23,7 +23,7 @@ from surehand.classic.requests import classic_request, query_fields, v2_body, v2
 from surehand.classic.spec import classic_spec
 from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import NotFound, RequestError, nearest, quote
-from surehand.core.protocol import decoding
+from surehand.core.protocol import decoding, on_error
 from surehand.core.protocol.decoding import HttpRequest, WireFormat
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, error_response
 from surehand.core.protocol.v2 import ModelMetadata, decode_tensors
@@ -99,6 +99,7 @@ class NativeDialect(Dialect):
         if query := request.scope["query_string"]:
             names = dict(parse_qsl(query.decode("latin-1"), keep_blank_values=True))
             decoding.check_no_parameter_among(names, model)
+            on_error.check_not_among(names)
         body = Part(request.body, request.headers.get("content-type", ""))
         payload = read_form(body) or body
         return decoding.decode(HttpRequest(request.wire_format, payload, request.headers), model)

@@ -17,10 +17,12 @@ from starlette.types import Receive, Scope, Send
 from surehand.core.errors import CallerLeft, RequestError
 from surehand.core.protocol.bodies import inflate
 from surehand.core.protocol.decoding import WireFormat
+from surehand.core.protocol.headers import join_headers
 from surehand.core.protocol.long_json import LONG
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, check_body_size
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.telemetry import RequestStats
+from surehand.server.auth import KEY_HEADERS
 from surehand.server.dialects import Dialect, ReceivedRequest
 from surehand.workers.pool import WorkerPool
 from surehand.workers.request import InflightRequest
@@ -62,7 +64,8 @@ class InferenceEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = headers_of(scope)
-        stats, is_sending = RequestStats(self.dialect.request_id(headers)), False
+        stats = RequestStats.begin(self.dialect.request_id(headers), _for_handler(headers, scope))
+        is_sending = False
         try:
             with self.pool.open_request(stats) as request:
                 response = await self._answer(scope, headers, receive, request)
@@ -113,11 +116,25 @@ def headers_of(scope: Scope) -> dict[str, str]:
     return {name.decode("latin-1"): value.decode("latin-1") for name, value in pairs}
 
 
+def _for_handler(headers: dict[str, str], scope: Scope) -> dict[str, str]:
+    """Join repeated headers, and leave out those in which the router blanked the API key."""
+    if len(headers) < len(scope["headers"]):
+        pairs = (
+            (name.decode("latin-1"), text.decode("latin-1")) for name, text in scope["headers"]
+        )
+        return join_headers((name, text) for name, text in pairs if text or name not in KEY_HEADERS)
+    kept = headers.copy()
+    for name in KEY_HEADERS:
+        if kept.get(name) == "":
+            del kept[name]
+    return kept
+
+
 async def send_response(response: HttpResponse, send: Send) -> None:
     """The body goes out in pieces, so that a slow reader does not make uvicorn buffer all of it."""
     body = response.body
     headers = [(name.encode(), value.encode("latin-1")) for name, value in response.headers.items()]
-    if response.status != 204:
+    if response.status not in (204, 304):
         headers.append((b"content-length", b"%d" % len(body)))
     await send({"type": "http.response.start", "status": response.status, "headers": headers})
     for start in range(0, len(body) or 1, _SEND_BYTES):

@@ -14,6 +14,7 @@ from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import add_GRPCInferenceServi
 from kserve.protocol.grpc.servicer import InferenceServicer
 
 from surehand.core.errors import DeadlineExceeded, InvalidInput, QueueFull, RequestError
+from surehand.core.protocol.headers import join_headers
 from surehand.core.protocol.messages import as_request_error, check_body_size
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
 from surehand.server.auth import ApiKey
@@ -52,7 +53,7 @@ def grpc_server(
     }
     interceptors = [AuthInterceptor(key, max(each.timeout for each in settings))]
     server = grpc.aio.server(interceptors=interceptors, options=list(options.items()))
-    add_GRPCInferenceServiceServicer_to_server(_Servicer(plane, extension, registry), server)
+    add_GRPCInferenceServiceServicer_to_server(_Servicer(plane, extension, registry, key), server)
     return server
 
 
@@ -154,13 +155,17 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
 
 
 class _Servicer(InferenceServicer):  # type: ignore[misc]
-    def __init__(self, plane: Any, extension: Any, registry: ModelRegistry) -> None:
+    def __init__(
+        self, plane: Any, extension: Any, registry: ModelRegistry, key: ApiKey | None
+    ) -> None:
         super().__init__(plane, extension)
         self._registry = registry
+        self._key = key
 
     async def ModelInfer(self, request: Any, context: Any) -> Any:
-        offered = dict(context.invocation_metadata()).get(ID_HEADER)
-        stats = RequestStats(request_id(offered or request.id))
+        metadata = context.invocation_metadata()
+        headers = join_headers(self._key.remove_from(metadata) if self._key else metadata)
+        stats = RequestStats.begin(request_id(headers.get(ID_HEADER) or request.id), headers)
         try:
             model = self._model(request.model_name, request.model_version)
             return await model_infer(model.pool, model.dialect, InferMessage(request), stats)

@@ -27,6 +27,7 @@ from surehand.core.model_config import config_from_arguments
 from surehand.core.paths import real_path
 from surehand.core.protocol import decoding
 from surehand.core.protocol.decoding import WireFormat
+from surehand.core.protocol.headers import join_headers
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, error_response
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.telemetry import RequestStats
@@ -64,7 +65,8 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
 
     async def predict(self, payload: Any, headers: dict[str, str] | None = None) -> Any:
         """Answer a request that kserve has decoded itself."""
-        stats = RequestStats(_DIALECT.request_id(headers or {}))
+        headers = join_headers((headers or {}).items())
+        stats = RequestStats.begin(_DIALECT.request_id(headers), headers)
         if isinstance(payload, kserve.InferRequest):
             # The parameters travel beside the message, which has no field for a float.
             parameters, payload.parameters = payload.parameters or {}, None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
-from http import HTTPStatus
+from http.client import responses
 from typing import Any
 
 from surehand.adapters.torchserve import grpc
+from surehand.adapters.torchserve.headers import callers_headers
 from surehand.core.errors import InvalidInput, NotFound, RequestError, TooLarge
 from surehand.core.protocol import bodies, decoding
 from surehand.core.protocol.decoding import HttpRequest, WireFormat
@@ -33,10 +34,11 @@ class TorchServeRequest:
         self._row = row
         self._context = context
         self._index = index
-        # TorchServe makes the id, and its response carries that id instead of the caller's.
-        self.stats = RequestStats(str((context.request_ids or {}).get(index, "")))
         # Besides the headers, this holds a dict of properties under each field's name.
         self._properties = context.get_all_request_header(index)
+        # TorchServe makes the id, and its response carries that id instead of the caller's.
+        request_id = str((context.request_ids or {}).get(index, ""))
+        self.stats = RequestStats.begin(request_id, callers_headers(self._properties, context))
         self._headers = {
             name.lower(): value
             for name, value in self._properties.items()
@@ -121,7 +123,7 @@ class TorchServeRequest:
                 f"the answer is {len(body):,} bytes, and TorchServe's gRPC carries "
                 f"{MAX_MESSAGE_BYTES:,}. Send fewer items, or use HTTP"
             )
-        context.set_response_status(response.status, HTTPStatus(response.status).phrase, index)
+        context.set_response_status(response.status, responses.get(response.status, ""), index)
         for name, value in response.with_headers(self.stats.headers()).headers.items():
             context.set_response_header(index, name, value)
         start = 0

@@ -195,7 +195,12 @@ def _decode(request: TorchServeRequest, model: ModelMetadata, deadline: float) -
         return as_request_error(error)
     request.stats.items = len(decoded.items)
     return decoded, Job(
-        decoded.items, decoded.parameters, deadline, decoded.item_label, request.stats
+        decoded.items,
+        decoded.parameters,
+        deadline,
+        decoded.item_label,
+        request.stats,
+        fails_items=decoded.fails_items,
     )
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from surehand.core.errors import InvalidInput, nearest, quote
-from surehand.core.protocol import bodies, huggingface, v2_rest
+from surehand.core.protocol import bodies, huggingface, on_error, v2_rest
 from surehand.core.protocol.long_json import Place, dump_answers, parse_request
 from surehand.core.protocol.messages import (
     MAX_COUNTS,
@@ -19,8 +19,8 @@ from surehand.core.protocol.messages import (
     check_body_size,
     check_count,
     check_item_count,
-    dump_json,
     merge_parameters,
+    sole_response,
 )
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.item_types import ITEM_FIELDS
@@ -94,12 +94,12 @@ def from_v1_or_v2(document: Any, model: ModelMetadata) -> DecodedRequest[HttpRes
     if isinstance(inputs, list):
         if _is_tensor(inputs[0]):
             return v2_rest.decode(document, model)
-        parameters = huggingface.parameters_beside_inputs(document)
+        parameters = huggingface.parameters_beside_inputs(document, model)
         return DecodedRequest(inputs, parameters, "inputs[{}]", _v1_response)
     if isinstance(inputs, dict) and inputs and all(type(each) is list for each in inputs.values()):
         # This is one item to Hugging Face's clients, and many to TensorFlow Serving's.
         raise InvalidInput('"inputs" holds columns. Send "instances", with a row for each item')
-    return huggingface.decode(document, model)
+    return huggingface.decode(document, model, is_always_json=True)
 
 
 def _is_tensor(value: Any) -> bool:
@@ -120,7 +120,11 @@ def check_no_parameter_among(names: Collection[str], model: ModelMetadata) -> No
 def from_envelope(document: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
     if not _is_envelope(document) or not isinstance(document["instances"], list):
         raise InvalidInput(f"{_ENVELOPE}. Put even a single item in a list")
-    other_keys = [key for key in document if key not in ("instances", "parameters")]
+    other_keys = [
+        key
+        for key in document
+        if key not in ("instances", "parameters") and not on_error.is_key(key)
+    ]
     check_no_parameter_among(other_keys, model)
     if "parameters" not in document:
         for key in other_keys[:100]:
@@ -128,7 +132,10 @@ def from_envelope(document: Any, model: ModelMetadata) -> DecodedRequest[HttpRes
                 raise InvalidInput(f'unknown key {quote(key)}. Did you mean "parameters"?')
     parameters = v2_rest.parameters_of(document)
     check_count("parameters", len(parameters))
-    return DecodedRequest(document["instances"], parameters, "instances[{}]", _v1_response)
+    on_error.check_not_among(parameters, model.interface)
+    fails_items = on_error.fails_items(document, model.interface)
+    reply = on_error.response_with_errors if fails_items else _v1_response
+    return DecodedRequest(document["instances"], parameters, "instances[{}]", reply, fails_items)
 
 
 def _v1_response(answers: list[Any]) -> HttpResponse:
@@ -181,6 +188,7 @@ def _from_form(
     decoded = _from_value(value, model)
     if not form:
         return decoded
+    on_error.check_not_among(form, model.interface)
     return replace(decoded, parameters=merge_parameters(decoded.parameters, form))
 
 
@@ -237,4 +245,4 @@ def _from_inputs(document: dict[str, Any], model: ModelMetadata) -> DecodedReque
 
 
 def _single(item: Any, label: str = "input") -> DecodedRequest[HttpResponse]:
-    return DecodedRequest([item], {}, label, lambda answers: HttpResponse(dump_json(answers[0])))
+    return DecodedRequest([item], {}, label, lambda answers: sole_response(answers[0]))

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from surehand.core.errors import InvalidInput, quote, suggest
+from surehand.core.protocol import on_error
 from surehand.core.protocol.long_json import dump_answers
 from surehand.core.protocol.messages import (
     DecodedRequest,
     HttpResponse,
     dump_json,
     merge_parameters,
+    sole_response,
 )
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.protocol.v2_rest import parameters_of
@@ -20,8 +22,10 @@ _OPTIONS = ("use_cache", "use_gpu", "wait_for_model")
 _OWN_KEYS = ("inputs", "parameters", "options", "stream")
 
 
-def decode(document: dict[str, Any], model: ModelMetadata) -> DecodedRequest[HttpResponse]:
-    inputs, parameters = document["inputs"], parameters_beside_inputs(document)
+def decode(
+    document: dict[str, Any], model: ModelMetadata, is_always_json: bool = False
+) -> DecodedRequest[HttpResponse]:
+    inputs, parameters = document["inputs"], parameters_beside_inputs(document, model)
     is_text = not model.interface.items.takes_bytes
 
     def reply_to_list(answers: list[Any]) -> HttpResponse:
@@ -33,7 +37,8 @@ def decode(document: dict[str, Any], model: ModelMetadata) -> DecodedRequest[Htt
         # For these tasks, the API answers a single input as it does a list of one.
         if _has_keys(answer, "generated_text") or (is_text and _has_keys(first, "label", "score")):
             return reply_to_list(answers)
-        return HttpResponse(dump_json(_in_api_form(answer, is_text)))
+        answer = _in_api_form(answer, is_text)
+        return HttpResponse(dump_json(answer)) if is_always_json else sole_response(answer)
 
     if isinstance(inputs, list):
         return DecodedRequest(inputs, parameters, "inputs[{}]", reply_to_list)
@@ -58,7 +63,7 @@ def _has_keys(answer: Any, *keys: str) -> bool:
     return isinstance(answer, dict) and answer.keys() == set(keys)
 
 
-def parameters_beside_inputs(document: dict[str, Any]) -> dict[str, Any]:
+def parameters_beside_inputs(document: dict[str, Any], model: ModelMetadata) -> dict[str, Any]:
     """Take every unknown key as a parameter, which is how an embedder's are sent."""
     options = document.get("options") or {}
     if not isinstance(options, dict):
@@ -69,4 +74,6 @@ def parameters_beside_inputs(document: dict[str, Any]) -> dict[str, Any]:
     if document.get("stream"):
         raise InvalidInput('answers cannot be streamed. Leave "stream" out')
     others = {key: value for key, value in document.items() if key not in _OWN_KEYS}
-    return merge_parameters(parameters_of(document), others)
+    parameters = merge_parameters(parameters_of(document), others)
+    on_error.check_not_among(parameters, model.interface)
+    return parameters

@@ -11,6 +11,7 @@ from typing import Any, Callable, Generic, TypeVar
 
 from surehand.core.errors import InvalidInput, ModelFailed, RequestError, TooLarge, quote, shorten
 from surehand.core.logs import logger
+from surehand.core.response import Response
 from surehand.core.settings import Settings
 
 JSON = "application/json"
@@ -22,11 +23,24 @@ _ERROR_HEADERS = {
 _GRPC_STATUSES = {
     400: "INVALID_ARGUMENT",
     401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
     404: "NOT_FOUND",
+    405: "UNIMPLEMENTED",
+    408: "DEADLINE_EXCEEDED",
+    409: "ABORTED",
+    410: "NOT_FOUND",
     413: "RESOURCE_EXHAUSTED",
+    415: "INVALID_ARGUMENT",
+    416: "OUT_OF_RANGE",
+    422: "INVALID_ARGUMENT",
     429: "RESOURCE_EXHAUSTED",
+    451: "PERMISSION_DENIED",
+    499: "CANCELLED",
+    501: "UNIMPLEMENTED",
+    502: "UNAVAILABLE",
     503: "UNAVAILABLE",
     504: "DEADLINE_EXCEEDED",
+    507: "RESOURCE_EXHAUSTED",
 }
 _Reply = TypeVar("_Reply")
 
@@ -59,6 +73,16 @@ class DecodedRequest(Generic[_Reply]):
     parameters: dict[str, Any]
     item_label: str
     reply: Callable[[list[Any]], _Reply]
+    fails_items: bool = False
+    """Whether items fail one by one. A failed one's answer is then a `RequestError`."""
+
+
+def sole_response(answer: Any) -> HttpResponse:
+    """Reply with one answer and nothing around it, so that a `Response` is sent as it is."""
+    if isinstance(answer, Response):
+        headers = {"content-type": answer.content_type, **answer.headers}
+        return HttpResponse(answer.content, answer.status, headers)
+    return HttpResponse(dump_json(answer))
 
 
 def as_request_error(error: BaseException) -> RequestError:
@@ -81,7 +105,8 @@ def error_response(error: RequestError) -> HttpResponse:
 def grpc_status(error: RequestError) -> tuple[str, str]:
     """Return the gRPC status name and details. The details are short, as clients allow 8 KB."""
     details = json.dumps({"error": shorten(str(error), 600), "code": error.code})
-    return _GRPC_STATUSES.get(error.status, "INTERNAL"), details
+    other = "FAILED_PRECONDITION" if error.status < 500 else "INTERNAL"
+    return _GRPC_STATUSES.get(error.status, other), details
 
 
 def dump_json(value: Any) -> bytes:
@@ -100,6 +125,8 @@ def dump_json(value: Any) -> bytes:
 def _convert(value: Any) -> Any:
     if isinstance(value, bytes):
         return {"b64": base64.b64encode(value).decode()}
+    if isinstance(value, Response):
+        return {**_convert(value.content), "content_type": value.content_type}
     return value.tolist()
 
 

@@ -15,7 +15,7 @@ from itertools import accumulate, chain
 from typing import Any, Callable, TypeVar
 
 from surehand.core.errors import InvalidInput, TooLarge, quote, suggest
-from surehand.core.protocol import bfloat16
+from surehand.core.protocol import bfloat16, on_error
 from surehand.core.protocol.messages import (
     JSON,
     DecodedRequest,
@@ -23,6 +23,7 @@ from surehand.core.protocol.messages import (
     check_item_count,
     dump_json,
 )
+from surehand.core.response import Response
 from surehand.core.schema.raw import (
     STRUCT_CODES,
     LooseBytes,
@@ -69,6 +70,7 @@ def decode_tensors(
 ) -> DecodedRequest[_Reply]:
     check_count("outputs", len(wanted))
     check_count("parameters", len(parameters))
+    on_error.check_not_among(parameters, model.interface)
     ignored = _CLIENT_PARAMETERS - model.interface.parameters
 
     def reply(answers: list[Any]) -> _Reply:
@@ -114,7 +116,9 @@ class Tensor:
         return b"".join(_LENGTH.pack(len(element)) + element for element in elements)
 
 
-def element_bytes(element: str | bytes) -> bytes:
+def element_bytes(element: str | bytes | Response) -> bytes:
+    if isinstance(element, Response):
+        return element.content
     return element.encode(errors="replace") if isinstance(element, str) else element
 
 
@@ -349,6 +353,8 @@ def _from_leaves(
 ) -> Tensor | None:
     if _all(leaves, str, bytes) and (leaves or declared in (None, "BYTES")):
         return Tensor(name, "BYTES", shape, leaves)
+    if _all(leaves, Response) and len(types := {leaf.content_type for leaf in leaves}) == 1:
+        return Tensor(name, "BYTES", shape, leaves, {"content_type": types.pop()})
     if not _all(leaves, bool, int, float):
         return None
     found = "BOOL" if _all(leaves, bool) else "INT64" if _all(leaves, bool, int) else "FP64"

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from surehand.core.errors import InvalidInput, quote
+from surehand.core.protocol import on_error
 from surehand.core.protocol.bodies import read_json
 from surehand.core.protocol.long_json import Place, dump_pieces, parse_request
 from surehand.core.protocol.messages import (
@@ -62,6 +63,7 @@ def decode(
     document: Any, model: ModelMetadata, binary: memoryview | None = None
 ) -> DecodedRequest[HttpResponse]:
     inputs = read_inputs(document, binary)
+    on_error.check_not_among(document)
     parameters = parameters_of(document)
     all_binary = parameters.get("binary_data_output") is True
     wants_binary = {
@@ -135,7 +137,7 @@ def _field(document: Any, key: str, kind: type, owner: str, default: Any = None)
 
 
 def as_json(tensor: Tensor) -> dict[str, Any]:
-    if tensor.datatype == "BYTES" and any(isinstance(each, bytes) for each in tensor.values()):
+    if tensor.datatype == "BYTES" and not all(isinstance(each, str) for each in tensor.values()):
         tensor = json_tensor(tensor.name, tensor.shape, tensor.values())
     described = {"name": tensor.name, "shape": list(tensor.shape), "datatype": tensor.datatype}
     parameters = {"parameters": tensor.parameters} if tensor.parameters else {}

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping, Set
 from itertools import islice
 from typing import Any
 
+from surehand.core.response import Response, is_image
 from surehand.core.schema.raw import SCALAR_TYPES, datatype_of
 from surehand.core.schema.text import MAX_NESTING
 
@@ -24,7 +25,7 @@ class UnsendableAnswer(TypeError):
 
 
 def to_jsonable(answer: Any, depth: int = 0) -> Any:
-    """Copy an answer into None, bool, int, float, str, bytes, list, dict and numpy numbers.
+    """Copy an answer into None, bool, int, float, str, bytes, list, dict, numpy and `Response`.
 
     It must be a copy, because a model may reuse its output buffer for the next chunk.
     """
@@ -51,6 +52,10 @@ def to_jsonable(answer: Any, depth: int = 0) -> Any:
         # A long double has no Python type, so it is narrowed first.
         wide = answer.astype(float) if answer.dtype.kind == "f" else answer
         return to_jsonable(wide.tolist(), depth + 1)
+    if isinstance(answer, Response):  # The copy is no subclass, and its fields are checked again.
+        return Response(answer.content, answer.content_type, answer.headers, answer.status)
+    if is_image(answer):
+        return Response(answer)
     return to_jsonable(_simplify(answer), depth + 1)
 
 
