@@ -14,7 +14,7 @@ from typing import Any
 import ts
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 
-from surehand.core.metrics import OWN_SAMPLES, MetricSample
+from surehand.core.metrics import CLASSIC_SAMPLES, ClassicSample
 
 _HOST = ("Hostname", socket.gethostname())
 _MAX_LABEL_LENGTH = 256
@@ -47,6 +47,8 @@ def _record(
         return
     labels = dict([*zip(map(_label, names), map(_label, dimension_values or ())), _HOST])
     try:
-        OWN_SAMPLES.append(MetricSample(_label(metric.metric_name), kind, labels, float(value)))
+        CLASSIC_SAMPLES.append(
+            ClassicSample(_label(metric.metric_name), kind, labels, float(value))
+        )
     except (TypeError, ValueError):
         log_invalid(value, dimension_values, request_id)

@@ -1,20 +1,30 @@
-"""The Prometheus series behind /metrics: surehand's own, and those that classic handlers report."""
+"""The Prometheus series behind /metrics: surehand's own, and those that handlers report."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import REGISTRY, Counter, Gauge, Histogram, metrics_core
+from prometheus_client.registry import Collector
 
 from surehand.core.errors import RequestError, quote
 from surehand.core.logs import logger
-from surehand.core.metrics import MetricSample
+from surehand.core.metrics import (
+    ClassicSample,
+    CodeLimit,
+    Definition,
+    Labels,
+    MetricSample,
+    SeriesUpdate,
+    limit_series,
+)
 from surehand.core.telemetry import Metric, RequestStats
 from surehand.workers.pool import PoolMetrics, WorkerPool
 
-MAX_HANDLER_SERIES = 10_000  # A handler that labels by request would otherwise fill the memory.
+MAX_CLASSIC_SERIES = 10_000  # A handler that labels by request would otherwise fill the memory.
 
 _GAUGES: dict[str, tuple[str, Callable[[WorkerPool], float]]] = {
     "queue_items": (
@@ -25,31 +35,78 @@ _GAUGES: dict[str, tuple[str, Callable[[WorkerPool], float]]] = {
     "workers_ready": ("Workers that have loaded and warmed up", lambda pool: len(pool.workers)),
 }
 
-_handler_families: dict[str, Any] = {}
-_handler_series: dict[object, Any] = {}
+_collectors: dict[str, _HandlerCollector] = {}
+_code_limits: defaultdict[str, CodeLimit] = defaultdict(CodeLimit)
+_classic_families: dict[str, Any] = {}
+_classic_series: dict[object, Any] = {}
 
 
 class PrometheusMetrics(PoolMetrics):
     def __init__(self, model: str) -> None:
         self._model = model
+        self._codes = _code_limits[model]
         self._updaters: dict[tuple[Metric, str], Callable[[float], None]] = {}
 
     def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
+        if metric is Metric.REQUESTS_TOTAL:
+            label = self._codes.label(label)
         if (metric, label) not in self._updaters:
             series = _family(metric).labels(self._model, *filter(None, [label]))
             self._updaters[metric, label] = series.observe if metric.buckets else series.inc
         self._updaters[metric, label](value)
 
     def record(self, sample: MetricSample) -> None:
-        """A handler's metric keeps the name and labels that TorchServe would give it."""
-        key = (sample.name, sample.kind, *sample.labels.items())
+        if isinstance(sample, ClassicSample):
+            _record_classic(sample)
+            return
+        kind, name = sample.definition[:2]
+        collector = _collectors.get(name)
+        if collector and collector.kind != kind and collector.models() == {self._model}:
+            REGISTRY.unregister(_collectors.pop(name))  # A new version has changed the kind.
         try:
-            if key not in _handler_series:
-                _handler_series[key] = _new_handler_series(sample)
-            method = {"counter": "inc", "histogram": "observe"}.get(sample.kind, "set")
-            getattr(_handler_series[key], method)(sample.value)
-        except (ValueError, AttributeError) as error:
-            _warn_once(sample.name, str(error)[:100])
+            if name not in _collectors or _collectors[name].kind != kind:
+                collector = _HandlerCollector(sample.definition)
+                REGISTRY.register(collector)
+                _collectors[name] = collector
+        except ValueError:
+            _warn_once(name, f"Rename this {kind} of {self._model}: another metric has its name.")
+        else:
+            _collectors[name].add(self._model, sample)
+
+
+class _HandlerCollector(Collector):
+    """One name from `surehand.metrics`. Each model may give it labels and buckets of its own."""
+
+    def __init__(self, first: Definition) -> None:
+        self.kind = first.kind
+        self._first = first
+        self._totals: dict[str, tuple[Definition, dict[Labels, SeriesUpdate]]] = {}
+
+    def models(self) -> set[str]:
+        return set(self._totals)
+
+    def add(self, model: str, update: SeriesUpdate) -> None:
+        definition, labels, value, counts = update
+        # A new version of the model continues the old one's series, unless their shape differs.
+        if model not in self._totals or self._totals[model][0][:-1] != definition[:-1]:
+            self._totals[model] = definition, {}
+        series = self._totals[model][1]
+        # Each worker keeps to the limit, but several workers and their replacements could pass it.
+        labels = limit_series(definition, labels, series)
+        if self.kind != "gauge" and (old := series.get(labels)):
+            value, counts = (
+                old.value + value,
+                [a + b for a, b in zip(old.counts, counts, strict=True)],
+            )
+        series[labels] = SeriesUpdate(definition, labels, value, counts)
+
+    def collect(self) -> Iterator[metrics_core.Metric]:
+        family = metrics_core.Metric(self._first.name, self._first.description, self.kind)
+        for model, (_, series) in list(self._totals.items()):
+            for total in list(series.values()):
+                for name, labels, value in total.flatten():
+                    family.add_sample(name, {"model": model, **labels}, value)
+        yield family
 
 
 _NO_MODEL = PrometheusMetrics("")
@@ -78,17 +135,29 @@ def _gauge(name: str) -> Gauge:
     return Gauge(f"surehand_{name}", _GAUGES[name][0], ["model"])
 
 
-def _new_handler_series(sample: MetricSample) -> Any:
-    if len(_handler_series) >= MAX_HANDLER_SERIES:
+def _record_classic(sample: ClassicSample) -> None:
+    """A classic handler's metric keeps the name and labels that TorchServe would give it."""
+    key = (sample.name, sample.kind, *sample.labels.items())
+    try:
+        if key not in _classic_series:
+            _classic_series[key] = _new_classic_series(sample)
+        method = {"counter": "inc", "histogram": "observe"}.get(sample.kind, "set")
+        getattr(_classic_series[key], method)(sample.value)
+    except (ValueError, AttributeError) as error:
+        _warn_once(sample.name, str(error)[:100])
+
+
+def _new_classic_series(sample: ClassicSample) -> Any:
+    if len(_classic_series) >= MAX_CLASSIC_SERIES:
         raise ValueError(
-            f"There are {MAX_HANDLER_SERIES:,} series already. Use fewer dimension values."
+            f"There are {MAX_CLASSIC_SERIES:,} series already. Use fewer dimension values."
         )
-    if sample.name not in _handler_families:
+    if sample.name not in _classic_families:
         # A counter is exported as a gauge, since prometheus_client would rename it to NAME_total.
         kind = Histogram if sample.kind == "histogram" else Gauge
         family = kind(sample.name, "Reported by a handler", list(sample.labels))
-        _handler_families[sample.name] = family
-    return _handler_families[sample.name].labels(**sample.labels)
+        _classic_families[sample.name] = family
+    return _classic_families[sample.name].labels(**sample.labels)
 
 
 @functools.lru_cache(maxsize=256)
