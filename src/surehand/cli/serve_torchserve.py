@@ -141,6 +141,8 @@ def _torchserve(scratch: Path) -> Iterator[subprocess.Popen[bytes]]:
     # The pid file and the workers' sockets go here, so that two servers can run at once.
     environment.update(TEMP=str(scratch), TMPDIR=str(scratch), PYTHONUNBUFFERED="1")
     environment[run_folder.VARIABLE] = str(scratch)
+    # The workers are killed, and cannot flush their spans. So they export them during the drain.
+    environment.setdefault("OTEL_BSP_SCHEDULE_DELAY", str(round(1000 * _POLL_SECONDS)))
     log_config = Path(__file__).with_name("log4j2.xml")
     python = _number_gpus(environment, scratch)
     command = [sys.executable, "-c", _LAUNCHER, python, "--start", "--foreground", "--ncs"]

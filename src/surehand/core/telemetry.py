@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 
 from surehand.core.errors import QueueFull, RequestError
 from surehand.core.logs import logger
+from surehand.core.tracing import RequestTrace, begin_trace
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600)
 _ITEMS = tuple(2**power for power in range(11))
@@ -86,15 +87,21 @@ class RequestStats:
     """With names in lower case, and without the server's API key."""
     spans: list[Span] | None = None
     """The engine adds to this list, which only a traced request has."""
+    trace: RequestTrace | None = None
+    """It stays in the process that began the request."""
 
     @classmethod
     def begin(cls, id: str, request_headers: Mapping[str, str]) -> RequestStats:
         """Every host calls this when a request arrives, and `end` when it has ended."""
-        return cls(id, request_headers=request_headers)
+        trace = begin_trace(request_headers)
+        return cls(id, request_headers=request_headers, spans=[] if trace else None, trace=trace)
 
     def begin_call(self) -> RequestStats:
         """Begin the request that `surehand.call` makes on behalf of this one."""
-        return self.begin(self.id, self.request_headers)
+        trace = self.trace.begin_call() if self.trace else None
+        return RequestStats(
+            self.id, request_headers=self.request_headers, spans=[] if trace else None, trace=trace
+        )
 
     def headers(self) -> dict[str, str]:
         queue, model, total = self._milliseconds()
@@ -108,6 +115,9 @@ class RequestStats:
         if self.started is not None:
             measure(Metric.REQUEST_SECONDS, seconds)
             measure(Metric.QUEUE_SECONDS, self.started - self.arrival)
+        if self.trace:
+            self.trace.end(self, model, error)
+            more["trace_id"] = self.trace.id
         level = _level(error, seconds)
         if not logger.isEnabledFor(level):
             return
