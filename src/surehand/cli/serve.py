@@ -68,6 +68,22 @@ def serve(
             "--untrusted", help="Run none of the folder's code, as for a Hugging Face id."
         ),
     ] = False,
+    tls_cert: Annotated[
+        Optional[Path],
+        typer.Option(
+            metavar="FILE", readable=False, help="A PEM certificate or chain, for HTTP and gRPC."
+        ),
+    ] = None,
+    tls_key: Annotated[
+        Optional[Path],
+        typer.Option(metavar="FILE", readable=False, help="The certificate's private key."),
+    ] = None,
+    cors_origin: Annotated[
+        Optional[list[str]],
+        typer.Option(
+            metavar="ORIGIN", help="Let this site's pages call the server. Repeat it, or give '*'."
+        ),
+    ] = None,
 ) -> None:
     """Serve a model, or all of a store's, in the foreground.
 
@@ -77,9 +93,10 @@ def serve(
 
     from surehand.cli import serve_built_in, serve_torchserve
     from surehand.cli.ports import Address, listen
+    from surehand.core.tracing import set_up_tracing
     from surehand.repository import watcher
     from surehand.repository.model_repository import ModelRepository, RepositoryOptions
-    from surehand.server import auth
+    from surehand.server import auth, cors, tls
 
     key = auth.take_from_environment()
     on_torchserve = server is Server.torchserve
@@ -87,7 +104,13 @@ def serve(
         if key or watch:
             feature = auth.VARIABLE if key else "--watch"
             raise SetupError(f"{feature} works only on the built-in server. Leave out --server.")
+        if tls_cert or tls_key:
+            raise _built_in_only("TLS", "certificate_file, private_key_file and an https address")
+        if cors_origin:
+            raise _built_in_only("--cors-origin", "cors_allowed_origin")
         serve_torchserve.check_java()
+    certificate = tls.load_certificate(tls_cert, tls_key)
+    origins = [cors.parse_origin(each) for each in cors_origin or []]
     assignments = assignments or []
     overrides = overrides_from({"workers": workers, "timeout": timeout}, assignments)
     log_to_stderr(overrides.settings.log_format, overrides.settings.log_level)
@@ -114,6 +137,7 @@ def serve(
         if on_torchserve:
             serve_torchserve.serve(sources, listener, grpc_port, scratch)
             return
+        set_up_tracing()  # Otherwise the first request would wait for the SDK's imports.
 
         async def watch_for(registry: "ModelRegistry") -> None:
             await watcher.watch(
@@ -122,8 +146,23 @@ def serve(
 
         # Unlike asyncio's own loop, uvloop joins the writes of one iteration into one system call.
         uvloop.run(
-            serve_built_in.serve(sources, listener, grpc_port, key, watch_for if watch else None)
+            serve_built_in.serve(
+                sources,
+                listener,
+                grpc_port,
+                key,
+                certificate,
+                origins,
+                watch_for if watch else None,
+            )
         )
+
+
+def _built_in_only(feature: str, properties: str) -> SetupError:
+    return SetupError(
+        f"{feature} works only on the built-in server. Leave out --server, or start TorchServe "
+        f"yourself with {properties} in its config.properties."
+    )
 
 
 def overrides_from(flags: Mapping[str, Optional[str]], assignments: Sequence[str]) -> ModelConfig:

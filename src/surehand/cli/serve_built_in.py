@@ -18,6 +18,7 @@ from surehand.core.errors import SetupError
 from surehand.repository.sources import ModelSource
 from surehand.server.auth import VARIABLE, ApiKey
 from surehand.server.registry import ModelRegistry
+from surehand.server.tls import Certificate
 from surehand.workers.launch import reap_orphans_for_ever
 
 Watch = Callable[[ModelRegistry], Awaitable[None]]
@@ -29,6 +30,8 @@ async def serve(
     listener: socket.socket,
     grpc_port: int,
     key: ApiKey | None,
+    certificate: Certificate | None,
+    origins: Sequence[str],
     watch: Watch | None,
 ) -> None:
     registry = ModelRegistry()
@@ -44,7 +47,9 @@ async def serve(
 
         http = address_of(listener)
         grpc_address = str(Address(http.host, grpc_port))
-        async with front_end(registry, listener, grpc_address, key, stop.aborted) as grpc_port:
+        async with front_end(
+            registry, listener, grpc_address, key, certificate, origins, stop.aborted
+        ) as grpc_port:
             progress.addresses = (http, Address(http.host, grpc_port))
             progress.authorization = f"Bearer ${VARIABLE}" if key else ""
             tasks = [stop.requested.wait(), _run(registry, progress, watch)]

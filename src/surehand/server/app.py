@@ -13,19 +13,22 @@ import logging
 import resource
 import socket
 import warnings
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from grpc import ssl_server_credentials
 from kserve.protocol.model_repository_extension import ModelRepositoryExtension
 
 from surehand.core.errors import SetupError
 from surehand.server import routes
 from surehand.server.auth import ApiKey
+from surehand.server.cors import with_cors
 from surehand.server.grpc_server import grpc_server
 from surehand.server.http_server import HttpServer
 from surehand.server.kserve_routes import RegistryDataPlane, set_up_kserve_routes
 from surehand.server.registry import ModelRegistry
+from surehand.server.tls import Certificate
 
 _SENDING_SECONDS = 5  # How long the last responses get to go out, after the last deadline.
 _ABORTING_SECONDS = 0.5  # How long the 503s get to go out, after the requests are aborted.
@@ -38,6 +41,8 @@ async def front_end(
     listener: socket.socket,
     grpc_address: str,
     key: ApiKey | None,
+    certificate: Certificate | None,
+    origins: Sequence[str],
     aborted: asyncio.Event,
 ) -> AsyncIterator[int]:
     """Serve HTTP and gRPC, and yield the gRPC port.
@@ -51,7 +56,11 @@ async def front_end(
     extension = ModelRepositoryExtension(plane.model_registry)
     grpc = grpc_server(registry, plane, extension, key, descriptors // 4)
     try:
-        grpc_port = grpc.add_insecure_port(grpc_address)
+        if certificate:
+            credentials = ssl_server_credentials([(certificate.key, certificate.chain)])
+            grpc_port = grpc.add_secure_port(grpc_address, credentials)
+        else:
+            grpc_port = grpc.add_insecure_port(grpc_address)
     except RuntimeError:
         raise SetupError(f"Cannot listen on {grpc_address}. Choose another --grpc-port.") from None
     set_up_kserve_routes(registry, plane, extension)
@@ -59,7 +68,9 @@ async def front_end(
     def timeout() -> float:
         return max(pool.settings.timeout for pool in registry.pools)
 
-    http = HttpServer(routes.Router(registry, key, descriptors * 3 // 8), descriptors // 2, timeout)
+    application = with_cors(routes.Router(registry, key, descriptors * 3 // 8), origins)
+    tls = certificate.context if certificate else None
+    http = HttpServer(application, descriptors // 2, timeout, tls)
     gc.freeze()  # Otherwise each full collection would go through all that kserve has imported.
     await grpc.start()
     serving = asyncio.ensure_future(http.serve([listener]))

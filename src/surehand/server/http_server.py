@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ssl
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from uvicorn.server import ServerState
 
 from surehand.server.dialects import SPELLED_NAMES
+from surehand.server.tls import TlsTransport
 
 MAX_HEAD_BYTES = 65_536
 IDLE_SECONDS = 65  # Longer than the 60 s after which most load balancers close first.
@@ -26,11 +28,12 @@ _SMALL_WRITE_BYTES = 4096
 class _State(ServerState):
     """Shared by all connections. Each dict maps one to when its wait began, oldest first."""
 
-    def __init__(self, max_connections: int) -> None:
+    def __init__(self, max_connections: int, tls: ssl.SSLContext | None) -> None:
         super().__init__()
         self.max_connections = max_connections
+        self.tls = tls
         self.idle: OrderedDict[_Connection, float] = OrderedDict()
-        """Those with no open request. Part of a request's head does not open one."""
+        """Those with no open request. A TLS handshake or part of a head does not open one."""
         self.unread: OrderedDict[_Connection, float] = OrderedDict()
         """Those that cannot send more until the caller reads."""
 
@@ -39,7 +42,11 @@ class HttpServer(uvicorn.Server):
     server_state: _State
 
     def __init__(
-        self, application: ASGIApp, max_connections: int, timeout: Callable[[], float]
+        self,
+        application: ASGIApp,
+        max_connections: int,
+        timeout: Callable[[], float],
+        tls: ssl.SSLContext | None = None,
     ) -> None:
         """`timeout` returns the seconds for which a caller may leave a response unread."""
         config = uvicorn.Config(
@@ -53,7 +60,7 @@ class HttpServer(uvicorn.Server):
             timeout_keep_alive=IDLE_SECONDS,
         )
         super().__init__(config)
-        self.server_state = _State(max_connections)
+        self.server_state = _State(max_connections, tls)
         self._timeout = timeout
 
     async def on_tick(self, counter: int) -> bool:
@@ -97,15 +104,19 @@ class _Connection(HttpToolsProtocol):
 
     flow: _Flow
     server_state: _State
+    _tls: TlsTransport | None = None
     _head_bytes = 0
     """The bytes that have arrived since the last complete head or piece of a body."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self.transport = _CoalescingTransport(transport)  # type: ignore[assignment]
         self.flow = _Flow(transport)
-        self._open_requests: deque[RequestResponseCycle] = deque()
         state = self.server_state
+        if state.tls:
+            transport = self._tls = TlsTransport(transport, state.tls)
+            self.scheme = "https"
+        self.transport = _CoalescingTransport(transport)  # type: ignore[assignment]
+        self._open_requests: deque[RequestResponseCycle] = deque()
         if state.idle and len(state.connections) > state.max_connections:
             state.idle.popitem(last=False)[0].transport.abort()
         state.idle[self] = time.monotonic()
@@ -120,6 +131,9 @@ class _Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        self._parse(self._tls.decrypt(data) if self._tls else data)
+
+    def _parse(self, data: bytes) -> None:
         start = 0
         while start < len(data) and not self.transport.is_closing():
             if self.pipeline:
@@ -161,7 +175,7 @@ class _Connection(HttpToolsProtocol):
         if self.flow.unparsed and not self.pipeline:
             data, self.flow.unparsed = self.flow.unparsed, b""
             self.flow.resume_reading()
-            self.data_received(data)
+            self._parse(data)
 
     def pause_writing(self) -> None:
         self.server_state.unread[self] = time.monotonic()
