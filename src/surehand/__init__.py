@@ -1,6 +1,7 @@
 """One model handler and one archive, for TorchServe and for the built-in server.
 
-The public API is `__all__` and `surehand.testing`. Every other module is private.
+The public API is `__all__`, `surehand.metrics` and `surehand.testing`. Every other module is
+private.
 """
 
 from __future__ import annotations
@@ -18,6 +19,9 @@ _MODULES = {
     "InvalidInput": "core.errors",
     "Request": "core.request",
     "RequestError": "core.errors",
+    "Response": "core.response",
+    "call": "core.engine.model_calls",
+    "Client": "client",
     "KServeModel": "server.kserve_model",
     "SeldonModel": "adapters.seldon.model",
     "place": "core.devices.placement",
@@ -50,13 +54,17 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
+    from surehand import metrics as metrics
     from surehand.adapters.guard import guarded as guarded
     from surehand.adapters.seldon.model import SeldonModel as SeldonModel
+    from surehand.client import Client as Client
     from surehand.core.acceleration.accelerate import accelerate as accelerate
     from surehand.core.devices.placement import place as place
+    from surehand.core.engine.model_calls import call as call
     from surehand.core.errors import InvalidInput as InvalidInput
     from surehand.core.errors import RequestError as RequestError
     from surehand.core.request import Request as Request
+    from surehand.core.response import Response as Response
     from surehand.handler import Handler as Handler
     from surehand.models.easyocr import EasyOCRReader as EasyOCRReader
     from surehand.models.estimators.sklearn_model import SklearnModel as SklearnModel
@@ -92,6 +100,8 @@ else:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "metrics":
+        return import_module("surehand.metrics")
     if name not in _MODULES:
         raise AttributeError(f"module 'surehand' has no attribute {name!r}")
     if name == "KServeModel" and not find_spec("surehand.server"):

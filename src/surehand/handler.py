@@ -16,7 +16,9 @@ class Handler:
     """A model, ready for any server. Define `predict`, and usually `load`.
 
     Keyword arguments of `preprocess`, `cost`, `predict` and `postprocess` are the request's
-    parameters. The annotation of the incoming item says what is accepted.
+    parameters. The annotation of the incoming item says what is accepted. An argument that is
+    annotated `Request` gets the request's id and headers. `load`, `preprocess` and `postprocess`
+    may be async.
     """
 
     max_batch_size: int = Settings.max_batch_size

@@ -100,7 +100,7 @@ class Pool:
 
     def _run_worker(self, shards):
         for shard in shards:
-            self.policy.refuse_crashing_input(shard)
+            self.policy.refuse_crashing_inputs(shard)
         shards = [shard for shard in shards if not shard.request.is_settled]
         self._held = dict(enumerate(sorted(shards, key=run_order)))
         jobs = [RunShard(number, shard.to_job()) for number, shard in self._held.items()]

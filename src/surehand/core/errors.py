@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
+import re
 from collections.abc import Iterable
 
 TOO_LATE = "the request ran out of time. Unless the model hung, send fewer items or raise timeout"
@@ -31,6 +33,12 @@ class RequestError(Exception):
             self.status = status
         if code is not None:
             self.code = code
+
+    def with_text(self, text: str, public_text: str | None = None) -> RequestError:
+        """Return a copy with another message, and with no traceback to hold a chunk's tensors."""
+        error = copy.copy(self)
+        error.args, error.public_text = (text,), public_text
+        return error
 
 
 class InvalidInput(RequestError, ValueError):
@@ -87,6 +95,51 @@ class NotReady(RequestError):
 class DeadlineExceeded(RequestError):
     status = 504
     code = "deadline_exceeded"
+
+
+class CallFailed(RequestError):
+    """`surehand.call` could not ask the other model."""
+
+    code = "call_failed"
+
+
+_USUAL_ERRORS = (
+    InvalidInput,
+    Unauthorized,
+    NotFound,
+    TooLarge,
+    QueueFull,
+    NotReady,
+    DeadlineExceeded,
+)
+_USUAL_CODES = {
+    403: "forbidden",
+    500: RequestError.code,
+    **{e.status: e.code for e in _USUAL_ERRORS},
+}
+
+
+def plain_error(error: RequestError) -> RequestError:
+    """Copy a handler's error into one of these classes, as the front end cannot unpickle its own.
+
+    Raise `ValueError` if its status or code cannot be sent.
+    """
+    status, code, text = error.status, error.code, shorten(str(error), 2000)
+    is_status = isinstance(status, int) and 400 <= status <= 599
+    is_code = isinstance(code, str) and re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", code)
+    if isinstance(error, InvalidInput):  # Its subclasses may use those two names for other things.
+        return InvalidInput(
+            text,
+            status=int(status) if is_status else None,
+            code=str.__str__(code) if is_code else None,
+        )
+    if not is_status:
+        raise ValueError(f"the status {quote(status)}. Use a number from 400 to 599")
+    if not is_code:
+        raise ValueError(f"the code {quote(code)}. Use up to 64 letters, digits, _, . and -")
+    if code == RequestError.code:
+        code = _USUAL_CODES.get(status, f"http_{status:d}")
+    return RequestError(text, status=int(status), code=str.__str__(code))
 
 
 class SetupError(Exception):

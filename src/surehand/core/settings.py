@@ -23,6 +23,7 @@ MAX_TIMEOUT_SECONDS = 7 * 24 * 3600
 class Settings:
     max_batch_size: int = 32
     max_batch_cost: float | None = None
+    max_concurrency: int = 64
     workers: int | None = None
     device: str = "auto"
     threads: int | None = None
@@ -117,6 +118,7 @@ def _optional(parse: Callable[[object], Any]) -> Callable[[object], Any]:
 _PARSERS: dict[str, Callable[[object], Any]] = {
     "max_batch_size": _count,
     "max_batch_cost": _optional(_cost),
+    "max_concurrency": _count,
     "workers": _optional(_count),
     "device": _one_of(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", "auto, cpu, cuda, cuda:N or mps"),
     "threads": _optional(_count),

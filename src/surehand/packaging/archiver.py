@@ -24,7 +24,7 @@ _ENTRY_TEXT = (
     f"# TorchServe starts here. {METADATA_FILE} names the handler.\n"
     "from surehand.adapters.torchserve import handle\n"
 )
-_CARRIED = ("__init__.py", "handler.py", "metrics.py", "adapters", "core", "models")
+_CARRIED = ("__init__.py", "client.py", "handler.py", "metrics.py", "adapters", "core", "models")
 """The allow-list of what an archive carries, so that it runs where surehand is not installed."""
 _EARLIEST_ZIP_TIME = 315_705_600  # Zip cannot store a time before 1980.
 

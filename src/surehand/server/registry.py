@@ -10,7 +10,8 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, replace
 
 from surehand.core.devices.selection import rotates
-from surehand.core.errors import RequestError, SetupError
+from surehand.core.engine.model_calls import UNKNOWN_MODEL
+from surehand.core.errors import CallFailed, RequestError, SetupError, suggest
 from surehand.repository.sources import ModelSource
 from surehand.server.dialects import Dialect, NativeDialect, spec_and_dialect
 from surehand.server.metrics import PrometheusMetrics, export_gauges
@@ -137,11 +138,29 @@ class ModelRegistry:
         spec = replace(spec, first_gpu=self._first_gpu(source), device_ids=source.device_ids)
         files = _ModelFiles(source)
         launch = in_processes(spec, source.handler.path.parent, files.unpack)
-        pool = WorkerPool(source.key, launch, spec.config.settings, PrometheusMetrics(source.key))
+        pool = WorkerPool(
+            source.key,
+            launch,
+            spec.config.settings,
+            PrometheusMetrics(source.key),
+            find_pool=self._pool_to_call,
+        )
         model = ServedModel(source, pool, dialect, files)
         self._running.add(model)
         pool.start()
         return model
+
+    def _pool_to_call(self, reference: str) -> WorkerPool:
+        """`reference` is NAME or NAME/VERSION, as a handler gave it to `surehand.call`."""
+        name, _, version = reference.partition("/")
+        model = self.find(name, version or None)
+        if not model:
+            known = [f"{each.source.name}/{each.source.version}" for each in self.versions(name)]
+            advice = suggest(reference, known or self.names)
+            raise CallFailed(f"this server has no such model. {advice}", code=UNKNOWN_MODEL)
+        if model.source.classic:
+            raise CallFailed("that model has a classic handler, which takes requests and not items")
+        return model.pool
 
     def _first_gpu(self, source: ModelSource) -> int:
         """Each model starts on the GPU after the last model's, and its later versions stay there.

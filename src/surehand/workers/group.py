@@ -12,6 +12,7 @@ from surehand.core.engine.model_info import ModelInfo
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
 from surehand.core.telemetry import Measure, Metric
+from surehand.workers.calls import RunCall
 from surehand.workers.handle import WorkerHandle
 from surehand.workers.ipc import Update
 from surehand.workers.launch import Launcher
@@ -35,6 +36,7 @@ class WorkerGroup:
         measure: Measure,
         on_change: Callable[[list[Shard]], None],
         on_update: Callable[[Update], None],
+        run_call: RunCall,
     ) -> None:
         """`on_change` is called when a worker comes or goes, with any shards to run again.
 
@@ -54,6 +56,7 @@ class WorkerGroup:
         self._measure = measure
         self._on_change = on_change
         self._on_update = on_update
+        self._run_call = run_call
         self._slot_tasks: list[asyncio.Task[None]] = []
         self._stop_at_once = asyncio.Event()
         self._load_seconds = 0.0
@@ -93,7 +96,7 @@ class WorkerGroup:
     async def _supervise(self, slot: int) -> None:
         exits_without_answer = 0
         while True:
-            worker = WorkerHandle(slot, self._stop_at_once)
+            worker = WorkerHandle(slot, self._stop_at_once, self._run_call)
             try:
                 await self._run(worker)
             except Exception as error:

@@ -16,7 +16,18 @@ from surehand.core.engine.model_info import ModelInfo
 from surehand.core.engine.watchdog import STALL_SIGNAL
 from surehand.core.errors import SetupError
 from surehand.core.logs import logger
-from surehand.workers.ipc import CallRecord, CancelShard, Command, RunShard, Update, frame, receive
+from surehand.workers.calls import CallReceiver, RunCall
+from surehand.workers.ipc import (
+    CallRecord,
+    CancelCall,
+    CancelShard,
+    Command,
+    RunShard,
+    StartCall,
+    Update,
+    frame,
+    receive,
+)
 from surehand.workers.launch import LaunchedWorker, Launcher
 from surehand.workers.recovery import STALL, WorkerExit, exit_reason_of
 from surehand.workers.request import Shard
@@ -30,7 +41,7 @@ _STREAM_BUFFER_BYTES = 1 << 20
 
 
 class WorkerHandle:
-    def __init__(self, slot: int, stop_at_once: asyncio.Event) -> None:
+    def __init__(self, slot: int, stop_at_once: asyncio.Event, run_call: RunCall) -> None:
         self.slot = slot
         self.pid: int | None = None
         self.started_at = time.monotonic()
@@ -40,6 +51,8 @@ class WorkerHandle:
         self.quarantined_held = 0
         self.has_answered = False
         self._stop_at_once = stop_at_once
+        self._calls = CallReceiver(run_call)
+        self._needs_headers = False
         self._next_shard_id = itertools.count()
         self._shards: dict[int, Shard] = {}
         self._shard_ids: dict[Shard, int] = {}
@@ -67,13 +80,14 @@ class WorkerHandle:
                 try:
                     if isinstance(loaded, ModelInfo):
                         self._record, self.pid = worker.record, worker.pid
+                        self._needs_headers = loaded.interface.needs_headers
                         on_ready(loaded)
                         monitor = asyncio.ensure_future(self._detect_stall(worker, loaded, ours))
                         try:
                             while received := await receive(reader):
-                                on_update(received[0])
-                                self._deliver(*received)
+                                self._on_message(*received, on_update)
                         finally:
+                            self._calls.cancel_all()
                             monitor.cancel()
                 finally:
                     code = await self._wait_for_exit(worker)
@@ -103,7 +117,7 @@ class WorkerHandle:
 
     def assign(self, shard: Shard) -> None:
         shard_id = next(self._next_shard_id)
-        self.send(RunShard(shard_id, shard.to_job()))
+        self.send(RunShard(shard_id, shard.to_job(self._needs_headers)))
         self._shards[shard_id], self._shard_ids[shard] = shard, shard_id
         self._count(shard, 1)
 
@@ -136,6 +150,20 @@ class WorkerHandle:
         if self.is_open:
             self._has_new_commands = True
             self._writer.write(frame(commands))
+
+    def _on_message(
+        self,
+        message: Update | StartCall | CancelCall,
+        size: int,
+        on_update: Callable[[Update], None],
+    ) -> None:
+        if isinstance(message, Update):
+            on_update(message)
+            self._deliver(message, size)
+        elif isinstance(message, CancelCall):
+            self._calls.cancel(message.call_id)
+        elif shard := self._shards.get(message.shard_id):  # Otherwise its hook is being cancelled.
+            self._calls.start(shard.request, message, self.send)
 
     def _deliver(self, update: Update, size: int) -> None:
         for result in update.results:

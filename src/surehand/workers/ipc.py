@@ -10,6 +10,7 @@ import asyncio
 import mmap
 import os
 import pickle
+import select
 import socket
 import struct
 import tempfile
@@ -19,6 +20,7 @@ from typing import IO, Any, NamedTuple
 from surehand.core.engine.scheduler import ChunkSize, Job
 from surehand.core.errors import RequestError
 from surehand.core.metrics import MetricSample
+from surehand.core.telemetry import Span
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 18
@@ -27,9 +29,11 @@ _RECORD_HEAD = struct.Struct("QQd")  # The heartbeat, the number of items, and t
 _RECORD_ITEM = struct.Struct("QQ")  # A shard id, and the item's position in its request
 _RECORD_OF_ONE = struct.Struct(_RECORD_HEAD.format + _RECORD_ITEM.format)
 _MAX_RECORDED_ITEMS = 65_536
-_HISTORY = struct.Struct("dd?")  # The largest earlier chunk, and whether a step has ended
+_HISTORY = struct.Struct("dd?")  # The largest earlier chunk, and whether an item has ended
 _HISTORY_AT = _RECORD_HEAD.size + _MAX_RECORDED_ITEMS * _RECORD_ITEM.size
-_RECORD_BYTES = _HISTORY_AT + _HISTORY.size
+_ASYNC_ITEM = struct.Struct("QQQ")  # Like an item, and then whether its async hook is running
+_ASYNC_ITEM_AT = _HISTORY_AT + _HISTORY.size
+_RECORD_BYTES = _ASYNC_ITEM_AT + _ASYNC_ITEM.size
 _MAX_STACK_BYTES = 200_000
 
 
@@ -48,10 +52,30 @@ class ChangeSettings(NamedTuple):
     values: dict[str, Any]
 
 
-Command = RunShard | CancelShard | ChunkSize | ChangeSettings
+class StartCall(NamedTuple):
+    """A worker's `surehand.call`, which it makes on behalf of one of its shards."""
+
+    call_id: int
+    shard_id: int
+    model: str
+    items: list[Any]
+    parameters: dict[str, Any]
+
+
+class CancelCall(NamedTuple):
+    call_id: int
+
+
+class CallResult(NamedTuple):
+    call_id: int
+    outcome: bytes | RequestError
+    """The answers as JSON, or the error."""
+
+
+Command = RunShard | CancelShard | ChunkSize | ChangeSettings | CallResult
 """What the front end sends. A `ChunkSize` is the recovery policy's limit on chunks.
 
-A worker sends one `ModelInfo` or `SetupError`, and then `Update`s.
+A worker sends one `ModelInfo` or `SetupError`, and then `Update`s, `StartCall`s and `CancelCall`s.
 """
 
 
@@ -65,6 +89,7 @@ class ShardResult(NamedTuple):
     error: RequestError | None
     started: float | None
     model_seconds: float
+    spans: Sequence[Span] = ()
 
 
 class Update(NamedTuple):
@@ -101,6 +126,14 @@ class CommandReader:
         if not self._buffer:
             self._fill(wait=True)
 
+    def wait_or_wake(self, wake_fd: int, timeout: float) -> None:
+        """Like `wait`, but return sooner if `wake_fd` can be read or the time has passed."""
+        if not self._buffer:
+            poller = select.poll()
+            poller.register(self._connection, select.POLLIN)
+            poller.register(wake_fd, select.POLLIN)
+            poller.poll(1000 * timeout)
+
     def take(self) -> Iterator[Command]:
         """Yield the commands that have arrived, waiting only for a frame that is half read."""
         while self._buffer or self._fill(wait=False):
@@ -132,7 +165,7 @@ class HandlerCall(NamedTuple):
     largest_before: ChunkSize
     """The most items and the largest load in the worker's earlier chunks with these parameters."""
     is_first: bool
-    """Whether the call is in the worker's first step."""
+    """Whether the worker has finished no other work."""
 
 
 def file_in_memory() -> IO[bytes]:
@@ -158,7 +191,7 @@ class CallRecord:
                 file.write(bytes(_RECORD_BYTES))
         self._memory = mmap.mmap(fd, _RECORD_BYTES)
         self._writes = 0
-        self._has_stepped = False
+        self._has_results = False
 
     def write_item(self, shard_id: int, position: int) -> None:
         self._writes += 1
@@ -168,14 +201,18 @@ class CallRecord:
         self, items: Sequence[tuple[int, int]], load: float, largest_before: ChunkSize
     ) -> None:
         self._writes += 1
-        _HISTORY.pack_into(self._memory, _HISTORY_AT, *largest_before, self._has_stepped)
+        _HISTORY.pack_into(self._memory, _HISTORY_AT, *largest_before, self._has_results)
         kept = items[:_MAX_RECORDED_ITEMS]
         for at, item in enumerate(kept):
             _RECORD_ITEM.pack_into(self._memory, _RECORD_HEAD.size + at * _RECORD_ITEM.size, *item)
         _RECORD_HEAD.pack_into(self._memory, 0, self._writes, len(kept), load)
 
-    def end_step(self) -> None:
-        self._has_stepped = True
+    def write_async_item(self, shard_id: int, position: int, is_running: bool = True) -> None:
+        """This has its own place, because the event loop runs beside the engine's thread."""
+        _ASYNC_ITEM.pack_into(self._memory, _ASYNC_ITEM_AT, shard_id, position, is_running)
+
+    def end_step(self, has_results: bool) -> None:
+        self._has_results |= has_results
         self.write_chunk((), 0, ChunkSize())
 
     def heartbeat(self) -> int:
@@ -185,9 +222,12 @@ class CallRecord:
     def read(self) -> HandlerCall:
         _, count, load = _RECORD_HEAD.unpack_from(self._memory)
         written = self._memory[_RECORD_HEAD.size : _RECORD_HEAD.size + count * _RECORD_ITEM.size]
-        most_items, most_load, has_stepped = _HISTORY.unpack_from(self._memory, _HISTORY_AT)
+        most_items, most_load, has_results = _HISTORY.unpack_from(self._memory, _HISTORY_AT)
         items = list(_RECORD_ITEM.iter_unpack(written))
-        return HandlerCall(items, load, ChunkSize(most_items, most_load), not has_stepped)
+        shard_id, position, is_running = _ASYNC_ITEM.unpack_from(self._memory, _ASYNC_ITEM_AT)
+        if is_running:  # A hook runs only briefly between awaits, so it is the likelier cause.
+            items, load = [(shard_id, position)], 0
+        return HandlerCall(items, load, ChunkSize(most_items, most_load), not has_results)
 
     def stacks(self) -> str:
         if self.fd < 0:

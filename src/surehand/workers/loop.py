@@ -6,13 +6,14 @@ import os
 import pickle
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from surehand.core.devices.processes import end_with_parent
-from surehand.core.engine.engine import Engine, Observer
+from surehand.core.engine.engine import POLL_SECONDS, Engine, Observer
 from surehand.core.engine.loading import Loader, log_load_failure
 from surehand.core.engine.model_info import ModelInfo, model_info_of
 from surehand.core.engine.scheduler import ChunkSize, Job, QueuedItem
@@ -21,8 +22,10 @@ from surehand.core.logs import log_to_stderr
 from surehand.core.metrics import take_samples
 from surehand.core.telemetry import Metric
 from surehand.workers.admission import ServiceTimeEstimator
+from surehand.workers.calls import CallSender
 from surehand.workers.ipc import (
     CallRecord,
+    CallResult,
     CancelShard,
     Command,
     CommandReader,
@@ -34,6 +37,8 @@ from surehand.workers.ipc import (
 
 _PARTIAL_RESULT_SECONDS = 0.2
 _MAX_PARAMETER_SETS = 1024
+_WAKE_BYTES = 4096
+_NO_SHARD = 2**63  # A cancelled hook may still run after its shard has ended.
 
 
 def run_process() -> None:
@@ -82,9 +87,11 @@ class WorkerLoop(Observer):
     """Steps the engine. As the engine's observer, it also keeps the call record up to date."""
 
     def __init__(self, connection: socket.socket, engine: Engine, record: CallRecord) -> None:
-        engine.observer = self
         self._connection = connection
-        self._engine = engine
+        self._sending = threading.Lock()
+        self._calls = CallSender(self._send, lambda job: self._shard_ids.get(job))
+        self._woken, self._waker = socket.socketpair()
+        self._use(engine)
         self._record = record
         self._estimator = ServiceTimeEstimator(engine.settings.max_batch_size)
         self._jobs: dict[int, Job] = {}
@@ -98,24 +105,39 @@ class WorkerLoop(Observer):
         commands = CommandReader(self._connection)
         try:
             while True:
-                commands.wait()
+                if not self._engine.busy:
+                    commands.wait()
+                elif not self._engine.has_work:
+                    commands.wait_or_wake(self._woken.fileno(), POLL_SECONDS)
+                    with suppress(BlockingIOError):
+                        self._woken.recv(_WAKE_BYTES, socket.MSG_DONTWAIT)
                 self._step(commands)
-                while self._engine.busy:
-                    self._step(commands)
         finally:
+            self._woken.close()
+            self._waker.close()
             # If a reference cycle held the handler, Python might close its files unflushed.
-            self._engine.observer = Observer()
+            del self._engine
+
+    def _use(self, engine: Engine) -> None:
+        self._engine = engine
+        engine.observer, engine.call_model = self, self._calls.call_model
+
+    def _send(self, message: object) -> None:
+        content = frame(message)
+        with self._sending:  # The event loop's thread sends too.
+            self._connection.sendall(content)
 
     def _step(self, commands: CommandReader) -> None:
         began = time.monotonic()
         for command in commands.take():
             self._apply(command)
         engine = self._engine
-        answered = engine.items_answered
+        before = engine.items_answered
         ended = engine.step()
-        self._record.end_step()
+        answered = engine.items_answered - before
+        self._record.end_step(bool(answered or ended))
         now = time.monotonic()
-        self._estimator.record_step(now - began, engine.items_answered - answered, engine.busy)
+        self._estimator.record_step(now - began, answered, engine.has_work)
         results = [self._take_result(job) for job in ended]
         if now >= self._next_partial_results:
             self._next_partial_results = now + _PARTIAL_RESULT_SECONDS
@@ -123,7 +145,7 @@ class WorkerLoop(Observer):
         if results:
             samples = take_samples()
             update = Update(results, self._measurements, samples, self._estimator.seconds_per_item)
-            self._connection.sendall(frame(update))
+            self._send(update)
             self._measurements = []
 
     def _apply(self, command: Command) -> None:
@@ -137,18 +159,20 @@ class WorkerLoop(Observer):
                 engine.cancel(job, CallerLeft())
         elif isinstance(command, ChunkSize):
             engine.limit_chunks(command)
+        elif isinstance(command, CallResult):
+            engine.loop.call_soon(self._calls.deliver, command)
         else:
             settings = replace(engine.settings, **command.values)
-            self._engine = Engine(engine.handler, engine.signature, settings)
-            self._engine.observer = self
+            self._use(Engine(engine.handler, engine.signature, settings, engine.loop))
 
     def _take_result(self, job: Job) -> ShardResult:
         """Remove the job's new answers, so that the worker never holds all of a long job's."""
         shard_id, stats, answers = self._shard_ids[job], job.stats, {}
         for index in job.answered:
             answers[job.positions[index]], job.answers[index] = job.answers[index], None
+        spans = list(stats.spans) if job.done and stats.spans else ()
         result = ShardResult(
-            shard_id, answers, job.done, job.error, stats.started, stats.model_seconds
+            shard_id, answers, job.done, job.error, stats.started, stats.model_seconds, spans
         )
         job.answered, stats.model_seconds = [], 0.0
         if job.done:
@@ -158,12 +182,22 @@ class WorkerLoop(Observer):
     def before_hook(self, job: Job, index: int) -> None:
         self._record.write_item(self._shard_ids[job], job.positions[index])
 
+    def before_async_step(self, job: Job, index: int) -> None:
+        self._record.write_async_item(self._shard_ids.get(job, _NO_SHARD), job.positions[index])
+
+    def after_async_step(self) -> None:
+        self._record.write_async_item(0, 0, is_running=False)
+
+    def wake(self) -> None:
+        with suppress(OSError):  # The socket is full, or the worker is ending.
+            self._waker.send(b"\0", socket.MSG_DONTWAIT)
+
     def before_predict(self, chunk: Sequence[QueuedItem]) -> None:
         items = [
             (self._shard_ids[progress.job], progress.job.positions[index])
             for _, _, index, progress, _ in chunk
         ]
-        load, key = len(chunk) * chunk[0].cost, hash(chunk[0].progress.arguments.key)
+        load, key = len(chunk) * chunk[0].cost, hash(chunk[0].progress.context.arguments.key)
         largest = self._largest_chunks.get(key) or ChunkSize(0, 0)
         self._record.write_chunk(items, load, largest)
         if len(self._largest_chunks) >= _MAX_PARAMETER_SETS:

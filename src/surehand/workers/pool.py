@@ -9,8 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from surehand.core.engine.model_calls import (
+    CALL_LABEL,
+    NO_OTHER_MODELS,
+    UNKNOWN_MODEL,
+    check_no_cycle,
+)
 from surehand.core.engine.model_info import ModelInfo
-from surehand.core.errors import NotReady, RequestError, SetupError, not_loaded
+from surehand.core.errors import CallFailed, NotReady, RequestError, SetupError, not_loaded
 from surehand.core.metrics import MetricSample
 from surehand.core.protocol.messages import check_item_count
 from surehand.core.settings import Settings
@@ -18,7 +24,7 @@ from surehand.core.telemetry import Metric, RequestStats
 from surehand.workers.admission import AdmissionController
 from surehand.workers.group import WorkerGroup
 from surehand.workers.handle import WorkerHandle
-from surehand.workers.ipc import ChangeSettings, Update
+from surehand.workers.ipc import ChangeSettings, StartCall, Update
 from surehand.workers.launch import Launcher
 from surehand.workers.recovery import run_order
 from surehand.workers.request import InflightRequest, Shard
@@ -53,8 +59,12 @@ class WorkerPool:
         metrics: PoolMetrics | None = None,
         *,
         waits_for_load: bool = False,
+        find_pool: Callable[[str], WorkerPool] | None = None,
     ) -> None:
-        """With `waits_for_load`, a request during the first load waits instead of getting a 503."""
+        """With `waits_for_load`, a request during the first load waits instead of getting a 503.
+
+        `find_pool` returns the model that `surehand.call` names, or raises `CallFailed`.
+        """
         self.name = name
         self.settings = settings
         """Once a worker has loaded, these include the limits that the handler's class sets."""
@@ -62,8 +72,15 @@ class WorkerPool:
         self._waits_for_load = waits_for_load
         self._metrics = metrics or PoolMetrics()
         self._group = WorkerGroup(
-            name, launch, settings.workers, self._metrics.measure, self._on_change, self._on_update
+            name,
+            launch,
+            settings.workers,
+            self._metrics.measure,
+            self._on_change,
+            self._on_update,
+            self._call_model,
         )
+        self._find_pool = find_pool
         self._is_stopped = False
         self._changed = asyncio.Event()
         self._open_requests: set[InflightRequest] = set()
@@ -85,22 +102,32 @@ class WorkerPool:
         deadline: float | None = None,
         *,
         item_label: str = "instances[{}]",
+        fails_items: bool = False,
         request: InflightRequest | None = None,
     ) -> list[Any]:
         """Return one answer for each item, in order, or raise `RequestError`.
 
         `deadline` is on the clock of `time.monotonic`, and defaults to the `timeout` setting. A
         transport that opened a `request` in order to read the body passes that instead.
+
+        With `fails_items`, an item that fails has a `RequestError` in place of its answer. Bad
+        parameters, the deadline and overload still fail the whole request.
         """
         if request is None:
             with self.open_request(RequestStats(), deadline) as request:
                 self.check_capacity()
                 await self.model_info()
-                return await self.submit(items, parameters, item_label=item_label, request=request)
+                return await self.submit(
+                    items,
+                    parameters,
+                    item_label=item_label,
+                    fails_items=fails_items,
+                    request=request,
+                )
         request.stats.items = len(items)
         check_item_count(len(items), self.settings)
         self.admission.check_items(len(items))
-        shard = request.enqueue(items, parameters or {}, item_label)
+        shard = request.enqueue(items, parameters or {}, item_label, fails_items)
         self._queued_requests[request] = None
         try:
             self._dispatch(shard)
@@ -199,10 +226,25 @@ class WorkerPool:
         """Whether the model loaded once, and now cannot."""
         return bool(self.info) and self._group.is_failing
 
-    def _dispatch(self, shard: Shard) -> None:
+    async def _call_model(self, caller: InflightRequest, call: StartCall) -> list[Any]:
+        """Run a handler's `surehand.call`, as one more request to the other model's pool."""
+        if not self._find_pool:
+            raise CallFailed(NO_OTHER_MODELS, code=UNKNOWN_MODEL)
+        pool, callers = self._find_pool(call.model), (*caller.callers, self.name)
+        check_no_cycle(callers, pool.name)
+        deadline = min(caller.deadline, time.monotonic() + pool.settings.timeout)
+        with pool.open_request(caller.stats.begin_call(), deadline) as request:
+            request.callers = callers
+            pool.check_capacity()
+            return await pool.submit(
+                call.items, call.parameters, item_label=CALL_LABEL, request=request
+            )
+
+    def _dispatch(self, whole: Shard) -> None:
         """Split a large shard among the workers. A small one goes to the least busy."""
-        self._group.recovery.refuse_crashing_input(shard)
-        if shard.request.is_settled:
+        if whole.request.is_settled:
+            return
+        if not (shard := self._group.recovery.refuse_crashing_inputs(whole)):
             return
         workers = self._workers_for(shard)
         if not workers:

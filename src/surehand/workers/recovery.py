@@ -22,7 +22,7 @@ from typing import NamedTuple, TypeVar
 
 from surehand.core.engine.scheduler import ChunkSize
 from surehand.core.engine.watchdog import BROKEN_CUDA_EXIT_CODE, HANG_SIGNAL, UNHEALTHY_EXIT_CODE
-from surehand.core.errors import DeadlineExceeded, WorkerDied
+from surehand.core.errors import DeadlineExceeded, RequestError, WorkerDied
 from surehand.core.logs import logger
 from surehand.core.telemetry import Measure, Metric
 from surehand.workers.ipc import HandlerCall
@@ -113,29 +113,35 @@ class RecoveryPolicy:
             largest = max(others, key=lambda shard: shard.request.bytes)
             largest.attempts += 1
             if largest.attempts >= _MAX_ATTEMPTS_OUTSIDE_THE_HANDLER:
-                _fail(largest, reason, f"the worker {reason.description} on this request")
-        return [shard for shard in others + quarantined if not shard.request.is_settled]
+                what_happened = f"the worker {reason.description} on this request"
+                largest.request.fail(_error(largest, reason, what_happened))
+        return [shard for shard in others + quarantined if shard.is_unfinished]
 
-    def refuse_crashing_input(self, shard: Shard) -> None:
-        """Fail the shard's request if it holds an input that has been found to crash workers."""
+    def refuse_crashing_inputs(self, shard: Shard) -> Shard | None:
+        """Fail the items that have been found to crash workers, and return what is left to run."""
         _drop_expired(self._crashing_inputs, self._clock())
         if not self._crashing_inputs:
-            return
-        request = shard.request
-        parameters = _hash(request.parameters)
-        for position in shard.positions:
-            if (_hash(request.items[position]), parameters) in self._crashing_inputs:
-                message = (
-                    f"{request.item_label.format(position)}: the same input crashed the model in "
-                    f"the last {REMEMBER_SECONDS // 60} minutes, so it was not run. Leave it out"
-                )
-                fields = {"request_id": request.stats.id}
-                logger.warning(
-                    "Refused an input that has crashed workers.", extra={"fields": fields}
-                )
-                self._lift_chunk_limits(request)
-                request.fail(WorkerDied(message))
-                return
+            return shard
+        request, parameters = shard.request, _hash(shard.request.parameters)
+        refused = {
+            position: None
+            for position in shard.positions
+            if (_hash(request.items[position]), parameters) in self._crashing_inputs
+        }
+        if not refused:
+            return shard
+        fields = {"request_id": request.stats.id}
+        logger.warning("Refused an input that has crashed workers.", extra={"fields": fields})
+        self._lift_chunk_limits(request)
+        rest = [each for each in shard.positions if each not in refused]
+        parts = shard.split([[each] for each in refused] + ([rest] if rest else []))
+        for part in parts[: len(refused)]:
+            message = (
+                f"{_label(part)}: the same input crashed the model in the last "
+                f"{REMEMBER_SECONDS // 60} minutes, so it was not run. Leave it out"
+            )
+            request.fail_item(part, WorkerDied(message))
+        return parts[-1] if parts[-1].is_unfinished else None
 
     def chunk_limit(self) -> ChunkSize:
         """The largest chunk that any of the model's workers may run now."""
@@ -146,8 +152,10 @@ class RecoveryPolicy:
         shard.priority = 1  # It runs first, to show whether it kills a new worker too.
         self._lift_chunk_limits(shard.request)
         attempts = _MAX_ATTEMPTS.get(reason.cause, _DEFAULT_MAX_ATTEMPTS)
+        # Other work can overtake an item that is in an async hook, so it may never be the first.
+        is_certain = shard.attempts >= (attempts if call.is_first else attempts + 2)
         # A hang is not tried again, because each try holds up the worker for chunk_timeout.
-        if reason.cause != "hang" and not (call.is_first and shard.attempts >= attempts):
+        if reason.cause != "hang" and not is_certain:
             return
         # An input often hangs for a passing reason, such as a slow database, so it is not refused.
         if reason.cause not in _TIMEOUTS:
@@ -156,7 +164,8 @@ class RecoveryPolicy:
             self._remember(self._crashing_inputs, key)
             if len(self._crashing_inputs) > _MAX_REMEMBERED_INPUTS:
                 del self._crashing_inputs[next(iter(self._crashing_inputs))]
-        _fail(shard, reason, f"{_label(shard)}: the worker {reason.description} on this item")
+        what_happened = f"{_label(shard)}: the worker {reason.description} on this item"
+        shard.request.fail_item(shard, _error(shard, reason, what_happened))
 
     def _limit_chunks(self, call: HandlerCall) -> ChunkSize | None:
         size = ChunkSize(len(call.items), call.load)
@@ -224,11 +233,11 @@ def _isolate(worker_exit: WorkerExit) -> tuple[list[Shard], list[Shard]]:
     return isolated, others
 
 
-def _fail(shard: Shard, reason: ExitReason, what_happened: str) -> None:
+def _error(shard: Shard, reason: ExitReason, what_happened: str) -> RequestError:
     kind = DeadlineExceeded if reason.cause in _TIMEOUTS else WorkerDied
     message = f"{what_happened}, and was replaced"
     logger.error("%s.", message, extra={"fields": {"request_id": shard.request.stats.id}})
-    shard.request.fail(kind(f"{message}. The server's log has more"))
+    return kind(f"{message}. The server's log has more")
 
 
 def _log(model: str, worker_exit: WorkerExit, quarantined: list[Shard]) -> None:

@@ -30,8 +30,9 @@ class InflightRequest:
     items: Sequence[Any] = ()
     parameters: Mapping[str, Any]
     item_label: str
+    fails_items: bool
     outcome: asyncio.Future[list[Any]]
-    """All the answers, or the first error. Like the three above, it is set by `enqueue`."""
+    """All the answers, or the first error. Like those above, it is set by `enqueue`."""
 
     def __init__(
         self,
@@ -42,6 +43,8 @@ class InflightRequest:
     ) -> None:
         self.stats = stats
         self.deadline = deadline
+        self.callers: tuple[str, ...] = ()
+        """The models whose `surehand.call` led to this request, from the first to the last."""
         self.bytes = 0
         """How many it holds in memory: those of its body, and later those of its response."""
         self.answer_bytes = 0
@@ -107,10 +110,15 @@ class InflightRequest:
         self.bytes = count
 
     def enqueue(
-        self, items: Sequence[Any], parameters: Mapping[str, Any], item_label: str
+        self,
+        items: Sequence[Any],
+        parameters: Mapping[str, Any],
+        item_label: str,
+        fails_items: bool = False,
     ) -> Shard:
         """Count the items as queued, and return one shard that holds them all."""
         self.items, self.parameters, self.item_label = items, parameters, item_label
+        self.fails_items = fails_items
         self.outcome = asyncio.get_running_loop().create_future()
         self._answers = [_UNANSWERED] * len(items)
         self._count_queued(len(items))
@@ -132,6 +140,8 @@ class InflightRequest:
         self._count_queued(-len(result.answers))
         self.stats.started = self.stats.started or result.started
         self.stats.model_seconds += result.model_seconds
+        if self.stats.spans is not None:
+            self.stats.spans += result.spans
         if result.error:
             self.fail(result.error)
         elif result.done:
@@ -143,6 +153,14 @@ class InflightRequest:
         if not self.is_settled:
             self.outcome.set_exception(error)
             self._count_queued(-self._queued_items)
+
+    def fail_item(self, shard: Shard, error: RequestError) -> None:
+        """Fail the shard's one item or, unless the request fails by item, the whole request."""
+        if not self.fails_items:
+            self.fail(error)
+            return
+        [position] = shard.positions
+        self.add_result(shard, ShardResult(0, {position: error}, True, None, None, 0))
 
     @property
     def is_settled(self) -> bool:
@@ -204,18 +222,27 @@ class Shard:
     def is_quarantined(self) -> bool:
         return self.quarantine_slot is not None
 
+    @property
+    def is_unfinished(self) -> bool:
+        return self in self.request.shards and not self.request.is_settled
+
     def split(self, groups: Sequence[Sequence[int]]) -> list[Shard]:
         self.request.shards.remove(self)
         return [replace(self, positions=each) for each in groups]
 
-    def to_job(self) -> Job:
-        request = self.request
+    def to_job(self, with_headers: bool = False) -> Job:
+        request, stats = self.request, RequestStats(self.request.stats.id)
+        if with_headers:
+            stats.request_headers = dict(request.stats.request_headers)
+        if request.stats.spans is not None:
+            stats.spans = []
         return Job(
             [request.items[position] for position in self.positions],
             request.parameters,
             request.deadline,
             request.item_label,
-            RequestStats(request.stats.id),
+            stats,
             self.positions,
             alone=self.is_quarantined,
+            fails_items=request.fails_items,
         )

@@ -6,14 +6,20 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from surehand.core.devices.resources import release_memory, without_gradients
 from surehand.core.devices.selection import make_current
+from surehand.core.engine.async_calls import AsyncCall, AsyncCalls, Retry
+from surehand.core.engine.async_hooks import AsyncHooks
+from surehand.core.engine.event_loop import EventLoop
 from surehand.core.engine.health import HealthCheck
 from surehand.core.engine.hooks import Hooks
+from surehand.core.engine.model_calls import CallModel, no_other_models
 from surehand.core.engine.prefetch import prefetch_from, prefetches
 from surehand.core.engine.scheduler import (
     BatchQueue,
@@ -24,11 +30,13 @@ from surehand.core.engine.scheduler import (
     JobProgress,
     QueuedItem,
 )
+from surehand.core.engine.spans import add_span
 from surehand.core.engine.watchdog import Watchdog
 from surehand.core.errors import (
     FORKED,
     TOO_LATE,
     DeadlineExceeded,
+    ModelFailed,
     NotReady,
     OutOfMemory,
     RequestError,
@@ -41,6 +49,9 @@ from surehand.core.telemetry import Metric
 
 # Preprocessing pauses after this long, so that other requests get a turn.
 _PREPROCESS_SLICE_SECONDS = 0.1
+_MAX_LOGGED_FAILURES = 10  # Every item of a large job may fail, each with a traceback.
+POLL_SECONDS = 0.1
+"""While the engine waits for async hooks, a step this often checks the deadlines."""
 
 
 class Observer:
@@ -52,16 +63,28 @@ class Observer:
     def before_predict(self, chunk: Sequence[QueuedItem]) -> None:
         """Called before `predict` runs on a chunk."""
 
+    def before_async_step(self, job: Job, index: int) -> None:
+        """Called on the event loop's thread, before an async hook runs up to its next await."""
+
+    def after_async_step(self) -> None:
+        """Called on the event loop's thread."""
+
+    def wake(self) -> None:
+        """Called on the event loop's thread, when `has_work` may have become true."""
+
     def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
         """Record one value of a metric."""
 
 
-def _measure_chunk(observer: Observer, chunk: Sequence[QueuedItem], started: float) -> None:
+def _measure_chunk(
+    observer: Observer, chunk: Sequence[QueuedItem], started: float, error: RequestError | None
+) -> None:
     seconds = time.monotonic() - started
     for progress in {item.progress for item in chunk}:
         stats = progress.job.stats
         stats.started = stats.started or started
         stats.model_seconds += seconds
+        add_span(stats, "predict", started, len(chunk), error)
     used = sum(item.negative_cost for item in chunk) / (len(chunk) * chunk[0].negative_cost)
     observer.measure(Metric.MODEL_SECONDS, seconds)
     observer.measure(Metric.CHUNK_ITEMS, len(chunk))
@@ -73,24 +96,41 @@ class Engine:
 
     A job's items are validated when it is admitted, preprocessed a window at a time, grouped into
     chunks for `predict`, and then postprocessed. A chunk that fails is halved and run again, until
-    the failure belongs to one job.
+    the failure belongs to one job, or to one item of a job that fails by item. Async hooks run on
+    an event loop meanwhile, and each step collects their results.
     """
 
-    def __init__(self, handler: Any, signature: Signature, settings: Settings) -> None:
+    def __init__(
+        self, handler: Any, signature: Signature, settings: Settings, loop: EventLoop | None = None
+    ) -> None:
+        """`loop` is the one on which an async `load` ran."""
+        self.loop = loop or EventLoop()
+        self.call_model: CallModel = no_other_models
         self.handler = handler
         self.signature = signature
         self.settings = settings
         self.watchdog = Watchdog()
         self.observer = Observer()
         self.items_answered = 0
+        self.examples_answered = 0
         self.fallbacks: Sequence[str] = ()
         """The reasons why the model runs in eager float32 instead of as its settings ask."""
         self._hooks = Hooks(handler, signature, self.watchdog)
-        self.health = HealthCheck(self._hooks, self.watchdog)
+        self.health = HealthCheck(self._hooks, self.watchdog, self.loop, signature.async_hooks)
+        self._awaits_preprocess = "preprocess" in signature.async_hooks
+        self._awaits_postprocess = "postprocess" in signature.async_hooks
+        self._async_calls: AsyncCalls | None = None
+        if signature.async_hooks:
+            # If a reference cycle held the handler, Python might close its files unflushed.
+            weak = weakref.proxy(self)
+            run, wake = AsyncHooks(weak, self._hooks).run, partial(Engine._wake, weak)
+            self._async_calls = AsyncCalls(self.loop, settings.max_concurrency, run, wake)
+        self._changed = threading.Condition()
+        self._next_poll = 0.0
         self._budget = ChunkBudget(
             settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
         )
-        self._prefetches = prefetches(handler)
+        self._prefetches = prefetches(handler) and not self._awaits_preprocess
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._inbox: deque[Job] = deque()
@@ -103,6 +143,14 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._inbox or self._progress) or self.health.is_due
+
+    @property
+    def has_work(self) -> bool:
+        """False if the engine is idle, or if all its jobs are waiting for async hooks."""
+        if not (calls := self._async_calls):
+            return self.busy
+        may_predict = (self._fair_queue or self._retries) and not self._is_postprocess_behind()
+        return bool(self._inbox or calls.has_ended_calls or may_predict) or self.health.is_due
 
     def submit(self, job: Job) -> None:
         # Check for a fork before taking any lock, which one of the parent's threads may have held.
@@ -140,7 +188,7 @@ class Engine:
             self.submit(job)
         slowest_step = 0.0
         for job in jobs:
-            while not job.done:
+            while self._wait_for_work(job):
                 started = time.monotonic()
                 if started + 1.5 * slowest_step >= cutoff:
                     self.cancel(job, DeadlineExceeded(TOO_LATE))
@@ -152,7 +200,26 @@ class Engine:
                     for interrupted in list(self._progress):
                         self.cancel(interrupted, NotReady("the engine was interrupted"))
                     raise
+                finally:
+                    if self._async_calls:
+                        self._wake()  # The step may have ended another thread's job.
                 slowest_step = max(slowest_step, time.monotonic() - started)
+
+    def _wait_for_work(self, job: Job) -> bool:
+        """Return whether the job still needs a step."""
+        if self._async_calls:
+            try:
+                with self._changed:
+                    self._changed.wait_for(lambda: job.done or self.has_work, POLL_SECONDS)
+            except BaseException:
+                self.cancel(job, NotReady("the engine was interrupted"))
+                raise
+        return not job.done
+
+    def _wake(self) -> None:
+        self.observer.wake()
+        with self._changed:
+            self._changed.notify_all()
 
     def _work(self) -> None:
         if self.health.is_due:
@@ -163,9 +230,13 @@ class Engine:
             self._admit(self._inbox.popleft())
         while self._fair_queue and self._fair_queue.oldest().job.deadline <= time.monotonic():
             self._finish(self._fair_queue.oldest().job, DeadlineExceeded(TOO_LATE))
-        if not self._fair_queue:
-            return
-        chunk = self._next_retry() if self._retries else self._next_chunk()
+        if calls := self._async_calls:
+            self._collect(calls)
+        chunk = []
+        if not self._is_postprocess_behind():
+            chunk = self._next_retry() if self._retries else self._next_chunk()
+        if calls and self._awaits_preprocess:
+            calls.set_room(self._budget.room(self._batch_queues.values()))
         if chunk:
             self._run(chunk)
 
@@ -178,27 +249,79 @@ class Engine:
         except RequestError as error:
             self._finish(job, error)
             return
-        values: list[Any] = []
-        try:
-            for index, item in enumerate(job.items):
-                self.observer.before_hook(job, index)
-                values.append(self._hooks.validate(item))
-        except RequestError as error:
-            self._fail(job, error, len(values))
-            return
-        if not values:
+        if not len(job.items):
             self._finish(job)
             return
-        job.answers = [None] * len(values)
+        job.answers = [None] * len(job.items)
         serial, chunk_items = next(self._fair_queue.serials), self.settings.max_batch_size
-        progress = self._progress[job] = JobProgress(job, serial, values, arguments, chunk_items)
-        self._fair_queue.add(progress)
+        progress = JobProgress(job, serial, arguments, chunk_items)
+        for index, item in enumerate(job.items):
+            self.observer.before_hook(job, index)
+            try:
+                progress.pending.append((index, self._hooks.validate(item)))
+            except RequestError as error:
+                self._fail(progress, error, index)
+                if job.done:
+                    return
+        if self._async_calls and self._awaits_preprocess:
+            pending, progress.pending = progress.pending, deque()
+            self._async_calls.add([AsyncCall("preprocess", progress, *each) for each in pending])
+        else:
+            self._fair_queue.add(progress)
+        self._progress[job] = progress
         if progress.queue_key not in self._batch_queues:
             self._batch_queues[progress.queue_key] = BatchQueue()
         self._batch_queues[progress.queue_key].add(progress)
 
+    def _collect(self, calls: AsyncCalls) -> None:
+        """Take in the results of async hooks, and fail the jobs that have waited too long."""
+        now = time.monotonic()
+        while calls.has_ended_calls and time.monotonic() < now + _PREPROCESS_SLICE_SECONDS:
+            call = calls.take_ended()
+            if not call.progress.job.done:
+                self._take_in(call)
+        if now >= self._next_poll:
+            self._next_poll = now + POLL_SECONDS / 2
+            for job in [job for job in self._progress if job.deadline <= now]:
+                self._finish(job, DeadlineExceeded(TOO_LATE))
+            self.watchdog.check_event_loop(self.loop.seconds_blocked())
+
+    def _take_in(self, call: AsyncCall) -> None:
+        progress, index, retry = call.progress, call.index, call.retry
+        if call.error:
+            self._fail(progress, call.error, index, is_async=True)
+        elif call.hook == "postprocess":
+            self._answer(progress, index, call.value)
+        elif item := self._with_cost(progress, index, call.value):
+            if retry:
+                retry.items.append(item)
+            else:
+                self._batch_queues[progress.queue_key].enqueue(item)
+                self._fair_queue.add(progress)
+        if retry:
+            retry.missing -= 1
+            if not retry.missing:
+                self._retries.append(sorted(retry.items))
+
+    def _with_cost(self, progress: JobProgress, index: int, value: Any) -> QueuedItem | None:
+        self.observer.before_hook(progress.job, index)
+        try:
+            cost = self._hooks.cost(value, progress.context)
+        except RequestError as error:
+            self._fail(progress, error, index)
+            return None
+        return QueuedItem(-cost, progress.serial, index, progress, value)
+
+    def _is_postprocess_behind(self) -> bool:
+        """While it is, `predict` pauses, or its answers would pile up in memory."""
+        if not (self._async_calls and self._awaits_postprocess):
+            return False
+        limit = self.settings.max_concurrency + self.settings.max_batch_size
+        return self._async_calls.postprocessing >= limit
+
     def _next_chunk(self) -> list[QueuedItem]:
-        progress = self._fair_queue.take()
+        if not (progress := self._fair_queue.take()):
+            return []
         if progress.job.deadline <= time.monotonic():
             self._finish(progress.job, DeadlineExceeded(TOO_LATE))
             return []
@@ -214,47 +337,53 @@ class Engine:
             self._preprocess_window(next(iter(queue.to_preprocess)), queue, pause_at)
         chunk = queue.take_chunk(progress, self._budget)
         if self._prefetches:  # The handler can prepare the next window while this chunk runs.
-            has_more = progress.next_index < len(progress.values)
-            if following := progress if has_more else next(iter(queue.to_preprocess), None):
+            following = progress if progress.pending else next(iter(queue.to_preprocess), None)
+            if following:
                 prefetch_from(following, queue, self.handler, self._budget.window_items)
         return chunk
 
     def _preprocess_window(self, progress: JobProgress, queue: BatchQueue, pause_at: float) -> None:
         """Preprocess the job's next window of items, or as many as fit before `pause_at`."""
-        hooks, budget, arguments = self._hooks, self._budget, progress.arguments
+        hooks, budget, context = self._hooks, self._budget, progress.context
         while True:
-            index = progress.next_index
+            index, value = progress.pending[0]
             self.observer.before_hook(progress.job, index)
             if self._prefetches:
                 prefetch_from(progress, queue, self.handler, budget.window_items)
             try:
-                value = hooks.preprocess(progress.values[index], arguments)
-                cost = hooks.cost(value, arguments)
+                value = hooks.preprocess(value, context)
+                cost = hooks.cost(value, context)
             except RequestError as error:
-                self._fail(progress.job, error, index)
-                return
-            progress.values[index] = None
+                self._fail(progress, error, index)
+                if progress.job.done:
+                    return
+            else:
+                progress.window.append(QueuedItem(-cost, progress.serial, index, progress, value))
+                progress.window_cost += cost
+            progress.pending.popleft()
             del progress.prefetched[-1:]
-            progress.window.append(QueuedItem(-cost, progress.serial, index, progress, value))
-            progress.window_cost += cost
-            progress.next_index += 1
             is_full = (
                 len(progress.window) >= budget.window_items
                 or progress.window_cost >= budget.window_cost
             )
-            if is_full or progress.next_index == len(progress.values):
+            if is_full or not progress.pending:
                 queue.enqueue_window(progress)
                 return
             if time.monotonic() >= pause_at:
                 return
 
     def _run(self, chunk: list[QueuedItem]) -> None:
+        self.observer.before_predict(chunk)
+        started = time.monotonic()
         try:
-            answers = self._predict(chunk)
+            contexts = [item.progress.context for item in chunk]
+            answers = self._hooks.predict([item.value for item in chunk], contexts)
         except RequestError as error:
+            _measure_chunk(self.observer, chunk, started, error)
             out_of_memory = isinstance(error, OutOfMemory)
             self._split_or_fail(chunk, error)
         else:
+            _measure_chunk(self.observer, chunk, started, None)
             self._budget.note_success()
             self._deliver(chunk, answers)
             return
@@ -262,49 +391,63 @@ class Engine:
             # Free memory after the except block, because the traceback holds the chunk's tensors.
             release_memory()
 
-    def _predict(self, chunk: list[QueuedItem]) -> list[Any]:
-        self.observer.before_predict(chunk)
-        started = time.monotonic()
-        try:
-            return self._hooks.predict([item.value for item in chunk], chunk[0].progress.arguments)
-        finally:
-            _measure_chunk(self.observer, chunk, started)
-
     def _deliver(self, chunk: list[QueuedItem], answers: list[Any]) -> None:
+        calls = []
         for (_, _, index, progress, _), answer in zip(chunk, answers):
             if progress.job.done:
                 continue
             self.observer.before_hook(progress.job, index)
             try:
-                progress.job.answers[index] = self._hooks.postprocess(answer, progress.arguments)
+                if self._awaits_postprocess:
+                    calls.append(
+                        AsyncCall("postprocess", progress, index, self._hooks.copy(answer))
+                    )
+                else:
+                    self._answer(progress, index, self._hooks.postprocess(answer, progress.context))
             except RequestError as error:
-                self._fail(progress.job, error, index)
-                continue
-            progress.job.answered.append(index)
-            self.health.note_answer(progress.job.items[index], progress.arguments)
-            self.items_answered += 1
-            progress.unanswered -= 1
-            if not progress.unanswered:
-                self._finish(progress.job)
+                self._fail(progress, error, index)
+        if self._async_calls and calls:
+            self._async_calls.add([call for call in calls if not call.progress.job.done])
+
+    def _answer(self, progress: JobProgress, index: int, answer: Any) -> None:
+        self.health.note_answer(progress.job.items[index], progress.context)
+        self.items_answered += 1
+        self._settle(progress, index, answer)
+
+    def _settle(self, progress: JobProgress, index: int, answer_or_error: Any) -> None:
+        progress.job.answers[index] = answer_or_error
+        progress.job.answered.append(index)
+        progress.unanswered -= 1
+        if not progress.unanswered:
+            self._finish(progress.job)
 
     def _split_or_fail(self, chunk: list[QueuedItem], error: RequestError) -> None:
         """Queue the halves of a failed chunk or, if it cannot be halved, fail its request."""
-        jobs = list(dict.fromkeys(item.progress for item in chunk))
+        jobs, middle = list(dict.fromkeys(item.progress for item in chunk)), len(chunk) // 2
         if isinstance(error, OutOfMemory) and len(chunk) > 1:
             logger.warning("Out of memory on %d items. Running smaller chunks.", len(chunk))
             self._budget.lower(len(chunk) * chunk[0].cost)
             self.observer.measure(Metric.MEMORY_BACKOFFS_TOTAL)
-            middle = len(chunk) // 2
-            self._retries += [chunk[middle:], chunk[:middle]]
+            halves = chunk[middle:], chunk[:middle]
         elif len(jobs) > 1:
             logger.warning("Halving a chunk of %d requests after %s.", len(jobs), error.code)
             first = set(jobs[: len(jobs) // 2])
-            self._retries.append([item for item in chunk if item.progress not in first])
-            self._retries.append([item for item in chunk if item.progress in first])
+            halves = (
+                [item for item in chunk if item.progress not in first],
+                [item for item in chunk if item.progress in first],
+            )
+        elif len(chunk) > 1 and jobs[0].job.fails_items:
+            halves = chunk[middle:], chunk[:middle]
         else:
             if isinstance(error, OutOfMemory):
                 self._budget.restore()  # One item was too large, so other chunks need not shrink.
-            self._fail(jobs[0].job, error, chunk[0].position if len(chunk) == 1 else None)
+            self._fail(jobs[0], error, chunk[0].position if len(chunk) == 1 else None)
+            return
+        for half in halves:
+            if self._awaits_preprocess and any(map(_may_have_changed, half)):
+                self._await_preprocess_again(half)
+            else:
+                self._retries.append(half)
 
     def _next_retry(self) -> list[QueuedItem]:
         waiting = [item for item in self._retries.pop() if not item.progress.job.done]
@@ -312,57 +455,93 @@ class Engine:
             return []
         capacity = self._budget.capacity(waiting[0].cost)
         pause_at = time.monotonic() + _PREPROCESS_SLICE_SECONDS
-        chunk: list[QueuedItem] = []
+        chunk: list[QueuedItem | None] = []
         for item in waiting[:capacity]:
-            chunk.append(self._preprocess_again(item))
+            chunk.append(item if self._awaits_preprocess else self._preprocess_again(item))
             if time.monotonic() >= pause_at:
                 break
         if len(chunk) < len(waiting):
             self._retries.append(waiting[len(chunk) :])
-        return [item for item in chunk if not item.progress.job.done]
+        return [item for item in chunk if item and not item.progress.job.done]
 
-    def _preprocess_again(self, item: QueuedItem) -> QueuedItem:
-        """Rebuild an item's value, because the failed call may have changed it in place."""
+    def _preprocess_again(self, item: QueuedItem) -> QueuedItem | None:
+        """Rebuild an item's value, and return None if that fails."""
         job = item.progress.job
-        if type(item.value) in SCALAR_TYPES or job.done:
+        if not _may_have_changed(item) or job.done:
             return item
         self.observer.before_hook(job, item.position)
         try:
             value = self._hooks.validate(job.items[item.position])
-            return item._replace(value=self._hooks.preprocess(value, item.progress.arguments))
+            value = self._hooks.preprocess(value, item.progress.context)
         except RequestError as error:
-            self._fail(job, error, item.position)
-            return item
+            self._fail(item.progress, error, item.position)
+            return None
+        return item._replace(value=value)
 
-    def _fail(self, job: Job, error: RequestError, index: int | None) -> None:
+    def _await_preprocess_again(self, items: list[QueuedItem]) -> None:
+        """Each job's items are retried apart, so that one job's slow hook delays no other job."""
+        assert self._async_calls
+        retries: dict[JobProgress, Retry] = {}
+        calls = []
+        for item in items:
+            progress, index = item.progress, item.position
+            try:
+                value = self._hooks.validate(progress.job.items[index])
+            except RequestError as error:
+                self._fail(progress, error, index)
+                continue
+            retry = retries.setdefault(progress, Retry([], 0))
+            retry.missing += 1
+            calls.append(AsyncCall("preprocess", progress, index, value, retry))
+        self._async_calls.add([call for call in calls if not call.progress.job.done])
+
+    def _fail(
+        self, progress: JobProgress, error: RequestError, index: int | None, is_async: bool = False
+    ) -> None:
+        """Fail the item or, unless the job fails by item, the whole job."""
+        job = progress.job
+        if job.done:
+            return
         where = (
             "" if index is None else f"{job.label(index)}{getattr(error.__cause__, 'path', '')}: "
         )
         text = str(error)
-        if error.status >= 500:
+        if isinstance(error, (ModelFailed, OutOfMemory)) and not is_async:
             self.health.note_failure()
-            fields = {"request_id": job.stats.id} if job.stats.id else {}
-            logger.error("%s%s", where, error, exc_info=error.__cause__, extra={"fields": fields})
+        if error.status >= 500:
+            progress.failures += 1
+            if progress.failures <= _MAX_LOGGED_FAILURES:
+                extra = {"fields": {"request_id": job.stats.id} if job.stats.id else {}}
+                logger.error("%s%s", where, error, exc_info=error.__cause__, extra=extra)
         # A job with no request id, such as the warm-up, comes from the server's own side.
         if error.public_text and job.stats.id and not self.settings.error_details:
             text = f"{error.public_text}. The server's log has more, under request {job.stats.id}"
-        located = type(error)(where + text)
-        located.public_text = error.public_text and where + error.public_text
-        self._finish(job, located)
+        located = error.with_text(where + text, error.public_text and where + error.public_text)
+        if job.fails_items and index is not None:
+            self._settle(progress, index, located)
+        else:
+            self._finish(job, located)
 
     def _finish(self, job: Job, error: RequestError | None = None) -> None:
         if job.done:
             return
         progress = self._progress.pop(job, None)
         if progress:
-            self._fair_queue.remove(progress)
+            self._fair_queue.discard(progress)
             queue = self._batch_queues[progress.queue_key]
             queue.remove(progress)
             if not queue.jobs:
                 del self._batch_queues[progress.queue_key]
+            if error and self._async_calls:
+                self._async_calls.cancel(job)
         if not self._progress:
             self._retries.clear()
         if error:
             job.error, job.answers, job.answered = error, [], []
         job.done = True
         self._finished.append(job)
+
+
+def _may_have_changed(item: QueuedItem) -> bool:
+    """A failed call of `predict` may have changed such a value in place, so it is made again."""
+    return type(item.value) not in SCALAR_TYPES

@@ -4,35 +4,43 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Set, Sized
+import time
+from collections.abc import Awaitable, Coroutine, Iterable, Mapping, Set, Sized
 from itertools import islice
-from typing import Any
+from types import CoroutineType
+from typing import Any, Callable
 
 from surehand.core.devices.cuda import synchronize
 from surehand.core.devices.processes import exit_if_forked
 from surehand.core.devices.resources import is_out_of_memory
+from surehand.core.engine.copying import copy_arrays
+from surehand.core.engine.scheduler import HookContext
+from surehand.core.engine.spans import add_span
 from surehand.core.engine.watchdog import Watchdog
 from surehand.core.errors import (
-    InvalidInput,
+    CallFailed,
     ModelFailed,
     OutOfMemory,
     RequestError,
     counted,
-    shorten,
+    plain_error,
     summarize,
 )
 from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
-from surehand.core.schema.signature import Arguments, Signature
+from surehand.core.schema.signature import Signature
 
 # A cost of zero is raised to this, or halving the budget would never shrink a chunk.
 _MIN_COST = 1e-9
+_OWN_FAILURES = CallFailed, ModelFailed, OutOfMemory
+
+Watch = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]
 
 
 class Hooks:
     """Whatever a hook raises, except `KeyboardInterrupt`, comes out as a `RequestError`.
 
-    `preprocess` and `predict` end by waiting for the GPU. Otherwise a kernel's error would be
-    raised in a later call, and blamed on another item.
+    A plain `preprocess` and `predict` end by waiting for the GPU. Otherwise a kernel's error would
+    be raised in a later call, and blamed on another item.
     """
 
     def __init__(self, handler: Any, signature: Signature, watchdog: Watchdog) -> None:
@@ -42,6 +50,7 @@ class Hooks:
         self._name = type(handler).__name__
         self._validate_item = signature.validate_item
         self._defined = signature.hooks
+        self._request_arguments = signature.request_arguments
         self._pid = os.getpid()
 
     def validate(self, item: Any) -> Any:
@@ -51,13 +60,13 @@ class Hooks:
         except BaseException as error:
             raise self._request_error("'s input type", error) from error
 
-    def preprocess(self, value: Any, arguments: Arguments) -> Any:
-        return self._call("preprocess", value, arguments)
+    def preprocess(self, value: Any, context: HookContext) -> Any:
+        return self._call("preprocess", value, context)
 
-    def cost(self, value: Any, arguments: Arguments) -> float:
+    def cost(self, value: Any, context: HookContext) -> float:
         if "cost" not in self._defined:
             return 1.0
-        cost = self._call("cost", value, arguments)
+        cost = self._call("cost", value, context)
         try:
             if not isinstance(cost, (str, bytes)) and 0 <= float(cost) < math.inf:
                 return float(cost) or _MIN_COST
@@ -65,11 +74,14 @@ class Hooks:
             pass
         raise ModelFailed(f"{self._name}.cost must return a number of 0 or more")
 
-    def predict(self, values: list[Any], arguments: Arguments) -> list[Any]:
-        count = len(values)
+    def predict(self, values: list[Any], contexts: list[HookContext]) -> list[Any]:
+        """There is a context for each value, and they all have equal arguments."""
+        count, keywords = len(values), contexts[0].arguments.for_hook("predict")
+        for name in self._request_arguments.get("predict", ()):
+            keywords = {**keywords, name: [context.request for context in contexts]}
         self._begin_call()
         try:
-            returned = self._handler.predict(values, **arguments.for_hook("predict"))
+            returned = self._handler.predict(values, **keywords)
             answers = _as_list(returned, count)
             exit_if_forked(self._pid)
             synchronize()
@@ -83,8 +95,37 @@ class Hooks:
             )
         return answers
 
-    def postprocess(self, answer: Any, arguments: Arguments) -> Any:
-        answer = self._call("postprocess", answer, arguments)
+    def postprocess(self, answer: Any, context: HookContext) -> Any:
+        return self._sendable(self._call("postprocess", answer, context))
+
+    def copy(self, answer: Any) -> Any:
+        """An async `postprocess` gets a copy, because it may run during a later `predict`."""
+        try:
+            return copy_arrays(answer)
+        except BaseException as error:
+            raise self._request_error("'s answer", error) from error
+
+    async def call_async(
+        self, hook: str, value: Any, context: HookContext, watch: Watch = lambda work: work
+    ) -> Any:
+        """Call an async `preprocess` or `postprocess`. `watch` may wrap the hook's coroutine."""
+        started = time.monotonic()
+        context.stats.started = context.stats.started or started
+        try:
+            work = getattr(self._handler, hook)(value, **self._keywords(hook, context))
+            returned = await watch(work)
+        except GeneratorExit:
+            raise
+        except (
+            BaseException
+        ) as error:  # A cancellation too, since the hook's own code may cause it.
+            failure = self._request_error("." + hook, error)
+            add_span(context.stats, hook, started, 1, failure)
+            raise failure from error
+        add_span(context.stats, hook, started, 1)
+        return self._sendable(returned) if hook == "postprocess" else returned
+
+    def _sendable(self, answer: Any) -> Any:
         try:
             return to_jsonable(answer)
         except UnsendableAnswer as error:
@@ -95,30 +136,49 @@ class Hooks:
         except BaseException as error:
             raise self._request_error("'s answer", error) from error
 
-    def _call(self, hook: str, value: Any, arguments: Arguments) -> Any:
+    def _call(self, hook: str, value: Any, context: HookContext) -> Any:
         if hook not in self._defined:
             return value
         self._begin_call()
+        started = context.stats.spans is not None and hook != "cost" and time.monotonic()
         try:
-            returned = getattr(self._handler, hook)(value, **arguments.for_hook(hook))
+            returned = getattr(self._handler, hook)(value, **self._keywords(hook, context))
             exit_if_forked(self._pid)
             if hook == "preprocess":
                 synchronize()
-            return returned
         except BaseException as error:  # sys.exit() in a library must not end the worker.
-            raise self._request_error("." + hook, error) from error
+            failure = self._request_error("." + hook, error)
+            if started:
+                add_span(context.stats, hook, started, 1, failure)
+            raise failure from error
+        if started:
+            add_span(context.stats, hook, started, 1)
+        if type(returned) is CoroutineType:
+            returned.close()
+            raise ModelFailed(
+                f"{self._name}.{hook} returned a coroutine. Define it, and any decorator's "
+                "wrapper, with async def, and await what it calls"
+            )
+        return returned
+
+    def _keywords(self, hook: str, context: HookContext) -> Mapping[str, Any]:
+        keywords = context.arguments.for_hook(hook)
+        if hook in self._request_arguments:
+            return {**keywords, **dict.fromkeys(self._request_arguments[hook], context.request)}
+        return keywords
 
     def _request_error(self, part: str, error: BaseException) -> RequestError:
         exit_if_forked(self._pid, error)
         if isinstance(error, KeyboardInterrupt):
             raise error
         self._note_failure(error)
-        if isinstance(error, InvalidInput):
-            # Make a plain InvalidInput, because the front end cannot unpickle a user's subclass.
-            return InvalidInput(shorten(str(error), 2000))
-        is_ours = type(error).__module__ == RequestError.__module__
-        if isinstance(error, RequestError) and is_ours and not error.public_text:
-            return type(error)(str(error))
+        if isinstance(error, RequestError) and not error.public_text:
+            if type(error) in _OWN_FAILURES:
+                return error.with_text(str(error))
+            try:
+                return plain_error(error)
+            except ValueError as problem:
+                return ModelFailed(f"{self._name}{part} raised a RequestError with {problem}")
         if is_out_of_memory(error):
             return OutOfMemory(f"{self._name}{part} ran out of memory. Send a smaller item")
         failure = ModelFailed(f"{self._name}{part} raised {summarize(error)}")

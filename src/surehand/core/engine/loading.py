@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import inspect
+import math
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Callable, Generic, TypeVar
@@ -16,11 +18,24 @@ from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, use_plan
 from surehand.core.devices.placement import place
 from surehand.core.devices.processes import exit_if_forked, make_forks_safe
 from surehand.core.devices.resources import limit_threads
-from surehand.core.devices.selection import choose_device, default_workers, usable_device_ids
+from surehand.core.devices.selection import (
+    choose_device,
+    default_workers,
+    make_current,
+    usable_device_ids,
+)
 from surehand.core.engine.engine import Engine
+from surehand.core.engine.event_loop import EventLoop
+from surehand.core.engine.model_calls import UNKNOWN_MODEL
 from surehand.core.engine.scheduler import Job
 from surehand.core.engine.watchdog import warn_while_slow
-from surehand.core.errors import FORKED, SetupError, summarize
+from surehand.core.errors import (
+    FORKED,
+    CallFailed,
+    RequestError,
+    SetupError,
+    summarize,
+)
 from surehand.core.logs import logger
 from surehand.core.model_config import ModelConfig
 from surehand.core.schema.signature import Signature, withheld_parameters
@@ -62,6 +77,7 @@ class Loader:
     def __init__(self, spec: ModelSpec, slot: int | None = 0) -> None:
         self._spec = spec
         self._slot = slot
+        self._loop = EventLoop()
         self.plan = AccelerationPlan()
         """The runtime and precision that were asked for, and how the load applied them."""
         # These are separate, so that retrying a failed warm-up does not load the model again.
@@ -74,7 +90,7 @@ class Loader:
 
     def _start(self) -> Engine:
         started = time.monotonic()
-        with warn_while_slow(self._spec.config.settings.chunk_timeout):
+        with warn_while_slow(self._spec.config.settings.chunk_timeout, self._loop.stack_of_run):
             engine = self._warm_up(*self._handler.run(self._load))
         handler, seconds = engine.handler, time.monotonic() - started
         logger.info("Loaded %s on %s in %.1f s.", type(handler).__name__, handler.device, seconds)
@@ -100,6 +116,8 @@ class Loader:
         self.plan = AccelerationPlan(settings, device, folder, keeps=bool(self._spec.prepare_in))
         with _setup_step(f"{cls.__name__}.load"), use_plan(self.plan):
             model = handler.load(self._spec.model_dir, device)
+            if inspect.iscoroutine(model):
+                model = self._loop.run(_on_device(model, device))
         self.plan.check_honoured(cls.__name__)
         if model is not None:
             with _setup_step(f"Placing the model on {device}"):
@@ -122,22 +140,54 @@ class Loader:
         name = type(handler).__name__
         own = {key: getattr(handler, key) for key in ("max_batch_size", "max_batch_cost")}
         settings = Settings(**{**check_settings(own, name), **self._spec.config.chosen})
-        engine = Engine(handler, signature, settings)
+        engine = Engine(handler, signature, settings, self._loop)
         engine.fallbacks = self.plan.fallbacks
         examples = examples_of(handler)
         if examples and signature.required:
             logger.warning("No warm-up: the parameter %s has no default.", signature.required[0])
         elif examples:
-            job = Job(examples, item_label="examples[{}]")
-            engine.run([job])
-            if job.error:
-                failed, public = f"{name} failed on its own examples", job.error.public_text
-                failure = SetupError(f"{failed}: {job.error}")
-                failure.public_text = public and f"{failed}: {public}"
-                raise failure
+            _run_examples(engine, examples)
         if engine.items_answered or not self._spec.may_repeat_items:
             engine.health.ignore_callers_items()
         return engine
+
+
+async def _on_device(load: Awaitable[Any], device: str) -> Any:
+    make_current(device)
+    return await load
+
+
+def _run_examples(engine: Engine, examples: list[Any]) -> None:
+    # A first call of `predict` may take any time to compile, but an async hook may never return.
+    seconds = engine.settings.timeout if engine.signature.async_hooks else math.inf
+    job = Job(examples, deadline=time.monotonic() + seconds, item_label="examples[{}]")
+    engine.run([job])
+    if not job.error:
+        engine.examples_answered = len(examples)
+    elif missing := _are_valid(examples, engine) and _missing_in_warm_up(
+        job.error, engine.signature
+    ):
+        logger.warning("The warm-up stopped early, because it has no %s. %s", missing, job.error)
+    else:
+        failed = f"{type(engine.handler).__name__} failed on its own examples"
+        failure = SetupError(f"{failed}: {job.error}")
+        failure.public_text = job.error.public_text and f"{failed}: {job.error.public_text}"
+        raise failure
+
+
+def _are_valid(examples: list[Any], engine: Engine) -> bool:
+    with suppress(Exception):
+        for example in examples:
+            engine.signature.validate_item(example)
+        return True
+    return False
+
+
+def _missing_in_warm_up(error: RequestError, signature: Signature) -> str:
+    """Name what a real request has and an example lacks, if that may be why it failed."""
+    if isinstance(error, CallFailed) and error.code == UNKNOWN_MODEL:
+        return "other models to call"
+    return "headers" if signature.request_arguments and error.status < 500 else ""
 
 
 def _warn_of_typos(cls: type) -> None:

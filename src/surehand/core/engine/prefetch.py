@@ -31,11 +31,7 @@ def prefetch_from(first: JobProgress, queue: BatchQueue, handler: Any, count: in
     if first.prefetched:
         return
     behind = (each for each in queue.to_preprocess if each is not first and not each.prefetched)
-    items = (
-        (progress, progress.values[index])
-        for progress in chain([first], behind)
-        for index in range(progress.next_index, len(progress.values))
-    )
+    items = ((each, value) for each in chain([first], behind) for _, value in each.pending)
     offered = list(islice(items, count))
     taken = prefetch(handler, [value for _, value in offered], first.job.parameters)
     for (progress, _), work in reversed(list(zip(offered, taken))):

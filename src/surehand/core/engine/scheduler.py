@@ -6,12 +6,14 @@ import heapq
 import itertools
 import math
 from bisect import bisect_left, insort
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from surehand.core.errors import RequestError
+from surehand.core.request import Request
 from surehand.core.schema.signature import Arguments
 from surehand.core.telemetry import RequestStats
 
@@ -55,29 +57,40 @@ class Job:
         return self.answers
 
 
+class HookContext:
+    """What a hook's call needs from the job, besides the item."""
+
+    def __init__(self, arguments: Arguments, stats: RequestStats) -> None:
+        self.arguments = arguments
+        self.stats = stats
+
+    @cached_property
+    def request(self) -> Request:
+        return Request(self.stats.id, self.stats.request_headers)
+
+
 class JobProgress:
     """A job's progress through the engine."""
 
-    def __init__(
-        self, job: Job, serial: int, values: list[Any], arguments: Arguments, chunk_items: int
-    ) -> None:
+    def __init__(self, job: Job, serial: int, arguments: Arguments, chunk_items: int) -> None:
         self.job = job
         self.serial = serial
-        self.values = values
-        self.arguments = arguments
+        self.context = HookContext(arguments, job.stats)
         # Small and large jobs have separate queues, so that a small job's chunk is not filled up
         # with a large job's items, which would delay it.
-        is_small = len(values) <= chunk_items
+        is_small = len(job.items) <= chunk_items
         self.queue_key: Hashable = job if job.alone else (arguments.key, is_small)
-        self.unanswered = len(values)
-        self.next_index = 0
+        self.unanswered = len(job.items)
+        self.failures = 0
+        self.pending: deque[tuple[int, Any]] = deque()
+        """The index and validated value of each item that waits for a plain `preprocess`."""
         self.prefetched: list[object] = []
-        """The handler's work on the items from `next_index` on, with the next item's last."""
+        """The handler's work on the pending items, with the next item's last."""
         self.window: list[QueuedItem] = []
         """Preprocessed items, which join the batch queue once there are enough of them to sort."""
         self.window_cost = 0.0
         self.queued: dict[int, QueuedItem] = {}
-        """The job's items that are in the batch queue, by index, with the costliest first."""
+        """The job's items that are in the batch queue, by index, in the order in which they run."""
 
 
 class QueuedItem(NamedTuple):
@@ -108,13 +121,21 @@ class BatchQueue:
 
     def add(self, progress: JobProgress) -> None:
         self.jobs.add(progress)
-        self.to_preprocess[progress] = None
+        if progress.pending:
+            self.to_preprocess[progress] = None
+
+    @property
+    def cost(self) -> float:
+        return -sum(item.negative_cost for item in self._items)
+
+    def enqueue(self, item: QueuedItem) -> None:
+        item.progress.queued[item.position] = item
+        insort(self._items, item)
 
     def enqueue_window(self, progress: JobProgress) -> None:
         del self.to_preprocess[progress]
         for item in sorted(progress.window):
-            progress.queued[item.position] = item
-            insort(self._items, item)
+            self.enqueue(item)
         progress.window, progress.window_cost = [], 0.0
 
     def remove(self, progress: JobProgress) -> None:
@@ -125,7 +146,7 @@ class BatchQueue:
         progress.queued, progress.window = {}, []
 
     def take_chunk(self, progress: JobProgress, budget: ChunkBudget) -> list[QueuedItem]:
-        """Remove and return the chunk that holds this job's costliest item.
+        """Remove and return the chunk that holds this job's first queued item.
 
         The chunk may hold other jobs' items too. Chunk boundaries are counted from the start of the
         queue, so that the remaining chunks still hold items of similar cost.
@@ -139,7 +160,7 @@ class BatchQueue:
         del items[start:stop]
         for _, _, position, owner, _ in chunk:
             del owner.queued[position]
-            if not owner.queued and owner.next_index < len(owner.values):
+            if not owner.queued and owner.pending:
                 self.to_preprocess[owner] = None
         return chunk
 
@@ -162,20 +183,31 @@ class FairQueue:
         return bool(self._by_age)
 
     def add(self, progress: JobProgress) -> None:
+        if progress.serial in self._by_age:
+            return
         self._by_age[progress.serial] = progress
-        chunks = math.ceil(len(progress.values) / self._chunk_items)
+        chunks = math.ceil(len(progress.job.items) / self._chunk_items)
         heapq.heappush(self._by_size, (chunks, progress.serial))
 
-    def remove(self, progress: JobProgress) -> None:
-        del self._by_age[progress.serial]
+    def discard(self, progress: JobProgress) -> None:
+        self._by_age.pop(progress.serial, None)
         if len(self._by_size) > 2 * len(self._by_age):
-            self._by_size = [each for each in self._by_size if each[1] in self._by_age]
+            self._by_size = [each for each in set(self._by_size) if each[1] in self._by_age]
             heapq.heapify(self._by_size)
 
     def oldest(self) -> JobProgress:
         return next(iter(self._by_age.values()))
 
-    def take(self) -> JobProgress:
+    def take(self) -> JobProgress | None:
+        """A job whose remaining items are all in async hooks leaves, until it is added again."""
+        while self._by_age:
+            progress = self._take_any()
+            if progress.queued or progress.pending:
+                return progress
+            self.discard(progress)
+        return None
+
+    def _take_any(self) -> JobProgress:
         while self._by_size[0][1] not in self._by_age:
             heapq.heappop(self._by_size)
         oldest = self.oldest()
@@ -212,6 +244,12 @@ class ChunkBudget:
         items = min(self._max_items, self.limit.items)
         load = min(self._max_load, self._ceiling, self.limit.load)
         return max(1, int(items if largest_cost * items <= load else load // largest_cost))
+
+    def room(self, queues: Collection[BatchQueue]) -> int:
+        """Return how many more preprocessed items may wait for `predict`."""
+        if self.window_cost < math.inf and sum(each.cost for each in queues) >= self.window_cost:
+            return 0
+        return self.window_items - sum(map(len, queues))
 
     def lower(self, failed_load: float) -> None:
         self._ceiling = min(self._ceiling, failed_load / 2)

@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Callable
 
 from surehand.core.devices.cuda import cuda_is_broken
 from surehand.core.logs import logger
@@ -34,6 +35,7 @@ class Watchdog:
     def __init__(self) -> None:
         self._seconds = 0.0
         self._rearm_at = 0.0
+        self._hang_signal = HANG_SIGNAL
         self.is_cuda_broken = False
         """This can be true only in a process that the watchdog may not end."""
 
@@ -55,7 +57,7 @@ class Watchdog:
             faulthandler.register(number, file=stacks_fd, all_threads=True, chain=True)
         # This dumps the stacks on a crash in native code.
         faulthandler.enable(stacks_fd, all_threads=True)
-        self._seconds = seconds
+        self._seconds, self._hang_signal = seconds, numbers[-1]
 
     @contextmanager
     def dump_stacks_after(self, seconds: float) -> Iterator[None]:
@@ -87,6 +89,12 @@ class Watchdog:
         logger.error(message, error, exc_info=error.__cause__)
         os._exit(UNHEALTHY_EXIT_CODE)
 
+    def check_event_loop(self, seconds_blocked: float) -> None:
+        """A hook that blocks the event loop cannot be cancelled, and stops every other one."""
+        if 0 < self._seconds < seconds_blocked:
+            logger.error("The async hooks' event loop is blocked, so this worker is ending.")
+            signal.raise_signal(self._hang_signal)
+
     def rest(self) -> None:
         if 0 < self._rearm_at < math.inf:
             self._rearm_at = 0.0
@@ -94,13 +102,14 @@ class Watchdog:
 
 
 @contextmanager
-def warn_while_slow(seconds: float) -> Iterator[None]:
+def warn_while_slow(seconds: float, async_stack: Callable[[], str] = str) -> Iterator[None]:
     """Log the stack of a slow load at growing intervals, since a load has no timeout."""
     loader, started, finished = threading.get_ident(), time.monotonic(), threading.Event()
 
     def warn() -> None:
         while not finished.wait(max(seconds, _MIN_WARNING_SECONDS, time.monotonic() - started)):
             stack = "".join(traceback.format_stack(sys._current_frames()[loader], 20)).rstrip()
+            stack = async_stack() or stack
             logger.warning("Still loading after %.0f s, at:\n%s", time.monotonic() - started, stack)
 
     watcher = threading.Thread(target=warn, name="load-watch", daemon=True)
