@@ -18,9 +18,11 @@ def test_no_read_of_the_front_end_can_end_inside_a_status():
     for index in context.request_ids:
         context.set_response_status(418, "a" * (index % 5), index)
         context.set_response_header(index, "server-timing", "total;dur=1")
+        context.set_response_content_type(index, "image/" + "x" * index)
     lay_out(bodies, context)
     sent = create_predict_response(bodies, context.request_ids, "Prediction success", 200, context)
     starts = [found.start() for found in re.finditer(struct.pack("!i", 418), sent)]
     assert len(starts) == len(bodies)
     assert all(0 < start % 16 <= 12 for start in starts)
     assert b"server-timing" not in sent
+    assert sent.count(b"image/") == len(bodies)
