@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
-from surehand import Handler, RequestError
-from surehand.core.response import Response
+from surehand import Handler, RequestError, Response
 from surehand.core.schema.answers import to_jsonable
 from surehand.testing import Client
 

@@ -43,7 +43,11 @@ async def infer(
     model = ModelMetadata(pool.name, info.settings, info.interface)
     decoded = await _call(decode, model, request.bytes)
     answers = await pool.submit(
-        decoded.items, decoded.parameters, item_label=decoded.item_label, request=request
+        decoded.items,
+        decoded.parameters,
+        item_label=decoded.item_label,
+        request=request,
+        fails_items=decoded.fails_items,
     )
     return await _call(decoded.reply, answers, request.answer_bytes)
 

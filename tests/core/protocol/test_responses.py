@@ -5,10 +5,9 @@ import json
 import pytest
 
 from support.bodies import response_to, send
-from surehand import Handler
+from surehand import Handler, Response
 from surehand.core.protocol.decoding import WireFormat
 from surehand.core.protocol.messages import HttpResponse
-from surehand.core.response import Response
 from surehand.testing import Client
 
 IN_JSON = {"b64": "/w==", "content_type": "image/png"}
