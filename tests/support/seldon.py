@@ -18,7 +18,13 @@ from surehand.core.devices.processes import kill_group
 PYTHON = REPO / ".venv-seldon/bin/python"
 INSTALLED = {"PYTHONPATH": str(REPO / "src")}
 """For where no archive brings surehand."""
-_STATUSES = {"INVALID_ARGUMENT": 400, "RESOURCE_EXHAUSTED": 413, "INTERNAL": 500}
+_STATUSES = {
+    "INVALID_ARGUMENT": 400,
+    "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
+    "RESOURCE_EXHAUSTED": 413,
+    "INTERNAL": 500,
+}
 _PRINT_DEFINITIONS = """
 from seldon_core.proto.prediction_pb2 import DESCRIPTOR
 
@@ -44,6 +50,7 @@ def starting_seldon(folder, interface, *flags, env=None):
         ) as server,
     ):
         server.url, server.grpc_address = f"http://127.0.0.1:{http}", f"127.0.0.1:{grpc_port}"
+        server.metrics_url = f"http://127.0.0.1:{metrics}/metrics"
         server.send = partial(_send, server)
         server.v1 = partial(_as_v1, server.send)
         try:
@@ -87,14 +94,17 @@ def message_class():
     return message_factory.GetMessageClass(descriptor)
 
 
-def _send(server, message):
-    headers = {"content-type": "application/json"}
+def _send(server, message, headers=None):
+    headers = {"content-type": "application/json", **(headers or {})}
     return server.post("/api/v1.0/predictions", content=json.dumps(message), headers=headers)
 
 
-def _send_by_grpc(server, message, timeout=60):
+def _send_by_grpc(server, message, headers=None, timeout=60):
+    metadata = [(name.lower(), value) for name, value in (headers or {}).items()]
     try:
-        answer = server.call(json_format.ParseDict(message, message_class()()), timeout=timeout)
+        answer = server.call(
+            json_format.ParseDict(message, message_class()()), timeout=timeout, metadata=metadata
+        )
     except grpc.RpcError as error:
         if error.code().name not in _STATUSES:
             raise

@@ -58,6 +58,23 @@ def test_parameters_go_in_the_tags_or_the_envelope_and_other_tags_pass_on(server
     assert answer["jsonData"]["predictions"][0]["chunk"] == ["a"]
 
 
+@pytest.mark.parametrize(
+    ("sent", "answer", "failed"),
+    [
+        (data(ndarray=["a", "refuse", "raise"]), data(ndarray=["a", None, None]), [1, 2]),
+        (tensor([2], [1, 2]), tensor([2], [1, 2]), []),
+        ({"strData": "refuse"}, {"jsonData": None}, [0]),
+        ({"jsonData": ["refuse", "a"]}, {"jsonData": [None, "a"]}, [0]),
+    ],
+)
+def test_items_fail_one_by_one_if_a_tag_asks(server, sent, answer, failed):
+    response = server.send({**sent, "meta": {"tags": {"on_error": "item", "team": "a"}}})
+    assert payload(response) == answer
+    tags = response.json()["meta"]["tags"]
+    assert [error["index"] for error in tags.pop("errors")] == failed
+    assert tags == {"team": "a"}
+
+
 def test_a_tensor_whose_answers_are_not_numbers_gets_an_ndarray(server):
     told = {**tensor([1, 1], [7]), "meta": {"tags": {"parameters": {"tell": True}}}}
     assert server.send(told).json()["data"]["ndarray"][0]["item"] == [7]
@@ -72,6 +89,7 @@ def test_a_tensor_whose_answers_are_not_numbers_gets_an_ndarray(server):
         ({"strData": "a", "meta": {"tags": {"pause": 1}}}, 400, '"pause" is out of place'),
         ({"strData": "a", "meta": {"tags": {"parameters": 1}}}, 400, "must be an object"),
         (data(ndarray=["a" * 1_000_000]), 413, "max_body_bytes"),
+        ({"strData": "a", "meta": {"tags": {"on_error": "skip"}}}, 400, '"item" or "request"'),
         ({"strData": "refuse"}, 400, "strData: not that"),
     ],
 )
@@ -92,6 +110,8 @@ def test_a_bad_message_is_told_the_cause(server, sent, status, text):
         ({"data": [1]}, 400, '"data" must be an object'),
         (data(ndarray="a"), 400, '"ndarray" must be a list'),
         (tensor([1], ["a"]), 400, "FP64"),
+        ({"strData": "a", "on_error": "item"}, 400, '"on_error" is out of place'),
+        (data(ndarray=["a"], on_error="item"), 400, '"on_error" is out of place'),
         ({"strData": "a", "meta": 1}, 400, '"meta" must be an object'),
         ({"strData": "a", "parameters": {"tell": True}}, 400, '"parameters" is out of place'),
         ({"jsonData": json.loads("[" * 200 + "]" * 200)}, 413, "nested"),

@@ -7,13 +7,21 @@ import json
 from dataclasses import replace
 from typing import Any, Callable
 
-from surehand.core.errors import InvalidInput, quote
-from surehand.core.protocol import decoding
+from surehand.core.errors import InvalidInput, RequestError, quote
+from surehand.core.protocol import decoding, on_error
 from surehand.core.protocol.long_json import dump_answers
-from surehand.core.protocol.messages import DecodedRequest, check_count, check_item_count, dump_json
+from surehand.core.protocol.messages import (
+    DecodedRequest,
+    check_count,
+    check_item_count,
+    dump_json,
+    error_document,
+    sole_response,
+)
 from surehand.core.protocol.v2 import ModelMetadata, Tensor, items_of, outputs_of, whole
+from surehand.core.response import Response
 from surehand.core.schema.scalars import decode_base64
-from surehand.core.schema.signature import SOLE_OUTPUT
+from surehand.core.schema.signature import SOLE_OUTPUT, Interface
 
 Message = dict[str, Any]
 
@@ -39,14 +47,45 @@ def decode(message: Any, model: ModelMetadata) -> DecodedRequest[Message]:
             raise InvalidInput(
                 f'{quote(name)} is out of place. Send {{"meta": {{"tags": {{"parameters": ...}}}}}}'
             )
-    tags.pop("parameters", None)  # The graph's next model must not get this model's parameters.
+    _check_on_error_is_a_tag(message, meta, parameters, model.interface)
+    reports_in_tags = on_error.fails_items(tags, model.interface) and not decoded.fails_items
+    # The graph's next model must not get this model's parameters, or its on_error.
+    tags = {key: tags[key] for key in tags if key != "parameters" and not on_error.is_key(key)}
     passed_on = {"puid": meta.get("puid"), "tags": tags, "requestPath": meta.get("requestPath")}
     meta = _as_sent({key: value for key, value in passed_on.items() if value})
-    return replace(
-        decoded,
-        parameters=parameters,
-        reply=lambda answers: {**decoded.reply(answers), "meta": meta},
-    )
+
+    def reply(answers: list[Any]) -> Message:
+        if not reports_in_tags:
+            return {**decoded.reply(answers), "meta": meta}
+        kept, errors = _split_errors(answers)
+        return {
+            **decoded.reply(kept),
+            "meta": {**meta, "tags": _as_sent({**tags, "errors": errors})},
+        }
+
+    fails_items = reports_in_tags or decoded.fails_items
+    return replace(decoded, parameters=parameters, reply=reply, fails_items=fails_items)
+
+
+def _check_on_error_is_a_tag(
+    message: Message, meta: Message, parameters: Message, interface: Interface
+) -> None:
+    try:
+        on_error.check_not_among({**message, **meta, **_field(message, "data", dict, {})})
+        on_error.check_not_among(parameters, interface)
+    except InvalidInput:
+        raise InvalidInput(
+            '"on_error" is out of place. Send {"meta": {"tags": {"on_error": "item"}}}'
+        ) from None
+
+
+def _split_errors(answers: list[Any]) -> tuple[list[Any], list[Message]]:
+    errors = [
+        {"index": index, **error_document(answer)}
+        for index, answer in enumerate(answers)
+        if isinstance(answer, RequestError)
+    ]
+    return [None if isinstance(answer, RequestError) else answer for answer in answers], errors
 
 
 def _field(holder: Message, key: str, kind: type, default: Any = None) -> Any:
@@ -83,7 +122,7 @@ def _as_ndarray(answers: list[Any]) -> Message:
 
 def _as_tensor(answers: list[Any]) -> Message:
     """Reply with a tensor, or with an ndarray unless all answers are finite and of one shape."""
-    if not any(isinstance(answer, dict) for answer in answers):
+    if not any(answer is None or isinstance(answer, (dict, Response)) for answer in answers):
         (output,) = outputs_of(answers, {} if answers else {SOLE_OUTPUT: "FP64"})
         if output.datatype not in ("BYTES", "BOOL"):
             values = _as_sent(output.values())
@@ -115,11 +154,15 @@ def _as_its_own_kind(answers: list[Any]) -> Message:
 
 def _from_json(message: Message, model: ModelMetadata) -> DecodedRequest[Message]:
     decoded = decoding.from_json(message["jsonData"], model)
+
+    def reply(answers: list[Any]) -> Message:
+        response = decoded.reply(answers)
+        if answers and isinstance(answers[0], Response) and response == sole_response(answers[0]):
+            return {"jsonData": _as_sent(answers[0])}  # Seldon can only answer with a message.
+        return {"jsonData": json.loads(response.body)}
+
     return DecodedRequest(
-        decoded.items,
-        decoded.parameters,
-        decoded.item_label,
-        lambda answers: {"jsonData": json.loads(decoded.reply(answers).body)},
+        decoded.items, decoded.parameters, decoded.item_label, reply, decoded.fails_items
     )
 
 

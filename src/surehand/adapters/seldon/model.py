@@ -1,4 +1,4 @@
-"""The object that Seldon Core's Python wrapper serves, and its worker's model thread."""
+"""The object that Seldon Core's Python wrapper serves, and the numbering of its workers."""
 
 from __future__ import annotations
 
@@ -7,24 +7,25 @@ import itertools
 import multiprocessing
 import os
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from surehand.adapters.record import METADATA_FILE, parse_metadata
 from surehand.adapters.seldon import wire
+from surehand.adapters.seldon.metrics import MetricsPublisher
+from surehand.adapters.seldon.model_thread import ModelThread
 from surehand.core.devices.processes import try_lock_byte
 from surehand.core.engine.discovery import HandlerFile
-from surehand.core.engine.engine import Engine, Observer
+from surehand.core.engine.engine import Observer
 from surehand.core.engine.loading import Loader, ModelSpec, Once, log_load_failure
 from surehand.core.engine.model_info import model_info_of
 from surehand.core.engine.scheduler import Job
 from surehand.core.errors import NotReady, RequestError, SetupError
 from surehand.core.logs import log_to_stderr, logger
+from surehand.core.metrics import FlushTimer, flush_with
 from surehand.core.model_config import config_file_in, config_from_arguments
 from surehand.core.paths import real_path
 from surehand.core.protocol.messages import as_request_error
@@ -80,7 +81,11 @@ class SeldonModel:
         # The other servers also run a handler in its own folder.
         os.chdir(self._handler.path.parent)
         with self._slots.claim() as slot:
-            return ModelThread(Loader(self._spec, slot))
+            thread = ModelThread(Loader(self._spec, slot))
+        if store := wire.seldons_variable("seldon_metrics"):
+            worker = f"{'rest' if _is_rest_worker() else 'grpc'}-{slot}"
+            flush_with(FlushTimer(MetricsPublisher(store, self._handler.path.stem, worker).flush))
+        return thread
 
     def predict_raw(self, request: Any) -> Any:
         wrapped = wire.wrap_request(request)
@@ -99,8 +104,18 @@ class SeldonModel:
         deadline = time.monotonic() + min(settings.timeout, request.seconds_left())
         decoded = request.decode(ModelMetadata("", settings, thread.engine.signature.interface))
         stats.items = len(decoded.items)
-        job = Job(decoded.items, decoded.parameters, deadline, decoded.item_label, stats)
-        return request.send(decoded.reply(thread.answer(job)))
+        job = Job(
+            decoded.items,
+            decoded.parameters,
+            deadline,
+            decoded.item_label,
+            stats,
+            fails_items=decoded.fails_items,
+        )
+        ended = thread.submit(job)
+        request.on_disconnect(lambda: thread.cancel(job))
+        ended.wait()
+        return request.send(decoded.reply(job.result()))
 
     def health_status_raw(self) -> dict[str, Any]:
         """Report health. A failure is raised, because Seldon answers 200 to any returned value."""
@@ -140,49 +155,8 @@ def _locate(source: object, model_dir: Any) -> tuple[HandlerFile, Path, Path]:
     return HandlerFile(path, class_name if colon else None), folder, path.parent
 
 
-class ModelThread:
-    """The one thread that loads and calls the model, while the request threads wait.
-
-    A lock would not be enough, because OpenMP and cuBLAS keep threads and memory for every thread
-    that calls them.
-    """
-
-    def __init__(self, loader: Loader) -> None:
-        self._has_work = threading.Event()
-        self._ended: dict[Job, threading.Event] = {}
-        loaded: Future[Engine] = Future()
-        threading.Thread(target=self._run, args=(loader, loaded), name="model", daemon=True).start()
-        self.engine = loaded.result()
-        with suppress(ValueError):  # Only the main thread can own a signal.
-            self.engine.watchdog.enable(self.engine.settings.chunk_timeout)
-
-    def answer(self, job: Job) -> list[Any]:
-        ended = self._ended[job] = threading.Event()
-        self.engine.submit(job)
-        self._has_work.set()
-        ended.wait()
-        return job.result()
-
-    def _run(self, loader: Loader, loaded: Future[Engine]) -> None:
-        try:
-            engine = loader.engine()
-        except BaseException as error:
-            loaded.set_exception(error)
-            return
-        loaded.set_result(engine)
-        try:
-            while self._has_work.wait():
-                self._has_work.clear()
-                while engine.busy:
-                    self._wake(engine.step())
-        except BaseException:  # Without this thread, every caller would wait for ever.
-            logger.exception("The model's thread failed, so this worker is ending.")
-            os._exit(1)
-
-    def _wake(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            if ended := self._ended.pop(job, None):
-                ended.set()
+def _is_rest_worker() -> bool:
+    return multiprocessing.parent_process() is None  # gunicorn forks without multiprocessing.
 
 
 class WorkerSlots:
@@ -201,7 +175,7 @@ class WorkerSlots:
 
         REST workers and gRPC workers are numbered separately.
         """
-        if multiprocessing.parent_process() is None:  # gunicorn forks without multiprocessing.
+        if _is_rest_worker():
             yield next(slot for slot in itertools.count() if try_lock_byte(self._rest, slot))
             return
         slot = next(

@@ -7,18 +7,21 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections.abc import Mapping
 from importlib import import_module
-from typing import Any, Union
+from typing import Any, Callable, Union
 
 from surehand.adapters.seldon import messages
 from surehand.adapters.seldon.messages import Message
 from surehand.core.errors import ModelFailed, RequestError, summarize
 from surehand.core.protocol import bodies
+from surehand.core.protocol.headers import join_headers
 from surehand.core.protocol.messages import (
     DecodedRequest,
     Part,
     check_body_size,
     dump_json,
+    error_response,
     grpc_status,
 )
 from surehand.core.protocol.v2 import ModelMetadata
@@ -32,15 +35,20 @@ class _RestRequest:
         flask = import_module("flask")
         self._http = flask.request
         self._is_unparsed = import_module("seldon_core.wrapper").PAYLOAD_PASSTHROUGH
-        self.stats = RequestStats(request_id(self._http.headers.get(ID_HEADER)))
+        headers = join_headers(self._http.headers.items())
+        self.stats = RequestStats.begin(request_id(headers.get(ID_HEADER)), headers)
+        self._error_headers: Mapping[str, str] = {}
         flask.after_this_request(self._add_headers)
 
     def _add_headers(self, response: Any) -> Any:
-        response.headers.update(self.stats.headers())
+        response.headers.update({**self._error_headers, **self.stats.headers()})
         return response
 
     def seconds_left(self) -> float:
         return math.inf
+
+    def on_disconnect(self, callback: Callable[[], None]) -> None:
+        """Flask does not report one."""
 
     def decode(self, model: ModelMetadata) -> DecodedRequest[Message]:
         check_body_size(self._http.content_length or len(self._http.get_data()), model.settings)
@@ -56,6 +64,7 @@ class _RestRequest:
         return dump_json(message) if self._is_unparsed else message
 
     def fail(self, error: RequestError) -> Message:
+        self._error_headers = error_response(error).headers
         if self._is_unparsed:  # In this mode, Seldon reads no status from a returned value.
             raise as_seldon_exception(error)
         return _failure(error)
@@ -64,12 +73,20 @@ class _RestRequest:
 class _GrpcRequest:
     def __init__(self, sent: Any) -> None:
         self._sent = sent
-        self._context = _grpc_context()
-        self.stats = RequestStats(request_id(sent.meta.puid))
+        self._context = seldons_variable("context")  # Only this can set a status.
+        headers = join_headers(self._context.invocation_metadata() if self._context else ())
+        self.stats = RequestStats.begin(
+            request_id(sent.meta.puid or headers.get(ID_HEADER)), headers
+        )
 
     def seconds_left(self) -> float:
         seconds = self._context and self._context.time_remaining()
         return math.inf if seconds is None else float(seconds)
+
+    def on_disconnect(self, callback: Callable[[], None]) -> None:
+        """gRPC also calls it after the reply."""
+        if self._context and not self._context.add_callback(callback):
+            callback()
 
     def decode(self, model: ModelMetadata) -> DecodedRequest[Message]:
         check_body_size(self._sent.ByteSize(), model.settings)
@@ -108,15 +125,14 @@ def as_seldon_exception(error: RequestError) -> Exception:
     return exception  # type: ignore[no-any-return]
 
 
-def _grpc_context() -> Any:
-    """Find the gRPC context on the stack.
-
-    Only the context can set a status, and Seldon has no API that passes it to the model.
-    """
+def seldons_variable(name: str) -> Any:
+    """Find a variable of the Seldon code that called us, as it has no API to pass it to a model."""
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__") != "seldon_core.wrapper":
+    while frame:
+        if frame.f_globals.get("__package__") == "seldon_core" and name in frame.f_locals:
+            return frame.f_locals[name]
         frame = frame.f_back
-    return frame.f_locals.get("context") if frame else None
+    return None
 
 
 def _from_protobuf(value: Any) -> Any:
