@@ -17,6 +17,7 @@ from surehand.core.telemetry import Metric
 from surehand.server import metrics as server
 from surehand.server.metrics import PrometheusMetrics
 from surehand.testing import Client
+from surehand.workers.recovery import STALL, exit_reason_of
 
 
 @pytest.fixture(autouse=True)
@@ -200,6 +201,12 @@ def test_a_forked_child_can_record_though_another_thread_was_recording():
         os._exit(0)
     is_forked.set()
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_every_cause_of_a_restart_starts_at_zero():
+    PrometheusMetrics("fresh")
+    for reason in (STALL, *map(exit_reason_of, [None, *range(-31, 256)])):
+        assert read("surehand_restarts_total", "fresh", cause=reason.cause) == 0
 
 
 def test_a_handlers_error_codes_are_bounded_and_never_displace_surehands(caplog):

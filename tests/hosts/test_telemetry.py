@@ -7,8 +7,9 @@ import grpc
 import pytest
 from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import GRPCInferenceServiceStub
 
+from support.counting import COUNTING, ESCAPED_FORGERY, check_counts, expect
 from support.probes import PROBE, infer_request
-from support.servers import REPO, SUREHAND, running
+from support.servers import REPO, SUREHAND, at_once, pack, running, serve
 from surehand.cli.ports import free_ports
 from surehand.core.telemetry import Metric
 
@@ -55,6 +56,27 @@ def test_the_same_metrics_on_each_server(server):
     server.wait_for(lambda: change()["backoffs"] == 1, "the back-off")
     server.predict([0] * 2000)  # The budget recovers, for the tests that follow.
     assert server.metric("loads_total", outcome="ok") == 1
+
+
+def test_a_handlers_metrics_add_up_across_workers_and_restarts():
+    with serve(COUNTING, "--workers", 2) as server:
+        assert len(set(server.predict(["b"] * 1000))) == 2
+        expect(server, "words_total", 1000, word="b")
+        assert server.v1(["die"]).json()["code"] == "worker_died"
+        server.predict(["b"])
+        expect(server, "words_total", 1001, word="b")
+
+
+@pytest.mark.slow
+def test_a_handlers_metrics_on_torchserve(tmp_path):
+    with serve(pack(COUNTING, tmp_path), "--workers", 2, host="torchserve") as server:
+        expect(server, "imports_total", 2, model="model")
+        check_counts(server, ESCAPED_FORGERY, "(empty)", model="model")
+        at_once(server.v1, [[f"refuse{number}"] for number in range(220)])
+        server.wait_for(lambda: server.metric("requests_total", code="overflow") >= 20, "overflow")
+        expect(server, "signed_bucket", 2, le="0.0", exported_Hostname="a")
+        assert "signed_sum is too high" in server.log
+        assert "Failed to" not in server.log
 
 
 def test_an_answer_has_its_id_and_times_and_the_log_has_the_id_but_no_input(server):
@@ -105,7 +127,7 @@ def test_with_json_logs_every_line_is_json_even_a_hangs_stack():
 
 def test_the_manual_lists_every_metric(built_in):
     listed = set(
-        re.findall(r"^\| `(surehand_\w+)", (REPO / "docs/guides/operating.md").read_text(), re.M)
+        re.findall(r"^\| `(surehand_\w+)", (REPO / "docs/guides/metrics.md").read_text(), re.M)
     )
     gauges = re.findall(
         r"^# TYPE (surehand_\w+)(?<!_created) gauge", built_in.get("/metrics").text, re.M

@@ -108,8 +108,9 @@ class Family:
         if labels in self.series:
             return labels
         labels = tuple(_UNSAFE.sub("\ufffd", each[:_MAX_LABEL_LENGTH]) for each in labels)
+        # This may log, so it is outside the lock: a log handler may record a metric.
+        labels = limit_series(self.definition, labels, self.series)
         with _lock:
-            labels = limit_series(self.definition, labels, self.series)
             self.series.setdefault(labels, 0.0)
             self._unsent(labels)
         return labels
@@ -296,12 +297,12 @@ def record_separately() -> None:
     _recorder.set(_Recorder())
 
 
-def flush_with(timer: FlushTimer) -> None:
+def flush_with(timer: FlushTimer | None) -> None:
     """Start `timer` whenever there are values to take, even if no request is running."""
     with _lock:
         for recorder in (_shared, _recorder.get()):
             recorder.timer = timer
-            if recorder.unsent:
+            if timer and recorder.unsent:
                 timer.start()
 
 

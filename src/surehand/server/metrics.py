@@ -35,6 +35,16 @@ _GAUGES: dict[str, tuple[str, Callable[[WorkerPool], float]]] = {
     "workers_ready": ("Workers that have loaded and warmed up", lambda pool: len(pool.workers)),
 }
 
+# Prometheus cannot see the rise of a series that starts at 1, so these start at 0.
+_RARE_EVENTS = [
+    (Metric.LOADS_TOTAL, "failed"),
+    (Metric.MEMORY_BACKOFFS_TOTAL, ""),
+    *(
+        (Metric.RESTARTS_TOTAL, cause)
+        for cause in ("crash", "hang", "stall", "killed", "cuda", "broken")
+    ),
+]
+
 _collectors: dict[str, _HandlerCollector] = {}
 _code_limits: defaultdict[str, CodeLimit] = defaultdict(CodeLimit)
 _classic_families: dict[str, Any] = {}
@@ -46,6 +56,8 @@ class PrometheusMetrics(PoolMetrics):
         self._model = model
         self._codes = _code_limits[model]
         self._updaters: dict[tuple[Metric, str], Callable[[float], None]] = {}
+        for metric, label in _RARE_EVENTS if model else ():
+            self.measure(metric, 0, label)
 
     def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
         if metric is Metric.REQUESTS_TOTAL:
