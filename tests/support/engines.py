@@ -1,6 +1,7 @@
 """A handler and helpers for tests that run the engine with no server."""
 
 from surehand import Handler
+from surehand.core.engine.async_engine import AsyncEngine
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.scheduler import Job
 from surehand.core.schema.signature import Signature
@@ -27,7 +28,9 @@ class Recorder(Handler):
 
 
 def engine_for(cls, **settings):
-    return Engine(cls(), Signature(cls), Settings(**settings))
+    signature = Signature(cls)
+    kind = AsyncEngine if signature.async_hooks else Engine
+    return kind(cls(), signature, Settings(**settings))
 
 
 def run(engine, *requests):

@@ -3,18 +3,12 @@
 import asyncio
 import subprocess
 import sys
-from collections import Counter
+from functools import partial
 
 import pytest
 
+from support.pools import outcome, run_pool
 from support.projects import write_tree
-from surehand.core.engine.discovery import HandlerFile
-from surehand.core.engine.loading import ModelSpec
-from surehand.core.errors import RequestError
-from surehand.core.model_config import ModelConfig
-from surehand.core.telemetry import Metric
-from surehand.workers.launch import in_processes
-from surehand.workers.pool import PoolMetrics, WorkerPool
 
 HANDLER = """
 import atexit, os, sys, time
@@ -81,44 +75,10 @@ class Faulty(Handler):
 """
 
 
-class Restarts(PoolMetrics):
-    def __init__(self):
-        self.causes = Counter()
-
-    def measure(self, metric, value=1, label="", /):
-        if metric is Metric.RESTARTS_TOTAL:
-            self.causes[label] += 1
-
-
 @pytest.fixture
 def run(tmp_path):
-    """Call an async function with a pool. Return its result, and the restarts by cause."""
     write_tree(tmp_path, {"faulty.py": HANDLER})
-
-    def run(function, options=None, **settings):
-        config = ModelConfig({"device": "cpu", "timeout": 60, **settings}, options or {})
-        spec, restarts = (
-            ModelSpec(HandlerFile(tmp_path / "faulty.py"), tmp_path, config),
-            Restarts(),
-        )
-
-        async def main():
-            async with WorkerPool(
-                "m", in_processes(spec, tmp_path), config.settings, restarts
-            ) as pool:
-                await pool.loaded()
-                return await function(pool)
-
-        return asyncio.run(main()), restarts.causes
-
-    return run
-
-
-async def outcome(pool, items, **parameters):
-    try:
-        return await pool.submit(items, parameters)
-    except RequestError as error:
-        return error
+    return partial(run_pool, tmp_path / "faulty.py")
 
 
 def test_a_worker_that_fails_every_call_is_replaced_after_three_requests(run):

@@ -39,6 +39,7 @@ class Settings:
     log_format: str = "text"
     log_level: str = "info"
     error_details: bool = False
+    call_url: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "chunk_timeout", min(self.chunk_timeout, self.timeout))
@@ -100,6 +101,11 @@ def _one_of(pattern: str, wanted: str) -> Callable[[object], str]:
     return parse
 
 
+def _server_url(value: object) -> str:
+    pattern = r"https?://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?/?"
+    return _one_of(pattern, "a URL with no path, such as http://127.0.0.1:8080")(value).rstrip("/")
+
+
 def _switch(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
@@ -136,6 +142,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "log_format": _one_of("text|json", "text or json"),
     "log_level": _one_of("debug|info|warning|error", "debug, info, warning or error"),
     "error_details": _switch,
+    "call_url": _optional(_server_url),
 }
 SETTING_NAMES = tuple(_PARSERS)
 

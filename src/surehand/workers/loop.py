@@ -13,9 +13,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from surehand.core.devices.processes import end_with_parent
-from surehand.core.engine.engine import POLL_SECONDS, Engine, Observer
+from surehand.core.engine.async_engine import POLL_SECONDS
+from surehand.core.engine.engine import Engine
 from surehand.core.engine.loading import Loader, log_load_failure
 from surehand.core.engine.model_info import ModelInfo, model_info_of
+from surehand.core.engine.observer import Observer
 from surehand.core.engine.scheduler import ChunkSize, Job, QueuedItem
 from surehand.core.errors import CallerLeft, SetupError
 from surehand.core.logs import log_to_stderr
@@ -163,7 +165,7 @@ class WorkerLoop(Observer):
             engine.loop.call_soon(self._calls.deliver, command)
         else:
             settings = replace(engine.settings, **command.values)
-            self._use(Engine(engine.handler, engine.signature, settings, engine.loop))
+            self._use(type(engine)(engine.handler, engine.signature, settings, engine.loop))
 
     def _take_result(self, job: Job) -> ShardResult:
         """Remove the job's new answers, so that the worker never holds all of a long job's."""

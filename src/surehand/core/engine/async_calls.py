@@ -71,6 +71,7 @@ class AsyncCalls:
         return sum(self._postprocessing.values())
 
     def add(self, calls: list[AsyncCall]) -> None:
+        calls = [call for call in calls if not call.progress.job.done]
         for call in calls:
             if call.hook == "postprocess":
                 job = call.progress.job

@@ -6,18 +6,16 @@ import time
 import types
 from collections.abc import Coroutine, Generator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from surehand.core.devices.resources import without_gradients
 from surehand.core.devices.selection import make_current
 from surehand.core.engine.async_calls import AsyncCall
+from surehand.core.engine.engine import Engine
 from surehand.core.engine.event_loop import stack_of
 from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.model_calls import current_job
 from surehand.core.logs import logger
-
-if TYPE_CHECKING:
-    from surehand.core.engine.engine import Engine
 
 _TIMER_SLACK_SECONDS = 0.05  # The front end's timer may cancel a job just before its deadline.
 

@@ -6,20 +6,17 @@ import math
 import os
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Hashable, Sequence
-from functools import partial
 from typing import Any
 
 from surehand.core.devices.resources import release_memory, without_gradients
 from surehand.core.devices.selection import make_current
-from surehand.core.engine.async_calls import AsyncCall, AsyncCalls, Retry
-from surehand.core.engine.async_hooks import AsyncHooks
 from surehand.core.engine.event_loop import EventLoop
 from surehand.core.engine.health import HealthCheck
 from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.model_calls import CallModel, no_other_models
+from surehand.core.engine.observer import Observer
 from surehand.core.engine.prefetch import prefetch_from, prefetches
 from surehand.core.engine.scheduler import (
     BatchQueue,
@@ -42,38 +39,13 @@ from surehand.core.errors import (
     RequestError,
 )
 from surehand.core.logs import logger
-from surehand.core.schema.raw import SCALAR_TYPES
 from surehand.core.schema.signature import Signature
 from surehand.core.settings import Settings
 from surehand.core.telemetry import Metric
 
 # Preprocessing pauses after this long, so that other requests get a turn.
-_PREPROCESS_SLICE_SECONDS = 0.1
+SLICE_SECONDS = 0.1
 _MAX_LOGGED_FAILURES = 10  # Every item of a large job may fail, each with a traceback.
-POLL_SECONDS = 0.1
-"""While the engine waits for async hooks, a step this often checks the deadlines."""
-
-
-class Observer:
-    """Receives the engine's events. A server overrides the methods that it needs."""
-
-    def before_hook(self, job: Job, index: int) -> None:
-        """Called before one item is validated, preprocessed or postprocessed."""
-
-    def before_predict(self, chunk: Sequence[QueuedItem]) -> None:
-        """Called before `predict` runs on a chunk."""
-
-    def before_async_step(self, job: Job, index: int) -> None:
-        """Called on the event loop's thread, before an async hook runs up to its next await."""
-
-    def after_async_step(self) -> None:
-        """Called on the event loop's thread."""
-
-    def wake(self) -> None:
-        """Called on the event loop's thread, when `has_work` may have become true."""
-
-    def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
-        """Record one value of a metric."""
 
 
 def _measure_chunk(
@@ -96,15 +68,14 @@ class Engine:
 
     A job's items are validated when it is admitted, preprocessed a window at a time, grouped into
     chunks for `predict`, and then postprocessed. A chunk that fails is halved and run again, until
-    the failure belongs to one job, or to one item of a job that fails by item. Async hooks run on
-    an event loop meanwhile, and each step collects their results.
+    the failure belongs to one job, or to one item of a job that fails by item.
     """
 
     def __init__(
         self, handler: Any, signature: Signature, settings: Settings, loop: EventLoop | None = None
     ) -> None:
         """`loop` is the one on which an async `load` ran."""
-        self.loop = loop or EventLoop()
+        self.loop = loop or EventLoop(settings.max_concurrency)
         self.call_model: CallModel = no_other_models
         self.handler = handler
         self.signature = signature
@@ -117,20 +88,10 @@ class Engine:
         """The reasons why the model runs in eager float32 instead of as its settings ask."""
         self._hooks = Hooks(handler, signature, self.watchdog)
         self.health = HealthCheck(self._hooks, self.watchdog, self.loop, signature.async_hooks)
-        self._awaits_preprocess = "preprocess" in signature.async_hooks
-        self._awaits_postprocess = "postprocess" in signature.async_hooks
-        self._async_calls: AsyncCalls | None = None
-        if signature.async_hooks:
-            # If a reference cycle held the handler, Python might close its files unflushed.
-            weak = weakref.proxy(self)
-            run, wake = AsyncHooks(weak, self._hooks).run, partial(Engine._wake, weak)
-            self._async_calls = AsyncCalls(self.loop, settings.max_concurrency, run, wake)
-        self._changed = threading.Condition()
-        self._next_poll = 0.0
         self._budget = ChunkBudget(
             settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
         )
-        self._prefetches = prefetches(handler) and not self._awaits_preprocess
+        self._prefetches = prefetches(handler)
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._inbox: deque[Job] = deque()
@@ -146,11 +107,8 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        """False if the engine is idle, or if all its jobs are waiting for async hooks."""
-        if not (calls := self._async_calls):
-            return self.busy
-        may_predict = (self._fair_queue or self._retries) and not self._is_postprocess_behind()
-        return bool(self._inbox or calls.has_ended_calls or may_predict) or self.health.is_due
+        """Whether a step would do anything now."""
+        return self.busy
 
     def submit(self, job: Job) -> None:
         # Check for a fork before taking any lock, which one of the parent's threads may have held.
@@ -200,45 +158,26 @@ class Engine:
                     for interrupted in list(self._progress):
                         self.cancel(interrupted, NotReady("the engine was interrupted"))
                     raise
-                finally:
-                    if self._async_calls:
-                        self._wake()  # The step may have ended another thread's job.
                 slowest_step = max(slowest_step, time.monotonic() - started)
 
     def _wait_for_work(self, job: Job) -> bool:
         """Return whether the job still needs a step."""
-        if self._async_calls:
-            try:
-                with self._changed:
-                    self._changed.wait_for(lambda: job.done or self.has_work, POLL_SECONDS)
-            except BaseException:
-                self.cancel(job, NotReady("the engine was interrupted"))
-                raise
         return not job.done
-
-    def _wake(self) -> None:
-        self.observer.wake()
-        with self._changed:
-            self._changed.notify_all()
 
     def _work(self) -> None:
         if self.health.is_due:
             self.health.run()
             return
-        pause_at = time.monotonic() + _PREPROCESS_SLICE_SECONDS
+        pause_at = time.monotonic() + SLICE_SECONDS
         while self._inbox and time.monotonic() < pause_at:
             self._admit(self._inbox.popleft())
         while self._fair_queue and self._fair_queue.oldest().job.deadline <= time.monotonic():
             self._finish(self._fair_queue.oldest().job, DeadlineExceeded(TOO_LATE))
-        if calls := self._async_calls:
-            self._collect(calls)
-        chunk = []
-        if not self._is_postprocess_behind():
-            chunk = self._next_retry() if self._retries else self._next_chunk()
-        if calls and self._awaits_preprocess:
-            calls.set_room(self._budget.room(self._batch_queues.values()))
-        if chunk:
+        if chunk := self._take_chunk():
             self._run(chunk)
+
+    def _take_chunk(self) -> list[QueuedItem]:
+        return self._next_retry() if self._retries else self._next_chunk()
 
     def _admit(self, job: Job) -> None:
         """Validate a job's parameters and all its items, and then queue it."""
@@ -263,61 +202,14 @@ class Engine:
                 self._fail(progress, error, index)
                 if job.done:
                     return
-        if self._async_calls and self._awaits_preprocess:
-            pending, progress.pending = progress.pending, deque()
-            self._async_calls.add([AsyncCall("preprocess", progress, *each) for each in pending])
-        else:
-            self._fair_queue.add(progress)
-        self._progress[job] = progress
+        self._enqueue(progress)
+
+    def _enqueue(self, progress: JobProgress) -> None:
+        self._progress[progress.job] = progress
+        self._fair_queue.add(progress)
         if progress.queue_key not in self._batch_queues:
             self._batch_queues[progress.queue_key] = BatchQueue()
         self._batch_queues[progress.queue_key].add(progress)
-
-    def _collect(self, calls: AsyncCalls) -> None:
-        """Take in the results of async hooks, and fail the jobs that have waited too long."""
-        now = time.monotonic()
-        while calls.has_ended_calls and time.monotonic() < now + _PREPROCESS_SLICE_SECONDS:
-            call = calls.take_ended()
-            if not call.progress.job.done:
-                self._take_in(call)
-        if now >= self._next_poll:
-            self._next_poll = now + POLL_SECONDS / 2
-            for job in [job for job in self._progress if job.deadline <= now]:
-                self._finish(job, DeadlineExceeded(TOO_LATE))
-            self.watchdog.check_event_loop(self.loop.seconds_blocked())
-
-    def _take_in(self, call: AsyncCall) -> None:
-        progress, index, retry = call.progress, call.index, call.retry
-        if call.error:
-            self._fail(progress, call.error, index, is_async=True)
-        elif call.hook == "postprocess":
-            self._answer(progress, index, call.value)
-        elif item := self._with_cost(progress, index, call.value):
-            if retry:
-                retry.items.append(item)
-            else:
-                self._batch_queues[progress.queue_key].enqueue(item)
-                self._fair_queue.add(progress)
-        if retry:
-            retry.missing -= 1
-            if not retry.missing:
-                self._retries.append(sorted(retry.items))
-
-    def _with_cost(self, progress: JobProgress, index: int, value: Any) -> QueuedItem | None:
-        self.observer.before_hook(progress.job, index)
-        try:
-            cost = self._hooks.cost(value, progress.context)
-        except RequestError as error:
-            self._fail(progress, error, index)
-            return None
-        return QueuedItem(-cost, progress.serial, index, progress, value)
-
-    def _is_postprocess_behind(self) -> bool:
-        """While it is, `predict` pauses, or its answers would pile up in memory."""
-        if not (self._async_calls and self._awaits_postprocess):
-            return False
-        limit = self.settings.max_concurrency + self.settings.max_batch_size
-        return self._async_calls.postprocessing >= limit
 
     def _next_chunk(self) -> list[QueuedItem]:
         if not (progress := self._fair_queue.take()):
@@ -326,7 +218,7 @@ class Engine:
             self._finish(progress.job, DeadlineExceeded(TOO_LATE))
             return []
         queue = self._batch_queues[progress.queue_key]
-        pause_at = time.monotonic() + _PREPROCESS_SLICE_SECONDS
+        pause_at = time.monotonic() + SLICE_SECONDS
         if not progress.queued:
             self._preprocess_window(progress, queue, pause_at)
         if not progress.queued:
@@ -392,22 +284,14 @@ class Engine:
             release_memory()
 
     def _deliver(self, chunk: list[QueuedItem], answers: list[Any]) -> None:
-        calls = []
         for (_, _, index, progress, _), answer in zip(chunk, answers):
             if progress.job.done:
                 continue
             self.observer.before_hook(progress.job, index)
             try:
-                if self._awaits_postprocess:
-                    calls.append(
-                        AsyncCall("postprocess", progress, index, self._hooks.copy(answer))
-                    )
-                else:
-                    self._answer(progress, index, self._hooks.postprocess(answer, progress.context))
+                self._answer(progress, index, self._hooks.postprocess(answer, progress.context))
             except RequestError as error:
                 self._fail(progress, error, index)
-        if self._async_calls and calls:
-            self._async_calls.add([call for call in calls if not call.progress.job.done])
 
     def _answer(self, progress: JobProgress, index: int, answer: Any) -> None:
         self.health.note_answer(progress.job.items[index], progress.context)
@@ -444,20 +328,20 @@ class Engine:
             self._fail(jobs[0], error, chunk[0].position if len(chunk) == 1 else None)
             return
         for half in halves:
-            if self._awaits_preprocess and any(map(_may_have_changed, half)):
-                self._await_preprocess_again(half)
-            else:
-                self._retries.append(half)
+            self._retry(half)
+
+    def _retry(self, items: list[QueuedItem]) -> None:
+        self._retries.append(items)
 
     def _next_retry(self) -> list[QueuedItem]:
         waiting = [item for item in self._retries.pop() if not item.progress.job.done]
         if not waiting:
             return []
         capacity = self._budget.capacity(waiting[0].cost)
-        pause_at = time.monotonic() + _PREPROCESS_SLICE_SECONDS
+        pause_at = time.monotonic() + SLICE_SECONDS
         chunk: list[QueuedItem | None] = []
         for item in waiting[:capacity]:
-            chunk.append(item if self._awaits_preprocess else self._preprocess_again(item))
+            chunk.append(self._preprocess_again(item))
             if time.monotonic() >= pause_at:
                 break
         if len(chunk) < len(waiting):
@@ -465,9 +349,9 @@ class Engine:
         return [item for item in chunk if item and not item.progress.job.done]
 
     def _preprocess_again(self, item: QueuedItem) -> QueuedItem | None:
-        """Rebuild an item's value, and return None if that fails."""
+        """Rebuild an item's value, which the failed call may have changed. None if that fails."""
         job = item.progress.job
-        if not _may_have_changed(item) or job.done:
+        if not item.is_mutable or job.done:
             return item
         self.observer.before_hook(job, item.position)
         try:
@@ -477,23 +361,6 @@ class Engine:
             self._fail(item.progress, error, item.position)
             return None
         return item._replace(value=value)
-
-    def _await_preprocess_again(self, items: list[QueuedItem]) -> None:
-        """Each job's items are retried apart, so that one job's slow hook delays no other job."""
-        assert self._async_calls
-        retries: dict[JobProgress, Retry] = {}
-        calls = []
-        for item in items:
-            progress, index = item.progress, item.position
-            try:
-                value = self._hooks.validate(progress.job.items[index])
-            except RequestError as error:
-                self._fail(progress, error, index)
-                continue
-            retry = retries.setdefault(progress, Retry([], 0))
-            retry.missing += 1
-            calls.append(AsyncCall("preprocess", progress, index, value, retry))
-        self._async_calls.add([call for call in calls if not call.progress.job.done])
 
     def _fail(
         self, progress: JobProgress, error: RequestError, index: int | None, is_async: bool = False
@@ -532,16 +399,9 @@ class Engine:
             queue.remove(progress)
             if not queue.jobs:
                 del self._batch_queues[progress.queue_key]
-            if error and self._async_calls:
-                self._async_calls.cancel(job)
         if not self._progress:
             self._retries.clear()
         if error:
             job.error, job.answers, job.answered = error, [], []
         job.done = True
         self._finished.append(job)
-
-
-def _may_have_changed(item: QueuedItem) -> bool:
-    """A failed call of `predict` may have changed such a value in place, so it is made again."""
-    return type(item.value) not in SCALAR_TYPES

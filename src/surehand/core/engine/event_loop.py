@@ -9,7 +9,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Awaitable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, TypeVar
 
 from surehand.core.logs import logger
@@ -21,7 +21,9 @@ _Result = TypeVar("_Result")
 class EventLoop:
     """The thread starts on first use, so a handler with no async hook has none."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_threads: int) -> None:
+        """`max_threads` is for `asyncio.to_thread`, which by default has only a few."""
+        self._max_threads = max_threads
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
         self._asked_at: float | None = None
@@ -75,6 +77,7 @@ class EventLoop:
     def _started(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
             loop = self._loop = asyncio.new_event_loop()
+            loop.set_default_executor(ThreadPoolExecutor(self._max_threads, "asyncio"))
             self._thread = threading.Thread(
                 target=_run_until_stopped, args=(loop,), name="async-hooks", daemon=True
             )
@@ -91,8 +94,7 @@ def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
         except (SystemExit, KeyboardInterrupt):  # asyncio lets only these two stop a loop.
             logger.exception("A task that the handler started tried to end the worker.")
         else:
-            with suppress(RuntimeError):
-                loop.close()
+            loop.close()
 
 
 def stack_of(work: object) -> str:

@@ -24,6 +24,7 @@ from surehand.core.devices.selection import (
     make_current,
     usable_device_ids,
 )
+from surehand.core.engine.async_engine import AsyncEngine
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.event_loop import EventLoop
 from surehand.core.engine.model_calls import UNKNOWN_MODEL
@@ -77,7 +78,7 @@ class Loader:
     def __init__(self, spec: ModelSpec, slot: int | None = 0) -> None:
         self._spec = spec
         self._slot = slot
-        self._loop = EventLoop()
+        self._loop = EventLoop(spec.config.settings.max_concurrency)
         self.plan = AccelerationPlan()
         """The runtime and precision that were asked for, and how the load applied them."""
         # These are separate, so that retrying a failed warm-up does not load the model again.
@@ -140,7 +141,8 @@ class Loader:
         name = type(handler).__name__
         own = {key: getattr(handler, key) for key in ("max_batch_size", "max_batch_cost")}
         settings = Settings(**{**check_settings(own, name), **self._spec.config.chosen})
-        engine = Engine(handler, signature, settings, self._loop)
+        kind = AsyncEngine if signature.async_hooks else Engine
+        engine = kind(handler, signature, settings, self._loop)
         engine.fallbacks = self.plan.fallbacks
         examples = examples_of(handler)
         if examples and signature.required:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from surehand.core.errors import RequestError
 from surehand.core.request import Request
+from surehand.core.schema.raw import SCALAR_TYPES
 from surehand.core.schema.signature import Arguments
 from surehand.core.telemetry import RequestStats
 
@@ -105,6 +106,10 @@ class QueuedItem(NamedTuple):
     @property
     def cost(self) -> float:
         return -self.negative_cost
+
+    @property
+    def is_mutable(self) -> bool:
+        return type(self.value) not in SCALAR_TYPES
 
 
 class BatchQueue:

@@ -1,0 +1,157 @@
+"""The engine of a handler whose `preprocess` or `postprocess` is async."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections import deque
+from functools import partial
+from typing import Any
+
+from surehand.core.engine.async_calls import AsyncCall, AsyncCalls, Retry
+from surehand.core.engine.async_hooks import AsyncHooks
+from surehand.core.engine.engine import SLICE_SECONDS, Engine
+from surehand.core.engine.event_loop import EventLoop
+from surehand.core.engine.scheduler import Job, JobProgress, QueuedItem
+from surehand.core.errors import TOO_LATE, DeadlineExceeded, NotReady, RequestError
+from surehand.core.schema.signature import Signature
+from surehand.core.settings import Settings
+
+POLL_SECONDS = 0.1
+"""While every job waits for an async hook, a step this often checks the deadlines."""
+
+
+class AsyncEngine(Engine):
+    """Hands async calls to the event loop, and collects their results at the start of each step.
+
+    Only the hooks run on the loop's thread. The queues, and every plain hook, stay on the thread
+    that calls `step`.
+    """
+
+    def __init__(
+        self, handler: Any, signature: Signature, settings: Settings, loop: EventLoop | None = None
+    ) -> None:
+        super().__init__(handler, signature, settings, loop)
+        self._awaits_preprocess = "preprocess" in signature.async_hooks
+        self._awaits_postprocess = "postprocess" in signature.async_hooks
+        self._prefetches &= not self._awaits_preprocess
+        # If a reference cycle held the handler, Python might close its files unflushed.
+        weak = weakref.proxy(self)
+        run, wake = AsyncHooks(weak, self._hooks).run, partial(AsyncEngine._wake, weak)
+        self._calls = AsyncCalls(self.loop, settings.max_concurrency, run, wake)
+        self._changed = threading.Condition()
+        self._next_poll = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        has_chunks = bool(self._fair_queue or self._retries) and self._may_predict
+        return bool(self._inbox) or self._calls.has_ended_calls or has_chunks or self.health.is_due
+
+    @property
+    def _may_predict(self) -> bool:
+        """`predict` pauses while `postprocess` is behind, or answers would pile up in memory."""
+        limit = self.settings.max_concurrency + self.settings.max_batch_size
+        return self._calls.postprocessing < limit
+
+    def _wait_for_work(self, job: Job) -> bool:
+        try:
+            with self._changed:
+                self._changed.notify_all()  # The last step may have ended another thread's job.
+                if not (job.done or self.has_work):
+                    self._changed.wait_for(lambda: job.done or self.has_work, POLL_SECONDS)
+        except BaseException:
+            self.cancel(job, NotReady("the engine was interrupted"))
+            raise
+        return not job.done
+
+    def _wake(self) -> None:
+        self.observer.wake()
+        with self._changed:
+            self._changed.notify_all()
+
+    def _enqueue(self, progress: JobProgress) -> None:
+        if self._awaits_preprocess:
+            pending, progress.pending = progress.pending, deque()
+            self._calls.add([AsyncCall("preprocess", progress, *each) for each in pending])
+        super()._enqueue(progress)
+
+    def _take_chunk(self) -> list[QueuedItem]:
+        now = time.monotonic()
+        while self._calls.has_ended_calls and time.monotonic() < now + SLICE_SECONDS:
+            call = self._calls.take_ended()
+            if not call.progress.job.done:
+                self._take_result(call)
+        if now >= self._next_poll:
+            self._next_poll = now + POLL_SECONDS / 2
+            for job in [job for job in self._progress if job.deadline <= now]:
+                self._finish(job, DeadlineExceeded(TOO_LATE))
+            self.watchdog.check_event_loop(self.loop.seconds_blocked())
+        chunk = super()._take_chunk() if self._may_predict else []
+        if self._awaits_preprocess:
+            self._calls.set_room(self._budget.room(self._batch_queues.values()))
+        return chunk
+
+    def _take_result(self, call: AsyncCall) -> None:
+        progress, index, retry = call.progress, call.index, call.retry
+        if call.error:
+            self._fail(progress, call.error, index, is_async=True)
+        elif call.hook == "postprocess":
+            self._answer(progress, index, call.value)
+        elif item := self._with_cost(progress, index, call.value):
+            if retry:
+                retry.items.append(item)
+            else:
+                self._batch_queues[progress.queue_key].enqueue(item)
+                self._fair_queue.add(progress)
+        if retry:
+            retry.missing -= 1
+            if not retry.missing:
+                self._retries.append(sorted(retry.items))
+
+    def _with_cost(self, progress: JobProgress, index: int, value: Any) -> QueuedItem | None:
+        self.observer.before_hook(progress.job, index)
+        try:
+            cost = self._hooks.cost(value, progress.context)
+        except RequestError as error:
+            self._fail(progress, error, index)
+            return None
+        return QueuedItem(-cost, progress.serial, index, progress, value)
+
+    def _deliver(self, chunk: list[QueuedItem], answers: list[Any]) -> None:
+        if not self._awaits_postprocess:
+            super()._deliver(chunk, answers)
+            return
+        calls = []
+        for (_, _, index, progress, _), answer in zip(chunk, answers):
+            try:
+                calls.append(AsyncCall("postprocess", progress, index, self._hooks.copy(answer)))
+            except RequestError as error:
+                self._fail(progress, error, index)
+        self._calls.add(calls)
+
+    def _retry(self, items: list[QueuedItem]) -> None:
+        """Each job's items are preprocessed again apart, so a slow hook delays no other job."""
+        if not (self._awaits_preprocess and any(item.is_mutable for item in items)):
+            super()._retry(items)
+            return
+        retries: dict[JobProgress, Retry] = {}
+        calls = []
+        for _, _, index, progress, _ in items:
+            try:
+                value = self._hooks.validate(progress.job.items[index])
+            except RequestError as error:
+                self._fail(progress, error, index)
+                continue
+            retry = retries.setdefault(progress, Retry([], 0))
+            retry.missing += 1
+            calls.append(AsyncCall("preprocess", progress, index, value, retry))
+        self._calls.add(calls)
+
+    def _preprocess_again(self, item: QueuedItem) -> QueuedItem | None:
+        return item if self._awaits_preprocess else super()._preprocess_again(item)
+
+    def _finish(self, job: Job, error: RequestError | None = None) -> None:
+        if error and job in self._progress:
+            self._calls.cancel(job)
+        super()._finish(job, error)

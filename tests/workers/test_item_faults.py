@@ -1,0 +1,128 @@
+"""Crashes and hangs, by item and inside async hooks, on real worker processes."""
+
+import asyncio
+
+import pytest
+
+from support.pools import outcome, run_pool
+from support.projects import write_tree
+
+HANDLER = """
+import asyncio, os, time
+from pathlib import Path
+from surehand import Handler
+
+class Lookups(Handler):
+    max_batch_size = 4
+
+    async def preprocess(self, item):
+        await asyncio.sleep(0.05 if str(item).endswith("late") else 0)
+        if item == "crash late":
+            os._exit(9)
+        if item == "block":
+            time.sleep(3600)
+        if item == "outage":
+            raise ConnectionError
+        if item == "hang":
+            Path("hanging").touch()
+            try:
+                await asyncio.Event().wait()
+            finally:
+                Path("cancelled").touch()
+        return item
+
+    def predict(self, items):
+        if "die" in items or "die late" in items:
+            os._exit(9)
+        if "raise" in items or getattr(self, "is_broken", False):
+            raise RuntimeError
+        self.is_broken = "break" in items
+        return items
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    write_tree(tmp_path, {"lookups.py": HANDLER})
+    return lambda function, **settings: run_pool(tmp_path / "lookups.py", function, **settings)
+
+
+async def until_exists(path):
+    while not path.exists():
+        await asyncio.sleep(0.01)
+
+
+def codes(answers):
+    return [getattr(each, "code", each) for each in answers]
+
+
+def test_an_item_that_crashes_the_worker_fails_alone_and_is_then_refused(run):
+    async def twice(pool):
+        items = [0, 1, "die", 3, "raise", 5]
+        return [await pool.submit(items, fails_items=True) for _ in range(2)]
+
+    (first, second), _ = run(twice)
+    assert codes(first) == codes(second) == [0, 1, "worker_died", 3, "model_failed", 5]
+    assert "instances[2]: the same input crashed the model" in str(second[2])
+
+
+@pytest.mark.parametrize("item", ["crash late", "die late"])
+def test_a_crash_is_traced_to_its_item_although_other_requests_overtake_it(run, item):
+    async def amid_traffic(pool):
+        bad, answers = asyncio.ensure_future(outcome(pool, [item])), []
+        while not bad.done():
+            answers.append(await pool.submit([len(answers)]))
+        return bad.result(), answers
+
+    (error, answers), restarts = run(amid_traffic)
+    assert error.code == "worker_died"
+    assert answers == [[n] for n in range(len(answers))]
+    assert restarts.total() <= 5
+
+
+def test_a_hung_lookup_outlasts_chunk_timeout_and_costs_no_worker(run, tmp_path):
+    async def hang(pool):
+        hung = asyncio.ensure_future(outcome(pool, ["hang"]))
+        await until_exists(tmp_path / "hanging")
+        assert await pool.submit(["other"]) == ["other"]
+        error = await hung
+        await until_exists(tmp_path / "cancelled")
+        return error
+
+    error, restarts = run(hang, timeout=4.5, chunk_timeout=0.5)  # A stall is seen after 3.5 s.
+    assert (error.status, restarts) == (504, {})
+
+
+def test_a_lookup_is_cancelled_when_its_caller_leaves(run, tmp_path):
+    async def leave(pool):
+        hung = asyncio.ensure_future(pool.submit(["hang"]))
+        await until_exists(tmp_path / "hanging")
+        hung.cancel()
+        await asyncio.wait_for(until_exists(tmp_path / "cancelled"), 30)
+        return await pool.submit(["next"])
+
+    assert run(leave, max_concurrency=1) == (["next"], {})
+
+
+def test_a_hook_that_blocks_the_event_loop_is_a_hang(run):
+    async def block(pool):
+        return await pool.submit(["a late", "block"], fails_items=True)
+
+    answers, restarts = run(block, chunk_timeout=1)
+    assert (codes(answers), restarts) == (["a late", "deadline_exceeded"], {"hang": 1})
+
+
+def test_failed_lookups_cost_no_worker_but_a_broken_model_does(run):
+    async def fail(pool):
+        sent = ["good", *["outage"] * 6, "break", 1, 2, 3, 4]
+        return [await outcome(pool, [item]) for item in sent]
+
+    outcomes, restarts = run(fail)
+    assert codes(outcomes) == [
+        ["good"],
+        *["model_failed"] * 6,
+        ["break"],
+        *["model_failed"] * 3,
+        [4],
+    ]
+    assert restarts == {"broken": 1}
