@@ -1,16 +1,21 @@
 """Each case's folder, opened as `surehand serve` opens it and called through the engine."""
 
+import json
 import re
 from pathlib import Path
 from tempfile import mkdtemp
 
 import pytest
+from jsonschema import validate
 
 from conformance.case import SavedModel
 from conformance.cases import CASES, HERE
 from conformance.damage import damages, replaced
 from support.huggingface_models import close_to
 from support.servers import REPO
+from surehand.core.engine.model_info import model_info_of
+from surehand.core.protocol.messages import dump_json
+from surehand.core.schema.answers import to_jsonable
 from surehand.models.catalog import CATALOG
 from surehand.repository.sources import open_source
 from surehand.testing import Client, RequestError, SetupError
@@ -52,6 +57,18 @@ def test_an_item_alone_gets_the_librarys_answer(model, client):
 def test_items_in_a_mixed_chunk_get_the_librarys_answers(model, client):
     items, answers = list(model.case.items), model.answers
     assert model.ask(client, items + items[::-1]) == close_to(answers + answers[::-1])
+
+
+def test_items_parameters_and_answers_fit_the_published_schema(model, client):
+    schema = model_info_of(client._engine).schema
+    items, parameters = list(model.case.items), dict(model.case.parameters)
+    for item in [*json.loads(dump_json(to_jsonable(items))), *schema.item.get("examples", [])]:
+        validate(item, schema.item)
+    validate(parameters, schema.parameters)
+    for answer in client.predict(items, **parameters):
+        validate(answer, schema.answer)
+    assert schema.description
+    assert schema.inputs
 
 
 @pytest.mark.parametrize("kind", ["overlong", "empty"])

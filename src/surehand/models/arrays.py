@@ -13,6 +13,8 @@ import numpy as np
 
 from surehand.core.devices.resources import is_out_of_memory, usable_cores
 from surehand.core.errors import InvalidInput, ModelFailed, SetupError, quote, shorten, suggest
+from surehand.core.schema.json_schema import Schema, array_schema, element_schema
+from surehand.core.schema.model_schema import declare_inputs
 from surehand.core.schema.raw import cast_if_it_fits
 from surehand.models.base import ReadyMade, in_groups
 
@@ -49,6 +51,12 @@ class InputSpec:
                 f"input {quote(self.name)} takes rows of shape [{wanted}], not {list(row.shape)}"
             )
         return row if self.dtype is None else self._convert(row, self.dtype)
+
+    def json_schema(self) -> Schema:
+        schema = {"type": "string"} if self.dtype == object else element_schema(self.dtype)
+        for size in reversed(self.shape or ()):
+            schema = {"minItems": 1, **array_schema(schema, size)}
+        return schema
 
     def _convert(self, row: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
         converted: np.ndarray | None = cast_if_it_fits(row, dtype)
@@ -140,6 +148,14 @@ class ArrayModel(ReadyMade):
         """Use `rows` for warm-up, unless a subclass has its own examples or `preprocess`."""
         if not self.examples and not self._overrides("preprocess"):
             self.examples = [{name: row.tolist() for name, row in rows.items()}]
+
+
+def publish_inputs(handler: ArrayModel) -> None:
+    """Publish the inputs that the model's file declares, unless a subclass takes other items."""
+    inputs = handler._inputs
+    is_known = all(each.dtype is not None and each.shape is not None for each in inputs)
+    if is_known and not handler._overrides("preprocess"):
+        declare_inputs(handler, {each.name: each.json_schema() for each in inputs})
 
 
 def split_rows(outputs: Any, count: int) -> list[Any]:

@@ -22,6 +22,7 @@ from surehand.models.arrays import (
     Rows,
     choose_file,
     may_be_transposed,
+    publish_inputs,
     split_rows,
 )
 from surehand.models.base import require
@@ -71,11 +72,9 @@ class KerasModel(ArrayModel):
         if keras.config.backend() == "tensorflow":
             model.jit_compile = False  # XLA would compile the model again for each chunk size.
         self._inputs = _inputs_of(model)
-        if (
-            _takes_one_image(self._inputs)
-            and not self.examples
-            and not self._overrides("preprocess")
-        ):
+        if not _takes_one_image(self._inputs):
+            publish_inputs(self)
+        elif not self.examples and not self._overrides("preprocess"):
             self.examples = [example_image()]
         shapes: dict[str, Any] = {each.name: each.shape for each in self._inputs}
         rows = None

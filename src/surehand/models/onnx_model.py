@@ -16,7 +16,14 @@ from surehand.core.errors import InvalidInput, ModelFailed, SetupError, quote, s
 from surehand.core.logs import logger
 from surehand.core.schema.raw import LooseText
 from surehand.core.schema.validators import validator_for
-from surehand.models.arrays import ArrayModel, InputSpec, Rows, choose_file, worker_threads
+from surehand.models.arrays import (
+    ArrayModel,
+    InputSpec,
+    Rows,
+    choose_file,
+    publish_inputs,
+    worker_threads,
+)
 from surehand.models.base import require
 from surehand.models.model_files import onnx_files
 from surehand.models.onnx_batching import Batching, Outputs, count_rows, find_batching, row_of
@@ -63,6 +70,7 @@ class OnnxModel(ArrayModel):
         rows = [replace(each, shape=(each.shape or ())[1:]) for each in tensors]
         self._batching = self._find_batching(tensors, rows, graph)
         self._inputs = rows if self._batching else tensors
+        publish_inputs(self)
         if not self._batching:
             logger.info("%s has no batch dimension, so an item is a whole tensor.", path.name)
         elif self._batching.why_alone:

@@ -26,6 +26,7 @@ from surehand.models.arrays import (
     Rows,
     choose_file,
     may_be_transposed,
+    publish_inputs,
     split_rows,
 )
 from surehand.models.catalog import is_exported, torch_files
@@ -65,6 +66,7 @@ class TorchModule(ArrayModel):
             else _ScriptedProgram(path, device, datatypes)
         )
         self._inputs = self._program.inputs
+        publish_inputs(self)
         if self._program.example:
             self._offer_example(self._program.example)
         # The program gives up the module, so that half precision can free its float32 weights.

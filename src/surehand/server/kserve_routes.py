@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
-import yaml
 from kserve import errors as kserve_errors
 from kserve import model_repository
 from kserve.model_server import app as kserve_app
@@ -16,8 +14,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from surehand.core.protocol.messages import as_request_error, error_response
+from surehand.core.schema.model_schema import ModelSchema, without_parameters
 from surehand.server import routes
+from surehand.server.dialects import NativeDialect
 from surehand.server.kserve_model import PooledModel
+from surehand.server.openapi import published_schema
 from surehand.server.registry import ModelRegistry
 
 
@@ -38,8 +39,6 @@ def set_up_kserve_routes(
 
     RESTServer("kserve.model_server:app", plane, extension, 0).create_application()
     kserve_app.router.redirect_slashes = False
-    description = Path(__file__).with_name("openapi.yaml")
-    kserve_app.openapi = lambda: yaml.safe_load(description.read_bytes())
     for missing in (404, 405, kserve_errors.ModelNotFound):
         kserve_app.add_exception_handler(missing, not_found)
     for unready in ("ModelNotReady", "ServerNotReady", "ServerNotLive"):
@@ -72,6 +71,13 @@ class RegistryDataPlane(DataPlane):  # type: ignore[misc]
     def metadata(self) -> dict[str, Any]:
         """kserve lists its repository extension, whose routes are closed here."""
         return {**super().metadata(), "extensions": ["binary_tensor_data", "parameters"]}
+
+    async def model_metadata(self, model_name: str, version: str | None = None) -> dict[str, Any]:
+        """Answer gRPC's ModelMetadata, whose tensors have no room for parameters."""
+        schema = published_schema(self._registry.get(model_name, version, NativeDialect))
+        schema = schema or ModelSchema()
+        inputs, outputs = without_parameters(schema.inputs), without_parameters(schema.outputs)
+        return {"name": model_name, "platform": "", "inputs": inputs, "outputs": outputs}
 
     async def live(self) -> dict[str, str]:
         return {"status": "alive" if self._registry.alive else "dead"}

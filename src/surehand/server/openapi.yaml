@@ -1,9 +1,10 @@
+# The routes for any model. openapi.py adds those of each model that is served.
 openapi: 3.1.0
 info:
   title: surehand
   version: "1"
   description: >-
-    Inference and probes. What an item and an answer hold is up to the model's handler.
+    Each model's own routes, and then the routes for any model and the probes.
     A request's body may have `Content-Encoding: gzip`. TorchServe's read-only `/models` routes are
     served too, and a handler that was written for TorchServe keeps that server's routes and errors.
 security: [{}, {apiKey: []}]
@@ -43,11 +44,15 @@ paths:
               properties: {data: {type: string}}
       responses:
         "200":
-          description: The one answer, a list of answers, or a v1 response, to match the request
+          description: >-
+            The one answer, a list of answers, or a v1 response, to match the request. One answer
+            that is a file is sent as it is.
           headers: &traced
             x-request-id: {$ref: "#/components/headers/requestId"}
             server-timing: {$ref: "#/components/headers/serverTiming"}
-          content: {application/json: {schema: {}}}
+          content:
+            application/json: {schema: {}}
+            "*/*": {}
         <<: &failures
           "400": {$ref: "#/components/responses/Error"}
           "401": {$ref: "#/components/responses/Error"}
@@ -57,6 +62,8 @@ paths:
           "500": {$ref: "#/components/responses/Error"}
           "503": {$ref: "#/components/responses/TryAgain"}
           "504": {$ref: "#/components/responses/Error"}
+          4XX: {$ref: "#/components/responses/HandlerError"}
+          5XX: {$ref: "#/components/responses/HandlerError"}
 
   /v1/models/{model}:predict:
     post:
@@ -83,7 +90,9 @@ paths:
                 anyOf:
                   - type: object
                     required: [predictions]
-                    properties: {predictions: {type: array, items: {}}}
+                    properties:
+                      predictions: {type: array, items: {}}
+                      errors: {$ref: "#/components/schemas/ItemErrors"}
                   - $ref: "#/components/schemas/V2Response"
                   - {description: The answer to a single input}
         <<: *failures
@@ -117,6 +126,18 @@ paths:
         - $ref: "#/components/parameters/model"
         - $ref: "#/components/parameters/version"
         - $ref: "#/components/parameters/requestId"
+
+  /v2/models/{model}:
+    get:
+      operationId: modelMetadata
+      summary: The model's v2 inputs and outputs, and its JSON Schemas
+      parameters: [{$ref: "#/components/parameters/model"}]
+      responses:
+        "200":
+          description: A classic handler, or a model that is still loading, has no tensors and no schema
+          content: {application/json: {schema: {$ref: "#/components/schemas/ModelMetadata"}}}
+        "401": {$ref: "#/components/responses/Error"}
+        "404": {$ref: "#/components/responses/Error"}
 
   /v2/health/live:
     get:
@@ -203,6 +224,10 @@ components:
       description: The request failed
       headers: *traced
       content: &error {application/json: {schema: {$ref: "#/components/schemas/Error"}}}
+    HandlerError:
+      description: The request failed. A handler may choose any status, and a code of its own
+      headers: *traced
+      content: *error
     TryAgain:
       description: The queue is full, or the model is not ready
       headers:
@@ -216,7 +241,9 @@ components:
       properties:
         error: {type: string, description: "What went wrong and how to fix it. The wording may change"}
         code:
-          enum:
+          type: string
+          description: One of the examples, or a handler's own
+          examples:
             - invalid_input
             - unauthorized
             - not_found
@@ -228,6 +255,19 @@ components:
             - internal_error
             - not_ready
             - deadline_exceeded
+    OnError:
+      type: string
+      enum: [request, item]
+      default: request
+      description: What a bad item fails. With "item", its answer is null and "errors" says why
+    ItemErrors:
+      type: array
+      description: The items that failed, if the request had on_error "item"
+      items:
+        allOf: [{$ref: "#/components/schemas/Error"}]
+        type: object
+        required: [index]
+        properties: {index: {type: integer, minimum: 0}}
     Parameters:
       type: object
       description: Keyword arguments of the handler's hooks
@@ -238,6 +278,7 @@ components:
       properties:
         instances: {type: array, items: {}}
         parameters: {$ref: "#/components/schemas/Parameters"}
+        on_error: {$ref: "#/components/schemas/OnError"}
       examples: [{instances: [a, b c]}]
     InputsRequest:
       type: object
@@ -282,6 +323,15 @@ components:
         model_name: {type: string}
         id: {type: string}
         outputs: {type: array, items: {$ref: "#/components/schemas/Tensor"}}
+    ModelMetadata:
+      type: object
+      required: [name, platform, inputs, outputs]
+      properties:
+        name: {type: string}
+        platform: {type: string}
+        inputs: &tensors {type: array, items: {type: object, required: [name, datatype, shape]}}
+        outputs: *tensors
+        schema: {type: object, required: [description, item, parameters, answer]}
     Tensor:
       type: object
       required: [name, shape, datatype, data]

@@ -27,12 +27,14 @@ from surehand.core.protocol.messages import (
     dump_json,
     error_response,
 )
+from surehand.core.schema.model_schema import ModelSchema
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
-from surehand.server import management
+from surehand.server import docs_page, management, openapi
 from surehand.server.auth import ApiKey
 from surehand.server.dialects import ClassicDialect, Dialect, NativeDialect
 from surehand.server.endpoint import InferenceEndpoint, headers_of
 from surehand.server.metrics import count_unrouted
+from surehand.server.openapi import published_schema
 from surehand.server.registry import ModelRegistry, ServedModel
 
 Resolver = Callable[[ModelRegistry, Scope], ASGIApp | None]
@@ -131,9 +133,19 @@ async def version_ready(registry: ModelRegistry, request: Request) -> HttpRespon
     return readiness(model.source.name, model.pool.ready)
 
 
-async def version_metadata(registry: ModelRegistry, request: Request) -> HttpResponse:
-    name = _named_version(registry, request).source.name
-    return metadata(name, [each.source.version for each in registry.versions(name)])
+async def model_metadata(registry: ModelRegistry, request: Request) -> HttpResponse:
+    name = request.path_params["name"]
+    if "version" not in request.path_params:
+        if not (model := registry.find(name)):
+            raise no_route(registry, request.scope)
+        return metadata(name, None, published_schema(model))
+    model = _named_version(registry, request)
+    versions = [each.source.version for each in registry.versions(name)]
+    return metadata(name, versions, published_schema(model))
+
+
+async def openapi_document(registry: ModelRegistry, request: Request) -> HttpResponse:
+    return HttpResponse(dump_json(openapi.document(registry.models.values())))
 
 
 def _named_version(registry: ModelRegistry, request: Request) -> ServedModel:
@@ -147,9 +159,14 @@ def readiness(name: str, is_ready: bool) -> HttpResponse:
     return HttpResponse(dump_json({"name": name, "ready": True}))
 
 
-def metadata(name: str, versions: list[str]) -> HttpResponse:
-    """Describe a model as KServe's library does on the route with no version."""
+def metadata(
+    name: str, versions: list[str] | None, schema: ModelSchema | None = None
+) -> HttpResponse:
+    """Describe a model as KServe's library does, with its JSON Schemas added."""
     document = {"name": name, "versions": versions, "platform": "", "inputs": [], "outputs": []}
+    if schema:
+        tensors = {"inputs": schema.inputs, "outputs": schema.outputs}
+        return HttpResponse(dump_json({**document, **tensors, "schema": schema.json_schemas()}))
     return HttpResponse(dump_json(document))
 
 
@@ -195,9 +212,11 @@ ROUTES = [
     # Metadata
     Route(GET, "/v1/models", from_kserve),
     Route(GET, "/v2(/models)?", from_kserve),
-    Route(GET, "/v2/models/{name}", from_kserve),
-    Route(GET, "/v2/models/{name}/versions/{version}", respond(version_metadata)),
-    Route(GET, r"/openapi\.json", from_kserve),
+    Route(GET, "/v2/models/{name}(/versions/{version})?", respond(model_metadata)),
+    Route(GET, r"/openapi\.json", respond(openapi_document)),
+    # The page holds nothing about the models. It asks for the key, and then reads /openapi.json.
+    Route(GET, "/docs", respond(docs_page.page), is_public=True),
+    Route(GET, f"/docs/(?P<file>{docs_page.FILE_NAMES})", respond(docs_page.file), is_public=True),
     # The part of TorchServe's management API that changes nothing
     Route(GET, "/models", respond(management.list_models)),
     Route(GET, "/models/{name}(/{version})?", respond(management.describe_model)),

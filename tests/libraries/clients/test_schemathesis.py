@@ -16,7 +16,7 @@ CHECKS = [
     "response_schema_conformance",
 ]
 # TorchServe's front end has no probe for one model, and no versions in its v2 routes.
-ONLY_BUILT_IN = ["modelReady", "modelReadyV1", "versionReady", "inferVersion"]
+ONLY_BUILT_IN = ["modelMetadata", "modelReady", "modelReadyV1", "versionReady", "inferVersion"]
 TORCHSERVE_HOOKS = """
 import schemathesis
 
@@ -49,3 +49,36 @@ def test_generated_requests_get_no_500_and_the_answers_described(host, request, 
     assert result.returncode == 0, result.stdout
     assert int(re.search(r"(\d+) generated", result.stdout)[1]) > 200
     assert "Traceback" not in server.log
+
+
+# JSON Schema cannot say that a tensor's values fill its shape, or that a text holds JSON.
+MODEL_HOOKS = """
+import itertools, math, schemathesis
+
+@schemathesis.hook
+def before_call(context, case, **kwargs):
+    if case.path.endswith("/infer"):
+        case.body.pop("outputs", None)
+        rows = min(2, *(len(each["data"]) for each in case.body["inputs"]))
+        for each in case.body["inputs"]:
+            each["shape"] = [rows, *(min(size, 4) for size in each["shape"][1:])]
+            values = itertools.cycle(['{"value": 1}'] if "trees" in case.path else each["data"])
+            each["data"] = list(itertools.islice(values, math.prod(each["shape"])))
+"""
+
+
+def test_what_each_models_schema_allows_is_answered_as_it_says(typed, tmp_path):
+    (tmp_path / "hooks.py").write_text(MODEL_HOOKS)
+    result = surehand(
+        *("run", f"{typed.url}/openapi.json", "--header", f"x-api-key: {typed.key}"),
+        *("--checks", ",".join([*CHECKS, "positive_data_acceptance"]), "--mode", "positive"),
+        *("--seed", 1, "--max-examples", 25, "--generation-database", "none", "--no-color"),
+        *("--phases", "examples,coverage,fuzzing", "--suppress-health-check", "all"),
+        *("--exclude-tag", "Any model", "--continue-on-failure"),
+        command=[sys.executable, "-m", "schemathesis.cli"],
+        cwd=tmp_path,
+        env={"NO_PROXY": "127.0.0.1", "SCHEMATHESIS_HOOKS": "hooks"},
+    )
+    assert result.returncode == 0, result.stdout
+    assert int(re.search(r"Tested: (\d+)", result.stdout)[1]) == 19
+    assert int(re.search(r"(\d+) generated", result.stdout)[1]) > 400

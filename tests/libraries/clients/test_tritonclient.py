@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 import tritonclient.http
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
 MATRIX = np.array([[1, 0], [0, 1], [1, 1]])
 
@@ -132,3 +132,35 @@ def test_over_http_on_torchserve(torchserve, transport):
     result = caller.infer({"x": MATRIX}, ["predictions"], request_compression_algorithm="gzip")
     caller.client.close()
     np.testing.assert_array_equal(result.as_numpy("predictions"), MATRIX)
+
+
+@pytest.mark.parametrize("transport", ["json", "binary", "grpc"])
+@pytest.mark.parametrize(
+    ("model", "element", "outputs"),
+    [
+        ("words", "a b", ["count", "words"]),
+        ("sizes", "YQ==", ["predictions"]),
+        ("orders", "tea", ["product", "total"]),
+        ("trees", '{"value": 1}', ["predictions"]),
+        ("onnx", None, []),
+    ],
+)
+def test_a_request_that_follows_the_metadata(typed, transport, model, element, outputs):
+    caller, key = Caller(typed, transport), {"headers": {"x-api-key": typed.key}}
+    as_dict = {} if caller.how else {"as_json": True}
+    metadata = caller.client.get_model_metadata(model, **key, **as_dict)
+    arrays = {
+        each["name"]: np.full(
+            [2 if int(size) < 0 else int(size) for size in each["shape"]],
+            element if each["datatype"] == "BYTES" else 1,
+            triton_to_np_dtype(each["datatype"]),
+        )
+        for each in metadata["inputs"]
+    }
+    result = caller.infer(arrays, outputs or None, model, **key)
+    caller.client.close()
+    described = {each["name"]: each for each in metadata.get("outputs", [])}
+    for name in outputs:
+        array = result.as_numpy(name)
+        assert array.dtype == triton_to_np_dtype(described[name]["datatype"])
+        assert (len(array), array.ndim) == (2, len(described[name]["shape"]))

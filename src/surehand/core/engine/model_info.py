@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from surehand.core.acceleration.plan import AccelerationPlan
@@ -11,6 +11,7 @@ from surehand.core.devices.selection import default_workers
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.loading import examples_of
 from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
+from surehand.core.schema.model_schema import ModelSchema, model_schema_of
 from surehand.core.schema.signature import Interface
 from surehand.core.settings import Settings
 
@@ -33,10 +34,12 @@ class ModelInfo:
     """A list of one item to show in an example request. It is empty if no item is known."""
     fallback: str = ""
     """A sentence that explains why the runtime or precision differs from the settings, if so."""
+    schema: ModelSchema = field(default_factory=ModelSchema)
 
     def summary(self) -> dict[str, Any]:
         names = "handler", "device", "examples", "sample", "fallback"
-        return {name: getattr(self, name) for name in names}
+        summary = {name: getattr(self, name) for name in names}
+        return {**summary, "schema": self.schema.json_schemas()}
 
 
 def model_info_of(engine: Engine) -> ModelInfo:
@@ -50,6 +53,7 @@ def model_info_of(engine: Engine) -> ModelInfo:
         0 if engine.signature.required else len(examples_of(handler)),
         _sample(engine),
         _fallback(engine),
+        model_schema_of(handler, engine.signature, examples_of(handler)),
     )
 
 

@@ -119,5 +119,13 @@ def required_keys(annotation: Any) -> list[str]:
     ]
 
 
+def required_fields(dataclass: Any) -> list[str]:
+    return [
+        field.name
+        for field in dataclasses.fields(dataclass)
+        if field.init and field.default is field.default_factory is dataclasses.MISSING
+    ]
+
+
 def namespace_of(cls: type) -> dict[str, Any]:
     return getattr(sys.modules.get(cls.__module__), "__dict__", {})

@@ -114,11 +114,15 @@ class _Hook:
         self.request_arguments = tuple(
             each.name for each in keywords if self._is_request(each, in_list=name == "predict")
         )
-        self.parameters = {
-            each.name: (self.validator(_parameter_type(each), each.name), each.default)
+        self.parameter_types = {
+            each.name: _parameter_type(each)
             for each in keywords
             if each.name not in self.request_arguments
             and not (is_ready_made and each.name in withheld)
+        }
+        self.parameters = {
+            name: (self.validator(annotation, name), signature.parameters[name].default)
+            for name, annotation in self.parameter_types.items()
         }
 
     def _is_request(self, parameter: inspect.Parameter, in_list: bool) -> bool:
@@ -194,6 +198,9 @@ class Signature:
         takes_list = "preprocess" not in self.hooks
         validate = first.validator(first.incoming, "its input", takes_list)
         item = first.element(first.incoming) if takes_list else first.incoming
+        self.item_annotation = item, first.namespace
+        """The annotation of one item, and the namespace to resolve it in."""
+        self.answer_annotation = self._answer_annotation()
         items = item_types_of(item, first.namespace)
         self.validate_item = items.unwrapping(validate)
         defaults = [
@@ -203,16 +210,34 @@ class Signature:
         ]
         self.required = sorted({name for name, default in defaults if default is _EMPTY})
         names = frozenset(name for name, _ in defaults)
+        taken = [hook.argument_names for hook in self._hooks.values() if hook.takes_any]
+        self.reserved_names = set().union(*taken) - names if taken else None
+        """The names that `**kwargs` cannot take, or None if no hook has `**kwargs`."""
         self.interface = Interface(names, self._outputs(), items, bool(self.request_arguments))
         self._default_arguments = None if self.required else self._bind({})
 
-    def _outputs(self) -> dict[str, str]:
+    def _answer_annotation(self) -> tuple[Any, dict[str, Any]]:
         last = self._hooks.get("postprocess") or self._hooks["predict"]
         try:
             answer = last.returns if "postprocess" in self.hooks else last.element(last.returns)
-            return declared_outputs(answer, last.namespace)
+        except Exception:
+            answer = Any
+        return answer, last.namespace
+
+    def _outputs(self) -> dict[str, str]:
+        try:
+            return declared_outputs(*self.answer_annotation)
         except Exception:
             return {}  # The datatypes then come from the answers, as they do with no annotation.
+
+    def parameter_declarations(self) -> dict[str, list[tuple[Any, dict[str, Any], Any]]]:
+        """Return each parameter's annotation, namespace and default in each hook that takes it."""
+        declarations: dict[str, list[tuple[Any, dict[str, Any], Any]]] = {}
+        for hook in self._hooks.values():
+            for name, (_, default) in hook.parameters.items():
+                declaration = hook.parameter_types[name], hook.namespace, default
+                declarations.setdefault(name, []).append(declaration)
+        return declarations
 
     def bind(self, given: Mapping[str, Any]) -> Arguments:
         return (
@@ -226,9 +251,8 @@ class Signature:
             for name, value in given.items()
             if name not in known and not (value is None and name in self._withheld)
         }
-        open_hooks = [hook for hook in self._hooks.values() if hook.takes_any]
         for name in others:
-            if not open_hooks or any(name in hook.argument_names for hook in open_hooks):
+            if self.reserved_names is None or name in self.reserved_names:
                 raise InvalidInput(f"unknown parameter {quote(name)}. {suggest(name, known)}")
         by_hook: dict[str, dict[str, Any]] = {name: {} for name in HOOKS}
         key = [(name, _frozen(value)) for name, value in sorted(others.items())]

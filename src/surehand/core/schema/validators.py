@@ -150,9 +150,7 @@ def _object(
 
 def _dataclass(cls: Any, validators: Mapping[str, Validator]) -> Validator:
     fields = [field for field in dataclasses.fields(cls) if field.init]
-    unset = dataclasses.MISSING
-    required = [each.name for each in fields if each.default is each.default_factory is unset]
-    validate_object = _object(validators, to_python, required)
+    validate_object = _object(validators, to_python, ann.required_fields(cls))
 
     def validate(value: Any) -> Any:
         if isinstance(value, cls):
@@ -193,6 +191,11 @@ def _choice(choices: list[tuple[Any, Any]]) -> Validator:
         for candidate in (to_python(value), parsed(value)):
             for sent, result in choices:
                 if candidate is result or (type(candidate) is type(sent) and candidate == sent):
+                    return result
+        # JSON has one kind of number, and JavaScript writes 1.0 as 1.
+        if type(candidate) in (int, float):
+            for sent, result in choices:
+                if type(sent) in (int, float) and candidate == sent:
                     return result
         raise expected(wanted, value)
 
@@ -249,7 +252,7 @@ def _with_constraints(
     validate: Callable[[Any], Any], annotation: Any, metadata: list[Any]
 ) -> Callable[[Any], Any]:
     """Add pydantic's constraints, as in `Annotated[int, Field(gt=0)]`. Ignore other metadata."""
-    checks = [each for each in metadata if type(each).__module__.startswith(_CHECKING_PACKAGES)]
+    checks = constraints_among(metadata)
     if not checks:
         return validate
     from pydantic import TypeAdapter
@@ -257,6 +260,10 @@ def _with_constraints(
     arguments: Any = (annotation, *checks)
     adapter: Any = TypeAdapter(Annotated[arguments])
     return lambda value: _checked(adapter.validate_python, validate(value))
+
+
+def constraints_among(metadata: list[Any]) -> list[Any]:
+    return [each for each in metadata if type(each).__module__.startswith(_CHECKING_PACKAGES)]
 
 
 def _checked(validate: Callable[[Any], Any], value: Any) -> Any:
