@@ -128,7 +128,10 @@ def test_a_request_hears_that_its_caller_left_though_another_is_behind_it(server
 )
 def test_a_head_over_the_limit_is_refused_even_if_it_comes_whole(connect, start, size, status):
     end = b" HTTP/1.1\r\n\r\n" if start.endswith(b"?") else b"\r\n\r\n"
-    response = connect(start.ljust(size - len(end), b"0") + end).recv(1000)
+    connection = connect(b"")
+    with suppress(OSError):  # TLS sends 16 KiB at a time, so the refusal may come before the end.
+        connection.sendall(start.ljust(size - len(end), b"0") + end)
+    response = connection.recv(1000)
     assert response.split()[1] == status
     assert (b"over 65,536 bytes" in response) == (status == b"400")
 
