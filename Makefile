@@ -8,13 +8,14 @@ CONFORMANCE := easyocr keras sentence-transformers tabular transformers4
 PYTHON_3_12 ?= python3.12 .venv-python3.12/bin/python $(wildcard ~/.pyenv/versions/3.12*/bin/python)
 # Two processes, each taking whole files, since a file's tests share servers and come in order.
 IN_PARALLEL := --numprocesses 2 --dist loadfile
+COLLECTOR := .venv-otlp/rotel/rotel-agent
 PIP_INSTALL := -m pip install --quiet
 CONDA_CREATE := micromamba create --quiet --yes --channel conda-forge --prefix
 UV_INSTALL := pip install --quiet --compile-bytecode
 
 .PHONY: install demo test test-slow test-cluster test-libraries lint chaos constraints
 .PHONY: bench bench-against bench-parts test-bench test-seldon test-hosts test-lowest
-.PHONY: test-conformance test-hub
+.PHONY: test-conformance test-hub test-monitoring
 .PHONY: test-gpu bench-gpu test-gpu-rehearsal standalone-environments overlay-environments
 
 # The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile src.
@@ -29,7 +30,7 @@ install: .venv/.installed
 
 # CI builds these while other tests run. Only the overlays need .venv.
 standalone-environments: .venv-lowest/.installed .venv-gpu-rehearsal/.installed \
-	.venv-seldon/.installed .venv-cluster/bin/kube-apiserver .venv-s3/bin/weed
+	.venv-seldon/.installed .venv-cluster/bin/kube-apiserver .venv-s3/bin/weed $(COLLECTOR)
 overlay-environments: $(foreach name,$(ENVIRONMENTS) bench,.venv-$(name)/.installed)
 
 demo: install
@@ -79,6 +80,14 @@ conformance-%: .venv-%/.installed
 
 test-hub: .venv-sentence-transformers/.installed
 	.venv-sentence-transformers/bin/python -m pytest tests/hub/test_*.py
+
+# These also need Prometheus and promtool on the PATH.
+test-monitoring: install $(COLLECTOR)
+	$(BIN)/python -m pytest tests/monitoring/test_*.py
+
+# Rotel is the OpenTelemetry collector that the tracing tests export to.
+$(COLLECTOR):
+	$(PYTHON) $(PIP_INSTALL) --no-deps --target .venv-otlp rotel==0.0.1a15
 
 test-hosts: install .venv-mms/.installed .venv-seldon/.installed
 	$(BIN)/python -m pytest tests/hosts/test_behaviour.py --every-host
@@ -155,6 +164,7 @@ bench-parts: install
 	$(BIN)/python benchmarks/operator_profile.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/simpletransformers_speed.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/torchserve_profiles.py $(if $(TEXTS),--texts '$(TEXTS)')
+	$(BIN)/python -m benchmarks.async_lookups
 	$(BIN)/python -m benchmarks.classic_archive $(if $(TEXTS),--texts '$(TEXTS)')
 
 chaos: install

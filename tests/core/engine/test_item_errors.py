@@ -67,7 +67,7 @@ class AsyncBoth(AsyncPostprocess, AsyncPreprocess):
 items = st.tuples(st.integers(0, 20), st.sampled_from([None] * 20 + STAGES))
 
 
-@mock.patch("surehand.core.engine.engine.release_memory", lambda: None)  # It is slow.
+@mock.patch("surehand.core.engine.engine.release_memory", int)  # It is slow.
 @given(
     st.sampled_from([Plain, AsyncPreprocess, AsyncPostprocess, AsyncBoth]),
     st.lists(st.tuples(st.lists(items, max_size=40), st.booleans()), min_size=1, max_size=5),

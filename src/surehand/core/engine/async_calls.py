@@ -136,7 +136,7 @@ class AsyncCalls:
         except RequestError as error:
             call.value, call.error = None, error
         task = asyncio.current_task()
-        if task not in self._tasks.get(job, ()):
+        if not task or task not in self._tasks.get(job, ()):
             return  # It was cancelled.
         self._tasks[job].remove(task)
         if not self._tasks[job]:
