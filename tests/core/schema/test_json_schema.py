@@ -117,6 +117,7 @@ ITEMS = [
     (tuple[named_alike(int), named_alike(str)], [[{"a": {"a": 1}}, {"a": {"a": "a"}}]]),
     (Annotated[int, pydantic.Field(gt=0, le=2)], [1, 2]),
     (Annotated[list[bytes], pydantic.Field(max_length=1)], [["YQ=="]]),
+    (Annotated[bytes, pydantic.Field(min_length=2, max_length=7)], ["YWJjZA=="]),
     (np.ndarray, [1, [0.5], [[1], [2]]]),
     (NDArray[np.uint8], [[0, 255]]),
     (NDArray[np.float16], [[0.5]]),

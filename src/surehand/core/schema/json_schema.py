@@ -85,6 +85,8 @@ def alternatives(schema: Schema, definitions: dict[str, Schema]) -> list[Schema]
     """Return the members of a union, or the schema alone, with their references followed."""
     schema = definitions.get(schema.get("$ref", "").removeprefix(DEFINITIONS), schema)
     members = schema.get("anyOf") or schema.get("oneOf")
+    if len(schema.get("allOf", ())) == 1:  # Older releases of pydantic wrap a reference in this.
+        members = schema["allOf"]
     if not members:
         return [schema]
     return [each for member in members for each in alternatives(member, definitions)]
@@ -259,9 +261,13 @@ def _pydantic_schema(annotation: Any, prefix: str) -> Schema:
         ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}
 
         def bytes_schema(self, schema: Any) -> Schema:
-            lengths = {"minLength": schema.get("min_length"), "maxLength": schema.get("max_length")}
-            digits = {key: -(-size // 3) * 4 for key, size in lengths.items() if size is not None}
-            return {**BASE64, **digits}
+            # Four digits hold one to three bytes, so the limits are rounded inwards.
+            described = dict(BASE64)
+            if least := schema.get("min_length"):
+                described["minLength"] = (least + 4) // 3 * 4
+            if (most := schema.get("max_length")) is not None:
+                described["maxLength"] = most // 3 * 4
+            return described
 
         def default_schema(self, schema: Any) -> Schema:
             described = super().default_schema(schema)

@@ -227,6 +227,10 @@ class _GenerativeModel(BatchedModel):
         return torch.stack(output.logits, 1).float().cpu()
 
 
+class Continuation(TypedDict):
+    generated_text: str | list[dict[str, Any]] | dict[str, Any]
+
+
 class GeneratedText(TypedDict):
     generated_text: str
 
@@ -275,7 +279,7 @@ class TextGenerator(_GenerativeModel):
         tokens = self._readable({"input_ids": ids, "attention_mask": [1] * len(ids)})
         return TokenizedPrompt(tokens, source, tools=tools)
 
-    def postprocess(self, result: Generated, return_full_text: bool = True) -> list[dict[str, Any]]:
+    def postprocess(self, result: Generated, return_full_text: bool = True) -> list[Continuation]:
         import torch
         from transformers.pipelines.text_generation import ReturnType
 

@@ -4,13 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from surehand.core.errors import InvalidInput
 from surehand.models.base import check_range
 from surehand.models.huggingface.text import TokenWindow, WindowedModel, WindowedText
 
 Aggregation = Literal["none", "simple", "first", "average", "max"]
+
+
+class Entity(TypedDict, total=False):
+    """A token has `entity` and `index`, and a group of tokens has `entity_group`."""
+
+    entity: str
+    entity_group: str
+    score: float
+    index: int
+    word: str
+    start: int | None
+    end: int | None
 
 
 class TokenClassifier(WindowedModel):
@@ -47,7 +59,7 @@ class TokenClassifier(WindowedModel):
         passages: list[WindowedText],
         aggregation_strategy: Aggregation = "none",
         ignore_labels: Sequence[str] = ("O",),
-    ) -> list[list[dict[str, Any]]]:
+    ) -> list[list[Entity]]:
         from transformers.pipelines.token_classification import AggregationStrategy
 
         if aggregation_strategy not in ("none", "simple"):
