@@ -51,6 +51,8 @@ def starting_seldon(folder, interface, *flags, env=None):
     ):
         server.url, server.grpc_address = f"http://127.0.0.1:{http}", f"127.0.0.1:{grpc_port}"
         server.metrics_url = f"http://127.0.0.1:{metrics}/metrics"
+        # gunicorn closes a connection after two idle seconds, perhaps just as it is used again.
+        server.http.headers["connection"] = "close"
         server.send = partial(_send, server)
         server.v1 = partial(_as_v1, server.send)
         try:

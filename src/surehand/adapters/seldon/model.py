@@ -19,9 +19,9 @@ from surehand.adapters.seldon.metrics import MetricsPublisher
 from surehand.adapters.seldon.model_thread import ModelThread
 from surehand.core.devices.processes import try_lock_byte
 from surehand.core.engine.discovery import HandlerFile
-from surehand.core.engine.engine import Observer
 from surehand.core.engine.loading import Loader, ModelSpec, Once, log_load_failure
 from surehand.core.engine.model_info import model_info_of
+from surehand.core.engine.observer import Observer
 from surehand.core.engine.scheduler import Job
 from surehand.core.errors import NotReady, RequestError, SetupError
 from surehand.core.logs import log_to_stderr, logger

@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from surehand.adapters.mms import is_mms
-from surehand.core.engine.engine import Observer
+from surehand.core.engine.observer import Observer
 from surehand.core.logs import logger
 from surehand.core.metrics import CodeLimit, FlushTimer, flush_with, take_updates
 from surehand.core.telemetry import Metric
