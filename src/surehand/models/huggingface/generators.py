@@ -228,7 +228,8 @@ class _GenerativeModel(BatchedModel):
 
 
 class Continuation(TypedDict):
-    generated_text: str | list[dict[str, Any]] | dict[str, Any]
+    generated_text: Any
+    """A text, or the messages of a chat."""
 
 
 class GeneratedText(TypedDict):
