@@ -13,6 +13,7 @@ from surehand.cli.console import echo, stop_signals
 from surehand.cli.manifest import manifest
 from surehand.cli.new import new
 from surehand.cli.pack import pack
+from surehand.cli.predict import predict
 from surehand.cli.serve import serve
 from surehand.cli.tune import tune
 from surehand.core.errors import SetupError
@@ -46,7 +47,7 @@ def _surehand(
     """One model handler and one archive, for TorchServe, KServe and the built-in server."""
 
 
-for _command in (new, serve, pack, config, check, manifest, tune):
+for _command in (new, serve, predict, pack, config, check, manifest, tune):
     app.command()(_command)
 
 

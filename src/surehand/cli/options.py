@@ -20,3 +20,10 @@ Assignments = Annotated[
         "--set", metavar="KEY=VALUE", help="A setting, or handler.KEY for an option. Repeatable."
     ),
 ]
+Workers = Annotated[
+    Optional[str], typer.Option(metavar="COUNT", help="Default: one, or one for each GPU.")
+]
+Untrusted = Annotated[
+    bool,
+    typer.Option("--untrusted", help="Run none of the folder's code, as for a Hugging Face id."),
+]

@@ -1,20 +1,25 @@
-"""What `serve` prints while its models load, and once they have loaded."""
+"""What `serve` prints while its models load, and what `predict` prints while it works."""
 
 from __future__ import annotations
 
 import shlex
+import sys
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 from surehand.cli.console import echo
 from surehand.cli.ports import Address
 from surehand.core.errors import SetupError
-from surehand.core.logs import logger
+from surehand.core.logs import logger, logs_json
 from surehand.core.protocol.messages import dump_json
 
 _PROGRESS_SECONDS = 5
 _MAX_SAMPLE_LENGTH = 4000
+_REDRAW_SECONDS = 0.2
+_LINE_SECONDS = (10, 600)
+"""The shortest and the longest gap between lines of progress in a log."""
 
 
 class StartupProgress:
@@ -88,6 +93,53 @@ class StartupProgress:
         key = f' -H "Authorization: {self.authorization}"' if self.authorization else ""
         command = ["curl", "-g"] if "[" in url else ["curl"]  # -g allows an IPv6 address.
         return shlex.join([*command, url, *flags]) + key
+
+
+class RowProgress:
+    """A bar on a terminal. Elsewhere it prints a line at growing intervals."""
+
+    def __init__(self) -> None:
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        self._has_bar = sys.stdout.isatty() and not logs_json()
+        columns = BarColumn(), TextColumn("{task.description}")
+        self._bar = Progress(*columns, auto_refresh=False, transient=True)
+        self._task = self._bar.add_task("")
+        self._start: tuple[float, int] | None = None
+        """The time and the number of rows done at the first update."""
+        self._next_at = 0.0
+        self.scored, self.seconds = 0, 0.0
+        """The work of this run, without loading, and without the rows that it resumed after."""
+
+    def note(self, text: str) -> None:
+        self.close()
+        echo(text)
+
+    def update(self, done: int, failed: int, total: int) -> None:
+        now, (shortest, longest) = time.monotonic(), _LINE_SECONDS
+        if self._start is None:
+            self._start = now, done
+            self._next_at = now if self._has_bar else now + shortest
+        self.scored, self.seconds = done - self._start[1], now - self._start[0]
+        if now < self._next_at:
+            return
+        text = f"{done:,} of {total:,} rows, {failed:,} failed"
+        if self.scored:
+            rate = self.scored / self.seconds
+            text += f", {rate:,.1f} rows/s, {timedelta(seconds=round((total - done) / rate))} left"
+        if self._has_bar:
+            self._bar.start()
+            self._bar.update(
+                self._task, total=total, completed=done, description=text, refresh=True
+            )
+            self._next_at = now + _REDRAW_SECONDS
+        else:
+            echo(f"{text}.")
+            self._next_at = now + min(longest, max(shortest, self.seconds / 4))
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
 
 
 def _json_flags(sample: list[Any]) -> list[str]:
