@@ -24,6 +24,7 @@ _STATUSES = {
     "PERMISSION_DENIED": 403,
     "RESOURCE_EXHAUSTED": 413,
     "INTERNAL": 500,
+    "DEADLINE_EXCEEDED": 504,
 }
 _PRINT_DEFINITIONS = """
 from seldon_core.proto.prediction_pb2 import DESCRIPTOR
@@ -108,7 +109,7 @@ def _send_by_grpc(server, message, headers=None, timeout=60):
             json_format.ParseDict(message, message_class()()), timeout=timeout, metadata=metadata
         )
     except grpc.RpcError as error:
-        if error.code().name not in _STATUSES:
+        if error.code().name not in _STATUSES or not error.details().startswith("{"):
             raise
         details = json.loads(error.details())
         status = {"info": details["error"], "reason": details["code"]}

@@ -10,23 +10,25 @@ from statistics import mean
 import httpx
 import psutil
 import pytest
+from google.protobuf import json_format
 from grpc import RpcError, StatusCode
 
 from support.probes import loads_in, marks
-from support.seldon import INSTALLED, PYTHON, over_grpc, seldon, starting_seldon
+from support.seldon import INSTALLED, PYTHON, message_class, over_grpc, seldon, starting_seldon
 from support.servers import REPO, at_once, surehand
 
 PLAIN_CLASS = """
-from code_of_probe import Probe
+import threading
+import time
 
 class Plain:
-    def load(self):
-        self.probe = Probe()
-        self.probe.options = {}
-        self.probe.model = self.probe.load(None, "cpu")
+    lock = threading.Lock()
 
     def predict(self, X, names, meta=None):
-        return self.probe.predict(X.tolist(), pause=0.05)
+        assert self.lock.acquire(blocking=False), "the model was entered twice at once"
+        time.sleep(0.05)
+        self.lock.release()
+        return X.tolist()
 """
 OVERLAP = "the model was entered twice at once"
 
@@ -48,7 +50,6 @@ def test_64_callers_never_overlap_and_keep_sharing_chunks(server, request):
 
 def test_a_plain_seldon_class_does_overlap(project):
     folder = project()
-    (folder / "code/probe.py").rename(folder / "code_of_probe.py")
     (folder / "Plain.py").write_text(PLAIN_CLASS)
     with seldon(folder, "Plain", "--threads", 64, "--grpc-workers", 0, env=INSTALLED) as server:
         assert server.predict([1]) == [1]
@@ -84,8 +85,9 @@ def test_the_tests_keep_seldon_on_loopback(rest):
 
 def test_a_grpc_request_whose_deadline_has_passed_is_dropped(grpc):
     tags = {"parameters": {"pause": 0.2, "mark": "dropped"}}
+    message = {"data": {"ndarray": [0] * 160}, "meta": {"tags": tags}}
     with pytest.raises(RpcError) as raised:
-        grpc.send({"data": {"ndarray": [0] * 160}, "meta": {"tags": tags}}, timeout=0.5)
+        grpc.call(json_format.ParseDict(message, message_class()()), timeout=0.5)
     assert raised.value.code() == StatusCode.DEADLINE_EXCEEDED
     grpc.wait_for(lambda: "code=deadline_exceeded" in grpc.log, "the request to end")
     assert 0 < sum(marks(grpc, "dropped")) < 160

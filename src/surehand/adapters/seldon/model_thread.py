@@ -17,6 +17,9 @@ from surehand.core.engine.scheduler import Job
 from surehand.core.errors import CallerLeft
 from surehand.core.logs import logger
 
+# A gRPC caller leaves just before its deadline passes here, and that should count as a timeout.
+_DEADLINE_SLACK_SECONDS = 0.5
+
 
 class ModelThread(Observer):
     """The one thread that loads and calls the model, while the request threads wait.
@@ -44,7 +47,7 @@ class ModelThread(Observer):
 
     def cancel(self, job: Job) -> None:
         """This does not wait for the running chunk, so gRPC's own thread may call it."""
-        if not job.done and time.monotonic() < job.deadline:
+        if not job.done and time.monotonic() < job.deadline - _DEADLINE_SLACK_SECONDS:
             self._cancelled.append(job)
             self.wake()
 
