@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import grpc
 import pytest
@@ -60,6 +61,9 @@ def test_the_same_metrics_on_each_server(server):
 
 def test_a_handlers_metrics_add_up_across_workers_and_restarts():
     with serve(COUNTING, "--workers", 2) as server:
+        expect(server, "imports_total", 2, model="counting")  # No request has come yet.
+        check_counts(server, model="counting")
+        expect(server, "signed_sum", -2, Hostname="a")
         assert len(set(server.predict(["b"] * 1000))) == 2
         expect(server, "words_total", 1000, word="b")
         assert server.v1(["die"]).json()["code"] == "worker_died"
@@ -77,6 +81,22 @@ def test_a_handlers_metrics_on_torchserve(tmp_path):
         expect(server, "signed_bucket", 2, le="0.0", exported_Hostname="a")
         assert "signed_sum is too high" in server.log
         assert "Failed to" not in server.log
+
+
+@pytest.mark.slow
+def test_two_kserve_models_in_one_process_count_apart():
+    (port,) = free_ports(1)
+    with running([sys.executable, COUNTING.with_name("two_kserve_models.py"), port]) as server:
+        server.url = f"http://127.0.0.1:{port}"
+        for server.name in ("first", "second"):
+            server.wait_for(lambda: server.get(f"/v2/models/{server.name}/ready").is_success, "it")
+        at_once(
+            lambda name: server.post(f"/predictions/{name}", json=[name] * 100),
+            ["first", "second"] * 16,
+        )
+        for name in ("first", "second"):
+            expect(server, "words_total", 1600, word=name, model=name)
+            expect(server, "level", -2e20, model=name)
 
 
 def test_an_answer_has_its_id_and_times_and_the_log_has_the_id_but_no_input(server):

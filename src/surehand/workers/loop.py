@@ -21,7 +21,7 @@ from surehand.core.engine.observer import Observer
 from surehand.core.engine.scheduler import ChunkSize, Job, QueuedItem
 from surehand.core.errors import CallerLeft, SetupError
 from surehand.core.logs import log_to_stderr
-from surehand.core.metrics import take_samples
+from surehand.core.metrics import FlushTimer, flush_with, record_separately, take_samples
 from surehand.core.telemetry import Metric
 from surehand.workers.admission import ServiceTimeEstimator
 from surehand.workers.calls import CallSender
@@ -69,6 +69,7 @@ def run_worker(
 
     The watchdog ends the whole process after a hang, so a worker on a thread cannot have one.
     """
+    record_separately()
     with connection, suppress(ConnectionError):
         try:
             engine = loader.engine()
@@ -91,6 +92,7 @@ class WorkerLoop(Observer):
     def __init__(self, connection: socket.socket, engine: Engine, record: CallRecord) -> None:
         self._connection = connection
         self._sending = threading.Lock()
+        self._updating = threading.Lock()
         self._calls = CallSender(self._send, lambda job: self._shard_ids.get(job))
         self._woken, self._waker = socket.socketpair()
         self._use(engine)
@@ -105,6 +107,7 @@ class WorkerLoop(Observer):
 
     def run(self) -> None:
         commands = CommandReader(self._connection)
+        flush_with(FlushTimer(self._send_metrics))
         try:
             while True:
                 if not self._engine.busy:
@@ -115,6 +118,7 @@ class WorkerLoop(Observer):
                         self._woken.recv(_WAKE_BYTES, socket.MSG_DONTWAIT)
                 self._step(commands)
         finally:
+            flush_with(None)
             self._woken.close()
             self._waker.close()
             # If a reference cycle held the handler, Python might close its files unflushed.
@@ -145,10 +149,17 @@ class WorkerLoop(Observer):
             self._next_partial_results = now + _PARTIAL_RESULT_SECONDS
             results += [self._take_result(job) for job in self._shard_ids if job.answered]
         if results:
-            samples = take_samples()
-            update = Update(results, self._measurements, samples, self._estimator.seconds_per_item)
-            self._send(update)
+            self._send_update(results, self._measurements)
             self._measurements = []
+
+    def _send_update(self, results: list[ShardResult], measured: list[tuple[str, float]]) -> None:
+        with self._updating:  # A gauge's values must arrive in order.
+            self._send(Update(results, measured, take_samples(), self._estimator.seconds_per_item))
+
+    def _send_metrics(self) -> None:
+        """Send what the handler has recorded in its load, or while no request has ended."""
+        with suppress(OSError):  # The front end has gone.
+            self._send_update([], [])
 
     def _apply(self, command: Command) -> None:
         engine = self._engine
