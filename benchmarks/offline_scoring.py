@@ -25,7 +25,7 @@ from measuring import MODEL, cell, cpu_name, in_turn, read_texts
 
 from surehand.core.devices.resources import usable_cores
 
-BATCH_SIZES = (16, 32, 64)
+BATCH_SIZES = (8, 16, 32, 64)
 NO_OP = """from surehand import Handler
 
 
@@ -37,6 +37,7 @@ class NoOp(Handler):
 
 def predict_command(source: object, rows: Path, output: Path) -> list[str]:
     flags = ["--input", rows, "--output", output, "--force", "--set", "device=cpu"]
+    flags += ["--set", "log_level=warning"]
     return [sys.executable, "-m", "surehand", "predict", *map(str, [source, *flags])]
 
 
@@ -79,9 +80,9 @@ def measure_speed(folder: Path, model: str, texts: list[str], rounds: int) -> No
     bare = BareLoop(model)
     bare.run(texts[:32], 32)
     start_up = {"bare loop": [time.perf_counter() - started], "surehand predict": []}
-    # Every third text by length, taken in runs, pads as little as the whole sorted file does.
+    # A fifth of the texts by length, taken in runs, pads as little as the whole sorted file does.
     by_length = sorted(texts, key=len)
-    trial = [text for at, text in enumerate(by_length) if at // 64 % 3 == 1] or texts
+    trial = [text for at, text in enumerate(by_length) if at // 64 % 5 == 2] or texts
     best = min(BATCH_SIZES, key=lambda size: bare.run(trial, size)[0])
     rates: dict[str, list[float]] = {name: [] for name in start_up}
     for number in range(rounds):
@@ -147,7 +148,7 @@ def main() -> None:
     parser.add_argument("--texts", type=Path, help="a file with one text on each line")
     parser.add_argument("--only", choices=["speed", "memory"])
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--items", type=int, default=2000, help="rows for the speed")
+    parser.add_argument("--items", type=int, default=1750, help="rows for the speed")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--rows", type=int, default=1_000_000, help="rows for the memory")
     options = parser.parse_args()

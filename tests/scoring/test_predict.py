@@ -67,6 +67,7 @@ def outcomes(project):
     return [line["answer"] if "answer" in line else line["code"] for line in lines]
 
 
+@pytest.mark.slow
 def test_the_guide(tmp_path):
     guide = (REPO / "docs/guides/predict.md").read_text()
 
@@ -133,13 +134,14 @@ def test_a_crash_fails_its_row_alone_whatever_the_servers_limits(project):
 
 
 @pytest.mark.slow
-def test_ctrl_c_keeps_the_rows_for_a_table(project):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_signal_keeps_the_rows_for_a_table(project, number):
     texts = [*map(str, range(64)), "wait"]
     write_tree(project, {"in.txt": "\n".join(texts), "flags/wait": ""})
     journal = project / ".out.csv.surehand-answers"
     with running([*SUREHAND, *ARGUMENTS, "out.csv"], project) as first:
         wait_for(lambda: journal.exists() and journal.read_text().count("\n") == 64, "two chunks")
-        first.process.send_signal(signal.SIGINT)
+        first.process.send_signal(number)
         assert first.process.wait() == 130
     assert not (project / "out.csv").exists()
     (project / "flags/wait").unlink()

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+import signal
+from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, Any, Protocol
 
 from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import RequestError, SetupError, quote, shorten
@@ -60,6 +61,26 @@ class PredictOptions:
             )  # A missing pyarrow should not wait for the end.
 
 
+def _run_until_signal(work: Coroutine[Any, Any, None]) -> None:
+    """A stop signal cancels the work. Raised just anywhere, it could pass for a request's error."""
+    interrupt = signal.default_int_handler
+    numbers = [each for each in signal.Signals if signal.getsignal(each) is interrupt]
+
+    async def cancellable() -> None:
+        task = asyncio.ensure_future(work)
+        for number in numbers:
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        await task
+
+    try:
+        asyncio.run(cancellable())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+    finally:
+        for number in numbers:
+            signal.signal(number, interrupt)
+
+
 class ScoringRun:
     """Making one reads the input through, so that its faults do not wait for the model."""
 
@@ -92,7 +113,7 @@ class ScoringRun:
                 self._progress.note(f"{options.output} is already complete.")
                 return checkpoint.summary
             if done < source.count:
-                asyncio.run(self._score(model, checkpoint, fingerprint))
+                _run_until_signal(self._score(model, checkpoint, fingerprint))
             checkpoint.begin(fingerprint)
             checkpoint.sync()
             if checkpoint.summary.rows != source.count:
