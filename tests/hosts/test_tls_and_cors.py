@@ -54,7 +54,6 @@ def server(tmp_path_factory):
     flags += ["--cors-origin", "HTTPS://App.Example.com:443/", "--cors-origin", "http://[::1]:3000"]
     with serve(PROBE, *flags, env={"SUREHAND_API_KEY": "secret"}) as server:
         server.root = files.root
-        server.url = server.url.replace("http:", "https:")
         server.http.close()
         server.http = httpx.Client(verify=trusting(files.root), trust_env=False, timeout=60)
         yield server
@@ -63,6 +62,13 @@ def server(tmp_path_factory):
 def curl(*arguments, cwd=None):
     command = ["curl", "-sS", "--noproxy", "*", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=60, cwd=cwd)
+
+
+def test_the_printed_curl_line_works(server, monkeypatch):
+    (line,) = re.findall(r"(?m)^  curl (https://.*)", server.log)
+    arguments = shlex.split(line.replace("$SUREHAND_API_KEY", "secret"))
+    monkeypatch.setenv("CURL_CA_BUNDLE", str(server.root))
+    assert curl(*arguments).stdout == '{"predictions":["warm"]}'
 
 
 def test_httpx_sends_and_gets_megabytes(server):

@@ -34,6 +34,7 @@ class StartupProgress:
         self.authorization = ""
         """The Authorization header for the sample curl command, to go between double quotes."""
         self.advice = ""
+        self.scheme = "http"
         self._is_alone = len(names) == 1
         self._started = time.monotonic()
         self._next_at: float = _PROGRESS_SECONDS
@@ -68,8 +69,8 @@ class StartupProgress:
         http, grpc = self.addresses
         worker_text = f"1 worker on {device}" if workers == 1 else f"{workers} workers"
         echo(
-            f"\nServing {name} at http://{http} ({handler}, {worker_text}, gRPC at {grpc})."
-            f"\n\n  {example}"
+            f"\nServing {name} at {self.scheme}://{http} "
+            f"({handler}, {worker_text}, gRPC at {grpc}).\n\n  {example}"
         )
         self.serving.append(name)
         self._finish(name)
@@ -89,7 +90,7 @@ class StartupProgress:
             echo(f"{self.advice}Press Ctrl-C to stop.")
 
     def _curl(self, path: str, flags: list[str]) -> str:
-        url = f"http://{self.addresses[0].for_clients()}{path}"
+        url = f"{self.scheme}://{self.addresses[0].for_clients()}{path}"
         key = f' -H "Authorization: {self.authorization}"' if self.authorization else ""
         command = ["curl", "-g"] if "[" in url else ["curl"]  # -g allows an IPv6 address.
         return shlex.join([*command, url, *flags]) + key

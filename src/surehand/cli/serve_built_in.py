@@ -51,6 +51,7 @@ async def serve(
             registry, listener, grpc_address, key, certificate, origins, stop.aborted
         ) as grpc_port:
             progress.addresses = (http, Address(http.host, grpc_port))
+            progress.scheme = "https" if certificate else "http"
             progress.authorization = f"Bearer ${VARIABLE}" if key else ""
             tasks = [stop.requested.wait(), _run(registry, progress, watch)]
             done, pending = await asyncio.wait(

@@ -127,7 +127,7 @@ _PORTS = ("grpc_inference_address", "grpc_inference_port")
 _WHERE_TO_LISTEN = "All routes are on --port, and on loopback alone unless --host says otherwise."
 _UNUSED = {
     "enable_model_api": "models cannot be registered or deleted. Use --watch",
-    "cors_allowed_origin": "no CORS headers are sent. Add them in a proxy",
+    "cors_allowed_origin": "only --cors-origin turns on CORS",
     "blacklist_env_vars": "workers see those variables. Unset them",
     "plugins_path": "Java plugins do not run",
     "cpu_launcher_enable": "workers are not pinned to cores. Use --set threads=N",
@@ -174,7 +174,7 @@ def unused_in(config: Config) -> Iterator[str]:
         yield "Not asking for TorchServe's tokens. To ask for a key, set SUREHAND_API_KEY."
     schemes = (config.text(key).lower().partition(":")[0] for key in _ADDRESSES)
     if "https" in schemes or config.is_on("enable_grpc_ssl"):
-        yield "Not using TLS: surehand speaks plain HTTP and gRPC. Put a proxy in front of it."
+        yield "Not using the config's TLS settings: only --tls-cert and --tls-key turn on TLS."
     for key, instead in _UNUSED.items():
         if config.text(key).lower() not in ("", "false", "0"):
             yield f"Not using {key}: {instead}."
