@@ -165,6 +165,7 @@ bench-parts: install
 	$(BIN)/python benchmarks/simpletransformers_speed.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/torchserve_profiles.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python -m benchmarks.async_lookups
+	$(BIN)/python benchmarks/offline_scoring.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python -m benchmarks.classic_archive $(if $(TEXTS),--texts '$(TEXTS)')
 
 chaos: install
