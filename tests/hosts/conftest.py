@@ -14,8 +14,11 @@ SETTINGS = {"max_items": 5000, "max_body_bytes": "20MB"}
 
 @pytest.fixture(scope="package")
 def archive(tmp_path_factory, pytestconfig):
-    handler = PROBE.with_name("typed_probe.py") if pytestconfig.getoption("--every-host") else PROBE
-    flags = [f"--set={key}={value}" for key, value in SETTINGS.items()]
+    handler, settings = PROBE, SETTINGS
+    if pytestconfig.getoption("--every-host"):
+        handler = PROBE.with_name("typed_probe.py")
+        settings = {**SETTINGS, "timeout": 20, "chunk_timeout": 10}  # One test waits for both.
+    flags = [f"--set={key}={value}" for key, value in settings.items()]
     return pack(handler, tmp_path_factory.mktemp("packed"), *flags)
 
 
@@ -67,7 +70,9 @@ def plain_torchserve(tmp_path_factory):
     )
     plain_archive(PROBE, folder / "store", "--config-file", config)
     with stock_torchserve(
-        folder / "store", "model", "load_models=all\nmax_request_size=30000000"
+        folder / "store",
+        "model",
+        "load_models=all\nmax_request_size=30000000\nmetrics_mode=prometheus",
     ) as server:
         yield server
 

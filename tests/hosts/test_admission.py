@@ -83,6 +83,24 @@ def test_the_key_reaches_neither_the_log_nor_the_handler(server):
 
 
 @pytest.mark.parametrize(
+    ("sent", "seen"),
+    [
+        ([("authorization", f"Bearer {KEY}")], {}),
+        ([("x-api-key", KEY), ("x-api-key", KEY)], {}),
+        ([("x-api-key", KEY), ("authorization", "Bearer me")], {"authorization": "Bearer me"}),
+    ],
+)
+def test_a_header_that_holds_the_key_is_not_in_the_request(server, sent, seen):
+    url = f"{server.url}/predictions/probe"
+    over_rest = httpx.post(url, json="request", headers=sent, trust_env=False).json()["headers"]
+    with stub_for(server) as stub:
+        request = infer_request(server, "BYTES", [1], bytes_contents=[b"request"])
+        output = stub.ModelInfer(request, metadata=sent).outputs[1]
+    for headers in (over_rest, json.loads(output.contents.bytes_contents[0])):
+        assert {name: headers[name] for name, _ in sent if name in headers} == seen
+
+
+@pytest.mark.parametrize(
     ("key", "host", "said"),
     [(" ", "kserve", "not be empty"), (KEY, "torchserve", "only on the built-in server")],
 )

@@ -1,6 +1,7 @@
 """The probe: a handler that echoes its items, misbehaves on request, and records each load."""
 
 import ctypes
+import json
 import multiprocessing
 import os
 import signal
@@ -9,13 +10,15 @@ import sys
 import threading
 import time
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
-from surehand import Handler, InvalidInput
+from surehand import Handler, InvalidInput, Request, RequestError, Response, metrics
 
 # It outlasts a second import of this file, and a forked child inherits it.
 LOADS = vars(sys).setdefault("probe_loads", [])
+COUNTED = metrics.Counter("probe_counted", "Items that asked to be counted.", ["word"])
 
 
 @dataclass
@@ -25,6 +28,17 @@ class Seen:
     item: object
     pid: int
     chunk: list
+
+
+class Refusal(RequestError):
+    """Like `File`, this is a class that the front end could not unpickle."""
+
+    code = "refused"
+
+
+class File(Response):
+    def __init__(self, content="", repeat=1, **others):
+        super().__init__(content.encode("latin-1") * repeat, **others)
 
 
 class Probe(Handler):
@@ -42,12 +56,16 @@ class Probe(Handler):
             raise OSError("the weights have gone")
         return {"lock": threading.Lock()}  # Like many models, it cannot be pickled.
 
-    def preprocess(self, item):
+    def preprocess(self, item, request: Request):
         if isinstance(item, str) and item == "die early":
             os._exit(7)
+        if isinstance(item, str) and item == "request":
+            return {"id": request.id, "headers": dict(request.headers)}
         return item
 
-    def predict(self, items, pause: float = 0.0, tell: bool = False, mark: str = ""):
+    def predict(
+        self, items, requests: list[Request], pause: float = 0.0, tell: bool = False, mark: str = ""
+    ):
         if mark:
             with Path(self.options["loads"]).with_name(mark).open("a") as file:
                 file.write(f"{len(items)}\n")
@@ -60,7 +78,10 @@ class Probe(Handler):
             os.kill(os.getpid(), signal.SIGKILL)
         if len(items) > 4 and "hungry" in items:
             raise MemoryError
-        answers = [self.obey(item) if isinstance(item, str) else item for item in items]
+        answers = [
+            self.obey(item, request) if isinstance(item, str) else item
+            for item, request in zip(items, requests, strict=True)
+        ]
         answers = answers[1:] if "drop" in items else answers
         return [Seen(each, os.getpid(), items) for each in answers] if tell else answers
 
@@ -68,7 +89,16 @@ class Probe(Handler):
         time.sleep(0.25 if answer == "dawdle" else 0)
         return answer
 
-    def obey(self, word):
+    def obey(self, word, request):
+        verb, _, rest = word.partition(":")
+        if verb == "status":
+            raise Refusal("not for you", status=int(rest))
+        if verb == "respond":
+            return File(**json.loads(rest))
+        if verb == "count":
+            COUNTED.labels(word=rest).inc()
+        if word == "user":
+            return request.headers.get("X-User")
         if word == "raise":
             raise RuntimeError("CUDA says no: é\ud800\n[PID]1")
         if word == "refuse":
@@ -118,6 +148,8 @@ def circular():
 ANSWERS = {
     "nan": lambda: float("nan"),
     "bytes": lambda: b"\xff",
+    # `pack` would list an imported Pillow among the requirements, and Seldon's tests have none.
+    "image": lambda: import_module("PIL.Image").new("RGB", (3, 2), (200, 100, 50)),
     "surrogate": lambda: "\ud800",
     "circular": circular,
     "object": object,

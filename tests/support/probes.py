@@ -52,11 +52,11 @@ def infer_request(server, datatype, shape, **contents):
     return pb.ModelInferRequest(model_name=server.name, id="id-1", inputs=[tensor])
 
 
-def grpc_call(server, method, request, parse=pb.ModelInferResponse.FromString):
+def grpc_call(server, method, request, parse=pb.ModelInferResponse.FromString, metadata=()):
     options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
     with grpc.insecure_channel(server.grpc_address, options) as channel:
         content = request if isinstance(request, bytes) else request.SerializeToString()
-        return parse(channel.unary_unary(method)(content, timeout=60))
+        return parse(channel.unary_unary(method)(content, timeout=60, metadata=metadata))
 
 
 def _field(number, content):

@@ -178,8 +178,11 @@ def serve(source, *flags, host="kserve", command=SUREHAND, cwd=None, env=None):
 
 
 @contextmanager
-def stock_torchserve(store, name, properties, python=sys.executable, env=None):
-    """TorchServe, started without surehand, with `properties` moved to free ports."""
+def stock_torchserve(store, name, properties, python=sys.executable, env=None, tokens=False):
+    """TorchServe, started without surehand, with `properties` moved to free ports.
+
+    With `tokens`, they are in `server.tokens`, and requests carry the one for management.
+    """
     from surehand.cli.ports import free_ports
 
     inference, management, metrics, grpc, grpc_management = free_ports(5)
@@ -188,7 +191,7 @@ def stock_torchserve(store, name, properties, python=sys.executable, env=None):
         f"\nmanagement_address=http://127.0.0.1:{management}"
         f"\nmetrics_address=http://127.0.0.1:{metrics}"
         f"\ngrpc_inference_port={grpc}\ngrpc_management_port={grpc_management}"
-        "\ndisable_token_authorization=true\ndisable_system_metrics=true\n"
+        f"\ndisable_token_authorization={str(not tokens).lower()}\ndisable_system_metrics=true\n"
     )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, "config.properties").write_text(properties + moved)
@@ -199,6 +202,12 @@ def stock_torchserve(store, name, properties, python=sys.executable, env=None):
             server.url = f"http://127.0.0.1:{inference}"
             server.management_url = f"http://127.0.0.1:{management}"
             server.metrics_url = f"http://127.0.0.1:{metrics}/metrics"
+            if tokens:
+                server.wait_for(lambda: server.get("/ping"), "the front end")
+                server.tokens = json.loads(Path(folder, "key_file.json").read_text())
+                server.http.headers["authorization"] = (
+                    f"Bearer {server.tokens['management']['key']}"
+                )
             server.wait_for(lambda: _all_ready(describe(server)), "TorchServe's workers")
             yield server
 
