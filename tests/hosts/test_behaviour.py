@@ -9,6 +9,7 @@ import io
 import json
 import re
 
+import grpc
 import httpx
 import pytest
 from PIL import Image
@@ -335,11 +336,19 @@ def test_async_hooks_overlap_on_the_loop_that_load_ran_on(typed_probe, server):
 
 
 def test_a_lookup_that_hangs_fails_alone_and_costs_no_worker(typed_probe, request):
+    def send(server, item):
+        try:
+            response = server.v1([item])
+        except grpc.RpcError as error:
+            return error.code(), json.loads(error.details())
+        return response.status_code, response.json()
+
     def hang(server):
         pid, cancelled = server.predict([0], tell=True)[0]["pid"], server.predict(["cancelled"])[0]
-        hung, *others = at_once(server.v1, [["wait for ever"], [1], [2]])
-        assert (hung.status_code, hung.json()["code"]) == (504, "deadline_exceeded")
-        assert [each.json() for each in others] == [{"predictions": [1]}, {"predictions": [2]}]
+        (status, error), *others = at_once(lambda item: send(server, item), ["wait for ever", 1, 2])
+        assert status in (504, grpc.StatusCode.DEADLINE_EXCEEDED)
+        assert error["code"] == "deadline_exceeded"
+        assert others == [(200, {"predictions": [1]}), (200, {"predictions": [2]})]
         server.wait_for(lambda: server.predict(["cancelled"])[0] > cancelled, "the cancellation")
         assert server.predict([0], tell=True)[0]["pid"] == pid
 
