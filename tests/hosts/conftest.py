@@ -69,11 +69,9 @@ def plain_torchserve(tmp_path_factory):
         f"{{minWorkers: 1, maxWorkers: 1, batchSize: 16, maxBatchDelay: 20, surehand: {SETTINGS}}}"
     )
     plain_archive(PROBE, folder / "store", "--config-file", config)
-    with stock_torchserve(
-        folder / "store",
-        "model",
-        "load_models=all\nmax_request_size=30000000\nmetrics_mode=prometheus",
-    ) as server:
+    properties = "load_models=all\nmax_request_size=30000000\n"
+    properties += "metrics_mode=prometheus\nmodel_metrics_auto_detect=true"
+    with stock_torchserve(folder / "store", "model", properties) as server:
         yield server
 
 
