@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Callable, Union
 
+from surehand.adapters.http_calls import HttpCalls
 from surehand.adapters.mms import is_forked, lay_out, preload_slot
 from surehand.adapters.torchserve.metrics import MetricsObserver
 from surehand.adapters.torchserve.run_folder import run_folder
@@ -90,6 +91,7 @@ class Worker:
             engine = self.load(context)
             if engine.observer is not self._metrics:
                 engine.observer = self._metrics
+                engine.call_model = HttpCalls(context.model_name, engine.settings)
                 self._metrics.measure(Metric.LOADS_TOTAL, 1, "ok")
                 self._metrics.flush()
         except SetupError as error:
