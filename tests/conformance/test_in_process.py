@@ -69,6 +69,7 @@ def test_items_parameters_and_answers_fit_the_published_schema(model, client):
         validate(answer, schema.answer)
     assert schema.description
     assert schema.inputs
+    assert schema.outputs or not client.handler.examples
 
 
 @pytest.mark.parametrize("kind", ["overlong", "empty"])

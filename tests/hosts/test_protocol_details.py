@@ -96,6 +96,8 @@ def test_routes_that_name_a_version(kserve, version):
     path, sent = f"/v2/models/{name}/versions/{version}", tensor("BYTES", [1], ["a"])
     assert kserve.get(f"{path}/ready").json() == {"name": name, "ready": True}
     unversioned = kserve.get(f"/v2/models/{name}").json()
+    assert unversioned["inputs"]
+    assert "pause" in unversioned["schema"]["parameters"]["properties"]
     assert kserve.get(path).json() == {**unversioned, "versions": ["1.0"]}
     assert outputs(kserve, sent, f"{path}/infer") == [sent]
 

@@ -72,6 +72,7 @@ def serve(
     )
     progress.addresses = (http, Address(http.host, ports.grpc_inference))
     run = RunFolder(scratch)
+    run.url_file.write_text(f"http://{http.for_clients()}")
     served = {source.name: _add_to_store(source, run) for source in sources}
     properties = properties_text(list(served.values()), ports)
     properties += "" if find_spec("nvgpu") else _NO_GPU_METRICS

@@ -176,12 +176,10 @@ class _Servicer(InferenceServicer):  # type: ignore[misc]
         return pb.ModelReadyResponse(ready=self._model(request.name, request.version).pool.ready)
 
     async def ModelMetadata(self, request: Any, context: Any) -> Any:
-        self._model(request.name, request.version)
-        response = await super().ModelMetadata(request, context)
-        response.versions.extend(
-            each.source.version for each in self._registry.versions(request.name)
-        )
-        return response
+        model = self._model(request.name, request.version)
+        described = await self._data_plane.model_metadata(request.name, model.source.version)
+        versions = [each.source.version for each in self._registry.versions(request.name)]
+        return pb.ModelMetadataResponse(**described, versions=versions)
 
     async def RepositoryModelLoad(self, request: Any, context: Any) -> None:
         """kserve's own load and unload would need no credentials, and could not be undone."""

@@ -30,6 +30,7 @@ from surehand.core.protocol.decoding import WireFormat
 from surehand.core.protocol.headers import join_headers
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, error_response
 from surehand.core.protocol.v2 import ModelMetadata
+from surehand.core.schema.model_schema import ModelSchema, without_parameters
 from surehand.core.telemetry import RequestStats
 from surehand.handler import Handler
 from surehand.server.dialects import NativeDialect
@@ -137,11 +138,17 @@ class KServeModel(PooledModel):
         kserve_app.router.routes += [_NotLive(path, self.__is_broken) for path in _LIVENESS_PATHS]
         _add_version_routes(self)
         # A subclass that overrides kserve's hooks needs kserve's own routes, which call them.
-        if all(getattr(type(self), hook) is getattr(PooledModel, hook) for hook in _KSERVE_HOOKS):
+        if not _overrides(self, _KSERVE_HOOKS):
             _add_inference_routes(self._pool)
 
     async def healthy(self) -> bool:
         return await super().healthy() and not self.__is_broken()
+
+    def get_input_types(self) -> list[dict[str, Any]]:
+        return without_parameters((_schema_of(self) or ModelSchema()).inputs)
+
+    def get_output_types(self) -> list[dict[str, Any]]:
+        return without_parameters((_schema_of(self) or ModelSchema()).outputs)
 
     def __is_broken(self) -> bool:
         return self._pool.ready and self._loader.engine().watchdog.is_cuda_broken
@@ -188,6 +195,16 @@ class _NotLive(routing.Route):
         return (match, child_scope) if is_taken else (routing.Match.NONE, {})
 
 
+def _overrides(model: KServeModel, names: tuple[str, ...]) -> bool:
+    return any(getattr(type(model), name) is not getattr(KServeModel, name) for name in names)
+
+
+def _schema_of(model: KServeModel) -> ModelSchema | None:
+    """A subclass's own hooks may take and answer something other than the handler does."""
+    info = model._pool.info
+    return info.schema if info and not _overrides(model, _KSERVE_HOOKS) else None
+
+
 def _add_inference_routes(pool: WorkerPool) -> None:
     """kserve's own routes parse by content type, and have no 413, 429 or 504.
 
@@ -215,8 +232,14 @@ def _add_version_routes(model: KServeModel) -> None:
             )
         if request.url.path.endswith("/ready"):
             return to_starlette(readiness(model.name, await model.healthy()))
-        return to_starlette(metadata(model.name, [MODEL_VERSION]))
+        return to_starlette(metadata(model.name, [MODEL_VERSION], _schema_of(model)))
 
+    async def describe_default(request: Request) -> Response:
+        return to_starlette(metadata(model.name, None, _schema_of(model)))
+
+    # kserve's own route would drop the JSON Schemas, but it calls a subclass's methods.
+    if not _overrides(model, ("get_input_types", "get_output_types")):
+        kserve_app.router.routes.append(routing.Route(f"/v2/models/{model.name}", describe_default))
     path = f"/v2/models/{model.name}/versions/{{version}}"
     kserve_app.router.routes += [routing.Route(path + end, describe) for end in ("", "/ready")]
 

@@ -135,7 +135,9 @@ def _http_facts(server, name, method, path, request=None):
     if is_answer and not response.text.startswith("{"):
         yield f"body {response.text}"
     else:
-        yield from json_facts(response.json(), STABLE_KEYS)
+        # A model's metadata has "outputs" too, which may come to say more.
+        stable = [key for key in STABLE_KEYS if key != "outputs" or method == "POST"]
+        yield from json_facts(response.json(), stable)
 
 
 def _built_in_grpc_facts(server):

@@ -111,6 +111,13 @@ def test_a_call_carries_the_parameters_the_id_and_the_headers(caller):
     assert caller.with_headers(headers).predict([order]) == [[[4, "r1", headers]]]
 
 
+def test_a_file_from_one_model_can_go_straight_to_the_next(caller):
+    [[[size, *_]]] = caller.predict(
+        [{"model": "sizes", "items": [{"b64": "YWI=", "content_type": "text/plain"}]}]
+    )
+    assert size == 2
+
+
 def test_an_image_is_sent_as_its_file(caller):
     [[[size, *_]]] = caller.predict([{"model": "sizes", "items": [Image.new("L", (2, 2))]}])
     assert size > 8

@@ -142,7 +142,7 @@ def test_over_http_on_torchserve(torchserve, transport):
         ("sizes", "YQ==", ["predictions"]),
         ("orders", "tea", ["product", "total"]),
         ("trees", '{"value": 1}', ["predictions"]),
-        ("onnx", None, []),
+        ("onnx", None, ["predictions"]),
     ],
 )
 def test_a_request_that_follows_the_metadata(typed, transport, model, element, outputs):

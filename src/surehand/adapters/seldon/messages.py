@@ -7,7 +7,7 @@ import json
 from dataclasses import replace
 from typing import Any, Callable
 
-from surehand.core.errors import InvalidInput, RequestError, quote
+from surehand.core.errors import InvalidInput, quote
 from surehand.core.protocol import decoding, on_error
 from surehand.core.protocol.long_json import dump_answers
 from surehand.core.protocol.messages import (
@@ -15,7 +15,6 @@ from surehand.core.protocol.messages import (
     check_count,
     check_item_count,
     dump_json,
-    error_document,
     sole_response,
 )
 from surehand.core.protocol.v2 import ModelMetadata, Tensor, items_of, outputs_of, whole
@@ -57,7 +56,7 @@ def decode(message: Any, model: ModelMetadata) -> DecodedRequest[Message]:
     def reply(answers: list[Any]) -> Message:
         if not reports_in_tags:
             return {**decoded.reply(answers), "meta": meta}
-        kept, errors = _split_errors(answers)
+        kept, errors = on_error.split_errors(answers)
         return {
             **decoded.reply(kept),
             "meta": {**meta, "tags": _as_sent({**tags, "errors": errors})},
@@ -77,15 +76,6 @@ def _check_on_error_is_a_tag(
         raise InvalidInput(
             '"on_error" is out of place. Send {"meta": {"tags": {"on_error": "item"}}}'
         ) from None
-
-
-def _split_errors(answers: list[Any]) -> tuple[list[Any], list[Message]]:
-    errors = [
-        {"index": index, **error_document(answer)}
-        for index, answer in enumerate(answers)
-        if isinstance(answer, RequestError)
-    ]
-    return [None if isinstance(answer, RequestError) else answer for answer in answers], errors
 
 
 def _field(holder: Message, key: str, kind: type, default: Any = None) -> Any:

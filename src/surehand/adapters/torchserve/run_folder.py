@@ -23,6 +23,11 @@ class RunFolder:
         """Return the path of the config that replaces the one in the model's archive."""
         return self.path / f"{model}.model-config.yaml"
 
+    @property
+    def url_file(self) -> Path:
+        """It holds the default of `call_url`. An older archive would refuse that as a setting."""
+        return self.path / "url"
+
     @contextmanager
     def batch(self) -> Iterator[bool]:
         """Make `close` wait while a worker answers a batch. Yield False once it was called."""

@@ -173,7 +173,11 @@ class Worker:
 
     def _read_config(self, context: Any, root: Path) -> ModelConfig:
         if self._run_folder:
-            return read_model_config(self._run_folder.config_file(context.model_name))
+            config = read_model_config(self._run_folder.config_file(context.model_name))
+            url_file = self._run_folder.url_file
+            if config.settings.call_url or not url_file.exists():
+                return config
+            return config.with_settings({"call_url": url_file.read_text()})
         return config_from_document(getattr(context, "model_yaml_config", None), FILE_NAME)
 
     def _count_workers(self, root: Path) -> int:

@@ -166,6 +166,7 @@ def _run_examples(engine: Engine, examples: list[Any]) -> None:
     engine.run([job])
     if not job.error:
         engine.examples_answered = len(examples)
+        engine.example_answers = job.answers
     elif missing := _are_valid(examples, engine) and _missing_in_warm_up(
         job.error, engine.signature
     ):

@@ -53,7 +53,7 @@ def model_info_of(engine: Engine) -> ModelInfo:
         0 if engine.signature.required else len(examples_of(handler)),
         _sample(engine),
         _fallback(engine),
-        model_schema_of(handler, engine.signature, examples_of(handler)),
+        model_schema_of(handler, engine.signature, examples_of(handler), engine.example_answers),
     )
 
 

@@ -53,13 +53,18 @@ def check_not_among(values: Mapping[str, Any], interface: Interface | None = Non
             raise InvalidInput(_ITS_PLACE)
 
 
-def response_with_errors(answers: list[Any]) -> HttpResponse:
+def split_errors(answers: list[Any]) -> tuple[list[Any], list[dict[str, Any]]]:
+    """Return the answers with None for each failure, and a description of each failure."""
     errors = [
         {"index": index, **error_document(answer)}
         for index, answer in enumerate(answers)
         if isinstance(answer, RequestError)
     ]
-    kept = [None if isinstance(answer, RequestError) else answer for answer in answers]
+    return [None if isinstance(answer, RequestError) else answer for answer in answers], errors
+
+
+def response_with_errors(answers: list[Any]) -> HttpResponse:
+    kept, errors = split_errors(answers)
     return HttpResponse(
         b'{"predictions":%b,"errors":%b}' % (dump_answers(kept), dump_answers(errors))
     )

@@ -131,7 +131,9 @@ def validate_bytes(value: Any) -> bytes:
         return bytes(value)
     if isinstance(value, TextFile):
         return value.content
-    text = value["b64"] if isinstance(value, dict) and list(value) == ["b64"] else value
+    # A `Response` in another model's answer also has its content type.
+    is_wrapped = isinstance(value, dict) and value.keys() - {"content_type"} == {"b64"}
+    text = value["b64"] if is_wrapped else value
     if not isinstance(text, str):
         raise expected('an upload, base64 text or {"b64": ...}', value)
     return decode_base64(text)
