@@ -6,16 +6,27 @@ import pytest
 
 from support.pools import outcome, run_pool
 from support.projects import write_tree
+from surehand.core.errors import RequestError
+from surehand.core.telemetry import RequestStats
 
 HANDLER = """
 import asyncio, os, time
 from pathlib import Path
-from surehand import Handler
+from surehand import Handler, Request
+
+async def crash():
+    os._exit(9)
 
 class Lookups(Handler):
     max_batch_size = 4
 
-    async def preprocess(self, item):
+    async def preprocess(self, item, request: Request):
+        if item == "task":
+            await asyncio.gather(crash())
+        if item == "slow":
+            await asyncio.sleep(0.5)
+        if request.headers.get("x-tenant") == "bad" or str(item).endswith("fatal"):
+            os._exit(9)
         await asyncio.sleep(0.05 if str(item).endswith("late") else 0)
         if item == "crash late":
             os._exit(9)
@@ -126,3 +137,36 @@ def test_failed_lookups_cost_no_worker_but_a_broken_model_does(run):
         [4],
     ]
     assert restarts == {"broken": 1}
+
+
+def test_a_crash_in_a_task_that_a_hook_started_is_traced_to_its_item(run):
+    async def beside_a_larger_request(pool):
+        return await asyncio.gather(outcome(pool, ["task"]), outcome(pool, ["slow"] * 3))
+
+    (error, answers), _ = run(beside_a_larger_request)
+    assert (error.code, answers) == ("worker_died", ["slow"] * 3)
+    assert "instances[0]" in str(error)
+
+
+def test_one_tenants_crash_does_not_refuse_anothers_equal_item(run):
+    async def send(pool, tenant, id):
+        stats = RequestStats(id, request_headers={"x-tenant": tenant, "x-request-id": id})
+        with pool.open_request(stats) as request:
+            return await pool.submit(["same"], request=request, fails_items=True)
+
+    async def in_turn(pool):
+        return [await send(pool, *each) for each in (("bad", "1"), ("good", "2"), ("bad", "3"))]
+
+    ([crashed], [answer], [refused]), _ = run(in_turn)
+    assert (crashed.code, answer) == ("worker_died", "same")
+    assert "the same input crashed the model" in str(refused)
+
+
+def test_a_request_may_cost_only_so_many_workers(run):
+    async def send(pool):
+        with pool.open_request(RequestStats()) as request:
+            request.max_fatal_items = 1
+            await pool.submit([f"{n} fatal" for n in range(50)], request=request, fails_items=True)
+
+    with pytest.raises(RequestError, match="Too many of this request's items"):
+        run(send, max_batch_size=1)

@@ -24,7 +24,7 @@ _CALLERS_HEADER = "x-surehand-callers"
 _MODEL = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # These describe the first request's own body and connection.
 _NOT_PASSED_ON = re.compile(
-    "content-.*|accept.*|inference-.*|proxy-.*|"
+    "content-(type|length|encoding|md5)|accept(-encoding)?|inference-.*|proxy-.*|"
     "host|connection|keep-alive|transfer-encoding|te|trailer|upgrade|expect"
 )
 

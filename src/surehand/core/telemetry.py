@@ -38,6 +38,8 @@ class Metric(enum.Enum):
     CHUNK_ITEMS = "The items in one call of predict", "", _ITEMS
     PADDING_SHARE = "The share of a chunk's cost that is padding", "", _SHARES
 
+    __hash__ = object.__hash__  # Enum's own is slow, and each request makes a dozen lookups.
+
     def __init__(self, meaning: str, label: str = "", buckets: tuple[float, ...] = ()) -> None:
         self.meaning = meaning
         self.label = label

@@ -30,6 +30,7 @@ from surehand.workers.request import InflightRequest
 # A body counts against the queue only once it is inflated, so only one is inflated at a time.
 _INFLATER = ThreadPoolExecutor(1, "inflate")
 _SEND_BYTES = 1 << 18
+_MAX_FATAL_ITEMS = 3  # Each one costs a reload, for which every other caller waits.
 _Result = TypeVar("_Result")
 
 
@@ -42,6 +43,7 @@ async def infer(
     info = await pool.model_info()
     model = ModelMetadata(pool.name, info.settings, info.interface)
     decoded = await _call(decode, model, request.bytes)
+    request.max_fatal_items = _MAX_FATAL_ITEMS
     answers = await pool.submit(
         decoded.items,
         decoded.parameters,

@@ -120,6 +120,7 @@ class WorkerGroup:
     def _on_ready(self, worker: WorkerHandle, info: ModelInfo) -> None:
         self.info, self.load_error, self.failed_loads[worker.slot] = info, None, 0
         self.workers[worker.slot] = worker
+        self.recovery.needs_headers = info.interface.needs_headers
         self._load_seconds = time.monotonic() - worker.started_at
         worker.send(self.recovery.chunk_limit())
         self._measure(Metric.LOADS_TOTAL, 1, "ok")

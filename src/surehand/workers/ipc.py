@@ -225,8 +225,9 @@ class CallRecord:
         most_items, most_load, has_results = _HISTORY.unpack_from(self._memory, _HISTORY_AT)
         items = list(_RECORD_ITEM.iter_unpack(written))
         shard_id, position, is_running = _ASYNC_ITEM.unpack_from(self._memory, _ASYNC_ITEM_AT)
-        if is_running:  # A hook runs only briefly between awaits, so it is the likelier cause.
-            items, load = [(shard_id, position)], 0
+        if is_running:  # Either thread may be the cause, but the chunk's size is not.
+            both = list(dict.fromkeys([*items, (shard_id, position)]))
+            return HandlerCall(both, 0, ChunkSize(), not has_results)
         return HandlerCall(items, load, ChunkSize(most_items, most_load), not has_results)
 
     def stacks(self) -> str:

@@ -24,7 +24,7 @@ from surehand.core.engine.scheduler import ChunkSize
 from surehand.core.engine.watchdog import BROKEN_CUDA_EXIT_CODE, HANG_SIGNAL, UNHEALTHY_EXIT_CODE
 from surehand.core.errors import DeadlineExceeded, RequestError, WorkerDied
 from surehand.core.logs import logger
-from surehand.core.telemetry import Measure, Metric
+from surehand.core.telemetry import ID_HEADER, Measure, Metric
 from surehand.workers.ipc import HandlerCall
 from surehand.workers.request import InflightRequest, Shard
 
@@ -38,6 +38,7 @@ _MAX_ATTEMPTS_OUTSIDE_THE_HANDLER = 4
 _TIMEOUTS = ("hang", "stall")
 _EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _MAX_LOGGED_ITEMS = 64
+_HEADERS_OF_ONE_REQUEST = ID_HEADER, "traceparent", "tracestate", "content-length", "content-type"
 
 _Key = TypeVar("_Key")
 
@@ -84,6 +85,8 @@ class RecoveryPolicy:
     def __init__(
         self, model: str, measure: Measure, clock: Callable[[], float] = time.monotonic
     ) -> None:
+        self.needs_headers = False
+        """Whether the handler reads the headers, which makes them a part of its input."""
         self._model = model
         self._measure = measure
         self._clock = clock
@@ -122,7 +125,7 @@ class RecoveryPolicy:
         _drop_expired(self._crashing_inputs, self._clock())
         if not self._crashing_inputs:
             return shard
-        request, parameters = shard.request, _hash(shard.request.parameters)
+        request, parameters = shard.request, self._hash_of_context(shard.request)
         refused = {
             position: None
             for position in shard.positions
@@ -160,12 +163,24 @@ class RecoveryPolicy:
         # An input often hangs for a passing reason, such as a slow database, so it is not refused.
         if reason.cause not in _TIMEOUTS:
             request = shard.request
-            key = _hash(request.items[shard.positions[0]]), _hash(request.parameters)
+            key = _hash(request.items[shard.positions[0]]), self._hash_of_context(request)
             self._remember(self._crashing_inputs, key)
             if len(self._crashing_inputs) > _MAX_REMEMBERED_INPUTS:
                 del self._crashing_inputs[next(iter(self._crashing_inputs))]
         what_happened = f"{_label(shard)}: the worker {reason.description} on this item"
-        shard.request.fail_item(shard, _error(shard, reason, what_happened))
+        error = _error(shard, reason, what_happened)
+        shard.request.max_fatal_items -= 1
+        if shard.request.fails_items and shard.request.max_fatal_items < 0:
+            advice = "Too many of this request's items have ended a worker, so all of it fails"
+            shard.request.fail(error.with_text(f"{error}. {advice}"))
+        else:
+            shard.request.fail_item(shard, error)
+
+    def _hash_of_context(self, request: InflightRequest) -> int:
+        """Hash what the handler is given beside an item."""
+        headers = request.stats.request_headers.items() if self.needs_headers else ()
+        kept = [each for each in sorted(headers) if each[0] not in _HEADERS_OF_ONE_REQUEST]
+        return hash((_hash(request.parameters), *kept))
 
     def _limit_chunks(self, call: HandlerCall) -> ChunkSize | None:
         size = ChunkSize(len(call.items), call.load)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -45,6 +46,8 @@ class InflightRequest:
         self.deadline = deadline
         self.callers: tuple[str, ...] = ()
         """The models whose `surehand.call` led to this request, from the first to the last."""
+        self.max_fatal_items = math.inf
+        """How many more of its items may crash or hang a worker, and still fail alone."""
         self.bytes = 0
         """How many it holds in memory: those of its body, and later those of its response."""
         self.answer_bytes = 0

@@ -8,6 +8,7 @@ import time
 import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +20,7 @@ from surehand import Client, Handler
 from surehand.core.engine.scheduler import Job
 from surehand.core.errors import CallerLeft
 from surehand.core.telemetry import RequestStats
-from surehand.testing import RequestError, SetupError
+from surehand.testing import SetupError
 
 
 class Lookups(Handler):
@@ -111,19 +112,10 @@ def test_other_hooks_may_not_be_async(hook):
         Client(type("Eager", (Lookups,), {hook: method}))
 
 
-def test_a_plain_wrapper_around_an_async_hook_is_named():
-    class Wrapped(Lookups):
-        def preprocess(self, item):
-            return super().preprocess(item)
-
-    with pytest.raises(RequestError, match="preprocess returned a coroutine"):
-        Client(Wrapped).predict([1])
-
-
 @pytest.mark.parametrize(("settings", "most"), [({}, 64), ({"max_concurrency": 3}, 3)])
 def test_calls_overlap_up_to_max_concurrency(settings, most):
     engine = engine_for(Lookups, **settings)
-    assert run(engine, list(range(200))) == [list(range(200))]
+    assert run(engine, *[list(range(100))] * 2) == [list(range(100))] * 2
     assert engine.handler.most == most
 
 
@@ -302,3 +294,64 @@ def test_a_traced_request_has_spans_for_each_hook():
     run(engine_for(Traced), job)
     for hook in ("preprocess", "predict", "postprocess"):
         assert sum(span.items for span in job.stats.spans if span.name == hook) == 10
+
+
+def test_a_context_variable_does_not_pass_from_one_call_to_the_next():
+    tenant = ContextVar("tenant", default=None)
+
+    class Setting(Lookups):
+        async def preprocess(self, item):
+            found = tenant.get()
+            tenant.set(item)
+            return found
+
+    assert run(engine_for(Setting, max_concurrency=1), ["a"], ["b"], ["c"]) == [[None]] * 3
+
+
+def test_a_plain_preprocess_may_give_predict_coroutines_to_run():
+    class Gathering(Handler):
+        def preprocess(self, item):
+            return asyncio.sleep(0, item)
+
+        def predict(self, lookups):
+            return [asyncio.run(each) for each in lookups]
+
+    assert Client(Gathering).predict([1, 2]) == [1, 2]
+
+
+def test_one_request_cannot_take_every_place():
+    engine = engine_for(Lookups)
+    engine.submit(hung := Job(["hang"] * 100))
+    engine.step()
+    assert engine.handler.hanging.wait(30)
+    assert run(engine, Job(["a"], deadline=time.monotonic() + 10)) == [["a"]]
+    engine.cancel(hung, CallerLeft())
+
+
+def test_threads_that_never_return_do_not_use_up_the_places():
+    release = threading.Event()
+
+    class Threaded(Lookups):
+        async def preprocess(self, item):
+            return await asyncio.to_thread(release.wait if item == "hang" else lambda: item)
+
+    engine = engine_for(Threaded, max_concurrency=2)
+    try:
+        run(engine, Job(["hang"] * 2, deadline=time.monotonic() + 0.2))
+        assert run(engine, Job(["a"], deadline=time.monotonic() + 10)) == [["a"]]
+    finally:
+        release.set()
+
+
+def test_a_slow_first_predict_does_not_count_against_the_warm_ups_lookups():
+    class Compiling(Handler):
+        examples = [1]
+
+        def predict(self, items):
+            time.sleep(1.2)
+            return items
+
+        async def postprocess(self, item):
+            return await asyncio.sleep(0.1, item)
+
+    assert Client(Compiling, timeout=1)._engine.items_answered == 1

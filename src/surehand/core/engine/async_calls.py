@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import Awaitable
+from collections.abc import Coroutine
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, Callable
 
 from surehand.core.engine.event_loop import EventLoop
+from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.scheduler import Job, JobProgress, QueuedItem
 from surehand.core.errors import RequestError
 
@@ -34,6 +36,10 @@ class AsyncCall:
     error: RequestError | None = None
 
 
+_Queues = OrderedDict[tuple[Job, str], deque[AsyncCall]]
+_HOOKS = "preprocess", "postprocess"
+
+
 class AsyncCalls:
     """Jobs take turns at a free place, so a small one does not wait for all of a large one.
 
@@ -45,19 +51,25 @@ class AsyncCalls:
         self,
         loop: EventLoop,
         limit: int,
-        run: Callable[[AsyncCall], Awaitable[Any]],
+        hooks: Hooks,
+        start_task: Callable[[AsyncCall, Coroutine[Any, Any, None]], asyncio.Task[None]],
         wake: Callable[[], None],
     ) -> None:
         self._loop = loop
         self._limit = limit
-        self._run = run
+        # Some places are kept from any one job, in case all of its calls hang.
+        self._limit_per_job = limit - limit // 8
+        self._hooks = hooks
+        self._start_task = start_task
+        self._context = copy_context()
         self._wake = wake
         self._ended: deque[AsyncCall] = deque()
         self._room = 1
         self._postprocessing: dict[Job, int] = {}
         # Only the event loop changes these.
-        self._waiting: OrderedDict[tuple[Job, str], deque[AsyncCall]] = OrderedDict()
-        self._held_back: OrderedDict[tuple[Job, str], deque[AsyncCall]] = OrderedDict()
+        self._waiting: _Queues = OrderedDict()
+        self._without_room: _Queues = OrderedDict()
+        self._at_job_limit: _Queues = OrderedDict()
         self._tasks: dict[Job, set[asyncio.Future[None]]] = {}
         self._running = 0
 
@@ -99,14 +111,15 @@ class AsyncCalls:
     def _add(self, calls: list[AsyncCall]) -> None:
         for call in calls:
             key = call.progress.job, call.hook
-            queue = self._held_back.get(key) or self._waiting.setdefault(key, deque())
+            queue = self._without_room.get(key) or self._at_job_limit.get(key)
+            queue = queue or self._waiting.setdefault(key, deque())
             (queue.appendleft if call.retry else queue.append)(call)
         self._start_more()
 
     def _cancel(self, job: Job) -> None:
-        for hook in ("preprocess", "postprocess"):
-            self._waiting.pop((job, hook), None)
-            self._held_back.pop((job, hook), None)
+        for queues in (self._waiting, self._without_room, self._at_job_limit):
+            for hook in _HOOKS:
+                queues.pop((job, hook), None)
         # The places are freed now, so that a hook which ignores its cancellation cannot keep one.
         for task in self._tasks.pop(job, ()):
             task.cancel()
@@ -116,23 +129,28 @@ class AsyncCalls:
     def _start_more(self) -> None:
         while self._running < self._limit:
             has_room = len(self._ended) < self._room
-            queues = self._held_back if has_room and self._held_back else self._waiting
+            queues = self._without_room if has_room and self._without_room else self._waiting
             if not queues:
                 return
             key, calls = queues.popitem(last=False)
             if calls[0].hook == "preprocess" and not has_room:
-                self._held_back[key] = calls
+                self._without_room[key] = calls
+                continue
+            tasks = self._tasks.setdefault(key[0], set())
+            if len(tasks) >= self._limit_per_job:
+                self._at_job_limit[key] = calls
                 continue
             call = calls.popleft()
             if calls:
                 self._waiting[key] = calls
             self._running += 1
-            self._tasks.setdefault(key[0], set()).add(asyncio.ensure_future(self._call(call)))
+            # In the current context, it would see the variables of the call that has just ended.
+            tasks.add(self._context.copy().run(self._start_task, call, self._call(call)))
 
     async def _call(self, call: AsyncCall) -> None:
         job = call.progress.job
         try:
-            call.value = await self._run(call)
+            call.value = await self._hooks.call_async(call.hook, call.value, call.progress.context)
         except RequestError as error:
             call.value, call.error = None, error
         task = asyncio.current_task()
@@ -142,6 +160,8 @@ class AsyncCalls:
         if not self._tasks[job]:
             del self._tasks[job]
         self._running -= 1
+        for key in [(job, hook) for hook in _HOOKS if (job, hook) in self._at_job_limit]:
+            self._waiting[key] = self._at_job_limit.pop(key)
         self._ended.append(call)
         if len(self._ended) == 1:
             self._wake()

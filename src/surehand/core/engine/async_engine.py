@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from surehand.core.engine.async_calls import AsyncCall, AsyncCalls, Retry
-from surehand.core.engine.async_hooks import AsyncHooks
+from surehand.core.engine.async_hooks import start_task
 from surehand.core.engine.engine import SLICE_SECONDS, Engine
 from surehand.core.engine.event_loop import EventLoop
 from surehand.core.engine.scheduler import Job, JobProgress, QueuedItem
@@ -38,8 +38,8 @@ class AsyncEngine(Engine):
         self._prefetches &= not self._awaits_preprocess
         # If a reference cycle held the handler, Python might close its files unflushed.
         weak = weakref.proxy(self)
-        run, wake = AsyncHooks(weak, self._hooks).run, partial(AsyncEngine._wake, weak)
-        self._calls = AsyncCalls(self.loop, settings.max_concurrency, run, wake)
+        start, wake = partial(start_task, weak), partial(AsyncEngine._wake, weak)
+        self._calls = AsyncCalls(self.loop, settings.max_concurrency, self._hooks, start, wake)
         self._changed = threading.Condition()
         self._next_poll = 0.0
 
@@ -70,6 +70,15 @@ class AsyncEngine(Engine):
         with self._changed:
             self._changed.notify_all()
 
+    def _work(self) -> None:
+        now = time.monotonic()
+        if now >= self._next_poll:
+            self._next_poll = now + POLL_SECONDS / 2
+            for job in [job for job in self._progress if job.deadline <= now]:
+                self._finish(job, DeadlineExceeded(TOO_LATE))
+            self.watchdog.check_event_loop(self.loop.seconds_blocked())
+        super()._work()
+
     def _enqueue(self, progress: JobProgress) -> None:
         if self._awaits_preprocess:
             pending, progress.pending = progress.pending, deque()
@@ -77,16 +86,11 @@ class AsyncEngine(Engine):
         super()._enqueue(progress)
 
     def _take_chunk(self) -> list[QueuedItem]:
-        now = time.monotonic()
-        while self._calls.has_ended_calls and time.monotonic() < now + SLICE_SECONDS:
+        pause_at = time.monotonic() + SLICE_SECONDS
+        while self._calls.has_ended_calls and time.monotonic() < pause_at:
             call = self._calls.take_ended()
             if not call.progress.job.done:
                 self._take_result(call)
-        if now >= self._next_poll:
-            self._next_poll = now + POLL_SECONDS / 2
-            for job in [job for job in self._progress if job.deadline <= now]:
-                self._finish(job, DeadlineExceeded(TOO_LATE))
-            self.watchdog.check_event_loop(self.loop.seconds_blocked())
         chunk = super()._take_chunk() if self._may_predict else []
         if self._awaits_preprocess:
             self._calls.set_room(self._budget.room(self._batch_queues.values()))
@@ -152,6 +156,7 @@ class AsyncEngine(Engine):
         return item if self._awaits_preprocess else super()._preprocess_again(item)
 
     def _finish(self, job: Job, error: RequestError | None = None) -> None:
-        if error and job in self._progress:
-            self._calls.cancel(job)
+        has_calls = error and job in self._progress
         super()._finish(job, error)
+        if has_calls:
+            self._calls.cancel(job)

@@ -1,69 +1,91 @@
-"""Calls an async `preprocess` or `postprocess` under the same conditions as a plain one."""
+"""Runs async hooks, and the tasks that they start, under the same conditions as plain hooks."""
 
 from __future__ import annotations
 
+import asyncio
 import time
-import types
 from collections.abc import Coroutine, Generator
-from functools import partial
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Callable
 
 from surehand.core.devices.resources import without_gradients
 from surehand.core.devices.selection import make_current
 from surehand.core.engine.async_calls import AsyncCall
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.event_loop import stack_of
-from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.model_calls import current_job
 from surehand.core.logs import logger
 
 _TIMER_SLACK_SECONDS = 0.05  # The front end's timer may cancel a job just before its deadline.
 
+_current: ContextVar[tuple[Engine, AsyncCall]] = ContextVar("current_call")
 
-class AsyncHooks:
-    def __init__(self, engine: Engine, hooks: Hooks) -> None:
+
+def start_task(
+    engine: Engine, call: AsyncCall, work: Coroutine[Any, Any, None]
+) -> asyncio.Task[None]:
+    """Call this on the event loop, in a context that belongs to `call` alone."""
+    _current.set((engine, call))
+    current_job.set((call.progress.job, engine.call_model))
+    make_current(getattr(engine.handler, "device", "cpu"))
+    loop = asyncio.get_running_loop()
+    if not loop.get_task_factory():
+        loop.set_task_factory(_make_task)
+    return loop.create_task(work)
+
+
+def _make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
+    current = _current.get(None)
+    return asyncio.Task(_Watched(work, *current) if current else work, loop=loop, **options)
+
+
+class _Watched(Coroutine[Any, Any, Any]):
+    """A coroutine that tells the observer whenever it is running.
+
+    Many calls are under way at once, so only that can show which one crashed the worker.
+    """
+
+    def __init__(self, work: Coroutine[Any, Any, Any], engine: Engine, call: AsyncCall) -> None:
+        self._work = work
         self._engine = engine
-        self._hooks = hooks
-        self._last_late_job = -1
+        self._call = call
 
-    async def run(self, call: AsyncCall) -> Any:
-        current_job.set((call.progress.job, self._engine.call_model))
-        make_current(getattr(self._engine.handler, "device", "cpu"))
-        watch = partial(self._watch, call)
-        return await self._hooks.call_async(call.hook, call.value, call.progress.context, watch)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)  # Libraries read `cr_frame` and the like.
 
-    @types.coroutine
-    def _watch(self, call: AsyncCall, work: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """Await the hook, and tell the observer whenever its code is running.
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._work.__await__()
 
-        Many calls are under way at once, so only that can show which one crashed the worker.
-        """
-        engine, thrown = self._engine, None
-        while True:
-            engine.loop.note_progress()
-            engine.observer.before_async_step(call.progress.job, call.index)
-            try:
-                with without_gradients():
-                    awaited = work.throw(thrown) if thrown else work.send(None)
-            except StopIteration as end:
-                return end.value
-            finally:
-                engine.observer.after_async_step()
-            try:
-                yield awaited
-            except BaseException as error:
-                thrown = error
-                self._log_if_late(call, work)
-            else:
-                thrown = None
+    def send(self, value: Any) -> Any:
+        return self._step(self._work.send, value)
 
-    def _log_if_late(self, call: AsyncCall, work: object) -> None:
-        job, serial = call.progress.job, call.progress.serial
-        is_late = time.monotonic() >= job.deadline - _TIMER_SLACK_SECONDS
-        if is_late and serial != self._last_late_job:
-            self._last_late_job = serial
+    def throw(self, *error: Any) -> Any:
+        self._log_if_late()
+        return self._step(self._work.throw, *error)
+
+    def close(self) -> None:
+        self._work.close()
+
+    def _step(self, resume: Callable[..., Any], *arguments: Any) -> Any:
+        job = self._call.progress.job
+        if job.done and not job.error:  # The task has outlived its call, as a pool's may.
+            return resume(*arguments)
+        observer = self._engine.observer
+        self._engine.loop.note_progress()
+        observer.before_async_step(job, self._call.index)
+        try:
+            with without_gradients():
+                return resume(*arguments)
+        finally:
+            observer.after_async_step()
+
+    def _log_if_late(self) -> None:
+        call, progress, job = self._call, self._call.progress, self._call.progress.job
+        is_late = job.error and time.monotonic() >= job.deadline - _TIMER_SLACK_SECONDS
+        if is_late and not progress.has_logged_wait and (stack := stack_of(self._work)):
+            progress.has_logged_wait = True
             logger.warning(
                 "%s: %s was still waiting at the deadline, at:\n%s",
-                *(job.label(call.index), call.hook, stack_of(work)),
+                *(job.label(call.index), call.hook, stack),
                 extra={"fields": {"request_id": job.stats.id}},
             )

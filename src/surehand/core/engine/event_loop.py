@@ -15,15 +15,16 @@ from typing import Any, Callable, TypeVar
 from surehand.core.logs import logger
 
 _STACK_FRAMES = 20
+# These are for `asyncio.to_thread`, and start only when needed. A cancelled call keeps its thread.
+_THREADS_PER_CALL = 16
 _Result = TypeVar("_Result")
 
 
 class EventLoop:
     """The thread starts on first use, so a handler with no async hook has none."""
 
-    def __init__(self, max_threads: int) -> None:
-        """`max_threads` is for `asyncio.to_thread`, which by default has only a few."""
-        self._max_threads = max_threads
+    def __init__(self, max_concurrency: int) -> None:
+        self._max_threads = _THREADS_PER_CALL * max_concurrency
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
         self._asked_at: float | None = None
@@ -101,6 +102,7 @@ def stack_of(work: object) -> str:
     """Format the chain of awaits at which a coroutine is suspended."""
     frames = []
     while frame := getattr(work, "cr_frame", None):
-        frames.append((frame, frame.f_lineno))
+        if not frame.f_globals.get("__name__", "").startswith("surehand.core.engine."):
+            frames.append((frame, frame.f_lineno))
         work = getattr(work, "cr_await", None)
     return "".join(traceback.StackSummary.extract(frames[-_STACK_FRAMES:]).format()).rstrip()

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Awaitable, Coroutine, Iterable, Mapping, Set, Sized
+from collections.abc import Iterable, Mapping, Set, Sized
 from itertools import islice
-from types import CoroutineType
-from typing import Any, Callable
+from typing import Any
 
 from surehand.core.devices.cuda import synchronize
 from surehand.core.devices.processes import exit_if_forked
@@ -32,8 +31,6 @@ from surehand.core.schema.signature import Signature
 # A cost of zero is raised to this, or halving the budget would never shrink a chunk.
 _MIN_COST = 1e-9
 _OWN_FAILURES = CallFailed, ModelFailed, OutOfMemory
-
-Watch = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]
 
 
 class Hooks:
@@ -105,20 +102,14 @@ class Hooks:
         except BaseException as error:
             raise self._request_error("'s answer", error) from error
 
-    async def call_async(
-        self, hook: str, value: Any, context: HookContext, watch: Watch = lambda work: work
-    ) -> Any:
-        """Call an async `preprocess` or `postprocess`. `watch` may wrap the hook's coroutine."""
+    async def call_async(self, hook: str, value: Any, context: HookContext) -> Any:
         started = time.monotonic()
         context.stats.started = context.stats.started or started
         try:
-            work = getattr(self._handler, hook)(value, **self._keywords(hook, context))
-            returned = await watch(work)
+            returned = await getattr(self._handler, hook)(value, **self._keywords(hook, context))
         except GeneratorExit:
             raise
-        except (
-            BaseException
-        ) as error:  # A cancellation too, since the hook's own code may cause it.
+        except BaseException as error:  # The hook's own code may raise a CancelledError.
             failure = self._request_error("." + hook, error)
             add_span(context.stats, hook, started, 1, failure)
             raise failure from error
@@ -153,12 +144,6 @@ class Hooks:
             raise failure from error
         if started:
             add_span(context.stats, hook, started, 1)
-        if type(returned) is CoroutineType:
-            returned.close()
-            raise ModelFailed(
-                f"{self._name}.{hook} returned a coroutine. Define it, and any decorator's "
-                "wrapper, with async def, and await what it calls"
-            )
         return returned
 
     def _keywords(self, hook: str, context: HookContext) -> Mapping[str, Any]:

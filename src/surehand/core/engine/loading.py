@@ -28,6 +28,7 @@ from surehand.core.engine.async_engine import AsyncEngine
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.event_loop import EventLoop
 from surehand.core.engine.model_calls import UNKNOWN_MODEL
+from surehand.core.engine.observer import Observer
 from surehand.core.engine.scheduler import Job
 from surehand.core.engine.watchdog import warn_while_slow
 from surehand.core.errors import (
@@ -41,6 +42,7 @@ from surehand.core.logs import logger
 from surehand.core.model_config import ModelConfig
 from surehand.core.schema.signature import Signature, withheld_parameters
 from surehand.core.settings import Settings, check_settings
+from surehand.core.telemetry import Metric
 
 _LIKELY_TYPOS = {
     "preprocess": "preprocess",
@@ -159,11 +161,24 @@ async def _on_device(load: Awaitable[Any], device: str) -> Any:
     return await load
 
 
+@dataclass
+class _UntimedPredict(Observer):
+    """Moves the warm-up's deadline, because a first `predict` may take any time to compile."""
+
+    job: Job
+
+    def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
+        if metric is Metric.MODEL_SECONDS:
+            self.job.deadline += value
+
+
 def _run_examples(engine: Engine, examples: list[Any]) -> None:
-    # A first call of `predict` may take any time to compile, but an async hook may never return.
+    # An async hook that never returns would keep the load from ever ending.
     seconds = engine.settings.timeout if engine.signature.async_hooks else math.inf
     job = Job(examples, deadline=time.monotonic() + seconds, item_label="examples[{}]")
+    engine.observer = _UntimedPredict(job)
     engine.run([job])
+    engine.observer = Observer()
     if not job.error:
         engine.examples_answered = len(examples)
         engine.example_answers = job.answers

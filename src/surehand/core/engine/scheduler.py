@@ -83,6 +83,7 @@ class JobProgress:
         self.queue_key: Hashable = job if job.alone else (arguments.key, is_small)
         self.unanswered = len(job.items)
         self.failures = 0
+        self.has_logged_wait = False
         self.pending: deque[tuple[int, Any]] = deque()
         """The index and validated value of each item that waits for a plain `preprocess`."""
         self.prefetched: list[object] = []
