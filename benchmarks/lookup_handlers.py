@@ -8,20 +8,23 @@ from surehand import Handler
 SECONDS = 0.1
 
 
-class Blocking(Handler):
-    def preprocess(self, text: str):
-        time.sleep(SECONDS)
-        return text
-
+class _NoOp(Handler):
     def predict(self, texts):
         return texts
 
 
-class Awaited(Blocking):
+class Blocking(_NoOp):
+    def preprocess(self, text: str):
+        time.sleep(SECONDS)
+        return text
+
+
+class Awaited(_NoOp):
     async def preprocess(self, text: str):
         return await asyncio.sleep(SECONDS, text)
 
 
-class OnThreads(Blocking):
+class OnThreads(_NoOp):
     async def preprocess(self, text: str):
-        return await asyncio.to_thread(super().preprocess, text)
+        await asyncio.to_thread(time.sleep, SECONDS)
+        return text

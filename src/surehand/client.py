@@ -14,9 +14,14 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from surehand.core.engine.loading import Loader, ModelSpec
-from surehand.core.engine.model_calls import CALL_LABEL, UNKNOWN_MODEL
+from surehand.core.engine.model_calls import CALL_LABEL
 from surehand.core.engine.scheduler import Job
-from surehand.core.errors import CallFailed, RequestError, SetupError, suggest
+from surehand.core.errors import (
+    RequestError,
+    SetupError,
+    UnknownModel,
+    suggest,
+)
 from surehand.core.model_config import config_from_arguments
 from surehand.core.paths import real_path
 from surehand.core.protocol.messages import check_item_count, dump_json
@@ -107,7 +112,7 @@ async def _call_model(
         advice = (
             suggest(model, models) if models else "Give it to Client, as models={NAME: client}."
         )
-        raise CallFailed(f"the Client has no such model. {advice}", code=UNKNOWN_MODEL)
+        raise UnknownModel(f"the Client has no such model. {advice}")
     client = models[model]
     job = client._job(items, parameters)
     job.deadline, job.item_label = min(job.deadline, caller.deadline), CALL_LABEL

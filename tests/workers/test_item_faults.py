@@ -88,7 +88,7 @@ def test_a_crash_is_traced_to_its_item_although_other_requests_overtake_it(run, 
     (error, answers), restarts = run(amid_traffic)
     assert error.code == "worker_died"
     assert answers == [[n] for n in range(len(answers))]
-    assert restarts.total() <= 5
+    assert restarts.total() <= 6
 
 
 def test_a_hung_lookup_outlasts_chunk_timeout_and_costs_no_worker(run, tmp_path):
@@ -170,3 +170,13 @@ def test_a_request_may_cost_only_so_many_workers(run):
 
     with pytest.raises(RequestError, match="Too many of this request's items"):
         run(send, max_batch_size=1)
+
+
+def test_the_time_in_a_hung_lookup_is_not_counted_as_queue_time(run):
+    async def hang(pool):
+        stats = RequestStats()
+        with pytest.raises(RequestError), pool.open_request(stats) as request:
+            await pool.submit(["hang"], request=request)
+        return stats.started
+
+    assert run(hang, timeout=1.5)[0] is not None

@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any
 
-from surehand.core.engine.model_calls import UNKNOWN_MODEL, check_no_cycle
+from surehand.core.engine.model_calls import check_no_cycle
 from surehand.core.engine.scheduler import Job
-from surehand.core.errors import CallFailed, RequestError, shorten
+from surehand.core.errors import CallFailed, RequestError, UnknownModel, shorten
 from surehand.core.protocol.messages import JSON, dump_json
 from surehand.core.settings import Settings
 from surehand.core.telemetry import ID_HEADER
@@ -43,7 +43,7 @@ class HttpCalls:
                 "this server does not tell a worker its address. Give it as the setting call_url"
             )
         if not _MODEL.fullmatch(model):
-            raise CallFailed("no model can have that name", code=UNKNOWN_MODEL)
+            raise UnknownModel("no model can have that name")
         given = job.stats.request_headers
         callers = [*given.get(_CALLERS_HEADER, "").split(), self._own_name]
         check_no_cycle(callers, model.partition("/")[0])
@@ -81,9 +81,9 @@ def _post(
         document = json.loads(content)
         if response.status == 200:
             return dump_json(document["predictions"])
-        if response.status != 404 or not document["error"].startswith("no "):
-            raise RequestError(document["error"], status=response.status, code=document["code"])
+        # The server's own errors have no such keys.
+        raise RequestError(document["error"], status=response.status, code=document["code"])
     if response.status == 404:
-        raise CallFailed("the server at call_url has no such model", code=UNKNOWN_MODEL)
+        raise UnknownModel("the server at call_url has no such model")
     text = shorten(" ".join(content[:1000].decode(errors="replace").split()), 300)
     raise CallFailed(f"the server at call_url answered {response.status}: {text}", status=502)

@@ -103,6 +103,14 @@ class CallFailed(RequestError):
     code = "call_failed"
 
 
+class UnknownModel(CallFailed):
+    code = "unknown_model"
+
+
+class CallCycle(CallFailed):
+    code = "call_cycle"
+
+
 _USUAL_ERRORS = (
     InvalidInput,
     Unauthorized,

@@ -93,7 +93,9 @@ def _try(archive: Archive, root: Path, sees_native_reads: bool) -> dict[str, Any
     if "FileNotFoundError" in cause:
         raise SetupError(f"{_FAILED} {cause.rstrip('.')}. {_MOVE}, {_OR_SKIP}")
     if not description["loaded"]:
-        raise SetupError(f"{_FAILED} {cause}")
+        needs_service = "Connect" in cause or "Timeout" in cause
+        advice = " If it needs a service that is not here, add --no-trial." * needs_service
+        raise SetupError(f"{_FAILED} {cause}{advice}")
     if files := outside_files(opened, root, import_path, started_ns):
         more = f" and {counted(len(files) - 1, 'more file')}" if len(files) > 1 else ""
         raise SetupError(

@@ -10,8 +10,13 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, replace
 
 from surehand.core.devices.selection import rotates
-from surehand.core.engine.model_calls import UNKNOWN_MODEL
-from surehand.core.errors import CallFailed, RequestError, SetupError, suggest
+from surehand.core.errors import (
+    CallFailed,
+    RequestError,
+    SetupError,
+    UnknownModel,
+    suggest,
+)
 from surehand.repository.sources import ModelSource
 from surehand.server.dialects import Dialect, NativeDialect, spec_and_dialect
 from surehand.server.metrics import PrometheusMetrics, export_gauges
@@ -157,7 +162,7 @@ class ModelRegistry:
         if not model:
             known = [f"{each.source.name}/{each.source.version}" for each in self.versions(name)]
             advice = suggest(reference, known or self.names)
-            raise CallFailed(f"this server has no such model. {advice}", code=UNKNOWN_MODEL)
+            raise UnknownModel(f"this server has no such model. {advice}")
         if model.source.classic:
             raise CallFailed("that model has a classic handler, which takes requests and not items")
         return model.pool

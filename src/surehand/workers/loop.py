@@ -147,7 +147,8 @@ class WorkerLoop(Observer):
         results = [self._take_result(job) for job in ended]
         if now >= self._next_partial_results:
             self._next_partial_results = now + _PARTIAL_RESULT_SECONDS
-            results += [self._take_result(job) for job in self._shard_ids if job.answered]
+            changed = [job for job in self._shard_ids if job.answered or job.stats.started]
+            results += map(self._take_result, changed)
         if results:
             self._send_update(results, self._measurements)
             self._measurements = []
@@ -187,7 +188,7 @@ class WorkerLoop(Observer):
         result = ShardResult(
             shard_id, answers, job.done, job.error, stats.started, stats.model_seconds, spans
         )
-        job.answered, stats.model_seconds = [], 0.0
+        job.answered, stats.started, stats.model_seconds = [], None, 0.0
         if job.done:
             del self._shard_ids[job], self._jobs[shard_id]
         return result

@@ -12,11 +12,16 @@ from typing import Any
 from surehand.core.engine.model_calls import (
     CALL_LABEL,
     NO_OTHER_MODELS,
-    UNKNOWN_MODEL,
     check_no_cycle,
 )
 from surehand.core.engine.model_info import ModelInfo
-from surehand.core.errors import CallFailed, NotReady, RequestError, SetupError, not_loaded
+from surehand.core.errors import (
+    NotReady,
+    RequestError,
+    SetupError,
+    UnknownModel,
+    not_loaded,
+)
 from surehand.core.metrics import MetricSample
 from surehand.core.protocol.messages import check_item_count
 from surehand.core.settings import Settings
@@ -229,7 +234,7 @@ class WorkerPool:
     async def _call_model(self, caller: InflightRequest, call: StartCall) -> list[Any]:
         """Run a handler's `surehand.call`, as one more request to the other model's pool."""
         if not self._find_pool:
-            raise CallFailed(NO_OTHER_MODELS, code=UNKNOWN_MODEL)
+            raise UnknownModel(NO_OTHER_MODELS)
         pool, callers = self._find_pool(call.model), (*caller.callers, self.name)
         check_no_cycle(callers, pool.name)
         deadline = min(caller.deadline, time.monotonic() + pool.settings.timeout)

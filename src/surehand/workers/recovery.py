@@ -34,6 +34,7 @@ _MAX_REMEMBERED_INPUTS = 10_000
 # How many workers must die on an item before its request fails. A kill may come from outside.
 _MAX_ATTEMPTS = {"killed": 3}
 _DEFAULT_MAX_ATTEMPTS = 2
+_SURE_ATTEMPTS = 4  # This many are enough even if other work ran first.
 _MAX_ATTEMPTS_OUTSIDE_THE_HANDLER = 4
 _TIMEOUTS = ("hang", "stall")
 _EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -103,7 +104,10 @@ class RecoveryPolicy:
         for shard in quarantined:
             shard.attempts += 1
             shard.quarantine_slot = worker_exit.slot
-            if len(call.items) == 1:
+        repeaters = [shard for shard in quarantined if shard.attempts > 1]
+        for shard in quarantined:
+            # An item in an async hook may never be alone, but only the cause is there every time.
+            if len(call.items) == 1 or (repeaters == [shard] and shard.attempts >= _SURE_ATTEMPTS):
                 self._on_death_alone(shard, reason, call)
             else:
                 # It may kill the next worker, so the other requests are answered before it.
@@ -155,8 +159,7 @@ class RecoveryPolicy:
         shard.priority = 1  # It runs first, to show whether it kills a new worker too.
         self._lift_chunk_limits(shard.request)
         attempts = _MAX_ATTEMPTS.get(reason.cause, _DEFAULT_MAX_ATTEMPTS)
-        # Other work can overtake an item that is in an async hook, so it may never be the first.
-        is_certain = shard.attempts >= (attempts if call.is_first else attempts + 2)
+        is_certain = shard.attempts >= (attempts if call.is_first else _SURE_ATTEMPTS)
         # A hang is not tried again, because each try holds up the worker for chunk_timeout.
         if reason.cause != "hang" and not is_certain:
             return

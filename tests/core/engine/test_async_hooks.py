@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import weakref
-from collections import namedtuple
+from collections import UserDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,9 +14,10 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from support.engines import engine_for, run
-from surehand import Client, Handler
+from surehand import Client, Handler, RequestError
 from surehand.core.engine.scheduler import Job
 from surehand.core.errors import CallerLeft
 from surehand.core.telemetry import RequestStats
@@ -236,7 +237,9 @@ class Record:
 
 
 @pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
-@pytest.mark.parametrize("wrap", [lambda row: {"row": row}, Pair, Record])
+@pytest.mark.parametrize(
+    "wrap", [lambda row: {"row": row}, Pair, Record, lambda row: UserDict(row=row)]
+)
 def test_a_later_chunk_cannot_overwrite_an_answer_that_awaits_postprocess(zeros, wrap):
     class Reusing(Handler):
         buffer, second_chunk = zeros((1, 1)), threading.Event()
@@ -252,6 +255,23 @@ def test_a_later_chunk_cannot_overwrite_an_answer_that_awaits_postprocess(zeros,
             return answer
 
     assert Client(Reusing, max_batch_size=1).predict([1, 2]) == [{"row": [1]}, {"row": [2]}]
+
+
+def test_an_image_that_shares_a_reused_array_is_copied_too():
+    class Reusing(Handler):
+        buffer, second_chunk = np.zeros((1, 1), np.uint8), threading.Event()
+
+        def predict(self, items):
+            self.buffer[0, 0] = items[0]
+            if items == [2]:
+                self.second_chunk.set()
+            return [Image.fromarray(self.buffer)]
+
+        async def postprocess(self, image):
+            await asyncio.to_thread(self.second_chunk.wait)
+            return image.getpixel((0, 0))
+
+    assert Client(Reusing, max_batch_size=1).predict([1, 2]) == [1, 2]
 
 
 def test_async_hooks_run_in_inference_mode():
@@ -355,3 +375,33 @@ def test_a_slow_first_predict_does_not_count_against_the_warm_ups_lookups():
             return await asyncio.sleep(0.1, item)
 
     assert Client(Compiling, timeout=1)._engine.items_answered == 1
+
+
+def test_a_plain_hook_that_an_async_one_inherits_never_runs_beside_predict():
+    class Tokenizing(Handler):
+        is_predicting = False
+
+        def preprocess(self, item):
+            return self.is_predicting
+
+        def predict(self, items):
+            self.is_predicting = True
+            time.sleep(0.02)
+            self.is_predicting = False
+            return items
+
+    class WithLookup(Tokenizing):
+        async def preprocess(self, item):
+            await asyncio.sleep(item / 500)
+            return super().preprocess(item)
+
+    assert Client(WithLookup).predict(range(40)) == [False] * 40
+
+
+def test_a_forgotten_await_is_named():
+    class Forgetful(Lookups):
+        async def postprocess(self, item):
+            return asyncio.sleep(0, item)
+
+    with pytest.raises(RequestError, match=r"answered with a coroutine\. Await it"):
+        Client(Forgetful).predict([1])

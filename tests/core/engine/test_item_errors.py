@@ -20,11 +20,11 @@ def fail_in(stage, item):
         raise MemoryError if stage == "memory" else RequestError(stage, status=422)
 
 
-class Plain(Handler):
+class Steps(Handler):
     def __init__(self):
         self.chunks = []
 
-    def preprocess(self, item: dict, request: Request):
+    def prepare(self, item: dict, request: Request):
         fail_in("preprocess", item)
         return {**item, "seen_by": [request.id]}
 
@@ -41,27 +41,37 @@ class Plain(Handler):
             fail_in("memory", item)
         return items
 
-    def postprocess(self, item, request: Request):
+    def finish(self, item, request: Request):
         fail_in("postprocess", item)
         return [item["number"], *item["seen_by"], request.id]
 
 
-class AsyncPreprocess(Plain):
+class Plain(Steps):
+    preprocess, postprocess = Steps.prepare, Steps.finish
+
+
+class AsyncBoth(Steps):
     async def preprocess(self, item: dict, request: Request):
         for _ in range(item["number"] % 4):
             await asyncio.sleep(0)
-        return super().preprocess(item, request)
+        return self.prepare(item, request)
 
-
-class AsyncPostprocess(Plain):
     async def postprocess(self, item, request: Request):
         for _ in range(item["number"] % 3):
             await asyncio.sleep(0)
-        return Plain.postprocess(self, item, request)
+        return self.finish(item, request)
 
 
-class AsyncBoth(AsyncPostprocess, AsyncPreprocess):
-    pass
+class AsyncPreprocess(Steps):
+    preprocess, postprocess = AsyncBoth.preprocess, Steps.finish
+
+
+class AsyncPostprocess(Steps):
+    preprocess, postprocess = Steps.prepare, AsyncBoth.postprocess
+
+
+class OverPlain(AsyncBoth, Plain):
+    """Its async hooks override plain ones, so they do not run beside `predict`."""
 
 
 items = st.tuples(st.integers(0, 20), st.sampled_from([None] * 20 + STAGES))
@@ -69,7 +79,7 @@ items = st.tuples(st.integers(0, 20), st.sampled_from([None] * 20 + STAGES))
 
 @mock.patch("surehand.core.engine.engine.release_memory", int)  # It is slow.
 @given(
-    st.sampled_from([Plain, AsyncPreprocess, AsyncPostprocess, AsyncBoth]),
+    st.sampled_from([Plain, AsyncPreprocess, AsyncPostprocess, AsyncBoth, OverPlain]),
     st.lists(st.tuples(st.lists(items, max_size=40), st.booleans()), min_size=1, max_size=5),
     st.integers(1, 6),
     st.integers(1, 6),

@@ -11,6 +11,7 @@ from PIL import Image
 
 import surehand
 from surehand import Client, Handler, InvalidInput, Request, RequestError
+from surehand.core.engine.model_info import model_info_of
 from surehand.testing import SetupError
 
 
@@ -160,3 +161,27 @@ def test_the_callers_deadline_cancels_the_other_models_work():
         client.predict([{"model": "stuck", "items": [1]}])
     assert raised.value.status == 504
     assert cancelled.wait(30)
+
+
+def test_an_exceptions_own_path_stays_out_of_the_message():
+    class Importing(Handler):
+        def predict(self, items):
+            raise ImportError("no", path="/private/place")
+
+    [error] = Client(Importing).predict_each([1])
+    assert str(error).startswith("instances[0]: Importing.predict raised")
+
+
+def test_a_warm_up_that_stops_early_logs_no_error_and_counts_no_example(caplog):
+    client = Client(Caller)
+    assert [each.levelname for each in caplog.records if each.levelno > 20] == ["WARNING"]
+    assert model_info_of(client._engine).examples == 0
+
+
+def test_an_example_that_lacks_a_header_is_told_the_cure():
+    class Strict(Tenants):
+        def preprocess(self, text: str, request: Request):
+            return request.headers["x-tenant"]
+
+    with pytest.raises(SetupError, match=r"KeyError.* when request\.id is empty"):
+        Client(Strict)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 import time
-import weakref
 from collections import deque
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from surehand.core.engine.async_calls import AsyncCall, AsyncCalls, Retry
-from surehand.core.engine.async_hooks import start_task
 from surehand.core.engine.engine import SLICE_SECONDS, Engine
 from surehand.core.engine.event_loop import EventLoop
+from surehand.core.engine.hook_tasks import HookCall, HookTasks, Retry
 from surehand.core.engine.scheduler import Job, JobProgress, QueuedItem
 from surehand.core.errors import TOO_LATE, DeadlineExceeded, NotReady, RequestError
-from surehand.core.schema.signature import Signature
+from surehand.core.schema.signature import Signature, defines
 from surehand.core.settings import Settings
 
 POLL_SECONDS = 0.1
@@ -36,23 +35,25 @@ class AsyncEngine(Engine):
         self._awaits_preprocess = "preprocess" in signature.async_hooks
         self._awaits_postprocess = "postprocess" in signature.async_hooks
         self._prefetches &= not self._awaits_preprocess
-        # If a reference cycle held the handler, Python might close its files unflushed.
-        weak = weakref.proxy(self)
-        start, wake = partial(start_task, weak), partial(AsyncEngine._wake, weak)
-        self._calls = AsyncCalls(self.loop, settings.max_concurrency, self._hooks, start, wake)
+        self._tasks = HookTasks(self.loop, settings.max_concurrency, self._hooks)
+        self._takes_turns = any(_overrides_plain(handler, hook) for hook in signature.async_hooks)
+        self.async_lock: AbstractContextManager[object] = (
+            self._lock if self._takes_turns else nullcontext()
+        )
+        """An async hook holds this while its code runs, but not while it waits."""
         self._changed = threading.Condition()
         self._next_poll = 0.0
 
     @property
     def has_work(self) -> bool:
         has_chunks = bool(self._fair_queue or self._retries) and self._may_predict
-        return bool(self._inbox) or self._calls.has_ended_calls or has_chunks or self.health.is_due
+        return bool(self._inbox) or self._tasks.has_ended_calls or has_chunks or self.health.is_due
 
     @property
     def _may_predict(self) -> bool:
         """`predict` pauses while `postprocess` is behind, or answers would pile up in memory."""
         limit = self.settings.max_concurrency + self.settings.max_batch_size
-        return self._calls.postprocessing < limit
+        return self._tasks.postprocessing < limit
 
     def _wait_for_work(self, job: Job) -> bool:
         try:
@@ -65,7 +66,7 @@ class AsyncEngine(Engine):
             raise
         return not job.done
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         self.observer.wake()
         with self._changed:
             self._changed.notify_all()
@@ -77,26 +78,29 @@ class AsyncEngine(Engine):
             for job in [job for job in self._progress if job.deadline <= now]:
                 self._finish(job, DeadlineExceeded(TOO_LATE))
             self.watchdog.check_event_loop(self.loop.seconds_blocked())
+        had_work = self.has_work
         super()._work()
+        if had_work and self._takes_turns:
+            self.loop.note_progress()  # The loop may have been waiting for this step's lock.
 
     def _enqueue(self, progress: JobProgress) -> None:
         if self._awaits_preprocess:
             pending, progress.pending = progress.pending, deque()
-            self._calls.add([AsyncCall("preprocess", progress, *each) for each in pending])
+            self._tasks.add([HookCall(self, "preprocess", progress, *each) for each in pending])
         super()._enqueue(progress)
 
     def _take_chunk(self) -> list[QueuedItem]:
         pause_at = time.monotonic() + SLICE_SECONDS
-        while self._calls.has_ended_calls and time.monotonic() < pause_at:
-            call = self._calls.take_ended()
+        while self._tasks.has_ended_calls and time.monotonic() < pause_at:
+            call = self._tasks.take_ended()
             if not call.progress.job.done:
                 self._take_result(call)
         chunk = super()._take_chunk() if self._may_predict else []
         if self._awaits_preprocess:
-            self._calls.set_room(self._budget.room(self._batch_queues.values()))
+            self._tasks.set_room(self._budget.room(self._batch_queues.values()))
         return chunk
 
-    def _take_result(self, call: AsyncCall) -> None:
+    def _take_result(self, call: HookCall) -> None:
         progress, index, retry = call.progress, call.index, call.retry
         if call.error:
             self._fail(progress, call.error, index, is_async=True)
@@ -129,10 +133,12 @@ class AsyncEngine(Engine):
         calls = []
         for (_, _, index, progress, _), answer in zip(chunk, answers):
             try:
-                calls.append(AsyncCall("postprocess", progress, index, self._hooks.copy(answer)))
+                calls.append(
+                    HookCall(self, "postprocess", progress, index, self._hooks.copy(answer))
+                )
             except RequestError as error:
                 self._fail(progress, error, index)
-        self._calls.add(calls)
+        self._tasks.add(calls)
 
     def _retry(self, items: list[QueuedItem]) -> None:
         """Each job's items are preprocessed again apart, so a slow hook delays no other job."""
@@ -149,8 +155,8 @@ class AsyncEngine(Engine):
                 continue
             retry = retries.setdefault(progress, Retry([], 0))
             retry.missing += 1
-            calls.append(AsyncCall("preprocess", progress, index, value, retry))
-        self._calls.add(calls)
+            calls.append(HookCall(self, "preprocess", progress, index, value, retry))
+        self._tasks.add(calls)
 
     def _preprocess_again(self, item: QueuedItem) -> QueuedItem | None:
         return item if self._awaits_preprocess else super()._preprocess_again(item)
@@ -159,4 +165,10 @@ class AsyncEngine(Engine):
         has_calls = error and job in self._progress
         super()._finish(job, error)
         if has_calls:
-            self._calls.cancel(job)
+            self._tasks.cancel(job)
+
+
+def _overrides_plain(handler: Any, hook: str) -> bool:
+    """Then `super()` leads to code that counts on no other hook running, such as a tokenizer's."""
+    bases = [cls for cls in type(handler).__mro__ if hook in vars(cls) and defines(cls, hook)]
+    return not all(inspect.iscoroutinefunction(getattr(cls, hook)) for cls in bases)

@@ -39,6 +39,7 @@ from surehand.core.errors import (
     RequestError,
 )
 from surehand.core.logs import logger
+from surehand.core.schema.scalars import Mismatch
 from surehand.core.schema.signature import Signature
 from surehand.core.settings import Settings
 from surehand.core.telemetry import Metric
@@ -83,7 +84,6 @@ class Engine:
         self.watchdog = Watchdog()
         self.observer = Observer()
         self.items_answered = 0
-        self.examples_answered = 0
         self.example_answers: Sequence[Any] = ()
         """The answers from warm-up, which show what the model's v2 outputs are."""
         self.fallbacks: Sequence[str] = ()
@@ -371,9 +371,8 @@ class Engine:
         job = progress.job
         if job.done:
             return
-        where = (
-            "" if index is None else f"{job.label(index)}{getattr(error.__cause__, 'path', '')}: "
-        )
+        path = error.__cause__.path if isinstance(error.__cause__, Mismatch) else ""
+        where = "" if index is None else f"{job.label(index)}{path}: "
         text = str(error)
         if isinstance(error, (ModelFailed, OutOfMemory)) and not is_async:
             self.health.note_failure()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import os
 import time
@@ -21,16 +22,18 @@ from surehand.core.errors import (
     ModelFailed,
     OutOfMemory,
     RequestError,
+    UnknownModel,
     counted,
     plain_error,
     summarize,
 )
 from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
+from surehand.core.schema.raw import SCALAR_TYPES
 from surehand.core.schema.signature import Signature
 
 # A cost of zero is raised to this, or halving the budget would never shrink a chunk.
 _MIN_COST = 1e-9
-_OWN_FAILURES = CallFailed, ModelFailed, OutOfMemory
+_OWN_FAILURES = CallFailed, ModelFailed, OutOfMemory, UnknownModel
 
 
 class Hooks:
@@ -58,7 +61,7 @@ class Hooks:
             raise self._request_error("'s input type", error) from error
 
     def preprocess(self, value: Any, context: HookContext) -> Any:
-        return self._call("preprocess", value, context)
+        return self._call("preprocess", value, context) if "preprocess" in self._defined else value
 
     def cost(self, value: Any, context: HookContext) -> float:
         if "cost" not in self._defined:
@@ -93,7 +96,9 @@ class Hooks:
         return answers
 
     def postprocess(self, answer: Any, context: HookContext) -> Any:
-        return self._sendable(self._call("postprocess", answer, context))
+        if "postprocess" in self._defined:
+            answer = self._call("postprocess", answer, context)
+        return answer if type(answer) in SCALAR_TYPES else self._sendable(answer)
 
     def copy(self, answer: Any) -> Any:
         """An async `postprocess` gets a copy, because it may run during a later `predict`."""
@@ -120,6 +125,10 @@ class Hooks:
         try:
             return to_jsonable(answer)
         except UnsendableAnswer as error:
+            if inspect.iscoroutine(answer):
+                answer.close()
+                cure = "Await it, in an async preprocess or postprocess."
+                raise ModelFailed(f"{self._name} answered with a coroutine. {cure}") from None
             raise ModelFailed(
                 f"{self._name} answered with {error}, which JSON cannot carry. "
                 "Convert it in postprocess."
@@ -128,10 +137,9 @@ class Hooks:
             raise self._request_error("'s answer", error) from error
 
     def _call(self, hook: str, value: Any, context: HookContext) -> Any:
-        if hook not in self._defined:
-            return value
         self._begin_call()
-        started = context.stats.spans is not None and hook != "cost" and time.monotonic()
+        is_traced = context.stats.spans is not None and hook != "cost"
+        started = time.monotonic() if is_traced else 0
         try:
             returned = getattr(self._handler, hook)(value, **self._keywords(hook, context))
             exit_if_forked(self._pid)
@@ -139,10 +147,10 @@ class Hooks:
                 synchronize()
         except BaseException as error:  # sys.exit() in a library must not end the worker.
             failure = self._request_error("." + hook, error)
-            if started:
+            if is_traced:
                 add_span(context.stats, hook, started, 1, failure)
             raise failure from error
-        if started:
+        if is_traced:
             add_span(context.stats, hook, started, 1)
         return returned
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import copy
 import inspect
-import math
 import os
 import threading
 import time
 from collections.abc import Awaitable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Callable, Generic, TypeVar
@@ -27,14 +26,10 @@ from surehand.core.devices.selection import (
 from surehand.core.engine.async_engine import AsyncEngine
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.event_loop import EventLoop
-from surehand.core.engine.model_calls import UNKNOWN_MODEL
-from surehand.core.engine.observer import Observer
-from surehand.core.engine.scheduler import Job
+from surehand.core.engine.warm_up import run_examples
 from surehand.core.engine.watchdog import warn_while_slow
 from surehand.core.errors import (
     FORKED,
-    CallFailed,
-    RequestError,
     SetupError,
     summarize,
 )
@@ -42,7 +37,6 @@ from surehand.core.logs import logger
 from surehand.core.model_config import ModelConfig
 from surehand.core.schema.signature import Signature, withheld_parameters
 from surehand.core.settings import Settings, check_settings
-from surehand.core.telemetry import Metric
 
 _LIKELY_TYPOS = {
     "preprocess": "preprocess",
@@ -150,8 +144,8 @@ class Loader:
         if examples and signature.required:
             logger.warning("No warm-up: the parameter %s has no default.", signature.required[0])
         elif examples:
-            _run_examples(engine, examples)
-        if engine.items_answered or not self._spec.may_repeat_items:
+            run_examples(engine, examples)
+        if (examples and not signature.required) or not self._spec.may_repeat_items:
             engine.health.ignore_callers_items()
         return engine
 
@@ -159,53 +153,6 @@ class Loader:
 async def _on_device(load: Awaitable[Any], device: str) -> Any:
     make_current(device)
     return await load
-
-
-@dataclass
-class _UntimedPredict(Observer):
-    """Moves the warm-up's deadline, because a first `predict` may take any time to compile."""
-
-    job: Job
-
-    def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
-        if metric is Metric.MODEL_SECONDS:
-            self.job.deadline += value
-
-
-def _run_examples(engine: Engine, examples: list[Any]) -> None:
-    # An async hook that never returns would keep the load from ever ending.
-    seconds = engine.settings.timeout if engine.signature.async_hooks else math.inf
-    job = Job(examples, deadline=time.monotonic() + seconds, item_label="examples[{}]")
-    engine.observer = _UntimedPredict(job)
-    engine.run([job])
-    engine.observer = Observer()
-    if not job.error:
-        engine.examples_answered = len(examples)
-        engine.example_answers = job.answers
-    elif missing := _are_valid(examples, engine) and _missing_in_warm_up(
-        job.error, engine.signature
-    ):
-        logger.warning("The warm-up stopped early, because it has no %s. %s", missing, job.error)
-    else:
-        failed = f"{type(engine.handler).__name__} failed on its own examples"
-        failure = SetupError(f"{failed}: {job.error}")
-        failure.public_text = job.error.public_text and f"{failed}: {job.error.public_text}"
-        raise failure
-
-
-def _are_valid(examples: list[Any], engine: Engine) -> bool:
-    with suppress(Exception):
-        for example in examples:
-            engine.signature.validate_item(example)
-        return True
-    return False
-
-
-def _missing_in_warm_up(error: RequestError, signature: Signature) -> str:
-    """Name what a real request has and an example lacks, if that may be why it failed."""
-    if isinstance(error, CallFailed) and error.code == UNKNOWN_MODEL:
-        return "other models to call"
-    return "headers" if signature.request_arguments and error.status < 500 else ""
 
 
 def _warn_of_typos(cls: type) -> None:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, Callable
 
 from surehand.core.engine.scheduler import Job
-from surehand.core.errors import CallFailed, RequestError, quote
+from surehand.core.errors import CallCycle, CallFailed, RequestError, UnknownModel, quote
 from surehand.core.response import Response
 from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
 
@@ -16,7 +16,6 @@ CallModel = Callable[[Job, str, list[Any], dict[str, Any]], Awaitable[bytes]]
 """How a host asks a model on behalf of a job. It returns the list of answers as JSON."""
 
 CALL_LABEL = "items[{}]"
-UNKNOWN_MODEL = "unknown_model"
 NO_OTHER_MODELS = "no other model is served here. Put both in one store, for surehand serve"
 
 current_job: ContextVar[tuple[Job, CallModel]] = ContextVar("current_job")
@@ -55,11 +54,11 @@ def _as_input(value: Any) -> Any:
 
 
 async def no_other_models(job: Job, model: str, items: object, parameters: object) -> bytes:
-    raise CallFailed(NO_OTHER_MODELS, code=UNKNOWN_MODEL)
+    raise UnknownModel(NO_OTHER_MODELS)
 
 
 def check_no_cycle(callers: Sequence[str], model: str) -> None:
-    """Models in a cycle could fill each other's `max_concurrency`, and then wait for ever."""
+    """In a cycle, a request would wait for a place that it may be holding itself."""
     if model in callers:
         cycle = " -> ".join([*callers[callers.index(model) :], model])
-        raise CallFailed(f"that is a cycle: {cycle}. Remove one of these calls", code="call_cycle")
+        raise CallCycle(f"that is a cycle: {cycle}. Remove one of these calls")

@@ -50,7 +50,7 @@ def model_info_of(engine: Engine) -> ModelInfo:
         settings.workers or default_workers(settings.device),
         settings,
         engine.signature.interface,
-        0 if engine.signature.required else len(examples_of(handler)),
+        len(engine.example_answers),
         _sample(engine),
         _fallback(engine),
         model_schema_of(handler, engine.signature, examples_of(handler), engine.example_answers),

@@ -102,7 +102,7 @@ class Watchdog:
 
 
 @contextmanager
-def warn_while_slow(seconds: float, async_stack: Callable[[], str] = str) -> Iterator[None]:
+def warn_while_slow(seconds: float, async_stack: Callable[[], str]) -> Iterator[None]:
     """Log the stack of a slow load at growing intervals, since a load has no timeout."""
     loader, started, finished = threading.get_ident(), time.monotonic(), threading.Event()
 

@@ -6,28 +6,27 @@ import asyncio
 import time
 from collections.abc import Coroutine, Generator
 from contextvars import ContextVar
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 from surehand.core.devices.resources import without_gradients
 from surehand.core.devices.selection import make_current
-from surehand.core.engine.async_calls import AsyncCall
-from surehand.core.engine.engine import Engine
 from surehand.core.engine.event_loop import stack_of
 from surehand.core.engine.model_calls import current_job
 from surehand.core.logs import logger
 
+if TYPE_CHECKING:
+    from surehand.core.engine.hook_tasks import HookCall
+
 _TIMER_SLACK_SECONDS = 0.05  # The front end's timer may cancel a job just before its deadline.
 
-_current: ContextVar[tuple[Engine, AsyncCall]] = ContextVar("current_call")
+_current: ContextVar[HookCall] = ContextVar("current_call")
 
 
-def start_task(
-    engine: Engine, call: AsyncCall, work: Coroutine[Any, Any, None]
-) -> asyncio.Task[None]:
+def start_task(call: HookCall, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     """Call this on the event loop, in a context that belongs to `call` alone."""
-    _current.set((engine, call))
-    current_job.set((call.progress.job, engine.call_model))
-    make_current(getattr(engine.handler, "device", "cpu"))
+    _current.set(call)
+    current_job.set((call.progress.job, call.engine.call_model))
+    make_current(getattr(call.engine.handler, "device", "cpu"))
     loop = asyncio.get_running_loop()
     if not loop.get_task_factory():
         loop.set_task_factory(_make_task)
@@ -36,7 +35,7 @@ def start_task(
 
 def _make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
     current = _current.get(None)
-    return asyncio.Task(_Watched(work, *current) if current else work, loop=loop, **options)
+    return asyncio.Task(_Watched(work, current) if current else work, loop=loop, **options)
 
 
 class _Watched(Coroutine[Any, Any, Any]):
@@ -45,9 +44,8 @@ class _Watched(Coroutine[Any, Any, Any]):
     Many calls are under way at once, so only that can show which one crashed the worker.
     """
 
-    def __init__(self, work: Coroutine[Any, Any, Any], engine: Engine, call: AsyncCall) -> None:
+    def __init__(self, work: Coroutine[Any, Any, Any], call: HookCall) -> None:
         self._work = work
-        self._engine = engine
         self._call = call
 
     def __getattr__(self, name: str) -> Any:
@@ -70,14 +68,14 @@ class _Watched(Coroutine[Any, Any, Any]):
         job = self._call.progress.job
         if job.done and not job.error:  # The task has outlived its call, as a pool's may.
             return resume(*arguments)
-        observer = self._engine.observer
-        self._engine.loop.note_progress()
-        observer.before_async_step(job, self._call.index)
-        try:
-            with without_gradients():
+        engine = self._call.engine
+        with engine.async_lock, without_gradients():
+            engine.loop.note_progress()
+            engine.observer.before_async_step(job, self._call.index)
+            try:
                 return resume(*arguments)
-        finally:
-            observer.after_async_step()
+            finally:
+                engine.observer.after_async_step()
 
     def _log_if_late(self) -> None:
         call, progress, job = self._call, self._call.progress, self._call.progress.job

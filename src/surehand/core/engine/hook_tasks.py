@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections import OrderedDict, deque
-from collections.abc import Coroutine
 from contextvars import copy_context
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any
 
 from surehand.core.engine.event_loop import EventLoop
 from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.scheduler import Job, JobProgress, QueuedItem
+from surehand.core.engine.watched_tasks import start_task
 from surehand.core.errors import RequestError
+
+if TYPE_CHECKING:
+    from surehand.core.engine.async_engine import AsyncEngine
 
 
 @dataclass
@@ -24,9 +27,10 @@ class Retry:
 
 
 @dataclass(eq=False)
-class AsyncCall:
+class HookCall:
     """One call of `preprocess` or `postprocess` for one item."""
 
+    engine: AsyncEngine
     hook: str
     progress: JobProgress
     index: int
@@ -36,36 +40,28 @@ class AsyncCall:
     error: RequestError | None = None
 
 
-_Queues = OrderedDict[tuple[Job, str], deque[AsyncCall]]
+_Queues = OrderedDict[tuple[Job, str], deque[HookCall]]
 _HOOKS = "preprocess", "postprocess"
 
 
-class AsyncCalls:
+class HookTasks:
     """Jobs take turns at a free place, so a small one does not wait for all of a large one.
 
     The engine's thread uses the public methods. The private ones run on the event loop, which
     starts the next call as soon as one ends, even while the engine is inside `predict`.
     """
 
-    def __init__(
-        self,
-        loop: EventLoop,
-        limit: int,
-        hooks: Hooks,
-        start_task: Callable[[AsyncCall, Coroutine[Any, Any, None]], asyncio.Task[None]],
-        wake: Callable[[], None],
-    ) -> None:
+    def __init__(self, loop: EventLoop, limit: int, hooks: Hooks) -> None:
         self._loop = loop
         self._limit = limit
         # Some places are kept from any one job, in case all of its calls hang.
         self._limit_per_job = limit - limit // 8
         self._hooks = hooks
-        self._start_task = start_task
         self._context = copy_context()
-        self._wake = wake
-        self._ended: deque[AsyncCall] = deque()
-        self._room = 1
         self._postprocessing: dict[Job, int] = {}
+        # Both threads use these two.
+        self._ended: deque[HookCall] = deque()
+        self._room = 1
         # Only the event loop changes these.
         self._waiting: _Queues = OrderedDict()
         self._without_room: _Queues = OrderedDict()
@@ -82,7 +78,7 @@ class AsyncCalls:
         """How many calls of `postprocess` have been added and not yet taken."""
         return sum(self._postprocessing.values())
 
-    def add(self, calls: list[AsyncCall]) -> None:
+    def add(self, calls: list[HookCall]) -> None:
         calls = [call for call in calls if not call.progress.job.done]
         for call in calls:
             if call.hook == "postprocess":
@@ -90,7 +86,7 @@ class AsyncCalls:
                 self._postprocessing[job] = self._postprocessing.get(job, 0) + 1
         self._loop.call_soon(self._add, calls)
 
-    def take_ended(self) -> AsyncCall:
+    def take_ended(self) -> HookCall:
         call = self._ended.popleft()
         if call.hook == "postprocess" and (job := call.progress.job) in self._postprocessing:
             self._postprocessing[job] -= 1
@@ -103,12 +99,12 @@ class AsyncCalls:
         self._loop.call_soon(self._cancel, job)
 
     def set_room(self, items: int) -> None:
-        """Start no `preprocess` while this many results are waiting, which bounds their memory."""
+        """Pause `preprocess` when this many results are waiting, which bounds their memory."""
         self._room = items
         if items > 0:
             self._loop.call_soon(self._start_more)
 
-    def _add(self, calls: list[AsyncCall]) -> None:
+    def _add(self, calls: list[HookCall]) -> None:
         for call in calls:
             key = call.progress.job, call.hook
             queue = self._without_room.get(key) or self._at_job_limit.get(key)
@@ -145,9 +141,9 @@ class AsyncCalls:
                 self._waiting[key] = calls
             self._running += 1
             # In the current context, it would see the variables of the call that has just ended.
-            tasks.add(self._context.copy().run(self._start_task, call, self._call(call)))
+            tasks.add(self._context.copy().run(start_task, call, self._call(call)))
 
-    async def _call(self, call: AsyncCall) -> None:
+    async def _call(self, call: HookCall) -> None:
         job = call.progress.job
         try:
             call.value = await self._hooks.call_async(call.hook, call.value, call.progress.context)
@@ -164,5 +160,5 @@ class AsyncCalls:
             self._waiting[key] = self._at_job_limit.pop(key)
         self._ended.append(call)
         if len(self._ended) == 1:
-            self._wake()
+            call.engine.wake()
         self._start_more()
