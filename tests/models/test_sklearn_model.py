@@ -2,6 +2,7 @@ import pickle
 import sys
 import types
 
+import jsonschema
 import numpy as np
 import pandas as pd
 import pytest
@@ -33,6 +34,8 @@ from support.tabular_models import (
 from surehand import SklearnModel
 from surehand.core.engine import loading
 from surehand.core.engine.discovery import HandlerFile
+from surehand.core.engine.model_info import model_info_of
+from surehand.core.model_config import ModelConfig
 from surehand.testing import Client, RequestError, SetupError
 
 FRAME, CLASSES = table()
@@ -324,3 +327,13 @@ def test_a_null_is_the_none_that_an_earlier_step_turned_into_text(tmp_path):
     model = make_pipeline(as_text, OneHotEncoder(handle_unknown="ignore"), LinearRegression())
     client = Client(SklearnModel, save_pickle(tmp_path, model.fit(frame, [0, 10])))
     assert client.predict([{"plan": None}]) == pytest.approx([10])
+
+
+def test_the_published_schema_has_the_columns_and_fits_the_example(tmp_path):
+    steps = make_column_transformer((OneHotEncoder(), ["colour"]), remainder="passthrough")
+    save_pickle(tmp_path, make_pipeline(steps, LogisticRegression()).fit(FRAME, CLASSES))
+    spec = loading.ModelSpec(lambda: SklearnModel, tmp_path, ModelConfig({}))
+    item = model_info_of(loading.Loader(spec).engine()).schema.item
+    fits = jsonschema.Draft202012Validator(item).is_valid
+    assert all(map(fits, [RECORD, *item["examples"]]))
+    assert not any(map(fits, [{**RECORD, "id": 1}, {**RECORD, "colour": 1}, [0.5, "red"], "red"]))

@@ -22,6 +22,7 @@ from surehand.core.schema.signature import Signature
 
 _MAX_EXAMPLES = 5
 _DECLARED_INPUTS = "_ModelSchema__inputs"
+_DECLARED_ITEM = "_ModelSchema__item"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ def declare_inputs(handler: Any, rows: Mapping[str, Schema]) -> None:
     vars(handler)[_DECLARED_INPUTS] = dict(rows)
 
 
+def declare_item(handler: Any, item: Schema) -> None:
+    """Give, during `load`, a narrower schema of an item than its annotation, to be published."""
+    vars(handler)[_DECLARED_ITEM] = item
+
+
 def model_schema_of(
     handler: Any, signature: Signature, examples: Sequence[Any], answers: Sequence[Any] = ()
 ) -> ModelSchema:
@@ -69,7 +75,9 @@ def model_schema_of(
         outputs = tensor_metadata.outputs_of(answer, answers, signature.interface.outputs)
     with suppress(Exception):
         inputs = tensor_metadata.inputs_of(item, to_jsonable(examples[0]) if examples else None)
-    if rows := getattr(handler, "__dict__", {}).get(_DECLARED_INPUTS):
+    declared = getattr(handler, "__dict__", {})
+    item = declared.get(_DECLARED_ITEM, item)
+    if rows := declared.get(_DECLARED_INPUTS):
         by_name = {**object_schema(rows, rows), "additionalProperties": False}
         item = any_of([*rows.values(), by_name]) if len(rows) == 1 else by_name
         inputs = tensor_metadata.named_inputs(rows)

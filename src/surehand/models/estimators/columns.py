@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from surehand.core.errors import InvalidInput, counted, quote, shorten, suggest
+from surehand.core.schema.json_schema import Schema, any_of, array_schema, object_schema
 from surehand.models.base import require
 
 Row = list[Any]
@@ -64,6 +65,24 @@ class Columns:
         for index, each in self.categories.items():
             row[index] = next(iter(each.codes), None)
         return row
+
+    def json_schema(self) -> Schema:
+        """Describe a row. If the columns have names, each place in a list has one as its title."""
+        row = array_schema({}, self.width)
+        if not self.names:
+            return row
+        values = {name: self._value_schema(index, name) for index, name in enumerate(self.names)}
+        row["prefixItems"] = [{**each, "title": name} for name, each in values.items()]
+        return any_of([{**object_schema(values, values), "additionalProperties": False}, row])
+
+    def _value_schema(self, index: int, name: str) -> Schema:
+        sample = self.samples.get(name, 0 if self.booster else None)
+        if index in self.categories:
+            sample = next(iter(self.categories[index].codes), None)
+        if sample is None or isinstance(sample, bool):
+            return {}
+        kind = "string" if isinstance(sample, str) else "number"
+        return any_of([{"type": kind}, {"type": "null"}])
 
     def kinds(self, row: Row) -> Hashable:
         """Rows of equal kinds make a table with the dtypes that each would have alone."""

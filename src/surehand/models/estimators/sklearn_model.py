@@ -14,6 +14,7 @@ import numpy as np
 from surehand.core.acceleration.plan import current_plan
 from surehand.core.errors import InvalidInput, SetupError, quote, shorten, suggest, summarize
 from surehand.core.logs import logger
+from surehand.core.schema.model_schema import declare_item
 from surehand.models.arrays import choose_file, split_rows, worker_threads
 from surehand.models.base import ReadyMade, in_groups, require
 from surehand.models.estimators.inspection import (
@@ -70,7 +71,13 @@ class SklearnModel(ReadyMade):
             _limit_threads(part)
         # LightGBM warns of an array in place of a DataFrame, but the columns were checked.
         warnings.filterwarnings("ignore", "X does not have valid feature names, but LGBM")
-        if not self.examples and not self._overrides("preprocess"):
+        if self._overrides("preprocess"):
+            return model
+        if self._takes_text:
+            declare_item(self, {"type": "string"})
+        elif self._columns.width is not None:
+            declare_item(self, self._columns.json_schema())
+        if not self.examples:
             self.examples = self._find_examples()
         return model
 
