@@ -1,4 +1,5 @@
 import json
+import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from surehand.core.scratch import scratch_folder
 from surehand.repository.sources import open_source
 from surehand.scoring.checkpoint import Checkpoint
 from surehand.scoring.fingerprint import Fingerprint, fingerprint_of
+from surehand.scoring.inputs import open_input
 
 JOB = Fingerprint({"the input": "a"}, {}, {})
 RESULTS = st.lists(
@@ -61,6 +63,15 @@ def test_a_users_file_is_left_alone(tmp_path, content, is_table):
     assert output.read_text() == content
 
 
+def test_a_file_that_appears_while_the_model_loads_is_left_alone(tmp_path):
+    with Checkpoint(tmp_path / "out", is_table=False) as checkpoint:
+        checkpoint.resume(JOB)
+        write_tree(tmp_path, {"out": "mine"})
+        with pytest.raises(SetupError, match="appeared"):
+            checkpoint.begin(JOB)
+    assert (tmp_path / "out").read_text() == "mine"
+
+
 def test_a_table_appears_whole_or_not_at_all(tmp_path):
     def fill_the_disk(file):
         file.write(b"half")
@@ -81,6 +92,7 @@ def test_a_table_appears_whole_or_not_at_all(tmp_path):
 
 HANDLER = "import helper\n\nopen('table.csv')\n"
 PROJECT = {"handler.py": HANDLER, "helper.py": "", "table.csv": "", "vocab.txt": "", "job.log": ""}
+PROJECT |= {"prompt.md": "", "README.md": ""}
 
 
 def fingerprint(folder, parameters=(), columns=(), assignments=(), model_dir=None):
@@ -98,17 +110,43 @@ def fingerprint(folder, parameters=(), columns=(), assignments=(), model_dir=Non
         ({"table.csv": "a"}, {}, "the model's file table.csv"),
         ({"vocab.txt": "a"}, {}, "the model's file vocab.txt"),
         ({"best/model.pt": "a"}, {}, "the model's file best/model.pt"),
+        ({"runs/best/model.pt": "a"}, {}, "the model's file runs/best/model.pt"),
+        ({"prompt.md": "a"}, {}, "the model's file prompt.md"),
         ({}, {"parameters": {"a": "1"}}, "the list of parameters"),
         ({}, {"columns": ["a"]}, "the choice of columns"),
         ({}, {"assignments": ["handler.a=1"]}, "an option of the handler"),
         ({}, {"assignments": ["precision=int8"]}, "the runtime or precision"),
         ({}, {"assignments": ["workers=2", "max_batch_size=1"]}, None),
-        (dict.fromkeys(["job.log", "notes.txt", "other.csv", "other.py", "in.txt"], "a"), {}, None),
+        (
+            dict.fromkeys(
+                ["job.log", "README.md", "notes.txt", "other.csv", "other.py", "in.txt"], "a"
+            ),
+            {},
+            None,
+        ),
     ],
 )
 def test_what_counts_as_another_job(tmp_path, files, how, changed):
     before = fingerprint(write_tree(tmp_path, PROJECT))
     assert fingerprint(write_tree(tmp_path, files), **how).difference_from(before) == changed
+
+
+def overwrite_keeping_size_and_time(path):
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # The clock may be coarse.
+        with path.open("r+b") as file:
+            file.write(b"!")
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_change_that_keeps_a_files_size_and_time_counts(tmp_path):
+    write_tree(tmp_path, {**PROJECT, "model.tflite": "", "photos/a.png": "a"})
+    os.truncate(tmp_path / "model.tflite", 60_000_000)
+    model, photos = fingerprint(tmp_path), open_input(tmp_path / "photos", []).digest()
+    overwrite_keeping_size_and_time(tmp_path / "model.tflite")
+    overwrite_keeping_size_and_time(tmp_path / "photos/a.png")
+    assert fingerprint(tmp_path).difference_from(model) == "the model's file model.tflite"
+    assert open_input(tmp_path / "photos", []).digest() != photos
 
 
 def test_a_file_that_the_run_itself_writes_does_not_count(tmp_path):

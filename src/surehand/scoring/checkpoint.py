@@ -61,6 +61,7 @@ class Checkpoint:
         self._journal_path = Path(f"{self._record_path}-answers") if is_table else self._output
         self._whole_bytes = 0
         self._has_begun = False
+        self._may_replace = True
         self._synced_at = time.monotonic()
         self._open_files = ExitStack()
 
@@ -88,9 +89,8 @@ class Checkpoint:
 
     def resume(self, fingerprint: Fingerprint) -> None:
         """Take up any earlier run of this job, or refuse. This changes no file."""
-        has_output = self._output.exists() and self._output.stat().st_size > 0
-        has_results = self._journal_path.exists() and self._journal_path.stat().st_size > 0
-        if not (has_output or has_results):
+        self._may_replace = has_output = _has_content(self._output)
+        if not (has_output or _has_content(self._journal_path)):
             return
         self._record.seek(0)
         *lines, _ = self._record.read().split(b"\n")
@@ -151,6 +151,8 @@ class Checkpoint:
         self._has_begun = True
         with self._naming_output():
             if not self.summary.rows:
+                if not self._may_replace:
+                    self._check_no_output()
                 # In this order, no kill leaves old results under the new fingerprint.
                 self._journal_path.unlink(missing_ok=True)
                 self._output.unlink(missing_ok=True)
@@ -189,10 +191,7 @@ class Checkpoint:
                     write(file)
                     file.flush()
                     os.fsync(file.fileno())
-                if self._output.exists() and self._output.stat().st_size:
-                    raise SetupError(
-                        f"{self._name} appeared during the run. Move it away, and run again."
-                    )
+                self._check_no_output()
                 self._record.seek(0)
                 self._record.truncate(len(self._record.readline()))
                 ending = {"digest": file_digest(self._draft), "summary": asdict(self.summary)}
@@ -202,6 +201,10 @@ class Checkpoint:
             with suppress(OSError):
                 self._draft.unlink()
         self._journal_path.unlink()
+
+    def _check_no_output(self) -> None:
+        if _has_content(self._output):
+            raise SetupError(f"{self._name} appeared during the run. Move it away, and run again.")
 
     def _add_to_record(self, value: object) -> None:
         _write_all(self._record, json.dumps(value).encode() + b"\n")
@@ -216,6 +219,10 @@ class Checkpoint:
                 f"Cannot write {self._name}: {error.strerror or error}. "
                 "When that is mended, run the same command again to resume."
             ) from None
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def _line_of(row: int, result: dict[str, Any]) -> bytes:

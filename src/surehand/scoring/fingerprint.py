@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,24 +17,11 @@ from surehand.scoring.inputs import MEDIA_SUFFIXES
 from surehand.scoring.rows import file_digest
 
 _WEIGHT_SUFFIXES = (
-    *(
-        ".bin",
-        ".cbm",
-        ".ckpt",
-        ".gguf",
-        ".h5",
-        ".joblib",
-        ".keras",
-        ".npy",
-        ".npz",
-        ".onnx",
-        ".pickle",
-        ".pkl",
-    ),
-    *(".pt", ".pt2", ".pth", ".safetensors", ".skops", ".ubj"),
+    *(".bin", ".cbm", ".ckpt", ".gguf", ".h5", ".joblib", ".keras", ".npy", ".npz", ".onnx"),
+    *(".pickle", ".pkl", ".pt", ".pt2", ".pth", ".safetensors", ".skops", ".ubj"),
 )
 _DATA_SUFFIXES = MEDIA_SUFFIXES | {".csv", ".jsonl", ".ndjson", ".parquet", ".tsv", ".xlsx"}
-_NEVER_THE_MODEL = re.compile(r"\..*|__pycache__|.*\.(log|out|err|md|ipynb|sh|pid)(\.\d+)?")
+_NEVER_THE_MODEL = re.compile(r"\..*|__pycache__|README.*|.*\.(log|out|err|ipynb|sh|pid)(\.\d+)?")
 _MAX_OTHER_BYTES = 50_000_000
 _SETTINGS_THAT_CHANGE_ANSWERS = ("runtime", "precision", "close_calls")
 
@@ -118,7 +106,8 @@ def _quick_digest(path: Path) -> str:
     try:
         status = path.stat()
         is_large = status.st_size > _MAX_OTHER_BYTES
-        return f"{status.st_size} {status.st_mtime_ns}" if is_large else file_digest(path)
+        # Copying a file in can keep its mtime, but never its ctime.
+        return f"{status.st_size} {status.st_ctime_ns}" if is_large else file_digest(path)
     except OSError:
         return "unreadable"
 
@@ -149,7 +138,8 @@ def _files_beside_handler(home: Path, skipped: set[Path]) -> Iterator[Path]:
     for path in home.iterdir():
         if _NEVER_THE_MODEL.fullmatch(path.name) or path.suffix.lower() in {".py", *_DATA_SUFFIXES}:
             continue
-        if not path.is_dir() or any(each.suffix in _WEIGHT_SUFFIXES for each in path.glob("*")):
+        inside = itertools.chain(path.glob("*"), path.glob("*/*"))  # As in runs/best/model.pt.
+        if not path.is_dir() or any(each.suffix in _WEIGHT_SUFFIXES for each in inside):
             yield from _files_at(path, skipped)
 
 

@@ -19,6 +19,7 @@ from surehand.scoring.rows import (
     Row,
     check_decoded,
     encoding_of,
+    file_digest,
     normalize_title,
     read_lines,
 )
@@ -164,7 +165,7 @@ class FolderInput(Input):
     def rows(self) -> Iterator[Row]:
         """A row's value is its path. `read` gives the item, so that skipping a row is cheap."""
         for name in self.files:
-            yield Row(name, self._version_of(name)[0], None, name)
+            yield Row(name, self._size_of(name), None, name)
 
     def read(self, row: Row) -> bytes:
         path: Path = self.path / row.value
@@ -180,18 +181,18 @@ class FolderInput(Input):
         raise InvalidInput("this is a broken link, or not an ordinary file")
 
     def digest(self) -> str:
-        """Sizes and times stand for the content, which would take too long to read twice."""
         digest = hashlib.sha256()
-        for name in self.files:
-            digest.update(ascii((name, self._version_of(name))).encode())
+        for row in self.rows():
+            path = self.path / row.value
+            is_read = 0 < row.size <= MAX_ROW_SIZE and os.access(path, os.R_OK)
+            digest.update(ascii((row.value, file_digest(path) if is_read else row.size)).encode())
         return digest.hexdigest()
 
     def check_unchanged(self) -> None:
         """A file that is added during the run is left out, and `read` notices a removed one."""
 
-    def _version_of(self, name: str) -> tuple[int, int]:
+    def _size_of(self, name: str) -> int:
         try:
-            status = (self.path / name).stat()
+            return (self.path / name).stat().st_size
         except OSError:  # `read` reports it.
-            return 0, 0
-        return status.st_size, status.st_mtime_ns
+            return 0
