@@ -14,6 +14,7 @@ from surehand.scoring import rows as rows_module
 from surehand.scoring.columns import find_columns
 from surehand.scoring.inputs import open_input
 
+EMPTY = "!line 6 has only empty cells"
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16"]
 
 
@@ -43,7 +44,7 @@ def read(tmp_path_factory):
         ("a.csv", "text\na, b\nc; d\te\n\nNA\n007\n\n\n", ["a, b", "c; d\te", "", "NA", "007"]),
         ("a.csv", 'text\n"a, ""b""\nc"\n"Wow" he said', ['a, "b"\nc', '"Wow" he said']),
         ("a.csv", "sep=|\r\nid,a|Text\r\n1|a,b\r\n", ["a,b"]),
-        ("a.csv", "\n;;\nprice, net, EUR;  TEXT \n1,5;a\n\n;\n2;b\n;\n;\n", ["a", "", "b"]),
+        ("a.csv", "\n;;\nprice, net, EUR;  TEXT \n1,5;a\n\n;\n2;b\n;\n;\n", ["a", EMPTY, "b"]),
         ("a.csv", "id,text\n1,a\n\ufeffid,text\n2,b,\n", ["a", "b"]),
         ("a.csv", '"long\ntitle",text\n1,a', ["a"]),
         ("a.csv", f"id,text\n1,{'a' * 200_000}", ["a" * 200_000]),
@@ -97,6 +98,13 @@ def test_a_bad_row_fails_alone(read, row, error):
 def test_a_bad_file_names_the_cause(read, name, content, message):
     with pytest.raises(SetupError, match=message):
         read(content, name)
+
+
+def test_a_missing_column_lists_the_real_ones(read):
+    with pytest.raises(SetupError, match=r'no column "id,text".*repeat --column'):
+        read("id,text\n1,a", column="id,text")
+    with pytest.raises(SetupError, match=r'columns are "a"\.'):
+        read('{"a": 1}\n{"a', "a.jsonl", "b")
 
 
 def test_a_file_without_titles_has_numbered_columns(read):

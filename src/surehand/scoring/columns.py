@@ -33,7 +33,10 @@ def find_columns(source: Input, names: Sequence[str]) -> list[Column]:
         elif equals and (at := _find(source, title)) is not None:
             columns.append(Column(at, key.strip(), True))
         else:
-            raise SetupError(f"{source.path} has no column {quote(name)}. {list_titles(source)}")
+            hint = "For several, repeat --column. " if "," in name else ""
+            raise SetupError(
+                f"{source.path} has no column {quote(name)}. {hint}{list_titles(source)}"
+            )
     if len({each.key for each in columns}) < len(columns):
         raise SetupError("A --column is given twice. Leave one out.")
     return columns
@@ -59,8 +62,9 @@ def _find(source: Input, name: str) -> int | None:
 
 
 def list_titles(source: Input) -> str:
-    shown = ", ".join(map(quote, source.titles[:_MAX_TITLES_SHOWN]))
-    text = f"Its columns are {shown}{', ...' if source.titles[_MAX_TITLES_SHOWN:] else ''}."
+    titles = source.keys if isinstance(source, JsonLinesInput) else source.titles
+    shown = ", ".join(map(quote, titles[:_MAX_TITLES_SHOWN]))
+    text = f"Its columns are {shown}{', ...' if titles[_MAX_TITLES_SHOWN:] else ''}."
     if isinstance(source, DelimitedInput) and source.has_header:
         return (
             f"{text} The first row must hold the titles, so remove any lines above them. If there "

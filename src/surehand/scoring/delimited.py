@@ -75,7 +75,9 @@ class DelimitedInput(Input):
             delimiter, titles, _ = candidate
             if not self.has_header:
                 return _count_alike(lines, delimiter, len(titles)), len(titles)
-            return len(wanted.intersection(map(normalize_title, titles))), len(titles)
+            # Otherwise `--column id,text` would turn a table into one column with that title.
+            matches = wanted.intersection(map(normalize_title, titles)) if titles[1:] else ()
+            return len(matches), len(titles)
 
         delimiter, titles, height = max(found, key=fit)
         if not titles or (self.has_header and UNDECODED.search("".join(titles))):
@@ -101,6 +103,8 @@ class DelimitedInput(Input):
                 # The last cell keeps whatever has no column, so that an output loses nothing.
                 cells = [*cells[: width - 1], self.delimiter.join(cells[width - 1 :])]
                 cells += [""] * (width - len(cells))
+            elif width > 1 and not "".join(cells).strip():
+                error = InvalidInput(f"line {record.line} has only empty cells")
             yield Row(cells[:width], len(record.text), error)
 
     def cells(self, row: Row) -> list[Any]:
