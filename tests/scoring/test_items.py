@@ -4,12 +4,18 @@ from dataclasses import dataclass
 from typing import Any, Optional
 
 import numpy as np
+import pandas as pd
 import pytest
 from pydantic import BaseModel
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LinearRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 from typing_extensions import TypedDict
 
 from support.projects import write_tree
-from surehand import Handler
+from support.tabular_models import save_pickle
+from surehand import Handler, SklearnModel
 from surehand.core.engine.loading import Loader, ModelSpec
 from surehand.core.engine.model_info import model_info_of
 from surehand.core.errors import InvalidInput, SetupError
@@ -50,7 +56,7 @@ def items(tmp_path):
                 return items
 
         engine = Loader(ModelSpec(lambda: Echo, tmp_path, ModelConfig({"device": "cpu"}))).engine()
-        source = open_input(write_tree(tmp_path, {name: content}) / name, columns)
+        source = open_input(write_tree(tmp_path, {name: content}) / name.split("/")[0], columns)
         maker = ItemMaker(source, find_columns(source, columns), model_info_of(engine))
 
         def outcome(row):
@@ -113,11 +119,43 @@ def test_a_doubtful_number_fails_its_row(items):
     assert items(dict, "x\n1\na\nb")[0] == {"x": "1"}
 
 
+def test_a_sheets_decimal_commas_hold_for_all_its_columns(items):
+    thousands, decimal = items(list[float], "a;b\n1,5;1.234\n2,5;1,234")
+    assert ("thousands separator" in thousands, decimal) == (True, [2.5, 1.234])
+
+
+def test_the_index_that_pandas_saved_is_no_value(items, tmp_path):
+    frame = pd.DataFrame({"a": [1.5], "b": [2.5]}, index=["7"])
+    assert items(list[float], frame.to_parquet(), name="a.parquet") == [[1.5, 2.5]]
+    assert items(list[float], "Unnamed: 0,a,b\n7,1.5,2.5") == [[1.5, 2.5]]
+
+
+def test_a_scikit_learn_model_gets_the_columns_that_it_names(tmp_path):
+    frame = pd.DataFrame({"zip": ["75001", "10115"], "floor_area": [1.0, 2.0]})
+    steps = make_column_transformer((OneHotEncoder(), ["zip"]), remainder="passthrough")
+    save_pickle(tmp_path, make_pipeline(steps, LinearRegression()).fit(frame, [1, 2]))
+    engine = Loader(ModelSpec(lambda: SklearnModel, tmp_path, ModelConfig({}))).engine()
+
+    def first_item(content, has_header=True):
+        source = open_input(write_tree(tmp_path, {"a.csv": content}) / "a.csv", [], has_header)
+        return ItemMaker(source, [], model_info_of(engine)).item(next(source.rows()))
+
+    assert first_item("id,Floor area,ZIP\n7,2,10115") == {"zip": "10115", "floor_area": 2}
+    assert first_item("10115,2\n75001,1", has_header=False) == ["10115", 2]
+    with pytest.raises(SetupError, match=r'needs the column "floor_area".*KEY=NAME'):
+        first_item("area,zip\n2,10115")
+
+
 def test_json_lines(items):
     lines = '{"id": 1, "text": "a"}\n"b"\n{"id": 2}'
     assert items(str, lines, name="a.jsonl") == ["a", "b", '!the line has no key "text"']
     assert items(Any, lines, name="a.jsonl") == [{"id": 1, "text": "a"}, "b", {"id": 2}]
     assert items(int, lines, "ID", name="a.jsonl") == [1, '!the line has no key "id"', 2]
+
+
+def test_a_model_of_texts_is_not_given_images(items):
+    with pytest.raises(SetupError, match=r"takes text, and .* holds images"):
+        items(str, "", name="photos/a.png")
 
 
 def test_a_cell_is_not_opened(items, tmp_path):

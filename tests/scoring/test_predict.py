@@ -33,6 +33,8 @@ class Unruly(Handler):
     def predict(self, texts: list[str], times: int = 1):
         if times < 1:
             raise InvalidInput("times must be 1 or more")
+        if times > 1 and "once" in texts:
+            raise InvalidInput("this cannot be repeated")
         for text in texts:
             with open(os.path.join("..", "seen"), "a") as seen:
                 print(text, file=seen)
@@ -120,7 +122,9 @@ def test_a_killed_run_resumes_and_then_changes_nothing(project):
 )
 def test_a_mistake_stops_the_run_and_replaces_nothing(project, flags, output, message):
     write_tree(project, {output: "mine"})
-    assert_plain_error(predict(project, "--force", *flags, texts="ab", output=output), message)
+    result = predict(project, "--force", *flags, texts="ab", output=output)
+    assert_plain_error(result, message)
+    assert "?." not in result.stdout
     assert (project / output).read_text() == "mine"
 
 
@@ -169,7 +173,7 @@ class Lookup(Handler):
     async def preprocess(self, text: str):
         if os.path.exists("../flags/down") or text == "unlucky":
             raise RequestError("the database is down", status=503, code="database")
-        if text == "hang":
+        if text == "hang" or os.path.exists("../flags/slow"):
             await asyncio.Event().wait()
         return text
 
@@ -181,14 +185,50 @@ class Lookup(Handler):
 @pytest.mark.slow
 def test_an_outage_stops_the_run_but_a_hung_or_failed_lookup_is_its_rows(project):
     write_tree(project, {"model/handler.py": LOOKUP})
-    result = predict(project, "--set", "timeout=1", texts=["a", "hang", "unlucky", "b"])
+    limits = ["--set=timeout=1", "--set=chunk_timeout=0.2", "--set=max_concurrency=2"]
+    result = predict(project, *limits, texts=["hang", "hang", "a", "unlucky"])
     assert result.returncode == 0, result.stdout
-    assert outcomes(project) == ["a", "deadline_exceeded", "database", "b"]
-    first_line = (project / "out.jsonl").read_text().splitlines(keepends=True)[0]
-    write_tree(project, {"out.jsonl": first_line, "flags/down": ""})
+    late = ["deadline_exceeded"] * 2
+    assert outcomes(project) == [*late, "a", "database"]
+    lines = (project / "out.jsonl").read_text().splitlines(keepends=True)
+    write_tree(project, {"out.jsonl": "".join(lines[:3]), "flags/down": ""})
     assert_plain_error(predict(project), "had answered: the database is down", "resume")
-    assert_plain_error(predict(project, "--force"), "any row now: the database is down")
+    assert_plain_error(predict(project, "--force"), "none of the rows", "--keep-going")
+    assert outcomes(project) == [*late, "a"]
+    assert predict(project, "--keep-going").returncode == 0
+    assert outcomes(project) == [*late, "a", "database"]
+
+
+@pytest.mark.slow
+def test_a_database_that_hangs_blames_no_row(project):
+    write_tree(project, {"model/handler.py": LOOKUP})
+    predict(project, texts="ab")
+    first_line = (project / "out.jsonl").read_text().splitlines(keepends=True)[0]
+    write_tree(project, {"out.jsonl": first_line, "flags/slow": ""})
+    result = predict(project, "--set=timeout=0.5", "--set=chunk_timeout=0.2")
+    assert_plain_error(result, "had answered", "within timeout")
     assert outcomes(project) == ["a"]
+
+
+@pytest.mark.slow
+def test_bad_rows_at_the_start_do_not_stop_the_run(project):
+    write_tree(project, {"model/handler.py": LOOKUP})
+    result = predict(project, "--set=max_batch_size=4", texts=["unlucky"] * 300 + ["a"] * 20)
+    assert result.returncode == 0, result.stdout[-500:]
+    assert outcomes(project) == ["database"] * 300 + ["a"] * 20
+
+
+@pytest.mark.slow
+def test_a_first_row_that_a_parameter_rules_out_fails_alone(project):
+    flags = ["--parameter=times=2", "--set=max_batch_size=1"]
+    assert predict(project, *flags, texts=["once", "a"]).returncode == 0
+    assert outcomes(project) == ["invalid_input", "aa"]
+
+
+@pytest.mark.slow
+def test_a_handler_that_fails_on_every_row_of_a_long_file_stops_the_run(project):
+    assert_plain_error(predict(project, texts=["raise"] * 20), "none of the rows", "AssertionError")
+    assert not (project / "out.jsonl").exists()
 
 
 @pytest.mark.slow
@@ -206,6 +246,8 @@ def test_a_full_disk_stops_the_run(project):
 @pytest.mark.slow
 def test_a_folder_on_a_terminal(project):
     write_tree(project, {"files/b.png": "b", "files/a.wav": b"\xff", "files/notes.txt": "c"})
+    handler = UNRULY.replace("list[str]", "list[bytes]").replace("text * times", "text.decode()")
+    write_tree(project, {"model/handler.py": handler})
     reader, terminal = pty.openpty()
     command, shown = [*SUREHAND, *ARGUMENTS, "out.jsonl", "--input", "files"], b""
     with subprocess.Popen(
@@ -216,7 +258,7 @@ def test_a_folder_on_a_terminal(project):
             while more := screen.read(1000):
                 shown += more
     assert b"0 of 2 rows" in shown
-    assert outcomes(project) == ["invalid_input", "b"]
+    assert outcomes(project) == ["model_failed", "b"]
     assert '{"row":1,"file":"b.png","answer":"b"}' in (project / "out.jsonl").read_text()
 
 

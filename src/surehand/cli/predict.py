@@ -53,6 +53,10 @@ def predict(
     force: Annotated[
         bool, typer.Option("--force", help="Start again, and replace --output if it exists.")
     ] = False,
+    keep_going: Annotated[
+        bool,
+        typer.Option("--keep-going", help="Never stop for an outage: every failure is its row's."),
+    ] = False,
 ) -> None:
     """Score a file with no server. Run it again to resume."""
     from contextlib import closing
@@ -66,7 +70,7 @@ def predict(
     overrides = overrides_from({"workers": workers}, given)
     log_to_stderr(overrides.settings.log_format, overrides.settings.log_level)
     options = PredictOptions(
-        input_path, output, columns or (), _parameters(parameters or ()), header, force
+        input_path, output, columns or (), _parameters(parameters or ()), header, force, keep_going
     )
     with closing(RowProgress()) as progress, scratch_folder() as scratch:
         run = ScoringRun(options, progress)

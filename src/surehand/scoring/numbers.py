@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ _WHOLE = re.compile(r"-?(0|[1-9]\d{0,17})", re.ASCII)
 _DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d{1,3})?", re.ASCII)
 _WITH_COMMA = re.compile(r"-?\d+(\.\d{3})*(,\d+)+(\.\d+)?([eE][-+]?\d{1,3})?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d{1,3})?", re.ASCII)
-_MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}", re.ASCII)
+_MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[,.]\d{3}", re.ASCII)
 _CODE = re.compile(r"0\d+", re.ASCII)
 _MISSING = frozenset(("", "na", "n/a", "#n/a", "nan", "null"))
 
@@ -31,21 +32,20 @@ def looks_numeric(cells: Sequence[str]) -> bool:
     return bool(numbers) and are_few and not any(map(_CODE.fullmatch, filled))
 
 
+def has_decimal_commas(cells: Sequence[str]) -> bool:
+    """Whether more cells prove decimal commas, as 1,5 does, than decimal points."""
+    proofs = list(itertools.filterfalse(_MAYBE_THOUSANDS.fullmatch, map(str.strip, cells)))
+    kinds = _DECIMAL_COMMA, _DECIMAL
+    commas, points = (sum(map(bool, map(each.fullmatch, proofs))) for each in kinds)
+    return commas > points
+
+
 @dataclass(frozen=True)
 class NumberFormat:
     title: str
     has_decimal_commas: bool
     refuses_text: bool
     """Whether a cell that is no number fails its row. No annotation may be there to refuse it."""
-
-    @classmethod
-    def of(cls, cells: Sequence[str], title: str, may_be_other: bool = False) -> NumberFormat:
-        """Commas are decimal if a cell such as 1,5 proves it, and they outnumber the points."""
-        texts = [cell.strip() for cell in cells]
-        is_sure = not all(map(_MAYBE_THOUSANDS.fullmatch, filter(_DECIMAL_COMMA.fullmatch, texts)))
-        kinds = _DECIMAL_COMMA, _DECIMAL
-        commas, points = (sum(map(bool, map(each.fullmatch, texts))) for each in kinds)
-        return cls(title, is_sure and commas > points, looks_numeric(cells) and not may_be_other)
 
     def read(self, cell: str) -> Any:
         """Return a number, None for a missing one, or else the text for the handler to judge."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
+from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any
 
 from surehand.core.errors import InvalidInput, SetupError, summarize
 from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
-from surehand.scoring.rows import Input, Row
+from surehand.scoring.rows import Input, Row, in_batches
 from surehand.scoring.shapes import Shape, as_text
 
 if not find_spec("pyarrow"):
@@ -118,9 +119,10 @@ def write_parquet(
         sources: Iterable[Any] = copied.batches() if copied else [None]
         for source in sources:
             start = 0
-            for part in _parts(itertools.islice(remaining, source.num_rows if copied else None)):
+            beside = itertools.islice(remaining, source.num_rows if copied else None)
+            for part in in_batches(beside, itemgetter(1), _BATCH_ROWS, _BATCH_BYTES):
                 before = source.slice(start, len(part)).columns if copied else []
-                added = map(_array, zip(*part), shapes)
+                added = map(_array, zip(*(cells for cells, _ in part)), shapes)
                 yield pa.record_batch([*before, *added], schema=schema)
                 start += len(part)
 
@@ -135,19 +137,6 @@ def write_parquet(
                 group, count, size = [], 0, 0
         if group:
             writer.write_table(pa.Table.from_batches(group))
-
-
-def _parts(rows: Iterator[tuple[list[Any], int]]) -> Iterator[list[list[Any]]]:
-    part: list[list[Any]] = []
-    total = 0
-    for cells, size in rows:
-        part.append(cells)
-        total += size
-        if len(part) >= _BATCH_ROWS or total >= _BATCH_BYTES:
-            yield part
-            part, total = [], 0
-    if part:
-        yield part
 
 
 def _type_of(shape: Shape) -> Any:

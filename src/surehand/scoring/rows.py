@@ -6,9 +6,9 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from surehand.core.errors import InvalidInput, RequestError, SetupError
 
@@ -18,6 +18,7 @@ USUAL_TITLES = ("text", "sentence", "input", "content", "query", "question", "re
 UNDECODED = re.compile("[\udc80-\udcff]")
 """`read_lines` gives one of these for each byte that is not UTF-8."""
 
+_Value = TypeVar("_Value")
 _BLOCK_BYTES = 1 << 20
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook or a zip file. Save it as CSV",
@@ -82,6 +83,21 @@ def file_digest(path: Path) -> str:
         while block := file.read(_BLOCK_BYTES):
             digest.update(block)
     return digest.hexdigest()
+
+
+def in_batches(
+    values: Iterable[_Value], size_of: Callable[[_Value], int], max_count: int, max_bytes: int
+) -> Iterator[list[_Value]]:
+    batch: list[_Value] = []
+    total = 0
+    for value in values:
+        batch.append(value)
+        total += size_of(value)
+        if len(batch) >= max_count or total >= max_bytes:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
 
 
 def normalize_title(title: str) -> str:

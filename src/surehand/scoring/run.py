@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import os
 import signal
 from collections.abc import Coroutine, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, Protocol
 
 from surehand.core.engine.loading import ModelSpec
-from surehand.core.errors import RequestError, SetupError, quote, shorten
+from surehand.core.errors import SetupError, quote, shorten
 from surehand.repository.sources import ModelSource
 from surehand.scoring.checkpoint import Checkpoint, Summary
 from surehand.scoring.columns import find_columns
@@ -22,7 +21,8 @@ from surehand.scoring.fingerprint import Fingerprint, fingerprint_of
 from surehand.scoring.inputs import FolderInput, open_input
 from surehand.scoring.items import ItemMaker
 from surehand.scoring.outputs import TABLE_WRITERS, TableWriter
-from surehand.scoring.scorer import NO_LIMITS, Activity, Scorer
+from surehand.scoring.scorer import Scorer, check_parameters
+from surehand.scoring.submitter import NO_LIMITS, Activity, Submitter
 from surehand.workers.launch import in_processes
 from surehand.workers.pool import WorkerPool
 
@@ -41,6 +41,7 @@ class PredictOptions:
     parameters: Mapping[str, str] = field(default_factory=dict)
     has_header: bool = True
     force: bool = False
+    keeps_going: bool = False
 
     def check(self) -> None:
         output, suffix = self.output, self.output.suffix.lower()
@@ -56,9 +57,8 @@ class PredictOptions:
                 f"Cannot write {output}: {folder} is not a folder that you can write in."
             )
         if suffix == ".parquet":
-            import_module(
-                "surehand.scoring.parquet"
-            )  # A missing pyarrow should not wait for the end.
+            # A missing pyarrow should not wait for the end.
+            import_module("surehand.scoring.parquet")
 
 
 def _run_until_signal(work: Coroutine[Any, Any, None]) -> None:
@@ -131,7 +131,7 @@ class ScoringRun:
         self, model: ModelSource, checkpoint: Checkpoint, fingerprint: Fingerprint
     ) -> None:
         source, summary, progress = self._input, checkpoint.summary, self._progress
-        given = model.config.settings
+        given, parameters = model.config.settings, self._options.parameters
         # There is no remote caller to keep an exception's text from.
         own = {"chunk_timeout": given.chunk_timeout, "error_details": True}
         config = model.config.with_settings({**NO_LIMITS, **own})
@@ -143,19 +143,14 @@ class ScoringRun:
                 info = await pool.loaded()
                 if info.fallback:
                     progress.note(f"Warning: {info.fallback}")
-                scorer = Scorer(pool, info, activity, self._options.parameters, given.timeout)
-                await scorer.check_parameters()
-                has_names = self._options.has_header and bool(source.is_table or self._columns)
-                needs_names = has_names and await scorer.needs_column_names()
-                maker = ItemMaker(source, self._columns, info, needs_names)
+                submitter = Submitter(pool, activity, given.timeout)
+                await check_parameters(submitter, parameters)
+                maker = ItemMaker(source, self._columns, info)
                 progress.note(self._plan(maker, summary.rows))
                 progress.update(summary.rows, summary.failed, source.count)
-                rows = source.rows()
-                for number, row in enumerate(itertools.islice(rows, summary.rows)):
-                    if number == checkpoint.last_answered:
-                        with suppress(RequestError):
-                            scorer.known_good = [maker.item(row)]
-                async with aclosing(scorer.score(rows, maker.item)) as groups:
+                keeps_going = self._options.keeps_going
+                scorer = Scorer(submitter, source, maker.item, parameters, keeps_going)
+                async with aclosing(scorer.score(summary.rows, checkpoint.last_answered)) as groups:
                     async for results in groups:
                         source.check_unchanged()
                         # This comes late, so that a run that fails at once replaces nothing.

@@ -1,264 +1,185 @@
-"""Getting each row's answer from a worker pool, and telling a row's failure from the run's."""
+"""Getting each row's result in order, and telling a row's failure from the run's."""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
-import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any
 
-from surehand.core.engine.model_info import ModelInfo
 from surehand.core.errors import DeadlineExceeded, RequestError, SetupError, WorkerDied
 from surehand.core.protocol.messages import error_document
-from surehand.core.settings import MAX_TIMEOUT_SECONDS
-from surehand.core.telemetry import Measure, Metric, RequestStats
-from surehand.scoring.items import example_of
-from surehand.scoring.rows import Row
-from surehand.workers.pool import PoolMetrics, WorkerPool
+from surehand.scoring.rows import Input, Row, in_batches
+from surehand.scoring.submitter import Submitter, stopped, text_of
 
-# The run bounds its own queue, and a request may wait in it for any time.
-NO_LIMITS = {"timeout": MAX_TIMEOUT_SECONDS, "max_items": 2**30, "max_queue": 2**30}
 # The engine sorts 32 chunks at a time. As many again keep it full while the oldest rows finish.
 _CHUNKS_PER_WORKER = 64
 _ROWS_PER_WORKER = (256, 8192)
 _BYTES_PER_WORKER = 128_000_000
 _BYTES_PER_REQUEST = 16_000_000
-_FEWEST_FOR_OUTAGE = 3
-_LABEL = "item"
+_SAMPLED_ROWS = 32
+# If no sampled row is answered, this many failures stop the run. Fewer do if they name an outage.
+_FEWEST_FAILED, _FEWEST_UNAVAILABLE = 16, 3
+_UNAVAILABLE = (429, 502, 503)
+_KEEP_GOING = "If the rows are at fault, add --keep-going."
 
 
-class Activity(PoolMetrics):
-    """Notes when the pool last did anything."""
-
-    def __init__(self) -> None:
-        self.last_at = time.monotonic()
-
-    def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
-        self.last_at = time.monotonic()
-
-
-class _UnloggedStats(RequestStats):
-    """A server logs each request that waits long. Here all of them do, by design."""
-
-    def end(self, model: str, error: RequestError | None, measure: Measure, **more: str) -> None:
-        measure(Metric.REQUESTS_TOTAL, 1, error.code if error else "ok")
+async def check_parameters(submitter: Submitter, parameters: Mapping[str, Any]) -> None:
+    try:
+        await submitter.request([], parameters)
+    except RequestError as error:
+        if error.status >= 500:
+            raise stopped(f"The run has stopped: {error}") from None
+        problem = str(error).replace('Add it to "parameters"', "Give it as NAME=VALUE")
+        raise SetupError(f"--parameter: {problem}") from None
 
 
 class Scorer:
+    """Before a row is blamed for a 5xx, the model must answer a control: a row that it can answer.
+
+    With `keeps_going`, every failure is its row's.
+    """
+
     def __init__(
         self,
-        pool: WorkerPool,
-        info: ModelInfo,
-        activity: Activity,
+        submitter: Submitter,
+        source: Input,
+        make_item: Callable[[Row], Any],
         parameters: Mapping[str, Any],
-        timeout: float,
+        keeps_going: bool,
     ) -> None:
-        """`timeout` limits how long the pool may do nothing, as when an async hook hangs."""
-        self._pool, self._info, self._activity = pool, info, activity
-        self._parameters, self._timeout = parameters, timeout
-        self.known_good = info.sample if info.examples else []
+        self._submitter, self._source, self._make_item = submitter, source, make_item
+        self._parameters, self._keeps_going = parameters, keeps_going
+        self._control: list[Any] = []
         """A list of one item that has been answered, if any has."""
-
-    async def check_parameters(self) -> None:
-        try:
-            await self._request([], self._parameters)
-        except RequestError as error:
-            if error.status >= 500:
-                raise _stopped(f"The run has stopped: {error}") from None
-            problem = str(error).replace('Add it to "parameters"', "Give it as NAME=VALUE")
-            raise SetupError(f"--parameter: {problem.rstrip('.')}.") from None
-
-    async def needs_column_names(self) -> bool:
-        """SklearnModel's example is a list even if it has names. Its refusal of {} tells."""
-        items = self._info.interface.items
-        is_unclear = items.takes_text and items.takes_object(())
-        if not (is_unclear and isinstance(example_of(self._info), list)):
-            return False
-        (refusal,) = await self._submit([{}], self._parameters)
-        return isinstance(refusal, RequestError) and "the column " in str(refusal)
+        self._search: asyncio.Task[None] | None = None
 
     async def score(
-        self, rows: Iterator[Row], make_item: Callable[[Row], Any]
+        self, start: int, answered: int | None
     ) -> AsyncGenerator[list[dict[str, Any]], None]:
-        """Yield the rows' results in order, a few at a time.
+        """Yield the results from the row `start` on. `answered` is an earlier row with an answer.
 
         A request is one chunk's worth of rows, so that a kill loses little. The engine still sorts
         the items of all its requests together. But a model that budgets its chunks by cost gets
         as many rows as the engine sorts at once, since that leaves half as much padding.
         """
-        size, workers = self._pool.settings.max_batch_size, len(self._pool.workers) or 1
+        rows, pool = self._source.rows(), self._submitter.pool
+        for number, row in enumerate(itertools.islice(rows, start)):
+            if number == answered:
+                self._control = _without_errors([self._item_or_error(row)])
+        size, workers = pool.settings.max_batch_size, len(pool.workers) or 1
         fewest, most = _ROWS_PER_WORKER
         max_rows = workers * max(2 * size, fewest, min(most, _CHUNKS_PER_WORKER * size))
-        groups = _groups(rows, max_rows // 2 if self._pool.settings.max_batch_cost else size)
+        size = max_rows // 2 if pool.settings.max_batch_cost else size
         waiting: deque[tuple[asyncio.Task[list[dict[str, Any]]], int, int]] = deque()
         held_rows = held_bytes = 0
         try:
-            for number in itertools.count():
-                group = next(groups, None)
-                if group:
-                    task = asyncio.create_task(self._results_of(group, make_item, number == 0))
-                    waiting.append((task, len(group), sum(row.size for row in group)))
-                    held_rows, held_bytes = held_rows + len(group), held_bytes + waiting[-1][2]
-                while waiting and (
-                    not group or held_rows >= max_rows or held_bytes >= workers * _BYTES_PER_WORKER
-                ):
-                    results = await waiting[0][0]
-                    _, count, byte_count = waiting.popleft()
+            for batch in in_batches(rows, _size_of, size, _BYTES_PER_REQUEST):
+                task = asyncio.create_task(self._results_of(batch))
+                waiting.append((task, len(batch), sum(map(_size_of, batch))))
+                held_rows, held_bytes = held_rows + len(batch), held_bytes + waiting[-1][2]
+                while held_rows >= max_rows or held_bytes >= workers * _BYTES_PER_WORKER:
+                    task, count, byte_count = waiting.popleft()
                     held_rows, held_bytes = held_rows - count, held_bytes - byte_count
-                    yield results
-                if not group:
-                    return
+                    yield await task
+            while waiting:
+                yield await waiting.popleft()[0]
         finally:
             for task, _, _ in waiting:
                 task.cancel()
             await asyncio.gather(*(task for task, _, _ in waiting), return_exceptions=True)
 
-    async def _results_of(
-        self, rows: list[Row], make_item: Callable[[Row], Any], is_first: bool
-    ) -> list[dict[str, Any]]:
-        outcomes: list[Any] = []
-        for row in rows:
-            try:
-                outcomes.append(make_item(row))
-            except RequestError as error:
-                outcomes.append(error)
-        places = [at for at, each in enumerate(outcomes) if not isinstance(each, RequestError)]
-        items = [outcomes[at] for at in places]
-        answers = await self._answer(items) if items else []
-        if is_first:
-            await self._blame_parameters(items, answers)
-        for at, answer in zip(places, answers):
-            outcomes[at] = answer
+    def _item_or_error(self, row: Row) -> Any:
+        try:
+            return self._make_item(row)
+        except RequestError as error:
+            return error
+
+    async def _results_of(self, rows: list[Row]) -> list[dict[str, Any]]:
+        made = list(map(self._item_or_error, rows))
+        items = _without_errors(made)
+        answers = iter(await self._answer(items) if items else [])
+        outcomes = (each if isinstance(each, RequestError) else next(answers) for each in made)
         return list(map(_result_of, rows, outcomes))
 
     async def _answer(self, items: list[Any]) -> list[Any]:
-        """Run the rows that the model failed on once more, beside an item that it has answered.
-
-        If that fails too, the fault is not in the rows: a database may be down.
-        """
-        answers = await self._submit(items, self._parameters)
-        failed = [at for at, answer in enumerate(answers) if _may_pass(answer)]
-        good = [item for item, each in zip(items, answers) if not isinstance(each, RequestError)]
-        self.known_good = good[:1] or self.known_good
-        if failed and self.known_good:
-            again = [*(items[at] for at in failed), *self.known_good]
-            *retried, check = await self._submit(again, self._parameters)
-            if _may_pass(check):
-                raise _stopped(
-                    f"The model now fails on an item that it had answered: {_text(check)}"
-                )
-            for at, answer in zip(failed, retried):
-                answers[at] = answer
-        elif len(items) >= _FEWEST_FOR_OUTAGE and all(map(_is_unavailable, answers)):
-            raise _stopped(f"The handler cannot answer any row now: {_text(answers[0])}")
+        answers = await self._submit(items)
+        if self._keeps_going:
+            return answers
+        doubtful = [at for at, answer in enumerate(answers) if _may_be_outage(answer)]
+        if not self._control and (doubtful or self._parameters):
+            self._search = self._search or asyncio.create_task(self._find_control())
+            await self._search
+        if not (doubtful and self._control):
+            return answers
+        (check,) = await self._submitter.submit(self._control, self._parameters, is_urgent=True)
+        if _may_be_outage(check):
+            raise _outage("The model now fails on a row that it had answered", check)
+        # An outage may have just ended. A crash or a hang has been traced to its row, at a cost.
+        again = [at for at in doubtful if type(answers[at]) not in (WorkerDied, DeadlineExceeded)]
+        for at, answer in zip(again, await self._submit([items[at] for at in again])):
+            answers[at] = answer
         return answers
 
-    async def _blame_parameters(self, items: list[Any], answers: list[Any]) -> None:
-        """A hook may refuse a parameter's value, and that looks like a failure of every row."""
-        if not (self._parameters and items and _all_failed(answers)):
-            return
-        if len(set(map(str, answers))) > 1:
-            return
-        if self.known_good:
-            is_theirs = _all_failed(await self._submit(self.known_good, self._parameters))
-        else:
-            try:
-                is_theirs = not _all_failed(await self._request(items, {}))
-            except RequestError:  # A parameter is required, so the rows cannot run without.
-                is_theirs = False
-        if is_theirs:
-            raise SetupError(f"--parameter: the handler refuses it: {_text(answers[0])}")
+    async def _submit(self, items: list[Any]) -> list[Any]:
+        answers = await self._submitter.submit(items, self._parameters) if items else []
+        good = (item for item, each in zip(items, answers) if not isinstance(each, RequestError))
+        self._control = list(itertools.islice(good, 1)) or self._control
+        return answers
 
-    async def _submit(self, items: Sequence[Any], parameters: Mapping[str, Any]) -> list[Any]:
-        request = asyncio.ensure_future(self._request(items, parameters))
-        self._activity.last_at = time.monotonic()
+    async def _find_control(self) -> None:
+        """Try rows from all over the input. If none has an answer, the fault may be the run's."""
+        step, sample = max(1, self._source.count // _SAMPLED_ROWS), []
+        for number, row in enumerate(self._source.rows()):
+            if number % step == 0:
+                sample.append(row)
+            if number % 1000 == 0:
+                await asyncio.sleep(0)  # The other rows go on, and may find one first.
+            if self._control:
+                return
+        items: list[Any] = []
+        errors: list[RequestError] = []
+        for batch in in_batches(sample, _size_of, len(sample), _BYTES_PER_REQUEST):
+            items = _without_errors(list(map(self._item_or_error, batch)))
+            errors += await self._submit(items)
+            if self._control:
+                return
+        failed = list(filter(_may_be_outage, errors))
+        if self._parameters and len(errors) > 1 and await self._runs_without_parameters(items):
+            cause = text_of(errors[-1]).rstrip(".")
+            raise SetupError(f"--parameter: the handler refuses it: {cause}. {_KEEP_GOING}")
+        unavailable = sum(each.status in _UNAVAILABLE for each in failed)
+        if len(failed) >= _FEWEST_FAILED or unavailable >= _FEWEST_UNAVAILABLE:
+            raise _outage("The handler has answered none of the rows that were tried", failed[0])
+
+    async def _runs_without_parameters(self, items: list[Any]) -> bool:
         try:
-            while (left := self._activity.last_at + self._patience() - time.monotonic()) > 0:
-                if (await asyncio.wait([request], timeout=left))[0]:
-                    return request.result()
-            request.cancel()
-            alone = [self._answer_by_deadline(item, parameters) for item in items]
-            outcomes = await asyncio.gather(*alone, return_exceptions=True)
-            return [_unless_raised(each) for each in outcomes]
-        except RequestError as error:
-            raise _stopped(f"The run has stopped: {error}") from None
-        finally:
-            if not request.cancel() and not request.cancelled():
-                request.exception()  # Otherwise asyncio logs an error that nobody awaited.
-
-    def _patience(self) -> float:
-        """A chunk, or the load of a new worker, may rightly take longer than `timeout`."""
-        limit = max(self._timeout, self._pool.settings.chunk_timeout + 1)
-        return limit if self._pool.ready else self._pool.reload_timeout(limit) or limit
-
-    async def _answer_by_deadline(self, item: Any, parameters: Mapping[str, Any]) -> list[Any]:
-        if not self._pool.ready:
-            raise _stopped("The model has not loaded again within timeout")
-        try:
-            return await self._request([item], parameters, time.monotonic() + self._patience())
-        except DeadlineExceeded:
-            if not self._pool.ready:
-                raise
-            return [DeadlineExceeded("the handler did not answer this row within timeout")]
-
-    async def _request(
-        self, items: Sequence[Any], parameters: Mapping[str, Any], deadline: float | None = None
-    ) -> list[Any]:
-        with self._pool.open_request(_UnloggedStats(), deadline) as request:
-            self._pool.check_capacity()
-            return await self._pool.submit(
-                items, parameters, item_label=_LABEL, request=request, fails_items=True
-            )
+            return bool(_without_errors(await self._submitter.submit(items, {})))
+        except SetupError:  # A parameter is required.
+            return False
 
 
-def _stopped(cause: str) -> SetupError:
-    return SetupError(f"{cause.rstrip('.')}. When that is mended, run the same command to resume.")
+def _outage(problem: str, error: RequestError) -> SetupError:
+    return SetupError(f"{stopped(f'{problem}: {text_of(error)}')} {_KEEP_GOING}")
 
 
-def _groups(rows: Iterator[Row], size: int) -> Iterator[list[Row]]:
-    group: list[Row] = []
-    total = 0
-    for row in rows:
-        group.append(row)
-        total += row.size
-        if len(group) >= size or total >= _BYTES_PER_REQUEST:
-            yield group
-            group, total = [], 0
-    if group:
-        yield group
+def _may_be_outage(answer: Any) -> bool:
+    return isinstance(answer, RequestError) and (answer.status >= 500 or answer.status == 429)
 
 
-def _unless_raised(outcome: list[Any] | BaseException) -> Any:
-    if isinstance(outcome, BaseException):
-        raise outcome
-    return outcome[0]
+def _without_errors(values: list[Any]) -> list[Any]:
+    return [each for each in values if not isinstance(each, RequestError)]
 
 
-def _may_pass(answer: Any) -> bool:
-    """Whether a failure may not be the item's. The pool has traced a crash or a hang to it."""
-    if not isinstance(answer, RequestError) or isinstance(answer, (WorkerDied, DeadlineExceeded)):
-        return False
-    return answer.status >= 500 or answer.status == 429
-
-
-def _is_unavailable(answer: Any) -> bool:
-    return isinstance(answer, RequestError) and answer.status in (429, 502, 503)
-
-
-def _all_failed(answers: list[Any]) -> bool:
-    return all(isinstance(each, RequestError) for each in answers)
-
-
-def _text(error: RequestError) -> str:
-    return str(error).removeprefix(f"{_LABEL}: ").replace("The server's log", "The log")
+def _size_of(row: Row) -> int:
+    return row.size
 
 
 def _result_of(row: Row, outcome: Any) -> dict[str, Any]:
     result: dict[str, Any] = {} if row.file is None else {"file": row.file}
     if isinstance(outcome, RequestError):
-        result.update(error_document(outcome), error=_text(outcome))
+        result.update(error_document(outcome), error=text_of(outcome))
     else:
         result["answer"] = outcome
     return result
