@@ -232,6 +232,13 @@ def test_a_handler_that_fails_on_every_row_of_a_long_file_stops_the_run(project)
 
 
 @pytest.mark.slow
+def test_a_call_to_another_model_blames_no_row(project):
+    handler = LOOKUP.replace("return text\n", "return await call('other', [text])\n")
+    write_tree(project, {"model/handler.py": f"from surehand import call{handler}"})
+    assert_plain_error(predict(project, texts="a"), "predict runs one model", "surehand serve")
+
+
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run(project):
     texts = list(map(str, range(500)))
     write_tree(project, {"in.txt": "\n".join(texts)})

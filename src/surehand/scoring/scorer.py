@@ -8,7 +8,13 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any
 
-from surehand.core.errors import DeadlineExceeded, RequestError, SetupError, WorkerDied
+from surehand.core.errors import (
+    DeadlineExceeded,
+    RequestError,
+    SetupError,
+    UnknownModel,
+    WorkerDied,
+)
 from surehand.core.protocol.messages import error_document
 from surehand.scoring.rows import Input, Row, in_batches
 from surehand.scoring.submitter import Submitter, stopped, text_of
@@ -108,6 +114,11 @@ class Scorer:
         if self._keeps_going:
             return answers
         doubtful = [at for at, answer in enumerate(answers) if _may_be_outage(answer)]
+        if any(isinstance(each, UnknownModel) for each in answers):
+            raise SetupError(
+                "The handler uses surehand.call, and predict runs one model. Score with each "
+                "model in turn, or send the rows to `surehand serve`."
+            )
         if not self._control and (doubtful or self._parameters):
             self._search = self._search or asyncio.create_task(self._find_control())
             await self._search
