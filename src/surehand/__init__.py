@@ -98,15 +98,15 @@ if TYPE_CHECKING:
 else:
     __all__ = sorted(_MODULES)
 
-
-def __getattr__(name: str) -> Any:
-    if name == "metrics":
-        return import_module("surehand.metrics")
-    if name not in _MODULES:
-        raise AttributeError(f"module 'surehand' has no attribute {name!r}")
-    if name == "KServeModel" and not find_spec("surehand.server"):
-        raise ImportError("an archive has no KServeModel. Import it in a file of its own.")
-    return getattr(import_module(f"surehand.{_MODULES[name]}"), name)
+    # A type checker that saw this would accept any misspelt name.
+    def __getattr__(name: str) -> Any:
+        if name == "metrics":
+            return import_module("surehand.metrics")
+        if name not in _MODULES:
+            raise AttributeError(f"module 'surehand' has no attribute {name!r}")
+        if name == "KServeModel" and not find_spec("surehand.server"):
+            raise ImportError("an archive has no KServeModel. Import it in a file of its own.")
+        return getattr(import_module(f"surehand.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

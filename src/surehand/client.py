@@ -50,6 +50,8 @@ class Client(Generic[_Handler]):
         models: Mapping[str, Client[Any]] | None = None,
         **settings: Any,
     ) -> None:
+        if isinstance(handler, (str, os.PathLike)):
+            raise SetupError("Client takes a subclass of Handler, and runs it in this process.")
         if not all(isinstance(each, Client) for each in (models or {}).values()):
             raise SetupError("Client: models must map each name to a Client.")
         chosen = config_from_arguments(config, options, settings, "Client")

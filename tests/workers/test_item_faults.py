@@ -23,6 +23,9 @@ class Lookups(Handler):
     async def preprocess(self, item, request: Request):
         if item == "task":
             await asyncio.gather(crash())
+        for _ in range(20 if item == "busy" else 0):
+            time.sleep(0.02)
+            await asyncio.sleep(0)
         if item == "slow":
             await asyncio.sleep(0.5)
         if request.headers.get("x-tenant") == "bad" or str(item).endswith("fatal"):
@@ -45,6 +48,9 @@ class Lookups(Handler):
     def predict(self, items):
         if "die" in items or "die late" in items:
             os._exit(9)
+        if "spin late" in items:
+            time.sleep(0.03)
+            sum(range(10**15))  # It holds the GIL.
         if "raise" in items or getattr(self, "is_broken", False):
             raise RuntimeError
         self.is_broken = "break" in items
@@ -88,7 +94,7 @@ def test_a_crash_is_traced_to_its_item_although_other_requests_overtake_it(run, 
     (error, answers), restarts = run(amid_traffic)
     assert error.code == "worker_died"
     assert answers == [[n] for n in range(len(answers))]
-    assert restarts.total() <= 6
+    assert restarts.total() <= 5
 
 
 def test_a_hung_lookup_outlasts_chunk_timeout_and_costs_no_worker(run, tmp_path):
@@ -180,3 +186,12 @@ def test_the_time_in_a_hung_lookup_is_not_counted_as_queue_time(run):
         return stats.started
 
     assert run(hang, timeout=1.5)[0] is not None
+
+
+def test_a_hang_is_not_blamed_on_a_hook_that_was_running_beside_it(run):
+    async def together(pool):
+        return await asyncio.gather(outcome(pool, ["busy"]), outcome(pool, ["spin late"]))
+
+    (answers, error), restarts = run(together, chunk_timeout=1, timeout=20)
+    assert (answers, error.status) == (["busy"], 504)
+    assert restarts["hang"] <= 2

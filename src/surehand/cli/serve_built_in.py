@@ -53,6 +53,8 @@ async def serve(
             progress.addresses = (http, Address(http.host, grpc_port))
             progress.scheme = "https" if certificate else "http"
             progress.authorization = f"Bearer ${VARIABLE}" if key else ""
+            url = f"{progress.scheme}://{progress.addresses[0].for_clients()}"
+            progress.advice = f"To try it in a browser, open {url}/docs.\n"
             tasks = [stop.requested.wait(), _run(registry, progress, watch)]
             done, pending = await asyncio.wait(
                 map(asyncio.ensure_future, tasks), return_when=asyncio.FIRST_COMPLETED

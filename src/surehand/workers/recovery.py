@@ -34,7 +34,7 @@ _MAX_REMEMBERED_INPUTS = 10_000
 # How many workers must die on an item before its request fails. A kill may come from outside.
 _MAX_ATTEMPTS = {"killed": 3}
 _DEFAULT_MAX_ATTEMPTS = 2
-_SURE_ATTEMPTS = 4  # This many are enough even if other work ran first.
+_SURE_ATTEMPTS = 4  # Other work can overtake an item that is in an async hook.
 _MAX_ATTEMPTS_OUTSIDE_THE_HANDLER = 4
 _TIMEOUTS = ("hang", "stall")
 _EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -104,10 +104,7 @@ class RecoveryPolicy:
         for shard in quarantined:
             shard.attempts += 1
             shard.quarantine_slot = worker_exit.slot
-        repeaters = [shard for shard in quarantined if shard.attempts > 1]
-        for shard in quarantined:
-            # An item in an async hook may never be alone, but only the cause is there every time.
-            if len(call.items) == 1 or (repeaters == [shard] and shard.attempts >= _SURE_ATTEMPTS):
+            if len(call.items) == 1:
                 self._on_death_alone(shard, reason, call)
             else:
                 # It may kill the next worker, so the other requests are answered before it.

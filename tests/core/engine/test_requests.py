@@ -185,3 +185,8 @@ def test_an_example_that_lacks_a_header_is_told_the_cure():
 
     with pytest.raises(SetupError, match=r"KeyError.* when request\.id is empty"):
         Client(Strict)
+
+
+def test_a_client_says_that_it_takes_no_url():
+    with pytest.raises(SetupError, match="takes a subclass of Handler"):
+        Client("http://127.0.0.1:8080")

@@ -36,11 +36,10 @@ class AsyncEngine(Engine):
         self._awaits_postprocess = "postprocess" in signature.async_hooks
         self._prefetches &= not self._awaits_preprocess
         self._tasks = HookTasks(self.loop, settings.max_concurrency, self._hooks)
-        self._takes_turns = any(_overrides_plain(handler, hook) for hook in signature.async_hooks)
-        self.async_lock: AbstractContextManager[object] = (
-            self._lock if self._takes_turns else nullcontext()
+        self._overrides_plain = any(
+            _overrides_plain(handler, each) for each in signature.async_hooks
         )
-        """An async hook holds this while its code runs, but not while it waits."""
+        self._quarantined: set[Job] = set()
         self._changed = threading.Condition()
         self._next_poll = 0.0
 
@@ -48,6 +47,16 @@ class AsyncEngine(Engine):
     def has_work(self) -> bool:
         has_chunks = bool(self._fair_queue or self._retries) and self._may_predict
         return bool(self._inbox) or self._tasks.has_ended_calls or has_chunks or self.health.is_due
+
+    @property
+    def async_lock(self) -> AbstractContextManager[object]:
+        """An async hook holds this while its code runs, but not while it waits."""
+        return self._lock if self._takes_turns else nullcontext()
+
+    @property
+    def _takes_turns(self) -> bool:
+        """After a crash, only one thread runs the handler, so that the next one has one cause."""
+        return self._overrides_plain or bool(self._quarantined)
 
     @property
     def _may_predict(self) -> bool:
@@ -84,6 +93,8 @@ class AsyncEngine(Engine):
             self.loop.note_progress()  # The loop may have been waiting for this step's lock.
 
     def _enqueue(self, progress: JobProgress) -> None:
+        if progress.job.alone:
+            self._quarantined.add(progress.job)
         if self._awaits_preprocess:
             pending, progress.pending = progress.pending, deque()
             self._tasks.add([HookCall(self, "preprocess", progress, *each) for each in pending])
@@ -164,6 +175,7 @@ class AsyncEngine(Engine):
     def _finish(self, job: Job, error: RequestError | None = None) -> None:
         has_calls = error and job in self._progress
         super()._finish(job, error)
+        self._quarantined.discard(job)
         if has_calls:
             self._tasks.cancel(job)
 
