@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TypeVar
 
-from surehand.core.metrics import declare
+from surehand.core.metrics.declaring import declare
 
 __all__ = ["Counter", "Gauge", "Histogram"]
 

@@ -12,7 +12,7 @@ from prometheus_client import REGISTRY, generate_latest
 
 from support.servers import at_once
 from surehand import Handler, metrics
-from surehand.core import metrics as core
+from surehand.core.metrics import declaring, recording
 from surehand.core.telemetry import Metric
 from surehand.server import metrics as server
 from surehand.server.metrics import PrometheusMetrics
@@ -25,19 +25,19 @@ def new_worker(monkeypatch):
     """Gives a function that forgets the declared metrics, as a new worker process has none."""
 
     def forget():
-        monkeypatch.setattr(core, "_families", {})
-        core.take_samples()
+        monkeypatch.setattr(declaring, "_families", {})
+        recording.take_samples()
 
     forget()
-    monkeypatch.setattr(core._shared, "timer", None)
+    monkeypatch.setattr(recording._shared, "timer", None)
     yield forget
-    core.take_samples()
+    recording.take_samples()
     while server._collectors:
         REGISTRY.unregister(server._collectors.popitem()[1])
 
 
 def publish(model):
-    for sample in core.take_samples():
+    for sample in recording.take_samples():
         PrometheusMetrics(model).record(sample)
 
 
@@ -133,7 +133,7 @@ def test_label_values_are_bounded_in_a_client_and_across_workers(new_worker, cap
             return users
 
     Client(Counting).predict(["\ud800\0" + "a" * 500, *range(1499)])
-    assert len(core._shared.unsent) == 1001
+    assert len(recording._shared.unsent) == 1001
     assert caplog.text.count('now count as "overflow"') == 1
     publish("a")
     new_worker()
@@ -176,7 +176,7 @@ def test_models_on_threads_of_one_process_keep_their_own_counts():
     counter = metrics.Counter("apart", "")
     contexts = {"a": contextvars.Context(), "b": contextvars.Context()}
     for amount, context in enumerate(contexts.values(), 1):
-        context.run(core.record_separately)
+        context.run(recording.record_separately)
         context.run(counter.inc, amount)
     for model, context in contexts.items():
         context.run(publish, model)
@@ -188,7 +188,7 @@ def test_a_forked_child_can_record_though_another_thread_was_recording():
     counter, is_held, is_forked = metrics.Counter("forked", ""), *(threading.Event() for _ in "ab")
 
     def hold():
-        with core._lock:
+        with recording.lock:
             is_held.set()
             is_forked.wait()
 

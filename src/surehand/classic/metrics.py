@@ -14,7 +14,8 @@ from typing import Any
 import ts
 from ts.metrics.metric_cache_yaml_impl import MetricsCacheYamlImpl
 
-from surehand.core.metrics import CLASSIC_SAMPLES, ClassicSample
+from surehand.core.metrics.recording import CLASSIC_SAMPLES
+from surehand.core.metrics.samples import ClassicSample
 
 _HOST = ("Hostname", socket.gethostname())
 _MAX_LABEL_LENGTH = 256

@@ -12,14 +12,13 @@ from prometheus_client.registry import Collector
 
 from surehand.core.errors import RequestError, quote
 from surehand.core.logs import logger
-from surehand.core.metrics import (
+from surehand.core.metrics.limits import CodeLimit, limit_series
+from surehand.core.metrics.samples import (
     ClassicSample,
-    CodeLimit,
     Definition,
     Labels,
     MetricSample,
     SeriesUpdate,
-    limit_series,
 )
 from surehand.core.telemetry import Metric, RequestStats
 from surehand.workers.pool import PoolMetrics, WorkerPool

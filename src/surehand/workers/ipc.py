@@ -19,7 +19,7 @@ from typing import IO, Any, NamedTuple
 
 from surehand.core.engine.scheduler import ChunkSize, Job
 from surehand.core.errors import RequestError
-from surehand.core.metrics import MetricSample
+from surehand.core.metrics.samples import MetricSample
 from surehand.core.telemetry import Span
 
 _LENGTH = struct.Struct("<Q")

@@ -21,7 +21,8 @@ from surehand.core.engine.observer import Observer
 from surehand.core.engine.scheduler import ChunkSize, Job, QueuedItem
 from surehand.core.errors import CallerLeft, SetupError
 from surehand.core.logs import log_to_stderr
-from surehand.core.metrics import FlushTimer, flush_with, record_separately, take_samples
+from surehand.core.metrics.flush_timer import FlushTimer
+from surehand.core.metrics.recording import flush_with, record_separately, take_samples
 from surehand.core.telemetry import Metric
 from surehand.workers.admission import ServiceTimeEstimator
 from surehand.workers.calls import CallSender

@@ -22,7 +22,7 @@ from surehand.core.errors import (
     UnknownModel,
     not_loaded,
 )
-from surehand.core.metrics import MetricSample
+from surehand.core.metrics.samples import MetricSample
 from surehand.core.protocol.messages import check_item_count
 from surehand.core.settings import Settings
 from surehand.core.telemetry import Metric, RequestStats

@@ -8,7 +8,7 @@ from collections import defaultdict
 from importlib import import_module
 from typing import Any
 
-from surehand.core.metrics import take_updates
+from surehand.core.metrics.recording import take_updates
 
 
 class MetricsPublisher:

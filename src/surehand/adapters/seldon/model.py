@@ -25,7 +25,8 @@ from surehand.core.engine.observer import Observer
 from surehand.core.engine.scheduler import Job
 from surehand.core.errors import NotReady, RequestError, SetupError
 from surehand.core.logs import log_to_stderr, logger
-from surehand.core.metrics import FlushTimer, flush_with
+from surehand.core.metrics.flush_timer import FlushTimer
+from surehand.core.metrics.recording import flush_with
 from surehand.core.model_config import config_file_in, config_from_arguments
 from surehand.core.paths import real_path
 from surehand.core.protocol.messages import as_request_error

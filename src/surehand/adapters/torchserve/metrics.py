@@ -14,7 +14,9 @@ from typing import Any
 from surehand.adapters.mms import is_mms
 from surehand.core.engine.observer import Observer
 from surehand.core.logs import logger
-from surehand.core.metrics import CodeLimit, FlushTimer, flush_with, take_updates
+from surehand.core.metrics.flush_timer import FlushTimer
+from surehand.core.metrics.limits import CodeLimit
+from surehand.core.metrics.recording import flush_with, take_updates
 from surehand.core.telemetry import Metric
 
 # Both servers parse `NAME.UNIT:VALUE|#LABEL:VALUE,LABEL:VALUE|...` from the worker's output.
