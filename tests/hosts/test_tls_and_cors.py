@@ -193,12 +193,12 @@ def test_a_fault_in_the_flags_is_named_before_a_model_loads(flags, message):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-        lambda text: f"Bag Attributes\n  name: é\n{text}\n\nend".encode("latin-1"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: f"Bag Attributes\n  name: é\n{text}\n\nend".encode(),
         lambda text: text.replace("\n", "  \n    ").encode(),
         lambda text: text.replace("\n", " ").encode(),
     ],
-    ids=["PowerShell", "comments", "indented", "one line"],
+    ids=["Notepad", "comments", "indented", "one line"],
 )
 def test_pem_as_people_save_it(files, change):
     clean = files.chain.read_bytes(), files.key.read_bytes()
@@ -225,7 +225,9 @@ OTHER = ec.generate_private_key(ec.SECP256R1())
     [
         ("key", lambda _: saved(OTHER, password=b"x"), "key.pem is encrypted"),
         ("key", lambda _: saved(OTHER, PEM, TRADITIONAL, b"x"), "key.pem is encrypted"),
-        ("key", lambda _: saved(OTHER, DER), "key.pem is binary.*openssl pkey"),
+        ("key", lambda _: saved(OTHER, DER), "key.pem is not UTF-8.*openssl pkey"),
+        ("key", lambda key: key.decode().encode("utf-16"), "not UTF-8 text.*save it as UTF-8"),
+        ("key", lambda key: key.decode().encode("utf-16-le"), "must be a PEM file in UTF-8"),
         ("key", lambda _: saved(OTHER), "key.pem is not the key of"),
         ("key", lambda _: saved(ed25519.Ed25519PrivateKey.generate()), "is not the key of"),
         ("key", lambda _: b"", "key.pem must be a PEM file"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import ssl
 import time
 from collections import OrderedDict, deque
@@ -17,12 +16,11 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from uvicorn.server import ServerState
 
 from surehand.server.dialects import SPELLED_NAMES
-from surehand.server.tls import TlsTransport
+from surehand.server.transports import CoalescingTransport, TlsTransport
 
 MAX_HEAD_BYTES = 65_536
 IDLE_SECONDS = 65  # Longer than the 60 s after which most load balancers close first.
 _PARSE_BYTES = 16_384  # The parser cannot be paused, so it is given this much at a time.
-_SMALL_WRITE_BYTES = 4096
 
 
 class _State(ServerState):
@@ -115,7 +113,7 @@ class _Connection(HttpToolsProtocol):
         if state.tls:
             transport = self._tls = TlsTransport(transport, state.tls)
             self.scheme = "https"
-        self.transport = _CoalescingTransport(transport)  # type: ignore[assignment]
+        self.transport = CoalescingTransport(transport)  # type: ignore[assignment]
         self._open_requests: deque[RequestResponseCycle] = deque()
         if state.idle and len(state.connections) > state.max_connections:
             state.idle.popitem(last=False)[0].transport.abort()
@@ -185,32 +183,3 @@ class _Connection(HttpToolsProtocol):
         if not self.transport.is_closing():  # Closing waits until the last byte has been read.
             self.server_state.unread.pop(self, None)
         super().resume_writing()
-
-
-class _CoalescingTransport:
-    """Sends a response's head and body in one packet, which saves both ends a system call."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._call_soon = asyncio.get_running_loop().call_soon
-        self._held = b""
-        self.is_closing = transport.is_closing
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if self._held or len(data) > _SMALL_WRITE_BYTES:
-            data, self._held = self._held + data, b""
-            self._transport.write(data)
-        else:
-            self._held = data
-            self._call_soon(self._flush)
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self) -> None:
-        if self._held and not self.is_closing():
-            self.write(b"")
