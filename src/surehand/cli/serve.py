@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Optional
 import typer
 
 from surehand.cli.console import echo
-from surehand.cli.options import Assignments, ModelDir, Revision
+from surehand.cli.options import Assignments, ModelDir, Revision, Untrusted, Workers
 from surehand.core.errors import SetupError
 from surehand.core.logs import log_to_stderr
 from surehand.core.model_config import ModelConfig
@@ -47,9 +47,7 @@ def serve(
         int, typer.Option(min=0, max=65535, help="For HTTP. 0 takes a free one.")
     ] = 8080,
     grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 0,
-    workers: Annotated[
-        Optional[str], typer.Option(metavar="COUNT", help="Default: one, or one for each GPU.")
-    ] = None,
+    workers: Workers = None,
     timeout: Annotated[
         Optional[str], typer.Option(metavar="SECONDS", help="A request's deadline. Default: 600.")
     ] = None,
@@ -62,12 +60,7 @@ def serve(
         bool,
         typer.Option("--watch", help="Swap in a changed handler or archive. Built-in server only."),
     ] = False,
-    untrusted: Annotated[
-        bool,
-        typer.Option(
-            "--untrusted", help="Run none of the folder's code, as for a Hugging Face id."
-        ),
-    ] = False,
+    untrusted: Untrusted = False,
     tls_cert: Annotated[
         Optional[Path],
         typer.Option(

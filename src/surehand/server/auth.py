@@ -6,12 +6,12 @@ import hmac
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, AnyStr
 
 from surehand.core.errors import SetupError, Unauthorized
 
 VARIABLE = "SUREHAND_API_KEY"
-KEY_HEADERS = ("authorization", "x-api-key")
+_KEY_HEADERS = ("authorization", "x-api-key")
 
 
 class ApiKey:
@@ -22,6 +22,10 @@ class ApiKey:
                 f"{VARIABLE} must be ASCII letters, digits and punctuation, and not be empty. "
                 "To serve without a key, unset it."
             )
+        # ASGI's headers are bytes, and gRPC's are text.
+        self._key_by_header: dict[str | bytes, Any] = {}
+        for name in _KEY_HEADERS:
+            self._key_by_header |= {name.encode(): self._key, name: self._key.decode()}
 
     def check(self, headers: Mapping[str, str]) -> None:
         scheme, _, token = headers.get("authorization", "").strip().partition(" ")
@@ -32,21 +36,24 @@ class ApiKey:
         problem = "the API key is wrong" if any(offers) else "this server needs an API key"
         raise Unauthorized(f'{problem}. Send it as "Authorization: Bearer KEY"')
 
-    def redact(self, headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
-        """Blank the key, because a classic handler is given every header and may log them."""
+    def redact(self, headers: Iterable[tuple[AnyStr, AnyStr]]) -> list[tuple[AnyStr, AnyStr]]:
+        """Blank each header that holds the key, because a handler may log its headers.
+
+        The names stay, as a classic handler is given every header that was sent.
+        """
+        keys = self._key_by_header
         return [
-            (
-                name,
-                b"" if name in (b"authorization", b"x-api-key") and self._key in value else value,
-            )
+            (name, value[:0] if name in keys and keys[name] in value else value)
             for name, value in headers
         ]
 
-    def remove_from(self, metadata: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-        key = self._key.decode()
-        return [
-            (name, text) for name, text in metadata if not (name in KEY_HEADERS and key in text)
-        ]
+
+def drop_redacted(headers: dict[str, str]) -> dict[str, str]:
+    """Remove, in place, the headers that `ApiKey.redact` has blanked."""
+    for name in _KEY_HEADERS:
+        if headers.get(name) == "":
+            del headers[name]
+    return headers
 
 
 def take_from_environment() -> ApiKey | None:

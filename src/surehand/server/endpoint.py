@@ -22,7 +22,7 @@ from surehand.core.protocol.long_json import LONG
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, check_body_size
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.telemetry import RequestStats
-from surehand.server.auth import KEY_HEADERS
+from surehand.server.auth import drop_redacted
 from surehand.server.dialects import Dialect, ReceivedRequest
 from surehand.workers.pool import WorkerPool
 from surehand.workers.request import InflightRequest
@@ -123,17 +123,10 @@ def headers_of(scope: Scope) -> dict[str, str]:
 
 
 def _for_handler(headers: dict[str, str], scope: Scope) -> dict[str, str]:
-    """Join repeated headers, and leave out those in which the router blanked the API key."""
-    if len(headers) < len(scope["headers"]):
-        pairs = (
-            (name.decode("latin-1"), text.decode("latin-1")) for name, text in scope["headers"]
-        )
-        return join_headers((name, text) for name, text in pairs if text or name not in KEY_HEADERS)
-    kept = headers.copy()
-    for name in KEY_HEADERS:
-        if kept.get(name) == "":
-            del kept[name]
-    return kept
+    if len(headers) == len(scope["headers"]):  # No header is repeated, so there is nothing to join.
+        return drop_redacted(headers.copy())
+    pairs = ((name.decode("latin-1"), text.decode("latin-1")) for name, text in scope["headers"])
+    return drop_redacted(join_headers(pairs))
 
 
 async def send_response(response: HttpResponse, send: Send) -> None:

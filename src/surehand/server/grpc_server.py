@@ -17,7 +17,7 @@ from surehand.core.errors import DeadlineExceeded, InvalidInput, QueueFull, Requ
 from surehand.core.protocol.headers import join_headers
 from surehand.core.protocol.messages import as_request_error, check_body_size
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
-from surehand.server.auth import ApiKey
+from surehand.server.auth import ApiKey, drop_redacted
 from surehand.server.dialects import Dialect, NativeDialect
 from surehand.server.endpoint import infer
 from surehand.server.grpc_codec import GrpcError, InferMessage
@@ -164,7 +164,7 @@ class _Servicer(InferenceServicer):  # type: ignore[misc]
 
     async def ModelInfer(self, request: Any, context: Any) -> Any:
         metadata = context.invocation_metadata()
-        headers = join_headers(self._key.remove_from(metadata) if self._key else metadata)
+        headers = drop_redacted(join_headers(self._key.redact(metadata) if self._key else metadata))
         stats = RequestStats.begin(request_id(headers.get(ID_HEADER) or request.id), headers)
         try:
             model = self._model(request.model_name, request.model_version)
