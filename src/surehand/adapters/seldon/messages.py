@@ -15,17 +15,17 @@ from surehand.core.protocol.messages import (
     check_count,
     check_item_count,
     dump_json,
-    sole_response,
 )
 from surehand.core.protocol.v2 import ModelMetadata, Tensor, items_of, outputs_of, whole
 from surehand.core.response import Response
 from surehand.core.schema.scalars import decode_base64
-from surehand.core.schema.signature import SOLE_OUTPUT, Interface
+from surehand.core.schema.signature import SOLE_OUTPUT
 
 Message = dict[str, Any]
 
 _PAYLOADS = ("data", "strData", "binData", "jsonData")
 _KINDS: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
+_ON_ERROR_ADVICE = '"on_error" is out of place. Send {"meta": {"tags": {"on_error": "item"}}}'
 
 
 def decode(message: Any, model: ModelMetadata) -> DecodedRequest[Message]:
@@ -46,7 +46,9 @@ def decode(message: Any, model: ModelMetadata) -> DecodedRequest[Message]:
             raise InvalidInput(
                 f'{quote(name)} is out of place. Send {{"meta": {{"tags": {{"parameters": ...}}}}}}'
             )
-    _check_on_error_is_a_tag(message, meta, parameters, model.interface)
+    outside_tags = {**message, **meta, **_field(message, "data", dict, {})}
+    on_error.check_not_among(outside_tags, advice=_ON_ERROR_ADVICE)
+    on_error.check_not_among(parameters, model.interface, _ON_ERROR_ADVICE)
     reports_in_tags = on_error.fails_items(tags, model.interface) and not decoded.fails_items
     # The graph's next model must not get this model's parameters, or its on_error.
     tags = {key: tags[key] for key in tags if key != "parameters" and not on_error.is_key(key)}
@@ -64,18 +66,6 @@ def decode(message: Any, model: ModelMetadata) -> DecodedRequest[Message]:
 
     fails_items = reports_in_tags or decoded.fails_items
     return replace(decoded, parameters=parameters, reply=reply, fails_items=fails_items)
-
-
-def _check_on_error_is_a_tag(
-    message: Message, meta: Message, parameters: Message, interface: Interface
-) -> None:
-    try:
-        on_error.check_not_among({**message, **meta, **_field(message, "data", dict, {})})
-        on_error.check_not_among(parameters, interface)
-    except InvalidInput:
-        raise InvalidInput(
-            '"on_error" is out of place. Send {"meta": {"tags": {"on_error": "item"}}}'
-        ) from None
 
 
 def _field(holder: Message, key: str, kind: type, default: Any = None) -> Any:
@@ -146,10 +136,9 @@ def _from_json(message: Message, model: ModelMetadata) -> DecodedRequest[Message
     decoded = decoding.from_json(message["jsonData"], model)
 
     def reply(answers: list[Any]) -> Message:
-        response = decoded.reply(answers)
-        if answers and isinstance(answers[0], Response) and response == sole_response(answers[0]):
+        if decoded.is_sole and isinstance(answers[0], Response):
             return {"jsonData": _as_sent(answers[0])}  # Seldon can only answer with a message.
-        return {"jsonData": json.loads(response.body)}
+        return {"jsonData": json.loads(decoded.reply(answers).body)}
 
     return DecodedRequest(
         decoded.items, decoded.parameters, decoded.item_label, reply, decoded.fails_items

@@ -20,7 +20,6 @@ from surehand.adapters.seldon.model_thread import ModelThread
 from surehand.core.devices.processes import try_lock_byte
 from surehand.core.engine.discovery import HandlerFile
 from surehand.core.engine.loading import Loader, ModelSpec, Once, log_load_failure
-from surehand.core.engine.model_info import model_info_of
 from surehand.core.engine.observer import Observer
 from surehand.core.engine.scheduler import Job
 from surehand.core.errors import NotReady, RequestError, SetupError
@@ -121,11 +120,12 @@ class SeldonModel:
     def health_status_raw(self) -> dict[str, Any]:
         """Report health. A failure is raised, because Seldon answers 200 to any returned value."""
         try:
-            info = model_info_of(self._loaded().engine)
+            handler = self._loaded().engine.handler
             self._slots.check_grpc_workers()
         except NotReady as error:
             raise wire.as_seldon_exception(error) from None
-        return {"jsonData": {"loaded": True, "handler": info.handler, "device": info.device}}
+        status = {"loaded": True, "handler": type(handler).__name__, "device": handler.device}
+        return {"jsonData": status}
 
     def _loaded(self) -> ModelThread:
         if not self._thread:

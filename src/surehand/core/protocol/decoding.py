@@ -245,4 +245,6 @@ def _from_inputs(document: dict[str, Any], model: ModelMetadata) -> DecodedReque
 
 
 def _single(item: Any, label: str = "input") -> DecodedRequest[HttpResponse]:
-    return DecodedRequest([item], {}, label, lambda answers: sole_response(answers[0]))
+    return DecodedRequest(
+        [item], {}, label, lambda answers: sole_response(answers[0]), is_sole=True
+    )

@@ -42,7 +42,7 @@ def decode(
 
     if isinstance(inputs, list):
         return DecodedRequest(inputs, parameters, "inputs[{}]", reply_to_list)
-    return DecodedRequest([inputs], parameters, "inputs", reply_to_one)
+    return DecodedRequest([inputs], parameters, "inputs", reply_to_one, is_sole=not is_always_json)
 
 
 def _in_api_form(answer: Any, is_text: bool) -> Any:

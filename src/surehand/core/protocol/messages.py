@@ -75,6 +75,8 @@ class DecodedRequest(Generic[_Reply]):
     reply: Callable[[list[Any]], _Reply]
     fails_items: bool = False
     """Whether items fail one by one. A failed one's answer is then a `RequestError`."""
+    is_sole: bool = False
+    """Whether there is one item outside any list, so that a `Response` to it is sent as it is."""
 
 
 def sole_response(answer: Any) -> HttpResponse:

@@ -42,7 +42,9 @@ def fails_items(envelope: Mapping[str, Any], interface: Interface) -> bool:
     raise InvalidInput(f'"on_error" must be "item" or "request"{got}{advice}')
 
 
-def check_not_among(values: Mapping[str, Any], interface: Interface | None = None) -> None:
+def check_not_among(
+    values: Mapping[str, Any], interface: Interface | None = None, advice: str = _ITS_PLACE
+) -> None:
     """Refuse it where it would have no effect. Pass `interface` if these are parameters.
 
     A handler may have a parameter of that name, or take it in `**kwargs` with values of its own.
@@ -50,7 +52,7 @@ def check_not_among(values: Mapping[str, Any], interface: Interface | None = Non
     for key, value in values.items():
         is_ours = interface is None or (key not in interface.parameters and _choice(value))
         if is_ours and value is not None and is_key(key):
-            raise InvalidInput(_ITS_PLACE)
+            raise InvalidInput(advice)
 
 
 def split_errors(answers: list[Any]) -> tuple[list[Any], list[dict[str, Any]]]:
