@@ -9,6 +9,7 @@ import enum
 import json
 import math
 import pickle
+import tracemalloc
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
@@ -195,6 +196,77 @@ def test_an_answer_fits_its_schema_as_it_is_sent(annotation, answer, other):
 @pytest.mark.parametrize("annotation", ["NotImported", "1 +", Pair, object, [1], np.ndarray])
 def test_an_answer_that_is_not_understood_may_be_anything(annotation):
     assert schema_of(handler_of(answer=annotation)).answer == {}
+
+
+def test_records_that_all_hold_each_other_are_each_described_at_most_twice():
+    records = [dataclasses.make_dataclass(f"Node{n}", list("abcdef")) for n in range(6)]
+    for record in records:
+        for field, other in zip(dataclasses.fields(record), records, strict=True):
+            field.type = other | None
+    schema = schema_of(handler_of(answer=records[0])).answer
+    assert json.dumps(schema).count('"title"') <= 12
+
+
+def test_a_record_that_is_used_many_times_is_not_repeated():
+    record, value = Label, {"label": "a", "score": 1}
+    for _ in range(6):
+        record, value = TypedDict("Pair", {"a": record, "b": record}), {"a": value, "b": value}
+    schema = schema_of(handler_of(record)).item
+    assert json.dumps(schema).count('"score": {') <= 2
+    assert allows(schema, value)
+    assert not allows(schema, json.loads(json.dumps(value).replace("1", '"1"')))
+
+
+@dataclasses.dataclass
+class Item:
+    size: int = None
+    name: str | None = None
+
+
+def test_a_default_that_a_request_cannot_send_is_left_out():
+    class Model(Handler):
+        def predict(self, items: list[Item], limit: int = "auto", top_k: int = 1):
+            return items
+
+    schema = schema_of(Model)
+    fields = {**schema.item["properties"], **schema.parameters["properties"]}
+    assert [name for name, each in fields.items() if "default" in each] == ["name", "top_k"]
+
+
+def test_the_docstring_that_dataclasses_makes_up_is_not_published():
+    @dataclasses.dataclass
+    class Model(handler_of()):
+        token: str = "secret"
+
+    assert "secret" in Model.__doc__
+    assert schema_of(Model).description == ""
+
+
+def test_a_large_example_is_left_out_without_being_written_as_json():
+    cls = handler_of(np.ndarray, examples=[np.zeros(500_000, np.uint8)])
+    tracemalloc.start()
+    try:
+        schema = model_schema_of(cls(), Signature(cls), cls.examples)
+        assert tracemalloc.get_traced_memory()[1] < 2_000_000
+    finally:
+        tracemalloc.stop()
+    assert "examples" not in schema.item
+
+
+def test_keys_that_are_data_do_not_become_tensors():
+    counts = {f"word{n}": 1 for n in range(1001)}
+    schema = schema_of(handler_of(dict, dict, [counts]), [counts])
+    assert (brief(schema.inputs), schema.outputs) == ([("input", "JSON", [])], [])
+
+
+def test_an_output_that_may_be_null_is_listed():
+    class Noted(TypedDict):
+        note: str | None
+
+    for answers in ([], [{"note": None}]):
+        assert brief(schema_of(handler_of(answer=Noted), answers).outputs) == [
+            ("note", "BYTES", [])
+        ]
 
 
 def test_a_model_whose_own_schema_fails_is_still_served():

@@ -22,7 +22,7 @@ from typing import Annotated, Any
 from surehand.core.response import Response
 from surehand.core.schema import annotations as ann
 from surehand.core.schema.answers import to_jsonable
-from surehand.core.schema.validators import constraints_among
+from surehand.core.schema.validators import constraints_among, validator_for
 
 Schema = dict[str, Any]
 
@@ -58,16 +58,31 @@ def as_json(value: Any) -> list[Any]:
     if isinstance(value, Iterator):  # Reading it would use it up.
         return []
     with suppress(Exception):
-        plain = to_jsonable(value)
-        text = json.dumps(plain, allow_nan=False, default=lambda array: array.tolist())
-        if len(text) <= MAX_VALUE_LENGTH:
-            return [json.loads(text)]
+        text = ""
+        for piece in _ENCODER.iterencode(to_jsonable(value)):
+            text += piece
+            if len(text) > MAX_VALUE_LENGTH:
+                return []
+        return [json.loads(text)]
     return []
 
 
-def with_default(schema: Schema, default: Any) -> Schema:
-    shown = as_json(default)
-    return {**schema, "default": shown[0]} if shown else schema
+def _short_list(array: Any) -> Any:
+    if array.size > MAX_VALUE_LENGTH:
+        raise ValueError("the array is too long to show")
+    return array.tolist()
+
+
+_ENCODER = json.JSONEncoder(allow_nan=False, default=_short_list)
+
+
+def default_keyword(default: Any, annotation: Any, namespace: dict[str, Any]) -> Schema:
+    """Leave out a default that the type refuses, as viewers and generated clients would send it."""
+    for shown in as_json(default):
+        with suppress(Exception):
+            validator_for(annotation, namespace)(shown)
+            return {"default": shown}
+    return {}
 
 
 def any_of(members: Iterable[Schema]) -> Schema:
@@ -125,8 +140,10 @@ class SchemaBuilder:
         self._definitions: dict[str, Schema] = {}
         self._open: list[Any] = []
         """The annotations that are being described, outermost first."""
+        self._seen: set[type] = set()
+        """The records that have been described."""
         self._names: dict[type, str] = {}
-        """The name of each record that holds itself."""
+        """The name of each record that holds itself, or is used more than once."""
 
     def finish(self, schema: Schema) -> Schema:
         return {**schema, "$defs": self._definitions} if self._definitions else schema
@@ -144,18 +161,24 @@ class SchemaBuilder:
         return {}
 
     def _describe(self, annotation: Any, namespace: dict[str, Any]) -> Schema:
+        if not self._of_answer and ann.is_subclass(annotation, "pydantic", "BaseModel"):
+            return self._from_pydantic(annotation)
         is_record = ann.record_fields(annotation) is not None
-        if annotation in self._open:
+        if annotation in self._open or (is_record and annotation in self._names):
             return self._refer_to(annotation) if is_record else {}
         self._open.append(annotation)
         try:
             schema = self._record(annotation) if is_record else self._other(annotation, namespace)
         finally:
             self._open.pop()
-        if not (is_record and annotation in self._names):
+        if not is_record:
             return schema
+        if annotation not in self._names and annotation not in self._seen:
+            self._seen.add(annotation)
+            return schema
+        reference = self._refer_to(annotation)
         self._definitions[self._names[annotation]] = schema
-        return self._refer_to(annotation)
+        return reference
 
     def _refer_to(self, record: type) -> Schema:
         if record not in self._names:
@@ -212,7 +235,7 @@ class SchemaBuilder:
 
     def _record(self, cls: Any) -> Schema:
         if ann.is_subclass(cls, "pydantic", "BaseModel"):
-            return self._dumped_model(cls) if self._of_answer else self._from_pydantic(cls)
+            return self._dumped_model(cls)
         namespace, fields = ann.namespace_of(cls), ann.record_fields(cls) or {}
         properties = {name: self.describe(each, namespace) for name, each in fields.items()}
         if not dataclasses.is_dataclass(cls):
@@ -223,7 +246,8 @@ class SchemaBuilder:
             required = ann.required_fields(cls)
             for each in dataclasses.fields(cls):
                 if each.init and each.default is not dataclasses.MISSING:
-                    properties[each.name] = with_default(properties[each.name], each.default)
+                    default = default_keyword(each.default, each.type, namespace)
+                    properties[each.name] = {**properties[each.name], **default}
         return {"title": cls.__name__, **object_schema(properties, required)}
 
     def _dumped_model(self, model: Any) -> Schema:

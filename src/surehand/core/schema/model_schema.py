@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 from surehand.core.schema import tensor_metadata
@@ -15,8 +15,8 @@ from surehand.core.schema.json_schema import (
     SchemaBuilder,
     any_of,
     as_json,
+    default_keyword,
     object_schema,
-    with_default,
 )
 from surehand.core.schema.signature import Signature
 
@@ -83,9 +83,15 @@ def model_schema_of(
         inputs = tensor_metadata.named_inputs(rows)
     if shown := _examples(examples, signature):
         item = {**item, "examples": shown}
-    docstring = type(handler).__doc__
-    description = inspect.cleandoc(docstring) if isinstance(docstring, str) else ""
+    description = _description(type(handler))
     return ModelSchema(description, item, _parameters(signature), answer, inputs, outputs)
+
+
+def _description(cls: type) -> str:
+    text = cls.__doc__ if isinstance(cls.__doc__, str) else ""
+    # A dataclass with no docstring gets its signature as one, and a default may be a secret.
+    is_generated = is_dataclass(cls) and text.startswith(f"{cls.__name__}(")
+    return "" if is_generated else inspect.cleandoc(text)
 
 
 def _examples(examples: Sequence[Any], signature: Signature) -> list[Any]:
@@ -102,17 +108,20 @@ def _examples(examples: Sequence[Any], signature: Signature) -> list[Any]:
 def _parameters(signature: Signature) -> Schema:
     builder, properties = SchemaBuilder(), {}
     for name, declarations in signature.parameter_declarations().items():
-        schemas, defaults = [], []
+        schemas: list[Schema] = []
+        defaults: list[Schema] = []
         for annotation, namespace, default in declarations:
             schema = builder.describe(annotation, namespace)
-            if default is None:
+            if default is None:  # Such a parameter takes null, whatever its annotation is.
                 schema = any_of([schema, {"type": "null"}])
+                defaults.append({"default": None})
+            else:
+                defaults.append(default_keyword(default, annotation, namespace))
             schemas += [] if schema in schemas else [schema]
-            defaults.append(as_json(default))
         # Each hook that takes the parameter checks it, and has a default of its own.
         properties[name] = schemas[0] if len(schemas) == 1 else {"allOf": schemas}
-        if defaults[0] and all(each == defaults[0] for each in defaults):
-            properties[name] = with_default(properties[name], defaults[0][0])
+        if all(each == defaults[0] for each in defaults):
+            properties[name] = {**properties[name], **defaults[0]}
     schema = object_schema(properties, signature.required)
     reserved = signature.reserved_names
     schema["additionalProperties"] = reserved is not None

@@ -15,11 +15,13 @@ from surehand.core.schema.json_schema import (
     RESPONSE_ANSWER,
     Schema,
     alternatives,
+    any_of,
 )
-from surehand.core.schema.raw import STRUCT_CODES, datatype_of
+from surehand.core.schema.raw import SCALAR_TYPES, STRUCT_CODES, datatype_of
 from surehand.core.schema.signature import ANY_OUTPUT, SOLE_OUTPUT
 
 SOLE_INPUT = "input"
+_MAX_KEYS = 1000  # An example with more keys has data in them, such as words, and not names.
 _DATATYPES = {"string": "BYTES", "boolean": "BOOL", "integer": "INT64", "number": "FP64"}
 _JSON_TYPES = {**JSON_TYPES, bytes: "string", Response: "string"}
 _FILES = (BYTES_ANSWER, RESPONSE_ANSWER)
@@ -58,7 +60,10 @@ def _row_of_value(value: Any) -> _Row:
     if hasattr(value, "dtype"):
         return _Row(datatype_of(value.dtype), value.shape)
     if type(value) is list:
-        return _list_of(set(map(_row_of_value, value)), len(value))
+        by_type = dict(zip(map(type, value), value))
+        # Scalars of one type all have the same row, so one stands for millions.
+        elements = by_type.values() if by_type.keys() <= SCALAR_TYPES else value
+        return _list_of(set(map(_row_of_value, elements)), len(value))
     datatype = _DATATYPES.get(_JSON_TYPES.get(type(value), ""))
     return _Row(datatype, ()) if datatype else _Row() if value is None else _JSON
 
@@ -131,7 +136,7 @@ def inputs_of(item: Schema, example: Any) -> list[dict[str, Any]]:
     """Return inputs that make such an item. `example` is plain, or None if there is none."""
     reader = _SchemaReader(item, of_answer=False)
     member = reader.member(item, example)
-    keys = example if type(example) is dict else {}
+    keys = example if type(example) is dict and len(example) <= _MAX_KEYS else {}
     fields = member.get("properties") or dict.fromkeys(keys, member.get("additionalProperties"))
     rows = {
         name: reader.input_row(each if isinstance(each, dict) else {}, keys.get(name))
@@ -157,9 +162,11 @@ def outputs_of(
     member = reader.member(answer)
     if ANY_OUTPUT in declared:
         return []  # The keys of a `dict[str, float]` may differ from one answer to the next.
-    fields = member.get("properties", {})
+    fields = {name: _without_null(each) for name, each in member.get("properties", {}).items()}
     columns: dict[str, tuple[Schema, Sequence[Any]]]
     if examples and all(type(each) is dict and each for each in examples):
+        if len(examples[0]) > _MAX_KEYS:
+            return []
         columns = {
             name: (fields.get(name, {}), [each[name] for each in examples])
             for name in examples[0]
@@ -178,6 +185,11 @@ def outputs_of(
         if row.datatype:  # An array of unknown rank is most often a vector.
             outputs.append(row.completed_by(_Row(None, (-1,))).metadata(name))
     return outputs
+
+
+def _without_null(schema: Schema) -> Schema:
+    """A field that may be null is still an output, and is listed with its other type."""
+    return any_of(each for each in schema.get("anyOf", [schema]) if each != {"type": "null"})
 
 
 def _any_sizes(shape: tuple[int, ...] | None) -> tuple[int, ...] | None:
