@@ -149,3 +149,4 @@ def test_a_parameter_beside_instances_is_not_ignored(server):
     response = server.post("/predictions/{}", json={"instances": [1], "pause": 0, "id": 1})
     assert response.status_code == 400
     assert '"pause" under "parameters"' in response.json()["error"]
+    assert "-F pause=VALUE" in response.json()["error"]

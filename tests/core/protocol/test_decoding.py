@@ -11,7 +11,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from support.bodies import send as send_to
 from support.strategies import json_values
+from surehand import Client, Handler
 from surehand.core.errors import InvalidInput, RequestError, TooLarge
 from surehand.core.protocol import long_json
 from surehand.core.protocol.bodies import URL_ENCODED, inflate
@@ -278,3 +280,17 @@ def test_brackets_in_text_do_not_count_as_lists_or_objects(texts, window):
         assert len(call(content).items) == len(texts)
         with pytest.raises(TooLarge, match="lists and objects"):
             call(content[:-1] + b",{}]")
+
+
+def test_parameters_in_one_field_beside_an_upload_get_the_cure():
+    class Resize(Handler):
+        def predict(self, files: list[bytes], width: int = 1, **more):
+            return [[width, list(more)]] * len(files)
+
+    client, files = Client(Resize), {"data": b"a"}
+    with pytest.raises(InvalidInput, match="-F width=VALUE"):
+        send_to(client, files=files, data={"parameters": '{"width": 5}'})
+    assert send_to(client, files=files, data={"width": "5", "parameters": "x"}) == [
+        5,
+        ["parameters"],
+    ]

@@ -25,6 +25,7 @@ from surehand.core.protocol.messages import (
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.item_types import ITEM_FIELDS
 from surehand.core.schema.raw import Form, LooseText
+from surehand.core.schema.scalars import parsed
 from surehand.core.schema.signature import Interface
 from surehand.core.schema.text import decode_text, starts_like_json
 
@@ -114,7 +115,10 @@ def _is_envelope(document: Any) -> bool:
 def check_no_parameter_among(names: Collection[str], model: ModelMetadata) -> None:
     for name in sorted(model.interface.parameters):
         if name in names:
-            raise InvalidInput(f'put "{name}" under "parameters", beside "instances" in the body')
+            raise InvalidInput(
+                f'put "{name}" under "parameters", beside "instances" in the body. '
+                f"With an upload, make it a field of the form: -F {name}=VALUE"
+            )
 
 
 def from_envelope(document: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
@@ -189,7 +193,16 @@ def _from_form(
     if not form:
         return decoded
     on_error.check_not_among(form, model.interface)
+    _check_not_nested(form, model.interface)
     return replace(decoded, parameters=merge_parameters(decoded.parameters, form))
+
+
+def _check_not_nested(form: Mapping[str, Any], interface: Interface) -> None:
+    """Refuse the handler's parameters inside a field `parameters`, where JSON has them."""
+    if "parameters" in form and "parameters" not in interface.parameters:
+        nested = parsed(form["parameters"])
+        if isinstance(nested, dict) and (names := interface.parameters & nested.keys()):
+            raise InvalidInput(f"give each parameter a field of its own: -F {min(names)}=VALUE")
 
 
 def _item_field(fields: Mapping[str, Part], interface: Interface) -> str | None:
