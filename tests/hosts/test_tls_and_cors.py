@@ -16,12 +16,13 @@ from cryptography.hazmat.primitives import serialization as formats
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from hypothesis import given
 from hypothesis import strategies as st
+from starlette.datastructures import Headers
 
 from support.certificates import write_certificates
 from support.probes import PROBE, infer_request
 from support.servers import REPO, serve, surehand
 from surehand.core.errors import SetupError
-from surehand.server.cors import parse_origin
+from surehand.server.cors import parse_origin, with_cors
 from surehand.server.tls import load_certificate
 
 INFER = "/inference.GRPCInferenceService/ModelInfer"
@@ -167,6 +168,15 @@ def test_an_idle_caller_does_not_hold_up_a_stop(server):
     assert server.get("/").is_success
     server.process.send_signal(signal.SIGTERM)
     assert server.process.wait(25) == 0
+
+
+def test_a_refused_origin_is_logged_once(caplog):
+    cors = with_cors(None, [SITE])
+    for origin in (SITE, *["http://localhost:1"] * 2, *(f"http://{n}.test" for n in range(30))):
+        cors.preflight_response(Headers({"origin": origin, "access-control-request-method": "GET"}))
+    assert len(caplog.messages) == 10
+    assert caplog.text.count('"http://localhost:1"') == 1
+    assert SITE not in caplog.text
 
 
 def test_there_is_no_cors_without_the_flag(built_in):
@@ -324,12 +334,12 @@ def test_any_text_is_an_origin_or_gets_a_message(text):
 @pytest.mark.slow
 def test_the_guides_commands(tmp_path):
     page = (REPO / "docs/guides/security.md").read_text().replace("\\\n", "")
-    make, with_tls, call, with_cors = map(
+    make, with_tls, call, with_origins = map(
         shlex.split, re.findall(r"(?m)^(?:openssl|surehand|curl) .*", page)
     )
     subprocess.run(make, cwd=tmp_path, check=True, capture_output=True)
     (tmp_path / "model.py").write_text(PROBE.read_text())
-    with serve(*with_tls[2:], *with_cors[3:], cwd=tmp_path) as server:
+    with serve(*with_tls[2:], *with_origins[3:], cwd=tmp_path) as server:
         port = server.url.rpartition(":")[2]
         arguments = [each.replace("8080", port) for each in call[1:]]
         answer = curl(*arguments, "-i", "-H", f"Origin: {SITE}", cwd=tmp_path).stdout

@@ -5,10 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from surehand.core.errors import SetupError, quote
+from surehand.core.logs import logger
 from surehand.core.telemetry import ID_HEADER
 
 _ORIGIN = re.compile(
@@ -16,6 +19,7 @@ _ORIGIN = re.compile(
     r"(:(?P<port>[0-9]{1,5}))?(?P<path>[/?#][^\s,]*)?"
 )
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+_MAX_LOGGED_ORIGINS = 10
 
 
 def parse_origin(text: str) -> str:
@@ -47,10 +51,24 @@ def _cure(written: str) -> str:
     return "Write the scheme, the host and any port, as in https://app.example.com:8443."
 
 
+class _Cors(CORSMiddleware):
+    """Logs the first origins that it refuses, since a browser tells the page nothing of why."""
+
+    _logged: frozenset[str] = frozenset()
+
+    def preflight_response(self, request_headers: Headers) -> Response:
+        origin = request_headers["origin"]
+        is_new = origin not in self._logged and len(self._logged) < _MAX_LOGGED_ORIGINS
+        if is_new and not self.is_allowed_origin(origin):
+            self._logged |= {origin}
+            logger.warning("Refused a page from %s, which no --cors-origin names.", quote(origin))
+        return super().preflight_response(request_headers)
+
+
 def with_cors(application: ASGIApp, origins: Sequence[str]) -> ASGIApp:
     if not origins:
         return application
-    return CORSMiddleware(
+    return _Cors(
         application,
         allow_origins=origins,
         allow_methods=["*"],
