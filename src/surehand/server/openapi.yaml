@@ -5,7 +5,7 @@ info:
   version: "1"
   description: >-
     Each model's own routes, and then the routes for any model and the probes.
-    A request's body may have `Content-Encoding: gzip`. TorchServe's read-only `/models` routes are
+    A request's body may have Content-Encoding: gzip. TorchServe's read-only /models routes are
     served too, and a handler that was written for TorchServe keeps that server's routes and errors.
 security: [{}, {apiKey: []}]
 

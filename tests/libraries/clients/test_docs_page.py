@@ -95,6 +95,11 @@ def test_a_person_tries_a_text_an_upload_and_an_image(page, root, typed):
     words.locator("textarea").fill("one two thrée")
     expect(execute(words)).to_contain_text('"thrée"')
 
+    page.get_by_text("Headers to send").click()
+    page.get_by_label("One on each line").fill("\nX-Request-Id : from-the-page\nX-User")
+    expect(page.get_by_role("alert")).to_contain_text('"X-User" is not sent')
+    expect(execute(words)).to_contain_text("x-request-id: from-the-page")
+
     sizes = opened(page, "/predictions/sizes")
     file = {"name": "a.bin", "mimeType": "application/octet-stream", "buffer": b"\xff\x00\x01"}
     sizes.locator("input[type=file]").set_input_files(file)

@@ -4,6 +4,7 @@
 
 const root = new URL("..", document.currentScript.src).href;
 const keyForm = document.getElementById("key-form");
+const headersField = document.getElementById("headers");
 const problem = document.getElementById("problem");
 
 // Swagger UI would read a handler's docstring as Markdown and HTML.
@@ -46,14 +47,32 @@ function dropEmptyFields(request) {
   return request;
 }
 
+// A handler may read any header, so the schema cannot list them.
+function typedHeaders() {
+  const headers = {};
+  problem.textContent = "";
+  for (const line of headersField.value.split("\n")) {
+    const match = line.match(/^\s*([\w-]+)\s*:([ -~]*)$/);
+    if (match) headers[match[1]] = match[2].trim();
+    else if (line.trim()) problem.textContent = `"${line}" is not sent. Write Name: value, in ASCII.`;
+  }
+  return headers;
+}
+
+function prepareRequest(request) {
+  Object.assign(request.headers, typedHeaders());
+  return dropEmptyFields(request);
+}
+
 function show(spec, key) {
+  document.getElementById("headers-box").hidden = false;
   prepareForms(spec);
   shortenLongArrays(spec.components.schemas);
   const viewer = SwaggerUIBundle({
     dom_id: "#viewer",
     spec: { ...spec, servers: [{ url: root.replace(/\/$/, "") }] },
     plugins: [plainText],
-    requestInterceptor: dropEmptyFields,
+    requestInterceptor: prepareRequest,
     onComplete: () => key && viewer.preauthorizeApiKey("apiKey", key),
     tryItOutEnabled: true,
     displayRequestDuration: true,
@@ -79,4 +98,5 @@ keyForm.addEventListener("submit", (event) => {
   event.preventDefault();
   load(document.getElementById("key").value.trim());
 });
+headersField.addEventListener("input", typedHeaders);
 load("");
