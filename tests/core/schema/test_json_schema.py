@@ -269,6 +269,12 @@ def test_an_output_that_may_be_null_is_listed():
         ]
 
 
+def test_the_front_end_needs_none_of_the_handlers_classes():
+    key = enum.Enum("Key", {"A": "a"}, type=str).A  # pickle cannot import this class.
+    record = TypedDict("Record", {key: int}, total=False)
+    assert list(schema_of(handler_of(record, record)).item["properties"]) == ["a"]
+
+
 def test_a_model_whose_own_schema_fails_is_still_served():
     class Odd(pydantic.BaseModel):
         model_config = pydantic.ConfigDict(json_schema_extra=lambda schema: 1 / 0)

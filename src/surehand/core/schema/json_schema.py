@@ -248,7 +248,8 @@ class SchemaBuilder:
                 if each.init and each.default is not dataclasses.MISSING:
                     default = default_keyword(each.default, each.type, namespace)
                     properties[each.name] = {**properties[each.name], **default}
-        return {"title": cls.__name__, **object_schema(properties, required)}
+        # A TypedDict's keys may be members of an enum, which the front end could not unpickle.
+        return {"title": cls.__name__, **to_jsonable(object_schema(properties, required))}
 
     def _dumped_model(self, model: Any) -> Schema:
         """Describe `model_dump()`. pydantic's own schema is that of its JSON, which differs."""
