@@ -41,6 +41,7 @@ awkward_text = any_text | st.lists(
 
 def test_the_files_in_plugins_are_what_the_command_prints():
     files = {path.name: path.read_text() for path in PLUGINS.glob("*.yaml")}
+    del files["prometheus-alerts.yaml"]  # It is not a manifest.
     assert files
     assert files == {name: printed(*arguments) for name, arguments in EXAMPLES.items()}
 

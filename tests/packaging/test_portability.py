@@ -27,7 +27,7 @@ class Repeat(Handler):
         return [str(text) * (times or 1) for text in texts]
 """
 
-CARRIED = {"__init__.py", "handler.py", "adapters", "core", "models"}
+CARRIED = {"__init__.py", "client.py", "handler.py", "metrics.py", "adapters", "core", "models"}
 PYTHON_3_9_WORKER = Path(__file__).with_name("python_3_9_worker.py")
 
 

@@ -61,6 +61,7 @@ def versions(sources):
         (SUREHAND + LOOPS, "handler.py", True),
         (SUREHAND + "def run(data, context): ...", "handler:run", True),
         ("from circle import A\nclass B(A): ...", "handler.py", True),
+        ("import surehand\nclass Unpaid(surehand.RequestError): ...", "handler.py", True),
         (SUREHAND, "handler.py", False),
         ("import surehand as s\nclass A(s.TextClassifier): ...", "handler.py", False),
         ("from surehand import TextClassifier", "handler.py", False),

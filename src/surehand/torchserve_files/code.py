@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
 
-import surehand
+from surehand import _MODULES
 from surehand.torchserve_files.location import Location, SourceFile
 from surehand.torchserve_files.members import Members
 
 _MAX_MODULES = 300
 _MAX_MODULES_SEARCHED = 100  # Searching each module can add a level of recursion.
-_NOT_HANDLERS = {"InvalidInput", "KServeModel", "accelerate", "guarded", "place"}
+_HANDLERS = {name for name, module in _MODULES.items() if module.startswith(("handler", "models."))}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -149,7 +149,7 @@ class Code:
 
     def _offered(self, name: str) -> set[str]:
         if name.partition(".")[0] == "surehand":
-            return set(surehand.__all__) - _NOT_HANDLERS
+            return _HANDLERS
         module = self._by_file.get(self._file_of(name) or "")
         if not module or len(self._handlers) > _MAX_MODULES_SEARCHED:
             return set()
