@@ -59,6 +59,9 @@ class PrometheusMetrics(PoolMetrics):
             self.measure(metric, 0, label)
 
     def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
+        if update := self._updaters.get((metric, label)):
+            update(value)
+            return
         if metric is Metric.REQUESTS_TOTAL:
             label = self._codes.label(label)
         if (metric, label) not in self._updaters:

@@ -212,8 +212,11 @@ class CallRecord:
         _ASYNC_ITEM.pack_into(self._memory, _ASYNC_ITEM_AT, shard_id, position, is_running)
 
     def end_step(self, has_results: bool) -> None:
-        self._has_results |= has_results
-        self.write_chunk((), 0, ChunkSize())
+        if has_results and not self._has_results:
+            self._has_results = True
+            _HISTORY.pack_into(self._memory, _HISTORY_AT, 0, 0, True)
+        self._writes += 1
+        _RECORD_HEAD.pack_into(self._memory, 0, self._writes, 0, 0)
 
     def heartbeat(self) -> int:
         """A number that keeps changing while the worker makes progress."""

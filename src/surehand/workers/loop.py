@@ -92,8 +92,7 @@ class WorkerLoop(Observer):
 
     def __init__(self, connection: socket.socket, engine: Engine, record: CallRecord) -> None:
         self._connection = connection
-        self._sending = threading.Lock()
-        self._updating = threading.Lock()
+        self._sending = threading.RLock()
         self._calls = CallSender(self._send, lambda job: self._shard_ids.get(job))
         self._woken, self._waker = socket.socketpair()
         self._use(engine)
@@ -155,7 +154,7 @@ class WorkerLoop(Observer):
             self._measurements = []
 
     def _send_update(self, results: list[ShardResult], measured: list[tuple[str, float]]) -> None:
-        with self._updating:  # A gauge's values must arrive in order.
+        with self._sending:  # A gauge's values must arrive in order.
             self._send(Update(results, measured, take_samples(), self._estimator.seconds_per_item))
 
     def _send_metrics(self) -> None:
@@ -215,6 +214,8 @@ class WorkerLoop(Observer):
         load, key = len(chunk) * chunk[0].cost, hash(chunk[0].progress.context.arguments.key)
         largest = self._largest_chunks.get(key) or ChunkSize(0, 0)
         self._record.write_chunk(items, load, largest)
+        if len(chunk) <= largest.items and load <= largest.load:
+            return
         if len(self._largest_chunks) >= _MAX_PARAMETER_SETS:
             self._largest_chunks.clear()
         self._largest_chunks[key] = ChunkSize(
@@ -222,4 +223,4 @@ class WorkerLoop(Observer):
         )
 
     def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
-        self._measurements.append((metric.name, value))
+        self._measurements.append((metric._name_, value))

@@ -57,8 +57,11 @@ def _measure_chunk(
         stats = progress.job.stats
         stats.started = stats.started or started
         stats.model_seconds += seconds
-        add_span(stats, "predict", started, len(chunk), error)
-    used = sum(item.negative_cost for item in chunk) / (len(chunk) * chunk[0].negative_cost)
+        if stats.spans is not None:
+            add_span(stats, "predict", started, len(chunk), error)
+    largest = chunk[0].negative_cost
+    is_even = chunk[-1].negative_cost == largest  # A chunk is sorted by cost.
+    used = 1 if is_even else sum(item.negative_cost for item in chunk) / (len(chunk) * largest)
     observer.measure(Metric.MODEL_SECONDS, seconds)
     observer.measure(Metric.CHUNK_ITEMS, len(chunk))
     observer.measure(Metric.PADDING_SHARE, max(0.0, round(1 - used, 6)))

@@ -141,7 +141,8 @@ class BatchQueue:
     def enqueue_window(self, progress: JobProgress) -> None:
         del self.to_preprocess[progress]
         for item in sorted(progress.window):
-            self.enqueue(item)
+            progress.queued[item.position] = item
+            insort(self._items, item)
         progress.window, progress.window_cost = [], 0.0
 
     def remove(self, progress: JobProgress) -> None:
@@ -197,7 +198,9 @@ class FairQueue:
 
     def discard(self, progress: JobProgress) -> None:
         self._by_age.pop(progress.serial, None)
-        if len(self._by_size) > 2 * len(self._by_age):
+        if not self._by_age:
+            self._by_size.clear()
+        elif len(self._by_size) > 2 * len(self._by_age):
             self._by_size = [each for each in set(self._by_size) if each[1] in self._by_age]
             heapq.heapify(self._by_size)
 

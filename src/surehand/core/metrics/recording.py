@@ -141,7 +141,10 @@ def take_updates() -> list[SeriesUpdate]:
 
 def take_samples() -> list[MetricSample]:
     """Remove and return what a handler of either kind has recorded since the last call."""
-    return [*take_updates(), *(CLASSIC_SAMPLES.popleft() for _ in range(len(CLASSIC_SAMPLES)))]
+    samples: list[MetricSample] = [*take_updates()]
+    for _ in range(len(CLASSIC_SAMPLES)):
+        samples.append(CLASSIC_SAMPLES.popleft())
+    return samples
 
 
 def _after_fork() -> None:
