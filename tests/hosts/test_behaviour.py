@@ -335,6 +335,30 @@ def test_async_hooks_overlap_on_the_loop_that_load_ran_on(typed_probe, server):
     assert server.predict(["meet:12"] * 12) == ["meet:12"] * 12
 
 
+def test_a_call_to_an_unknown_model_or_in_a_cycle_names_the_cause(typed_probe, server, host):
+    unknown, cycle = (ask_for_error(server, f"call:{name}") for name in ("nobody", "model"))
+    if host == "torchserve":  # It was started without call_url.
+        assert "Give it as the setting call_url" in unknown["error"]
+    else:
+        assert unknown["code"] == "unknown_model"
+        assert cycle["code"] == ("unknown_model" if host.startswith("seldon") else "call_cycle")
+
+
+def ask_for_error(server, item):
+    try:
+        return server.v1([item]).json()
+    except grpc.RpcError as error:
+        return json.loads(error.details())
+
+
+def test_a_call_reaches_another_model_on_multi_model_server(typed_probe, request):
+    """test_lookups_and_calls.py has the built-in server and TorchServe."""
+    mms = request.getfixturevalue("mms")
+    other = {"url": "model.mar", "model_name": "other", "initial_workers": 1, "synchronous": True}
+    assert mms.http.post(f"{mms.management_url}/models", params=other).is_success
+    assert ask(mms, ["call:other"], {"X-User": "ada"}).json() == ["ada"]
+
+
 def test_a_lookup_that_hangs_fails_alone_and_costs_no_worker(typed_probe, request):
     def send(server, item):
         try:

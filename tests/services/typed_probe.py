@@ -7,7 +7,7 @@ from collections import Counter
 
 from probe import Probe
 
-from surehand import Request
+from surehand import Request, call
 
 
 class TypedProbe(Probe):
@@ -21,6 +21,8 @@ class TypedProbe(Probe):
     async def preprocess(self, item: str | int | float | bytes, request: Request):
         if item == "cancelled":
             return self.cancelled
+        if isinstance(item, str) and item.startswith("call:"):
+            return (await call(item[5:], ["user"]))[0]
         if item == "wait for ever":
             try:
                 await asyncio.Event().wait()

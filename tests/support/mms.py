@@ -34,7 +34,8 @@ def stock_mms(archive, properties="", python=MMS_PYTHON, env=None, **registratio
         Path(folder, "config.properties").write_text(text)
         command = [python, "-m", "mms.model_server", "--start", "--foreground"]
         command += ["--mms-config", "config.properties", "--model-store", archive.parent]
-        with running(command, folder, {"TEMP": folder, "TMPDIR": folder, **(env or {})}) as server:
+        own = {"TEMP": folder, "TMPDIR": folder, "SUREHAND_CALL_URL": inference}
+        with running(command, folder, {**own, **(env or {})}) as server:
             server.name, server.url, server.management_url = served[0].name, inference, management
             server.v1_path = "/predictions/{}"  # It has no v1 route, but this takes the same body.
             server.wait_for(lambda: server.http.get(f"{management}/models"), "the front end")
