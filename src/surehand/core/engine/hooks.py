@@ -18,11 +18,10 @@ from surehand.core.engine.scheduler import HookContext
 from surehand.core.engine.spans import add_span
 from surehand.core.engine.watchdog import Watchdog
 from surehand.core.errors import (
-    CallFailed,
+    InvalidInput,
     ModelFailed,
     OutOfMemory,
     RequestError,
-    UnknownModel,
     counted,
     plain_error,
     summarize,
@@ -33,7 +32,7 @@ from surehand.core.schema.signature import Signature
 
 # A cost of zero is raised to this, or halving the budget would never shrink a chunk.
 _MIN_COST = 1e-9
-_OWN_FAILURES = CallFailed, ModelFailed, OutOfMemory, UnknownModel
+_PUBLIC_ERRORS = RequestError, InvalidInput
 
 
 class Hooks:
@@ -166,7 +165,8 @@ class Hooks:
             raise error
         self._note_failure(error)
         if isinstance(error, RequestError) and not error.public_text:
-            if type(error) in _OWN_FAILURES:
+            is_ours = type(error).__module__ == RequestError.__module__
+            if is_ours and type(error) not in _PUBLIC_ERRORS:  # The hosts go by its class.
                 return error.with_text(str(error))
             try:
                 return plain_error(error)
