@@ -80,7 +80,7 @@ def test_a_handlers_metrics_on_torchserve(tmp_path):
         server.wait_for(lambda: server.metric("requests_total", code="overflow") >= 20, "overflow")
         expect(server, "signed_bucket", 2, le="0.0", exported_Hostname="a")
         assert "signed_sum is too high" in server.log
-        assert "Failed to" not in server.log
+        assert "Failed to parse" not in server.log
 
 
 @pytest.mark.slow

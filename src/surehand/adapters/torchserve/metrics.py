@@ -87,6 +87,9 @@ class MetricsObserver(Observer):
                 kinds = import_module("ts.metrics.metric_type_enum").MetricTypes
                 kind = kinds.GAUGE if is_gauge else kinds.COUNTER
                 self._series[name] = self._cache.add_metric_to_cache(name, unit, names, kind)
+                # TorchServe registers a name at its first value, with no lock. If two workers send
+                # theirs together, it may drop one, so that value is one that does not matter.
+                self._series[name].add_or_update(value if is_gauge else 0, texts)
             self._series[name].add_or_update(value, texts)
 
 
