@@ -94,7 +94,7 @@ def _try(archive: Archive, root: Path, sees_native_reads: bool) -> dict[str, Any
         raise SetupError(f"{_FAILED} {cause.rstrip('.')}. {_MOVE}, {_OR_SKIP}")
     if not description["loaded"]:
         needs_service = "Connect" in cause or "Timeout" in cause
-        advice = " If it needs a service that is not here, add --no-trial." * needs_service
+        advice = " If it needs a service that is not here, add --no-trial." if needs_service else ""
         raise SetupError(f"{_FAILED} {cause}{advice}")
     if files := outside_files(opened, root, import_path, started_ns):
         more = f" and {counted(len(files) - 1, 'more file')}" if len(files) > 1 else ""

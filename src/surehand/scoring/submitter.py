@@ -39,8 +39,9 @@ class Submitter:
     def __init__(self, pool: WorkerPool, activity: Activity, timeout: float) -> None:
         """`timeout` limits how long the pool may do nothing, as when an async hook hangs."""
         self.pool, self._activity, self._timeout = pool, activity, timeout
-        # An item's time must not run out while it waits behind hung ones. One place stays free.
-        self._places = asyncio.Semaphore(max(1, pool.settings.max_concurrency - 1))
+        # An item's deadline starts only once it can run, and not while it waits behind hung ones.
+        # The last of the worker's concurrent calls is left for an urgent item.
+        self._concurrency = asyncio.Semaphore(max(1, pool.settings.max_concurrency - 1))
 
     async def submit(
         self, items: Sequence[Any], parameters: Mapping[str, Any], is_urgent: bool = False
@@ -80,7 +81,7 @@ class Submitter:
         return limit if self.pool.ready else self.pool.reload_timeout(limit) or limit
 
     async def _in_turn(self, item: Any, parameters: Mapping[str, Any]) -> list[Any]:
-        async with self._places:
+        async with self._concurrency:
             return await self._by_deadline(item, parameters)
 
     async def _by_deadline(self, item: Any, parameters: Mapping[str, Any]) -> list[Any]:

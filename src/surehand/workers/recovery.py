@@ -34,7 +34,8 @@ _MAX_REMEMBERED_INPUTS = 10_000
 # How many workers must die on an item before its request fails. A kill may come from outside.
 _MAX_ATTEMPTS = {"killed": 3}
 _DEFAULT_MAX_ATTEMPTS = 2
-_SURE_ATTEMPTS = 4  # Other work can overtake an item that is in an async hook.
+# An item that waits in an async hook may never be a worker's first work, so it has this limit.
+_MAX_ATTEMPTS_AFTER_OTHER_WORK = 4
 _MAX_ATTEMPTS_OUTSIDE_THE_HANDLER = 4
 _TIMEOUTS = ("hang", "stall")
 _EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -126,11 +127,11 @@ class RecoveryPolicy:
         _drop_expired(self._crashing_inputs, self._clock())
         if not self._crashing_inputs:
             return shard
-        request, parameters = shard.request, self._hash_of_context(shard.request)
+        request, context = shard.request, self._hash_of_context(shard.request)
         refused = {
             position: None
             for position in shard.positions
-            if (_hash(request.items[position]), parameters) in self._crashing_inputs
+            if (_hash(request.items[position]), context) in self._crashing_inputs
         }
         if not refused:
             return shard
@@ -156,7 +157,9 @@ class RecoveryPolicy:
         shard.priority = 1  # It runs first, to show whether it kills a new worker too.
         self._lift_chunk_limits(shard.request)
         attempts = _MAX_ATTEMPTS.get(reason.cause, _DEFAULT_MAX_ATTEMPTS)
-        is_certain = shard.attempts >= (attempts if call.is_first else _SURE_ATTEMPTS)
+        is_certain = shard.attempts >= (
+            attempts if call.is_first else _MAX_ATTEMPTS_AFTER_OTHER_WORK
+        )
         # A hang is not tried again, because each try holds up the worker for chunk_timeout.
         if reason.cause != "hang" and not is_certain:
             return

@@ -55,7 +55,10 @@ class AsyncEngine(Engine):
 
     @property
     def _takes_turns(self) -> bool:
-        """After a crash, only one thread runs the handler, so that the next one has one cause."""
+        """Whether async hooks and `predict` may not run at the same time.
+
+        They may not while a quarantined item runs, or a second crash could not be traced to it.
+        """
         return self._overrides_plain or bool(self._quarantined)
 
     @property

@@ -45,7 +45,7 @@ _HOOKS = "preprocess", "postprocess"
 
 
 class HookTasks:
-    """Jobs take turns at a free place, so a small one does not wait for all of a large one.
+    """Jobs take turns to start a call, so a small one does not wait for all of a large one.
 
     The engine's thread uses the public methods. The private ones run on the event loop, which
     starts the next call as soon as one ends, even while the engine is inside `predict`.
@@ -54,7 +54,7 @@ class HookTasks:
     def __init__(self, loop: EventLoop, limit: int, hooks: Hooks) -> None:
         self._loop = loop
         self._limit = limit
-        # Some places are kept from any one job, in case all of its calls hang.
+        # One job may not use the whole limit, or its hung calls would stop every other job.
         self._limit_per_job = limit - limit // 8
         self._hooks = hooks
         self._context = copy_context()
@@ -116,7 +116,7 @@ class HookTasks:
         for queues in (self._waiting, self._without_room, self._at_job_limit):
             for hook in _HOOKS:
                 queues.pop((job, hook), None)
-        # The places are freed now, so that a hook which ignores its cancellation cannot keep one.
+        # These stop counting against the limit now, because a hook may ignore its cancellation.
         for task in self._tasks.pop(job, ()):
             task.cancel()
             self._running -= 1

@@ -165,8 +165,9 @@ class Hooks:
             raise error
         self._note_failure(error)
         if isinstance(error, RequestError) and not error.public_text:
+            # These keep their class, from which a host may choose its own response.
             is_ours = type(error).__module__ == RequestError.__module__
-            if is_ours and type(error) not in _PUBLIC_ERRORS:  # The hosts go by its class.
+            if is_ours and type(error) not in _PUBLIC_ERRORS:
                 return error.with_text(str(error))
             try:
                 return plain_error(error)

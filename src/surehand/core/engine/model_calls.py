@@ -58,7 +58,7 @@ async def no_other_models(job: Job, model: str, items: object, parameters: objec
 
 
 def check_no_cycle(callers: Sequence[str], model: str) -> None:
-    """In a cycle, a request would wait for a place that it may be holding itself."""
+    """A cycle could deadlock, as each waiting call counts against its model's concurrency."""
     if model in callers:
         cycle = " -> ".join([*callers[callers.index(model) :], model])
         raise CallCycle(f"that is a cycle: {cycle}. Remove one of these calls")

@@ -208,7 +208,7 @@ class FairQueue:
         return next(iter(self._by_age.values()))
 
     def take(self) -> JobProgress | None:
-        """A job whose remaining items are all in async hooks leaves, until it is added again."""
+        """Return the next job to run. Drop any whose remaining items are all in async hooks."""
         while self._by_age:
             progress = self._take_any()
             if progress.queued or progress.pending:
