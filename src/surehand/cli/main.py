@@ -18,7 +18,7 @@ from surehand.cli.serve import serve
 from surehand.cli.tune import tune
 from surehand.core.errors import SetupError
 from surehand.core.logs import log_to_stderr, logger, logs_json
-from surehand.core.streams import open_closed_streams, write_errors
+from surehand.core.stdio import open_closed_streams, write_errors
 
 app = typer.Typer(
     add_completion=False,

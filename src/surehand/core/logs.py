@@ -12,7 +12,7 @@ import sys
 import sysconfig
 from datetime import datetime, timezone
 
-from surehand.core.streams import ignore_write_errors
+from surehand.core.stdio import ignore_write_errors
 
 logger = logging.getLogger("surehand")
 

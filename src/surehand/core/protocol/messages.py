@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Callable, Generic, TypeVar
+from typing import Any, Callable, Generic, Protocol, TypeVar
 
 from surehand.core.errors import InvalidInput, ModelFailed, RequestError, TooLarge, quote, shorten
 from surehand.core.logs import logger
@@ -65,6 +65,24 @@ class HttpResponse:
         return HttpResponse(self.body, self.status, {**self.headers, **more})
 
 
+class EventWriter(Protocol):
+    """Turns what happens to one request's items into the bytes of a streamed response.
+
+    The status goes out with the first bytes. A failure before then is an ordinary error response.
+    """
+
+    def piece(self, index: int, piece: Any) -> bytes: ...
+
+    def item_ended(self, index: int, answer: Any) -> bytes:
+        """`answer` is the item's answer, or the `RequestError` that ended it.
+
+        A `StreamHandler`'s answer is None here, as it would only repeat the pieces.
+        """
+
+    def end(self, error: RequestError | None) -> bytes:
+        """`error` is a failure of the whole request, such as its deadline."""
+
+
 @dataclass(frozen=True)
 class DecodedRequest(Generic[_Reply]):
     """A decoded request, and the way to reply to it."""
@@ -77,6 +95,10 @@ class DecodedRequest(Generic[_Reply]):
     """Whether items fail one by one. A failed one's answer is then a `RequestError`."""
     is_sole: bool = False
     """Whether there is one item outside any list, so that a `Response` to it is sent as it is."""
+    events: EventWriter | None = None
+    """If this is set, the response is a stream that it writes, and `reply` is not called."""
+    wants_usage: bool = False
+    """Whether each answer comes as a `CountedAnswer`."""
 
 
 def sole_response(answer: Any) -> HttpResponse:

@@ -63,6 +63,8 @@ class Interface:
     items: ItemTypes = field(default_factory=ItemTypes)
     needs_headers: bool = False
     """Whether a hook takes a `Request`. If none does, the workers are not sent the headers."""
+    streams: bool = False
+    """Whether the handler can send an answer in pieces."""
 
 
 @dataclass(frozen=True)
