@@ -21,6 +21,7 @@ _MODULES = {
     "RequestError": "core.errors",
     "Response": "core.response",
     "call": "core.engine.model_calls",
+    "serves": "core.tasks",
     "Client": "client",
     "KServeModel": "server.kserve_model",
     "SeldonModel": "adapters.seldon.model",
@@ -65,6 +66,7 @@ if TYPE_CHECKING:
     from surehand.core.errors import RequestError as RequestError
     from surehand.core.request import Request as Request
     from surehand.core.response import Response as Response
+    from surehand.core.tasks import serves as serves
     from surehand.handler import Handler as Handler
     from surehand.models.easyocr import EasyOCRReader as EasyOCRReader
     from surehand.models.estimators.sklearn_model import SklearnModel as SklearnModel

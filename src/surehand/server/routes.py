@@ -31,6 +31,8 @@ from surehand.core.schema.model_schema import ModelSchema
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
 from surehand.server import docs_page, management, openapi
 from surehand.server.auth import ApiKey
+from surehand.server.compatible.errors import openai_error_response
+from surehand.server.compatible.route import TaskRoute
 from surehand.server.dialects import ClassicDialect, Dialect, NativeDialect
 from surehand.server.endpoint import InferenceEndpoint, headers_of
 from surehand.server.metrics import count_unrouted
@@ -176,6 +178,7 @@ PREDICTIONS, V1, V2 = (
     WireFormat.V1,
     WireFormat.V2,
 )
+OPENAI = "(/openai)?/v1"
 native = functools.partial(Inference, NativeDialect)
 classic = functools.partial(Inference, ClassicDialect)
 
@@ -199,6 +202,7 @@ ROUTES = [
     Route(POST + PUT, "/v1/models/{bare_name}:predict", native(V1)),
     Route(POST + PUT, "/v2/models/{bare_name}/infer", native(V2)),
     Route(POST + PUT, "/v2/models/{name}/versions/{version}/infer", native(V2)),
+    # The routes of other servers' clients, on which the body names the model
     # Inference with a classic handler. TorchServe looks for the v1 verb anywhere after the name.
     Route(ANY, "/predictions/{name}(/{version}(/{rest})?)?", classic(PREDICTIONS, explains=False)),
     Route(ANY, "/explanations/{name}(/{version}(/{rest})?)?", classic(PREDICTIONS, explains=True)),
@@ -250,12 +254,14 @@ class Router:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            application = self._resolve(scope)
+            await self._answer(self._resolve(scope), scope, receive, send)
         except RequestError as error:
-            application = refuse(scope, error)
+            await self._answer(refuse(scope, error), scope, receive, send)
+
+    async def _answer(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         self._open_requests += 1
         try:
-            await application(scope, receive, send)
+            await app(scope, receive, send)
         finally:
             self._open_requests -= 1
 
@@ -282,10 +288,18 @@ def refuse(scope: Scope, error: RequestError) -> Response:
     """Log, count and answer a request that reached no model."""
     stats = RequestStats(request_id(headers_of(scope).get(ID_HEADER)))
     count_unrouted(stats, error, path=quote(scope["path"]))
-    response = (
-        error.response if isinstance(error, replies.TorchServeError) else error_response(error)
-    )
-    return to_starlette(response.with_headers(stats.headers()))
+    return to_starlette(_refusal(scope, error).with_headers(stats.headers()))
+
+
+def _refusal(scope: Scope, error: RequestError) -> HttpResponse:
+    """Write an error as the clients of the request's route expect it."""
+    if isinstance(error, replies.TorchServeError):
+        return error.response
+    matches = matching_routes(scope["method"], scope["path"])
+    if matches and isinstance(resolve := matches[0][0].resolve, TaskRoute):
+        return resolve.error_response(error)
+    is_openai = scope["path"].startswith("/openai/v1/")
+    return openai_error_response(error) if is_openai else error_response(error)
 
 
 def to_starlette(response: HttpResponse) -> Response:

@@ -14,6 +14,7 @@ from surehand.core.schema.answers import UnsendableAnswer, to_jsonable
 from surehand.core.schema.model_schema import ModelSchema, model_schema_of
 from surehand.core.schema.signature import Interface
 from surehand.core.settings import Settings
+from surehand.core.tasks import tasks_of
 
 # For a handler without examples, the sample is the first of these that it accepts.
 _SAMPLE_ITEMS: tuple[Any, ...] = ("Hello there!", [1, 2, 3], 1, ["Hello", "there!"], {}, b"Hello")
@@ -35,6 +36,8 @@ class ModelInfo:
     fallback: str = ""
     """A sentence that explains why the runtime or precision differs from the settings, if so."""
     schema: ModelSchema = field(default_factory=ModelSchema)
+    tasks: frozenset[str] = frozenset()
+    """Those that `serves` names, for the routes of other servers' clients."""
 
     def summary(self) -> dict[str, Any]:
         names = "handler", "device", "examples", "sample", "fallback"
@@ -54,6 +57,7 @@ def model_info_of(engine: Engine) -> ModelInfo:
         _sample(engine),
         _fallback(engine),
         model_schema_of(handler, engine.signature, examples_of(handler), engine.example_answers),
+        tasks_of(handler),
     )
 
 

@@ -1,0 +1,1 @@
+"""The routes that the clients of OpenAI, Cohere and others speak, translated for a handler."""

@@ -1,0 +1,56 @@
+"""Choosing the model that answers a request, by the task and the name in the body."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from surehand.core.errors import InvalidInput, NotFound, quote
+from surehand.server.registry import ModelRegistry, ServedModel
+
+_MAX_LISTED_MODELS = 10
+
+
+def candidates(registry: ModelRegistry, task: str) -> list[ServedModel]:
+    """Return the loaded models that do a task. If there is none, raise a 503 or a 404."""
+    if found := [model for model in registry.models.values() if _does(model, task)]:
+        return found
+    for model in _not_loaded(registry):
+        model.pool.check_capacity()
+    raise NotFound(
+        f"no model of this server does {task}. A handler of your own says that it does with "
+        f'@surehand.serves("{task}")'
+    )
+
+
+def choose(registry: ModelRegistry, task: str, name: Any) -> ServedModel:
+    """`name` is NAME or NAME/VERSION. If only one model does the task, it may be any other."""
+    if not isinstance(name, str | None):
+        raise InvalidInput('"model" must be the name of a model, as text')
+    base, _, version = (name or "").partition("/")
+    fitting = [model for model in candidates(registry, task) if model.source.is_default]
+    if model := registry.find(base, version or None):
+        if _does(model, task) or model in _not_loaded(registry):  # The latter answers 503.
+            return model
+        raise InvalidInput(f"model {quote(name)} does not do {task}. {_choices(fitting, task)}")
+    if len(fitting) == 1 and not registry.find(base):
+        for model in _not_loaded(registry):
+            if model.pool.is_starting:  # It may turn out to do the task too.
+                model.pool.check_capacity()
+        return fitting[0]
+    problem = f"no model {quote(name)}" if name else 'the request has no "model"'
+    raise NotFound(f"{problem}. {_choices(fitting, task)}")
+
+
+def _does(model: ServedModel, task: str) -> bool:
+    return model.pool.info is not None and task in model.pool.info.tasks
+
+
+def _not_loaded(registry: ModelRegistry) -> list[ServedModel]:
+    native = (model for model in registry.models.values() if not model.source.classic)
+    return [model for model in native if not model.pool.info]
+
+
+def _choices(fitting: list[ServedModel], task: str) -> str:
+    names = sorted(quote(model.source.name) for model in fitting)
+    shown = names[:_MAX_LISTED_MODELS] + ["..."] * (len(names) > _MAX_LISTED_MODELS)
+    return f"For {task}, this server has {', '.join(shown) or 'no default version of a model'}"
