@@ -179,7 +179,8 @@ def test_an_adapter_on_one_of_two_tied_layers_changes_only_that_one():
 
 
 @pytest.mark.parametrize("architecture", [CLASSIFIER, "LlamaForCausalLM"])
-def test_a_small_change_to_bfloat16_weights_is_not_rounded_away(architecture):
+def test_a_small_change_to_bfloat16_weights_is_not_rounded_away(architecture, monkeypatch):
+    monkeypatch.setattr("surehand.core.acceleration.backends._cpu_has", lambda _: True)
     base = text_model(architecture)
     getattr(transformers, architecture).from_pretrained(base).bfloat16().save_pretrained(base)
     folder, _ = lora(base, architecture, lora_alpha=0.5)

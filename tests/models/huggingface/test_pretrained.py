@@ -84,12 +84,22 @@ def test_a_quantised_model_never_waits_on_the_cpu_for_a_probe():
 
 
 @pytest.mark.parametrize(
-    ("precision", "dtype"), [("native", torch.bfloat16), ("float32", torch.float32)]
+    ("precision", "has_instructions", "memory", "dtype"),
+    [
+        ("native", True, 2**30, torch.bfloat16),
+        ("native", False, 2**30, torch.float32),
+        ("native", False, 1000, torch.bfloat16),
+        ("float32", True, 2**30, torch.float32),
+    ],
 )
 @pytest.mark.parametrize(
     ("handler", "architecture"), [(TextGenerator, "GPT2LMHeadModel"), (TextClassifier, BERT)]
 )
-def test_a_bfloat16_checkpoint(handler, architecture, precision, dtype, tmp_path):
+def test_a_bfloat16_checkpoint(
+    handler, architecture, precision, has_instructions, memory, dtype, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("surehand.core.acceleration.backends._cpu_has", lambda _: has_instructions)
+    monkeypatch.setattr("surehand.core.acceleration.precision.usable_memory", lambda: memory)
     source = text_model(architecture)
     getattr(transformers, architecture).from_pretrained(source).bfloat16().save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path)

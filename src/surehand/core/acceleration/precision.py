@@ -18,10 +18,15 @@ from surehand.core.acceleration.references import (
     relative_error,
 )
 from surehand.core.acceleration.tf32 import full_float32
+from surehand.core.devices.resources import usable_memory
 from surehand.core.errors import ModelFailed
+from surehand.core.logs import logger
+from surehand.core.settings import Settings
 
 Probe = Callable[[], Sequence[Any]]
 """Runs the model on sample inputs, wherever its weights are now, and returns arrays or tensors."""
+
+_MEMORY_SHARE = 0.5  # The rest is left for caches, activations and other models.
 
 
 def half_dtype() -> torch.dtype | None:
@@ -30,6 +35,21 @@ def half_dtype() -> torch.dtype | None:
     precision = plan.settings.precision
     is_usable = precision in HALF_PRECISIONS and not unsupported_reason(plan.settings, plan.device)
     return getattr(torch, precision) if is_usable else None
+
+
+def needs_float32(network: Any) -> bool:
+    """Whether the network is in a half precision that this CPU emulates, and fits in float32."""
+    plan, name = current_plan(), str(weights_dtype(network)).removeprefix("torch.")
+    if plan.device != "cpu" or name not in HALF_PRECISIONS or is_quantised(network):
+        return False
+    if not unsupported_reason(Settings(precision=name), "cpu"):
+        return False
+    size = 4 * sum(each.numel() for each in network.parameters()) * (plan.settings.workers or 1)
+    if size > _MEMORY_SHARE * usable_memory():
+        logger.warning("This CPU is slow in %s, but float32 would take too much memory.", name)
+        return False
+    logger.info("Computing in float32, because this CPU has no %s instructions.", name)
+    return True
 
 
 def claim_precision() -> torch.dtype | None:

@@ -141,7 +141,7 @@ def _load_network(
     from_pretrained: Any, folder: Path, is_probed: bool, keywords: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """Load a network in the configured precision onto its device, with a report on its weights."""
-    from surehand.core.acceleration.precision import half_dtype
+    from surehand.core.acceleration.precision import half_dtype, needs_float32
 
     given = keywords.pop("torch_dtype", None) or keywords.get("dtype")
     if current_plan().settings.precision == "native" or _converts_later(folder, is_probed):
@@ -156,7 +156,11 @@ def _load_network(
         keywords["device_map"] = {"": device}
     # This gets mismatched weights into the report. Packed, quantised weights have other shapes.
     keywords["ignore_mismatched_sizes"] = not _is_saved_quantised(folder)
-    network, report = from_pretrained(**{**keywords, "output_loading_info": True})
+    keywords["output_loading_info"] = True
+    network, report = from_pretrained(**keywords)
+    if keywords["dtype"] == "auto" and needs_float32(network):
+        del network  # Loading again, unlike `.float()`, also gives exact computed buffers.
+        network, report = from_pretrained(**{**keywords, "dtype": "float32"})
     # transformers 4 records even a map with one device, and its pipelines then refuse any device.
     vars(network).pop("hf_device_map", None)
     if device != "cpu" and not is_direct:
