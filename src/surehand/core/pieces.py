@@ -13,6 +13,8 @@ class Usage(NamedTuple):
     completion_tokens: int = 0
     finish_reason: str = "stop"
     """This is "length" if a limit cut the text short."""
+    audio_seconds: float | None = None
+    """The length of the sound that a transcription was made from."""
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,11 @@ import sys
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from surehand.core.engine.stepper import usage_of
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
+from surehand.core.pieces import Usage
 from surehand.core.schema.signature import withhold_parameters
+from surehand.core.tasks import serves, withhold_tasks
 from surehand.models.base import check_range
 from surehand.models.huggingface import pipeline_items as items
 from surehand.models.huggingface.classifiers import Activation
@@ -73,6 +76,7 @@ _TASKS = {
 _PARAMETERS = {name for task in _TASKS.values() for name in task.parameters}
 
 
+@serves("transcriptions")
 class AnyPipeline(Pretrained):
     """Answers with whatever the pipeline gives for one item. Images in it become PNG files.
 
@@ -105,6 +109,8 @@ class AnyPipeline(Pretrained):
         tokenizer = getattr(pipeline.processor, "tokenizer", pipeline.tokenizer)
         apply_stop_strings(pipeline.model, tokenizer)
         self._kind = self._task.reader(pipeline, self.options)
+        if not isinstance(self._kind, SpeechReader):
+            withhold_tasks(self, ["transcriptions"])
         unused = self._kind.unused_parameters()
         own = tuple(name for name in self._task.parameters if name not in unused)
         self._task = self._task._replace(parameters=own)
@@ -227,6 +233,13 @@ class AnyPipeline(Pretrained):
         for label in labels:
             # No pipeline's default template is longer than this one.
             self._kind.count((template or "This is a photo of {}.").format(label), "label")
+
+
+@usage_of.register(AnyPipeline)
+def _sound_heard(handler: AnyPipeline, item: Any, answer: Any) -> Usage | None:
+    if not isinstance(item, items.PipelineInput) or not isinstance(handler._kind, SpeechReader):
+        return None
+    return Usage(audio_seconds=len(item.argument) / handler.model.feature_extractor.sampling_rate)
 
 
 def _as_input(item: Any) -> items.PipelineInput:

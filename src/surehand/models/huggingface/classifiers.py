@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from surehand.core.acceleration.plan import after_load
+from surehand.core.engine.stepper import usage_of
 from surehand.core.errors import InvalidInput
+from surehand.core.tasks import serves, withhold_tasks
 from surehand.models.base import in_groups, read_json
 from surehand.models.huggingface.image_inputs import match_channels, read_rgb_image
 from surehand.models.huggingface.prefetching import PrefetchingModel
 from surehand.models.huggingface.pretrained import Pretrained, loading
-from surehand.models.huggingface.text import BatchedModel, EncoderModel, Tokens
+from surehand.models.huggingface.text import BatchedModel, EncoderModel, Tokens, tokens_read
 from surehand.models.images import example_image
 from surehand.models.item_keys import check_keys
 
@@ -69,6 +71,7 @@ class TextOrPair(_TextField, total=False):
     text_pair: str
 
 
+@serves("rerank")
 class TextClassifier(PrefetchingModel, EncoderModel, BatchedModel):
     """Answers as the text-classification pipeline does: `{"label": "POSITIVE", "score": 0.99}`.
 
@@ -77,6 +80,13 @@ class TextClassifier(PrefetchingModel, EncoderModel, BatchedModel):
 
     examples: Sequence[Any] = ("A warm, sharp and very funny film.",)
     _auto_class = "AutoModelForSequenceClassification"
+
+    def load(self, model_dir: Path, device: str) -> Any:
+        model = super().load(model_dir, device)
+        # Many cross-encoders are saved as plain classifiers with one label.
+        if model.config.num_labels != 1:
+            withhold_tasks(self, ["rerank"])
+        return model
 
     def _decides(self, network: Any) -> str | None:
         by_problem = {"regression": None, "multi_label_classification": "each"}
@@ -105,6 +115,9 @@ class TextClassifier(PrefetchingModel, EncoderModel, BatchedModel):
         if top_k == 0:
             return best_labels(scores, self.model.config, 1)[0]
         return best_labels(scores, self.model.config, top_k)
+
+
+usage_of.register(TextClassifier, tokens_read)
 
 
 class ImageClassifier(Pretrained):

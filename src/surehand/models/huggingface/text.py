@@ -21,6 +21,7 @@ from typing import Any, ClassVar, NamedTuple
 from surehand.core.acceleration.packed_linear import pack_linear_layers
 from surehand.core.acceleration.plan import after_load
 from surehand.core.errors import InvalidInput, quote
+from surehand.core.pieces import Usage
 from surehand.models.base import in_groups
 from surehand.models.huggingface.positions import token_limit
 from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, loading
@@ -135,6 +136,12 @@ class EncoderModel(TextModel):
     def _decides(self, network: Any) -> str | None:
         """Return a classifier's `decision_rule` for `optimise_encoder`, or else None."""
         return None
+
+
+def tokens_read(handler: Any, tokens: Any, answer: Any) -> Usage | None:
+    """The `usage_of` a handler whose items are `Tokens`. A subclass's may be anything else."""
+    ids = tokens.get("input_ids") if isinstance(tokens, dict) else None
+    return Usage(len(ids)) if isinstance(ids, list) else None
 
 
 def embedding_rows(network: Any) -> int | None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from surehand.core.acceleration.plan import after_load, current_plan
+from surehand.core.engine.stepper import usage_of
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
+from surehand.core.pieces import Usage
 from surehand.models.base import require
 from surehand.models.huggingface.positions import token_limit, within_positions
 from surehand.models.huggingface.prefetching import PrefetchingModel
@@ -20,16 +22,30 @@ from surehand.models.huggingface.text import (
 
 _LENGTH_IF_UNLIMITED = 8192
 _SAMPLE_TEXTS = ["A warm, sharp and very funny film.", "The parcel never came. Who do I ask?"]
+# The library takes the first of these saved prompts, if a task comes without one.
+_PROMPTS_OF_TASK = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
-class TokenizedText(str):
-    """A text that keeps the tokens from `cost`, so that `predict` need not tokenise it again."""
+class Prompting(NamedTuple):
+    """The parameters that decide what the library puts around a text."""
+
+    task: str | None = None
+    prompt: str | None = None
+    prompt_name: str | None = None
+
+
+class Tokenized:
+    """An item that keeps the tokens from `cost`, so that `predict` need not tokenise it again."""
 
     tokens: Tokens
+    prompting: Prompting
+    """How `predict` read it, for counting its tokens afterwards."""
 
 
-class TokenizedPair(tuple[str, str]):
-    tokens: Tokens
+class TokenizedText(Tokenized, str): ...
+
+
+class TokenizedPair(Tokenized, tuple[str, str]): ...
 
 
 class SentenceModel(PrefetchingModel, EncoderModel):
@@ -79,14 +95,13 @@ class SentenceModel(PrefetchingModel, EncoderModel):
         tokens = self._tokenize((prompt or "") + first, *others)
         # Outside a batch, a tokenizer ignores an empty second text, so those tokens would differ
         # from the library's.
-        if isinstance(item, (TokenizedText, TokenizedPair)) and all(others):
+        if isinstance(item, Tokenized) and all(others):
             item.tokens = tokens
         return len(tokens["input_ids"])
 
     def _features(self, items: list[Any], *choices: str | None) -> dict[str, Any] | None:
         """Build the model's input from the kept tokens, or return None if they cannot be used."""
-        is_usual = all(each is None for each in (self.model.default_prompt_name, *choices))
-        if is_usual and all(hasattr(item, "tokens") for item in items) and self._tokenizes_alike:
+        if _keeps_usable_tokens(self, items, choices):
             return self._pad([item.tokens for item in items])
         return None
 
@@ -138,6 +153,36 @@ class SentenceModel(PrefetchingModel, EncoderModel):
     def _probe(self, texts: list[str]) -> Any:
         """Return the model's raw output for each text, for the padding test."""
         raise NotImplementedError
+
+
+def note_prompting(items: list[Any], prompting: Prompting) -> None:
+    for item in items:
+        if isinstance(item, Tokenized):
+            item.prompting = prompting
+
+
+@usage_of.register(SentenceModel)
+def _tokens_read(handler: SentenceModel, item: Any, answer: Any) -> Usage | None:
+    """A subclass's hooks may give the model another text than this item, and it has no count."""
+    if not hasattr(item, "prompting"):
+        return None
+    if _keeps_usable_tokens(handler, [item], item.prompting):
+        return Usage(len(item.tokens["input_ids"]))
+    model, (task, prompt, name) = handler.model, item.prompting
+    if prompt is None:
+        names = (name, *_PROMPTS_OF_TASK.get(task, ()), model.default_prompt_name)
+        prompt = next((model.prompts[each] for each in names if each in model.prompts), None)
+    features = model.preprocess([item], prompt=prompt and handler._clip(prompt), task=task)
+    if "attention_mask" in features:
+        return Usage(int(features["attention_mask"].sum()))
+    return Usage(features["input_ids"].numel()) if "input_ids" in features else None
+
+
+def _keeps_usable_tokens(
+    handler: SentenceModel, items: list[Any], choices: tuple[str | None, ...]
+) -> bool:
+    is_usual = all(each is None for each in (handler.model.default_prompt_name, *choices))
+    return is_usual and all(hasattr(each, "tokens") for each in items) and handler._tokenizes_alike
 
 
 def _is_plain_encoder(model: Any) -> bool:

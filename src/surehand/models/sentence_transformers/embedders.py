@@ -7,9 +7,15 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from surehand.core.errors import InvalidInput, SetupError
+from surehand.core.tasks import serves
 from surehand.models.catalog import recognise_sentence_transformers
 from surehand.models.huggingface.tasks import architecture_of
-from surehand.models.sentence_transformers.base import SentenceModel, TokenizedText
+from surehand.models.sentence_transformers.base import (
+    Prompting,
+    SentenceModel,
+    TokenizedText,
+    note_prompting,
+)
 
 
 class DenseModel(SentenceModel):
@@ -35,6 +41,7 @@ def embed(
     prompt_name: str | None = None,
 ) -> list[Any]:
     """Return the vectors that `encode` would, from the kept tokens where they can be used."""
+    note_prompting(texts, Prompting(task, prompt, prompt_name))
     if features := handler._features(texts, task, prompt, prompt_name):
         from torch.nn.functional import normalize
 
@@ -51,6 +58,7 @@ def embed(
     )
 
 
+@serves("embeddings")
 class Embedder(DenseModel):
     """An item is a text, and its answer is the vector that `encode` gives."""
 

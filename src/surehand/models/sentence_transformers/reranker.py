@@ -7,15 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from surehand.core.errors import InvalidInput, SetupError
+from surehand.core.tasks import serves, withhold_tasks
 from surehand.models.catalog import recognise_sentence_transformers
 from surehand.models.huggingface.classifiers import Activation, TextPair
 from surehand.models.huggingface.tasks import architecture_of
 from surehand.models.item_keys import check_keys
-from surehand.models.sentence_transformers.base import SentenceModel, TokenizedPair
+from surehand.models.sentence_transformers.base import (
+    Prompting,
+    SentenceModel,
+    TokenizedPair,
+    note_prompting,
+)
 
 _SCORING_HEADS = ("ForSequenceClassification", "ForCausalLM")
 
 
+@serves("rerank")
 class Reranker(SentenceModel):
     """An item is a query and a document, or a document alone if `query` is a parameter.
 
@@ -29,7 +36,10 @@ class Reranker(SentenceModel):
         has_scoring_head = architecture_of(model_dir).endswith(_SCORING_HEADS)
         if recognise_sentence_transformers(model_dir) != "Reranker" and not has_scoring_head:
             raise SetupError(f"{model_dir} is not a cross-encoder, so its scores would be random.")
-        return super().load(model_dir, device)
+        model = super().load(model_dir, device)
+        if model.num_labels != 1:
+            withhold_tasks(self, ["rerank"])
+        return model
 
     def preprocess(
         self, item: tuple[str, str] | TextPair | str, query: str | None = None
@@ -59,6 +69,7 @@ class Reranker(SentenceModel):
 
         activations = {"softmax": nn.Softmax(-1), "sigmoid": nn.Sigmoid(), "none": nn.Identity()}
         activation = activations[function_to_apply] if function_to_apply else None
+        note_prompting(pairs, Prompting(None, prompt, prompt_name))
         if features := self._features(pairs, prompt, prompt_name):
             scores = self.model(features)["scores"].float()
             scores = (activation or self.model.activation_fn or nn.Identity())(scores)

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from surehand.core.engine.stepper import usage_of
 from surehand.core.errors import InvalidInput, SetupError
+from surehand.core.tasks import serves
 from surehand.models.huggingface.tasks import architecture_of
-from surehand.models.huggingface.text import Tokens
+from surehand.models.huggingface.text import Tokens, tokens_read
 from surehand.models.simple_transformers.wrapper import WrappedModel
 
 
+@serves("embeddings")
 class SimpleRepresentation(WrappedModel):
     """Answers with a vector: by default the mean over the text's own tokens, never its padding.
 
@@ -48,3 +51,6 @@ class SimpleRepresentation(WrappedModel):
                 raise InvalidInput(f"there is no token {combine_strategy} in {len(vectors)}")
             vectors = vectors[combine_strategy]
         return vectors.numpy()
+
+
+usage_of.register(SimpleRepresentation, tokens_read)
