@@ -179,7 +179,7 @@ def test_the_limit_bounds_the_default_and_what_is_asked():
         ("a", {"num_beams": 9}, "num_beams"),
         ("a", {"num_return_sequences": 2}, "as many beams"),
         ("a", {"do_sample": True, "num_return_sequences": 9}, "num_return_sequences"),
-        ("a", {"do_sample": True, "temperature": 0}, "temperature"),
+        ("a", {"do_sample": True, "temperature": 101}, "temperature"),
         ("a", {"do_sample": True, "top_p": float("nan")}, "top_p"),
         ("a", {"temperature": -5}, "temperature"),
         ("a", {"top_p": 7}, "top_p"),

@@ -14,7 +14,8 @@ from surehand.core.tasks import serves, withhold_tasks
 from surehand.models.base import check_range
 from surehand.models.huggingface import pipeline_items as items
 from surehand.models.huggingface.classifiers import Activation
-from surehand.models.huggingface.generators import MAX_NEW_TOKENS, apply_stop_strings
+from surehand.models.huggingface.decoding.parameters import MAX_NEW_TOKENS
+from surehand.models.huggingface.generators import apply_stop_strings
 from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, loading
 from surehand.models.huggingface.speech import SpeechReader
 from surehand.models.huggingface.tasks import task_of

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Hashable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, TypedDict
+from typing import Any, ClassVar, TypedDict
 
+from surehand.core.engine.stepper import Stepper, stepper_of, usage_of
 from surehand.core.errors import InvalidInput, SetupError
+from surehand.core.pieces import Usage
 from surehand.core.schema.signature import withhold_parameters
 from surehand.models.base import check_range, in_groups
+from surehand.models.huggingface import generator_steps as steps
 from surehand.models.huggingface.chats import Message, chat_prompt
+from surehand.models.huggingface.decoding.answers import (
+    ContinuedText,
+    Generated,
+    TokenizedPrompt,
+    stops_of,
+)
+from surehand.models.huggingface.decoding.detokenizer import before_stop, check_stops
+from surehand.models.huggingface.decoding.parameters import (
+    MAX_NEW_TOKENS,
+    MAX_SEQUENCES,
+    check_generation_parameters,
+    generate_settings,
+)
 from surehand.models.huggingface.languages import LANGUAGE_PARAMETERS, Languages
 from surehand.models.huggingface.text import (
     CHARACTERS_PER_TOKEN,
@@ -21,28 +36,7 @@ from surehand.models.huggingface.text import (
     too_long,
 )
 
-MAX_NEW_TOKENS = 1024
 _DEFAULT_NEW_TOKENS = 256  # This is the pipelines' default.
-_MAX_SEQUENCES = 8
-_RANGES = {
-    "num_beams": (1, _MAX_SEQUENCES),
-    "num_return_sequences": (1, _MAX_SEQUENCES),
-    "repetition_penalty": (0.01, 100),
-    "temperature": (0.01, 100),
-    "top_k": (0, 1_000_000),
-    "top_p": (0, 1),
-}
-
-
-def check_generation_parameters(**parameters: Any) -> dict[str, Any]:
-    """Check the range of each parameter that is not None, and return those parameters."""
-    given = {name: value for name, value in parameters.items() if value is not None}
-    return {name: check_range(name, value, *_RANGES[name]) for name, value in given.items()}
-
-
-def check_sequences(count: int, beams: int, do_sample: bool) -> None:
-    if count > beams and (beams > 1 or not do_sample):
-        raise InvalidInput("num_return_sequences needs as many beams, or do_sample and one")
 
 
 def apply_stop_strings(model: Any, tokenizer: Any) -> None:
@@ -61,21 +55,6 @@ def apply_stop_strings(model: Any, tokenizer: Any) -> None:
         # pass the tokenizer on to the network.
         criteria = StoppingCriteriaList([StopStringCriteria(tokenizer, stops)] if stops else [])
         model.generate = partial(model.generate, stop_strings=None, stopping_criteria=criteria)
-
-
-class TokenizedPrompt(NamedTuple):
-    tokens: Tokens
-    source: Any
-    """The text or chat that the tokens came from."""
-    settings: tuple[tuple[str, int | None], ...] = ()
-    """The arguments of `generate` that this prompt needs."""
-    tools: Any = None
-
-
-class Generated(NamedTuple):
-    prompt: TokenizedPrompt
-    sequences: list[list[int]]
-    """The token ids that `generate` returned, without padding."""
 
 
 class _GenerativeModel(BatchedModel):
@@ -110,7 +89,7 @@ class _GenerativeModel(BatchedModel):
         num_beams: int | None = None,
         num_return_sequences: int = 1,
     ) -> int:
-        check_range("num_return_sequences", num_return_sequences, 1, _MAX_SEQUENCES)
+        check_range("num_return_sequences", num_return_sequences, 1, MAX_SEQUENCES)
         rows = max(self._beams(num_beams), num_return_sequences)
         return rows * (len(prompt.tokens["input_ids"]) + self._new_tokens(prompt, max_new_tokens))
 
@@ -125,25 +104,33 @@ class _GenerativeModel(BatchedModel):
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        stop: str | list[str] | None = None,
+        seed: int | None = None,
     ) -> list[Generated]:
-        beams = self._beams(num_beams)
-        check_sequences(num_return_sequences, beams, do_sample)
-        sampling = check_generation_parameters(temperature=temperature, top_k=top_k, top_p=top_p)
-        settings = {
-            "do_sample": do_sample,
-            "num_beams": beams,
-            "num_return_sequences": num_return_sequences,
-            **check_generation_parameters(repetition_penalty=repetition_penalty),
-            **(sampling if do_sample else {}),
-        }
+        settings = generate_settings(
+            self._beams(num_beams),
+            num_return_sequences,
+            repetition_penalty,
+            do_sample,
+            temperature,
+            top_k,
+            top_p,
+        )
+        stops = check_stops(stop)
+        check_generation_parameters(seed=seed)
+        seed = seed if settings["do_sample"] else None
 
         def run(group: list[TokenizedPrompt]) -> list[Generated]:
             new_tokens = self._new_tokens(group[0], max_new_tokens)
             own = dict(group[0].settings, max_new_tokens=new_tokens)
-            return self._answer(group, {**settings, **own})
+            ending = steps.stopping_at(self, group[0], stops) if stops else {}
+            with steps.seeded(seed, self.device):
+                results = self._answer(group, {**settings, **own, **ending})
+            return [steps.cut_at_stops(self, each, stops) for each in results] if stops else results
 
         # A stop string could match the padding, and a row that it ends has no end token to cut at.
-        if self._saved.get("stop_strings"):
+        # The rows of a batch share one random generator.
+        if stops or seed is not None or self._saved.get("stop_strings"):
             return in_groups(run, prompts, range(len(prompts)))
         keys = [self._key(prompt, max_new_tokens, settings) for prompt in prompts]
         return in_groups(run, prompts, self._keys(keys))
@@ -163,7 +150,7 @@ class _GenerativeModel(BatchedModel):
     def _beams(self, wanted: int | None) -> int:
         if wanted is None:
             return int(self._saved.get("num_beams") or 1)
-        return check_range("num_beams", wanted, 1, _MAX_SEQUENCES)
+        return check_range("num_beams", wanted, 1, MAX_SEQUENCES)
 
     def _new_tokens(self, prompt: TokenizedPrompt, wanted: int | None) -> int:
         if wanted is None:
@@ -260,6 +247,7 @@ class TextGenerator(_GenerativeModel):
         )
         if not self.tokenizer.chat_template and not self._overrides("load"):
             withhold_parameters(self, ["tools"])
+        steps.keep_own_parameters(self)
         return model
 
     def preprocess(
@@ -281,20 +269,8 @@ class TextGenerator(_GenerativeModel):
         return TokenizedPrompt(tokens, source, tools=tools)
 
     def postprocess(self, result: Generated, return_full_text: bool = True) -> list[Continuation]:
-        import torch
-        from transformers.pipelines.text_generation import ReturnType
-
-        kind = ReturnType.FULL_TEXT if return_full_text else ReturnType.NEW_TEXT
-        prompt = {
-            "prompt_text": result.prompt.source,
-            "input_ids": torch.tensor([result.prompt.tokens["input_ids"]]),
-        }
-        outputs = ({**prompt, "generated_sequence": torch.tensor([[s]])} for s in result.sequences)
-        finish = partial(self._pipeline.postprocess, return_type=kind)
-        # Newer pipelines parse a reply's tool calls, with the types that the tools declare.
-        if result.prompt.tools and "tools" in inspect.signature(finish).parameters:
-            finish = partial(finish, tools=result.prompt.tools)
-        return [finish(output)[0] for output in outputs]
+        text, stops = ContinuedText(self._pipeline), stops_of(result)
+        return [text.answer(result.prompt, s, stops, return_full_text) for s in result.sequences]
 
     def _lengthen(self, tokens: Tokens, count: int) -> Tokens:
         """Pad on the left with the first token, since transformers 4 penalises pad tokens."""
@@ -324,6 +300,7 @@ class TextToText(_GenerativeModel):
         self.__languages = languages = Languages(self.tokenizer, model.generation_config)
         unused = [name for name, codes in languages.codes.items() if not codes]
         withhold_parameters(self, unused)
+        steps.keep_own_parameters(self)
         for name in unused:
             if name in self.options and type(self) is TextToText:
                 raise SetupError(
@@ -353,14 +330,19 @@ class TextToText(_GenerativeModel):
         texts = self.tokenizer.batch_decode(
             result.sequences, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
-        answers = [GeneratedText(generated_text=text) for text in texts]
+        answers = [
+            GeneratedText(generated_text=before_stop(text, stops_of(result))) for text in texts
+        ]
         return answers[0] if len(answers) == 1 else answers
 
     def _answer(self, prompts: list[TokenizedPrompt], settings: dict[str, Any]) -> list[Generated]:
-        # This is checked last, since a subclass may set the language in the generation config.
-        if not prompts[0].settings and self.__languages.lacks_target:
-            raise self.__languages.no_target()
+        self.__check_target(prompts[0])
         return super()._answer(prompts, settings)
+
+    def __check_target(self, prompt: TokenizedPrompt) -> None:
+        # This is checked last, since a subclass may set the language in the generation config.
+        if not prompt.settings and self.__languages.lacks_target:
+            raise self.__languages.no_target()
 
     def _saved_length(self) -> int | None:
         length = self._saved.get("max_length")
@@ -370,3 +352,15 @@ class TextToText(_GenerativeModel):
         config = getattr(self.model.config, "decoder", self.model.config)
         positions = getattr(config, "max_position_embeddings", None)
         return int(positions - 1) if positions else self._new_tokens_limit
+
+
+@stepper_of.register(_GenerativeModel)
+def _stepper(handler: _GenerativeModel) -> Stepper | None:
+    if steps.has_own_predict(handler):
+        return None
+    return steps.GeneratorStepper(handler, getattr(handler, "_TextToText__check_target", None))
+
+
+@usage_of.register(_GenerativeModel)
+def _usage(handler: _GenerativeModel, value: Any, answer: Any) -> Usage | None:
+    return steps.count_usage(handler, answer)

@@ -15,12 +15,13 @@ from typing import Any, ClassVar, Union
 
 from surehand.core.errors import InvalidInput, SetupError
 from surehand.models.base import check_range
-from surehand.models.huggingface.generators import (
+from surehand.models.huggingface.decoding.parameters import (
     MAX_NEW_TOKENS,
-    GeneratedText,
     check_generation_parameters,
     check_sequences,
+    is_greedy,
 )
+from surehand.models.huggingface.generators import GeneratedText
 from surehand.models.huggingface.text import count_tokens
 from surehand.models.simple_transformers.wrapper import WrappedModel, check_not_blank
 
@@ -87,6 +88,8 @@ class _WrappedGenerator(WrappedModel):
                 args.do_sample = value
             else:
                 vars(args).update(check_generation_parameters(**{name: value}))
+        if is_greedy(parameters["temperature"]):
+            args.do_sample, args.temperature = False, 1.0
         check_sequences(args.num_return_sequences, args.num_beams, args.do_sample)
         return args
 

@@ -1,0 +1,1 @@
+"""Continuous batching for the generators: sequences join and leave a batch between steps."""
