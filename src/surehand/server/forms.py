@@ -16,6 +16,22 @@ from surehand.core.protocol.messages import Part
 
 def read_form(body: Part) -> dict[str, Part] | None:
     """Return the fields, or None if the body is not a form."""
+    if (fields := form_fields(body)) is None:
+        return None
+    form: dict[str, Part] = {}
+    for name, part in fields:
+        if name in form:
+            raise InvalidInput(
+                f'the form has {quote(name)} twice. Send several items as "instances"'
+            )
+        form[name] = part
+    if not form:
+        raise InvalidInput("the form has no fields")
+    return form
+
+
+def form_fields(body: Part) -> list[tuple[str, Part]] | None:
+    """Return the fields in order, with any that are repeated, or None if the body is not a form."""
     media_type = bodies.media_type(body.content_type)
     if media_type == "multipart/form-data":
         fields = _multipart_fields(body)
@@ -25,17 +41,7 @@ def read_form(body: Part) -> dict[str, Part] | None:
         fields = [(unquote_field(name), Part(unquote_field(value))) for name, _, value in pairs]
     else:
         return None
-    form: dict[str, Part] = {}
-    for raw_name, part in fields:
-        name = raw_name.decode(errors="replace")
-        if name in form:
-            raise InvalidInput(
-                f'the form has {quote(name)} twice. Send several items as "instances"'
-            )
-        form[name] = part
-    if not form:
-        raise InvalidInput("the form has no fields")
-    return form
+    return [(name.decode(errors="replace"), part) for name, part in fields]
 
 
 def _multipart_fields(body: Part) -> list[tuple[bytes, Part]]:

@@ -30,7 +30,7 @@ from surehand.server.compatible.errors import openai_error_response
 from surehand.server.compatible.request import TaskRequest
 from surehand.server.dialects import NativeDialect, ReceivedRequest
 from surehand.server.endpoint import _INFLATER, InferenceEndpoint, headers_of
-from surehand.server.forms import read_form
+from surehand.server.forms import form_fields
 from surehand.server.registry import ModelRegistry
 from surehand.workers.request import InflightRequest
 
@@ -76,17 +76,28 @@ class TaskRoute:
                 check_item_count(count, settings)
 
         if self.takes_form:
-            if (form := read_form(body)) is None:
-                raise InvalidInput("the body is not a form. Send multipart/form-data")
-            return {name: _form_value(part, body.content_type) for name, part in form.items()}
+            return _read_form(body)
         document = bodies.read_json(body, partial(parse_request, check=check))
         if not isinstance(document, dict):
             raise InvalidInput(f"the body must be a JSON object, and is {quote(document)}")
         return document
 
 
-def _form_value(part: Part, form_type: str) -> Any:
-    return part if part.content_type else bodies.read_field(part, str, form_type)
+def _read_form(body: Part) -> dict[str, Any]:
+    """OpenAI's clients send a list as one field named `NAME[]` for each of its values."""
+    if (form := form_fields(body)) is None:
+        raise InvalidInput("the body is not a form. Send multipart/form-data")
+    fields: dict[str, Any] = {}
+    for name, part in form:
+        value = part if part.content_type else bodies.read_field(part, str, body.content_type)
+        stem = name.removesuffix("[]")
+        if stem not in fields:
+            fields[stem] = value if stem == name else [value]
+        elif stem != name and isinstance(fields[stem], list):
+            fields[stem].append(value)
+        else:
+            raise InvalidInput(f"the form has {quote(stem)} twice. Send it once")
+    return fields
 
 
 async def _read_body(
