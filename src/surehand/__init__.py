@@ -16,6 +16,9 @@ __version__ = "0.1.0"
 # model library. To add one, list it here and, for type checkers, in the imports below.
 _MODULES = {
     "Handler": "handler",
+    "StreamHandler": "handler",
+    "Done": "core.pieces",
+    "Usage": "core.pieces",
     "InvalidInput": "core.errors",
     "Request": "core.request",
     "RequestError": "core.errors",
@@ -64,10 +67,13 @@ if TYPE_CHECKING:
     from surehand.core.engine.model_calls import call as call
     from surehand.core.errors import InvalidInput as InvalidInput
     from surehand.core.errors import RequestError as RequestError
+    from surehand.core.pieces import Done as Done
+    from surehand.core.pieces import Usage as Usage
     from surehand.core.request import Request as Request
     from surehand.core.response import Response as Response
     from surehand.core.tasks import serves as serves
     from surehand.handler import Handler as Handler
+    from surehand.handler import StreamHandler as StreamHandler
     from surehand.models.easyocr import EasyOCRReader as EasyOCRReader
     from surehand.models.estimators.sklearn_model import SklearnModel as SklearnModel
     from surehand.models.huggingface.any_pipeline import AnyPipeline as AnyPipeline

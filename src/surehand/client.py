@@ -7,9 +7,10 @@ import copy
 import json
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -80,6 +81,21 @@ class Client(Generic[_Handler]):
             each if isinstance(each, RequestError) else json.loads(dump_json(each))
             for each in self._run(job)
         ]
+
+    def stream(self, item: Any, /, **parameters: Any) -> Generator[Any, None, None]:
+        """Send one item, and yield its pieces. Closing the iterator frees the model.
+
+        A failure raises `RequestError`. If the handler cannot stream, its answer is the one piece.
+        """
+        job = self._job([item], parameters)
+        job.streams = True
+        try:
+            for _ in chain(self._engine.steps([job]), [None]):
+                while pieces := job.take_pieces():
+                    yield from (json.loads(dump_json(piece)) for _, piece in pieces)
+            job.result()
+        finally:
+            self._engine.abandon(job)
 
     def with_headers(self, headers: Mapping[str, str]) -> Client[_Handler]:
         """Return a client of the same loaded model, whose requests also have these headers."""

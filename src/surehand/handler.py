@@ -1,13 +1,14 @@
-"""The base class of every surehand handler."""
+"""The base classes of every surehand handler."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
 from surehand.adapters import torchserve
+from surehand.core.pieces import Done
 from surehand.core.schema.signature import placeholder
 from surehand.core.settings import Settings
 
@@ -86,3 +87,45 @@ class Handler:
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
         """TorchServe calls this to answer a batch of requests."""
         return torchserve.worker_for(self, context).answer(data, context)
+
+
+class StreamHandler(Handler):
+    """A model that answers in pieces. Define `stream` instead of `predict`.
+
+    To batch the steps of all running items, define `start_stream`, `step_streams` and
+    `release_stream` instead of `stream`. `postprocess` is called for each piece. `max_batch_size`
+    limits how many items run at once, and `max_batch_cost` the sum of their costs.
+    """
+
+    _is_surehand_stream_handler = True
+
+    if TYPE_CHECKING:
+        stream: Callable[..., Iterable[Any]]
+        start_stream: Callable[..., Any]
+        step_streams: Callable[..., Iterable[Any]]
+        release_stream: Callable[..., None]
+    else:
+
+        @placeholder
+        def stream(self, item):
+            """Yield one item's pieces."""
+            raise NotImplementedError
+
+        @placeholder
+        def start_stream(self, item, /, **parameters):
+            """Return the state of one item, which may be any object."""
+            pieces = self.stream(item, **parameters)
+            if isinstance(pieces, (str, bytes, Mapping)) or not isinstance(pieces, Iterable):
+                raise TypeError(f"it returned a {type(pieces).__name__}. Yield the pieces instead")
+            return iter(pieces)
+
+        @placeholder
+        def step_streams(self, states):
+            """Advance each state, and return for each a piece, None, `Done` or an exception."""
+            return [next(state, Done()) for state in states]
+
+        @placeholder
+        def release_stream(self, state):
+            """Free a state. This is called once for each, however its stream has ended."""
+            if isinstance(state, Generator):
+                state.close()

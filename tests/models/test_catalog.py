@@ -43,6 +43,7 @@ def adapter(**settings):
 def test_the_catalog_lists_every_public_ready_made_handler():
     classes = [name for name in surehand.__all__ if name[0].isupper()]
     others = {"Client", "Handler", "InvalidInput", "Request", "RequestError", "Response"}
+    others |= {"Done", "StreamHandler", "Usage"}
     ready_made = set(classes) - others - {"KServeModel", "SeldonModel"}
     assert sorted(entry.class_name for entry in CATALOG) == sorted(ready_made)
     assert all(issubclass(getattr(surehand, name), surehand.Handler) for name in ready_made)

@@ -58,6 +58,11 @@ class NotFound(RequestError):
     code = "not_found"
 
 
+class SlowReader(RequestError):
+    status = 408
+    code = "slow_reader"
+
+
 class TooLarge(RequestError):
     status = 413
     code = "too_large"

@@ -46,6 +46,13 @@ class CancelShard(NamedTuple):
     shard_id: int
 
 
+class PauseShard(NamedTuple):
+    """Stops or resumes the streams of a shard, as its reader falls behind or catches up."""
+
+    shard_id: int
+    is_paused: bool
+
+
 class ChangeSettings(NamedTuple):
     """New values of `max_batch_size` and `max_batch_cost`, for a worker that is idle."""
 
@@ -72,7 +79,7 @@ class CallResult(NamedTuple):
     """The answers as JSON, or the error."""
 
 
-Command = RunShard | CancelShard | ChunkSize | ChangeSettings | CallResult
+Command = RunShard | CancelShard | PauseShard | ChunkSize | ChangeSettings | CallResult
 """What the front end sends. A `ChunkSize` is the recovery policy's limit on chunks.
 
 A worker sends one `ModelInfo` or `SetupError`, and then `Update`s, `StartCall`s and `CancelCall`s.
@@ -90,6 +97,8 @@ class ShardResult(NamedTuple):
     started: float | None
     model_seconds: float
     spans: Sequence[Span] = ()
+    pieces: Sequence[tuple[int, Any]] = ()
+    """Each with its item's position. They come before the answers."""
 
 
 class Update(NamedTuple):

@@ -13,8 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from surehand.core.devices.processes import end_with_parent
-from surehand.core.engine.async_engine import POLL_SECONDS
-from surehand.core.engine.engine import Engine
+from surehand.core.engine.engine import POLL_SECONDS, Engine
 from surehand.core.engine.loading import Loader, log_load_failure
 from surehand.core.engine.model_info import ModelInfo, model_info_of
 from surehand.core.engine.observer import Observer
@@ -32,6 +31,7 @@ from surehand.workers.ipc import (
     CancelShard,
     Command,
     CommandReader,
+    PauseShard,
     RunShard,
     ShardResult,
     Update,
@@ -98,8 +98,10 @@ class WorkerLoop(Observer):
         self._use(engine)
         self._record = record
         self._estimator = ServiceTimeEstimator(engine.settings.max_batch_size)
+        self._seconds_per_stream = 0.0
         self._jobs: dict[int, Job] = {}
         self._shard_ids: dict[Job, int] = {}
+        self._streaming: dict[Job, None] = {}
         self._measurements: list[tuple[str, float]] = []
         self._next_partial_results = 0.0
         self._largest_chunks: dict[int, ChunkSize] = {}
@@ -138,13 +140,19 @@ class WorkerLoop(Observer):
         for command in commands.take():
             self._apply(command)
         engine = self._engine
-        before = engine.items_answered
+        before, steps_before = engine.items_answered, self._stream_steps
         ended = engine.step()
         answered = engine.items_answered - before
         self._record.end_step(bool(answered or ended))
         now = time.monotonic()
-        self._estimator.record_step(now - began, answered, engine.has_work)
+        if steps_before == self._stream_steps:  # The engine times streams itself.
+            self._estimator.record_step(now - began, answered, engine.has_work)
+        elif engine.streams:
+            self._seconds_per_stream = engine.streams.seconds_per_item
         results = [self._take_result(job) for job in ended]
+        if self._streaming:
+            changed = [job for job in self._streaming if job.pieces or job.answered]
+            results += map(self._take_result, changed)
         if now >= self._next_partial_results:
             self._next_partial_results = now + _PARTIAL_RESULT_SECONDS
             changed = [job for job in self._shard_ids if job.answered or job.stats.started]
@@ -153,9 +161,14 @@ class WorkerLoop(Observer):
             self._send_update(results, self._measurements)
             self._measurements = []
 
+    @property
+    def _stream_steps(self) -> int:
+        return self._engine.streams.steps_taken if self._engine.streams else 0
+
     def _send_update(self, results: list[ShardResult], measured: list[tuple[str, float]]) -> None:
+        seconds = max(self._estimator.seconds_per_item, self._seconds_per_stream)
         with self._sending:  # A gauge's values must arrive in order.
-            self._send(Update(results, measured, take_samples(), self._estimator.seconds_per_item))
+            self._send(Update(results, measured, take_samples(), seconds))
 
     def _send_metrics(self) -> None:
         """Send what the handler has recorded in its load, or while no request has ended."""
@@ -167,10 +180,15 @@ class WorkerLoop(Observer):
         if isinstance(command, RunShard):
             self._jobs[command.shard_id] = command.job
             self._shard_ids[command.job] = command.shard_id
+            if command.job.streams:
+                self._streaming[command.job] = None
             engine.submit(command.job)
         elif isinstance(command, CancelShard):
             if job := self._jobs.get(command.shard_id):
                 engine.cancel(job, CallerLeft())
+        elif isinstance(command, PauseShard):
+            if job := self._jobs.get(command.shard_id):
+                job.is_reader_behind = command.is_paused
         elif isinstance(command, ChunkSize):
             engine.limit_chunks(command)
         elif isinstance(command, CallResult):
@@ -185,12 +203,13 @@ class WorkerLoop(Observer):
         for index in job.answered:
             answers[job.positions[index]], job.answers[index] = job.answers[index], None
         spans = list(stats.spans) if job.done and stats.spans else ()
-        result = ShardResult(
-            shard_id, answers, job.done, job.error, stats.started, stats.model_seconds, spans
-        )
+        pieces = [(job.positions[at], each) for at, each in job.take_pieces()] if job.pieces else ()
+        times = stats.started, stats.model_seconds
+        result = ShardResult(shard_id, answers, job.done, job.error, *times, spans, pieces)
         job.answered, stats.started, stats.model_seconds = [], None, 0.0
         if job.done:
             del self._shard_ids[job], self._jobs[shard_id]
+            self._streaming.pop(job, None)
         return result
 
     def before_hook(self, job: Job, index: int) -> None:

@@ -9,8 +9,7 @@ from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
 
-from surehand.core.engine.async_engine import POLL_SECONDS
-from surehand.core.engine.engine import Engine
+from surehand.core.engine.engine import POLL_SECONDS, Engine
 from surehand.core.engine.loading import Loader
 from surehand.core.engine.observer import Observer
 from surehand.core.engine.scheduler import Job

@@ -9,16 +9,13 @@ from collections import deque
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from surehand.core.engine.engine import SLICE_SECONDS, Engine
+from surehand.core.engine.engine import POLL_SECONDS, SLICE_SECONDS, Engine
 from surehand.core.engine.event_loop import EventLoop
 from surehand.core.engine.hook_tasks import HookCall, HookTasks, Retry
 from surehand.core.engine.scheduler import Job, JobProgress, QueuedItem
 from surehand.core.errors import TOO_LATE, DeadlineExceeded, NotReady, RequestError
 from surehand.core.schema.signature import Signature, defines
 from surehand.core.settings import Settings
-
-POLL_SECONDS = 0.1
-"""While every job waits for an async hook, a step this often checks the deadlines."""
 
 
 class AsyncEngine(Engine):
@@ -45,7 +42,7 @@ class AsyncEngine(Engine):
 
     @property
     def has_work(self) -> bool:
-        has_chunks = bool(self._fair_queue or self._retries) and self._may_predict
+        has_chunks = self._has_runnable_items and self._may_predict
         return bool(self._inbox) or self._tasks.has_ended_calls or has_chunks or self.health.is_due
 
     @property
@@ -103,16 +100,20 @@ class AsyncEngine(Engine):
             self._tasks.add([HookCall(self, "preprocess", progress, *each) for each in pending])
         super()._enqueue(progress)
 
-    def _take_chunk(self) -> list[QueuedItem]:
+    def _run_next(self) -> None:
         pause_at = time.monotonic() + SLICE_SECONDS
         while self._tasks.has_ended_calls and time.monotonic() < pause_at:
             call = self._tasks.take_ended()
             if not call.progress.job.done:
                 self._take_result(call)
-        chunk = super()._take_chunk() if self._may_predict else []
+        if self._may_predict:
+            super()._run_next()
+        else:
+            self._after_taking_items()
+
+    def _after_taking_items(self) -> None:
         if self._awaits_preprocess:
             self._tasks.set_room(self._budget.room(self._batch_queues.values()))
-        return chunk
 
     def _take_result(self, call: HookCall) -> None:
         progress, index, retry = call.progress, call.index, call.retry
@@ -125,7 +126,7 @@ class AsyncEngine(Engine):
                 retry.items.append(item)
             else:
                 self._batch_queues[progress.queue_key].enqueue(item)
-                self._fair_queue.add(progress)
+                self._fair_queue_of(progress).add(progress)
         if retry:
             retry.missing -= 1
             if not retry.missing:

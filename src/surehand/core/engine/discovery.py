@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from surehand.core.errors import SetupError, quote, suggest
-from surehand.core.schema.signature import defines
+from surehand.core.schema.signature import model_hook
 
 Sources = Mapping[Path, bytes]
 
@@ -73,13 +73,13 @@ def find_handler(module: ModuleType, class_name: str | None = None) -> type:
     }
     if class_name:
         if class_name not in handlers:
-            hint = suggest(class_name, set(handlers) - {"Handler"})
+            hint = suggest(class_name, set(handlers) - {"Handler", "StreamHandler"})
             raise SetupError(f"{file} has no handler named {quote(class_name)}. {hint}")
         return handlers[class_name]
     own = {cls for cls in handlers.values() if cls.__module__ == module.__name__}
-    found = own or {cls for cls in handlers.values() if defines(cls, "predict")}
+    found = own or {cls for cls in handlers.values() if model_hook(cls)}
     found = {cls for cls in found if not any(cls in other.__mro__[1:] for other in found)}
-    found = {cls for cls in found if defines(cls, "predict")} or found
+    found = {cls for cls in found if model_hook(cls)} or found
     found = {cls for cls in found if not cls.__name__.startswith("_")} or found
     if not found and any(hasattr(each, "handle") for each in (module, *_classes_of(module))):
         raise SetupError(

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from surehand.core.devices.resources import release_memory, without_gradients
@@ -16,22 +16,25 @@ from surehand.core.engine.event_loop import EventLoop
 from surehand.core.engine.health import HealthCheck
 from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.model_calls import CallModel, no_other_models
-from surehand.core.engine.observer import Observer
+from surehand.core.engine.observer import Observer, measure_chunk
 from surehand.core.engine.prefetch import prefetch_from, prefetches
 from surehand.core.engine.scheduler import (
     BatchQueue,
     ChunkBudget,
     ChunkSize,
+    Ending,
     FairQueue,
     Job,
     JobProgress,
     QueuedItem,
 )
-from surehand.core.engine.spans import add_span
+from surehand.core.engine.stepper import usage_of
+from surehand.core.engine.stream_runner import Outcome, Restart, StreamRunner, runner_for
 from surehand.core.engine.watchdog import Watchdog
 from surehand.core.errors import (
     FORKED,
     TOO_LATE,
+    CallerLeft,
     DeadlineExceeded,
     ModelFailed,
     NotReady,
@@ -39,6 +42,7 @@ from surehand.core.errors import (
     RequestError,
 )
 from surehand.core.logs import logger
+from surehand.core.pieces import CountedAnswer
 from surehand.core.schema.scalars import Mismatch
 from surehand.core.schema.signature import Signature
 from surehand.core.settings import Settings
@@ -46,25 +50,9 @@ from surehand.core.telemetry import Metric
 
 # Preprocessing pauses after this long, so that other requests get a turn.
 SLICE_SECONDS = 0.1
+POLL_SECONDS = 0.1
+"""While every job waits for an async hook or a reader, a step this often checks the deadlines."""
 _MAX_LOGGED_FAILURES = 10  # Every item of a large job may fail, each with a traceback.
-
-
-def _measure_chunk(
-    observer: Observer, chunk: Sequence[QueuedItem], started: float, error: RequestError | None
-) -> None:
-    seconds = time.monotonic() - started
-    for progress in {item.progress for item in chunk}:
-        stats = progress.job.stats
-        stats.started = stats.started or started
-        stats.model_seconds += seconds
-        if stats.spans is not None:
-            add_span(stats, "predict", started, len(chunk), error)
-    largest = chunk[0].negative_cost
-    is_even = chunk[-1].negative_cost == largest  # A chunk is sorted by cost.
-    used = 1 if is_even else sum(item.negative_cost for item in chunk) / (len(chunk) * largest)
-    observer.measure(Metric.MODEL_SECONDS, seconds)
-    observer.measure(Metric.CHUNK_ITEMS, len(chunk))
-    observer.measure(Metric.PADDING_SHARE, max(0.0, round(1 - used, 6)))
 
 
 class Engine:
@@ -73,6 +61,8 @@ class Engine:
     A job's items are validated when it is admitted, preprocessed a window at a time, grouped into
     chunks for `predict`, and then postprocessed. A chunk that fails is halved and run again, until
     the failure belongs to one job, or to one item of a job that fails by item.
+
+    The items of a handler that streams go to a `StreamRunner` instead of into chunks.
     """
 
     def __init__(
@@ -96,6 +86,7 @@ class Engine:
         self._budget = ChunkBudget(
             settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
         )
+        self.streams = runner_for(handler, signature, self._hooks, settings, self._budget)
         self._prefetches = prefetches(handler)
         self._pid = os.getpid()
         self._lock = threading.Lock()
@@ -113,7 +104,12 @@ class Engine:
     @property
     def has_work(self) -> bool:
         """Whether a step would do anything now."""
-        return self.busy
+        return bool(self._inbox) or self._has_runnable_items or self.health.is_due
+
+    @property
+    def _has_runnable_items(self) -> bool:
+        has_chunks = bool(self._fair_queue or self._retries)
+        return has_chunks or bool(self.streams and self.streams.scheduler.has_work)
 
     def submit(self, job: Job) -> None:
         # Check for a fork before taking any lock, which one of the parent's threads may have held.
@@ -124,13 +120,24 @@ class Engine:
     def cancel(self, job: Job, error: RequestError) -> None:
         with self._lock:
             self._finish(job, error)
+            self.watchdog.rest()  # Releasing a stream is a call of the handler.
+
+    def abandon(self, job: Job) -> None:
+        """End a job now or in the next step. This is safe in a finalizer, even during a step."""
+        job.deadline = 0
+        if self._lock.acquire(blocking=False):
+            try:
+                self._finish(job, CallerLeft())
+            finally:
+                self.watchdog.rest()
+                self._lock.release()
 
     def limit_chunks(self, limit: ChunkSize) -> None:
         """Keep chunks within this size as well as the settings, until the next call."""
         self._budget.limit = limit
 
     def step(self) -> list[Job]:
-        """Do some work, with at most one call of `predict`, and return the jobs that ended."""
+        """Do some work, with at most one chunk and one stream step. Return the jobs that ended."""
         with self._lock:
             make_current(getattr(self.handler, "device", "cpu"))
             try:
@@ -147,6 +154,11 @@ class Engine:
         `cutoff` is the time at which the server would kill the worker. No step starts if it might
         run past that time.
         """
+        for _ in self.steps(jobs, cutoff):
+            pass
+
+    def steps(self, jobs: Sequence[Job], cutoff: float = math.inf) -> Iterator[None]:
+        """Like `run`, but yield after each step, so that the caller can take the new pieces."""
         for job in jobs:
             self.submit(job)
         slowest_step = 0.0
@@ -164,25 +176,74 @@ class Engine:
                         self.cancel(interrupted, NotReady("the engine was interrupted"))
                     raise
                 slowest_step = max(slowest_step, time.monotonic() - started)
+                yield
 
     def _wait_for_work(self, job: Job) -> bool:
         """Return whether the job still needs a step."""
+        if not (job.done or job.pieces or self.has_work):
+            time.sleep(POLL_SECONDS / 10)  # Streams that nobody reads hold every place.
         return not job.done
 
     def _work(self) -> None:
         if self.health.is_due:
-            self.health.run()
+            streams = self.streams if self.signature.streams else None
+            self.health.run(streams.try_item if streams else None)
             return
         pause_at = time.monotonic() + SLICE_SECONDS
         while self._inbox and time.monotonic() < pause_at:
             self._admit(self._inbox.popleft())
         while self._fair_queue and self._fair_queue.oldest().job.deadline <= time.monotonic():
             self._finish(self._fair_queue.oldest().job, DeadlineExceeded(TOO_LATE))
-        if chunk := self._take_chunk():
-            self._run(chunk)
+        self._run_next()
 
-    def _take_chunk(self) -> list[QueuedItem]:
-        return self._next_retry() if self._retries else self._next_chunk()
+    def _run_next(self) -> None:
+        chunk = self._next_retry() if self._retries else self._next_chunk()
+        if self.streams:
+            if chunk and chunk[0].progress.is_stepped:
+                for item in chunk:
+                    self.streams.scheduler.add(item)
+                chunk = []
+            self._fill_streams(self.streams)
+        self._after_taking_items()
+        if chunk:
+            self._run(chunk)
+        if self.streams:
+            for item, outcome in self.streams.step(self.observer, SLICE_SECONDS):
+                self._end_stream(item, outcome)
+
+    def _after_taking_items(self) -> None:
+        """Called before the model runs, when the batch queues may have room again."""
+
+    def _fill_streams(self, streams: StreamRunner) -> None:
+        """Preprocess items for the free places, whatever their parameters."""
+        pause_at = time.monotonic() + SLICE_SECONDS
+        for job, error in streams.scheduler.expired().items():
+            self._finish(job, error)
+        while progress := streams.scheduler.next_job():
+            queue = self._batch_queues[progress.queue_key]
+            if progress.job.deadline <= time.monotonic():
+                self._finish(progress.job, DeadlineExceeded(TOO_LATE))
+            elif not progress.queued:
+                self._preprocess_window(progress, queue, pause_at)
+            if progress.queued:
+                streams.scheduler.add(queue.take_item(progress))
+            if time.monotonic() >= pause_at:
+                return
+
+    def _end_stream(self, item: QueuedItem, outcome: Outcome) -> None:
+        if isinstance(outcome, RequestError):
+            self._fail(item.progress, outcome, item.position)
+        elif isinstance(outcome, Restart):
+            self._retry([item])
+        elif self.signature.streams:  # Each piece has been through postprocess.
+            self._answer(item.progress, item.position, outcome.answer)
+        else:
+            self._deliver([item], [outcome.answer])
+
+    def _fair_queue_of(self, progress: JobProgress) -> FairQueue:
+        if self.streams and progress.is_stepped:
+            return self.streams.scheduler.jobs
+        return self._fair_queue
 
     def _admit(self, job: Job) -> None:
         """Validate a job's parameters and all its items, and then queue it."""
@@ -190,6 +251,7 @@ class Engine:
             return
         try:
             arguments = self.signature.bind(job.parameters)
+            is_stepped = self.streams and self.streams.takes(arguments)
         except RequestError as error:
             self._finish(job, error)
             return
@@ -199,6 +261,7 @@ class Engine:
         job.answers = [None] * len(job.items)
         serial, chunk_items = next(self._fair_queue.serials), self.settings.max_batch_size
         progress = JobProgress(job, serial, arguments, chunk_items)
+        progress.is_stepped = bool(is_stepped)
         for index, item in enumerate(job.items):
             self.observer.before_hook(job, index)
             try:
@@ -211,7 +274,7 @@ class Engine:
 
     def _enqueue(self, progress: JobProgress) -> None:
         self._progress[progress.job] = progress
-        self._fair_queue.add(progress)
+        self._fair_queue_of(progress).add(progress)
         if progress.queue_key not in self._batch_queues:
             self._batch_queues[progress.queue_key] = BatchQueue()
         self._batch_queues[progress.queue_key].add(progress)
@@ -275,18 +338,27 @@ class Engine:
         try:
             contexts = [item.progress.context for item in chunk]
             answers = self._hooks.predict([item.value for item in chunk], contexts)
+            for item, answer in zip(chunk, answers):
+                if item.progress.job.streams or item.progress.job.wants_usage:
+                    self._hooks.guard("predict", self._note_ending, item, answer)
         except RequestError as error:
-            _measure_chunk(self.observer, chunk, started, error)
+            measure_chunk(self.observer, chunk, started, error)
             out_of_memory = isinstance(error, OutOfMemory)
             self._split_or_fail(chunk, error)
         else:
-            _measure_chunk(self.observer, chunk, started, None)
+            measure_chunk(self.observer, chunk, started, None)
             self._budget.note_success()
             self._deliver(chunk, answers)
             return
         if out_of_memory:
             # Free memory after the except block, because the traceback holds the chunk's tensors.
             release_memory()
+
+    def _note_ending(self, item: QueuedItem, answer: Any) -> None:
+        job = item.progress.job
+        usage = usage_of(self.handler, item.value, answer) if job.wants_usage else None
+        piece = self.streams.piece_of(answer) if self.streams and job.streams else None
+        item.progress.endings[item.position] = Ending(usage, piece is not None, piece)
 
     def _deliver(self, chunk: list[QueuedItem], answers: list[Any]) -> None:
         for (_, _, index, progress, _), answer in zip(chunk, answers):
@@ -301,6 +373,12 @@ class Engine:
     def _answer(self, progress: JobProgress, index: int, answer: Any) -> None:
         self.health.note_answer(progress.job.items[index], progress.context)
         self.items_answered += 1
+        if progress.endings:
+            job, ending = progress.job, progress.endings.pop(index)
+            piece = ending.last_piece if ending.has_pieces else answer
+            if job.streams and (piece is not None or not ending.has_pieces):
+                job.add_piece(index, piece)
+            answer = CountedAnswer(answer, ending.usage) if job.wants_usage else answer
         self._settle(progress, index, answer)
 
     def _settle(self, progress: JobProgress, index: int, answer_or_error: Any) -> None:
@@ -399,6 +477,8 @@ class Engine:
         progress = self._progress.pop(job, None)
         if progress:
             self._fair_queue.discard(progress)
+            if self.streams and progress.is_stepped:
+                self.streams.remove(progress, self.observer, error)
             queue = self._batch_queues[progress.queue_key]
             queue.remove(progress)
             if not queue.jobs:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 from concurrent.futures import TimeoutError
-from typing import Any
+from typing import Any, Callable
 
 from surehand.core.engine.event_loop import EventLoop
 from surehand.core.engine.hooks import Hooks
@@ -52,8 +52,8 @@ class HealthCheck:
         """Keep to what has been answered so far: the warm-up's example, or else nothing."""
         self._keeps_callers_items = False
 
-    def run(self) -> None:
-        """End the worker if the known input now fails."""
+    def run(self, try_stream: Callable[[Any, HookContext], None] | None = None) -> None:
+        """End the worker if the known input now fails. `try_stream` takes `predict`'s place."""
         assert self._known_good
         hooks, (item, context) = self._hooks, self._known_good
         self._failures = 0
@@ -68,6 +68,9 @@ class HealthCheck:
             else:
                 value = hooks.preprocess(value, context)
             hooks.cost(value, context)
+            if try_stream:
+                try_stream(value, context)
+                return
             [answer] = hooks.predict([value], [context])
             if "postprocess" not in self._async_hooks:
                 hooks.postprocess(answer, context)

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterable, Mapping, Set, Sized
 from itertools import islice
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 from surehand.core.devices.cuda import synchronize
 from surehand.core.devices.processes import exit_if_forked
@@ -33,6 +33,7 @@ from surehand.core.schema.signature import Signature
 # A cost of zero is raised to this, or halving the budget would never shrink a chunk.
 _MIN_COST = 1e-9
 _PUBLIC_ERRORS = RequestError, InvalidInput
+_Result = TypeVar("_Result")
 
 
 class Hooks:
@@ -94,6 +95,23 @@ class Hooks:
             )
         return answers
 
+    def guard(self, hook: str, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Call other code of the handler's. An error blames `hook`."""
+        self._begin_call()
+        try:
+            returned = function(*arguments)
+            exit_if_forked(self._pid)
+            synchronize()
+        except BaseException as error:
+            raise self._request_error("." + hook, error) from error
+        return returned
+
+    def failure(self, hook: str, error: BaseException) -> RequestError:
+        """Treat an exception that a hook returned as if it had been raised."""
+        failure = self._request_error("." + hook, error)
+        failure.__cause__ = error
+        return failure
+
     def postprocess(self, answer: Any, context: HookContext) -> Any:
         if "postprocess" in self._defined:
             answer = self._call("postprocess", answer, context)
@@ -110,7 +128,7 @@ class Hooks:
         started = time.monotonic()
         context.stats.started = context.stats.started or started
         try:
-            returned = await getattr(self._handler, hook)(value, **self._keywords(hook, context))
+            returned = await getattr(self._handler, hook)(value, **self.keywords(hook, context))
         except GeneratorExit:
             raise
         except BaseException as error:  # The hook's own code may raise a CancelledError.
@@ -140,7 +158,7 @@ class Hooks:
         is_traced = context.stats.spans is not None and hook != "cost"
         started = time.monotonic() if is_traced else 0
         try:
-            returned = getattr(self._handler, hook)(value, **self._keywords(hook, context))
+            returned = getattr(self._handler, hook)(value, **self.keywords(hook, context))
             exit_if_forked(self._pid)
             if hook == "preprocess":
                 synchronize()
@@ -153,7 +171,7 @@ class Hooks:
             add_span(context.stats, hook, started, 1)
         return returned
 
-    def _keywords(self, hook: str, context: HookContext) -> Mapping[str, Any]:
+    def keywords(self, hook: str, context: HookContext) -> Mapping[str, Any]:
         keywords = context.arguments.for_hook(hook)
         if hook in self._request_arguments:
             return {**keywords, **dict.fromkeys(self._request_arguments[hook], context.request)}

@@ -138,7 +138,9 @@ class Loader:
         own = {key: getattr(handler, key) for key in ("max_batch_size", "max_batch_cost")}
         settings = Settings(**{**check_settings(own, name), **self._spec.config.chosen})
         kind = AsyncEngine if signature.async_hooks else Engine
-        engine = kind(handler, signature, settings, self._loop)
+        with _setup_step(f"Setting up {name}"):
+            engine = kind(handler, signature, settings, self._loop)
+        signature.interface = replace(signature.interface, streams=bool(engine.streams))
         engine.fallbacks = self.plan.fallbacks
         examples = examples_of(handler)
         if examples and signature.required:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 
 from surehand.core.engine.scheduler import Job, QueuedItem
+from surehand.core.engine.spans import add_span
+from surehand.core.errors import RequestError
 from surehand.core.telemetry import Metric
 
 
@@ -12,10 +15,10 @@ class Observer:
     """Receives the engine's events. A server overrides the methods that it needs."""
 
     def before_hook(self, job: Job, index: int) -> None:
-        """Called before one item is validated, preprocessed or postprocessed."""
+        """Called before a plain hook that takes one item, or one stream."""
 
     def before_predict(self, chunk: Sequence[QueuedItem]) -> None:
-        """Called before `predict` runs on a chunk."""
+        """Called before `predict` runs on a chunk, or streams take a step."""
 
     def before_async_step(self, job: Job, index: int) -> None:
         """Called on the event loop's thread, before an async hook runs up to its next await."""
@@ -28,3 +31,21 @@ class Observer:
 
     def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
         """Record one value of a metric."""
+
+
+def measure_chunk(
+    observer: Observer, chunk: Sequence[QueuedItem], started: float, error: RequestError | None
+) -> None:
+    seconds = time.monotonic() - started
+    for progress in {item.progress for item in chunk}:
+        stats = progress.job.stats
+        stats.started = stats.started or started
+        stats.model_seconds += seconds
+        if stats.spans is not None:
+            add_span(stats, "predict", started, len(chunk), error)
+    largest = chunk[0].negative_cost
+    is_even = chunk[-1].negative_cost == largest  # A chunk is sorted by cost.
+    used = 1 if is_even else sum(item.negative_cost for item in chunk) / (len(chunk) * largest)
+    observer.measure(Metric.MODEL_SECONDS, seconds)
+    observer.measure(Metric.CHUNK_ITEMS, len(chunk))
+    observer.measure(Metric.PADDING_SHARE, max(0.0, round(1 - used, 6)))

@@ -7,12 +7,13 @@ import itertools
 import math
 from bisect import bisect_left, insort
 from collections import OrderedDict, deque
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from surehand.core.errors import RequestError
+from surehand.core.pieces import Usage
 from surehand.core.request import Request
 from surehand.core.schema.raw import SCALAR_TYPES
 from surehand.core.schema.signature import Arguments
@@ -23,6 +24,7 @@ _RISE = 1.25
 # Items are sorted this many chunks at a time: enough to leave little padding, and few enough
 # that a request of any size holds a bounded number of preprocessed items.
 _CHUNKS_PER_WINDOW = 32
+_MAX_UNTAKEN_PIECES = 256
 
 
 @dataclass(eq=False)
@@ -42,12 +44,32 @@ class Job:
     """Whether the job's items must not share a chunk with those of other jobs."""
     fails_items: bool = False
     """Whether an item's failure becomes its answer, a `RequestError`, and the job goes on."""
+    streams: bool = False
+    """Whether the caller reads `pieces` as they come."""
+    wants_usage: bool = False
+    """Whether each answer is a `CountedAnswer`."""
+    is_reader_behind: bool = False
+    """The host sets this while it holds more pieces than it wants to."""
 
+    pieces: deque[tuple[int, Any]] | None = field(default=None, init=False)
+    """The index and value of each piece that the host has not taken, if the job streams."""
     answers: list[Any] = field(default_factory=list, init=False)
     answered: list[int] = field(default_factory=list, init=False)
     """The indexes of the items answered so far, in the order of their answers."""
     error: RequestError | None = field(default=None, init=False)
     done: bool = field(default=False, init=False)
+
+    @property
+    def is_paused(self) -> bool:
+        return self.is_reader_behind or len(self.pieces or ()) >= _MAX_UNTAKEN_PIECES
+
+    def add_piece(self, index: int, piece: Any) -> None:
+        if self.pieces is None:  # Most jobs have none, and an empty deque is slow to pickle.
+            self.pieces = deque()
+        self.pieces.append((index, piece))
+
+    def take_pieces(self) -> list[tuple[int, Any]]:
+        return [self.pieces.popleft() for _ in range(len(self.pieces))] if self.pieces else []
 
     def label(self, index: int) -> str:
         return self.item_label.format(self.positions[index] if self.positions else index)
@@ -73,6 +95,13 @@ class HookContext:
 class JobProgress:
     """A job's progress through the engine."""
 
+    is_stepped = False
+    """Whether its items run a step at a time, instead of in `predict`."""
+    suspects: Set[int] = frozenset()
+    """The indexes of the items that were in a step that failed, and so now take steps alone."""
+    joined_bytes = 0
+    """The size of the pieces that are kept to be joined into answers."""
+
     def __init__(self, job: Job, serial: int, arguments: Arguments, chunk_items: int) -> None:
         self.job = job
         self.serial = serial
@@ -93,6 +122,17 @@ class JobProgress:
         self.window_cost = 0.0
         self.queued: dict[int, QueuedItem] = {}
         """The job's items that are in the batch queue, by index, in the order in which they run."""
+        self.endings: dict[int, Ending] = {}
+        """By index, for the items that are in `postprocess`."""
+
+
+class Ending(NamedTuple):
+    """What is known of an item besides its answer, if its job streams or wants usage."""
+
+    usage: Usage | None
+    has_pieces: bool
+    """If it has none of its own, a stream gets the whole answer as one piece."""
+    last_piece: Any = None
 
 
 class QueuedItem(NamedTuple):
@@ -163,8 +203,16 @@ class BatchQueue:
         start = stop = 0
         while stop <= position:
             start, stop = stop, stop + budget.capacity(items[stop].cost)
-        chunk = items[start:stop]
-        del items[start:stop]
+        return self._take(start, stop)
+
+    def take_item(self, progress: JobProgress) -> QueuedItem:
+        """Remove and return this job's first queued item."""
+        position = bisect_left(self._items, next(iter(progress.queued.values())))
+        return self._take(position, position + 1)[0]
+
+    def _take(self, start: int, stop: int) -> list[QueuedItem]:
+        chunk = self._items[start:stop]
+        del self._items[start:stop]
         for _, _, position, owner, _ in chunk:
             del owner.queued[position]
             if not owner.queued and owner.pending:
@@ -253,6 +301,11 @@ class ChunkBudget:
         items = min(self._max_items, self.limit.items)
         load = min(self._max_load, self._ceiling, self.limit.load)
         return max(1, int(items if largest_cost * items <= load else load // largest_cost))
+
+    def is_safe(self, items: int, largest_cost: float) -> bool:
+        """Whether this size is within the limits that past failures have set."""
+        load = min(self._ceiling, self.limit.load)
+        return items <= self.limit.items and items * largest_cost <= load
 
     def room(self, queues: Collection[BatchQueue]) -> int:
         """Return how many more preprocessed items may wait for `predict`."""

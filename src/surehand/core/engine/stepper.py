@@ -1,15 +1,17 @@
-"""How a ready-made handler lets the engine run its items a step at a time, and count tokens.
+"""How a handler lets the engine run its items a step at a time, and count their tokens.
 
-A class opts in by registering with these functions, since a new method might collide with a user's.
+A ready-made handler registers with the functions here, as a new method might collide with a user's.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import singledispatch
+from itertools import islice
 from typing import Any
 
 from surehand.core.pieces import Usage
+from surehand.core.schema.signature import defines
 
 
 class Stepper:
@@ -24,6 +26,8 @@ class Stepper:
     """The limit on the sum of the running items' costs, in place of `max_batch_cost`."""
     sends_pieces = True
     """If false, a caller who asks for a stream gets each whole answer as its one piece."""
+    hook_names = ("predict", "predict", "predict")
+    """What an error message calls `start`, `step` and `release`."""
 
     def takes(self, parameters: Mapping[str, Any]) -> bool:
         """Whether items with these arguments of `predict` run in steps, or else in `predict`."""
@@ -47,6 +51,29 @@ class Stepper:
     def piece_of(self, answer: Any) -> Any:
         """Return the one piece to stream for an answer of `predict`, or None for all of it."""
         return None
+
+
+class HookStepper(Stepper):
+    """Calls a `StreamHandler`'s hooks."""
+
+    def __init__(self, handler: Any) -> None:
+        self._handler, cls = handler, type(handler)
+        self.is_batched = defines(cls, "step_streams")
+        hooks = "start_stream", "step_streams", "release_stream"
+        start, step, release = (hook if defines(cls, hook) else "stream" for hook in hooks)
+        self.hook_names = start, step, release
+
+    def start(self, value: Any, parameters: Mapping[str, Any]) -> Any:
+        return self._handler.start_stream(value, **parameters)
+
+    def step(self, states: list[Any]) -> Sequence[Any]:
+        results = self._handler.step_streams(states)
+        if isinstance(results, (str, bytes, Mapping)) or not isinstance(results, Iterable):
+            return []
+        return list(islice(results, len(states) + 1))  # An iterator may never end.
+
+    def release(self, state: Any) -> None:
+        self._handler.release_stream(state)
 
 
 @singledispatch

@@ -6,12 +6,13 @@ import inspect
 import pickle
 import sys
 import typing
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, Callable, TypeVar, Union
 
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest, summarize
+from surehand.core.pieces import Done
 from surehand.core.request import Request
 from surehand.core.schema import annotations as ann
 from surehand.core.schema.item_types import ItemTypes, item_types_of
@@ -20,6 +21,7 @@ from surehand.core.schema.validators import UnsupportedType, Validator, validato
 
 HOOKS = ("preprocess", "cost", "predict", "postprocess")
 _MAY_BE_ASYNC = ("preprocess", "postprocess")
+_ITERATORS = (Generator, Iterable, Iterator)
 _WITHHELD = "_Signature__withheld"
 _EMPTY = inspect.Parameter.empty
 _TYPES_BY_DEFAULT: dict[type, Any] = {bool: bool, int: Union[int, float], float: float, str: str}
@@ -39,6 +41,34 @@ def placeholder(hook: _Function) -> _Function:
 
 def defines(cls: type, hook: str) -> bool:
     return not getattr(getattr(cls, hook), "_is_placeholder", False)
+
+
+def is_stream_handler(cls: type) -> bool:
+    return getattr(cls, "_is_surehand_stream_handler", False)
+
+
+def model_hook(cls: type) -> str | None:
+    """Name the hook that gets the preprocessed items, if the class defines it."""
+    names = ("start_stream", "stream") if is_stream_handler(cls) else ("predict",)
+    return next((name for name in names if defines(cls, name)), None)
+
+
+def _check_stream_hooks(cls: type) -> None:
+    name = cls.__name__
+    if defines(cls, "predict"):
+        raise SetupError(
+            f"{name} is a StreamHandler, so its predict would never be called. "
+            "Move that code to stream, or subclass Handler."
+        )
+    if not model_hook(cls):
+        raise SetupError(f"{name} has no stream method. Add stream(self, item), and yield in it.")
+    for hook in ("stream", "start_stream", "step_streams", "release_stream", "postprocess"):
+        function = getattr(cls, hook)
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise SetupError(
+                f"{name}.{hook} must be a plain method, defined with def. "
+                "In a StreamHandler, only load and preprocess may be async."
+            )
 
 
 def withhold_parameters(handler: Any, names: Iterable[str]) -> None:
@@ -175,6 +205,24 @@ class _Hook:
             return Any
         raise SetupError(f"{self.title} takes and returns a list, so annotate it as list[...].")
 
+    def piece(self) -> Any:
+        """Return `T` if this is `stream`, and is annotated to yield `T` and perhaps `Done`."""
+        annotation = ann.resolve(self.returns, self.namespace)
+        if not self.title.endswith(".stream") or typing.get_origin(annotation) not in _ITERATORS:
+            return Any
+        piece = ann.resolve(ann.argument(annotation, 0), self.namespace)
+        members = typing.get_args(piece) if ann.is_union(piece) else (piece,)
+        others = [each for each in members if each not in (Done, type(None))]
+        return others[0] if len(others) == 1 else Any
+
+
+def _joined(piece: Any, hook: _Hook) -> Any:
+    """Return the annotation of the answer that pieces of this type make."""
+    piece = Any if piece is _EMPTY else ann.resolve(piece, hook.namespace)
+    if ann.is_anything(piece) or ann.is_union(piece):
+        return Any
+    return str if ann.base_of(piece) is str else list[piece]
+
 
 def _parameter_type(parameter: inspect.Parameter) -> Any:
     if parameter.annotation is _EMPTY:
@@ -184,10 +232,19 @@ def _parameter_type(parameter: inspect.Parameter) -> Any:
 
 class Signature:
     def __init__(self, cls: type, withheld: frozenset[str] = frozenset()) -> None:
-        if not defines(cls, "predict"):
+        self.streams = is_stream_handler(cls)
+        """Whether it is a `StreamHandler`. Here "predict" then stands for its `model_hook`."""
+        if self.streams:
+            _check_stream_hooks(cls)
+        elif not defines(cls, "predict"):
             raise SetupError(f"{cls.__name__} has no predict method. Add predict(self, items).")
         self._withheld = withheld
-        self._hooks = {name: _Hook(cls, name, withheld) for name in HOOKS if defines(cls, name)}
+        methods = {**{name: name for name in HOOKS}, "predict": model_hook(cls) or "predict"}
+        self._hooks = {
+            name: _Hook(cls, method, withheld)
+            for name, method in methods.items()
+            if defines(cls, method)
+        }
         self.hooks = frozenset(self._hooks)
         self.async_hooks = frozenset(name for name, hook in self._hooks.items() if hook.is_async)
         self.request_arguments = {
@@ -197,7 +254,7 @@ class Signature:
         }
         """The names of the arguments that get a `Request`, for each hook that has any."""
         first = self._hooks.get("preprocess") or self._hooks["predict"]
-        takes_list = "preprocess" not in self.hooks
+        takes_list = "preprocess" not in self.hooks and not self.streams
         validate = first.validator(first.incoming, "its input", takes_list)
         item = first.element(first.incoming) if takes_list else first.incoming
         self.item_annotation = item, first.namespace
@@ -221,7 +278,12 @@ class Signature:
     def _answer_annotation(self) -> tuple[Any, dict[str, Any]]:
         last = self._hooks.get("postprocess") or self._hooks["predict"]
         try:
-            answer = last.returns if "postprocess" in self.hooks else last.element(last.returns)
+            if self.streams:
+                answer = _joined(
+                    last.returns if "postprocess" in self.hooks else last.piece(), last
+                )
+            else:
+                answer = last.returns if "postprocess" in self.hooks else last.element(last.returns)
         except Exception:
             answer = Any
         return answer, last.namespace
