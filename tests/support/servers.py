@@ -122,6 +122,14 @@ class Server:
         assert response.status_code == 200, response.text
         return response.json()["predictions"]
 
+    @contextmanager
+    def stream(self, body, path="/predictions/{}"):
+        """Ask for events. Yield the response, and an iterator of each event's JSON or "[DONE]"."""
+        url, headers = self.url + path.format(self.name), {"accept": "text/event-stream"}
+        with self.http.stream("POST", url, json=body, headers=headers) as response:
+            lines = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+            yield response, (line if line == "[DONE]" else json.loads(line) for line in lines)
+
 
 @contextmanager
 def sending(server, content, length=None, head=""):

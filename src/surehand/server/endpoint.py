@@ -6,7 +6,7 @@ This works on ASGI's own messages, since Starlette's objects cost as much as a q
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from surehand.core.errors import CallerLeft, RequestError
 from surehand.core.protocol.bodies import inflate
 from surehand.core.protocol.decoding import WireFormat
+from surehand.core.protocol.events import EventEncoder
 from surehand.core.protocol.headers import join_headers
 from surehand.core.protocol.long_json import LONG
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, check_body_size
@@ -24,6 +25,7 @@ from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.telemetry import RequestStats
 from surehand.server.auth import drop_redacted
 from surehand.server.dialects import Dialect, ReceivedRequest
+from surehand.server.event_stream import EventStream
 from surehand.workers.pool import WorkerPool
 from surehand.workers.request import InflightRequest
 
@@ -40,18 +42,35 @@ async def infer(
     decode: Callable[[ModelMetadata], DecodedRequest[_Result]],
 ) -> _Result:
     """Decode a request, submit its items, and encode the answers. gRPC comes this way too."""
+    return await _reply(pool, request, await _decode(pool, request, decode))
+
+
+async def _decode(
+    pool: WorkerPool, request: InflightRequest, decode: Callable[[ModelMetadata], _Result]
+) -> _Result:
     info = await pool.model_info()
     model = ModelMetadata(pool.name, info.settings, info.interface)
-    decoded = await _call(decode, model, request.bytes)
-    request.max_fatal_items = _MAX_FATAL_ITEMS
-    answers = await pool.submit(
+    return await _call(decode, model, request.bytes)
+
+
+async def _reply(
+    pool: WorkerPool, request: InflightRequest, decoded: DecodedRequest[_Result]
+) -> _Result:
+    answers = await _submit(pool, request, decoded)
+    return await _call(decoded.reply, answers, request.answer_bytes)
+
+
+def _submit(
+    pool: WorkerPool, request: InflightRequest, decoded: DecodedRequest[Any]
+) -> Awaitable[list[Any]]:
+    request.max_fatal_items, request.wants_usage = _MAX_FATAL_ITEMS, decoded.wants_usage
+    return pool.submit(
         decoded.items,
         decoded.parameters,
         item_label=decoded.item_label,
         request=request,
-        fails_items=decoded.fails_items,
+        fails_items=decoded.fails_items or bool(request.on_events),
     )
-    return await _call(decoded.reply, answers, request.answer_bytes)
 
 
 async def _call(function: Callable[[Any], _Result], argument: object, size: int) -> _Result:
@@ -71,23 +90,37 @@ class InferenceEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = headers_of(scope)
         stats = RequestStats.begin(self.dialect.request_id(headers), _for_handler(headers, scope))
-        is_sending = False
+        is_sending, stream = False, None
         try:
             with self.pool.open_request(stats) as request:
-                response = await self._answer(scope, headers, receive, request)
+                decoded = await self._read(scope, headers, receive, request)
+                if decoded.events:
+                    encoder = EventEncoder(decoded.events, decoded.fails_items)
+                    stream = EventStream(self.pool, request, encoder, send)
+                    request.on_events = stream.add
+                    await _submit(self.pool, request, decoded)
+                    await stream.finish()
+                    return
+                response = await _reply(self.pool, request, decoded)
+                del decoded  # A slow reader should hold only its response in memory.
                 # The request stays open while it is sent, so that a response which nobody reads
                 # counts against the queue and is dropped at the deadline.
                 request.hold_response(len(response.body))
                 is_sending = True
                 await send_response(response.with_headers(stats.headers()), send)
         except RequestError as error:
-            if not is_sending:
+            if stream and stream.has_begun:
+                await stream.fail(error)
+            elif not is_sending:
                 response = self.dialect.error_response(error)
                 await send_response(response.with_headers(stats.headers()), send)
+        finally:
+            if stream:
+                stream.close()
 
-    async def _answer(
+    async def _read(
         self, scope: Scope, headers: dict[str, str], receive: Receive, request: InflightRequest
-    ) -> HttpResponse:
+    ) -> DecodedRequest[HttpResponse]:
         pool, declared_bytes = self.pool, int(headers.get("content-length", 0))
         check_body_size(declared_bytes, pool.settings)
         pool.check_capacity()
@@ -101,7 +134,7 @@ class InferenceEndpoint:
         received = ReceivedRequest(
             request.stats.id, self.wire_format, self.explains, scope, headers, body
         )
-        return await infer(pool, request, partial(self.dialect.decode_http, received))
+        return await _decode(pool, request, partial(self.dialect.decode_http, received))
 
     async def _read_body(self, receive: Receive, request: InflightRequest) -> bytes:
         pieces, has_more = [], True

@@ -22,6 +22,7 @@ from surehand.workers.ipc import (
     CancelCall,
     CancelShard,
     Command,
+    PauseShard,
     RunShard,
     StartCall,
     Update,
@@ -127,6 +128,10 @@ class WorkerHandle:
             self._charge_unfinished_call([self._shard_ids[shard]])
             self.send(CancelShard(self._shard_ids[shard]))
             self._forget(shard)
+
+    def pause(self, shard: Shard, is_paused: bool) -> None:
+        if shard in self._shard_ids:
+            self.send(PauseShard(self._shard_ids[shard], is_paused))
 
     async def _wait_for_exit(self, worker: LaunchedWorker) -> int | None:
         """Close the socket, at which a worker exits, and return its exit code if it does so."""

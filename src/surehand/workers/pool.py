@@ -145,6 +145,13 @@ class WorkerPool:
             request.dequeue()
             del self._queued_requests[request]
 
+    def pause(self, request: InflightRequest, is_paused: bool) -> None:
+        """Stop or resume a request's streams."""
+        request.is_paused = is_paused
+        for shard in request.shards:
+            for worker in self._group.workers.values():
+                worker.pause(shard, is_paused)
+
     def open_request(self, stats: RequestStats, deadline: float | None = None) -> InflightRequest:
         """Use the result in a `with` statement. Closing it logs and counts the request."""
         if deadline is None:
@@ -305,7 +312,7 @@ class WorkerPool:
 
     def _on_close(self, request: InflightRequest, error: RequestError | None) -> None:
         self._open_requests.remove(request)
-        request.stats.end(self.name, error, self._metrics.measure)
+        request.stats.end(self.name, error or request.streamed_error, self._metrics.measure)
 
     def _not_ready(self) -> NotReady:
         if self._group.load_error:

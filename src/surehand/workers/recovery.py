@@ -8,6 +8,8 @@ A death has one of three causes, and running the items again tells them apart:
 - **The chunk's size.** If the worker had never finished so large a chunk, chunks are made smaller,
   unless one of its items turns out to kill a worker alone.
 - **Neither**, as with a leak or a worker that failed its health check. The work only runs again.
+
+An item that has sent a piece of a stream never runs again. It fails, whatever the cause.
 """
 
 from __future__ import annotations
@@ -92,15 +94,18 @@ class RecoveryPolicy:
         self._model = model
         self._measure = measure
         self._clock = clock
-        # The values of these two are the times at which the entries expire, in rising order.
+        # The values of these three are the times at which the entries expire, in rising order.
         self._crashing_inputs: dict[tuple[int, int], float] = {}
+        self._suspect_inputs: dict[tuple[int, int], float] = {}
         self._chunk_limits: dict[ChunkSize, float] = {}
 
     def recover(self, worker_exit: WorkerExit) -> list[Shard]:
         """Return the shards to run again. A request that is found to be the cause fails instead."""
         reason, call = worker_exit.reason, worker_exit.last_call
-        quarantined, others = _isolate(worker_exit)
-        _log(self._model, worker_exit, quarantined)
+        quarantined, others, partly_sent = _isolate(worker_exit)
+        _log(self._model, worker_exit, quarantined + [s for s, inside in partly_sent if inside])
+        for shard, is_in_handler in partly_sent:
+            self._fail_stream(shard, reason, is_in_handler and len(call.items) == 1)
         limit = self._limit_chunks(call) if len(call.items) > 1 else None
         for shard in quarantined:
             shard.attempts += 1
@@ -153,6 +158,24 @@ class RecoveryPolicy:
         _drop_expired(self._chunk_limits, self._clock())
         return ChunkSize(*map(min, zip(ChunkSize(), *self._chunk_limits)))
 
+    def _fail_stream(self, shard: Shard, reason: ExitReason, was_alone: bool) -> None:
+        request = shard.request
+        if request.is_settled:
+            return
+        if was_alone and reason.cause not in _TIMEOUTS:
+            # The item cannot be tried again, so it takes a second request to show that it kills.
+            key = self._key(shard)
+            _drop_expired(self._suspect_inputs, self._clock())
+            is_certain = key in self._suspect_inputs and reason.cause == "crash"
+            self._remember(self._crashing_inputs if is_certain else self._suspect_inputs, key)
+        where = "on this item" if was_alone else "during this stream"
+        what_happened = f"{_label(shard)}: the worker {reason.description} {where}"
+        request.fail_item(shard, _error(shard, reason, what_happened))
+
+    def _key(self, shard: Shard) -> tuple[int, int]:
+        request = shard.request
+        return _hash(request.items[shard.positions[0]]), self._hash_of_context(request)
+
     def _on_death_alone(self, shard: Shard, reason: ExitReason, call: HandlerCall) -> None:
         shard.priority = 1  # It runs first, to show whether it kills a new worker too.
         self._lift_chunk_limits(shard.request)
@@ -165,11 +188,7 @@ class RecoveryPolicy:
             return
         # An input often hangs for a passing reason, such as a slow database, so it is not refused.
         if reason.cause not in _TIMEOUTS:
-            request = shard.request
-            key = _hash(request.items[shard.positions[0]]), self._hash_of_context(request)
-            self._remember(self._crashing_inputs, key)
-            if len(self._crashing_inputs) > _MAX_REMEMBERED_INPUTS:
-                del self._crashing_inputs[next(iter(self._crashing_inputs))]
+            self._remember(self._crashing_inputs, self._key(shard))
         what_happened = f"{_label(shard)}: the worker {reason.description} on this item"
         error = _error(shard, reason, what_happened)
         shard.request.max_fatal_items -= 1
@@ -216,6 +235,8 @@ class RecoveryPolicy:
     def _remember(self, expiries: dict[_Key, float], key: _Key) -> None:
         expiries.pop(key, None)
         expiries[key] = self._clock() + REMEMBER_SECONDS
+        if len(expiries) > _MAX_REMEMBERED_INPUTS:
+            del expiries[next(iter(expiries))]
 
 
 def run_order(shard: Shard) -> tuple[int, float]:
@@ -232,23 +253,31 @@ def _hash(value: object) -> int:
     return hash(pickle.dumps(getattr(value, "repeatable_part", value)))
 
 
-def _isolate(worker_exit: WorkerExit) -> tuple[list[Shard], list[Shard]]:
-    """Return a shard for each item that was inside the handler, and shards of the other items."""
+def _isolate(worker_exit: WorkerExit) -> tuple[list[Shard], list[Shard], list[tuple[Shard, bool]]]:
+    """Split the worker's shards three ways.
+
+    Return a shard for each item that was inside the handler, shards of the other items that can
+    run again, and a shard for each item that has sent a piece, with whether it was inside.
+    """
     in_handler: defaultdict[int, set[int]] = defaultdict(set)
     for shard_id, position in worker_exit.last_call.items:
         in_handler[shard_id].add(position)
     isolated: list[Shard] = []
     others: list[Shard] = []
+    partly_sent: list[tuple[Shard, bool]] = []
     for shard_id, shard in worker_exit.shards.items():
         if shard.request.is_settled:
             continue
         unanswered = shard.request.unanswered(shard.positions)
         singles = [[each] for each in unanswered if each in in_handler[shard_id]]
         rest = [each for each in unanswered if each not in in_handler[shard_id]]
-        parts = shard.split([*singles, rest] if rest or not singles else singles)
-        isolated += parts[: len(singles)]
-        others += parts[len(singles) :]
-    return isolated, others
+        sent = shard.request.partly_sent(shard.positions)
+        groups = [*([each] for each in sent), *singles]
+        parts = shard.split([*groups, rest] if rest or not groups else groups)
+        partly_sent += [(part, at in in_handler[shard_id]) for part, at in zip(parts, sent)]
+        isolated += parts[len(sent) : len(groups)]
+        others += parts[len(groups) :]
+    return isolated, others, partly_sent
 
 
 def _error(shard: Shard, reason: ExitReason, what_happened: str) -> RequestError:

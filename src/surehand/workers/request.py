@@ -19,6 +19,10 @@ from surehand.workers.ipc import ShardResult
 # Most requests end sooner than this, and watching for a disconnect would only slow them.
 _UNWATCHED_SECONDS = 0.05
 _UNANSWERED = object()
+_PARTLY_SENT = object()
+
+OnEvents = Callable[[Sequence[tuple[int, Any]], Mapping[int, Any]], None]
+"""Takes new pieces and then new answers, both by position. It may raise to fail the request."""
 
 
 class InflightRequest:
@@ -34,6 +38,12 @@ class InflightRequest:
     fails_items: bool
     outcome: asyncio.Future[list[Any]]
     """All the answers, or the first error. Like those above, it is set by `enqueue`."""
+    wants_usage = False
+    on_events: OnEvents | None = None
+    """If it is set, the request streams, and this gets the pieces and answers as they come."""
+    is_paused = False
+    streamed_error: RequestError | None = None
+    """The first failure that went out as an event, for the log and the metrics."""
 
     def __init__(
         self,
@@ -69,9 +79,9 @@ class InflightRequest:
         return self
 
     def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
-        task, self._task = self._task, None
+        task, self._task, self.on_events = self._task, None, None
         self._timer.cancel()
-        self._stop_watching_caller()
+        self.stop_watching_caller()
         self._admission.bytes -= self.bytes
         is_cancelled = isinstance(raised, asyncio.CancelledError)
         error = None
@@ -108,9 +118,13 @@ class InflightRequest:
 
     def hold_response(self, count: int) -> None:
         """Count the response's bytes in place of the body's. A response is never refused."""
-        self._stop_watching_caller()  # ASGI also reports a disconnect when the response ends.
-        self._admission.bytes += count - self.bytes
-        self.bytes = count
+        self.stop_watching_caller()  # ASGI also reports a disconnect when the response ends.
+        self.hold_events(count - self.bytes)
+
+    def hold_events(self, change: int) -> None:
+        """Count more or fewer bytes that wait to be sent."""
+        self.bytes += change
+        self._admission.bytes += change
 
     def enqueue(
         self,
@@ -138,13 +152,21 @@ class InflightRequest:
     def add_result(self, shard: Shard, result: ShardResult) -> None:
         if self.is_settled:
             return
+        for position, _ in result.pieces:
+            self._answers[position] = _PARTLY_SENT
         for position, answer in result.answers.items():
-            self._answers[position] = answer
+            self._answers[position] = None if self.on_events else answer
         self._count_queued(-len(result.answers))
         self.stats.started = self.stats.started or result.started
         self.stats.model_seconds += result.model_seconds
         if self.stats.spans is not None:
             self.stats.spans += result.spans
+        if self.on_events and (result.pieces or result.answers):
+            try:
+                self.on_events(result.pieces, result.answers)
+            except Exception as error:
+                self.fail(as_request_error(error))
+                return
         if result.error:
             self.fail(result.error)
         elif result.done:
@@ -182,6 +204,10 @@ class InflightRequest:
     def unanswered(self, positions: Sequence[int]) -> list[int]:
         return [each for each in positions if self._answers[each] is _UNANSWERED]
 
+    def partly_sent(self, positions: Sequence[int]) -> list[int]:
+        """Return those of the items that have sent a piece and not ended. They cannot run again."""
+        return [each for each in positions if self._answers[each] is _PARTLY_SENT]
+
     def _count_queued(self, change: int) -> None:
         self._queued_items += change
         self._admission.add_items(change, len(self.items))
@@ -193,7 +219,7 @@ class InflightRequest:
         if self._wait_for_disconnect:
             self.abort_on_disconnect(self._wait_for_disconnect)
 
-    def _stop_watching_caller(self) -> None:
+    def stop_watching_caller(self) -> None:
         self._wait_for_disconnect = None
         if self._disconnect_task:
             self._disconnect_task.cancel()
@@ -248,4 +274,7 @@ class Shard:
             self.positions,
             alone=self.is_quarantined,
             fails_items=request.fails_items,
+            streams=bool(request.on_events),
+            wants_usage=request.wants_usage,
+            is_reader_behind=request.is_paused,
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 from surehand.core.errors import InvalidInput, nearest, quote
 from surehand.core.protocol import bodies, huggingface, on_error, v2_rest
+from surehand.core.protocol.events import PIECE_EVENTS, prefers_events
 from surehand.core.protocol.long_json import Place, dump_answers, parse_request
 from surehand.core.protocol.messages import (
     MAX_COUNTS,
@@ -68,6 +69,9 @@ def decode(request: HttpRequest, model: ModelMetadata) -> DecodedRequest[HttpRes
     else:
         decoded = _from_protocol(request, payload, model)
     check_item_count(len(decoded.items), model.settings)
+    may_stream = model.interface.streams and request.wire_format is not WireFormat.V2
+    if may_stream and prefers_events(request.headers.get("accept", "")):
+        return replace(decoded, events=PIECE_EVENTS)
     return decoded
 
 

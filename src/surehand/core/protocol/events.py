@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from surehand.core.errors import RequestError
@@ -61,3 +62,31 @@ class PieceEvents:
 
 
 PIECE_EVENTS: EventWriter = PieceEvents()
+
+
+class EventEncoder:
+    """Encodes one response, and decides whether a failure is a status or an event."""
+
+    def __init__(self, writer: EventWriter, fails_items: bool) -> None:
+        """With `fails_items`, an item's failure is an event even if it is the first."""
+        self.has_begun = False
+        """Whether it has returned any bytes, so that the status can no longer change."""
+        self.first_error: RequestError | None = None
+        self._writer = writer
+        self._fails_items = fails_items
+
+    def encode(self, pieces: Iterable[tuple[int, Any]], answers: Mapping[int, Any]) -> bytes:
+        """Raise an item's `RequestError` if it can still be the response."""
+        errors = {at: each for at, each in answers.items() if isinstance(each, RequestError)}
+        if errors and not (self.has_begun or self._fails_items):
+            raise errors[min(errors)]
+        self.first_error = self.first_error or next(iter(errors.values()), None)
+        events = [self._writer.piece(index, piece) for index, piece in pieces]
+        events += [self._writer.item_ended(index, answer) for index, answer in answers.items()]
+        content = b"".join(events)
+        self.has_begun = self.has_begun or bool(content)
+        return content
+
+    def end(self, error: RequestError | None) -> bytes:
+        self.has_begun, self.first_error = True, self.first_error or error
+        return self._writer.end(error)
