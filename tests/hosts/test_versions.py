@@ -97,7 +97,7 @@ def test_a_store_serves_every_archive_that_can_load(tmp_path, build, host):
         if host == "kserve":
             paths = ["health/live", "health/ready", "models/a/ready", "models/broken/ready"]
             assert [server.get(f"/v2/{path}").status_code for path in paths] == [200, 200, 200, 503]
-            assert server.get("/v1/models").json() == {"models": ["a", "b", "broken", "crash"]}
+            assert server.get("/v1/models").json()["models"] == ["a", "b", "broken", "crash"]
 
 
 def test_a_store_in_which_nothing_loads_is_an_error(tmp_path, build):

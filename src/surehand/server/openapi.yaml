@@ -127,6 +127,56 @@ paths:
         - $ref: "#/components/parameters/version"
         - $ref: "#/components/parameters/requestId"
 
+  /v1/chat/completions:
+    post:
+      operationId: chatCompletions
+      summary: OpenAI's chat completions. Also under /openai
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/ChatRequest"}
+            example: {messages: [{role: user, content: Hello!}]}
+      responses: &completion
+        "200":
+          description: The choices or, with `stream`, one event for each chunk and then [DONE]
+          headers: *traced
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Completion"}}
+            text/event-stream: {}
+        4XX: {$ref: "#/components/responses/OpenAIError"}
+        5XX: {$ref: "#/components/responses/OpenAIError"}
+
+  /v1/completions:
+    post:
+      operationId: completions
+      summary: OpenAI's plain completions. Also under /openai
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {$ref: "#/components/schemas/CompletionRequest"}
+            example: {prompt: Once upon a time}
+      responses: *completion
+
+  /v1/models:
+    get:
+      operationId: listModels
+      summary: The models, for KServe's clients and for OpenAI's. Also under /openai
+      responses:
+        "200":
+          description: The names in `models`, and OpenAI's entries in `data`
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [models, object, data]
+                properties:
+                  models: {type: array, items: {type: string}}
+                  object: {const: list}
+                  data: {type: array, items: {type: object, required: [id, object, created, owned_by]}}
+        "401": {$ref: "#/components/responses/Error"}
+
   /v2/models/{model}:
     get:
       operationId: modelMetadata
@@ -228,6 +278,15 @@ components:
       description: The request failed. A handler may choose any status, and a code of its own
       headers: *traced
       content: *error
+    OpenAIError:
+      description: The request failed
+      headers: *traced
+      content:
+        application/json:
+          schema:
+            type: object
+            required: [error]
+            properties: {error: {type: object, required: [message, type, param, code]}}
     TryAgain:
       description: The queue is full, or the model is not ready
       headers:
@@ -255,6 +314,52 @@ components:
             - internal_error
             - not_ready
             - deadline_exceeded
+    CompletionRequest:
+      type: object
+      required: [prompt]
+      properties:
+        prompt: {type: [string, array], items: {type: string}}
+        <<: &generation
+          model: {type: string, description: "With one model for the task, any name does"}
+          max_tokens: {type: integer, minimum: 1}
+          temperature: {type: number, minimum: 0, maximum: 2, description: 0 is greedy}
+          top_p: {type: number, minimum: 0, maximum: 1}
+          n: {type: integer, minimum: 1, maximum: 128}
+          stop: {type: [string, array], items: {type: string}}
+          seed: {type: integer}
+          stream: {type: boolean}
+          stream_options: {type: object, properties: {include_usage: {type: boolean}}}
+    ChatRequest:
+      type: object
+      required: [messages]
+      properties:
+        messages:
+          type: array
+          minItems: 1
+          items:
+            type: object
+            required: [role]
+            properties:
+              role: {enum: [system, developer, user, assistant, tool]}
+              content: {type: [string, array, "null"], items: {type: object, required: [type, text]}}
+              tool_calls: {type: array, items: {type: object, required: [function]}}
+        tools: {type: array, items: {type: object, required: [type, function]}}
+        max_completion_tokens: {type: integer, minimum: 1}
+        <<: *generation
+    Completion:
+      type: object
+      required: [id, object, created, model, choices]
+      properties:
+        choices:
+          type: array
+          items:
+            type: object
+            required: [index, finish_reason]
+            properties:
+              text: {type: string}
+              message: {type: object, required: [role, content]}
+              finish_reason: {type: string, examples: [stop, length, tool_calls]}
+        usage: {type: [object, "null"], required: [prompt_tokens, completion_tokens, total_tokens]}
     OnError:
       type: string
       enum: [request, item]

@@ -31,6 +31,7 @@ from surehand.core.schema.model_schema import ModelSchema
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
 from surehand.server import docs_page, management, openapi
 from surehand.server.auth import ApiKey
+from surehand.server.compatible import generation, model_list
 from surehand.server.compatible.errors import openai_error_response
 from surehand.server.compatible.route import TaskRoute
 from surehand.server.dialects import ClassicDialect, Dialect, NativeDialect
@@ -203,6 +204,8 @@ ROUTES = [
     Route(POST + PUT, "/v2/models/{bare_name}/infer", native(V2)),
     Route(POST + PUT, "/v2/models/{name}/versions/{version}/infer", native(V2)),
     # The routes of other servers' clients, on which the body names the model
+    Route(POST, f"{OPENAI}/chat/completions", generation.CHAT),
+    Route(POST, f"{OPENAI}/completions", generation.COMPLETIONS),
     # Inference with a classic handler. TorchServe looks for the v1 verb anywhere after the name.
     Route(ANY, "/predictions/{name}(/{version}(/{rest})?)?", classic(PREDICTIONS, explains=False)),
     Route(ANY, "/explanations/{name}(/{version}(/{rest})?)?", classic(PREDICTIONS, explains=True)),
@@ -214,7 +217,8 @@ ROUTES = [
     Route(ANY, "/models/{name}/invoke", classic(PREDICTIONS)),
     Route(ANY, "/(?!models/){name}(/{version})?/predict", classic(PREDICTIONS)),
     # Metadata
-    Route(GET, "/v1/models", from_kserve),
+    Route(GET, f"{OPENAI}/models", respond(model_list.list_models)),
+    Route(GET, "/openai/v1/models/{name}", respond(model_list.describe_model)),
     Route(GET, "/v2(/models)?", from_kserve),
     Route(GET, "/v2/models/{name}(/versions/{version})?", respond(model_metadata)),
     Route(GET, r"/openapi\.json", respond(openapi_document)),

@@ -17,6 +17,8 @@ CHECKS = [
 ]
 # TorchServe's front end has no probe for one model, and no versions in its v2 routes.
 ONLY_BUILT_IN = ["modelMetadata", "modelReady", "modelReadyV1", "versionReady", "inferVersion"]
+# Nor has it the routes of OpenAI's, Cohere's and text-embeddings-inference's clients.
+COMPATIBLE_PATHS = "/(completions|embed|embeddings|rerank|transcriptions|models)$"
 TORCHSERVE_HOOKS = """
 import schemathesis
 
@@ -42,6 +44,7 @@ def test_generated_requests_get_no_500_and_the_answers_described(host, request, 
         *("--seed", 1, "--max-examples", 60, "--generation-database", "none", "--no-color"),
         *("--phases", "examples,coverage,fuzzing", "--suppress-health-check", "all"),
         *(f"--exclude-operation-id={name}" for name in left_out),
+        *(["--exclude-path-regex", COMPATIBLE_PATHS] if left_out else []),
         command=[sys.executable, "-m", "schemathesis.cli"],
         cwd=tmp_path,
         env={"NO_PROXY": "127.0.0.1", "SCHEMATHESIS_HOOKS": "hooks"},

@@ -11,6 +11,7 @@ from surehand.core.engine.stepper import Stepper, stepper_of, usage_of
 from surehand.core.errors import InvalidInput, SetupError
 from surehand.core.pieces import Usage
 from surehand.core.schema.signature import withhold_parameters
+from surehand.core.tasks import serves, withhold_tasks
 from surehand.models.base import check_range, in_groups
 from surehand.models.huggingface import generator_steps as steps
 from surehand.models.huggingface.chats import Message, chat_prompt
@@ -223,6 +224,7 @@ class GeneratedText(TypedDict):
     generated_text: str
 
 
+@serves("chat", "completions")
 class TextGenerator(_GenerativeModel):
     """Continues a text or a chat, and answers as the text-generation pipeline does.
 
@@ -247,6 +249,9 @@ class TextGenerator(_GenerativeModel):
         )
         if not self.tokenizer.chat_template and not self._overrides("load"):
             withhold_parameters(self, ["tools"])
+            withhold_tasks(self, ["chat"])
+        if self._overrides("postprocess"):  # Its text may include the prompt, or be no reply.
+            withhold_tasks(self, ["chat", "completions"])
         steps.keep_own_parameters(self)
         return model
 
@@ -281,6 +286,7 @@ class TextGenerator(_GenerativeModel):
         return self.max_length - len(prompt.tokens["input_ids"])
 
 
+@serves("completions")
 class TextToText(_GenerativeModel):
     """Answers as transformers 4's text2text-generation pipeline does: `{"generated_text": ...}`.
 

@@ -8,6 +8,7 @@ from surehand.core.errors import InvalidInput, NotFound, quote
 from surehand.server.registry import ModelRegistry, ServedModel
 
 _MAX_LISTED_MODELS = 10
+_OPTING_IN = 'A handler whose answers fit says so with @surehand.serves("{}")'
 
 
 def candidates(registry: ModelRegistry, task: str) -> list[ServedModel]:
@@ -16,10 +17,7 @@ def candidates(registry: ModelRegistry, task: str) -> list[ServedModel]:
         return found
     for model in _not_loaded(registry):
         model.pool.check_capacity()
-    raise NotFound(
-        f"no model of this server does {task}. A handler of your own says that it does with "
-        f'@surehand.serves("{task}")'
-    )
+    raise NotFound(f"no model of this server does {task}. {_OPTING_IN.format(task)}")
 
 
 def choose(registry: ModelRegistry, task: str, name: Any) -> ServedModel:
@@ -31,7 +29,8 @@ def choose(registry: ModelRegistry, task: str, name: Any) -> ServedModel:
     if model := registry.find(base, version or None):
         if _does(model, task) or model in _not_loaded(registry):  # The latter answers 503.
             return model
-        raise InvalidInput(f"model {quote(name)} does not do {task}. {_choices(fitting, task)}")
+        advice = f"{_choices(fitting, task)}. {_OPTING_IN.format(task)}"
+        raise InvalidInput(f"model {quote(name)} does not do {task}. {advice}")
     if len(fitting) == 1 and not registry.find(base):
         for model in _not_loaded(registry):
             if model.pool.is_starting:  # It may turn out to do the task too.
