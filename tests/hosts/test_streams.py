@@ -48,6 +48,13 @@ def test_a_failure_before_the_first_event_is_a_status(server):
             assert (response.status_code, next(events)["code"]) == (400, "invalid_input")
 
 
+def test_the_way_to_stream_is_published(server):
+    operation = server.get("/openapi.json").json()["paths"][f"/predictions/{server.name}"]["post"]
+    assert "text/event-stream" in operation["responses"]["200"]["content"]
+    refusal = server.post("/predictions/{}", json={"inputs": "a", "stream": True})
+    assert "Accept: text/event-stream" in refusal.json()["error"]
+
+
 def test_a_failing_item_ends_only_its_own_stream(server):
     before = server.metric("requests_total", code="model_failed")
     *events, last = all_events(server, ["a fail b", "c d e"])

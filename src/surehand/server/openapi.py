@@ -13,6 +13,7 @@ import yaml
 
 from surehand.core.engine.model_info import ModelInfo
 from surehand.core.logs import logger
+from surehand.core.protocol.events import EVENT_STREAM
 from surehand.core.schema.json_schema import (
     DEFINITIONS,
     RESPONSE_ANSWER,
@@ -196,7 +197,7 @@ class _ModelRoutes:
         response = self._add("Response", object_schema(fields, ["predictions"]))
         v1_body = _media(request, [{"instances": [each]} for each in self._examples])
         v2_answers = _responses("/v2/models/{model}/infer")["200"]["content"]
-        return {
+        operations = {
             "predictions": self._predictions(v1_body, items, response),
             "predict": _operation(
                 "Answer several items, with parameters (KServe's v1 protocol)",
@@ -209,6 +210,11 @@ class _ModelRoutes:
                 v2_answers,
             ),
         }
+        if self._info.interface.streams:
+            for name in ("predictions", "predict"):
+                content = operations[name]["responses"]["200"]["content"]
+                content[EVENT_STREAM] = {"schema": {"type": "string"}}
+        return operations
 
     def _predictions(self, v1_body: Schema, items: Schema, v1_response: Schema) -> dict[str, Any]:
         answer = self._info.schema.answer

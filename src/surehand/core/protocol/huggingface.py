@@ -72,6 +72,8 @@ def parameters_beside_inputs(document: dict[str, Any], model: ModelMetadata) -> 
         if name not in _OPTIONS:
             raise InvalidInput(f"unknown option {quote(name)}. {suggest(name, _OPTIONS)}")
     if document.get("stream"):
+        if model.interface.streams:
+            raise InvalidInput('leave "stream" out, and send the header Accept: text/event-stream')
         raise InvalidInput('answers cannot be streamed. Leave "stream" out')
     others = {key: value for key, value in document.items() if key not in _OWN_KEYS}
     parameters = merge_parameters(parameters_of(document), others)
