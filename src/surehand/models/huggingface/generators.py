@@ -21,6 +21,7 @@ from surehand.models.huggingface.decoding.answers import (
     TokenizedPrompt,
     stops_of,
 )
+from surehand.models.huggingface.decoding.backends import remember_settings
 from surehand.models.huggingface.decoding.detokenizer import before_stop, check_stops
 from surehand.models.huggingface.decoding.parameters import (
     MAX_NEW_TOKENS,
@@ -78,6 +79,7 @@ class _GenerativeModel(BatchedModel):
         if self._new_tokens_limit < 1:
             raise SetupError("handler: max_new_tokens_limit must be 1 or more.")
         apply_stop_strings(model, self.tokenizer)
+        remember_settings(self)
         self._saved: dict[str, Any] = model.generation_config.to_diff_dict()
         ends = model.generation_config.eos_token_id
         self._end_tokens = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)

@@ -2,11 +2,55 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
+from surehand.core.acceleration.plan import current_plan
+from surehand.core.devices.resources import usable_memory
+from surehand.core.errors import summarize
+from surehand.core.logs import logger
+from surehand.core.settings import Settings
 from surehand.models.huggingface.decoding.decoder import Decoder
+
+_SETTINGS = "_Decoder__settings"
+_MEMORY_SHARE = 0.5  # This is the cache's share of the memory that the weights leave.
+_OVERHEAD = 3  # Batches have padding and spare columns, and are copied when they grow.
+_TRIAL_TEXT = "the film was not good, but it was long and it was so bad"
+
+
+def remember_settings(handler: Any) -> None:
+    """Call this in `load`, since the backend is chosen when its settings are no longer current."""
+    vars(handler)[_SETTINGS] = current_plan().settings
 
 
 def decoder_for(handler: Any) -> Decoder:
     """Return the backend for a handler whose `load` has ended."""
-    return Decoder()
+    return torch_decoder_for(handler, lambda: handler.model)
+
+
+def torch_decoder_for(handler: Any, network: Callable[[], Any]) -> Decoder:
+    """Return a decoder for the network, which takes nothing if it would differ from `generate`."""
+    settings: Settings = vars(handler).get(_SETTINGS) or Settings()
+    try:
+        from surehand.models.huggingface.decoding.passes import Passes
+        from surehand.models.huggingface.decoding.sampling import decodes_plainly
+        from surehand.models.huggingface.decoding.torch_decoder import TorchDecoder
+        from surehand.models.huggingface.decoding.trial import CannotStep, bytes_per_token
+
+        if not decodes_plainly(network(), do_sample=False):
+            raise CannotStep("it has its own way of generating")
+        passes = Passes(network())
+        tokens = handler.tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False)
+        size = bytes_per_token(passes, tokens, is_int8=settings.precision == "int8")
+        memory = _spare_memory(passes.model, settings.workers or 1)
+    except Exception as error:
+        logger.info("This model runs without continuous batching: %s", summarize(error))
+        return Decoder()
+    return TorchDecoder(passes, max(1, int(_MEMORY_SHARE * memory / _OVERHEAD / size)), network)
+
+
+def _spare_memory(model: Any, workers: int) -> int:
+    import torch
+
+    if model.device.type == "cuda":
+        return int(torch.cuda.mem_get_info(model.device)[0] // workers)
+    return usable_memory() // workers - int(model.get_memory_footprint())

@@ -1,0 +1,95 @@
+"""Picks a sequence's next token with the logits processors that `generate` would use for it."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from transformers import EosTokenCriteria, GenerationMixin, MaxLengthCriteria
+from transformers.modeling_outputs import BaseModelOutput
+
+from surehand.models.huggingface.decoding.decoder import Decoding
+
+_PLAIN_CACHES = (None, "dynamic", "static", "hybrid", "sliding_window")
+
+
+def decodes_plainly(model: Any, do_sample: bool) -> bool:
+    """Whether `model.generate` is transformers' own, and takes one token from each pass."""
+    function = model.generate
+    if getattr(function, "keywords", {}).keys() == {"stop_strings", "stopping_criteria"}:
+        function = function.func  # This is the work of `apply_stop_strings`.
+    if getattr(function, "__func__", None) is not GenerationMixin.generate:
+        return False
+    config = copy.copy(model.generation_config)
+    config.do_sample, config.num_beams = do_sample, 1
+    config.top_k = 50 if config.top_k is None else config.top_k  # `generate` fills this in.
+    return (
+        config.get_generation_mode() in ("greedy_search", "sample")
+        and config.guidance_scale in (None, 1)
+        and config.cache_implementation in _PLAIN_CACHES
+    )
+
+
+def generate_alone(model: Any, prompt: list[int], **settings: Any) -> Any:
+    ids = torch.tensor([prompt], device=model.device)
+    # Without these, transformers warns on every call. One row is never padded.
+    quiet = {"max_length": None, "pad_token_id": model.generation_config.pad_token_id or 0}
+    return model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **quiet | settings)
+
+
+class Sampler:
+    def __init__(self, model: Any, sequence: Decoding) -> None:
+        """Let `generate` prepare for this sequence, and keep what it would decode with."""
+        self._sequence = sequence
+        skipped = {}
+        if model.config.is_encoder_decoder:
+            nothing: Any = torch.zeros(1, len(sequence.prompt), 1)
+            skipped["encoder_outputs"] = BaseModelOutput(last_hidden_state=nothing)
+        self._ids, self._processors, criteria, config = generate_alone(
+            model,
+            sequence.prompt,
+            custom_generate=_preparations,
+            cache_implementation=None,
+            **skipped,
+            **sequence.settings,
+        )
+        sequence.start = self._ids[0].tolist()
+        self._limit = config.max_length - len(sequence.start)
+        # These two are checked without tensors, which is several times faster.
+        plain = (EosTokenCriteria, MaxLengthCriteria)
+        self._criteria = [each for each in criteria if type(each) not in plain]
+        ends = [each.eos_token_id for each in criteria if type(each) is EosTokenCriteria]
+        self._ends = {token for each in ends for token in each.flatten().tolist()}
+        self._samples, self._generator = config.do_sample, None
+        if config.do_sample and sequence.seed is not None:
+            self._generator = torch.Generator(model.device).manual_seed(sequence.seed)
+
+    def pick(self, logits: torch.Tensor, likeliest: int) -> int:
+        """Add a token to the sequence, and end the sequence if that is its last."""
+        sequence, token, scores = self._sequence, likeliest, logits[None]
+        if self._processors or self._samples:
+            scores = self._processors(self._ids, scores.clone())
+            if self._samples:
+                token = int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
+            else:
+                token = int(scores.argmax())
+        if self._processors or self._criteria:
+            self._ids = torch.cat([self._ids, self._ids.new_tensor([[token]])], 1)
+        sequence.tokens.append(token)
+        if token in self._ends or any(each(self._ids, scores) for each in self._criteria):
+            sequence.finish_reason = "stop"
+        elif len(sequence.tokens) >= self._limit:
+            sequence.finish_reason = "length"
+        return token
+
+
+def _preparations(
+    model: Any,
+    input_ids: Any,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **model_kwargs: Any,
+) -> Any:
+    return input_ids, logits_processor, stopping_criteria, generation_config
