@@ -69,7 +69,7 @@ def test_an_answer_is_the_same_whoever_joins_pauses_or_leaves(architecture, turn
         answer = steps.handler.postprocess(item.end.answer, **new)
         assert "".join(item.pieces) == (answer[0] if new else answer)["generated_text"]
         assert item.end.usage == usage_of(steps.handler, None, item.end.answer)
-    assert not (decoder._rows or decoder._samplers or decoder._batches or decoder._unread)
+    assert not any([decoder._rows, decoder._samplers, decoder._batches, decoder._unread])
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,8 @@ def test_a_long_prompt_takes_turns_with_answers_and_with_a_short_prompt(steps):
     for _ in range(8):
         steps.step()
     assert len(running.state.sequence.tokens) == 5
-    assert short.end and not long.state.sequence.tokens
+    assert short.end
+    assert not long.state.sequence.tokens
 
 
 def failing(steps, when, error):

@@ -29,6 +29,11 @@ DECODING = [
 ]
 
 
+class WithoutSteps(TextGenerator):
+    def predict(self, prompts, max_new_tokens: int, repetition_penalty: float = 1.0):
+        return super().predict(prompts, max_new_tokens, repetition_penalty=repetition_penalty)
+
+
 def saved_with(architecture, **generation):
     folder = Path(text_model(architecture))
     edit_json(folder / "generation_config.json", _from_model_config=False, **generation)
@@ -83,8 +88,9 @@ def test_a_prompt_or_chat_is_continued_as_it_would_be_alone(client, folder, para
 )
 def test_prompts_share_a_pass_unless_padding_would_show(architecture, saved, shares_a_pass):
     folder = saved_with(architecture, **saved)
-    client = Client(TextGenerator, folder)
-    assert client.predict(TEXTS, max_new_tokens=8) == continued_alone(folder, TEXTS)
+    client = Client(WithoutSteps, folder)
+    for each in (client, Client(TextGenerator, folder)):
+        assert each.predict(TEXTS, max_new_tokens=8) == continued_alone(folder, TEXTS)
     passes = record_passes(client.handler.model)
     client.predict(TEXTS, max_new_tokens=8)
     assert max(passes) == (len(TEXTS) if shares_a_pass else 1)
@@ -96,7 +102,7 @@ def test_a_repetition_penalty_does_not_count_padding():
     first = generate("good", do_sample=False, max_new_tokens=1, return_tensors=True)
     edit_json(folder / "config.json", pad_token_id=first[0]["generated_token_ids"][-1])
     prompts, penalty = ["good", TEXTS[-1]], {"repetition_penalty": 50.0}
-    answers = Client(TextGenerator, folder).predict(prompts, max_new_tokens=8, **penalty)
+    answers = Client(WithoutSteps, folder).predict(prompts, max_new_tokens=8, **penalty)
     assert answers == continued_alone(folder, prompts, **penalty)
 
 
