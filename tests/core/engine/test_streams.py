@@ -25,6 +25,7 @@ from surehand import (
 )
 from surehand.core.engine import stream_runner, streams
 from surehand.core.engine.scheduler import ChunkSize, Job
+from surehand.core.engine.stepper import Stepper, stepper_of
 from surehand.core.errors import CallerLeft, SetupError
 from surehand.core.schema.signature import Signature
 
@@ -147,6 +148,24 @@ def test_an_iterator_may_be_dropped_during_another_step():
     next(held[0])
     assert client.predict(["drop", "a b"]) == ["drop ", "a b "]
     assert client.handler.open == 0
+
+
+def test_a_generator_cannot_leave_its_caller_in_inference_mode():
+    import torch
+
+    class Inferring(StreamHandler):
+        def stream(self, item):
+            with torch.inference_mode():
+                yield from itertools.count()
+
+    def abandons_a_stream():
+        pieces = Client(Inferring).stream(1)
+        next(pieces)
+        pieces.close()
+        return torch.is_inference_mode_enabled()
+
+    with ThreadPoolExecutor(1) as thread:
+        assert not thread.submit(abandons_a_stream).result()
 
 
 def test_threads_each_get_their_own_pieces():
@@ -290,6 +309,37 @@ def test_the_queue_estimate_counts_a_batched_step_once(monkeypatch):
     monkeypatch.setattr(stream_runner.time, "monotonic", lambda: now[0])
     run(engine, [[1, 19, ""]])
     assert engine.streams.seconds_per_item == pytest.approx(2)
+
+
+def test_chunks_and_streams_share_the_time(monkeypatch):
+    now, calls = [0.0], []
+
+    def spend(name, seconds):
+        now[0] += seconds
+        calls.append(name)
+
+    class Both(Handler):
+        def predict(self, items, beams: int = 1):
+            spend("predict", 5)
+            return items
+
+    class OneBeam(Stepper):
+        def takes(self, parameters):
+            return parameters["beams"] == 1
+
+        def start(self, value, parameters):
+            return value
+
+        def step(self, states):
+            spend("step", 1)
+            return [None] * len(states)
+
+    stepper_of.register(Both, lambda handler: OneBeam())
+    monkeypatch.setattr(stream_runner.time, "monotonic", lambda: now[0])
+    engine = engine_for(Both, max_batch_size=1)
+    engine.submit(Job([1]))
+    assert run(engine, Job([1, 2], {"beams": 2})) == [[1, 2]]
+    assert calls[:7] == ["predict", *["step"] * 5, "predict"]
 
 
 faults = st.sampled_from(["", "", "", "start", "return", "raise", "memory"])

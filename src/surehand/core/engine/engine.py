@@ -8,11 +8,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, Callable
 
 from surehand.core.devices.resources import release_memory, without_gradients
 from surehand.core.devices.selection import make_current
 from surehand.core.engine.event_loop import EventLoop
+from surehand.core.engine.failures import halve, report
 from surehand.core.engine.health import HealthCheck
 from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.model_calls import CallModel, no_other_models
@@ -41,9 +42,6 @@ from surehand.core.errors import (
     OutOfMemory,
     RequestError,
 )
-from surehand.core.logs import logger
-from surehand.core.pieces import CountedAnswer
-from surehand.core.schema.scalars import Mismatch
 from surehand.core.schema.signature import Signature
 from surehand.core.settings import Settings
 from surehand.core.telemetry import Metric
@@ -52,7 +50,6 @@ from surehand.core.telemetry import Metric
 SLICE_SECONDS = 0.1
 POLL_SECONDS = 0.1
 """While every job waits for an async hook or a reader, a step this often checks the deadlines."""
-_MAX_LOGGED_FAILURES = 10  # Every item of a large job may fail, each with a traceback.
 
 
 class Engine:
@@ -87,6 +84,7 @@ class Engine:
             settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
         )
         self.streams = runner_for(handler, signature, self._hooks, settings, self._budget)
+        self._streams_turn_ends = 0.0
         self._prefetches = prefetches(handler)
         self._pid = os.getpid()
         self._lock = threading.Lock()
@@ -119,17 +117,15 @@ class Engine:
 
     def cancel(self, job: Job, error: RequestError) -> None:
         with self._lock:
-            self._finish(job, error)
-            self.watchdog.rest()  # Releasing a stream is a call of the handler.
+            self._in_handler(self._finish, job, error)  # It releases the job's streams.
 
     def abandon(self, job: Job) -> None:
         """End a job now or in the next step. This is safe in a finalizer, even during a step."""
         job.deadline = 0
-        if self._lock.acquire(blocking=False):
+        if not job.done and self._lock.acquire(blocking=False):
             try:
-                self._finish(job, CallerLeft())
+                self._in_handler(self._finish, job, CallerLeft())
             finally:
-                self.watchdog.rest()
                 self._lock.release()
 
     def limit_chunks(self, limit: ChunkSize) -> None:
@@ -139,14 +135,17 @@ class Engine:
     def step(self) -> list[Job]:
         """Do some work, with at most one chunk and one stream step. Return the jobs that ended."""
         with self._lock:
-            make_current(getattr(self.handler, "device", "cpu"))
-            try:
-                with without_gradients():
-                    self._work()
-            finally:
-                self.watchdog.rest()
+            self._in_handler(self._work)
             finished, self._finished = self._finished, []
         return finished
+
+    def _in_handler(self, work: Callable[..., None], *arguments: Any) -> None:
+        make_current(getattr(self.handler, "device", "cpu"))
+        try:
+            with without_gradients():
+                work(*arguments)
+        finally:
+            self.watchdog.rest()
 
     def run(self, jobs: Sequence[Job], cutoff: float = math.inf) -> None:
         """Work until these jobs have ended. Several threads may call this at once.
@@ -197,19 +196,31 @@ class Engine:
         self._run_next()
 
     def _run_next(self) -> None:
-        chunk = self._next_retry() if self._retries else self._next_chunk()
         if self.streams:
-            if chunk and chunk[0].progress.is_stepped:
-                for item in chunk:
-                    self.streams.scheduler.add(item)
-                chunk = []
-            self._fill_streams(self.streams)
+            self._run_streams_and_chunk(self.streams)
+            return
+        chunk = self._take_chunk()
         self._after_taking_items()
         if chunk:
             self._run(chunk)
-        if self.streams:
-            for item, outcome in self.streams.step(self.observer, SLICE_SECONDS):
-                self._end_stream(item, outcome)
+
+    def _run_streams_and_chunk(self, streams: StreamRunner) -> None:
+        """After a chunk, such as a beam search, the streams get as much time as it took."""
+        started = time.monotonic()
+        is_streams_turn = started < self._streams_turn_ends and streams.scheduler.has_work
+        chunk = [] if is_streams_turn else self._take_chunk()
+        while chunk and chunk[0].progress.is_stepped:  # These were in a step that failed.
+            streams.scheduler.add(chunk.pop(0))
+        self._fill_streams(streams)
+        self._after_taking_items()
+        if chunk:
+            self._run(chunk)
+            self._streams_turn_ends = 2 * time.monotonic() - started
+        for item, outcome in streams.step(self.observer, SLICE_SECONDS):
+            self._end_stream(item, outcome)
+
+    def _take_chunk(self) -> list[QueuedItem]:
+        return self._next_retry() if self._retries else self._next_chunk()
 
     def _after_taking_items(self) -> None:
         """Called before the model runs, when the batch queues may have room again."""
@@ -374,11 +385,7 @@ class Engine:
         self.health.note_answer(progress.job.items[index], progress.context)
         self.items_answered += 1
         if progress.endings:
-            job, ending = progress.job, progress.endings.pop(index)
-            piece = ending.last_piece if ending.has_pieces else answer
-            if job.streams and (piece is not None or not ending.has_pieces):
-                job.add_piece(index, piece)
-            answer = CountedAnswer(answer, ending.usage) if job.wants_usage else answer
+            answer = progress.endings.pop(index).apply(progress.job, index, answer)
         self._settle(progress, index, answer)
 
     def _settle(self, progress: JobProgress, index: int, answer_or_error: Any) -> None:
@@ -390,26 +397,14 @@ class Engine:
 
     def _split_or_fail(self, chunk: list[QueuedItem], error: RequestError) -> None:
         """Queue the halves of a failed chunk or, if it cannot be halved, fail its request."""
-        jobs, middle = list(dict.fromkeys(item.progress for item in chunk)), len(chunk) // 2
-        if isinstance(error, OutOfMemory) and len(chunk) > 1:
-            logger.warning("Out of memory on %d items. Running smaller chunks.", len(chunk))
+        halves = halve(chunk, error)
+        if isinstance(error, OutOfMemory) and halves:
             self._budget.lower(len(chunk) * chunk[0].cost)
             self.observer.measure(Metric.MEMORY_BACKOFFS_TOTAL)
-            halves = chunk[middle:], chunk[:middle]
-        elif len(jobs) > 1:
-            logger.warning("Halving a chunk of %d requests after %s.", len(jobs), error.code)
-            first = set(jobs[: len(jobs) // 2])
-            halves = (
-                [item for item in chunk if item.progress not in first],
-                [item for item in chunk if item.progress in first],
-            )
-        elif len(chunk) > 1 and jobs[0].job.fails_items:
-            halves = chunk[middle:], chunk[:middle]
-        else:
-            if isinstance(error, OutOfMemory):
-                self._budget.restore()  # One item was too large, so other chunks need not shrink.
-            self._fail(jobs[0], error, chunk[0].position if len(chunk) == 1 else None)
-            return
+        elif isinstance(error, OutOfMemory):
+            self._budget.restore()  # One item was too large, so other chunks need not shrink.
+        if not halves:
+            self._fail(chunk[0].progress, error, chunk[0].position if len(chunk) == 1 else None)
         for half in halves:
             self._retry(half)
 
@@ -452,20 +447,9 @@ class Engine:
         job = progress.job
         if job.done:
             return
-        path = error.__cause__.path if isinstance(error.__cause__, Mismatch) else ""
-        where = "" if index is None else f"{job.label(index)}{path}: "
-        text = str(error)
         if isinstance(error, (ModelFailed, OutOfMemory)) and not is_async:
             self.health.note_failure()
-        if error.status >= 500:
-            progress.failures += 1
-            if progress.failures <= _MAX_LOGGED_FAILURES:
-                extra = {"fields": {"request_id": job.stats.id} if job.stats.id else {}}
-                logger.error("%s%s", where, error, exc_info=error.__cause__, extra=extra)
-        # A job with no request id, such as the warm-up, comes from the server's own side.
-        if error.public_text and job.stats.id and not self.settings.error_details:
-            text = f"{error.public_text}. The server's log has more, under request {job.stats.id}"
-        located = error.with_text(where + text, error.public_text and where + error.public_text)
+        located = report(progress, error, index, self.settings.error_details)
         if job.fails_items and index is not None:
             self._settle(progress, index, located)
         else:

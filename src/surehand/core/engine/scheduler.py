@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from surehand.core.errors import RequestError
-from surehand.core.pieces import Usage
+from surehand.core.pieces import CountedAnswer, Usage
 from surehand.core.request import Request
 from surehand.core.schema.raw import SCALAR_TYPES
 from surehand.core.schema.signature import Arguments
@@ -133,6 +133,14 @@ class Ending(NamedTuple):
     has_pieces: bool
     """If it has none of its own, a stream gets the whole answer as one piece."""
     last_piece: Any = None
+
+    def apply(self, job: Job, index: int, answer: Any) -> Any:
+        """Add what is left of the item's stream to the job, and return the job's answer."""
+        if job.streams and not self.has_pieces:
+            job.add_piece(index, answer)
+        elif job.streams and self.last_piece is not None:
+            job.add_piece(index, self.last_piece)
+        return CountedAnswer(answer, self.usage) if job.wants_usage else answer
 
 
 class QueuedItem(NamedTuple):
