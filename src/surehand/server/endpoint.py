@@ -86,10 +86,13 @@ class InferenceEndpoint:
     dialect: Dialect
     wire_format: WireFormat
     explains: bool | None = None
+    arrival: float | None = None
+    """When the request came, if its body had to be read to find the model."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = headers_of(scope)
         stats = RequestStats.begin(self.dialect.request_id(headers), _for_handler(headers, scope))
+        stats.arrival = self.arrival or stats.arrival
         is_sending, stream = False, None
         try:
             with self.pool.open_request(stats) as request:
@@ -121,32 +124,42 @@ class InferenceEndpoint:
     async def _read(
         self, scope: Scope, headers: dict[str, str], receive: Receive, request: InflightRequest
     ) -> DecodedRequest[HttpResponse]:
-        pool, declared_bytes = self.pool, int(headers.get("content-length", 0))
-        check_body_size(declared_bytes, pool.settings)
+        pool = self.pool
+        check_body_size(int(headers.get("content-length", 0)), pool.settings)
         pool.check_capacity()
-        request.check_bytes(declared_bytes)
-        body = await self._read_body(receive, request)
-        if self.dialect.inflates_bodies and (encoding := headers.pop("content-encoding", "")):
-            loop = asyncio.get_running_loop()
-            body = await loop.run_in_executor(_INFLATER, inflate, body, encoding, pool.settings)
-            request.hold_bytes(len(body) - request.bytes)
+        body = await read_body(pool, request, headers, receive, self.dialect.inflates_bodies)
         request.abort_on_disconnect(receive)  # After the body, a disconnect is the only message.
         received = ReceivedRequest(
             request.stats.id, self.wire_format, self.explains, scope, headers, body
         )
         return await _decode(pool, request, partial(self.dialect.decode_http, received))
 
-    async def _read_body(self, receive: Receive, request: InflightRequest) -> bytes:
-        pieces, has_more = [], True
-        while has_more:
-            message = await receive()
-            if message["type"] != "http.request":
-                raise CallerLeft
-            piece, has_more = message.get("body", b""), message.get("more_body", False)
-            check_body_size(request.bytes + len(piece), self.pool.settings)
-            request.hold_bytes(len(piece))
-            pieces.append(piece)
-        return b"".join(pieces)
+
+async def read_body(
+    pool: WorkerPool,
+    request: InflightRequest,
+    headers: dict[str, str],
+    receive: Receive,
+    inflates: bool,
+) -> bytes:
+    """Read a body within the pool's limits. Inflating it removes its Content-Encoding header."""
+    request.check_bytes(int(headers.get("content-length", 0)))
+    pieces, has_more = [], True
+    while has_more:
+        message = await receive()
+        if message["type"] != "http.request":
+            raise CallerLeft
+        piece, has_more = message.get("body", b""), message.get("more_body", False)
+        check_body_size(request.bytes + len(piece), pool.settings)
+        request.hold_bytes(len(piece))
+        pieces.append(piece)
+    body = b"".join(pieces)
+    pieces.clear()
+    if inflates and (encoding := headers.pop("content-encoding", "")):
+        loop = asyncio.get_running_loop()
+        body = await loop.run_in_executor(_INFLATER, inflate, body, encoding, pool.settings)
+        request.hold_bytes(len(body) - request.bytes)
+    return body
 
 
 def headers_of(scope: Scope) -> dict[str, str]:

@@ -87,6 +87,10 @@ class ChatCompletion(Completion):
                 return self._message(message)
             case {"role": "assistant"}:
                 return self._message(answer)
+            case [*texts, {"role": "assistant"} as last] if all(isinstance(t, str) for t in texts):
+                content = self._message(last)  # A stream of text ended with a message.
+                text = "".join(texts) + (content["content"] or "")
+                return {**content, "content": text or content["content"]}
         raise self._unfit()
 
     def _message(self, message: Mapping[str, Any]) -> Content:
@@ -144,8 +148,9 @@ class CompletionEvents:
         return self._chunk(index, self._completion.read(piece))
 
     def item_ended(self, index: int, answer: Any) -> bytes:
-        if isinstance(answer, RequestError):
-            raise answer  # OpenAI's stream has no way to fail one choice.
+        if isinstance(answer, RequestError):  # The client raises on this, and so leaves.
+            self._usages[index] = None
+            return event(openai_error_document(answer))
         whole, usage = answer
         self._usages[index], unsent = usage, b""
         if whole is not None:

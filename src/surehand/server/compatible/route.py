@@ -10,7 +10,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from surehand.core.errors import CallerLeft, InvalidInput, RequestError, quote
+from surehand.core.errors import InvalidInput, RequestError, quote
 from surehand.core.protocol import bodies
 from surehand.core.protocol.decoding import WireFormat
 from surehand.core.protocol.long_json import LONG, Place, parse_request
@@ -29,7 +29,7 @@ from surehand.server.compatible.choosing import candidates, choose
 from surehand.server.compatible.errors import openai_error_response
 from surehand.server.compatible.request import TaskRequest
 from surehand.server.dialects import NativeDialect, ReceivedRequest
-from surehand.server.endpoint import _INFLATER, InferenceEndpoint, headers_of
+from surehand.server.endpoint import InferenceEndpoint, headers_of, read_body
 from surehand.server.forms import form_fields
 from surehand.server.registry import ModelRegistry
 from surehand.workers.request import InflightRequest
@@ -55,20 +55,27 @@ class TaskRoute:
         self, registry: ModelRegistry, scope: Scope, receive: Receive, send: Send
     ) -> None:
         """The router answers a `RequestError` from here, as one that reached no model."""
+        endpoint, replay = await self._find_endpoint(registry, headers_of(scope), receive)
+        await endpoint(scope, replay, send)
+
+    async def _find_endpoint(
+        self, registry: ModelRegistry, headers: dict[str, str], receive: Receive
+    ) -> tuple[InferenceEndpoint, Receive]:
         # Until the model is known, the limits are those of the candidate with the most room.
         pools = [model.pool for model in candidates(registry, self.task)]
         pool = max(pools, key=lambda each: (each.settings.max_body_bytes, -each.admission.bytes))
-        stats, headers = RequestStats(), headers_of(scope)
+        check_body_size(int(headers.get("content-length", 0)), pool.settings)
+        stats = RequestStats()
         deadline = stats.arrival + max(each.settings.timeout for each in pools)
         with InflightRequest(stats, deadline, pool.admission, lambda *_: None) as request:
-            body = await _read_body(headers, receive, request, pool.settings)
-            parse = partial(
-                self._fields, Part(body, headers.get("content-type", "")), pool.settings
-            )
+            body = await read_body(pool, request, headers, receive, inflates=True)
+            part = Part(body, headers.get("content-type", ""))
+            parse = partial(self._fields, part, pool.settings)
             fields = await asyncio.to_thread(parse) if len(body) >= LONG else parse()
         pool = choose(registry, self.task, fields.get("model")).pool
-        endpoint = InferenceEndpoint(pool, _Translation(self, fields), WireFormat.V1)
-        await endpoint(scope, _replaying(body, receive), send)
+        dialect = _Translation(self, fields)
+        endpoint = InferenceEndpoint(pool, dialect, WireFormat.V1, arrival=stats.arrival)
+        return endpoint, _replaying(body, receive)
 
     def _fields(self, body: Part, settings: Settings) -> dict[str, Any]:
         def check(place: Place, count: int, _: Any) -> None:
@@ -100,29 +107,6 @@ def _read_form(body: Part) -> dict[str, Any]:
     return fields
 
 
-async def _read_body(
-    headers: dict[str, str], receive: Receive, request: InflightRequest, settings: Settings
-) -> bytes:
-    declared_bytes = int(headers.get("content-length", 0))
-    check_body_size(declared_bytes, settings)
-    request.check_bytes(declared_bytes)
-    pieces, has_more = [], True
-    while has_more:
-        message = await receive()
-        if message["type"] != "http.request":
-            raise CallerLeft
-        piece, has_more = message.get("body", b""), message.get("more_body", False)
-        check_body_size(request.bytes + len(piece), settings)
-        request.hold_bytes(len(piece))
-        pieces.append(piece)
-    body = b"".join(pieces)
-    if encoding := headers.get("content-encoding", ""):
-        loop = asyncio.get_running_loop()
-        body = await loop.run_in_executor(_INFLATER, bodies.inflate, body, encoding, settings)
-        request.hold_bytes(len(body) - request.bytes)
-    return body
-
-
 def _replaying(body: bytes, receive: Receive) -> Receive:
     """The chosen model's endpoint reads the body again, and so applies its own limits."""
     unread = [{"type": "http.request", "body": body}]
@@ -145,6 +129,7 @@ class _Translation(NativeDialect):
         self, request: ReceivedRequest, model: ModelMetadata
     ) -> DecodedRequest[HttpResponse]:
         asked = TaskRequest(request.id, self._fields, model)
+        self._fields = {}  # A slow reader should hold only its response in memory.
         decoded = self._route.decode(asked)
         asked.finish()
         return decoded
