@@ -10,11 +10,12 @@ import struct
 from contextlib import suppress
 
 import httpx
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surehand.core.errors import InvalidInput, ModelFailed
+from surehand.core.errors import InvalidInput, ModelFailed, TooLarge
 from surehand.core.pieces import CountedAnswer, Usage
 from surehand.core.protocol.messages import Part
 from surehand.core.protocol.v2 import ModelMetadata
@@ -144,7 +145,7 @@ def test_results_come_best_first_with_their_own_documents(scores, top_n):
 
 def test_a_handler_that_counts_nothing_reports_no_usage():
     assert "usage" not in reply(decode(EMBEDDINGS, input="a"), [1.0])
-    assert reply(decode(RERANK_V2, **ASKED), 1, {"score": 2}) == {
+    assert reply(decode(RERANK_V2, **ASKED), np.float32(1), {"score": np.array(2)}) == {
         "id": "id",
         "model": "m",
         "results": [{"index": 1, "relevance_score": 2}, {"index": 0, "relevance_score": 1}],
@@ -157,6 +158,13 @@ def test_a_limit_on_a_documents_tokens_passes_only_if_it_would_cut_nothing():
     for usage in (Usage(6), None):
         with pytest.raises(InvalidInput, match="max_tokens_per_doc"):
             reply(decoded, 1, usage=usage)
+
+
+def test_a_query_counts_against_the_limit_once_for_each_document():
+    query = "q" * (Settings().max_body_bytes // 1000)
+    assert len(decode(RERANK_V2, query=query, documents=["a"] * 1000).items) == 1000
+    with pytest.raises(TooLarge, match="max_body_bytes"):
+        decode(RERANK_V2, query=query, documents=["a"] * 1001)
 
 
 def test_subtitles_have_their_formats_own_times_and_escapes():

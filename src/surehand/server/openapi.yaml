@@ -159,6 +159,160 @@ paths:
             example: {prompt: Once upon a time}
       responses: *completion
 
+  /v1/embeddings:
+    post:
+      operationId: embeddings
+      summary: OpenAI's embeddings. Also under /openai
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [input]
+              properties:
+                input: &texts {type: [string, array], items: {type: string}, minItems: 1}
+                encoding_format: {enum: [float, base64]}
+                <<: &embedding
+                  model: {type: string}
+                  dimensions: {type: integer, minimum: 1}
+                  prompt_name: {type: string}
+            example: {input: [Hello!]}
+      responses:
+        "200":
+          description: A vector of length 1 for each text
+          headers: *traced
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [object, model, data]
+                properties:
+                  data: {type: array, items: {type: object, required: [object, index, embedding]}}
+                  usage: &tokens {type: object, required: [prompt_tokens, total_tokens]}
+        <<: &openai_failures
+          4XX: {$ref: "#/components/responses/OpenAIError"}
+          5XX: {$ref: "#/components/responses/OpenAIError"}
+
+  /v1/audio/transcriptions:
+    post:
+      operationId: transcriptions
+      summary: OpenAI's transcriptions. Also under /openai
+      requestBody:
+        required: true
+        content:
+          multipart/form-data:
+            schema:
+              type: object
+              required: [file]
+              properties:
+                file: {type: string, format: binary}
+                model: {type: string}
+                language: {type: string}
+                response_format: {enum: [json, text, srt, vtt, verbose_json]}
+                timestamp_granularities[]: {enum: [segment, word]}
+                stream: {type: boolean}
+      responses:
+        "200":
+          description: The text, in the format that was asked for
+          headers: *traced
+          content:
+            application/json: {schema: {type: object, required: [text]}}
+            text/*: {}
+        <<: *openai_failures
+
+  /embed:
+    post:
+      operationId: embed
+      summary: text-embeddings-inference's embeddings
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [inputs]
+              properties:
+                inputs: *texts
+                normalize: {type: boolean, default: true}
+                <<: *embedding
+            example: {inputs: [Hello!]}
+      responses:
+        "200":
+          description: A vector for each text
+          headers: *traced
+          content:
+            application/json: {schema: {type: array, items: {type: array, items: {type: number}}}}
+        <<: *failures
+
+  /v1/rerank:
+    post: &rerank
+      operationId: rerankV1
+      summary: Cohere's and Jina's reranking. Also under /openai
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: &documents
+              type: object
+              required: [query, documents]
+              properties:
+                model: {type: string}
+                query: {type: string}
+                documents: {type: array, minItems: 1, items: {type: [string, object], required: [text]}}
+                top_n: {type: integer, minimum: 0}
+                return_documents: {type: boolean}
+                raw_scores: {type: boolean}
+            example: &ranked {query: "Is it funny?", documents: [It is long., It is very funny.]}
+      responses:
+        "200":
+          description: The documents' scores, the best first
+          headers: *traced
+          content:
+            application/json:
+              schema: &results
+                type: object
+                required: [id, model, results]
+                properties:
+                  results: {type: array, items: {type: object, required: [index, relevance_score]}}
+                  usage: *tokens
+        <<: *failures
+
+  /v2/rerank:
+    post:
+      <<: *rerank
+      operationId: rerankV2
+      summary: Cohere's reranking
+
+  /rerank:
+    post:
+      operationId: rerank
+      summary: Jina's reranking or, with `texts`, text-embeddings-inference's
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              anyOf:
+                - *documents
+                - type: object
+                  required: [query, texts]
+                  properties:
+                    query: {type: string}
+                    texts: {type: array, minItems: 1, items: {type: string}}
+                    return_text: {type: boolean}
+                    raw_scores: {type: boolean}
+            example: *ranked
+      responses:
+        "200":
+          description: The scores, the best first. For `texts` they are a bare list
+          headers: *traced
+          content:
+            application/json:
+              schema:
+                anyOf: [*results, {type: array, items: {type: object, required: [index, score]}}]
+        <<: *failures
+
   /v1/models:
     get:
       operationId: listModels

@@ -31,7 +31,7 @@ from surehand.core.schema.model_schema import ModelSchema
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
 from surehand.server import docs_page, management, openapi
 from surehand.server.auth import ApiKey
-from surehand.server.compatible import generation, model_list
+from surehand.server.compatible import embeddings, generation, model_list, rerank, transcriptions
 from surehand.server.compatible.errors import openai_error_response
 from surehand.server.compatible.route import TaskRoute
 from surehand.server.dialects import ClassicDialect, Dialect, NativeDialect
@@ -206,6 +206,12 @@ ROUTES = [
     # The routes of other servers' clients, on which the body names the model
     Route(POST, f"{OPENAI}/chat/completions", generation.CHAT),
     Route(POST, f"{OPENAI}/completions", generation.COMPLETIONS),
+    Route(POST, f"{OPENAI}/embeddings", embeddings.EMBEDDINGS),
+    Route(POST, f"{OPENAI}/audio/transcriptions", transcriptions.TRANSCRIPTIONS),
+    Route(POST, f"{OPENAI}/rerank", rerank.RERANK_V1),
+    Route(POST, "/v2/rerank", rerank.RERANK_V2),
+    Route(POST, "/rerank", rerank.RERANK),
+    Route(POST, "/embed", embeddings.EMBED),
     # Inference with a classic handler. TorchServe looks for the v1 verb anywhere after the name.
     Route(ANY, "/predictions/{name}(/{version}(/{rest})?)?", classic(PREDICTIONS, explains=False)),
     Route(ANY, "/explanations/{name}(/{version}(/{rest})?)?", classic(PREDICTIONS, explains=True)),

@@ -13,6 +13,7 @@ from surehand.core.pieces import CountedAnswer
 from surehand.core.protocol.long_json import dump_answers
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, dump_json
 from surehand.server.compatible.errors import unfit_answer
+from surehand.server.compatible.numbers import as_vector
 from surehand.server.compatible.request import TaskRequest
 from surehand.server.compatible.retrieval import pass_on_truncation, tei_error_response, token_count
 from surehand.server.compatible.route import TaskRoute
@@ -85,7 +86,7 @@ def _vectors(
 ) -> list[Any]:
     vectors = []
     for answer in answers:
-        vector = _as_vector(answer)
+        vector = as_vector(answer)
         if vector is None:
             raise unfit_answer(request.model.name, "embeddings", "a list of finite numbers")
         if dimensions and dimensions > len(vector):
@@ -97,18 +98,6 @@ def _vectors(
             vector = (vector / length).astype(np.float32)
         vectors.append(vector)
     return vectors
-
-
-def _as_vector(answer: Any) -> Any:
-    """Return an answer as float32, or None if it is no vector."""
-    try:
-        vector = np.asarray(answer)
-    except ValueError:  # Its rows differ in length.
-        return None
-    if vector.ndim != 1 or not vector.size or vector.dtype.kind not in "fiu":
-        return None
-    vector = vector.astype(np.float32)
-    return vector if np.isfinite(vector).all() else None
 
 
 def _as_base64(vector: Any) -> str:

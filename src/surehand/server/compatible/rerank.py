@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from surehand.core.errors import InvalidInput, RequestError
+from surehand.core.errors import InvalidInput, RequestError, TooLarge
 from surehand.core.pieces import CountedAnswer
 from surehand.core.protocol.messages import (
     DecodedRequest,
@@ -17,6 +16,7 @@ from surehand.core.protocol.messages import (
     error_response,
 )
 from surehand.server.compatible.errors import unfit_answer
+from surehand.server.compatible.numbers import as_number
 from surehand.server.compatible.request import TaskRequest
 from surehand.server.compatible.retrieval import pass_on_truncation, tei_error_response, token_count
 from surehand.server.compatible.route import TaskRoute
@@ -96,6 +96,11 @@ def _pairs(request: TaskRequest, name: str, texts: list[str]) -> list[list[str]]
     query = request.require("query", str)
     if not texts:
         raise InvalidInput(f'"{name}" is empty. Send a list of texts')
+    if len(query) * len(texts) > (limit := request.model.settings.max_body_bytes):
+        raise TooLarge(
+            f"the query, repeated for each document, is over max_body_bytes, which is {limit:,}. "
+            "Split the request, or raise the setting"
+        )
     activation = "none" if request.take("raw_scores", bool) else "sigmoid"
     request.pass_on("raw_scores", activation, "function_to_apply", neutral=["sigmoid"])
     return [[query, text] for text in texts]
@@ -115,9 +120,12 @@ def _check_nothing_to_cut(pairs: list[list[str]], counted: list[CountedAnswer], 
 
 def _ranked(request: TaskRequest, answers: list[Any]) -> list[tuple[int, float]]:
     """Return each index with its score, the best first. Equal scores keep their order."""
-    scores: list[Any] = [each.get("score") if isinstance(each, dict) else each for each in answers]
-    if not all(type(score) in (int, float) and math.isfinite(score) for score in scores):
-        raise unfit_answer(request.model.name, "rerank", "a finite number")
+    scores = []
+    for answer in answers:
+        score = as_number(answer.get("score") if isinstance(answer, dict) else answer)
+        if score is None:
+            raise unfit_answer(request.model.name, "rerank", "a finite number")
+        scores.append(score)
     return sorted(enumerate(scores), key=lambda each: -each[1])
 
 

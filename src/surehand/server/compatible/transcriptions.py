@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import math
 from typing import Any, Literal, NamedTuple
 
 from surehand.core.errors import InvalidInput
@@ -11,6 +10,7 @@ from surehand.core.pieces import CountedAnswer
 from surehand.core.protocol.events import DONE, STREAM_HEADERS, event
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, Part, dump_json
 from surehand.server.compatible.errors import unfit_answer
+from surehand.server.compatible.numbers import as_number
 from surehand.server.compatible.request import TaskRequest
 from surehand.server.compatible.route import TaskRoute
 
@@ -101,7 +101,8 @@ def _chunks(given: Any, seconds: float | None) -> list[_Chunk] | None:
             return None
         if not text.strip():
             continue
-        if not all(type(time) in (int, float) and 0 <= time < math.inf for time in (start, end)):
+        start, end = as_number(start), as_number(end)
+        if start is None or end is None or start < 0:
             return None
         chunks.append(_Chunk(start, max(start, end), text))
     return chunks
