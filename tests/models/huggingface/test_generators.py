@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -160,6 +161,36 @@ def test_sampling_follows_its_parameters(client, folder):
     assert sampled(top_k=1) == sampled(top_p=0.0) == greedy
 
 
+@pytest.mark.parametrize("parameters", [{}, {"num_return_sequences": 2}])
+def test_a_seed_repeats_a_sample_beside_any_other(client, parameters):
+    sample = partial(
+        client.predict, do_sample=True, temperature=9.0, max_new_tokens=8, **parameters
+    )
+    assert sample(TEXTS, seed=1)[3] == sample(TEXTS[3:4], seed=1)[0] != sample(TEXTS, seed=2)[3]
+
+
+@pytest.mark.parametrize("parameters", [{}, {"num_beams": 2}])
+def test_a_stop_string_cuts_only_the_new_text(parameters):
+    client = Client(TextGenerator, saved_with("LlamaForCausalLM", eos_token_id=None))
+    ask = partial(client.predict, max_new_tokens=8, **parameters)
+    for prompt in (TEXTS[1], CHAT):
+        stop = "".join(client.stream(prompt, max_new_tokens=8, **parameters))[5:7]
+        new = ask([prompt], stop=stop, return_full_text=False)[0][0]["generated_text"]
+        assert stop not in new
+        assert "".join(client.stream(prompt, max_new_tokens=8, stop=stop, **parameters)) == new
+        full = [*CHAT, {"role": "assistant", "content": new}] if prompt is CHAT else prompt + new
+        assert ask([prompt], stop=stop) == [[{"generated_text": full}]]
+
+
+def test_a_subclass_s_own_stop_and_seed_keep_their_meaning(folder):
+    class Own(TextGenerator):
+        def postprocess(self, result, stop: int = 0, seed: str = ""):
+            return [len(result.sequences[0]) + stop, seed]
+
+    own = Client(Own, folder).predict(["good"], max_new_tokens=1, stop=5, seed="a")
+    assert own == [[7, "a"]]
+
+
 def test_the_limit_bounds_the_default_and_what_is_asked():
     folder = saved_with("GPT2LMHeadModel", eos_token_id=None)
     client = Client(TextGenerator, folder, options={"max_new_tokens_limit": 3})
@@ -188,6 +219,9 @@ def test_the_limit_bounds_the_default_and_what_is_asked():
         ("a", {"do_sample": True, "temperature": 101}, "temperature"),
         ("a", {"do_sample": True, "top_p": float("nan")}, "top_p"),
         ("a", {"temperature": -5}, "temperature"),
+        ("a", {"stop": ["a"] * 17}, "at most 16"),
+        ("a", {"stop": "a" * 257, "num_beams": 2}, "256 characters"),
+        ("a", {"seed": 2**64}, "seed"),
         ("a", {"top_p": 7}, "top_p"),
         ("a", {"top_k": -1}, "top_k"),
         ("a", {"repetition_penalty": -1}, "repetition_penalty"),

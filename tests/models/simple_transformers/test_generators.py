@@ -12,6 +12,7 @@ from support.simple_models import (
     trained,
 )
 from surehand import SimpleSeq2Seq, SimpleT5
+from surehand.core.engine.stepper import stepper_of
 from surehand.testing import Client
 
 TEXTS = [*sentences(1, 4, 9, 90), "/etc/hostname"]
@@ -53,6 +54,17 @@ def test_greedy_text_is_the_library_s(model):
     assert texts_of(client.predict(TEXTS)) == expected
     assert texts_of([client.predict([text])[0] for text in TEXTS]) == expected
     assert len(set(expected)) > 1
+
+
+def test_a_single_network_streams_the_library_s_text(model):
+    client, wrapper = model
+    for text, expected in zip(TEXTS, predict_alone(wrapper, TEXTS)):
+        pieces = list(client.stream(text))
+        if wrapper.args.model_type in ("t5", "bart"):
+            assert stepper_of(client.handler).takes({})
+            assert "".join(pieces) == expected
+        else:
+            assert pieces == [{"generated_text": expected}]
 
 
 def test_parameters_are_the_library_s_args_for_one_request(model, monkeypatch):

@@ -13,8 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Union
 
+from surehand.core.engine.stepper import Stepper, stepper_of
 from surehand.core.errors import InvalidInput, SetupError
+from surehand.core.schema.signature import withhold_parameters
 from surehand.models.base import check_range
+from surehand.models.huggingface.decoding.backends import remember_settings
 from surehand.models.huggingface.decoding.parameters import (
     MAX_NEW_TOKENS,
     check_generation_parameters,
@@ -23,6 +26,7 @@ from surehand.models.huggingface.decoding.parameters import (
 )
 from surehand.models.huggingface.generators import GeneratedText
 from surehand.models.huggingface.text import count_tokens
+from surehand.models.simple_transformers.generator_steps import COUNTS, WrapperStepper, can_step
 from surehand.models.simple_transformers.wrapper import WrappedModel, check_not_blank
 
 _MAX_PROMPT_TOKENS = 4096
@@ -128,7 +132,19 @@ class _WrappedTextToText(_WrappedGenerator):
     def _prompt(self, text: str, args: Any, is_length_given: bool) -> WrapperPrompt:
         return WrapperPrompt(self._clip(text), len(self._tokenize(text)["input_ids"]), args)
 
-    def predict(self, batch: list[WrapperPrompt]) -> list[Generation]:
+    def _adapt_to(self, wrapper: Any) -> None:
+        super()._adapt_to(wrapper)
+        remember_settings(self)
+        if self._overrides("preprocess"):
+            withhold_parameters(self, COUNTS)
+
+    def predict(
+        self,
+        batch: list[WrapperPrompt],
+        num_beams: int | None = None,
+        num_return_sequences: int | None = None,
+    ) -> list[Generation]:
+        """The prompts carry their args. These two are declared so that the stepper sees them."""
         args = copy.copy(batch[0].args)
         args.max_seq_length = max(prompt.length for prompt in batch)
         # Texts run alone if special tokens are kept, since padding would show in the answers, or if
@@ -139,6 +155,11 @@ class _WrappedTextToText(_WrappedGenerator):
             args.max_seq_length = self.max_length
         with self._using(args):
             return [_answer(texts) for texts in self.model.predict([each.text for each in batch])]
+
+
+@stepper_of.register(_WrappedTextToText)
+def _stepper(handler: _WrappedTextToText) -> Stepper | None:
+    return WrapperStepper(handler) if can_step(handler) else None
 
 
 class SimpleT5(_WrappedTextToText):

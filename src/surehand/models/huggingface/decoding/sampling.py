@@ -23,9 +23,9 @@ def decodes_plainly(model: Any, do_sample: bool) -> bool:
         return False
     config = copy.copy(model.generation_config)
     config.do_sample, config.num_beams = do_sample, 1
-    config.top_k = 50 if config.top_k is None else config.top_k  # `generate` fills this in.
     return (
         config.get_generation_mode() in ("greedy_search", "sample")
+        and not getattr(config, "penalty_alpha", None)
         and config.guidance_scale in (None, 1)
         and config.cache_implementation in _PLAIN_CACHES
     )

@@ -79,7 +79,7 @@ def _generate(model: Any, prompt: list[int]) -> Any:
         prompt,
         **_GREEDY,
         max_new_tokens=_STEPS,
-        min_length=0,
+        min_length=None,
         min_new_tokens=_STEPS,
         use_cache=True,
         cache_implementation=None,
