@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import pytest
 import yaml
@@ -98,4 +99,5 @@ def test_a_generator_is_compared_with_its_own_precision(tmp_path):
     assert result.returncode == 0, result.stdout
     assert "eager native" in result.stdout
     assert "eager bfloat16" in result.stdout
+    assert re.search(r"eager int8 .*% of [\d,]+", result.stdout)
     assert "onnx" not in result.stdout

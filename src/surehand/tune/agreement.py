@@ -56,6 +56,7 @@ def _vectors_agree(expected: list[float], got: list[float]) -> bool:
 class Agreement:
     misses: int
     count: int
+    unit: str = "items"
 
     @classmethod
     def between(cls, expected: Sequence[Any], got: Sequence[Any]) -> Agreement:

@@ -30,10 +30,12 @@ from surehand.core.engine.loading import Loader, ModelSpec
 from surehand.core.engine.model_info import ModelInfo, model_info_of
 from surehand.core.errors import RequestError, SetupError
 from surehand.core.logs import logger
+from surehand.core.schema.signature import Signature
 from surehand.core.settings import MAX_TIMEOUT_SECONDS, Settings
 from surehand.core.telemetry import Metric
 from surehand.repository.dependencies import dependencies_of
 from surehand.repository.sources import ModelSource
+from surehand.tune.generated import TokenJudge, answer_with_tokens
 from surehand.tune.samples import MAX_ITEMS, Sample
 from surehand.workers.ipc import CallRecord, file_in_memory
 from surehand.workers.launch import LaunchedWorker, wait_on_thread
@@ -45,6 +47,11 @@ RUNTIMES_AND_PRECISIONS = (
     *(("onnx", "float32"), ("compile", "bfloat16"), ("compile", "float16"), ("compile", "float32")),
 )
 """Those to try, the most promising first."""
+
+_FOR_GENERATORS = (
+    *(("ctranslate2", "int8"), ("eager", "bfloat16"), ("eager", "float16"), ("eager", "int8")),
+    ("ctranslate2", "float32"),
+)
 
 _SLOW_IMPORTS = {
     "torch": ["torch"],
@@ -86,6 +93,8 @@ class Capabilities:
     unsupported: dict[tuple[str, str], str | None]
     """For each runtime and precision, why it cannot run. Empty if the handler takes none."""
     peak_bytes: int
+    gives_tokens: bool = False
+    """Whether the handler is a generator whose answers are compared token by token."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +107,9 @@ class TimedRun:
 class CandidatePool(PoolMetrics):
     """Calls a `WorkerPool` from the synchronous search, and reads its metrics."""
 
-    def __init__(self, launcher: PoolLauncher, spec: ModelSpec, deadline: float) -> None:
+    def __init__(
+        self, launcher: PoolLauncher, spec: ModelSpec, deadline: float, judges: bool
+    ) -> None:
         self._deadline, self._tick = deadline, launcher.tick
         self._loop = asyncio.new_event_loop()
         self._chunks = 0
@@ -106,7 +117,7 @@ class CandidatePool(PoolMetrics):
         # With `workers` unset, the pool starts one worker and adds the rest once it has loaded.
         # They then reuse the files that it exported.
         settings = replace(spec.config.settings, workers=None)
-        self._pool = WorkerPool("tune", partial(launcher.launch, spec), settings, self)
+        self._pool = WorkerPool("tune", partial(launcher.launch, spec, judges), settings, self)
 
     def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
         if metric is Metric.CHUNK_ITEMS:
@@ -131,9 +142,9 @@ class CandidatePool(PoolMetrics):
         """Time the samples on all the workers. Chunk `limits` also hold for later calls."""
         return self._wait(self._run_batch(samples, limits))
 
-    def run_singly(self, samples: Sequence[Sample]) -> list[float]:
-        """Return the seconds that each sample takes as a request of its own."""
-        return [self.run_batch([sample]).seconds for sample in samples]
+    def run_singly(self, samples: Sequence[Sample]) -> list[TimedRun]:
+        """Send each sample as a request of its own, one after another."""
+        return [self.run_batch([sample]) for sample in samples]
 
     def close(self) -> None:
         self._loop.run_until_complete(self._stop())
@@ -162,7 +173,7 @@ class CandidatePool(PoolMetrics):
             raise CandidateFailed(await self._first_bad_line(samples) or error) from None
         seconds = time.perf_counter() - started
         answers = [parts[index % count][index // count] for index in range(len(items))]
-        return TimedRun(answers, seconds, seconds / math.ceil(self._chunks / count))
+        return TimedRun(answers, seconds, seconds / max(1, math.ceil(self._chunks / count)))
 
     async def _first_bad_line(self, samples: Sequence[Sample]) -> str | None:
         """Send each sample as a request of its own, so that the engine finds those that fail."""
@@ -210,7 +221,10 @@ class PoolLauncher:
         self._context.set_forkserver_preload([__name__, *slow])
 
     @contextmanager
-    def pool(self, settings: dict[str, Any], deadline: float) -> Iterator[CandidatePool]:
+    def pool(
+        self, settings: dict[str, Any], deadline: float, judges: bool = False
+    ) -> Iterator[CandidatePool]:
+        """With `judges`, the workers serve a `TokenJudge` of the handler's model."""
         source, level = self._source, logger.level
         config = source.config.with_settings({**settings, **_NO_LIMITS})
         folder = self._scratch / "prepared"
@@ -219,19 +233,19 @@ class PoolLauncher:
         )
         logger.setLevel(logging.CRITICAL)  # The pool's log lines would break the progress bar.
         try:
-            with closing(CandidatePool(self, spec, deadline)) as pool:
+            with closing(CandidatePool(self, spec, deadline, judges)) as pool:
                 yield pool
         finally:
             logger.setLevel(level)
 
     @asynccontextmanager
     async def launch(
-        self, spec: ModelSpec, connection: socket.socket, slot: int
+        self, spec: ModelSpec, judges: bool, connection: socket.socket, slot: int
     ) -> AsyncIterator[LaunchedWorker]:
         folder, log = self._source.handler.path.parent, self._scratch / "workers.log"
         with file_in_memory() as file:
             record = CallRecord(file.fileno())
-            arguments = (connection, DupFd(record.fd), spec, slot, folder, log)
+            arguments = (connection, DupFd(record.fd), spec, slot, folder, log, judges)
             process = self._context.Process(target=_run_forked_worker, args=arguments)
             with connection:
                 process.start()
@@ -255,8 +269,27 @@ class _TuneModelInfo(ModelInfo):
     capabilities: Capabilities
 
 
+class _TuneLoader(Loader):
+    def __init__(self, spec: ModelSpec, slot: int, judges: bool) -> None:
+        super().__init__(spec, slot)
+        self._judges = judges
+        self.gives_tokens = False
+
+    def _warm_up(self, handler: Any, signature: Signature) -> Engine:
+        if self._judges:
+            return super()._warm_up(TokenJudge(handler), Signature(TokenJudge))
+        self.gives_tokens = self.plan.generates and answer_with_tokens(handler)
+        return super()._warm_up(handler, signature)
+
+
 def _run_forked_worker(
-    connection: socket.socket, record_fd: Any, spec: ModelSpec, slot: int, folder: Path, log: Path
+    connection: socket.socket,
+    record_fd: Any,
+    spec: ModelSpec,
+    slot: int,
+    folder: Path,
+    log: Path,
+    judges: bool,
 ) -> None:
     # The fork server outlives `tune` for as long as a worker does, so follow `tune` itself.
     tune = multiprocessing.parent_process()
@@ -267,11 +300,11 @@ def _run_forked_worker(
         os.dup2(file.fileno(), 2)
     os.chdir(folder)
     multiprocessing.set_start_method(None, force=True)  # A handler's pools start as on a server.
-    loader, record = Loader(spec, slot), CallRecord(record_fd.detach())
+    loader, record = _TuneLoader(spec, slot, judges), CallRecord(record_fd.detach())
     run_worker(connection, loader, record, has_watchdog=False, describe=partial(_describe, loader))
 
 
-def _describe(loader: Loader, engine: Engine) -> ModelInfo:
+def _describe(loader: _TuneLoader, engine: Engine) -> ModelInfo:
     plan, unsupported = loader.plan, {}
     choices = [
         (runtime, precision)
@@ -279,6 +312,9 @@ def _describe(loader: Loader, engine: Engine) -> ModelInfo:
         if plan.modules
         or (plan.applies_precision and runtime == "eager" and precision in HALF_PRECISIONS)
     ]
+    if plan.generates:
+        has_own_predict = engine.handler._overrides("predict")  # That runs the torch model.
+        choices = [each for each in _FOR_GENERATORS if each[0] == "eager" or not has_own_predict]
     if plan.device.startswith("cuda"):
         choices.insert(0, ("eager", "tf32"))
     if choices:
@@ -301,6 +337,7 @@ def _describe(loader: Loader, engine: Engine) -> ModelInfo:
         bool(plan.modules),
         unsupported,
         peak_bytes,
+        loader.gives_tokens,
     )
     info = replace(
         model_info_of(engine),

@@ -90,14 +90,14 @@ def conclusion(
     least = found.least_among(sum(each.held_out is not None for each in tried))
     yield (
         f"Kept {name_of(kept)}: {kept.speed / reference.speed:.2f} times the reference's speed. "
-        f"It agrees on {found} held-out items: at least {least:.2%}, with 95% confidence."
+        f"It agrees on {found} held-out {found.unit}: at least {least:.2%}, with 95% confidence."
     )
     if kept.speed < reference.speed:
         yield "That is slower than float32. Unless you need its latency, leave out --set."
     if least < wanted:
         fewest = items_to_show(wanted)
         need = (
-            f"That takes {fewest:,} held-out items with no miss, and more with any."
+            f"That takes {fewest:,} held-out {found.unit} with no miss, and more with any."
             if fewest
             else ""
         )

@@ -183,6 +183,8 @@ class Search:
 
     def _chunk_limits(self, start: Candidate) -> Iterator[list[dict[str, Any]]]:
         capabilities = self._trials.capabilities
+        if capabilities.gives_tokens:  # Its batches are limited by memory, and steps stay short.
+            return
         own = {"max_batch_size": capabilities.settings.max_batch_size}
         if capabilities.has_cost and capabilities.settings.max_batch_cost:
             own["max_batch_cost"] = round(capabilities.settings.max_batch_cost)

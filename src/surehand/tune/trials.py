@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from surehand.core.errors import SetupError
 from surehand.tune.agreement import Agreement
+from surehand.tune.generated import to_judge
 from surehand.tune.pools import CandidateFailed, CandidatePool, OutOfTime, PoolLauncher
 from surehand.tune.samples import Sample
 
@@ -20,6 +21,7 @@ _CHUNK_LIMITS = ("max_batch_size", "max_batch_cost")
 # decide how many samples each set gets.
 _SEARCH_SHARE, _HELD_OUT_SHARE = 1 / 60, 1 / 7
 _WARM_UP_ITEMS, _SINGLE_ITEMS, _MAX_REPEATS = 16, 20, 10
+_SINGLE_TEXTS = 4  # A generator takes many steps for each.
 
 
 @dataclass(eq=False)
@@ -99,6 +101,8 @@ class Trials:
             self._expected = self._time(self.reference, pool)
             self._timing_seconds = time.monotonic() - started
             affordable = self._seconds * self.reference.speed
+            if self.capabilities.gives_tokens:
+                affordable /= 2  # Half of them will be sent alone, which takes longer.
             self._held_out = samples[size:][: max(1, int(affordable * _HELD_OUT_SHARE))]
             self._expected_held_out = pool.run_batch(self._held_out).answers
         self.unread = len(samples) - size - len(self._held_out)
@@ -109,8 +113,9 @@ class Trials:
         self.candidates += group
         self._show(group[0], "Trying")
         started = time.monotonic()
+        answers: dict[Candidate, list[Any]] = {}
         with (
-            self._recording_failure(group),
+            self._recording_failure(group, answers),
             self._launcher.pool(group[0].settings, deadline) as pool,
         ):
             pool.load()
@@ -119,21 +124,44 @@ class Trials:
             for candidate in group:
                 self._show(candidate, "Trying")
                 candidate.load_seconds = loaded - started
-                candidate.in_search = Agreement.between(self._expected, self._time(candidate, pool))
+                answers[candidate] = self._time(candidate, pool)
+        for candidate, got in answers.items():
+            with self._recording_failure([candidate]):
+                candidate.in_search = self._agreement(self._expected, got)
 
     def validate(self, candidate: Candidate) -> None:
         self._show(candidate, "Validating")
-        try:
+        with self._recording_failure([candidate]):
             with self._launcher.pool(candidate.settings, self.deadline) as pool:
                 pool.load()
-                answers = pool.run_batch(self._held_out).answers
-            candidate.held_out = Agreement.between(self._expected_held_out, answers)
-        except CandidateFailed as error:
-            candidate.problem = str(error)
+                alone = self._held_out[: self._validated_alone]
+                answers = [run.answers[0] for run in pool.run_singly(alone)]
+                answers += pool.run_batch(self._held_out[len(alone) :]).answers
+            candidate.held_out = self._agreement(self._expected_held_out, answers)
+
+    @property
+    def _validated_alone(self) -> int:
+        """A generator may run a sequence that is alone in another runtime than a batch."""
+        return len(self._held_out) // 2 if self.capabilities.gives_tokens else 0
+
+    def _agreement(self, expected: list[Any], got: list[Any]) -> Agreement:
+        """Call this while no pool is open, since it may load the reference again."""
+        if not self.capabilities.gives_tokens:
+            return Agreement.between(expected, got)
+        items, misses = to_judge(expected, got), 0
+        if items:
+            settings = {**self.reference.settings, "workers": 1}
+            with self._launcher.pool(settings, self.deadline, judges=True) as pool:
+                pool.load()
+                misses = sum(pool.run_batch([Sample(0, item) for item in items]).answers)
+        return Agreement(misses, sum(len(answer["new"]) for answer in got), "tokens")
 
     def seconds_to_validate(self, candidate: Candidate) -> float:
         loading = max(self.load_seconds, candidate.load_seconds)
-        return loading + 1.3 * len(self._held_out) / candidate.speed
+        seconds = loading + 1.3 * len(self._held_out) / candidate.speed
+        if self.capabilities.gives_tokens:
+            seconds += self.load_seconds + self._validated_alone * candidate.latency(0.5)
+        return seconds
 
     @property
     def seconds_to_measure(self) -> float:
@@ -141,12 +169,14 @@ class Trials:
         return self.load_seconds + self._timing_seconds
 
     @contextmanager
-    def _recording_failure(self, candidates: list[Candidate]) -> Iterator[None]:
+    def _recording_failure(
+        self, candidates: list[Candidate], finished: Container[Candidate] = ()
+    ) -> Iterator[None]:
         try:
             yield
         except CandidateFailed as error:
             for candidate in candidates:
-                candidate.problem = None if candidate.in_search else str(error)
+                candidate.problem = None if candidate in finished else str(error)
 
     def _time(self, candidate: Candidate, pool: CandidatePool) -> list[Any]:
         """Keep the fastest of several runs, since noise only slows one. Return its answers."""
@@ -157,5 +187,7 @@ class Trials:
         best = min(runs, key=lambda run: run.seconds)
         candidate.speed = len(self._search) / best.seconds
         candidate.chunk_seconds = best.chunk_seconds
-        candidate.latencies = sorted(pool.run_singly(self._search[:_SINGLE_ITEMS]))
-        return best.answers
+        gives_tokens = self.capabilities.gives_tokens
+        alone = pool.run_singly(self._search[: _SINGLE_TEXTS if gives_tokens else _SINGLE_ITEMS])
+        candidate.latencies = sorted(run.seconds for run in alone)
+        return best.answers + [run.answers[0] for run in alone if gives_tokens]

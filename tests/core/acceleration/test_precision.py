@@ -200,9 +200,9 @@ def test_float32_widens_a_script_that_was_saved_in_half(tmp_path):
     assert len(client_in("float32", TorchModule, tmp_path).predict([[1.0, 2.0]])) == 1
 
 
-def test_a_generator_names_the_precisions_that_it_takes():
+def test_a_pipeline_names_the_precisions_that_it_takes():
     with pytest.raises(SetupError, match="tf32, bfloat16 or float16"):
-        client_in("int8", TextGenerator, folder_of("TextGenerator"))
+        client_in("int8", AnyPipeline, text_model("BertForMaskedLM"))
 
 
 @pytest.mark.parametrize("saved_in", [torch.float32, torch.bfloat16])

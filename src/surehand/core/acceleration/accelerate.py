@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import gc
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,14 @@ from torch.utils import _pytree as pytree
 from surehand.core.acceleration import backends
 from surehand.core.acceleration.backends import Run
 from surehand.core.acceleration.plan import (
+    CTRANSLATE2_HANDLERS,
     AccelerationPlan,
     after_load,
     current_plan,
     is_loading,
     needs_preparing,
 )
+from surehand.core.acceleration.prepared import REFERENCES, prepared_folder
 from surehand.core.acceleration.references import (
     TOLERANCES,
     check_error,
@@ -31,9 +33,7 @@ from surehand.core.acceleration.references import (
 from surehand.core.acceleration.tf32 import full_float32
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
-from surehand.core.scratch import scratch_folder
 
-_REFERENCES = "references.pt"
 _SAME_WEIGHTS_TOLERANCE = 3e-3  # Older archives hold references that a GPU computed in TF32.
 
 CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -70,6 +70,8 @@ def accelerate_for(
     `is_converted` says that `apply_precision` has converted it, so only the runtime is left.
     """
     plan = current_plan()
+    if plan.settings.runtime == "ctranslate2":
+        raise SetupError(f"This handler cannot use {plan}. {CTRANSLATE2_HANDLERS}")
     plan.modules += 1
     if not is_converted and (
         plan.settings.precision != "native" or plan.settings.runtime == "onnx"
@@ -88,7 +90,8 @@ def accelerate_for(
     problem = backends.unsupported_reason(plan.settings, plan.device)
     # `pack` prepares the module even if this machine cannot run it, since another may serve it.
     if plan.keeps or not problem:
-        with _prepared_folder(flat, calls, plan) as folder:
+        prepare = partial(_prepare, flat, calls, plan)
+        with prepared_folder(prepare, partial(_matches_weights, flat, plan)) as folder:
             if not problem:
                 try:
                     return _verified(flat, folder, plan)
@@ -104,34 +107,9 @@ def _in_eval_mode(module: torch.nn.Module) -> torch.nn.Module:
     return module
 
 
-@contextmanager
-def _prepared_folder(
-    flat: FlatModule, calls: Sequence[CallArguments], plan: AccelerationPlan
-) -> Iterator[Path]:
-    """Yield the folder of the prepared files, and make them first if they are missing or stale."""
-    settings = plan.settings
-    saved = plan.folder and plan.folder / f"{plan.modules}-{settings.runtime}-{settings.precision}"
-    if saved and (saved / _REFERENCES).exists() and _matches_weights(flat, saved, plan):
-        yield saved
-    elif saved and plan.keeps:
-        shutil.rmtree(saved, ignore_errors=True)  # An interrupted run may have left files.
-        saved.mkdir(parents=True)
-        _prepare(flat, calls, plan, saved)
-        yield saved
-    else:
-        logger.info("Preparing %s. `surehand pack` does this once, ahead of every start.", plan)
-        with scratch_folder() as scratch:
-            _prepare(flat, calls, plan, scratch)
-            yield scratch
-
-
-def _matches_weights(flat: FlatModule, folder: Path, plan: AccelerationPlan) -> bool:
+def _matches_weights(flat: FlatModule, plan: AccelerationPlan, folder: Path) -> bool:
     """Return whether the files in `folder` were prepared from the weights that are now loaded."""
-    with suppress(Exception), full_float32():
-        if _worst_error(flat, folder, plan) <= max(_SAME_WEIGHTS_TOLERANCE, _own_tolerance(flat)):
-            return True
-    logger.warning("Passing over %s, which was prepared from other weights.", folder)
-    return False
+    return _worst_error(flat, folder, plan) <= max(_SAME_WEIGHTS_TOLERANCE, _own_tolerance(flat))
 
 
 def _own_tolerance(module: torch.nn.Module) -> float:
@@ -141,7 +119,7 @@ def _own_tolerance(module: torch.nn.Module) -> float:
 
 
 def _worst_error(run: Run, folder: Path, plan: AccelerationPlan) -> float:
-    references = torch.load(folder / _REFERENCES, plan.device, weights_only=True)
+    references = torch.load(folder / REFERENCES, plan.device, weights_only=True)
     # Use the same mode as serving does, or torch.compile would compile a second time.
     with torch.inference_mode():
         errors = [relative_error(run(*inputs), expected) for inputs, expected in references]
@@ -157,7 +135,7 @@ def _prepare(
         backends.prepare(flat, inputs[0], plan.settings, folder)
     # Clone the tensors, because saving a view saves its whole storage.
     copies = pytree.tree_map_only(torch.Tensor, lambda t: t.cpu().clone(), references)
-    torch.save(copies, folder / _REFERENCES)
+    torch.save(copies, folder / REFERENCES)
 
 
 def _verified(flat: FlatModule, folder: Path, plan: AccelerationPlan) -> Accelerated:

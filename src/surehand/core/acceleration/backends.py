@@ -47,7 +47,9 @@ def unsupported_reason(settings: Settings, device: str) -> str | None:
     runtime, precision = settings.runtime, settings.precision
     if runtime == "onnx" and not find_spec("onnxruntime"):
         return 'onnxruntime is not installed (it is in surehand\'s "onnx" extra)'
-    if device != "cpu" and (runtime == "onnx" or precision == "int8"):
+    if runtime == "ctranslate2" and not find_spec("ctranslate2"):
+        return 'ctranslate2 is not installed (it is in surehand\'s "ctranslate2" extra)'
+    if device != "cpu" and (runtime in ("onnx", "ctranslate2") or precision == "int8"):
         return f"that runs only on a CPU, and the device is {device}"
     if precision == "tf32":
         return why_no_tf32(device)

@@ -26,9 +26,12 @@ MIN_WEIGHTS = 256
 """A layer with fewer weights than this gains nothing from int8."""
 
 
-def quantise(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def quantise(
+    weight: torch.Tensor, has_eight_bits: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the weights as int8, and a scale for each output."""
-    scales = weight.detach().abs().amax(1).clamp_min(MIN_PEAK) / _MAX_WEIGHT
+    largest = MAX_INPUT if has_eight_bits else _MAX_WEIGHT
+    scales = weight.detach().abs().amax(1).clamp_min(MIN_PEAK) / largest
     return (weight.detach() / scales[:, None]).round().to(torch.int8), scales
 
 

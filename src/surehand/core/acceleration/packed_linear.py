@@ -16,7 +16,7 @@ from typing import Any, Callable
 
 from surehand.core.logs import logger
 
-_MIN_WEIGHTS = 2**16  # For a smaller layer, the call costs more than it saves.
+MIN_PACKED_WEIGHTS = 2**16  # For a smaller layer, the call costs more than it saves.
 _MAX_BYTES = 2**29  # Packed weights are a second copy, so larger models are not packed.
 _TYPICAL_ROWS = 64
 _TRIAL_ROWS = 24  # This is a short text, for which packing matters most.
@@ -52,7 +52,7 @@ def pack_linear_layers(model: Any) -> None:
         for layer in model.modules()
         if type(layer) is torch.nn.Linear
         and _is_plain(layer.weight, torch)
-        and layer.weight.numel() >= _MIN_WEIGHTS
+        and layer.weight.numel() >= MIN_PACKED_WEIGHTS
         and "forward" not in vars(layer)
     ]
     layers.sort(key=lambda layer: layer.weight.nbytes)
@@ -106,7 +106,13 @@ def _is_plain(tensor: Any, torch: Any) -> bool:
 
 def _packing_is_faster(layer: Any, torch: Any) -> bool:
     rows = torch.linspace(-1, 1, _TRIAL_ROWS * layer.in_features).reshape(_TRIAL_ROWS, -1)
-    rows, packed = rows.to(layer.weight.dtype), PackedForward(layer)
+    return is_faster(PackedForward(layer), layer, rows.to(layer.weight.dtype))
+
+
+def is_faster(packed: Callable[[Any], Any], layer: Callable[[Any], Any], rows: Any) -> bool:
+    """Return whether `packed` gives the numbers that `layer` gives for these rows, but sooner."""
+    import torch
+
     rounding = max(1e-4, 2 * torch.finfo(rows.dtype).eps)
     with torch.inference_mode():
         try:

@@ -21,11 +21,14 @@ PREPARED = "surehand-prepared"
 
 HALF_PRECISIONS = ("bfloat16", "float16")
 
+CTRANSLATE2_HANDLERS = "That runtime is for TextGenerator, TextToText and Whisper."
+
 _UNCONVERTED = ("native", "float32", "tf32")
 _PRECISIONS = {
     "eager": (*_UNCONVERTED, *HALF_PRECISIONS, "int8"),
     "compile": (*_UNCONVERTED, *HALF_PRECISIONS),
     "onnx": ("native", "float32", "int8"),
+    "ctranslate2": ("native", "float32", "int8"),
 }
 
 
@@ -46,6 +49,8 @@ class AccelerationPlan:
     """The number of modules that were passed to `accelerate`."""
     applies_precision: bool = field(default=False, init=False)
     """Whether the handler converts its own network, which covers every precision but int8."""
+    generates: bool = field(default=False, init=False)
+    """Whether the handler is a ready-made generator or Whisper, which take int8 and CTranslate2."""
     classifies: bool = field(default=False, init=False)
     """Whether one of those modules is a classifier that supports `close_calls`."""
     fallbacks: list[str] = field(default_factory=list, init=False)
@@ -75,7 +80,14 @@ class AccelerationPlan:
         """After `load`, refuse any speed setting that the handler did not apply."""
         settings = self.settings
         is_eager = settings.runtime == "eager"
-        if self.applies_precision and not (
+        if self.generates:
+            if settings.runtime not in ("eager", "ctranslate2"):
+                raise SetupError(
+                    f"{handler} cannot use {self}. It takes runtime eager or ctranslate2."
+                )
+        elif settings.runtime == "ctranslate2":
+            raise SetupError(f"{handler} cannot use {self}. {CTRANSLATE2_HANDLERS}")
+        elif self.applies_precision and not (
             self.modules or (is_eager and settings.precision != "int8")
         ):
             raise SetupError(

@@ -44,12 +44,17 @@ def needs_float32(network: Any) -> bool:
         return False
     if not unsupported_reason(Settings(precision=name), "cpu"):
         return False
-    size = 4 * sum(each.numel() for each in network.parameters()) * (plan.settings.workers or 1)
-    if size > _MEMORY_SHARE * usable_memory():
+    if not fits_in_memory(network, bytes_per_weight=4):
         logger.warning("This CPU is slow in %s, but float32 would take too much memory.", name)
         return False
     logger.info("Computing in float32, because this CPU has no %s instructions.", name)
     return True
+
+
+def fits_in_memory(network: Any, bytes_per_weight: int) -> bool:
+    count: int = sum(each.numel() for each in network.parameters())
+    workers = current_plan().settings.workers or 1
+    return workers * count * bytes_per_weight <= _MEMORY_SHARE * usable_memory()
 
 
 def claim_precision() -> torch.dtype | None:
@@ -123,8 +128,8 @@ def convert_if_close(
         return True
     with full_float32():
         expected = _answers(probe)
-    convert()
     try:
+        convert()
         check_error(relative_error(_answers(probe), expected), TOLERANCES[plan.settings.precision])
     except Exception as error:
         undo()

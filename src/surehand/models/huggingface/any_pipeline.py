@@ -17,9 +17,10 @@ from surehand.models.huggingface.classifiers import Activation
 from surehand.models.huggingface.decoding.parameters import MAX_NEW_TOKENS
 from surehand.models.huggingface.generators import apply_stop_strings
 from surehand.models.huggingface.pretrained import Pretrained, check_tokenizer, loading
-from surehand.models.huggingface.speech import SpeechReader
+from surehand.models.huggingface.speech import WHISPER, SpeechReader
 from surehand.models.huggingface.tasks import task_of
 from surehand.models.huggingface.token_classifier import Aggregation
+from surehand.models.huggingface.whisper_speed import speed_up_whisper
 from surehand.models.images import to_png
 from surehand.models.item_keys import check_keys
 
@@ -107,6 +108,8 @@ class AnyPipeline(Pretrained):
         from surehand.core.acceleration.precision import apply_precision
 
         apply_precision(pipeline.model)
+        if getattr(pipeline, "type", None) == WHISPER:
+            speed_up_whisper(pipeline)
         tokenizer = getattr(pipeline.processor, "tokenizer", pipeline.tokenizer)
         apply_stop_strings(pipeline.model, tokenizer)
         self._kind = self._task.reader(pipeline, self.options)

@@ -29,6 +29,7 @@ from surehand.models.huggingface.decoding.parameters import (
     check_generation_parameters,
     generate_settings,
 )
+from surehand.models.huggingface.generator_speed import speed_up_generator
 from surehand.models.huggingface.languages import LANGUAGE_PARAMETERS, Languages
 from surehand.models.huggingface.text import (
     CHARACTERS_PER_TOKEN,
@@ -84,6 +85,9 @@ class _GenerativeModel(BatchedModel):
         ends = model.generation_config.eos_token_id
         self._end_tokens = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
         return model
+
+    def _speed_up(self, network: Any) -> None:
+        speed_up_generator(self, network)
 
     def cost(  # type: ignore[override]
         self,

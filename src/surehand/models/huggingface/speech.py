@@ -9,10 +9,10 @@ from surehand.core.errors import InvalidInput
 from surehand.models.huggingface.languages import check_language
 from surehand.models.huggingface.pipeline_items import AudioReader, PipelineInput
 
-_WHISPER = "seq2seq_whisper"
+WHISPER = "seq2seq_whisper"
 # These are the values of `return_timestamps`, by the pipeline's name for a kind of model.
 _TIMESTAMPS: dict[str, list[Any]] = {
-    _WHISPER: [True, "word"],
+    WHISPER: [True, "word"],
     "ctc": ["word", "char"],
     "ctc_with_lm": ["word"],
     "tdt": ["word", "char"],
@@ -35,7 +35,7 @@ class SpeechReader(AudioReader):
     def read(self, item: Any) -> PipelineInput:
         call = super().read(item)
         # Whisper needs timestamps to transcribe beyond its first window.
-        is_whisper = self._pipeline.type == _WHISPER
+        is_whisper = self._pipeline.type == WHISPER
         is_long = is_whisper and len(call.argument) > self._pipeline.feature_extractor.n_samples
         return call._replace(keywords={"return_timestamps": True}) if is_long else call
 
@@ -61,15 +61,15 @@ class SpeechReader(AudioReader):
         return answer
 
     def _timestamps(self) -> list[Any]:
-        if self._pipeline.type != _WHISPER:
+        if self._pipeline.type != WHISPER:
             return _TIMESTAMPS.get(self._pipeline.type, [])
         can_time_words = hasattr(self._pipeline.model.generation_config, "alignment_heads")
-        return _TIMESTAMPS[_WHISPER] if can_time_words else [True]
+        return _TIMESTAMPS[WHISPER] if can_time_words else [True]
 
     def _languages(self) -> set[str]:
         """Return the codes and English names of the languages that a Whisper model knows."""
         config = getattr(self._pipeline.model, "generation_config", None)
-        if self._pipeline.type != _WHISPER or not getattr(config, "is_multilingual", True):
+        if self._pipeline.type != WHISPER or not getattr(config, "is_multilingual", True):
             return set()
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 

@@ -10,6 +10,7 @@ from surehand.core.errors import summarize
 from surehand.core.logs import logger
 from surehand.core.settings import Settings
 from surehand.models.huggingface.decoding.decoder import Decoder
+from surehand.models.huggingface.generator_speed import converted_from
 
 _SETTINGS = "_Decoder__settings"
 _MEMORY_SHARE = 0.5  # This is the cache's share of the memory that the weights leave.
@@ -24,7 +25,19 @@ def remember_settings(handler: Any) -> None:
 
 def decoder_for(handler: Any) -> Decoder:
     """Return the backend for a handler whose `load` has ended."""
-    return torch_decoder_for(handler, lambda: handler.model)
+    batches = torch_decoder_for(handler, lambda: handler.model)
+    converted = converted_from(handler.model)
+    if converted is None:
+        return batches
+    from surehand.models.huggingface.decoding.ctranslate_decoder import CTranslate2Decoder
+
+    decoder = CTranslate2Decoder(converted, handler.model, batches)
+    if not decoder.takes_default_requests():
+        logger.warning(
+            "Requests with no parameters run in torch, because CTranslate2 cannot do all that this "
+            "model's way of generating needs."
+        )
+    return decoder
 
 
 def torch_decoder_for(handler: Any, network: Callable[[], Any]) -> Decoder:

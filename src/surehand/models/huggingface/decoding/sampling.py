@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from transformers import EosTokenCriteria, GenerationMixin, MaxLengthCriteria
+from transformers import (
+    EosTokenCriteria,
+    GenerationMixin,
+    MaxLengthCriteria,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+)
 from transformers.modeling_outputs import BaseModelOutput
 
 from surehand.models.huggingface.decoding.decoder import Decoding
@@ -38,6 +44,16 @@ def generate_alone(model: Any, prompt: list[int], **settings: Any) -> Any:
     return model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **quiet | settings)
 
 
+class PlainSettings(NamedTuple):
+    """All that a sequence needs, if it needs only what any runtime can do."""
+
+    limit: int
+    ends: list[int]
+    top_k: int
+    """This is 1 for greedy decoding, and 0 for no limit."""
+    temperature: float
+
+
 class Sampler:
     def __init__(self, model: Any, sequence: Decoding) -> None:
         """Let `generate` prepare for this sequence, and keep what it would decode with."""
@@ -46,7 +62,7 @@ class Sampler:
         if model.config.is_encoder_decoder:
             nothing: Any = torch.zeros(1, len(sequence.prompt), 1)
             skipped["encoder_outputs"] = BaseModelOutput(last_hidden_state=nothing)
-        self._ids, self._processors, criteria, config = generate_alone(
+        self._ids, self.processors, criteria, config = generate_alone(
             model,
             sequence.prompt,
             custom_generate=_preparations,
@@ -65,16 +81,29 @@ class Sampler:
         if config.do_sample and sequence.seed is not None:
             self._generator = torch.Generator(model.device).manual_seed(sequence.seed)
 
+    def plain_settings(self) -> PlainSettings | None:
+        if self._criteria or self._generator or not self._ends:
+            return None
+        top_k, temperature = 0 if self._samples else 1, 1.0
+        for each in self.processors:
+            if type(each) is TopKLogitsWarper:
+                top_k = each.top_k
+            elif type(each) is TemperatureLogitsWarper:
+                temperature = each.temperature
+            else:
+                return None
+        return PlainSettings(self._limit, sorted(self._ends), top_k, temperature)
+
     def pick(self, logits: torch.Tensor, likeliest: int) -> int:
         """Add a token to the sequence, and end the sequence if that is its last."""
         sequence, token, scores = self._sequence, likeliest, logits[None]
-        if self._processors or self._samples:
-            scores = self._processors(self._ids, scores.clone())
+        if self.processors or self._samples:
+            scores = self.processors(self._ids, scores.clone())
             if self._samples:
                 token = int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
             else:
                 token = int(scores.argmax())
-        if self._processors or self._criteria:
+        if self.processors or self._criteria:
             self._ids = torch.cat([self._ids, self._ids.new_tensor([[token]])], 1)
         sequence.tokens.append(token)
         if token in self._ends or any(each(self._ids, scores) for each in self._criteria):

@@ -42,7 +42,9 @@ class TorchDecoder(Decoder):
     @torch.inference_mode()
     def add(self, sequence: Decoding) -> None:
         sampler = Sampler(self._passes.model, sequence)
-        row = Row(list(sequence.start), sequence.prompt if self._passes.has_encoder else [])
+        # It has tokens already if another backend began it.
+        tokens = sequence.start + sequence.tokens
+        row = Row(tokens, sequence.prompt if self._passes.has_encoder else [])
         self._rows[sequence], self._samplers[row] = row, (sequence, sampler)
         self._unread.append(row)
 

@@ -1,0 +1,46 @@
+"""Finds the files that `pack` prepared for a runtime and precision, or else prepares them."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from surehand.core.acceleration.plan import current_plan
+from surehand.core.acceleration.tf32 import full_float32
+from surehand.core.logs import logger
+from surehand.core.scratch import scratch_folder
+
+REFERENCES = "references.pt"
+"""The reference answers. They are written last, so a folder that has them is complete."""
+
+
+@contextmanager
+def prepared_folder(
+    prepare: Callable[[Path], None], matches_weights: Callable[[Path], bool]
+) -> Iterator[Path]:
+    """Yield the folder of the prepared files, and make them first if they are missing or stale."""
+    plan = current_plan()
+    settings = plan.settings
+    saved = plan.folder and plan.folder / f"{plan.modules}-{settings.runtime}-{settings.precision}"
+    if saved and (saved / REFERENCES).exists() and _is_current(saved, matches_weights):
+        yield saved
+    elif saved and plan.keeps:
+        shutil.rmtree(saved, ignore_errors=True)  # An interrupted run may have left files.
+        saved.mkdir(parents=True)
+        prepare(saved)
+        yield saved
+    else:
+        logger.info("Preparing %s. `surehand pack` does this once, ahead of every start.", plan)
+        with scratch_folder() as scratch:
+            prepare(scratch)
+            yield scratch
+
+
+def _is_current(folder: Path, matches_weights: Callable[[Path], bool]) -> bool:
+    with suppress(Exception), full_float32():
+        if matches_weights(folder):
+            return True
+    logger.warning("Passing over %s, which was prepared from other weights.", folder)
+    return False
