@@ -13,7 +13,7 @@ from support import simple_models
 from support.huggingface_models import TEXTS, text_model, vision_model
 from support.precisions import assert_serves_in, client_in, live_tensor_bytes, product_dtypes
 from support.tabular_models import onnx_model, sklearn_model
-from surehand import Handler, TextClassifier, TextGenerator, TorchModule, accelerate
+from surehand import AnyPipeline, Handler, TextClassifier, TextGenerator, TorchModule, accelerate
 from surehand.core.acceleration import backends
 from surehand.models.catalog import CATALOG
 from surehand.testing import Client, RequestError, SetupError
