@@ -15,7 +15,7 @@ UV_INSTALL := pip install --quiet --compile-bytecode
 
 .PHONY: install demo test test-slow test-cluster test-libraries lint chaos constraints
 .PHONY: bench bench-against bench-parts test-bench test-seldon test-hosts test-lowest
-.PHONY: test-conformance test-hub test-monitoring
+.PHONY: test-conformance test-hub test-monitoring bench-generation-limit
 .PHONY: test-gpu bench-gpu test-gpu-rehearsal standalone-environments overlay-environments
 
 # The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile src.
@@ -167,6 +167,9 @@ bench-parts: install
 	$(BIN)/python -m benchmarks.async_lookups
 	$(BIN)/python benchmarks/offline_scoring.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python -m benchmarks.classic_archive $(if $(TEXTS),--texts '$(TEXTS)')
+
+bench-generation-limit: .venv-ctranslate2/.installed
+	.venv-ctranslate2/bin/python -m benchmarks.generation_limit
 
 chaos: install
 	$(BIN)/python -m benchmarks.chaos

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from surehand.core.acceleration.plan import HALF_PRECISIONS
 from surehand.core.errors import SetupError
 from surehand.tune.agreement import Agreement
 from surehand.tune.generated import to_judge
@@ -91,7 +92,11 @@ class Trials:
                 self.reference.settings["precision"] != "native"
                 and not self.capabilities.accelerates
             ):
-                return False
+                lacks = self.capabilities.unsupported.get
+                if not all(lacks(("eager", each)) for each in HALF_PRECISIONS):
+                    return False
+                # With no half precision to compute in, native would load the same model.
+                self.reference.settings["precision"] = "native"
             self.load_seconds = time.monotonic() - started
             first = samples[: min(_WARM_UP_ITEMS, max(1, len(samples) // 4))]
             affordable = self._seconds * len(first) / pool.run_batch(first).seconds

@@ -10,6 +10,7 @@ import math
 import warnings
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -31,13 +32,10 @@ def float32_kernel(weight: torch.Tensor) -> Kernel:
         return lambda rows: multiply(rows, halved)
     packed, width = torch.ops.mkldnn._reorder_linear_weight(weight, 16), weight.shape[1]
 
-    def kernel(rows: torch.Tensor) -> torch.Tensor:
+    def kernel(rows: torch.Tensor) -> Any:
         if rows.numel() == width:  # One row gains nothing from packed weights.
             return torch.nn.functional.linear(rows, weight)
-        product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
-            rows, packed, None, "none", [], ""
-        )
-        return product
+        return torch.ops.mkldnn._linear_pointwise(rows, packed, None, "none", [], "")
 
     return kernel
 
@@ -61,12 +59,10 @@ def int8_kernel(weight: torch.Tensor) -> Kernel:
     with_own_scale = torch.ops.quantized.linear_dynamic.default
     with_given_scale = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
 
-    def kernel(rows: torch.Tensor) -> torch.Tensor:
+    def kernel(rows: torch.Tensor) -> Any:
         rows = torch.mm(rows.reshape(-1, block), rotation).view(rows.shape)
-        product: torch.Tensor
         if rows.numel() == width:
-            product = with_own_scale(rows, packed, False)
-            return product
+            return with_own_scale(rows, packed, False)
         peaks = rows.abs().amax(-1, True).clamp_min_(MIN_PEAK)
         product = with_given_scale(rows.div_(peaks), 1 / MAX_INPUT, INPUT_ZERO_POINT, packed)
         return product.mul_(peaks)

@@ -92,7 +92,7 @@ class _Generate:
             token = languages.get(self._converted.model.detect_language(encoded)[0][0][0])
         else:
             return None
-        prompt = [start, token, tasks.get(task or "transcribe"), end]
+        prompt: list[Any] = [start, token, tasks.get(task or "transcribe"), end]
         return None if None in prompt else prompt
 
 
