@@ -313,8 +313,7 @@ def _describe(loader: _TuneLoader, engine: Engine) -> ModelInfo:
         or (plan.applies_precision and runtime == "eager" and precision in HALF_PRECISIONS)
     ]
     if plan.generates:
-        has_own_predict = engine.handler._overrides("predict")  # That runs the torch model.
-        choices = [each for each in _FOR_GENERATORS if each[0] == "eager" or not has_own_predict]
+        choices = list(_FOR_GENERATORS)
     if plan.device.startswith("cuda"):
         choices.insert(0, ("eager", "tf32"))
     if choices:

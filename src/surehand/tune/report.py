@@ -65,7 +65,7 @@ def table(candidates: list[Candidate], kept: Candidate) -> Table:
         cells = ["failed"]
         if each.latencies:
             alone = "/".join(f"{each.latency(at) * 1000:.1f}" for at in (0.5, LATENCY_QUANTILE))
-            in_search = str(each.in_search or "reference")
+            in_search = str(each.in_search or ("failed" if each.problem else "reference"))
             cells = [f"{each.speed:,.1f}", alone, in_search, str(each.held_out or "")]
         result.add_row("*" if each is kept else "", *map(Text, (name_of(each), *cells)))
     return result
