@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable
 
@@ -122,10 +122,17 @@ class StreamHandler(Handler):
         @placeholder
         def step_streams(self, states):
             """Advance each state, and return for each a piece, None, `Done` or an exception."""
-            return [next(state, Done()) for state in states]
+            return [_next_result(state) for state in states]
 
         @placeholder
         def release_stream(self, state):
             """Free a state. This is called once for each, however its stream has ended."""
             if isinstance(state, Generator):
                 state.close()
+
+
+def _next_result(pieces: Iterator[Any]) -> Any:
+    try:
+        return next(pieces)
+    except StopIteration as stop:
+        return stop.value if isinstance(stop.value, Done) else Done(stop.value)

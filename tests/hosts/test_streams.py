@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+from contextlib import ExitStack
 
 import pytest
 
@@ -110,6 +111,22 @@ def test_an_input_that_keeps_crashing_in_mid_stream_is_refused(server):
         assert all_events(server, "a crash")[1]["code"] == "worker_died"
     with server.stream("a crash") as (response, events):
         assert (response.status_code, "was not run" in next(events)["error"]) == (500, True)
+
+
+def test_one_request_cannot_keep_crashing_workers(server):
+    before = server.metric("restarts_total")
+    items = [f"{number} crash" for number in range(200)]
+    *_, failure, _ = all_events(server, items)
+    assert "Too many of this request's items" in failure["error"]
+    assert server.metric("restarts_total") - before <= 4
+
+
+def test_a_long_stream_does_not_make_short_ones_look_like_overload():
+    with serve(HANDLER, "--set", "timeout=10", "--set", "workers=1") as server:
+        server.predict(["sleep:1.5"])
+        with ExitStack() as stack:
+            opened = [stack.enter_context(server.stream("endless")) for _ in range(16)]
+            assert {response.status_code for response, _ in opened} == {200}
 
 
 def test_a_hang_is_caught(server):

@@ -11,8 +11,8 @@ from surehand import InvalidInput, StreamHandler
 class ScriptedStream(StreamHandler):
     """Sends each word, except that these are commands. A PATH is a file of the test's.
 
-    `fail`, `refuse`, `crash`, `hang`, `endless`, `flood`, `await:PATH`, `crash-once:PATH`, and
-    `mark:PATH`, which writes there how many pieces were sent, when the stream is released.
+    `fail`, `refuse`, `crash`, `hang`, `sleep:SECONDS`, `endless`, `flood`, `await:PATH`,
+    `crash-once:PATH`, and `mark:PATH`, which writes the count of pieces there at the release.
     """
 
     examples = ["ready"]
@@ -39,8 +39,8 @@ class ScriptedStream(StreamHandler):
         if command == "crash" or (command == "crash-once" and not path.exists()):
             path.touch() if command == "crash-once" else None
             os._exit(3)
-        if command == "hang":
-            time.sleep(3600)
+        if command in ("hang", "sleep"):
+            time.sleep(3600 if command == "hang" else float(path.name))
         while command == "await" and not path.exists():
             time.sleep(0.005)
             yield None

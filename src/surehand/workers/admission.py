@@ -10,6 +10,7 @@ from surehand.core.settings import Settings
 _WORST_SLOWDOWN = 2
 # A request with less than this share of the timeout ahead of it would gain nothing by retrying.
 _NEGLIGIBLE_SHARE = 0.05
+_STREAM_WEIGHT = 1 / 8
 
 
 class AdmissionController:
@@ -24,6 +25,8 @@ class AdmissionController:
         self.bytes = 0
         self.seconds_per_item = 0.0
         """The time that one item adds to the queue while every worker is busy."""
+        self.stream_places = 0
+        """How many items the workers run at once as streams. Those items are not waiting."""
         self._small_items = 0
         """The items of requests that fit in one chunk, which overtake larger requests."""
 
@@ -43,7 +46,7 @@ class AdmissionController:
         """Refuse a request that might time out. `counted` of its items are in the queue already."""
         timeout = self.settings.timeout
         waiting = self._small_items if self._is_small(count) else self.items
-        ahead = (waiting - counted) * self.seconds_per_item
+        ahead = (waiting - counted - self.stream_places) * self.seconds_per_item
         needed = _WORST_SLOWDOWN * ahead + count * self.seconds_per_item
         if needed > timeout and ahead > _NEGLIGIBLE_SHARE * timeout:
             raise QueueFull(
@@ -68,6 +71,10 @@ class ServiceTimeEstimator:
         self._chunk_items = chunk_items
         self._unattributed_seconds = 0.0
         self._single_item_seconds = 0.0
+
+    def record_stream(self, seconds: float) -> None:
+        """Streams differ widely in length, so one moves the estimate only a little."""
+        self.seconds_per_item += (seconds - self.seconds_per_item) * _STREAM_WEIGHT
 
     def record_step(self, seconds: float, answered: int, is_work_waiting: bool) -> None:
         seconds += self._unattributed_seconds

@@ -98,7 +98,6 @@ class WorkerLoop(Observer):
         self._use(engine)
         self._record = record
         self._estimator = ServiceTimeEstimator(engine.settings.max_batch_size)
-        self._seconds_per_stream = 0.0
         self._jobs: dict[int, Job] = {}
         self._shard_ids: dict[Job, int] = {}
         self._streaming: dict[Job, None] = {}
@@ -147,8 +146,6 @@ class WorkerLoop(Observer):
         now = time.monotonic()
         if steps_before == self._stream_steps:  # The engine times streams itself.
             self._estimator.record_step(now - began, answered, engine.has_work)
-        elif engine.streams:
-            self._seconds_per_stream = engine.streams.seconds_per_item
         results = [self._take_result(job) for job in ended]
         if self._streaming:
             changed = [job for job in self._streaming if job.pieces or job.answered]
@@ -163,12 +160,12 @@ class WorkerLoop(Observer):
 
     @property
     def _stream_steps(self) -> int:
-        return self._engine.streams.steps_taken if self._engine.streams else 0
+        runner = self._engine.stream_runner
+        return runner.steps_taken if runner else 0
 
     def _send_update(self, results: list[ShardResult], measured: list[tuple[str, float]]) -> None:
-        seconds = max(self._estimator.seconds_per_item, self._seconds_per_stream)
         with self._sending:  # A gauge's values must arrive in order.
-            self._send(Update(results, measured, take_samples(), seconds))
+            self._send(Update(results, measured, take_samples(), self._estimator.seconds_per_item))
 
     def _send_metrics(self) -> None:
         """Send what the handler has recorded in its load, or while no request has ended."""
@@ -214,6 +211,9 @@ class WorkerLoop(Observer):
 
     def before_hook(self, job: Job, index: int) -> None:
         self._record.write_item(self._shard_ids[job], job.positions[index])
+
+    def stream_answered(self, seconds: float) -> None:
+        self._estimator.record_stream(seconds)
 
     def before_async_step(self, job: Job, index: int) -> None:
         self._record.write_async_item(self._shard_ids.get(job, _NO_SHARD), job.positions[index])

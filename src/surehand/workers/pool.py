@@ -290,6 +290,8 @@ class WorkerPool:
     def _on_change(self, to_run_again: list[Shard]) -> None:
         if self.info:
             self.settings = self.admission.settings = self.info.settings
+            if self.info.interface.streams:
+                self.admission.stream_places = self.info.workers * self.settings.max_batch_size
         shards, self._pending_shards = [*to_run_again, *self._pending_shards], {}
         for shard in sorted(shards, key=run_order):
             self._dispatch(shard)

@@ -102,10 +102,9 @@ class RecoveryPolicy:
     def recover(self, worker_exit: WorkerExit) -> list[Shard]:
         """Return the shards to run again. A request that is found to be the cause fails instead."""
         reason, call = worker_exit.reason, worker_exit.last_call
-        quarantined, others, partly_sent = _isolate(worker_exit)
-        _log(self._model, worker_exit, quarantined + [s for s, inside in partly_sent if inside])
-        for shard, is_in_handler in partly_sent:
-            self._fail_stream(shard, reason, is_in_handler and len(call.items) == 1)
+        quarantined, others, stepping, between_steps = _isolate(worker_exit)
+        _log(self._model, worker_exit, quarantined + stepping)
+        self._fail_streams(stepping, between_steps, worker_exit)
         limit = self._limit_chunks(call) if len(call.items) > 1 else None
         for shard in quarantined:
             shard.attempts += 1
@@ -129,15 +128,14 @@ class RecoveryPolicy:
 
     def refuse_crashing_inputs(self, shard: Shard) -> Shard | None:
         """Fail the items that have been found to crash workers, and return what is left to run."""
-        _drop_expired(self._crashing_inputs, self._clock())
-        if not self._crashing_inputs:
+        for expiries in (self._crashing_inputs, self._suspect_inputs):
+            _drop_expired(expiries, self._clock())
+        if not (self._crashing_inputs or self._suspect_inputs):
             return shard
         request, context = shard.request, self._hash_of_context(shard.request)
-        refused = {
-            position: None
-            for position in shard.positions
-            if (_hash(request.items[position]), context) in self._crashing_inputs
-        }
+        keys = {at: (_hash(request.items[at]), context) for at in shard.positions}
+        shard.is_suspect = any(key in self._suspect_inputs for key in keys.values())
+        refused = {at: None for at, key in keys.items() if key in self._crashing_inputs}
         if not refused:
             return shard
         fields = {"request_id": request.stats.id}
@@ -158,19 +156,21 @@ class RecoveryPolicy:
         _drop_expired(self._chunk_limits, self._clock())
         return ChunkSize(*map(min, zip(ChunkSize(), *self._chunk_limits)))
 
-    def _fail_stream(self, shard: Shard, reason: ExitReason, was_alone: bool) -> None:
-        request = shard.request
-        if request.is_settled:
-            return
-        if was_alone and reason.cause not in _TIMEOUTS:
-            # The item cannot be tried again, so it takes a second request to show that it kills.
+    def _fail_streams(
+        self, stepping: list[Shard], between_steps: list[Shard], worker_exit: WorkerExit
+    ) -> None:
+        """These cannot be tried again, so it takes another request to show that an input kills."""
+        reason, was_alone = worker_exit.reason, len(worker_exit.last_call.items) == 1
+        for shard in stepping if reason.cause not in _TIMEOUTS else ():
             key = self._key(shard)
-            _drop_expired(self._suspect_inputs, self._clock())
-            is_certain = key in self._suspect_inputs and reason.cause == "crash"
+            is_certain = was_alone and reason.cause == "crash" and key in self._suspect_inputs
             self._remember(self._crashing_inputs if is_certain else self._suspect_inputs, key)
-        where = "on this item" if was_alone else "during this stream"
-        what_happened = f"{_label(shard)}: the worker {reason.description} {where}"
-        request.fail_item(shard, _error(shard, reason, what_happened))
+        for request in {shard.request for shard in stepping}:
+            request.max_fatal_items -= 1
+        for shard in stepping + between_steps:
+            where = "on this item" if was_alone and shard in stepping else "during this stream"
+            what_happened = f"{_label(shard)}: the worker {reason.description} {where}"
+            _fail_fatal_item(shard, _error(shard, reason, what_happened))
 
     def _key(self, shard: Shard) -> tuple[int, int]:
         request = shard.request
@@ -190,13 +190,8 @@ class RecoveryPolicy:
         if reason.cause not in _TIMEOUTS:
             self._remember(self._crashing_inputs, self._key(shard))
         what_happened = f"{_label(shard)}: the worker {reason.description} on this item"
-        error = _error(shard, reason, what_happened)
         shard.request.max_fatal_items -= 1
-        if shard.request.fails_items and shard.request.max_fatal_items < 0:
-            advice = "Too many of this request's items have ended a worker, so all of it fails"
-            shard.request.fail(error.with_text(f"{error}. {advice}"))
-        else:
-            shard.request.fail_item(shard, error)
+        _fail_fatal_item(shard, _error(shard, reason, what_happened))
 
     def _hash_of_context(self, request: InflightRequest) -> int:
         """Hash what the handler is given beside an item."""
@@ -239,6 +234,14 @@ class RecoveryPolicy:
             del expiries[next(iter(expiries))]
 
 
+def _fail_fatal_item(shard: Shard, error: RequestError) -> None:
+    if shard.request.fails_items and shard.request.max_fatal_items < 0:
+        advice = "Too many of this request's items have ended a worker, so all of it fails"
+        shard.request.fail(error.with_text(f"{error}. {advice}"))
+    else:
+        shard.request.fail_item(shard, error)
+
+
 def run_order(shard: Shard) -> tuple[int, float]:
     return -shard.priority, shard.request.deadline
 
@@ -253,31 +256,34 @@ def _hash(value: object) -> int:
     return hash(pickle.dumps(getattr(value, "repeatable_part", value)))
 
 
-def _isolate(worker_exit: WorkerExit) -> tuple[list[Shard], list[Shard], list[tuple[Shard, bool]]]:
-    """Split the worker's shards three ways.
+class _Unfinished(NamedTuple):
+    """The items that a worker held when it died. Only `others` has shards of several items."""
 
-    Return a shard for each item that was inside the handler, shards of the other items that can
-    run again, and a shard for each item that has sent a piece, with whether it was inside.
-    """
+    in_handler: list[Shard]
+    others: list[Shard]
+    sent_and_in_handler: list[Shard]
+    sent: list[Shard]
+
+
+def _isolate(worker_exit: WorkerExit) -> _Unfinished:
     in_handler: defaultdict[int, set[int]] = defaultdict(set)
     for shard_id, position in worker_exit.last_call.items:
         in_handler[shard_id].add(position)
-    isolated: list[Shard] = []
-    others: list[Shard] = []
-    partly_sent: list[tuple[Shard, bool]] = []
+    found = _Unfinished([], [], [], [])
     for shard_id, shard in worker_exit.shards.items():
         if shard.request.is_settled:
             continue
-        unanswered = shard.request.unanswered(shard.positions)
-        singles = [[each] for each in unanswered if each in in_handler[shard_id]]
-        rest = [each for each in unanswered if each not in in_handler[shard_id]]
-        sent = shard.request.partly_sent(shard.positions)
-        groups = [*([each] for each in sent), *singles]
-        parts = shard.split([*groups, rest] if rest or not groups else groups)
-        partly_sent += [(part, at in in_handler[shard_id]) for part, at in zip(parts, sent)]
-        isolated += parts[len(sent) : len(groups)]
-        others += parts[len(groups) :]
-    return isolated, others, partly_sent
+        inside, unanswered = in_handler[shard_id], shard.request.unanswered(shard.positions)
+        groups = [(found.in_handler, [at]) for at in unanswered if at in inside]
+        groups += [
+            (found.sent_and_in_handler if at in inside else found.sent, [at])
+            for at in shard.request.partly_sent(shard.positions)
+        ]
+        if (rest := [at for at in unanswered if at not in inside]) or not groups:
+            groups.append((found.others, rest))
+        for (kind, _), part in zip(groups, shard.split([each for _, each in groups])):
+            kind.append(part)
+    return found
 
 
 def _error(shard: Shard, reason: ExitReason, what_happened: str) -> RequestError:

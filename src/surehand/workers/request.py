@@ -241,6 +241,8 @@ class Shard:
     """Set for a single item that was in the handler when the worker in this slot died."""
     priority: int = 0
     """After a worker's death, shards run from the highest priority, and then from the oldest."""
+    is_suspect: bool = False
+    """Whether it has an input that was in a step on which a worker died, after sending a piece."""
     chunk_limit: ChunkSize | None = None
     """The limit that was set because a worker died on a chunk with this item."""
 
@@ -272,7 +274,7 @@ class Shard:
             request.item_label,
             stats,
             self.positions,
-            alone=self.is_quarantined,
+            alone=self.is_quarantined or self.is_suspect,
             fails_items=request.fails_items,
             streams=bool(request.on_events),
             wants_usage=request.wants_usage,

@@ -1,8 +1,10 @@
 """Streams in the engine, with no server."""
 
 import asyncio
+import datetime
 import itertools
 import math
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -259,8 +261,8 @@ def test_a_limit_from_crash_recovery_applies():
     assert max(engine.handler.steps)[0] == 2
 
 
-def test_a_stream_that_nobody_reads_pauses_and_gives_up_its_place():
-    engine, unread = engine_for(Words, max_batch_size=1), streaming(["endless"])
+def test_a_stream_that_nobody_reads_pauses():
+    engine, unread = engine_for(Words), streaming(["endless"])
     started(engine, unread, steps=1000)
     assert (len(unread.pieces), engine.has_work) == (256, False)
     assert run(engine, ["a b"]) == [["a b "]]
@@ -269,7 +271,93 @@ def test_a_stream_that_nobody_reads_pauses_and_gives_up_its_place():
     assert unread.take_pieces() == [(0, "on ")]
 
 
-def test_a_paused_batched_stream_ends_only_when_its_place_is_needed(monkeypatch):
+class AsyncWords(Words):
+    async def preprocess(self, text: str):
+        self.preprocessed = getattr(self, "preprocessed", 0) + 1
+        return text
+
+
+@pytest.mark.parametrize("cls", [Words, AsyncWords])
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_large_request_leaves_places_for_others(cls, is_read):
+    engine, large = engine_for(cls), Job(["endless"] * 1000, streams=not is_read)
+    engine.submit(large)
+    for _ in engine.steps([Job(["a " * 100])]):
+        pass
+    assert run(engine, Job(["a b"], deadline=time.monotonic() + 20)) == [["a b "]]
+    assert not large.done
+    assert getattr(engine.handler, "preprocessed", 0) < 100
+
+
+def test_an_async_preprocess_reaches_every_item_of_a_large_request():
+    engine = engine_for(AsyncWords, max_batch_size=2, max_concurrency=1)
+    [answers] = run(engine, Job(["a", "BAD"] * 20, fails_items=True))
+    assert answers[::2] == ["a "] * 20
+
+
+def test_only_the_items_that_can_start_are_preprocessed():
+    class Counting(Counter):
+        preprocessed = 0
+
+        def preprocess(self, item):
+            self.preprocessed += 1
+            return item
+
+    engine = engine_for(Counting, max_batch_size=4)
+    started(engine, Job([[1, 5, ""]] * 100))
+    assert engine.handler.preprocessed == 4
+
+
+def test_the_items_of_a_failed_step_are_halved_and_stay_batched():
+    engine = engine_for(Counter)
+    items = [[name, 50, "" if name else "raise"] for name in range(32)]
+    [answers] = run(engine, Job(items, fails_items=True))
+    assert answers[1:] == [counted_to(name, 50) for name in range(1, 32)]
+    assert len(engine.handler.steps) < 7 * 50
+
+
+def test_an_item_that_has_no_memory_to_start_waits():
+    class Small(Counter):
+        def start_stream(self, item: list):
+            if len(self.open) == 2:
+                raise MemoryError
+            return super().start_stream(item)
+
+    items = [[name, 3, ""] for name in range(6)]
+    assert run(engine_for(Small), items) == [[counted_to(name, 3) for name in range(6)]]
+
+
+def test_columns_are_not_taken_for_results():
+    class Columns(Counter):
+        def step_streams(self, states):
+            return [each.name for each in states], [Done()] * len(states)
+
+    jobs = [streaming([[name, 1, ""]]) for name in (1, 2)]
+    started(engine_for(Columns), *jobs)
+    assert [job.take_pieces() for job in jobs] == [[], []]
+
+
+def test_what_a_generator_returns_is_its_last_piece():
+    class Returns(StreamHandler):
+        def stream(self, item):
+            yield "a"
+            return Done("c") if item else "b"
+
+    assert Client(Returns).predict([0, 1]) == ["ab", "ac"]
+
+
+def test_only_text_is_joined_and_none_is_no_piece():
+    class Days(StreamHandler):
+        def stream(self, item):
+            yield from (1, 2, 3)
+
+        def postprocess(self, day):
+            return None if day == 2 else datetime.date(2020, 1, day)
+
+    assert Client(Days).predict([0]) == [["2020-01-01", "2020-01-03"]]
+
+
+def test_a_paused_stream_ends_only_when_its_place_is_needed(monkeypatch):
     monkeypatch.setattr(streams, "MAX_PAUSE_SECONDS", 0)
     engine, unread = engine_for(Counter, max_batch_size=1), streaming([[1, 1000, ""]] * 2)
     started(engine, unread, steps=300)
@@ -290,6 +378,7 @@ def test_an_endless_answer_is_refused(monkeypatch):
     monkeypatch.setattr(stream_runner, "MAX_JOINED_BYTES", 10_000)
     [error] = run(engine_for(Words), ["endless"])
     assert (error.status, "text/event-stream" in str(error)) == (413, True)
+    assert run(engine_for(Words), ["a b"] * 1000) == [["a b "] * 1000]
 
 
 def test_usage_comes_with_the_answer():
@@ -307,8 +396,9 @@ def test_the_queue_estimate_counts_a_batched_step_once(monkeypatch):
 
     monkeypatch.setattr(engine.handler, "step_streams", takes_a_second)
     monkeypatch.setattr(stream_runner.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(engine.observer, "stream_answered", (shares := []).append)
     run(engine, [[1, 19, ""]])
-    assert engine.streams.seconds_per_item == pytest.approx(2)
+    assert shares == [pytest.approx(2)]
 
 
 def test_chunks_and_streams_share_the_time(monkeypatch):

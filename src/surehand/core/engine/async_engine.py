@@ -37,6 +37,8 @@ class AsyncEngine(Engine):
             _overrides_plain(handler, each) for each in signature.async_hooks
         )
         self._quarantined: set[Job] = set()
+        self._backlog: dict[Job, deque[HookCall]] = {}
+        """The calls that begin only as the job's earlier streams end, which may be paused."""
         self._changed = threading.Condition()
         self._next_poll = 0.0
 
@@ -97,7 +99,11 @@ class AsyncEngine(Engine):
             self._quarantined.add(progress.job)
         if self._awaits_preprocess:
             pending, progress.pending = progress.pending, deque()
-            self._tasks.add([HookCall(self, "preprocess", progress, *each) for each in pending])
+            calls = [HookCall(self, "preprocess", progress, *each) for each in pending]
+            ahead = self.settings.max_batch_size + self.settings.max_concurrency
+            if progress.is_stepped and len(calls) > ahead:
+                calls, self._backlog[progress.job] = calls[:ahead], deque(calls[ahead:])
+            self._tasks.add(calls)
         super()._enqueue(progress)
 
     def _run_next(self) -> None:
@@ -113,7 +119,8 @@ class AsyncEngine(Engine):
 
     def _after_taking_items(self) -> None:
         if self._awaits_preprocess:
-            self._tasks.set_room(self._budget.room(self._batch_queues.values()))
+            held_back = self.stream_runner.scheduler.held_back if self.stream_runner else ()
+            self._tasks.set_room(self._budget.room(self._batch_queues.values(), held_back))
 
     def _take_result(self, call: HookCall) -> None:
         progress, index, retry = call.progress, call.index, call.retry
@@ -176,10 +183,16 @@ class AsyncEngine(Engine):
     def _preprocess_again(self, item: QueuedItem) -> QueuedItem | None:
         return item if self._awaits_preprocess else super()._preprocess_again(item)
 
+    def _settle(self, progress: JobProgress, index: int, answer_or_error: Any) -> None:
+        if backlog := self._backlog.get(progress.job):
+            self._tasks.add([backlog.popleft()])
+        super()._settle(progress, index, answer_or_error)
+
     def _finish(self, job: Job, error: RequestError | None = None) -> None:
         has_calls = error and job in self._progress
         super()._finish(job, error)
         self._quarantined.discard(job)
+        self._backlog.pop(job, None)
         if has_calls:
             self._tasks.cancel(job)
 

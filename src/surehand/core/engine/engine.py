@@ -83,7 +83,7 @@ class Engine:
         self._budget = ChunkBudget(
             settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
         )
-        self.streams = runner_for(handler, signature, self._hooks, settings, self._budget)
+        self.stream_runner = runner_for(handler, signature, self._hooks, settings, self._budget)
         self._streams_turn_ends = 0.0
         self._prefetches = prefetches(handler)
         self._pid = os.getpid()
@@ -107,7 +107,7 @@ class Engine:
     @property
     def _has_runnable_items(self) -> bool:
         has_chunks = bool(self._fair_queue or self._retries)
-        return has_chunks or bool(self.streams and self.streams.scheduler.has_work)
+        return has_chunks or bool(self.stream_runner and self.stream_runner.scheduler.has_work)
 
     def submit(self, job: Job) -> None:
         # Check for a fork before taking any lock, which one of the parent's threads may have held.
@@ -185,8 +185,8 @@ class Engine:
 
     def _work(self) -> None:
         if self.health.is_due:
-            streams = self.streams if self.signature.streams else None
-            self.health.run(streams.try_item if streams else None)
+            runner = self.stream_runner if self.signature.streams else None
+            self.health.run(runner.try_item if runner else None)
             return
         pause_at = time.monotonic() + SLICE_SECONDS
         while self._inbox and time.monotonic() < pause_at:
@@ -196,27 +196,27 @@ class Engine:
         self._run_next()
 
     def _run_next(self) -> None:
-        if self.streams:
-            self._run_streams_and_chunk(self.streams)
+        if self.stream_runner:
+            self._run_streams_and_chunk(self.stream_runner)
             return
         chunk = self._take_chunk()
         self._after_taking_items()
         if chunk:
             self._run(chunk)
 
-    def _run_streams_and_chunk(self, streams: StreamRunner) -> None:
+    def _run_streams_and_chunk(self, runner: StreamRunner) -> None:
         """After a chunk, such as a beam search, the streams get as much time as it took."""
         started = time.monotonic()
-        is_streams_turn = started < self._streams_turn_ends and streams.scheduler.has_work
+        is_streams_turn = started < self._streams_turn_ends and runner.scheduler.has_work
         chunk = [] if is_streams_turn else self._take_chunk()
         while chunk and chunk[0].progress.is_stepped:  # These were in a step that failed.
-            streams.scheduler.add(chunk.pop(0))
-        self._fill_streams(streams)
+            runner.scheduler.add(chunk.pop(0))
+        self._fill_streams(runner)
         self._after_taking_items()
         if chunk:
             self._run(chunk)
             self._streams_turn_ends = 2 * time.monotonic() - started
-        for item, outcome in streams.step(self.observer, SLICE_SECONDS):
+        for item, outcome in runner.step(self.observer, SLICE_SECONDS):
             self._end_stream(item, outcome)
 
     def _take_chunk(self) -> list[QueuedItem]:
@@ -225,19 +225,19 @@ class Engine:
     def _after_taking_items(self) -> None:
         """Called before the model runs, when the batch queues may have room again."""
 
-    def _fill_streams(self, streams: StreamRunner) -> None:
+    def _fill_streams(self, runner: StreamRunner) -> None:
         """Preprocess items for the free places, whatever their parameters."""
         pause_at = time.monotonic() + SLICE_SECONDS
-        for job, error in streams.scheduler.expired().items():
+        for job, error in runner.scheduler.expired().items():
             self._finish(job, error)
-        while progress := streams.scheduler.next_job():
+        while progress := runner.scheduler.next_job():
             queue = self._batch_queues[progress.queue_key]
             if progress.job.deadline <= time.monotonic():
                 self._finish(progress.job, DeadlineExceeded(TOO_LATE))
             elif not progress.queued:
                 self._preprocess_window(progress, queue, pause_at)
             if progress.queued:
-                streams.scheduler.add(queue.take_item(progress))
+                runner.scheduler.add(queue.take_item(progress))
             if time.monotonic() >= pause_at:
                 return
 
@@ -252,8 +252,8 @@ class Engine:
             self._deliver([item], [outcome.answer])
 
     def _fair_queue_of(self, progress: JobProgress) -> FairQueue:
-        if self.streams and progress.is_stepped:
-            return self.streams.scheduler.jobs
+        if self.stream_runner and progress.is_stepped:
+            return self.stream_runner.scheduler.jobs
         return self._fair_queue
 
     def _admit(self, job: Job) -> None:
@@ -262,7 +262,7 @@ class Engine:
             return
         try:
             arguments = self.signature.bind(job.parameters)
-            is_stepped = self.streams and self.streams.takes(arguments)
+            is_stepped = self.stream_runner and self.stream_runner.takes(arguments)
         except RequestError as error:
             self._finish(job, error)
             return
@@ -334,7 +334,8 @@ class Engine:
             progress.pending.popleft()
             del progress.prefetched[-1:]
             is_full = (
-                len(progress.window) >= budget.window_items
+                progress.is_stepped  # Streams start one by one, so sorting gains nothing.
+                or len(progress.window) >= budget.window_items
                 or progress.window_cost >= budget.window_cost
             )
             if is_full or not progress.pending:
@@ -368,7 +369,7 @@ class Engine:
     def _note_ending(self, item: QueuedItem, answer: Any) -> None:
         job = item.progress.job
         usage = usage_of(self.handler, item.value, answer) if job.wants_usage else None
-        piece = self.streams.piece_of(answer) if self.streams and job.streams else None
+        piece = self.stream_runner.piece_of(answer) if self.stream_runner and job.streams else None
         item.progress.endings[item.position] = Ending(usage, piece is not None, piece)
 
     def _deliver(self, chunk: list[QueuedItem], answers: list[Any]) -> None:
@@ -461,8 +462,8 @@ class Engine:
         progress = self._progress.pop(job, None)
         if progress:
             self._fair_queue.discard(progress)
-            if self.streams and progress.is_stepped:
-                self.streams.remove(progress, self.observer, error)
+            if self.stream_runner and progress.is_stepped:
+                self.stream_runner.remove(progress, self.observer, error)
             queue = self._batch_queues[progress.queue_key]
             queue.remove(progress)
             if not queue.jobs:

@@ -82,7 +82,7 @@ class Hooks:
         self._begin_call()
         try:
             returned = self._handler.predict(values, **keywords)
-            answers = _as_list(returned, count)
+            answers = as_list(returned, count)
             exit_if_forked(self._pid)
             synchronize()
         except BaseException as error:
@@ -116,6 +116,12 @@ class Hooks:
         if "postprocess" in self._defined:
             answer = self._call("postprocess", answer, context)
         return answer if type(answer) in SCALAR_TYPES else self._sendable(answer)
+
+    def postprocess_piece(self, piece: Any, context: HookContext) -> tuple[Any, bool]:
+        """Also return whether it is text, as a date is not although it is sent as text."""
+        if "postprocess" in self._defined:
+            piece = self._call("postprocess", piece, context)
+        return self._sendable(piece), isinstance(piece, str)
 
     def copy(self, answer: Any) -> Any:
         """An async `postprocess` gets a copy, because it may run during a later `predict`."""
@@ -198,7 +204,8 @@ class Hooks:
         return failure
 
 
-def _as_list(returned: Any, count: int) -> list[Any] | None:
+def as_list(returned: Any, count: int) -> list[Any] | None:
+    """Return a hook's results for `count` items, or None if they are not one for each."""
     if isinstance(returned, tuple) and any(_is_column(each, count) for each in returned):
         # Refuse (labels, scores): with two items, the first would get both labels as its answer.
         return None

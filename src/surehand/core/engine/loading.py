@@ -140,7 +140,7 @@ class Loader:
         kind = AsyncEngine if signature.async_hooks else Engine
         with _setup_step(f"Setting up {name}"):
             engine = kind(handler, signature, settings, self._loop)
-        signature.interface = replace(signature.interface, streams=bool(engine.streams))
+        signature.interface = replace(signature.interface, streams=bool(engine.stream_runner))
         engine.fallbacks = self.plan.fallbacks
         examples = examples_of(handler)
         if examples and signature.required:

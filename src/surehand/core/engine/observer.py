@@ -20,6 +20,9 @@ class Observer:
     def before_predict(self, chunk: Sequence[QueuedItem]) -> None:
         """Called before `predict` runs on a chunk, or streams take a step."""
 
+    def stream_answered(self, seconds: float) -> None:
+        """Called with the share of the worker's time that a stream took."""
+
     def before_async_step(self, job: Job, index: int) -> None:
         """Called on the event loop's thread, before an async hook runs up to its next await."""
 

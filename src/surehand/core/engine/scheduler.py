@@ -7,7 +7,7 @@ import itertools
 import math
 from bisect import bisect_left, insort
 from collections import OrderedDict, deque
-from collections.abc import Collection, Hashable, Mapping, Sequence, Set
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -97,10 +97,6 @@ class JobProgress:
 
     is_stepped = False
     """Whether its items run a step at a time, instead of in `predict`."""
-    suspects: Set[int] = frozenset()
-    """The indexes of the items that were in a step that failed, and so now take steps alone."""
-    joined_bytes = 0
-    """The size of the pieces that are kept to be joined into answers."""
 
     def __init__(self, job: Job, serial: int, arguments: Arguments, chunk_items: int) -> None:
         self.job = job
@@ -124,6 +120,8 @@ class JobProgress:
         """The job's items that are in the batch queue, by index, in the order in which they run."""
         self.endings: dict[int, Ending] = {}
         """By index, for the items that are in `postprocess`."""
+        self.step_groups: dict[int, Hashable] = {}
+        """By index, for the items of a step that failed: with which others each starts again."""
 
 
 class Ending(NamedTuple):
@@ -315,11 +313,14 @@ class ChunkBudget:
         load = min(self._ceiling, self.limit.load)
         return items <= self.limit.items and items * largest_cost <= load
 
-    def room(self, queues: Collection[BatchQueue]) -> int:
-        """Return how many more preprocessed items may wait for `predict`."""
-        if self.window_cost < math.inf and sum(each.cost for each in queues) >= self.window_cost:
-            return 0
-        return self.window_items - sum(map(len, queues))
+    def room(self, queues: Collection[BatchQueue], held_back: Collection[JobProgress] = ()) -> int:
+        """Return how many more preprocessed items may wait, apart from those of `held_back`."""
+        uncounted = [item for progress in held_back for item in progress.queued.values()]
+        if self.window_cost < math.inf:
+            cost = sum(each.cost for each in queues) - sum(item.cost for item in uncounted)
+            if cost >= self.window_cost:
+                return 0
+        return self.window_items - sum(map(len, queues)) + len(uncounted)
 
     def lower(self, failed_load: float) -> None:
         self._ceiling = min(self._ceiling, failed_load / 2)

@@ -5,11 +5,11 @@ A ready-made handler registers with the functions here, as a new method might co
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import singledispatch
-from itertools import islice
 from typing import Any
 
+from surehand.core.engine.hooks import as_list
 from surehand.core.pieces import Usage
 from surehand.core.schema.signature import defines
 
@@ -41,7 +41,7 @@ class Stepper:
         """Advance these items, and return a piece, None, `Done` or an exception for each.
 
         An item whose reader is behind is left out of some steps. If this raises, the items that
-        have sent a piece fail, and the others are released, started again, and stepped alone.
+        have sent a piece fail, and the others are released and started again in smaller groups.
         """
         raise NotImplementedError
 
@@ -67,10 +67,7 @@ class HookStepper(Stepper):
         return self._handler.start_stream(value, **parameters)
 
     def step(self, states: list[Any]) -> Sequence[Any]:
-        results = self._handler.step_streams(states)
-        if isinstance(results, (str, bytes, Mapping)) or not isinstance(results, Iterable):
-            return []
-        return list(islice(results, len(states) + 1))  # An iterator may never end.
+        return as_list(self._handler.step_streams(states), len(states)) or []
 
     def release(self, state: Any) -> None:
         self._handler.release_stream(state)

@@ -24,7 +24,7 @@ from surehand.core.settings import Settings
 from surehand.core.telemetry import Metric
 
 MAX_JOINED_BYTES = 256 << 20
-"""The limit on the memory of one request's pieces, if it does not stream. They may never end."""
+"""The limit on the memory of the pieces that wait to be joined, since they may never end."""
 
 
 class Restart:
@@ -55,8 +55,7 @@ class StreamRunner:
     ) -> None:
         self.scheduler = StreamScheduler(stepper, settings, budget)
         self.steps_taken = 0
-        self.seconds_per_item = 0.0
-        """An estimate of the time that one more item adds to the queue."""
+        self._joined_bytes = 0
         self._stepper = stepper
         self._start_name, self._step_name, self._release_name = stepper.hook_names
         self._joins_pieces = signature.streams
@@ -98,7 +97,7 @@ class StreamRunner:
             if isinstance(result, BaseException):
                 raise self._hooks.failure(self._step_name, result)
         finally:
-            self._hooks.guard(self._release_name, self._stepper.release, state)
+            self._release(state)
 
     def _new_state(self, value: Any, context: HookContext) -> Any:
         parameters = self._hooks.keywords("predict", context)
@@ -112,7 +111,11 @@ class StreamRunner:
         try:
             stream.state = self._new_state(item.value, item.progress.context)
         except RequestError as error:
-            yield self._end(stream, observer, error)
+            if isinstance(error, OutOfMemory) and (others := self.scheduler.started()):
+                self._lower_budget([*others, stream], observer)
+                yield self._end(stream, observer, Restart())
+            else:
+                yield self._end(stream, observer, error)
         else:
             stream.seconds = time.monotonic() - stream.opened
             stats.model_seconds += stream.seconds
@@ -166,23 +169,29 @@ class StreamRunner:
         if is_shared:
             logger.warning("A step of %d items failed with %s.", len(group), error.code)
         if is_shared and is_out_of_memory:
-            self._budget.lower(len(group) * max(stream.item.cost for stream in group))
-            observer.measure(Metric.MEMORY_BACKOFFS_TOTAL)
+            self._lower_budget(group, observer)
+        elif is_out_of_memory:
+            self._budget.restore()  # One item was too large, so the others need not wait.
         elif is_shared and not isinstance(error, ModelFailed):
             # The text of a handler's own error is meant for one caller, and may quote an input.
             cause, error = error, ModelFailed(f"{self._step_name} failed on a shared step")
             error.__cause__ = cause
-        for stream in group:
+        halves = object(), object()
+        for number, stream in enumerate(group):
             if not self.scheduler.is_open(stream):
                 continue
             if stream.has_sent or not is_shared:
                 yield self._end(stream, observer, error)
                 continue
-            progress = stream.item.progress
             if not is_out_of_memory:
-                progress.suspects = {*progress.suspects, stream.item.position}
-            progress.joined_bytes -= sum(map(_size, stream.pieces))
+                # An item that is about to send a piece could not start a third time.
+                own = object() if stream.job.streams else halves[number % 2]
+                stream.item.progress.step_groups[stream.item.position] = own
             yield self._end(stream, observer, Restart())
+
+    def _lower_budget(self, streams: list[Stream], observer: Observer) -> None:
+        self._budget.lower(len(streams) * max(stream.item.cost for stream in streams))
+        observer.measure(Metric.MEMORY_BACKOFFS_TOTAL)
 
     def _take_result(self, stream: Stream, observer: Observer, result: Any) -> _Ended:
         try:
@@ -195,36 +204,45 @@ class StreamRunner:
             yield self._end(stream, observer, error)
             return
         if isinstance(result, Done):
-            yield self._end(stream, observer, self._answer(stream, result))
+            yield self._end(stream, observer, self._answer(stream, observer, result))
 
     def _add_piece(self, stream: Stream, observer: Observer, piece: Any) -> None:
         job, (_, _, index, progress, _) = stream.job, stream.item
         if self._joins_pieces:
             observer.before_hook(job, index)
-            piece = self._hooks.postprocess(piece, progress.context)
+            piece, is_text = self._hooks.postprocess_piece(piece, progress.context)
+            if piece is None:
+                return
+            stream.is_text &= is_text
         if job.streams and self._stepper.sends_pieces:
             job.add_piece(index, piece)
             stream.has_sent = True
         elif self._joins_pieces:
-            stream.pieces.append(piece)
-            progress.joined_bytes += _size(piece)
-            if progress.joined_bytes > MAX_JOINED_BYTES:
-                raise TooLarge(
-                    f"the answer is over {MAX_JOINED_BYTES >> 20} MB. "
-                    "Ask for it as a stream, with Accept: text/event-stream"
-                )
+            self._keep(stream, piece)
 
-    def _answer(self, stream: Stream, done: Done) -> Answered:
+    def _keep(self, stream: Stream, piece: Any) -> None:
+        size = sys.getsizeof(piece if isinstance(piece, (str, bytes)) else pickle.dumps(piece))
+        stream.pieces.append(piece)
+        stream.bytes += size
+        self._joined_bytes += size
+        is_over = self._joined_bytes > MAX_JOINED_BYTES
+        if is_over and all(stream.bytes >= each.bytes for each in self.scheduler.started()):
+            raise TooLarge(
+                "the answer has too many pieces to join. "
+                "Ask for it as a stream, with Accept: text/event-stream"
+            )
+
+    def _answer(self, stream: Stream, observer: Observer, done: Done) -> Answered:
         job, item, pieces = stream.job, stream.item, stream.pieces
         self._budget.note_success()
-        self.seconds_per_item = max(stream.seconds, (stream.seconds + self.seconds_per_item) / 2)
+        observer.stream_answered(stream.seconds)
         if job.streams or job.wants_usage:
             item.progress.endings[item.position] = Ending(done.usage, self._stepper.sends_pieces)
         if isinstance(done, Answered):
             return done
         if job.streams:
             return Answered()
-        is_text = all(type(each) is str for each in pieces) and not self._answers_lists
+        is_text = stream.is_text and not self._answers_lists
         return Answered(answer="".join(pieces) if is_text else pieces)
 
     def _end(
@@ -235,17 +253,15 @@ class StreamRunner:
 
     def _close(self, stream: Stream, observer: Observer, error: RequestError | None) -> None:
         self.scheduler.close(stream)
+        self._joined_bytes -= stream.bytes
         if stream.opened:
             add_span(stream.job.stats, "predict", stream.opened, 1, error)
-        if stream.state is NOT_STARTED:
-            return
-        observer.before_hook(stream.job, stream.item.position)
+        if stream.state is not NOT_STARTED:
+            observer.before_hook(stream.job, stream.item.position)
+            self._release(stream.state)
+
+    def _release(self, state: Any) -> None:
         try:
-            self._hooks.guard(self._release_name, self._stepper.release, stream.state)
+            self._hooks.guard(self._release_name, self._stepper.release, state)
         except RequestError as failure:  # The pieces were right, so the caller is not told.
             logger.error("%s", failure, exc_info=failure.__cause__)
-
-
-def _size(piece: Any) -> int:
-    is_flat = isinstance(piece, (str, bytes))
-    return sys.getsizeof(piece) if is_flat else sys.getsizeof(pickle.dumps(piece))

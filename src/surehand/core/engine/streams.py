@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,13 +24,17 @@ class Stream:
     """One item, from when it is given a place until it is released."""
 
     item: QueuedItem
-    is_alone: bool
-    """Whether it must not share a step."""
+    group: Hashable
+    """Only streams of the same group share a step."""
     state: Any = NOT_STARTED
     has_sent: bool = False
     """Whether the caller may have seen a piece, so that the item must never run again."""
     pieces: list[Any] = field(default_factory=list)
     """The pieces so far, if they are to be joined into one answer."""
+    is_text: bool = True
+    """Whether all those pieces are text."""
+    bytes: int = 0
+    """The memory that those pieces take."""
     opened: float = 0.0
     paused_since: float = math.inf
     seconds: float = 0.0
@@ -48,22 +53,21 @@ class StreamScheduler:
         """Those with items that have no place yet."""
         self._is_batched = stepper.is_batched
         self._places = settings.max_batch_size
-        # A handler that batches its steps may have room for only so many states. Otherwise a
-        # paused stream gives up its place.
-        self._places_for_paused = 0 if stepper.is_batched else settings.max_concurrency
         self._max_cost = stepper.max_cost or settings.max_batch_cost or math.inf
         self._budget = budget
-        self._paused_jobs: set[JobProgress] = set()
+        self.held_back: set[JobProgress] = set()
+        """The jobs that get no more places for now. They are left out of `jobs`."""
         self._waiting: list[Stream] = []
         self._open: OrderedDict[Stream, None] = OrderedDict()
 
     @property
     def has_work(self) -> bool:
-        if any(not stream.job.is_paused for stream in self._open):
+        """A `Client`'s thread may read this during another's step, so it iterates over copies."""
+        if any(not stream.job.is_paused for stream in tuple(self._open)):
             return True
         if waiting := self._next_waiting():
             return self._fits(waiting)
-        return bool(self.jobs) or any(not each.job.is_paused for each in self._paused_jobs)
+        return bool(self.jobs) or not all(map(self._must_wait, tuple(self.held_back)))
 
     @property
     def is_full(self) -> bool:
@@ -82,7 +86,7 @@ class StreamScheduler:
             stream.paused_since = min(stream.paused_since, now) if is_paused else math.inf
         oldest = [self.jobs.oldest()] if self.jobs else []
         jobs = [each.job for each in (*self._open, *self._waiting)]
-        jobs += [each.job for each in (*self._paused_jobs, *oldest)]
+        jobs += [each.job for each in (*self.held_back, *oldest)]
         expired: dict[Job, RequestError] = {
             job: DeadlineExceeded(TOO_LATE) for job in jobs if job.deadline <= now
         }
@@ -98,20 +102,21 @@ class StreamScheduler:
     def next_job(self) -> JobProgress | None:
         """Give the free places to the items that wait, and return the job whose item is next."""
         self._fill_places()
-        for resumed in [each for each in self._paused_jobs if not each.job.is_paused]:
-            self._paused_jobs.remove(resumed)
-            self.jobs.add(resumed)
-        while not self.is_full and (progress := self.jobs.take()):
-            if not progress.job.is_paused:
-                return progress
-            self.jobs.discard(progress)
-            self._paused_jobs.add(progress)
+        for progress in [each for each in self.held_back if not self._must_wait(each)]:
+            self.held_back.remove(progress)
+            self.jobs.add(progress)
+        while not self.is_full and (chosen := self.jobs.take()):
+            if not self._must_wait(chosen):
+                return chosen
+            self.jobs.discard(chosen)
+            self.held_back.add(chosen)
         return None
 
     def add(self, item: QueuedItem) -> None:
         progress = item.progress
-        is_alone = progress.job.alone or item.position in progress.suspects
-        self._waiting.append(Stream(item, is_alone or not self._is_batched))
+        is_alone = progress.job.alone or not self._is_batched
+        group = object() if is_alone else progress.step_groups.pop(item.position, None)
+        self._waiting.append(Stream(item, group))
         self._fill_places()
 
     def unstarted(self) -> list[Stream]:
@@ -122,10 +127,13 @@ class StreamScheduler:
         ready = (s for s in self._open if s.state is not NOT_STARTED and not s.job.is_paused)
         if not (first := next(ready, None)):
             return []
-        group = [first] if first.is_alone else [first, *(s for s in ready if not s.is_alone)]
+        group = [first, *(stream for stream in ready if stream.group is first.group)]
         for stream in group:
             self._open.move_to_end(stream)
         return group
+
+    def started(self) -> list[Stream]:
+        return [stream for stream in self._open if stream.state is not NOT_STARTED]
 
     def is_open(self, stream: Stream) -> bool:
         return stream in self._open
@@ -136,9 +144,17 @@ class StreamScheduler:
     def remove(self, progress: JobProgress) -> list[Stream]:
         """Forget a job that has ended, and return its streams that are still open."""
         self.jobs.discard(progress)
-        self._paused_jobs.discard(progress)
+        self.held_back.discard(progress)
         self._waiting = [each for each in self._waiting if each.job is not progress.job]
         return [stream for stream in self._open if stream.job is progress.job]
+
+    def _must_wait(self, progress: JobProgress) -> bool:
+        """One job may not take every place, unless all of it fits in one batch."""
+        job = progress.job
+        if job.is_paused or (self._is_batched and len(job.items) <= self._places):
+            return job.is_paused
+        own = sum(stream.job is job for stream in (*self._open, *self._waiting))
+        return own >= self._places - self._places // 8
 
     def _fill_places(self) -> None:
         """No item overtakes another here, so that a costly one does not wait for ever."""
@@ -151,9 +167,8 @@ class StreamScheduler:
 
     def _fits(self, stream: Stream) -> bool:
         costs = [each.item.cost for each in (*self._open, stream)]
-        paused = min(sum(each.job.is_paused for each in self._open), self._places_for_paused)
         return not self._open or (
-            len(costs) <= self._places + paused
+            len(costs) <= self._places
             and sum(costs) <= self._max_cost
             and self._budget.is_safe(len(costs), max(costs))
         )
