@@ -71,8 +71,10 @@ class Search:
             )
         for runtime, precision in choices:
             name = f"{runtime} {precision}"
-            reserve = trials.seconds_to_measure * _SIZES_TO_TRY
-            reserve += trials.seconds_to_validate(self._fastest()) * 3
+            # A generator has no chunk limits to try, and its validations take long.
+            loads, validations = (1, 1) if trials.capabilities.gives_tokens else (_SIZES_TO_TRY, 3)
+            reserve = trials.seconds_to_measure * loads
+            reserve += trials.seconds_to_validate(self._fastest()) * validations
             needed = trials.seconds_to_measure + (_COMPILE_SECONDS if runtime == "compile" else 0)
             is_first = len(trials.candidates) == 1
             stop = trials.deadline - (

@@ -7,7 +7,10 @@ from typing import Any
 from surehand.core.acceleration.plan import after_load, current_plan
 from surehand.models.huggingface.generator_speed import convert, converted_from
 
-_PLAIN_ARGUMENTS = {"input_features", "attention_mask", "generation_config", "language", "task"}
+_PLAIN_ARGUMENTS = {
+    *("input_features", "attention_mask", "generation_config"),
+    *("language", "task", "max_new_tokens", "num_beams"),
+}
 # CTranslate2 would not apply these settings of the generation config, unless they are as here.
 _PLAIN_SETTINGS = {
     **dict.fromkeys(("do_sample", "return_timestamps", "bad_words_ids", "sequence_bias"), 0),
@@ -59,12 +62,13 @@ class _Generate:
         prompt = self._prompt(config, encoded, given)
         if prompt is None:
             return self.__wrapped__(**kwargs)
-        limit = min(config.max_new_tokens or self._positions, self._positions - len(prompt))
+        wanted = given.get("max_new_tokens") or config.max_new_tokens or config.max_length
+        limit = min(wanted or self._positions, self._positions - len(prompt))
         # CTranslate2 makes at most half as many tokens as `max_length`.
         result = self._converted.transcribe(
             encoded,
             prompt,
-            beam_size=config.num_beams or 1,
+            beam_size=given.get("num_beams") or config.num_beams or 1,
             max_length=max(2 * limit, limit + len(prompt)),
             suppress_tokens=config.suppress_tokens or [],
             suppress_blank=bool(config.begin_suppress_tokens),
