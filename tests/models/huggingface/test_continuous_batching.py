@@ -4,12 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.huggingface_models import TEXTS, record_passes
+from support.huggingface_models import TEXTS, record_passes, text_model
 from support.stepping import SIZES, Steps, alone, load
 from surehand import TextGenerator
 from surehand.core.engine.stepper import stepper_of, usage_of
 from surehand.core.pieces import Usage
-from surehand.models.huggingface.decoding import passes
+from surehand.models.huggingface.decoding import backends, passes
+from surehand.testing import Client
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unfeasible length")
 
@@ -107,6 +108,18 @@ def test_a_long_prompt_takes_turns_with_answers_and_with_a_short_prompt(steps):
     assert len(running.state.sequence.tokens) == 5
     assert short.end
     assert not long.state.sequence.tokens
+
+
+@pytest.mark.parametrize("limited_by", ["memory", "setting"])
+def test_requests_beyond_the_budget_wait_for_their_turn(limited_by, monkeypatch):
+    folder = text_model(LLAMA, eos_token_id=None)
+    chosen = {"max_batch_cost": 12} if limited_by == "setting" else {}
+    if not chosen:  # A token's keys and values take 128 bytes.
+        monkeypatch.setattr(backends, "_spare_memory", lambda *_: 12 * 128 * 6)
+    client = Client(TextGenerator, folder, **chosen)
+    rows = record_passes(client.handler.model)
+    assert len(client.predict(["good"] * 6, max_new_tokens=5)) == 6
+    assert set(rows) == {2}
 
 
 def failing(steps, when, error):

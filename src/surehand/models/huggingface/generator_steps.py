@@ -22,7 +22,7 @@ from surehand.models.huggingface.decoding.answers import (
     stops_of,
     with_stops,
 )
-from surehand.models.huggingface.decoding.backends import decoder_for
+from surehand.models.huggingface.decoding.backends import decoder_for, has_own_budget
 from surehand.models.huggingface.decoding.decoder import Decoding
 from surehand.models.huggingface.decoding.detokenizer import before_stop, check_stops
 from surehand.models.huggingface.decoding.parameters import (
@@ -36,7 +36,7 @@ _NEWER_PARAMETERS = ("stop", "seed")
 
 class GeneratorStepper(GenerationStepper):
     def __init__(self, handler: Any, check: Callable[[TokenizedPrompt], None] | None) -> None:
-        super().__init__(decoder_for(handler))
+        super().__init__(decoder_for(handler), has_own_budget(handler))
         self._check = check
         self._handler, self._text = handler, new_text_of(handler)
         has_own_text = handler._overrides("postprocess") or parses_replies(handler.tokenizer)

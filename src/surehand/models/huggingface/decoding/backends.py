@@ -23,6 +23,19 @@ def remember_settings(handler: Any) -> None:
     vars(handler)[_SETTINGS] = current_plan().settings
 
 
+def has_own_budget(handler: Any) -> bool:
+    """Whether the user set `max_batch_cost`, which then replaces the cache's memory budget."""
+    return bool(
+        _settings_of(handler).max_batch_cost
+        or handler._overrides("max_batch_cost")
+        or handler.max_batch_cost not in (handler._cpu_budget, handler._gpu_budget)
+    )
+
+
+def _settings_of(handler: Any) -> Settings:
+    return vars(handler).get(_SETTINGS) or Settings()
+
+
 def decoder_for(handler: Any) -> Decoder:
     """Return the backend for a handler whose `load` has ended."""
     batches = torch_decoder_for(handler, lambda: handler.model)
@@ -42,7 +55,7 @@ def decoder_for(handler: Any) -> Decoder:
 
 def torch_decoder_for(handler: Any, network: Callable[[], Any]) -> Decoder:
     """Return a decoder for the network, which takes nothing if it would differ from `generate`."""
-    settings: Settings = vars(handler).get(_SETTINGS) or Settings()
+    settings = _settings_of(handler)
     try:
         from surehand.models.huggingface.decoding.passes import Passes
         from surehand.models.huggingface.decoding.sampling import decodes_plainly
@@ -56,7 +69,7 @@ def torch_decoder_for(handler: Any, network: Callable[[], Any]) -> Decoder:
         size = bytes_per_token(passes, tokens, is_int8=settings.precision == "int8")
         memory = _spare_memory(passes.model, settings.workers or 1)
     except Exception as error:
-        logger.info("This model runs without continuous batching: %s", summarize(error))
+        logger.info("This model runs without continuous batching: %s.", summarize(error))
         return Decoder()
     return TorchDecoder(passes, max(1, int(_MEMORY_SHARE * memory / _OVERHEAD / size)), network)
 

@@ -12,6 +12,7 @@ from transformers import (
     MaxLengthCriteria,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
+    TopPLogitsWarper,
 )
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -98,7 +99,7 @@ class Sampler:
         """Add a token to the sequence, and end the sequence if that is its last."""
         sequence, token, scores = self._sequence, likeliest, logits[None]
         if self.processors or self._samples:
-            scores = self.processors(self._ids, scores.clone())
+            scores = self._process(scores.clone())
             if self._samples:
                 token = int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
             else:
@@ -111,6 +112,16 @@ class Sampler:
         elif len(sequence.tokens) >= self._limit:
             sequence.finish_reason = "length"
         return token
+
+    def _process(self, scores: Any) -> Any:
+        for processor in self.processors:
+            if type(processor) is TopPLogitsWarper:
+                # It sorts what it is given, so leave out what top_k has already removed.
+                left = (scores[0] != -torch.inf).nonzero()[:, 0]
+                scores[:, left] = processor(self._ids, scores[:, left])
+            else:
+                scores = processor(self._ids, scores)
+        return scores
 
 
 def _preparations(

@@ -26,9 +26,9 @@ class Generation:
 class GenerationStepper(Stepper):
     """A subclass adds `takes` and `describe`, which know the handler's parameters."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, has_own_budget: bool) -> None:
         self.decoder = decoder
-        self.max_cost = decoder.max_tokens
+        self.max_cost = None if has_own_budget else decoder.max_tokens
 
     def describe(self, value: Any, parameters: Mapping[str, Any]) -> Generation:
         raise NotImplementedError

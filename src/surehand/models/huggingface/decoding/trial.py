@@ -86,7 +86,9 @@ def _generate(model: Any, prompt: list[int]) -> Any:
         output_logits=True,
         return_dict_in_generate=True,
     )
-    cache = next((each for each in output.values() if isinstance(each, cache_utils.Cache)), None)
+    cache: Any = next(
+        (each for each in output.values() if isinstance(each, cache_utils.Cache)), None
+    )
     cache = getattr(cache, "self_attention_cache", cache)
     if type(cache) is not cache_utils.DynamicCache or any(
         type(layer).__name__ not in _PLAIN_LAYERS for layer in cache.layers
