@@ -36,6 +36,21 @@ def test_a_piece_arrives_before_the_next_is_made(server, tmp_path):
         assert list(events) == [piece("day "), "[DONE]"]
 
 
+def test_the_time_to_the_first_piece_is_measured_for_streams_only(server):
+    def read():
+        names = ("first_piece_seconds_count", "first_piece_seconds_sum", "request_seconds_sum")
+        return [server.metric(name) for name in names]
+
+    before = read()
+    server.predict(["a"])
+    with server.stream("endless") as (_, events):
+        list(itertools.islice(events, 100))  # These take half a second.
+    wait_for(lambda: read()[0] > before[0], "the request's end")
+    count, first, whole = (now - then for now, then in zip(read(), before))
+    assert count == 1
+    assert 0 < first < whole - 0.4
+
+
 def test_the_v1_route_streams_and_other_requests_get_the_pieces_joined(server):
     body = {"instances": ["a", "b"], "parameters": {"upper": True}}
     assert all_events(server, body, path=server.v1_path) == [piece("A "), piece("B ", 1), "[DONE]"]

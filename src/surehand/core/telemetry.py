@@ -34,8 +34,9 @@ class Metric(enum.Enum):
     MEMORY_BACKOFFS_TOTAL = "Times that running out of memory lowered the chunk budget"
     REQUEST_SECONDS = "From a request's arrival to its answer", "", _SECONDS
     QUEUE_SECONDS = "From a request's arrival to its first chunk", "", _SECONDS
-    MODEL_SECONDS = "One call of predict", "", _SECONDS
-    CHUNK_ITEMS = "The items in one call of predict", "", _ITEMS
+    FIRST_PIECE_SECONDS = "From a streamed request's arrival to its first piece", "", _SECONDS
+    MODEL_SECONDS = "One call of predict, or one step of streams", "", _SECONDS
+    CHUNK_ITEMS = "The items in one call of predict, or in one step of streams", "", _ITEMS
     PADDING_SHARE = "The share of a chunk's cost that is padding", "", _SHARES
 
     __hash__ = object.__hash__  # Enum's own is slow, and each request makes a dozen lookups.
@@ -82,6 +83,8 @@ class RequestStats:
     items: int = 0
     started: float | None = None
     """The time at which the request's first chunk began."""
+    first_piece: float | None = None
+    """The time at which the host had the first piece of a streamed response."""
     model_seconds: float = 0.0
     """The time spent in the calls of `predict` that held any of the request's items."""
 
@@ -105,6 +108,9 @@ class RequestStats:
             self.id, request_headers=self.request_headers, spans=[] if trace else None, trace=trace
         )
 
+    def note_piece(self) -> None:
+        self.first_piece = self.first_piece or time.monotonic()
+
     def headers(self) -> dict[str, str]:
         queue, model, total = self._milliseconds()
         times = f"queue;dur={queue:.1f}, model;dur={model:.1f}, total;dur={total:.1f}"
@@ -117,6 +123,8 @@ class RequestStats:
         if self.started is not None:
             measure(Metric.REQUEST_SECONDS, seconds)
             measure(Metric.QUEUE_SECONDS, self.started - self.arrival)
+        if self.first_piece is not None:
+            measure(Metric.FIRST_PIECE_SECONDS, self.first_piece - self.arrival)
         if self.trace:
             self.trace.end(self, model, error)
             more["trace_id"] = self.trace.id

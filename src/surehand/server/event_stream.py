@@ -40,6 +40,8 @@ class EventStream:
 
     def add(self, pieces: Sequence[tuple[int, Any]], answers: Mapping[int, Any]) -> None:
         if content := self._encoder.encode(pieces, answers):
+            if pieces:
+                self._request.stats.note_piece()
             self._request.streamed_error = self._encoder.first_error
             self._hold(len(content))
             self._queue(content)
