@@ -90,7 +90,8 @@ $(COLLECTOR):
 	$(PYTHON) $(PIP_INSTALL) --no-deps --target .venv-otlp rotel==0.0.1a15
 
 test-hosts: install .venv-mms/.installed .venv-seldon/.installed
-	$(BIN)/python -m pytest tests/hosts/test_behaviour.py --every-host
+	$(BIN)/python -m pytest tests/hosts/test_behaviour.py tests/hosts/test_joined_streams.py \
+		--every-host
 
 test-seldon: install .venv-seldon/.installed
 	$(BIN)/python -m pytest tests/libraries/seldon/test_*.py

@@ -31,7 +31,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 def pytest_addoption(parser):
     parser.addoption("--texts", type=Path, help="sentences for tests/test_real_model.py")
     parser.addoption("--crds", type=Path, help="the folder of KServe's CRDs, for tests/kubernetes")
-    parser.addoption("--every-host", action="store_true", help="for tests/hosts/test_behaviour.py")
+    parser.addoption("--every-host", action="store_true", help="for `make test-hosts`")
 
 
 def pytest_configure(config):

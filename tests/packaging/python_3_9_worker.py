@@ -19,10 +19,21 @@ context.request_processor = [RequestProcessor({"explain": "False"})]
 body = b'{"instances": ["a", 1], "parameters": {"times": "2"}}'
 print(handle([{"body": body}], context)[0].decode())
 
+
+class Words(surehand.StreamHandler):
+    def stream(self, text: str):
+        yield from text.split()
+
+
+words = surehand.Client(Words)
+assert (list(words.stream("a b")), words.predict(["a b"])) == (["a", "b"], ["ab"])
+
 # That took only the standard library. A model's own libraries are mocked from here on, so that the
 # modules that import them run to their end.
 for library in ("numpy", "onnx", "torch", "torch.nn.functional", "torch.utils"):
     sys.modules[library] = MagicMock(ndarray=type("ndarray", (), {}), Tensor=type("Tensor", (), {}))
+for library in ("transformers", "transformers.cache_utils", "transformers.modeling_outputs"):
+    sys.modules[library] = MagicMock()
 modules = [importlib.import_module(name) for name in sys.argv[1:]]
 print(f"Imported {len(modules)} modules.")
 

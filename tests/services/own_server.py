@@ -1,8 +1,19 @@
-"""A user's own `kserve.ModelServer`. Arguments: HTTP port, gRPC port, workers, file of loads."""
+"""A user's own `kserve.ModelServer`. Arguments: HTTP port, gRPC port, workers, file of loads.
+
+Beside the probe it serves a handler that streams, as `words`.
+"""
 
 import sys
 
 from probe import Probe
+
+from surehand import StreamHandler
+
+
+class Words(StreamHandler):
+    def stream(self, text: str):
+        yield from text.split()
+
 
 if __name__ == "__main__":
     http_port, grpc_port, workers = map(int, sys.argv[1:4])
@@ -29,4 +40,5 @@ if __name__ == "__main__":
     model = KServeModel(
         "model", Probe, options={"loads": loads}, max_items=5000, max_body_bytes="20MB"
     )
-    OnLoopback(http_port=http_port, grpc_port=grpc_port, workers=workers).start([model])
+    models = [model, KServeModel("words", Words)]
+    OnLoopback(http_port=http_port, grpc_port=grpc_port, workers=workers).start(models)
