@@ -11,7 +11,7 @@ from support.servers import REPO, running, serve
 from surehand.cli.ports import free_ports
 
 PROBE = REPO / "tests/services/probe.py"
-_PREDICTIONS = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions"
+_INFERENCE_SERVICE = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/"
 
 
 def loads_in(folder):
@@ -64,9 +64,8 @@ def _field(number, content):
     return bytes([number << 3 | 2, len(content)]) + content
 
 
-def grpc_predictions(server, content):
+def grpc_predictions(server, content, streamed=False):
     """Call TorchServe's `Predictions`, for which its wheel has no message classes."""
     request = _field(1, server.name.encode()) + _field(3, _field(1, b"data") + _field(2, content))
-    return grpc_call(
-        server, _PREDICTIONS, request, lambda reply: json.loads(reply[reply.index(b"{") :])
-    )
+    method = _INFERENCE_SERVICE + ("StreamPredictions" if streamed else "Predictions")
+    return grpc_call(server, method, request, lambda reply: json.loads(reply[reply.index(b"{") :]))

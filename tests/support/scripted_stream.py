@@ -11,8 +11,9 @@ from surehand import InvalidInput, StreamHandler
 class ScriptedStream(StreamHandler):
     """Sends each word, except that these are commands. A PATH is a file of the test's.
 
-    `fail`, `refuse`, `crash`, `hang`, `sleep:SECONDS`, `endless`, `flood`, `await:PATH`,
-    `crash-once:PATH`, and `mark:PATH`, which writes the count of pieces there at the release.
+    `fail`, `refuse`, `crash`, `hang`, `sleep:SECONDS`, `long:SIZE`, `endless`, `flood`,
+    `await:PATH`, `crash-once:PATH`, and `mark:PATH`, which writes the count of pieces there at the
+    release.
     """
 
     examples = ["ready"]
@@ -49,5 +50,7 @@ class ScriptedStream(StreamHandler):
             yield "on "
         if command == "flood":
             yield from (f"{count:>10000}" for count in itertools.count())
-        if command not in ("await", "crash-once", "mark"):
+        if command == "long":
+            yield "x" * int(path.name)
+        if command not in ("await", "crash-once", "long", "mark"):
             yield command + " "

@@ -110,6 +110,12 @@ def _exit_error(what: str, scratch: Path) -> SetupError:
 
 
 def _add_to_store(source: ModelSource, run: RunFolder) -> SnapshotModel:
+    if source.config.torchserve.get("continuousBatching") is True:
+        # In that mode TorchServe repeats the question of `ask_worker` for ever, and serves nobody.
+        raise SetupError(
+            f"{source.name}: surehand serve cannot run TorchServe with continuousBatching. Remove "
+            "that key, start TorchServe yourself, or use the built-in server, which needs no key."
+        )
     workers = source.config.settings.workers or default_workers(source.config.settings.device)
     config = with_torchserve_keys(source.config.with_settings({"workers": workers}))
     run.config_file(source.name).write_text(model_config_text(config))

@@ -1,4 +1,4 @@
-"""Recovers one request of a TorchServe batch as the caller sent it, and replies to it."""
+"""Recovers one request of a TorchServe batch as the caller sent it, and sets its reply's head."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from surehand.adapters.torchserve.headers import callers_headers
 from surehand.core.errors import InvalidInput, NotFound, RequestError, TooLarge
 from surehand.core.protocol import bodies, decoding
 from surehand.core.protocol.decoding import HttpRequest, WireFormat
+from surehand.core.protocol.events import prefers_events
 from surehand.core.protocol.messages import JSON, DecodedRequest, HttpResponse, Part, error_response
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.schema.text import too_deep
@@ -32,8 +33,6 @@ _PART_HEAD_BYTES = 2048  # This exceeds a form part's boundary, name and file na
 class TorchServeRequest:
     def __init__(self, row: dict[str, Any], context: Any, index: int) -> None:
         self._row = row
-        self._context = context
-        self._index = index
         # Besides the headers, this holds a dict of properties under each field's name.
         self._properties = context.get_all_request_header(index)
         # TorchServe makes the id, and its response carries that id instead of the caller's.
@@ -48,6 +47,9 @@ class TorchServeRequest:
         self._is_model_infer = self._is_grpc and self._field_type("body") == JSON
         is_inference = bool(row) or "explain" in self._headers
         self.asks_description = not is_inference and self._headers.get("describe") == "True"
+        # Multi Model Server has no such socket, and so no intermediate responses.
+        can_stream = bool(getattr(context, "cl_socket", None))
+        self.asks_events = can_stream and prefers_events(self._headers.get("accept", ""))
 
     def decode(self, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
         if self._is_model_infer:
@@ -109,33 +111,22 @@ class TorchServeRequest:
         except RecursionError:
             raise too_deep() from None
 
-    def fail(self, error: RequestError) -> bytes:
+    def error_response(self, error: RequestError) -> HttpResponse:
         response = error_response(error)
-        if self._is_model_infer:
-            response = replace(response, body=grpc.error_reply(error))
-        return self.send(response)
+        return replace(response, body=grpc.error_reply(error)) if self._is_model_infer else response
 
-    def send(self, response: HttpResponse) -> bytes:
-        """Set the status and headers, and return what is left of the body to send."""
-        context, index, body = self._context, self._index, response.body
-        if len(body) > MAX_MESSAGE_BYTES and self._is_grpc:
+    def checked(self, response: HttpResponse) -> HttpResponse:
+        if len(response.body) > MAX_MESSAGE_BYTES and self._is_grpc:
             raise TooLarge(
-                f"the answer is {len(body):,} bytes, and TorchServe's gRPC carries "
+                f"the answer is {len(response.body):,} bytes, and TorchServe's gRPC carries "
                 f"{MAX_MESSAGE_BYTES:,}. Send fewer items, or use HTTP"
             )
+        return response
+
+    def set_head(self, response: HttpResponse, context: Any, index: int) -> None:
+        """With continuous batching, the request's index changes from one call to the next."""
         context.set_response_status(response.status, responses.get(response.status, ""), index)
         for name, value in response.with_headers(self.stats.headers()).headers.items():
             context.set_response_header(index, name, value)
-        start = 0
-        while len(body) - start > MAX_MESSAGE_BYTES and getattr(context, "cl_socket", None):
-            self._stream(body[start : start + MAX_MESSAGE_BYTES])
-            start += MAX_MESSAGE_BYTES
-        return body[start:]
-
-    def _stream(self, piece: bytes) -> None:
-        from ts.protocol.otf_message_handler import create_predict_response
-
-        context, index = self._context, self._index
-        request_ids = {index: context.request_ids[index]}
-        message = create_predict_response({index: piece}, request_ids, "", 200, context, True)
-        context.cl_socket.sendall(message)
+        if self._is_grpc:  # StreamPredictions kills a worker whose response lacks this header.
+            context.set_response_header(index, "ts_stream_next", "false")

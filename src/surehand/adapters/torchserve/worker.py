@@ -7,23 +7,22 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Callable, Union
+from typing import Any, Callable
 
 from surehand.adapters.http_calls import HttpCalls
 from surehand.adapters.mms import is_forked, lay_out, preload_slot
+from surehand.adapters.torchserve.batching import Batches, ContinuousBatches, WholeBatches
 from surehand.adapters.torchserve.metrics import MetricsObserver
+from surehand.adapters.torchserve.reply import Reply
 from surehand.adapters.torchserve.run_folder import run_folder
-from surehand.adapters.torchserve.wire import TorchServeRequest
 from surehand.core.devices.resources import usable_cores
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.loading import Loader, ModelSpec, log_load_failure
 from surehand.core.engine.model_info import model_info_of
-from surehand.core.engine.scheduler import Job
-from surehand.core.errors import NotReady, RequestError, SetupError, not_loaded
+from surehand.core.errors import NotReady, SetupError, not_loaded
 from surehand.core.logs import log_to_stderr, logger
 from surehand.core.model_config import (
     FILE_NAME,
@@ -31,19 +30,12 @@ from surehand.core.model_config import (
     config_from_document,
     read_model_config,
 )
-from surehand.core.protocol.messages import (
-    DecodedRequest,
-    HttpResponse,
-    as_request_error,
-    dump_json,
-)
+from surehand.core.protocol.messages import dump_json
 from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.telemetry import Metric
 
 Locate = Callable[[Path], tuple[Callable[[], Any], Path]]
 """A function that takes the archive's root and returns its handler and its model folder."""
-
-_Decoded = Union[tuple[DecodedRequest[HttpResponse], Job], RequestError]
 
 _STOPPING = "the server is stopping"
 # The engine gets this share of the response timeout. The rest is for decoding and encoding.
@@ -68,6 +60,7 @@ class Worker:
         self._retry_at = 0.0
         self._run_folder = run_folder()
         self._metrics: MetricsObserver | None = None
+        self._batches: Batches | None = None
 
     def load(self, context: Any) -> Engine:
         if not self._loader:
@@ -106,42 +99,56 @@ class Worker:
 
     def answer(self, batch: list[dict[str, Any]], context: Any) -> list[bytes]:
         arrival = time.monotonic()
-        requests = [TorchServeRequest(row, context, index) for index, row in enumerate(batch)]
-        if len(requests) == 1 and requests[0].asks_description:
-            return [self._describe()]
+        batches = self._batches = self._batches or self._choose_batches(context)
+        replies = batches.replies(batch, context)
+        if len(replies) == 1 and replies[0].request.asks_description:
+            replies[0].describe(self._describe())
+            return batches.respond(replies, context)
         with self._run_folder.batch() if self._run_folder else nullcontext(True) as is_open:
             if self._engine or arrival >= self._retry_at:
                 self.start(context)
-            outcomes: Sequence[_Decoded]
             if is_open and self._engine:
-                outcomes = self._run_jobs(self._engine, requests, context, arrival)
-            elif is_open:
-                outcomes = [not_loaded(self._failure, self._error_details)] * len(requests)
+                self._run(self._engine, batches, replies, context, arrival)
             else:
-                outcomes = [NotReady(_STOPPING)] * len(requests)
-            responses = [_respond(request, each) for request, each in zip(requests, outcomes)]
-        assert self._metrics
-        for request, (_, error) in zip(requests, responses):
-            request.stats.end(context.model_name, error, self._metrics.measure)
-        if any(error for _, error in responses):
+                error = not_loaded(self._failure, self._error_details)
+                for reply in replies:
+                    reply.fail(error if is_open else NotReady(_STOPPING))
+            bodies = batches.respond(replies, context)
+        if self._metrics and any(reply.error for reply in replies):
             self._metrics.flush()
-        return [body for body, _ in responses]
+        return bodies
 
-    def _run_jobs(
-        self, engine: Engine, requests: list[TorchServeRequest], context: Any, arrival: float
-    ) -> list[_Decoded]:
+    def _choose_batches(self, context: Any) -> Batches:
+        def on_end(reply: Reply) -> None:
+            if self._metrics:
+                reply.count(context.model_name, self._metrics.measure)
+
+        config = getattr(context, "model_yaml_config", None)
+        if not (isinstance(config, dict) and config.get("continuousBatching") is True):
+            return WholeBatches(on_end)
+        is_sole_worker = count_workers(Path(context.system_properties["model_dir"])) <= 1
+        if not is_sole_worker:
+            logger.warning(
+                "TorchServe's continuousBatching stalls with several workers, so each stream is "
+                "sent whole at its end. Run one worker, or remove that key."
+            )
+        return ContinuousBatches(on_end, is_sole_worker)
+
+    def _run(
+        self, engine: Engine, batches: Batches, replies: list[Reply], context: Any, arrival: float
+    ) -> None:
         settings, allowed = engine.settings, self._response_timeout
         if self._owns_process(context):
             with suppress(ValueError):  # Only the main thread can own a signal.
                 engine.watchdog.enable(settings.chunk_timeout)
         model = ModelMetadata(context.model_name, settings, engine.signature.interface)
-        outcomes = [_decode(request, model, arrival + settings.timeout) for request in requests]
-        jobs = [each[1] for each in outcomes if not isinstance(each, RequestError)]
+        for reply in replies:
+            if not (reply.job or reply.has_ended):
+                reply.decode(engine, model, arrival + settings.timeout)
         may_be_killed = allowed <= settings.timeout + settings.chunk_timeout
         left = max(arrival + allowed * _SHARE_BEFORE_STACKS - time.monotonic(), 0.001)
         with engine.watchdog.dump_stacks_after(left) if may_be_killed else nullcontext():
-            engine.run(jobs, cutoff=arrival + allowed * _SHARE_FOR_WORK)
-        return outcomes
+            batches.run(engine, replies, context, cutoff=arrival + allowed * _SHARE_FOR_WORK)
 
     def _make_loader(self, context: Any) -> Loader:
         root = Path(context.system_properties["model_dir"])
@@ -192,32 +199,6 @@ class Worker:
 
     def _is_replacement(self) -> bool:
         return is_replacement()
-
-
-def _decode(request: TorchServeRequest, model: ModelMetadata, deadline: float) -> _Decoded:
-    try:
-        decoded = request.decode(model)
-    except Exception as error:
-        return as_request_error(error)
-    request.stats.items = len(decoded.items)
-    return decoded, Job(
-        decoded.items,
-        decoded.parameters,
-        deadline,
-        decoded.item_label,
-        request.stats,
-        fails_items=decoded.fails_items,
-    )
-
-
-def _respond(request: TorchServeRequest, outcome: _Decoded) -> tuple[bytes, RequestError | None]:
-    if isinstance(outcome, RequestError):
-        return request.fail(outcome), outcome
-    decoded, job = outcome
-    try:
-        return request.send(decoded.reply(job.result())), None
-    except Exception as error:
-        return _respond(request, as_request_error(error))
 
 
 class MmsWorker(Worker):
