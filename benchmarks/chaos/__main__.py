@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import math
 import os
 import resource
@@ -10,10 +11,12 @@ import statistics
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 import uvloop
 
 from benchmarks import chaos
+from benchmarks.chaos import streams
 from benchmarks.chaos.plan import CRASHING, Plan
 from benchmarks.chaos.run import IDLE_SECONDS, Run, wait_until
 from benchmarks.chaos.target import WORKERS, Target, start
@@ -21,6 +24,7 @@ from benchmarks.measuring import cpu_name
 from support.servers import HOSTS
 
 REQUESTS = {"kserve": 1_000_000, "torchserve": 100_000}
+STREAMS = {"kserve": 20_000, "torchserve": 4_000}
 FAILURES_PER_BREAKAGE = 3
 # The server limits its chunks for 10 minutes after such a crash, and then tries larger ones again.
 SIZE_CRASHES_PER_10_MINUTES = 3
@@ -124,26 +128,55 @@ def complaints(result: Counter[str], is_built_in: bool) -> list[str]:
     ]
 
 
+def run_requests(options: argparse.Namespace) -> list[str]:
+    results, failed = {}, []
+    for host in options.server:
+        requests = options.requests or REQUESTS[host]
+        plan = Plan(requests, options.rounds, options.seed, is_built_in=host == "kserve")
+        with start(host) as target:
+            results[host] = uvloop.run(measure(target, plan))
+        failed += [f"{host}, {each}" for each in complaints(results[host], plan.is_built_in)]
+    print_table(results, ROWS)
+    return failed
+
+
+def run_streams(options: argparse.Namespace) -> list[str]:
+    results, failed = {}, []
+    for host, handler in itertools.product(options.server, streams.HANDLERS):
+        requests, name = options.streams or STREAMS[host], f"{host}, {handler}"
+        with start(host, f"unruly_streams.py:{handler}") as target:
+            run = streams.StreamRun(
+                target, requests, options.rounds, options.seed, host == "kserve"
+            )
+            results[name] = uvloop.run(run.run())
+        failed += [f"{name}, {each}" for each in streams.complaints(results[name])]
+    print_table(results, streams.ROWS)
+    return failed
+
+
+def print_table(results: dict[str, Counter[str]], rows: Sequence[str]) -> None:
+    print(f"| | {' | '.join(results)} |\n|---|{'---|' * len(results)}")
+    for row in rows:
+        print(f"| {row} | {' | '.join(f'{result[row]:,}' for result in results.values())} |")
+    print(flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.chaos", description=chaos.__doc__)
     parser.add_argument("--server", choices=HOSTS, nargs="+", default=HOSTS)
-    parser.add_argument("--requests", type=int, help="a million, or 100,000 on TorchServe")
+    parser.add_argument("--requests", type=int, help="a million, or 100,000 on TorchServe; 0 skips")
+    parser.add_argument("--streams", type=int, help="20,000, or 4,000 on TorchServe; 0 skips")
     parser.add_argument("--rounds", type=int, default=10, help="how often each fault happens")
     parser.add_argument("--seed", type=int, default=int.from_bytes(os.urandom(2), "big"))
     options = parser.parse_args()
     print(f"{cpu_name()}; seed {options.seed}\n", flush=True)
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
-    results, failed = [], []
-    for host in options.server:
-        requests = options.requests or REQUESTS[host]
-        plan = Plan(requests, options.rounds, options.seed, is_built_in=host == "kserve")
-        with start(host) as target:
-            results.append(uvloop.run(measure(target, plan)))
-        failed += [f"{host}, {each}" for each in complaints(results[-1], plan.is_built_in)]
-    print(f"| | {' | '.join(options.server)} |\n|---|{'---|' * len(results)}")
-    for row in ROWS:
-        print(f"| {row} | {' | '.join(f'{result[row]:,}' for result in results)} |")
+    failed = []
+    if options.requests != 0:
+        failed += run_requests(options)
+    if options.streams != 0:
+        failed += run_streams(options)
     sys.exit("\n  ".join(["\nFailed:", *failed]) if failed else 0)
 
 

@@ -57,10 +57,27 @@ def encode(request: Request, model: str, padding: int = 0) -> bytes:
 
 
 async def read_response(reader: asyncio.StreamReader) -> Response:
+    status, head = await read_head(reader)
+    return Response(status, await read_body(reader, head), b"\r\nconnection: close" in head)
+
+
+async def read_head(reader: asyncio.StreamReader) -> tuple[int, bytes]:
     head = (await reader.readuntil(b"\r\n\r\n")).lower()
-    body = await reader.readexactly(int(_LENGTH.search(head)[1]))
-    status = int(head.split(None, 2)[1])
-    return Response(status, json.loads(body.decode()), b"\r\nconnection: close" in head)
+    return int(head.split(None, 2)[1]), head
+
+
+async def read_body(reader: asyncio.StreamReader, head: bytes) -> Any:
+    return json.loads((await reader.readexactly(int(_LENGTH.search(head)[1]))).decode())
+
+
+async def read_events(reader: asyncio.StreamReader) -> AsyncIterator[Any]:
+    """Yield each event of a chunked body, as its JSON or as "[DONE]"."""
+    rest = b""
+    while size := int(await reader.readuntil(b"\r\n"), 16):
+        *events, rest = (rest + (await reader.readexactly(size + 2))[:-2]).split(b"\n\n")
+        for event in events:
+            data = event.decode().removeprefix("data: ")
+            yield data if data == "[DONE]" else json.loads(data)
 
 
 def is_own_answer(request: Request, reply: Any) -> bool:

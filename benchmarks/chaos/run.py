@@ -142,12 +142,8 @@ class Run:
     # `Plan.faults` names the methods below.
 
     async def _kill_worker(self, number: int) -> None:
-        rng = random.Random(number)
-        if await wait_until(self._target.workers):
-            with suppress(IndexError, psutil.NoSuchProcess):
-                worker = rng.choice(self._target.workers())
-                worker.send_signal(rng.choice([signal.SIGKILL, signal.SIGTERM]))
-                self.counts["workers killed from outside"] += 1
+        killed = await kill_worker(self._target, number)
+        self.counts["workers killed from outside"] += killed
 
     async def _break_worker(self, number: int) -> None:
         self._target.order("break", number)
@@ -217,6 +213,15 @@ class Run:
         except LOST:
             pass
         self.counts["idle connections closed by the server"] += 1
+
+
+async def kill_worker(target: Target, seed: int) -> bool:
+    rng = random.Random(seed)
+    if await wait_until(target.workers):
+        with suppress(IndexError, psutil.NoSuchProcess):
+            rng.choice(target.workers()).send_signal(rng.choice([signal.SIGKILL, signal.SIGTERM]))
+            return True
+    return False
 
 
 def _names_culprit(request: Request, reply: Any) -> bool:

@@ -55,6 +55,10 @@ class Target:
         loaded = {int(event.pid) for event in self.events("load")}
         return [each for each in self._front.children() if each.pid in loaded and is_running(each)]
 
+    def busy_workers(self) -> list[psutil.Process]:
+        """Those that hold a stream."""
+        return [each for each in self.workers() if (self._folder / f"busy-{each.pid}").exists()]
+
     def close_output(self) -> None:
         self._output_reader.kill()
 
@@ -104,7 +108,7 @@ def _is_sleeping_child(pid: int) -> bool:
 
 
 @contextmanager
-def start(host: str) -> Iterator[Target]:
+def start(host: str, handler: str = "unruly_handler.py") -> Iterator[Target]:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as temporary:
         # A fixed heap, so that a leak in Java ends the run rather than hiding in lazy collection.
         env = {"TMPDIR": temporary, "JAVA_TOOL_OPTIONS": "-Xms256m -Xmx256m -XX:+AlwaysPreTouch"}
@@ -115,8 +119,8 @@ def start(host: str) -> Iterator[Target]:
             shell = [*_IN_NAMESPACE, "bash", "-c", script]
         settings = {"workers": WORKERS, "chunk_timeout": 2, "handler.folder": folder}
         flags = [f"--set={key}={value}" for key, value in settings.items()]
-        handler, command = REPO / "benchmarks/unruly_handler.py", [*shell, "bash", *SUREHAND]
-        with serve(handler, *flags, host=host, command=command, env=env) as server:
+        source, command = REPO / "benchmarks" / handler, [*shell, "bash", *SUREHAND]
+        with serve(source, *flags, host=host, command=command, env=env) as server:
             # This descriptor reaches into the server's namespace, and keeps the mount after it.
             mount = os.open(f"/proc/{server.process.pid}/root{temporary}", os.O_RDONLY)
             try:

@@ -18,9 +18,16 @@ def run(*arguments):
 
 @pytest.mark.parametrize("host", HOSTS)
 def test_chaos(host):
-    flags = ["--server", host, "--requests", 4000, "--rounds", 1, "--seed", 1]
+    flags = ["--server", host, "--requests", 4000, "--streams", 0, "--rounds", 1, "--seed", 1]
     table = run("-m", "benchmarks.chaos", *flags)
     assert int(re.search(r"\| loads \| (\d+)", table)[1]) > 4
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_chaos_with_streams(host):
+    flags = ["--server", host, "--requests", 0, "--streams", 600, "--rounds", 1, "--seed", 1]
+    table = run("-m", "benchmarks.chaos", *flags)
+    assert all(int(n) > 200 for n in re.search(r"whole streams \| (\d+) \| (\d+)", table).groups())
 
 
 def test_overload():
