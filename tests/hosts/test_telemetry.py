@@ -56,7 +56,7 @@ def test_the_same_metrics_on_each_server(server):
     server.predict(["hungry"] * 8)
     server.wait_for(lambda: change()["backoffs"] == 1, "the back-off")
     server.predict([0] * 2000)  # The budget recovers, for the tests that follow.
-    assert server.metric("loads_total", outcome="ok") == 1
+    assert server.metric("loads_total", outcome="ok", model="model") == 1
 
 
 def test_a_handlers_metrics_add_up_across_workers_and_restarts():
