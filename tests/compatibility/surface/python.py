@@ -113,7 +113,7 @@ def option_facts():
     """A ready-made handler lists its options when it refuses one, before it needs a model."""
     for name in surehand.__all__:
         handler = getattr(surehand, name)
-        if surehand.Handler not in getattr(handler, "__mro__", ())[1:]:
+        if not getattr(handler, "__module__", "").startswith("surehand.models."):
             continue
         listed = re.search(r"choices are: (.*)\.|There are none", _refusal(handler, {"0": 0}))
         assert listed, f"{name} did not list its options"
