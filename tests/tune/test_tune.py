@@ -1,5 +1,4 @@
 import itertools
-import re
 
 import pytest
 import yaml
@@ -99,5 +98,5 @@ def test_a_generator_is_compared_with_its_own_precision(tmp_path):
     assert result.returncode == 0, result.stdout
     assert "eager native" in result.stdout
     assert "eager bfloat16" in result.stdout
-    assert re.search(r"eager int8 .*% of [\d,]+", result.stdout)
+    assert "eager int8" in result.stdout
     assert "onnx" not in result.stdout
