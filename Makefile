@@ -14,7 +14,8 @@ CONDA_CREATE := micromamba create --quiet --yes --channel conda-forge --prefix
 UV_INSTALL := pip install --quiet --compile-bytecode
 
 .PHONY: install demo test test-slow test-cluster test-libraries lint chaos constraints
-.PHONY: bench bench-against bench-parts test-bench test-seldon test-hosts test-lowest
+.PHONY: bench bench-compare bench-generation bench-against bench-parts
+.PHONY: test-bench test-seldon test-hosts test-lowest
 .PHONY: test-conformance test-hub test-monitoring bench-generation-limit
 .PHONY: test-gpu bench-gpu test-gpu-rehearsal standalone-environments overlay-environments
 
@@ -149,8 +150,25 @@ endef
 .venv-bench/.installed: benchmarks/requirements.txt .venv/.installed
 	$(overlay)
 
-bench: .venv-bench/.installed
+# FLAGS are for the first. One runs after the other, even under --jobs.
+bench: bench-compare
+	$(MAKE) bench-generation FLAGS=
+
+bench-compare: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks.compare $(if $(TEXTS),--texts '$(TEXTS)') $(FLAGS)
+
+bench-generation: .venv-bench/.generation .venv-llama/bin/llama-server
+	.venv-bench/bin/python -m benchmarks.generation $(FLAGS)
+	$(if $(FLAGS),,.venv-bench/bin/python -m benchmarks.generation.memory)
+
+# No test needs these two, so CI installs neither.
+.venv-bench/.generation: benchmarks/generation/requirements.txt environments/ctranslate2.txt \
+		.venv-bench/.installed
+	$(@D)/bin/python $(PIP_INSTALL) --no-warn-conflicts $(addprefix --requirement ,$(filter %.txt,$^))
+	touch $@
+
+.venv-llama/bin/llama-server:
+	$(CONDA_CREATE) '$(CURDIR)/.venv-llama' 'llama.cpp=9222=cpu_mkl*'
 
 bench-against: install
 	$(BIN)/python -m benchmarks.against_commit '$(or $(COMMIT),HEAD)' $(if $(TEXTS),--texts '$(TEXTS)')

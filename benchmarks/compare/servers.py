@@ -42,6 +42,9 @@ class ProcessTree:
             with suppress(psutil.NoSuchProcess):
                 member.resume()
 
+    def cpu_seconds(self) -> float:
+        return sum(sum(member.cpu_times()[:2]) for member in self._members)
+
     def resident_mb(self) -> float:
         """The total RSS, which is cheap enough to sample during a request."""
         return sum(member.memory_info().rss for member in self._members) / 1e6
