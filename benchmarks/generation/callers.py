@@ -28,6 +28,7 @@ class Completions:
 
     url: str
     fields: dict[str, Any] = field(default_factory=dict)
+    """With `stream` among them, even a whole answer is read as a stream."""
 
     def request(self, prompt: str, limit: int, stream: bool) -> dict[str, Any]:
         body = {"prompt": prompt, "max_tokens": limit, "temperature": 0, "stream": stream}
@@ -66,6 +67,8 @@ class Caller:
         self._session, self._route = session, route
 
     async def answer(self, prompt: str, limit: int) -> str:
+        if isinstance(self._route, Completions) and self._route.fields.get("stream"):
+            return "".join([piece async for piece in self.pieces(prompt, limit)])
         async with self._post(prompt, limit, stream=False) as response:
             return self._text(await response.read())
 

@@ -43,7 +43,7 @@ def started(
             server, route = stack.enter_context(entrant.start(files, shlex.split(entrant.flags)))
             asyncio.run(_warm_up(route, 1 if entrant.is_serial else 4))
         except (AssertionError, RuntimeError, OSError, callers.Failed) as error:
-            print(f"{entrant.title}: {error}", file=sys.stderr)
+            print(f"{entrant.title}: {str(error)[-1000:]}", file=sys.stderr)
             rows[name].failure = str(error).strip().splitlines()[-1][:300]
             return
         servers[name] = Running(entrant, route, tree := ProcessTree(server.process.pid))

@@ -97,7 +97,8 @@ def _peer(command: list[Any], **fields: Any) -> Iterator[Started]:
 def _transformers(files: Files, flags: Sequence[str]) -> AbstractContextManager[Started]:
     command = [sys.executable, "-m", "transformers.cli.transformers", "serve", files.model]
     command += ["--host", "127.0.0.1", "--device", "cpu", "--log-level", "warning"]
-    return _peer([*command, *flags], model=str(files.model))
+    # Unless it streams, it cuts as many tokens from an encoder-decoder's answer as the prompt has.
+    return _peer([*command, *flags], model=str(files.model), stream=not files.is_decoder)
 
 
 def _litserve(files: Files, flags: Sequence[str]) -> AbstractContextManager[Started]:
