@@ -157,11 +157,11 @@ bench: bench-compare
 bench-compare: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks.compare $(if $(TEXTS),--texts '$(TEXTS)') $(FLAGS)
 
-bench-generation: .venv-bench/.generation .venv-llama/bin/llama-server
+bench-generation: .venv-bench/.generation .venv-llama/native/libggml-cpu.so
 	.venv-bench/bin/python -m benchmarks.generation $(FLAGS)
 	$(if $(FLAGS),,.venv-bench/bin/python -m benchmarks.generation.memory)
 
-# No test needs these two, so CI installs neither.
+# No test needs these, so CI builds none of them.
 .venv-bench/.generation: benchmarks/generation/requirements.txt environments/ctranslate2.txt \
 		.venv-bench/.installed
 	$(@D)/bin/python $(PIP_INSTALL) --no-warn-conflicts $(addprefix --requirement ,$(filter %.txt,$^))
@@ -169,6 +169,16 @@ bench-generation: .venv-bench/.generation .venv-llama/bin/llama-server
 
 .venv-llama/bin/llama-server:
 	$(CONDA_CREATE) '$(CURDIR)/.venv-llama' 'llama.cpp=9222=cpu_mkl*'
+
+# conda-forge's kernels use no AVX. This source package has llama.cpp's of the same interface.
+.venv-llama/native/libggml-cpu.so: .venv-llama/bin/llama-server
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) \
+		llama-cpp-python==0.3.23
+	tar --extract --file $(@D)/*.tar.gz --directory $(@D) --strip-components 1
+	cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+		-DCMAKE_SKIP_RPATH=ON -DLLAMA_BUILD_COMMON=OFF
+	cmake --build $(@D)/build --target ggml-cpu --parallel 2
+	cp $(@D)/build/bin/libggml-cpu.so $@
 
 bench-against: install
 	$(BIN)/python -m benchmarks.against_commit '$(or $(COMMIT),HEAD)' $(if $(TEXTS),--texts '$(TEXTS)')

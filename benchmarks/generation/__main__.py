@@ -21,7 +21,7 @@ from benchmarks.generation.servers import ENTRANTS, THREADS, Entrant, Files
 from benchmarks.measuring import REPO, cpu_name, in_turn
 from surehand.repository.hub import download
 
-_TUNING_PROMPTS = 16
+_TUNING_PROMPTS = 80
 _BEGAN = time.monotonic()
 
 
@@ -34,10 +34,9 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=int, default=1)
     add("--requests", type=int, default=2 * CALLERS, help=f"for the {CALLERS} callers together")
     add("--lone-requests", type=int, default=3)
-    add("--tune-flags", default="--time 60", help="for `surehand tune`")
+    add("--tune-flags", default="", help="for `surehand tune`")
     add("--keep-tuned", action="store_true", help="use OUT/MODEL-tuned.yaml if it exists")
     add("--variant", action="append", default=[], metavar="SERVER=FLAGS", help="add a row")
-    add("--folder", action="append", default=[], metavar="MODEL=FOLDER", help="replace a model")
     add("--append", action="store_true", help="keep the saved rows that this run leaves out")
     add("--out", type=Path, default=REPO / "benchmarks/results/generation")
     return parser.parse_args()
@@ -60,8 +59,7 @@ def say(message: str) -> None:
 def run(name: str, options: argparse.Namespace) -> str:
     """Measure one model. The results are saved after each server, and the report is returned."""
     model, out = MODELS[name], options.out.absolute()
-    given = dict(each.split("=", 1) for each in options.folder).get(name)
-    folder = Path(given).absolute() if given else download(model.id)
+    folder = download(model.id)
     files = Files(folder, model.is_decoder, out, out / f"{name}-tuned.yaml")
     prompts, samples = split_prompts(model, options.requests, _TUNING_PROMPTS)
     plan = runner.Plan(Reference(folder, prompts, out), options.workloads, options.lone_requests)
@@ -76,9 +74,7 @@ def run(name: str, options: argparse.Namespace) -> str:
 
     def save() -> str:
         saved.write_text(json.dumps({key: asdict(row) for key, row in rows.items()}, indent=1))
-        report = (
-            f"{to_markdown(given or model.id, rows)}\n{describe(plan.reference, files, rows)}\n"
-        )
+        report = f"{to_markdown(model.id, rows)}\n{describe(plan.reference, files, rows)}\n"
         saved.with_suffix(".md").write_text(report, "utf-8")
         return report
 

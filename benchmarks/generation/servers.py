@@ -24,6 +24,7 @@ from surehand.core.devices.resources import usable_cores
 
 RELEASE = "84f14d7"
 LLAMA_CPP = REPO / ".venv-llama/bin"
+NATIVE_KERNELS = REPO / ".venv-llama/native/libggml-cpu.so"
 THREADS = int(os.environ.get("OMP_NUM_THREADS") or usable_cores())
 
 Started = tuple[Any, Completions | Predictions]
@@ -83,11 +84,13 @@ def _release(files: Files, flags: Sequence[str]) -> Iterator[Started]:
 
 
 @contextmanager
-def _peer(command: list[Any], **fields: Any) -> Iterator[Started]:
+def _peer(command: list[Any], preload: Path | None = None, **fields: Any) -> Iterator[Started]:
     [port] = free_ports(1)
+    # The loader would only warn of a missing library, and the row would then be mislabelled.
+    env = {"LD_PRELOAD": str(preload.resolve(strict=True))} if preload else {}
     with (
         tempfile.TemporaryDirectory() as folder,
-        running([*command, "--port", port], folder, {"TMPDIR": folder}) as server,
+        running([*command, "--port", port], folder, {"TMPDIR": folder, **env}) as server,
     ):
         server.url = f"http://127.0.0.1:{port}"
         server.wait_for(lambda: server.get("/health").is_success, "the server to be ready")
@@ -105,11 +108,13 @@ def _litserve(files: Files, flags: Sequence[str]) -> AbstractContextManager[Star
     return _peer([sys.executable, PEER_CODE / "generator_on_litserve.py", files.model, *flags])
 
 
-def _llama(precision: str, files: Files, flags: Sequence[str]) -> AbstractContextManager[Started]:
+def _llama(
+    precision: str, kernels: Path | None, files: Files, flags: Sequence[str]
+) -> AbstractContextManager[Started]:
     command = [LLAMA_CPP / "llama-server", "--model", files.gguf(precision), "--host", "127.0.0.1"]
     command += ["--threads", THREADS, "--parallel", CALLERS, "--ctx-size", CALLERS * 512]
     command += ["--no-cache-prompt", "--cache-ram", 0, "--offline", "--log-verbosity", 1]
-    return _peer([*command, *flags])
+    return _peer([*command, *flags], kernels)
 
 
 class Entrant(NamedTuple):
@@ -122,6 +127,11 @@ class Entrant(NamedTuple):
     """Whether it can stream to several callers at once."""
     is_serial: bool = False
     gguf: str | None = None
+
+
+def _llama_entrant(title: str, gguf: str, kernels: Path | None, flags: str) -> Entrant:
+    precision = "float32" if gguf == "F32" else "int8"
+    return Entrant(title, partial(_llama, gguf, kernels), flags, precision, streams=True, gguf=gguf)
 
 
 ENTRANTS = {
@@ -141,10 +151,7 @@ ENTRANTS = {
     ),
     "litserve": Entrant("LitServe", _litserve, "", "float32"),
     "litserve-int8": Entrant("LitServe, int8", _litserve, "--precision int8", "int8"),
-    "llama-f32": Entrant(
-        "llama.cpp, F32", partial(_llama, "F32"), "", "float32", streams=True, gguf="F32"
-    ),
-    "llama-q8": Entrant(
-        "llama.cpp, Q8_0", partial(_llama, "Q8_0"), "", "int8", streams=True, gguf="Q8_0"
-    ),
+    "llama-f32": _llama_entrant("llama.cpp, F32", "F32", NATIVE_KERNELS, ""),
+    "llama-q8": _llama_entrant("llama.cpp, Q8_0", "Q8_0", NATIVE_KERNELS, ""),
+    "llama-q8-stock": _llama_entrant("llama.cpp, Q8_0, without AVX", "Q8_0", None, "--kv-unified"),
 }

@@ -99,8 +99,8 @@ def test_no_wait_is_reported_for_a_stream_that_failed(prompt, reason, is_newcome
 
 @pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_no_prompt_repeats_or_was_seen_by_tune(model):
-    measured, for_tuning = split_prompts(model, 128, 16)
-    assert len({*measured, *for_tuning}) == 144
+    measured, for_tuning = split_prompts(model, 120, 80)
+    assert len({*measured, *for_tuning}) == 200
 
 
 @pytest.fixture(scope="module")
