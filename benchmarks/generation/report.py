@@ -17,8 +17,9 @@ COLUMNS = {
     "first_alone": ("First token alone, ms", 0),
     "first_beside": (f"Beside {RUNNING_STREAMS} streams, ms", 0),
 }
-MIN_AGREEMENT = 0.95
-"""A float32 row is wrong if a smaller share of its tokens precede its first differences."""
+# The least share of tokens before a first difference: for surehand's default, and for any row.
+MIN_DEFAULT_AGREEMENT = 0.95
+MIN_AGREEMENT = 0.2
 
 
 @dataclass
@@ -82,11 +83,13 @@ def _targets(rows: dict[str, Row]) -> Iterable[list[str]]:
         (f"{CALLERS} callers, tuned", tuned, "crowd", peers, 2),
         ("One caller, tuned", tuned, "lone", peers, 1),
     ):
-        others = [row for row in others if row.median(column)]
+        others = [row for row in others if row.median(column) and row.agreement >= MIN_AGREEMENT]
         if ours and ours.median(column) and others:
             best = max(others, key=lambda row: row.median(column))
             ratio = ours.median(column) / best.median(column)
-            is_wrong = ours is default and ours.agreement < MIN_AGREEMENT
+            is_wrong = ours.agreement < (
+                MIN_DEFAULT_AGREEMENT if ours is default else MIN_AGREEMENT
+            )
             met = "No: its answers differ" if is_wrong else _yes(ratio >= least)
             yield [title, best.title, f"{ratio:.2f}×", f"at least {least}×", met]  # noqa: RUF001
     for name, ours in (("default settings", default), ("tuned", tuned)):

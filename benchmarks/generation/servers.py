@@ -151,7 +151,7 @@ ENTRANTS = {
     ),
     "litserve": Entrant("LitServe", _litserve, "", "float32"),
     "litserve-int8": Entrant("LitServe, int8", _litserve, "--precision int8", "int8"),
-    "llama-f32": _llama_entrant("llama.cpp, F32", "F32", NATIVE_KERNELS, ""),
-    "llama-q8": _llama_entrant("llama.cpp, Q8_0", "Q8_0", NATIVE_KERNELS, ""),
+    "llama-f32": _llama_entrant("llama.cpp, F32", "F32", NATIVE_KERNELS, "--kv-unified"),
+    "llama-q8": _llama_entrant("llama.cpp, Q8_0", "Q8_0", NATIVE_KERNELS, "--kv-unified"),
     "llama-q8-stock": _llama_entrant("llama.cpp, Q8_0, without AVX", "Q8_0", None, "--kv-unified"),
 }

@@ -13,8 +13,13 @@ def load(folder: str, precision: str = "float32") -> Callable[[list[str], int], 
     kind = transformers.AutoModelForCausalLM if is_decoder else transformers.AutoModelForSeq2SeqLM
     model = kind.from_pretrained(folder, dtype="float32" if precision == "int8" else precision)
     if precision == "int8":
-        per_channel = {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
-        model = torch.ao.quantization.quantize_dynamic(model, per_channel)
+        # These layers' inputs have a few huge channels, and in int8 no answer would be right.
+        layers = {
+            name: torch.ao.quantization.per_channel_dynamic_qconfig
+            for name, layer in model.named_modules()
+            if isinstance(layer, torch.nn.Linear) and not name.endswith((".wo", ".down_proj"))
+        }
+        model = torch.ao.quantization.quantize_dynamic(model, layers)
     side = "left" if is_decoder else "right"
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side=side)
 

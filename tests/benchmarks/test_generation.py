@@ -134,6 +134,7 @@ def test_each_target_is_judged_against_the_fastest_peer_of_its_kind():
         "a": row("exact", 60, "float32", lone=40),
         "b": row("lossy", 100, "int8", lone=35),
         "c": row("broken", 900, "float32"),
+        "d": row("wrong", 800, "int8", agreeing=5),
     }
     rows["c"].failure = "It answered 500."
     report = to_markdown("A model", rows).replace("\N{MULTIPLICATION SIGN}", "x")
