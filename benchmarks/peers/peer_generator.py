@@ -13,7 +13,7 @@ def load(folder: str, precision: str = "float32") -> Callable[[list[str], int], 
     kind = transformers.AutoModelForCausalLM if is_decoder else transformers.AutoModelForSeq2SeqLM
     model = kind.from_pretrained(folder, dtype="float32" if precision == "int8" else precision)
     if precision == "int8":
-        # These layers' inputs have a few huge channels, and in int8 no answer would be right.
+        # These layers' inputs have a few huge channels, which int8 rounds worst.
         layers = {
             name: torch.ao.quantization.per_channel_dynamic_qconfig
             for name, layer in model.named_modules()
