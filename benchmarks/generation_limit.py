@@ -12,9 +12,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from benchmarks.generation.models import MODELS, NEW_TOKENS, split_prompts
 from huggingface_hub import snapshot_download
 
+from benchmarks.generation.models import MODELS, NEW_TOKENS, split_prompts
 from surehand import TextGenerator, TextToText
 from surehand.core.acceleration.decoder_kernels import int8_kernel
 from surehand.models.huggingface.generator_speed import converted_from
