@@ -62,15 +62,11 @@ def reply(decoded, *answers, usage=None):
         (EMBEDDINGS, "dimensions", 1, 0),
         (EMBEDDINGS, "prompt_name", None, "query"),
         (EMBEDDINGS, "input_type", None, "query"),
-        (EMBED, "truncate", True, False),
-        (EMBED, "truncation_direction", "Right", "left"),
         (EMBED, "encoding_format", "float", "base64"),
         (RERANK, "raw_scores", False, True),
-        (RERANK, "truncate", True, False),
-        (RERANK, "top_n", None, 1),
+        (RERANK, "top_n", None, -1),
         (RERANK_V1, "top_n", 0, -1),
         (RERANK_V1, "rank_fields", ["text"], ["title"]),
-        (RERANK_V1, "max_chunks_per_doc", 1, 10),
         (RERANK_V1, "relevant_spans", None, {"enabled": True}),
         (TRANSCRIPTIONS, "temperature", 0, 0.2),
         (TRANSCRIPTIONS, "prompt", "", "Ada"),
@@ -84,6 +80,24 @@ def test_a_field_that_the_handler_lacks_passes_only_if_neutral(route, field, neu
     assert decode(route, **LEAST[route], **{field: neutral}).parameters == {}
     with pytest.raises(InvalidInput, match=field):
         decode(route, **LEAST[route], **{field: other})
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "usual", "other", "answer"),
+    [
+        (EMBED, "truncate", True, False, [1.0]),
+        (EMBED, "truncation_direction", "Right", "left", [1.0]),
+        (RERANK, "truncate", True, False, 0.5),
+        (RERANK_V1, "max_chunks_per_doc", 1, 10, 0.5),
+    ],
+)
+def test_a_rule_for_long_texts_passes_if_no_text_was_cut(route, field, usual, other, answer):
+    plain, ruled = (decode(route, **LEAST[route], **{field: each}) for each in (usual, other))
+    assert reply(ruled, answer, usage=Usage(3)) == reply(plain, answer, usage=Usage(3))
+    for usage in (Usage(3, 0, "length"), None):
+        assert reply(plain, answer, usage=usage)
+        with pytest.raises(InvalidInput, match=field):
+            reply(ruled, answer, usage=usage)
 
 
 @pytest.mark.parametrize(

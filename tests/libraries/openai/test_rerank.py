@@ -87,3 +87,22 @@ def test_too_many_documents_are_refused(server):
     response = server.post("/v2/rerank", json={"query": QUERY, "documents": ["a"] * 100_001})
     assert response.status_code == 413
     assert "max_items" in response.json()["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "fields"),
+    [
+        ("/rerank", "texts", {"query": QUERY, "truncate": False, "top_n": 2}),  # As LiteLLM sends.
+        ("/v1/rerank", "documents", {"query": QUERY, "max_chunks_per_doc": 10}),
+        ("/embed", "inputs", {"truncate": False}),
+        ("/embed", "inputs", {"truncation_direction": "Left"}),
+    ],
+)
+def test_a_rule_for_long_texts_is_refused_only_if_a_text_is_long(server, path, name, fields):
+    fitting = server.post(path, json={name: TEXTS[:3], **fields})
+    assert fitting.status_code == 200
+    if "top_n" in fields:
+        assert len(fitting.json()) == 2
+    refused = server.post(path, json={name: [TEXTS[0], DOCUMENTS[-1]], **fields})
+    assert refused.status_code == 400
+    assert f"{name}[1]" in refused.json()["error"]

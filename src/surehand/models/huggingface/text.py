@@ -141,7 +141,12 @@ class EncoderModel(TextModel):
 def tokens_read(handler: Any, tokens: Any, answer: Any) -> Usage | None:
     """The `usage_of` a handler whose items are `Tokens`. A subclass's may be anything else."""
     ids = tokens.get("input_ids") if isinstance(tokens, dict) else None
-    return Usage(len(ids)) if isinstance(ids, list) else None
+    return input_usage(handler, len(ids)) if isinstance(ids, list) else None
+
+
+def input_usage(handler: Any, count: int) -> Usage:
+    """A text that fills the model may have been cut."""
+    return Usage(count, 0, "length" if count >= getattr(handler, "max_length", 0) else "stop")
 
 
 def embedding_rows(network: Any) -> int | None:

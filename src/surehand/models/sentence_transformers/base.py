@@ -17,6 +17,7 @@ from surehand.models.huggingface.pretrained import check_tokenizer, first_device
 from surehand.models.huggingface.text import (
     EncoderModel,
     Tokens,
+    input_usage,
     probe_padding_in_float32,
 )
 
@@ -167,15 +168,15 @@ def _tokens_read(handler: SentenceModel, item: Any, answer: Any) -> Usage | None
     if not hasattr(item, "prompting"):
         return None
     if _keeps_usable_tokens(handler, [item], item.prompting):
-        return Usage(len(item.tokens["input_ids"]))
+        return input_usage(handler, len(item.tokens["input_ids"]))
     model, (task, prompt, name) = handler.model, item.prompting
     if prompt is None:
         names = (name, *_PROMPTS_OF_TASK.get(task, ()), model.default_prompt_name)
         prompt = next((model.prompts[each] for each in names if each in model.prompts), None)
     features = model.preprocess([item], prompt=prompt and handler._clip(prompt), task=task)
     if "attention_mask" in features:
-        return Usage(int(features["attention_mask"].sum()))
-    return Usage(features["input_ids"].numel()) if "input_ids" in features else None
+        return input_usage(handler, int(features["attention_mask"].sum()))
+    return input_usage(handler, features["input_ids"].numel()) if "input_ids" in features else None
 
 
 def _keeps_usable_tokens(

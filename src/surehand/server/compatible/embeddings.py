@@ -15,7 +15,12 @@ from surehand.core.protocol.messages import DecodedRequest, HttpResponse, dump_j
 from surehand.server.compatible.errors import unfit_answer
 from surehand.server.compatible.numbers import as_vector
 from surehand.server.compatible.request import TaskRequest
-from surehand.server.compatible.retrieval import pass_on_truncation, tei_error_response, token_count
+from surehand.server.compatible.retrieval import (
+    check_uncut,
+    read_truncation,
+    tei_error_response,
+    token_count,
+)
 from surehand.server.compatible.route import TaskRoute
 
 
@@ -49,12 +54,14 @@ def decode_embed(request: TaskRequest) -> DecodedRequest[HttpResponse]:
     dimensions = _dimensions(request)
     request.pass_on("prompt_name", request.take("prompt_name", str))
     request.refuse("encoding_format", ["float"])
-    pass_on_truncation(request)
+    rules = read_truncation(request)
 
-    def reply(answers: list[Any]) -> HttpResponse:
+    def reply(counted: list[CountedAnswer]) -> HttpResponse:
+        check_uncut(rules, counted, label)
+        answers = (each.answer for each in counted)
         return HttpResponse(dump_answers(_vectors(request, answers, dimensions, normalize)))
 
-    return DecodedRequest(texts, request.parameters, label, reply)
+    return DecodedRequest(texts, request.parameters, label, reply, wants_usage=True)
 
 
 def _texts(request: TaskRequest, name: str) -> tuple[list[str], str]:

@@ -18,7 +18,13 @@ from surehand.core.protocol.messages import (
 from surehand.server.compatible.errors import unfit_answer
 from surehand.server.compatible.numbers import as_number
 from surehand.server.compatible.request import TaskRequest
-from surehand.server.compatible.retrieval import pass_on_truncation, tei_error_response, token_count
+from surehand.server.compatible.retrieval import (
+    check_uncut,
+    length_rule,
+    read_truncation,
+    tei_error_response,
+    token_count,
+)
 from surehand.server.compatible.route import TaskRoute
 
 
@@ -34,26 +40,25 @@ def decode_documents(
     """Cohere's request and Jina's differ little, and one reply holds the fields of both."""
     documents = _documents(request)
     pairs = _pairs(request, "documents", [document["text"] for document in documents])
-    top_n = request.take("top_n", int, 0)  # vLLM's clients send 0 for all of them.
-    if top_n < 0:
-        raise InvalidInput(f'"top_n" must be 1 or more, not {top_n}')
+    top_n = _top_n(request)
     returns_documents = request.take("return_documents", bool, returns_documents)
     max_tokens = request.take("max_tokens_per_doc", int)
     if request.declares("max_tokens_per_doc"):
         request.pass_on("max_tokens_per_doc", max_tokens)
         max_tokens = None
-    request.refuse("max_chunks_per_doc", [1])
+    rules = length_rule(request, "max_chunks_per_doc", request.take("max_chunks_per_doc", int), 1)
     request.refuse("rank_fields", [[], ["text"]])
     request.refuse("return_embeddings", [False])
     request.ignore("priority", "user")
 
     def reply(counted: list[CountedAnswer]) -> HttpResponse:
+        check_uncut(rules, counted, "documents[{}]")
         if max_tokens is not None:
             _check_nothing_to_cut(pairs, counted, max_tokens)
         results = [
             {"index": index, "relevance_score": score}
             | ({"document": documents[index]} if returns_documents else {})
-            for index, score in _ranked(request, [each.answer for each in counted])[: top_n or None]
+            for index, score in _ranked(request, counted)[:top_n]
         ]
         body: dict[str, Any] = {"id": request.id, "model": request.model.name, "results": results}
         if (count := token_count(counted)) is not None:
@@ -67,16 +72,24 @@ def decode_documents(
 def _decode_texts(request: TaskRequest, texts: list[str]) -> DecodedRequest[HttpResponse]:
     pairs = _pairs(request, "texts", texts)
     returns_text = request.take("return_text", bool, False)
-    pass_on_truncation(request)
+    top_n, rules = _top_n(request), read_truncation(request)
 
-    def reply(answers: list[Any]) -> HttpResponse:
+    def reply(counted: list[CountedAnswer]) -> HttpResponse:
+        check_uncut(rules, counted, "texts[{}]")
         ranks = [
             {"index": index, "score": score} | ({"text": texts[index]} if returns_text else {})
-            for index, score in _ranked(request, answers)
+            for index, score in _ranked(request, counted)[:top_n]
         ]
         return HttpResponse(dump_json(ranks))
 
-    return DecodedRequest(pairs, request.parameters, "texts[{}]", reply)
+    return DecodedRequest(pairs, request.parameters, "texts[{}]", reply, wants_usage=True)
+
+
+def _top_n(request: TaskRequest) -> int | None:
+    top_n: int = request.take("top_n", int, 0)  # vLLM's clients send 0 for all of them.
+    if top_n < 0:
+        raise InvalidInput(f'"top_n" must be 1 or more, not {top_n}')
+    return top_n or None
 
 
 def _documents(request: TaskRequest) -> list[dict[str, Any]]:
@@ -118,10 +131,10 @@ def _check_nothing_to_cut(pairs: list[list[str]], counted: list[CountedAnswer], 
             )
 
 
-def _ranked(request: TaskRequest, answers: list[Any]) -> list[tuple[int, float]]:
+def _ranked(request: TaskRequest, counted: list[CountedAnswer]) -> list[tuple[int, float]]:
     """Return each index with its score, the best first. Equal scores keep their order."""
     scores = []
-    for answer in answers:
+    for answer, _ in counted:
         score = as_number(answer.get("score") if isinstance(answer, dict) else answer)
         if score is None:
             raise unfit_answer(request.model.name, "rerank", "a finite number")

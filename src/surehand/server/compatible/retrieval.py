@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
-from surehand.core.errors import RequestError
+from surehand.core.errors import InvalidInput, RequestError
 from surehand.core.pieces import CountedAnswer
 from surehand.core.protocol.messages import HttpResponse, dump_json, error_document, error_response
 from surehand.server.compatible.request import TaskRequest
@@ -20,11 +20,31 @@ def tei_error_response(error: RequestError) -> HttpResponse:
     return replace(error_response(error), body=body)
 
 
-def pass_on_truncation(request: TaskRequest) -> None:
-    """The neutral values are what the ready-made handlers do, which is to cut a long text's end."""
-    request.pass_on("truncate", request.take("truncate", bool), neutral=[True])
+def read_truncation(request: TaskRequest) -> list[str]:
+    """Return the fields for `check_uncut`. The ready-made handlers cut a long text's end."""
     side = request.take("truncation_direction", Literal["left", "right", "Left", "Right"])
-    request.pass_on("truncation_direction", side and side.lower(), neutral=["right"])
+    return [
+        *length_rule(request, "truncate", request.take("truncate", bool), True),
+        *length_rule(request, "truncation_direction", side and side.lower(), "right"),
+    ]
+
+
+def length_rule(request: TaskRequest, name: str, value: Any, usual: Any) -> list[str]:
+    """Pass on a field that says what to do with a long text, or return it for `check_uncut`."""
+    if request.declares(name):
+        request.pass_on(name, value)
+        return []
+    return [] if value in (None, usual) else [name]
+
+
+def check_uncut(rules: list[str], counted: list[CountedAnswer], label: str) -> None:
+    """Clients send such rules by default, and they change nothing if every text fits the model."""
+    for index, (_, usage) in enumerate(counted if rules else ()):
+        if usage is None or usage.finish_reason == "length":
+            raise InvalidInput(
+                f"{label.format(index)} may be too long for the model, which then does not support "
+                f'this "{rules[0]}". Leave that out, or shorten the text'
+            )
 
 
 def token_count(counted: list[CountedAnswer]) -> int | None:
