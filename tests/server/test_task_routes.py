@@ -12,7 +12,7 @@ from check.samples import archive
 import surehand
 from support.servers import REPO, SUREHAND, running
 from surehand.core.errors import SetupError
-from surehand.core.tasks import tasks_of, withhold_tasks
+from surehand.core.tasks import tasks_of
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Good morning to you"}]
@@ -242,9 +242,9 @@ def test_a_subclass_inherits_the_tasks_unless_it_names_its_own():
     @surehand.serves()
     class Declines(Names): ...
 
-    handlers = [cls.__new__(cls) for cls in (Inherits, Names, Declines)]
-    for handler in handlers:
-        withhold_tasks(handler, ["chat"])
+    handlers = [
+        cls.__new__(cls) for cls in (Inherits, Names, Declines)
+    ]  # None has a chat template.
     assert list(map(tasks_of, handlers)) == [{"completions"}, {"chat"}, set()]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import singledispatch
 from typing import Any, Callable, Literal, TypeVar, get_args
 from weakref import WeakKeyDictionary
 
@@ -13,7 +14,6 @@ _Class = TypeVar("_Class", bound=type)
 
 # Every plain attribute name on a handler belongs to its author, so these are kept elsewhere.
 _DECLARED: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
-_WITHHELD = "_Tasks__withheld"
 
 
 def serves(*tasks: Task) -> Callable[[_Class], _Class]:
@@ -34,12 +34,13 @@ def serves(*tasks: Task) -> Callable[[_Class], _Class]:
     return declare
 
 
-def withhold_tasks(handler: Any, tasks: Iterable[Task]) -> None:
-    """Name, during `load`, the tasks of a ready-made handler that its model cannot do.
+@singledispatch
+def unfit_tasks(handler: Any) -> Iterable[Task]:
+    """Return the tasks of a ready-made handler that its loaded model cannot do.
 
     A subclass that names its own tasks keeps them.
     """
-    vars(handler)[_WITHHELD] = frozenset(tasks)
+    return ()
 
 
 def tasks_of(handler: Any) -> frozenset[str]:
@@ -48,4 +49,4 @@ def tasks_of(handler: Any) -> frozenset[str]:
     if declarer is None:
         return frozenset()
     is_ready_made = declarer.__module__.startswith("surehand.")
-    return _DECLARED[declarer].difference(vars(handler).get(_WITHHELD, ()) if is_ready_made else ())
+    return _DECLARED[declarer].difference(unfit_tasks(handler) if is_ready_made else ())

@@ -4,6 +4,7 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import StaticEmbedding
+from transformers import AutoModelForSequenceClassification
 
 from support.huggingface_models import POSITIONS, text_model, tokenizer
 from surehand import AnyPipeline, Client, Embedder, Reranker, SimpleRepresentation, TextClassifier
@@ -104,3 +105,15 @@ def test_a_subclass_that_gives_the_model_another_text_has_no_count(folders):
 def test_a_classifier_with_several_labels_does_none_of_the_tasks(cls):
     folder = text_model("BertForSequenceClassification", num_labels=3)
     assert tasks_of(loaded(cls, folder)) == set()
+
+
+@pytest.mark.parametrize(("labels", "tasks"), [(1, {"rerank"}), (3, set())])
+def test_a_classifier_that_loads_its_own_model_reranks_only_with_one_label(labels, tasks):
+    class OwnLoad(TextClassifier):
+        examples = ()
+
+        def load(self, model_dir, device):
+            return AutoModelForSequenceClassification.from_pretrained(model_dir)
+
+    folder = text_model("BertForSequenceClassification", num_labels=labels)
+    assert tasks_of(loaded(OwnLoad, folder)) == tasks

@@ -10,7 +10,7 @@ from surehand.core.engine.stepper import usage_of
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.core.pieces import Usage
 from surehand.core.schema.signature import withhold_parameters
-from surehand.core.tasks import serves, withhold_tasks
+from surehand.core.tasks import Task, serves, unfit_tasks
 from surehand.models.base import check_range
 from surehand.models.huggingface import pipeline_items as items
 from surehand.models.huggingface.classifiers import Activation
@@ -113,8 +113,6 @@ class AnyPipeline(Pretrained):
         tokenizer = getattr(pipeline.processor, "tokenizer", pipeline.tokenizer)
         apply_stop_strings(pipeline.model, tokenizer)
         self._kind = self._task.reader(pipeline, self.options)
-        if not isinstance(self._kind, SpeechReader):
-            withhold_tasks(self, ["transcriptions"])
         unused = self._kind.unused_parameters()
         own = tuple(name for name in self._task.parameters if name not in unused)
         self._task = self._task._replace(parameters=own)
@@ -258,3 +256,8 @@ def _with_pngs(answer: Any) -> Any:
         return [_with_pngs(value) for value in answer]
     pillow = sys.modules.get("PIL.Image")
     return to_png(answer) if pillow and isinstance(answer, pillow.Image) else answer
+
+
+@unfit_tasks.register(AnyPipeline)
+def _unfit(handler: AnyPipeline) -> list[Task]:
+    return [] if isinstance(getattr(handler, "_kind", None), SpeechReader) else ["transcriptions"]

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict
 from surehand.core.acceleration.plan import after_load
 from surehand.core.engine.stepper import usage_of
 from surehand.core.errors import InvalidInput
-from surehand.core.tasks import serves, withhold_tasks
+from surehand.core.tasks import Task, serves, unfit_tasks
 from surehand.models.base import in_groups, read_json
 from surehand.models.huggingface.image_inputs import match_channels, read_rgb_image
 from surehand.models.huggingface.prefetching import PrefetchingModel
@@ -81,13 +81,6 @@ class TextClassifier(PrefetchingModel, EncoderModel, BatchedModel):
     examples: Sequence[Any] = ("A warm, sharp and very funny film.",)
     _auto_class = "AutoModelForSequenceClassification"
 
-    def load(self, model_dir: Path, device: str) -> Any:
-        model = super().load(model_dir, device)
-        # Many cross-encoders are saved as plain classifiers with one label.
-        if model.config.num_labels != 1:
-            withhold_tasks(self, ["rerank"])
-        return model
-
     def _decides(self, network: Any) -> str | None:
         by_problem = {"regression": None, "multi_label_classification": "each"}
         return by_problem.get(network.config.problem_type, "best")
@@ -118,6 +111,13 @@ class TextClassifier(PrefetchingModel, EncoderModel, BatchedModel):
 
 
 usage_of.register(TextClassifier, tokens_read)
+
+
+@unfit_tasks.register(TextClassifier)
+def _unfit(handler: TextClassifier) -> list[Task]:
+    """Many cross-encoders are saved as plain classifiers with one label."""
+    config = getattr(handler.model, "config", None)  # A subclass may load any kind of model.
+    return [] if getattr(config, "num_labels", None) == 1 else ["rerank"]
 
 
 class ImageClassifier(Pretrained):

@@ -19,6 +19,7 @@ from surehand.models.huggingface.decoding.answers import (
     NewText,
     TokenizedPrompt,
     parses_replies,
+    parses_reply_to,
     stops_of,
     with_stops,
 )
@@ -29,9 +30,10 @@ from surehand.models.huggingface.decoding.parameters import (
     check_generation_parameters,
     generate_settings,
 )
+from surehand.models.huggingface.decoding.replies import ReplyPieces, can_stream_replies
 from surehand.models.huggingface.decoding.stepper import Generation, GenerationStepper
 
-_NEWER_PARAMETERS = ("stop", "seed")
+_NEWER_PARAMETERS = ("stop", "seed", "skip_special_tokens")
 
 
 class GeneratorStepper(GenerationStepper):
@@ -39,8 +41,8 @@ class GeneratorStepper(GenerationStepper):
         super().__init__(decoder_for(handler), has_own_budget(handler))
         self._check = check
         self._handler, self._text = handler, new_text_of(handler)
-        has_own_text = handler._overrides("postprocess") or parses_replies(handler.tokenizer)
-        self.sends_pieces = not has_own_text
+        can_stream = not parses_replies(handler.tokenizer) or can_stream_replies(handler.tokenizer)
+        self.sends_pieces = can_stream and not handler._overrides("postprocess")
 
     def takes(self, parameters: Mapping[str, Any]) -> bool:
         beams = parameters.get("num_beams")
@@ -60,14 +62,19 @@ class GeneratorStepper(GenerationStepper):
             self._check(value)
         new_tokens = self._handler._new_tokens(value, parameters.get("max_new_tokens"))
         settings = {**_settings(parameters), **dict(value.settings), "max_new_tokens": new_tokens}
+        ids, tokenizer = value.tokens["input_ids"], self._handler.tokenizer
+        is_parsed = self.sends_pieces and parses_reply_to(tokenizer, value)
         return Generation(
-            Decoding(value.tokens["input_ids"], settings, seed),
+            Decoding(ids, settings, seed),
             self._text.detokenizer(value, stops),
             lambda sequence: with_stops(Generated(value, [sequence]), stops),
+            ReplyPieces(tokenizer, ids, value.tools, bool(stops)) if is_parsed else None,
         )
 
     def piece_of(self, answer: Generated) -> str | None:
         if not self.sends_pieces or len(answer.sequences) != 1:
+            return None
+        if parses_reply_to(self._handler.tokenizer, answer.prompt):
             return None
         return before_stop(self._text.of(answer.prompt, answer.sequences[0]), stops_of(answer))
 
@@ -101,7 +108,7 @@ def count_usage(handler: Any, result: Any) -> Usage | None:
 
 
 def keep_own_parameters(handler: Any) -> None:
-    """Leave `stop` and `seed` to a subclass whose own hooks take them."""
+    """Leave the newer parameters to a subclass whose own hooks take them."""
     own = [
         parameter
         for cls in type(handler).__mro__

@@ -11,7 +11,7 @@ from surehand.core.engine.stepper import Stepper, stepper_of, usage_of
 from surehand.core.errors import InvalidInput, SetupError
 from surehand.core.pieces import Usage
 from surehand.core.schema.signature import withhold_parameters
-from surehand.core.tasks import serves, withhold_tasks
+from surehand.core.tasks import Task, serves, unfit_tasks
 from surehand.models.base import check_range, in_groups
 from surehand.models.huggingface import generator_steps as steps
 from surehand.models.huggingface.chats import Message, chat_prompt
@@ -19,6 +19,7 @@ from surehand.models.huggingface.decoding.answers import (
     ContinuedText,
     Generated,
     TokenizedPrompt,
+    parses_replies,
     stops_of,
 )
 from surehand.models.huggingface.decoding.backends import remember_settings
@@ -253,11 +254,10 @@ class TextGenerator(_GenerativeModel):
         self._pipeline = TextGenerationPipeline(
             model=model, tokenizer=self.tokenizer, device=model.device
         )
+        unused = [] if parses_replies(self.tokenizer) else ["skip_special_tokens"]
         if not self.tokenizer.chat_template and not self._overrides("load"):
-            withhold_parameters(self, ["tools"])
-            withhold_tasks(self, ["chat"])
-        if self._overrides("postprocess"):  # Its text may include the prompt, or be no reply.
-            withhold_tasks(self, ["chat", "completions"])
+            unused.append("tools")
+        withhold_parameters(self, unused)
         steps.keep_own_parameters(self)
         return model
 
@@ -279,9 +279,14 @@ class TextGenerator(_GenerativeModel):
         tokens = self._readable({"input_ids": ids, "attention_mask": [1] * len(ids)})
         return TokenizedPrompt(tokens, source, tools=tools)
 
-    def postprocess(self, result: Generated, return_full_text: bool = True) -> list[Continuation]:
+    def postprocess(
+        self, result: Generated, return_full_text: bool = True, skip_special_tokens: bool = False
+    ) -> list[Continuation]:
         text, stops = ContinuedText(self._pipeline), stops_of(result)
-        return [text.answer(result.prompt, s, stops, return_full_text) for s in result.sequences]
+        return [
+            text.answer(result.prompt, s, stops, return_full_text, skip_special_tokens)
+            for s in result.sequences
+        ]
 
     def _lengthen(self, tokens: Tokens, count: int) -> Tokens:
         """Pad on the left with the first token, since transformers 4 penalises pad tokens."""
@@ -364,6 +369,13 @@ class TextToText(_GenerativeModel):
         config = getattr(self.model.config, "decoder", self.model.config)
         positions = getattr(config, "max_position_embeddings", None)
         return int(positions - 1) if positions else self._new_tokens_limit
+
+
+@unfit_tasks.register(TextGenerator)
+def _unfit(handler: TextGenerator) -> list[Task]:
+    if handler._overrides("postprocess"):  # Its text may include the prompt, or be no reply.
+        return ["chat", "completions"]
+    return [] if getattr(getattr(handler, "tokenizer", None), "chat_template", None) else ["chat"]
 
 
 @stepper_of.register(_GenerativeModel)

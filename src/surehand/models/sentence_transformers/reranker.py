@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from surehand.core.errors import InvalidInput, SetupError
-from surehand.core.tasks import serves, withhold_tasks
+from surehand.core.tasks import Task, serves, unfit_tasks
 from surehand.models.catalog import recognise_sentence_transformers
 from surehand.models.huggingface.classifiers import Activation, TextPair
 from surehand.models.huggingface.tasks import architecture_of
@@ -36,10 +36,7 @@ class Reranker(SentenceModel):
         has_scoring_head = architecture_of(model_dir).endswith(_SCORING_HEADS)
         if recognise_sentence_transformers(model_dir) != "Reranker" and not has_scoring_head:
             raise SetupError(f"{model_dir} is not a cross-encoder, so its scores would be random.")
-        model = super().load(model_dir, device)
-        if model.num_labels != 1:
-            withhold_tasks(self, ["rerank"])
-        return model
+        return super().load(model_dir, device)
 
     def preprocess(
         self, item: tuple[str, str] | TextPair | str, query: str | None = None
@@ -86,3 +83,8 @@ class Reranker(SentenceModel):
         # Compare logits, because a sigmoid near 0 or 1 would hide a difference.
         pairs = [("a good film", text) for text in texts]
         return self.model.predict(pairs, activation_fn=nn.Identity(), show_progress_bar=False)
+
+
+@unfit_tasks.register(Reranker)
+def _unfit(handler: Reranker) -> list[Task]:
+    return [] if getattr(handler.model, "num_labels", 1) == 1 else ["rerank"]

@@ -130,6 +130,8 @@ def _decoded(
     if request.take("stream", bool):
         events = CompletionEvents(completion, bool(options.get("include_usage")))
     request.ignore(*_IGNORED)
+    if request.declares("skip_special_tokens"):  # The request may still say otherwise, below.
+        request.parameters["skip_special_tokens"] = True
     for name in sorted(request.model.interface.parameters.difference(_RESERVED)):
         request.pass_on(name, request.take(name))
     return DecodedRequest(

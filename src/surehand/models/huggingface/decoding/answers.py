@@ -80,27 +80,44 @@ class ContinuedText(NewText):
     def __init__(self, pipeline: Any) -> None:
         super().__init__(pipeline.tokenizer)
         self._pipeline = pipeline
+        added = self.tokenizer.added_tokens_decoder if parses_replies(self.tokenizer) else {}
+        self._special = {token for token, each in added.items() if each.special}
+
+    def _without_special(self, tokens: list[int]) -> list[int]:
+        """The pipeline keeps special tokens if the tokenizer parses replies, even in plain text."""
+        return [token for token in tokens if token not in self._special]
 
     def new_tokens(self, prompt: TokenizedPrompt, sequence: list[int]) -> list[int]:
         return sequence[len(prompt.tokens["input_ids"]) :]
 
     def decoder(self, prompt: TokenizedPrompt) -> Decode:
+        is_parsed = parses_reply_to(self.tokenizer, prompt)
+
         def decode(tokens: list[int], follows_prompt: bool) -> str:
             ids = prompt.tokens["input_ids"] if follows_prompt else []
+            tokens = tokens if is_parsed else self._without_special(tokens)
             return str(self._record(ids, ids + tokens, "", "NEW_TEXT")["generated_text"])
 
         return decode
 
     def answer(
-        self, prompt: TokenizedPrompt, sequence: list[int], stops: tuple[str, ...], is_full: bool
+        self,
+        prompt: TokenizedPrompt,
+        sequence: list[int],
+        stops: tuple[str, ...],
+        is_full: bool,
+        skips_special: bool = False,
     ) -> Any:
         ids, kind = prompt.tokens["input_ids"], "FULL_TEXT" if is_full else "NEW_TEXT"
         record = partial(self._record, ids, source=prompt.source, kind=kind, tools=prompt.tools)
+        is_parsed = parses_reply_to(self.tokenizer, prompt)
+        if (stops or skips_special) and not is_parsed:
+            sequence = ids + self._without_special(self.new_tokens(prompt, sequence))
         text = self.of(prompt, sequence) if stops else ""
         kept = before_stop(text, stops)
         if kept == text:
             return record(sequence)
-        if is_full and not isinstance(prompt.source, str) and parses_replies(self.tokenizer):
+        if is_full and is_parsed:
             return record(ids + self.tokenizer.encode(kept, add_special_tokens=False))
         answer = record(sequence)
         whole = answer["generated_text"]
@@ -131,3 +148,9 @@ class ContinuedText(NewText):
 def parses_replies(tokenizer: Any) -> bool:
     """Whether the pipeline parses a chat's reply, so that its content is not the new text."""
     return any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema"))
+
+
+def parses_reply_to(tokenizer: Any, prompt: TokenizedPrompt) -> bool:
+    """A text is only continued, and so is a chat that ends with the assistant's message."""
+    messages = getattr(prompt.source, "messages", None)
+    return bool(messages and messages[-1]["role"] != "assistant" and parses_replies(tokenizer))

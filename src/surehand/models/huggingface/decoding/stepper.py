@@ -10,6 +10,7 @@ from surehand.core.engine.stepper import Stepper
 from surehand.core.pieces import Answered, Usage
 from surehand.models.huggingface.decoding.decoder import Decoder, Decoding
 from surehand.models.huggingface.decoding.detokenizer import Detokenizer
+from surehand.models.huggingface.decoding.replies import ReplyPieces
 
 
 @dataclass
@@ -20,6 +21,8 @@ class Generation:
     text: Detokenizer
     answer: Callable[[list[int]], Any]
     """Makes what `predict` would return from the tokens that `generate` would return."""
+    reply: ReplyPieces | None = None
+    """Makes the pieces, if they are not the new text as it is."""
     tokens_read: int = 0
 
 
@@ -46,17 +49,22 @@ class GenerationStepper(Stepper):
         self.decoder.remove(state.sequence)
 
 
-def _read_new_tokens(state: Generation) -> str | Answered | Exception | None:
-    sequence, text, piece = state.sequence, state.text, ""
+def _read_new_tokens(state: Generation) -> Any:
+    """Return a piece, None, `Answered` or an exception."""
+    sequence, text, piece, first = state.sequence, state.text, "", state.tokens_read
     try:
         while state.tokens_read < len(sequence.tokens) and not text.has_stopped:
             piece += text.add(sequence.tokens[state.tokens_read])
             state.tokens_read += 1
         reason = "stop" if text.has_stopped else sequence.finish_reason
+        if reason is not None:
+            piece += text.finish()
+        if state.reply:
+            piece = state.reply.add(piece, sequence.tokens[first : state.tokens_read], bool(reason))
         if reason is None:
             return piece or None
         usage = Usage(len(sequence.prompt), state.tokens_read, reason)
         answer = state.answer(sequence.start + sequence.tokens[: state.tokens_read])
-        return Answered(piece + text.finish() or None, usage, answer)
+        return Answered(piece or None, usage, answer)
     except Exception as error:  # A tokenizer may lack a token that the model has.
         return error
