@@ -97,5 +97,5 @@ def test_hugging_faces_client_calls_embed(tei, encoder, asked, arguments):
 
 
 def test_hugging_faces_client_shows_a_refusal(tei):
-    with pytest.raises(BadRequestError, match='too long.*"truncation_direction"'):
+    with pytest.raises(BadRequestError, match=r'too long.*"truncation_direction"'):
         tei.feature_extraction(LONG, truncation_direction="left")

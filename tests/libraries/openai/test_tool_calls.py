@@ -36,15 +36,16 @@ REQUEST = {"model": "any", "tools": [{"type": "function", "function": {"name": "
 
 @pytest.fixture(scope="module")
 def client():
-    """The model calls a tool, unless the prompt ends with "film ?", when it writes `PROSE`."""
+    """The model calls a tool. It writes `PROSE` after "film", and half a call after "london"."""
     words = tokenizer(framed=False, chat_template=CHAT_TEMPLATE)
     words.response_template = RESPONSE_TEMPLATE
-    words.add_tokens([CALL, "<think>", "</think>"])
+    words.add_tokens([CALL, "<think>", "</think>", "<call>"])
     call = words.convert_tokens_to_ids(CALL)
     folder = Path(text_model("LlamaForCausalLM", words, vocab_size=len(words)))
     prose = words.encode(f"film ? {PROSE} [SEP]")
     bias = [[[call], 100.0], [[call, 3], 300.0]]
     bias += [[prose[at : at + 3], 500.0] for at in range(len(prose) - 2)]
+    bias += [[words.encode("london ? <call>"), 500.0]]
     edit_json(folder / "generation_config.json", _from_model_config=False, sequence_bias=bias)
     archive(folder, handler="import surehand\n\nclass Model(surehand.TextGenerator): ...\n")
     with serve(folder) as server:
@@ -84,3 +85,12 @@ def test_a_plain_completion_streams_and_has_no_special_tokens(client):
     pieces = [chunk.choices[0].text for chunk in client.completions.create(**asked, stream=True)]
     assert "".join(pieces) == PROSE
     assert len(pieces) > 4
+
+
+def test_a_tool_call_that_is_cut_short_is_content(client):
+    asked = {"messages": [{"role": "user", "content": "in london"}], "max_tokens": 1, **REQUEST}
+    [whole] = client.chat.completions.create(**asked).choices
+    assert (whole.message.content, whole.finish_reason) == ("<call>", "length")
+    chunks = [each.choices[0] for each in client.chat.completions.create(**asked, stream=True)]
+    assert "".join(each.delta.content or "" for each in chunks) == "<call>"
+    assert chunks[-1].finish_reason == "length"

@@ -142,7 +142,14 @@ class ContinuedText(NewText):
             "input_ids": torch.tensor([ids], dtype=torch.long),
             "generated_sequence": torch.tensor([[sequence]], dtype=torch.long),
         }
-        return finish(output, return_type=ReturnType[kind])[0]
+        try:
+            return finish(output, return_type=ReturnType[kind])[0]
+        except ValueError:
+            if isinstance(source, str) or not parses_replies(self.tokenizer):
+                raise
+        # The reply cannot be parsed, as when the limit on its length cuts a tool call short.
+        text = finish(output, return_type=ReturnType.NEW_TEXT)[0]["generated_text"]
+        return {"generated_text": [*source.messages, {"role": "assistant", "content": text}]}
 
 
 def parses_replies(tokenizer: Any) -> bool:

@@ -55,7 +55,7 @@ class ReplyPieces:
         if not self._has_failed:
             try:
                 piece = self._parse(tokens if self._reads_ids else text, is_last)
-            except Exception:  # `postprocess` raises it too, unless only the text was asked for.
+            except Exception:  # The rest is then sent as the model wrote it.
                 self._has_failed = True
             else:
                 self._unparsed = "" if piece else self._unparsed
