@@ -32,7 +32,7 @@ class Completions:
 
     def request(self, prompt: str, limit: int, stream: bool) -> dict[str, Any]:
         body = {"prompt": prompt, "max_tokens": limit, "temperature": 0, "stream": stream}
-        return {"url": f"{self.url}/v1/completions", "json": body | self.fields}
+        return {"url": f"{self.url}/v1/completions", "json": self.fields | body}
 
     def text(self, document: dict[str, Any]) -> str:
         return "".join(choice["text"] for choice in document["choices"])
