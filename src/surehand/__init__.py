@@ -113,7 +113,9 @@ else:
         if name not in _MODULES:
             raise AttributeError(f"module 'surehand' has no attribute {name!r}")
         if name == "KServeModel" and not find_spec("surehand.server"):
-            raise ImportError("an archive has no KServeModel. Import it in a file of its own.")
+            raise ImportError(
+                "an archive has no KServeModel. Import it in a file of its own, and not with *."
+            )
         return getattr(import_module(f"surehand.{_MODULES[name]}"), name)
 
 

@@ -229,6 +229,11 @@ def test_a_mistake_is_named_at_load(hooks, message):
         Client(type("Wrong", (StreamHandler,), hooks))
 
 
+def test_a_plain_handler_with_a_stream_is_told_its_base_class():
+    with pytest.raises(SetupError, match="subclass StreamHandler"):
+        Client(type("Wrong", (Handler,), {"stream": Words.stream}))
+
+
 def test_a_newcomer_joins_between_steps_whatever_its_parameters():
     engine, first = engine_for(Counter), streaming([[1, 9, ""]])
     started(engine, first, steps=3)

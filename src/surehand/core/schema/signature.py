@@ -117,7 +117,10 @@ class Signature:
         if self.streams:
             _check_stream_hooks(cls)
         elif not defines(cls, "predict"):
-            raise SetupError(f"{cls.__name__} has no predict method. Add predict(self, items).")
+            other = " To use its stream, subclass StreamHandler." if hasattr(cls, "stream") else ""
+            raise SetupError(
+                f"{cls.__name__} has no predict method. Add predict(self, items).{other}"
+            )
         self._withheld = withheld
         methods = {**{name: name for name in HOOKS}, "predict": model_hook(cls) or "predict"}
         self._hooks = {
