@@ -6,7 +6,7 @@ import transformers
 
 from support.huggingface_models import TEXTS, text_model
 from support.stepping import Steps
-from surehand import TextGenerator, TextToText
+from surehand import TextGenerator, TextToText, accelerate
 from surehand.core.acceleration import decoder_kernels, decoders
 from surehand.core.acceleration.references import relative_error
 from surehand.testing import Client
@@ -17,9 +17,9 @@ LLAMA, T5 = "LlamaForCausalLM", "T5ForConditionalGeneration"
 SIZES = {LLAMA: {"attention_bias": True}, "GPT2LMHeadModel": {}, T5: {"d_ff": 32}}
 
 
-def load(architecture, **settings):
+def load(architecture, cls=None, **settings):
     folder = text_model(architecture, hidden_size=32, initializer_range=0.1, **SIZES[architecture])
-    cls = TextToText if architecture == T5 else TextGenerator
+    cls = cls or (TextToText if architecture == T5 else TextGenerator)
     return Client(cls, folder, device="cpu", options={"max_new_tokens_limit": 4}, **settings)
 
 
@@ -85,3 +85,13 @@ def test_a_model_that_reads_its_weights_in_cached_steps_falls_back(monkeypatch, 
     client = load(LLAMA, precision="int8")
     assert "Falling back to float32" in caplog.text
     assert torch.equal(logits(client), logits(load(LLAMA)))
+
+
+@pytest.mark.parametrize("settings", [{"precision": "int8"}, {"runtime": "onnx"}], ids=str)
+def test_a_subclass_that_calls_accelerate_speeds_up_only_its_own_module(settings):
+    class Own(TextGenerator):
+        def load(self, model_dir, device):
+            self.scorer = accelerate(torch.nn.Linear(32, 32), torch.ones(2, 32))
+            return super().load(model_dir, device)
+
+    assert torch.equal(logits(load(LLAMA, Own, **settings)), logits(load(LLAMA)))

@@ -10,10 +10,11 @@ from support.huggingface_models import TEXTS, text_model, tokenizer
 from support.servers import pack
 from support.stepping import SIZES, Steps, alone
 from surehand import TextClassifier, TextGenerator, TextToText
-from surehand.core.acceleration import ctranslate
+from surehand.core.acceleration import ctranslate, precision
 from surehand.core.acceleration.rotation import rotate_hidden_states
 from surehand.core.errors import SetupError
 from surehand.models.huggingface.generator_speed import converted_from
+from surehand.models.huggingface.generators import TokenizedPrompt
 from surehand.testing import Client
 
 LLAMA, GPT2, T5 = "LlamaForCausalLM", "GPT2LMHeadModel", "T5ForConditionalGeneration"
@@ -204,3 +205,21 @@ def test_other_handlers_refuse_it():
         load(saved(LLAMA), Own)
     with pytest.raises(SetupError, match="is for TextGenerator"):
         Client(TextClassifier, text_model("BertForSequenceClassification"), runtime="ctranslate2")
+
+
+@pytest.mark.parametrize(
+    ("ids", "settings"), [([3], {}), ([0, 3], {}), ([2, 9, 3], {"decoder_start_token_id": 9})]
+)
+def test_an_empty_text_and_a_target_language_get_the_answer_of_generate(ids, settings, monkeypatch):
+    """A real T5 reads an empty text as its end token, and mBART starts with the language."""
+    steps = steps_of(T5)
+    prompt = TokenizedPrompt({"input_ids": ids}, "", tuple(settings.items()))
+    monkeypatch.setattr(steps.handler, "preprocess", lambda _: prompt)
+    assert steps.run("").tokens == alone(steps.handler, "", max_new_tokens=12, **settings)
+
+
+def test_a_half_precision_checkpoint_converts_on_a_cpu_that_has_that_precision(monkeypatch):
+    folder = saved(LLAMA)
+    Client(TextGenerator, folder).handler.model.bfloat16().save_pretrained(folder)
+    monkeypatch.setattr(precision, "unsupported_reason", lambda *_: None)
+    assert converted_from(load(folder).handler.model)

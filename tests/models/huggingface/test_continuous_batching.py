@@ -1,12 +1,14 @@
+import sys
 from functools import cache, partial
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.huggingface_models import TEXTS, record_passes, text_model
 from support.stepping import SIZES, Steps, alone, load
-from surehand import TextGenerator
+from surehand import TextGenerator, TextToText
 from surehand.core.engine.stepper import stepper_of, usage_of
 from surehand.core.pieces import Usage
 from surehand.models.huggingface.decoding import backends, passes
@@ -225,3 +227,57 @@ def test_steps_and_predict_stop_at_the_same_place(architecture, parameters):
     new = len(item.tokens) - (prompt if architecture == LLAMA else 1)
     assert item.end.usage == usage_of(handler, None, answer) == Usage(prompt, new, "stop")
     assert new < 12
+
+
+@pytest.mark.parametrize(("ends", "reason"), [([3], "length"), ([*range(80)], "stop")])
+def test_an_end_token_that_the_limit_forces_is_no_stop(ends, reason):
+    steps = Steps(load(T5, forced_eos_token_id=3, eos_token_id=ends))
+    handler, item = steps.handler, steps.run(TEXTS[1], max_new_tokens=4)
+    assert item.end.usage.finish_reason == reason
+    for beams in (1, 2) if reason == "length" else (1,):
+        [answer] = handler.predict([handler.preprocess(TEXTS[1])], 4, beams)
+        assert usage_of(handler, None, answer) == item.end.usage
+
+
+class OwnPrompts(TextToText):
+    def preprocess(self, text):
+        prompt = super().preprocess(text)
+        if text == TEXTS[0]:
+            return prompt._replace(tokens=self.tokenizer(text, padding="max_length"))
+        return prompt._replace(settings=(("num_beams", 4),)) if text != TEXTS[1] else prompt
+
+
+def test_a_subclass_s_padding_and_beams_are_honoured():
+    steps = Steps(load("MarianMTModel", OwnPrompts))
+    handler, items = steps.handler, [steps.start(text, max_new_tokens=8) for text in TEXTS]
+    steps.finish()
+    wanted = [handler.predict([handler.preprocess(text)], 8)[0] for text in TEXTS]
+    assert [item.tokens for item in items] == [each.sequences[0] for each in wanted]
+    assert ["".join(item.pieces) for item in items] == list(map(steps.stepper.piece_of, wanted))
+    assert all(item.end.usage.completion_tokens for item in items)
+
+
+@pytest.mark.parametrize("compiles", ["model", "forward"])
+def test_loading_does_not_run_a_network_that_a_subclass_compiled(compiles):
+    graphs = []
+    compiled = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+
+    class Compiled(TextGenerator):
+        examples = ()
+
+        def load(self, model_dir, device):
+            model = super().load(model_dir, device)
+            if compiles == "model":
+                return compiled(model)
+            model.forward = compiled(model.forward)
+            return model
+
+    assert not stepper_of(load(LLAMA, Compiled)).takes({})
+    assert not graphs
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux reports private memory")
+def test_the_budget_counts_memory_that_is_not_the_weights(steps):
+    before = backends._spare_memory(steps.handler.model, 1)
+    packed_copy = torch.ones(2**24)
+    assert backends._spare_memory(steps.handler.model, 1) < before - packed_copy.nbytes / 2

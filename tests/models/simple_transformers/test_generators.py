@@ -112,3 +112,19 @@ def test_the_seq2seq_file_gives_three_wordings():
     beams = client.predict(TEXTS[:2], num_beams=4, num_return_sequences=3)
     assert Client(handler_in("simple_seq2seq.py"), folder).predict(TEXTS[:2]) == texts_of(beams)
     assert_refused(client, "rain", "the model holds 64", max_new_tokens=64)
+
+
+def test_a_subclass_may_put_another_object_in_the_network_s_place():
+    class Proxy:
+        def __init__(self, network):
+            self.to, self.config = network.to, network.config
+            self.generate = lambda **arguments: network.generate(**arguments)
+
+    class Replaced(SimpleSeq2Seq):
+        def load(self, model_dir, device):
+            wrapper = super().load(model_dir, device)
+            wrapper.model = Proxy(wrapper.model)
+            return wrapper
+
+    _, wrapper, folder = bart()
+    assert texts_of(Client(Replaced, folder).predict(TEXTS)) == predict_alone(wrapper, TEXTS)
