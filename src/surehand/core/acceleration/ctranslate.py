@@ -39,6 +39,8 @@ class Converted:
 
     model: Any
     vocabulary: list[str]
+    start: list[int]
+    """The token that every answer of an encoder-decoder starts with. Otherwise it is empty."""
 
     def decode(self, prompt: list[int], limit: int, ends: list[int], **options: Any) -> Any:
         """Make up to `limit` tokens for one prompt. The options are CTranslate2's."""
@@ -125,7 +127,9 @@ def _load(folder: Path, network: Any, probe: Inputs) -> Converted:
     kind = ctranslate2.Translator if network.config.is_encoder_decoder else ctranslate2.Generator
     kind = ctranslate2.models.Whisper if "input_features" in probe else kind
     model = kind(str(folder), compute_type=_precision(), intra_threads=torch.get_num_threads())
-    return Converted(model, json.loads(min(folder.glob("*vocabulary.json")).read_bytes()))
+    vocabulary = json.loads(min(folder.glob("*vocabulary.json")).read_bytes())
+    start = probe["decoder_input_ids"][0, :1].tolist() if network.config.is_encoder_decoder else []
+    return Converted(model, vocabulary, start)
 
 
 def _verified(converted: Converted, network: Any, probe: Inputs) -> Converted:
@@ -135,7 +139,7 @@ def _verified(converted: Converted, network: Any, probe: Inputs) -> Converted:
     if "input_features" in probe:
         tokens, logits = _whisper_steps(converted, probe, start)
     else:
-        start = start[:1] if network.config.is_encoder_decoder else start
+        start = converted.start or start
         tokens, logits = _text_steps(converted, probe)
     expected = logits_of(network, {**probe, name: torch.tensor([start + tokens])})
     expected = expected[len(start) - 1 :][: len(logits), : logits.shape[1]]

@@ -58,9 +58,18 @@ def logits_of(network: Any, inputs: Inputs) -> torch.Tensor:
     return logits.float().cpu()
 
 
+def is_compiled(network: Any) -> bool:
+    """Whether any part has been through `torch.compile`, which has no public way to tell."""
+    return any(
+        hasattr(vars(each).get("forward"), "_torchdynamo_orig_callable")
+        or vars(each).get("_compiled_call_impl")
+        for each in network.modules()
+    )
+
+
 def pack_decoder(network: Any, probe: Callable[[], Inputs]) -> bool:
     """Pack a float32 network's weights, if a trial on this CPU gives the same numbers faster."""
-    if weights_dtype(network) != torch.float32 or is_quantised(network):
+    if weights_dtype(network) != torch.float32 or is_quantised(network) or is_compiled(network):
         return False
     if not fits_in_memory(network, bytes_per_weight=12):  # They are kept joined, and also packed.
         return False

@@ -38,10 +38,12 @@ def half_dtype() -> torch.dtype | None:
 
 
 def needs_float32(network: Any) -> bool:
-    """Whether the network is in a half precision that this CPU emulates, and fits in float32."""
+    """Whether a network that was saved in half precision should compute in float32 on this CPU."""
     plan, name = current_plan(), str(weights_dtype(network)).removeprefix("torch.")
     if plan.device != "cpu" or name not in HALF_PRECISIONS or is_quantised(network):
         return False
+    if plan.settings.runtime == "ctranslate2":  # It computes in float32, and must agree with torch.
+        return True
     if not unsupported_reason(Settings(precision=name), "cpu"):
         return False
     if not fits_in_memory(network, bytes_per_weight=4):

@@ -44,6 +44,15 @@ def usable_memory(root: Path = Path("/")) -> int:
     return min([installed, *(numbers[0] for numbers in limits)])
 
 
+def private_memory() -> int:
+    """Return the bytes that this process holds, apart from mapped files. Only Linux tells them."""
+    try:
+        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    except OSError:
+        return 0
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
+
+
 def _cgroup_limits(root: Path, controller: str, v1: list[str]) -> Iterator[list[int]]:
     """Yield the numbers in each limit on this process's cgroup and on its ancestors.
 

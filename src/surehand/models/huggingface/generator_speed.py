@@ -31,7 +31,7 @@ def speed_up_generator(handler: Any, network: Any) -> None:
     def finish() -> None:
         if convert(network, handler.tokenizer, probe) or plan.device != "cpu":
             return
-        if is_subclassed or not pack_decoder(network, probe):
+        if is_subclassed or plan.modules or not pack_decoder(network, probe):
             pack_linear_layers(network)
 
     if plan.settings.runtime == "ctranslate2" and handler._overrides("predict"):
@@ -39,7 +39,6 @@ def speed_up_generator(handler: Any, network: Any) -> None:
             f"{type(handler).__name__} cannot use {plan}, because its own predict runs the torch "
             "model. Set runtime to eager."
         )
-    plan.generates = True
     after_load(finish)
 
 
@@ -47,7 +46,10 @@ def convert(network: Any, tokenizer: Any, probe: Any) -> bool:
     """Apply `runtime: ctranslate2` and `precision: int8`. Return whether torch now runs in int8."""
     from surehand.core.acceleration.decoders import quantise_decoder
 
-    settings = current_plan().settings
+    plan = current_plan()
+    if plan.modules:  # A subclass has called `accelerate`, so the settings are for its modules.
+        return False
+    plan.generates, settings = True, plan.settings
     if settings.runtime == "ctranslate2":
         from surehand.core.acceleration.ctranslate import to_ctranslate2
 

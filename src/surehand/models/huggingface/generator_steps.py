@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Callable
 
-from surehand.core.pieces import Usage
+from surehand.core.pieces import Answered, Usage
 from surehand.core.schema.signature import HOOKS, withheld_parameters, withhold_parameters
 from surehand.models.base import is_built_in
 from surehand.models.huggingface.decoding.answers import (
@@ -21,7 +21,7 @@ from surehand.models.huggingface.decoding.answers import (
     parses_replies,
     parses_reply_to,
     stops_of,
-    with_stops,
+    with_limits,
 )
 from surehand.models.huggingface.decoding.backends import decoder_for, has_own_budget
 from surehand.models.huggingface.decoding.decoder import Decoding
@@ -55,6 +55,17 @@ class GeneratorStepper(GenerationStepper):
             return False  # `predict` refuses these parameters.
         return self.decoder.takes(settings)
 
+    def start(self, value: TokenizedPrompt, parameters: Mapping[str, Any]) -> Generation | Answered:
+        """A subclass's `preprocess` may add padding or beams, which `takes` could not see."""
+        is_padded = not all(value.tokens.get("attention_mask", ()))
+        if not is_padded and self.decoder.takes({**_settings(parameters), **dict(value.settings)}):
+            return super().start(value, parameters)
+        [answer] = self._handler.predict([value], **parameters)
+        piece = self.piece_of(answer)
+        if piece is None and self.sends_pieces:
+            piece = self._handler.postprocess(answer)
+        return Answered(piece or None, count_usage(self._handler, answer), answer)
+
     def describe(self, value: TokenizedPrompt, parameters: Mapping[str, Any]) -> Generation:
         stops, seed = check_stops(parameters.get("stop")), parameters.get("seed")
         check_generation_parameters(seed=seed)
@@ -67,7 +78,7 @@ class GeneratorStepper(GenerationStepper):
         return Generation(
             Decoding(ids, settings, seed),
             self._text.detokenizer(value, stops),
-            lambda sequence: with_stops(Generated(value, [sequence]), stops),
+            lambda sequence: with_limits(Generated(value, [sequence]), stops, new_tokens),
             ReplyPieces(tokenizer, ids, value.tools, bool(stops)) if is_parsed else None,
         )
 
@@ -102,8 +113,10 @@ def count_usage(handler: Any, result: Any) -> Usage | None:
     first = text.of(prompt, result.sequences[0])
     saved = handler._saved.get("stop_strings") or ()
     stops += (saved,) if isinstance(saved, str) else tuple(saved)
-    has_ended = rows[0][-1] in handler._end_tokens or any(stop in first for stop in stops)
-    reason = "stop" if has_ended else "length"
+    is_full = len(rows[0]) == getattr(result, "max_new_tokens", None)
+    is_forced = is_full and handler.model.generation_config.forced_eos_token_id is not None
+    has_ended = rows[0][-1] in handler._end_tokens and not is_forced
+    reason = "stop" if has_ended or any(stop in first for stop in stops) else "length"
     return Usage(len(prompt.tokens["input_ids"]), sum(map(len, rows)), reason)
 
 
@@ -169,4 +182,4 @@ def cut_at_stops(handler: Any, result: Generated, stops: tuple[str, ...]) -> Gen
                 return sequence[: len(sequence) - len(new) + count]
         return sequence
 
-    return with_stops(Generated(result.prompt, list(map(cut, result.sequences))), stops)
+    return Generated(result.prompt, list(map(cut, result.sequences)))

@@ -21,6 +21,7 @@ from surehand.models.huggingface.decoding.answers import (
     TokenizedPrompt,
     parses_replies,
     stops_of,
+    with_limits,
 )
 from surehand.models.huggingface.decoding.backends import remember_settings
 from surehand.models.huggingface.decoding.detokenizer import before_stop, check_stops
@@ -134,7 +135,9 @@ class _GenerativeModel(BatchedModel):
             ending = steps.stopping_at(self, group[0], stops) if stops else {}
             with steps.seeded(seed, self.device):
                 results = self._answer(group, {**settings, **own, **ending})
-            return [steps.cut_at_stops(self, each, stops) for each in results] if stops else results
+            if stops:
+                results = [steps.cut_at_stops(self, each, stops) for each in results]
+            return [with_limits(each, stops, new_tokens) for each in results]
 
         # A stop string could match the padding, and a row that it ends has no end token to cut at.
         # The rows of a batch share one random generator.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from surehand.core.acceleration.plan import after_load, current_plan
+from surehand.core.acceleration.plan import after_load
 from surehand.models.huggingface.generator_speed import convert, converted_from
 
 _PLAIN_ARGUMENTS = {
@@ -37,7 +37,6 @@ def speed_up_whisper(pipeline: Any) -> None:
         if converted := converted_from(network):
             network.generate = _Generate(converted, network)
 
-    current_plan().generates = True
     after_load(finish)
 
 

@@ -21,12 +21,13 @@ _PASSED_ON = ("do_sample", "repetition_penalty", "top_k", "top_p")
 
 def can_step(handler: Any) -> bool:
     """A subclass's `preprocess` may ask for beams, which `takes` would not see."""
-    wrapper, args = handler.model, handler.model.args
+    wrapper = handler.model
     return (
-        args.model_type in (*_T5_TYPES, *_BART_TYPES)
-        and not (args.dynamic_quantize or any(map(handler._overrides, ("preprocess", "predict"))))
+        not any(map(handler._overrides, ("preprocess", "predict")))
         and type(wrapper).__module__.startswith("simpletransformers.")
         and "predict" not in vars(wrapper)
+        and wrapper.args.model_type in (*_T5_TYPES, *_BART_TYPES)
+        and not wrapper.args.dynamic_quantize
     )
 
 
@@ -39,7 +40,8 @@ class WrapperStepper(GenerationStepper):
         self._handler, self._is_t5 = handler, wrapper.args.model_type in _T5_TYPES
         self._tokenizer = getattr(wrapper, "decoder_tokenizer", None) or wrapper.tokenizer
         self._removes_spaces = removes_spaces(self._tokenizer, self._decode)
-        self._reads_padding = not self._is_t5 and not _masks_padding(wrapper)
+        is_used = decoder.takes({"do_sample": False})  # If not, the network may be any object.
+        self._reads_padding = is_used and not self._is_t5 and not _masks_padding(wrapper)
         self.sends_pieces = not handler._overrides("postprocess")
 
     def takes(self, parameters: Mapping[str, Any]) -> bool:
@@ -87,5 +89,4 @@ def _masks_padding(wrapper: Any) -> bool:
 
     tokenizer = wrapper.encoder_tokenizer
     ids = torch.tensor([[*tokenizer.encode("a"), tokenizer.pad_token_id]], device=wrapper.device)
-    generate = partial(type(wrapper.model).generate, wrapper.model, custom_generate=read_mask)
-    return bool(generate(input_ids=ids, max_length=2))
+    return bool(wrapper.model.generate(input_ids=ids, max_length=2, custom_generate=read_mask))

@@ -30,18 +30,17 @@ class Generated(NamedTuple):
     """The token ids that `generate` returned, without padding."""
 
 
-class _Stoppable(Generated):
+class _Limited(Generated):
     """A subclass, since users' code may unpack the two fields of `Generated`."""
 
-    stops: tuple[str, ...] = ()
+    stops: tuple[str, ...]
+    max_new_tokens: int
 
 
-def with_stops(result: Generated, stops: tuple[str, ...]) -> Generated:
-    """Mark an answer, so that `postprocess` cuts its text at the first of these stop strings."""
-    if not stops:
-        return result
-    marked = _Stoppable(*result)
-    marked.stops = stops
+def with_limits(result: Generated, stops: tuple[str, ...], max_new_tokens: int) -> Generated:
+    """Record what could end an answer, which `postprocess` and the finish reason depend on."""
+    marked = _Limited(*result)
+    marked.stops, marked.max_new_tokens = stops, max_new_tokens
     return marked
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from surehand.core.acceleration.plan import current_plan
-from surehand.core.devices.resources import usable_memory
+from surehand.core.devices.resources import private_memory, usable_memory
 from surehand.core.errors import summarize
 from surehand.core.logs import logger
 from surehand.core.settings import Settings
@@ -62,7 +62,7 @@ def torch_decoder_for(handler: Any, network: Callable[[], Any]) -> Decoder:
         from surehand.models.huggingface.decoding.torch_decoder import TorchDecoder
         from surehand.models.huggingface.decoding.trial import CannotStep, bytes_per_token
 
-        if not decodes_plainly(network(), do_sample=False):
+        if not decodes_plainly(network(), {"do_sample": False}):
             raise CannotStep("it has its own way of generating")
         passes = Passes(network())
         tokens = handler.tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False)
@@ -79,4 +79,5 @@ def _spare_memory(model: Any, workers: int) -> int:
 
     if model.device.type == "cuda":
         return int(torch.cuda.mem_get_info(model.device)[0] // workers)
-    return usable_memory() // workers - int(model.get_memory_footprint())
+    # Weights may be mapped from their file. Their packed or converted copies never are.
+    return usable_memory() // workers - max(int(model.get_memory_footprint()), private_memory())

@@ -17,6 +17,7 @@ from surehand.models.huggingface.decoding.decoder import Decoder, Decoding
 from surehand.models.huggingface.decoding.sampling import PlainSettings, Sampler
 
 _MAX_PROMPT = 512  # CTranslate2 cannot be interrupted while it reads a prompt.
+_MIN_SOURCE = 3  # It does not translate a text that is only a start token and an end token.
 
 
 class CTranslate2Decoder(Decoder):
@@ -36,7 +37,7 @@ class CTranslate2Decoder(Decoder):
         settings = {"do_sample": False, "num_beams": 1, "max_new_tokens": 1}
         has_beams = (self._network.generation_config.num_beams or 1) > 1
         is_taken = not has_beams and self.takes(settings)
-        return is_taken and self._settings_for(Decoding([0], settings)) is not None
+        return is_taken and self._settings_for(Decoding([0] * _MIN_SOURCE, settings)) is not None
 
     def add(self, sequence: Decoding) -> None:
         if not self._batched and not self._alone and (settings := self._settings_for(sequence)):
@@ -74,6 +75,9 @@ class CTranslate2Decoder(Decoder):
         if len(prompt) > _MAX_PROMPT or max(prompt) >= len(self._converted.vocabulary):
             return None
         settings = Sampler(self._network, sequence).plain_settings()
+        start = self._converted.start  # mBART's is the target language, which a request may choose.
+        if start and (sequence.start != start or len(prompt) < _MIN_SOURCE):
+            return None
         if settings and self._window and len(prompt) + settings.limit > self._window:
             return None
         return settings

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from surehand.models.huggingface.decoding.decoder import Decoding
 _PLAIN_CACHES = (None, "dynamic", "static", "hybrid", "sliding_window")
 
 
-def decodes_plainly(model: Any, do_sample: bool) -> bool:
+def decodes_plainly(model: Any, settings: Mapping[str, Any]) -> bool:
     """Whether `model.generate` is transformers' own, and takes one token from each pass."""
     function = model.generate
     if getattr(function, "keywords", {}).keys() == {"stop_strings", "stopping_criteria"}:
@@ -29,9 +30,11 @@ def decodes_plainly(model: Any, do_sample: bool) -> bool:
     if getattr(function, "__func__", None) is not GenerationMixin.generate:
         return False
     config = copy.copy(model.generation_config)
-    config.do_sample, config.num_beams = do_sample, 1
+    vars(config).update({"num_beams": 1, "num_return_sequences": 1, **settings})
     return (
-        config.get_generation_mode() in ("greedy_search", "sample")
+        function.__self__ is model  # A wrapper may hand `generate` on to the network inside it.
+        and config.num_return_sequences == 1
+        and config.get_generation_mode() in ("greedy_search", "sample")
         and not getattr(config, "penalty_alpha", None)
         and config.guidance_scale in (None, 1)
         and config.cache_implementation in _PLAIN_CACHES
@@ -78,6 +81,7 @@ class Sampler:
         self._criteria = [each for each in criteria if type(each) not in plain]
         ends = [each.eos_token_id for each in criteria if type(each) is EosTokenCriteria]
         self._ends = {token for each in ends for token in each.flatten().tolist()}
+        self._forces_end = config.forced_eos_token_id is not None
         self._samples, self._generator = config.do_sample, None
         if config.do_sample and sequence.seed is not None:
             self._generator = torch.Generator(model.device).manual_seed(sequence.seed)
@@ -107,9 +111,12 @@ class Sampler:
         if self.processors or self._criteria:
             self._ids = torch.cat([self._ids, self._ids.new_tensor([[token]])], 1)
         sequence.tokens.append(token)
-        if token in self._ends or any(each(self._ids, scores) for each in self._criteria):
+        is_full = len(sequence.tokens) >= self._limit
+        # BART and Marian put an end token in the last place, even in the middle of a sentence.
+        has_ended = token in self._ends and not (is_full and self._forces_end)
+        if has_ended or any(each(self._ids, scores) for each in self._criteria):
             sequence.finish_reason = "stop"
-        elif len(sequence.tokens) >= self._limit:
+        elif is_full:
             sequence.finish_reason = "length"
         return token
 

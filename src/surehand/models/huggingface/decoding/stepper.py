@@ -36,17 +36,23 @@ class GenerationStepper(Stepper):
     def describe(self, value: Any, parameters: Mapping[str, Any]) -> Generation:
         raise NotImplementedError
 
-    def start(self, value: Any, parameters: Mapping[str, Any]) -> Generation:
+    def start(self, value: Any, parameters: Mapping[str, Any]) -> Generation | Answered:
+        """A subclass may return the whole answer for an item that the decoder cannot take."""
         state = self.describe(value, parameters)
         self.decoder.add(state.sequence)
         return state
 
-    def step(self, states: list[Generation]) -> list[Any]:
-        self.decoder.step([state.sequence for state in states])
-        return [state.sequence.error or _read_new_tokens(state) for state in states]
+    def step(self, states: list[Generation | Answered]) -> list[Any]:
+        if sequences := [each.sequence for each in states if isinstance(each, Generation)]:
+            self.decoder.step(sequences)
+        return [
+            each if isinstance(each, Answered) else each.sequence.error or _read_new_tokens(each)
+            for each in states
+        ]
 
-    def release(self, state: Generation) -> None:
-        self.decoder.remove(state.sequence)
+    def release(self, state: Generation | Answered) -> None:
+        if isinstance(state, Generation):
+            self.decoder.remove(state.sequence)
 
 
 def _read_new_tokens(state: Generation) -> Any:

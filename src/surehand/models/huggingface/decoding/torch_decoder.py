@@ -37,7 +37,7 @@ class TorchDecoder(Decoder):
 
     def takes(self, settings: Mapping[str, Any]) -> bool:
         model = self._passes.model
-        return self._current_model() is model and decodes_plainly(model, settings["do_sample"])
+        return self._current_model() is model and decodes_plainly(model, settings)
 
     @torch.inference_mode()
     def add(self, sequence: Decoding) -> None:

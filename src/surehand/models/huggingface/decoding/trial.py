@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import cache_utils
 
+from surehand.core.acceleration.decoders import is_compiled
 from surehand.core.acceleration.padding import equal_within_rounding
 from surehand.core.acceleration.tf32 import full_float32
 from surehand.models.huggingface.decoding.passes import Batch, Passes, Row
@@ -69,6 +70,8 @@ def _check_config(passes: Passes) -> None:
         raise CannotStep("its position encoding depends on the longest text in a batch")
     if getattr(config, "attention_chunk_size", None):
         raise CannotStep("it attends within fixed chunks")
+    if is_compiled(passes.model):
+        raise CannotStep("it is compiled, and every new shape of a batch would compile it again")
     if not passes.knows_positions:
         raise CannotStep("it cannot be told each text's position")
 
