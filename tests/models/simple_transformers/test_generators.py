@@ -77,6 +77,17 @@ def test_parameters_are_the_library_s_args_for_one_request(model, monkeypatch):
     assert client.predict(TEXTS) == before
 
 
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_seed_repeats_and_the_text_ends_before_stop(model, beams):
+    client, _ = model
+    asked = {"do_sample": True, "top_k": 0, "num_beams": beams, "seed": 7}
+    texts = texts_of(client.predict(TEXTS[:2], **asked))
+    assert texts_of(client.predict(TEXTS[1::-1], **asked)) == texts[::-1]
+    whole = max(texts, key=len)
+    text, stop = TEXTS[texts.index(whole)], whole[-1]
+    assert texts_of(client.predict([text], stop=stop, **asked)) == [whole.partition(stop)[0]]
+
+
 def test_max_new_tokens_counts_only_new_tokens(model, monkeypatch):
     client, _ = model
     network, widths = client.handler.model.model, []

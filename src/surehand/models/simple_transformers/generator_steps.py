@@ -8,7 +8,13 @@ from typing import Any
 
 from surehand.models.huggingface.decoding.backends import has_own_budget, torch_decoder_for
 from surehand.models.huggingface.decoding.decoder import Decoding
-from surehand.models.huggingface.decoding.detokenizer import Detokenizer, removes_spaces
+from surehand.models.huggingface.decoding.detokenizer import (
+    Detokenizer,
+    before_stop,
+    check_stops,
+    removes_spaces,
+)
+from surehand.models.huggingface.decoding.parameters import check_generation_parameters
 from surehand.models.huggingface.decoding.stepper import Generation, GenerationStepper
 
 COUNTS = ("num_beams", "num_return_sequences")
@@ -54,7 +60,8 @@ class WrapperStepper(GenerationStepper):
         )
 
     def describe(self, value: Any, parameters: Mapping[str, Any]) -> Generation:
-        args = value.args
+        args, stops, seed = value.args, check_stops(parameters.get("stop")), parameters.get("seed")
+        check_generation_parameters(seed=seed)
         ids = self._handler.tokenizer(
             value.text,
             truncation=True,
@@ -67,9 +74,9 @@ class WrapperStepper(GenerationStepper):
             "max_new_tokens" if self._is_t5 else "max_length": args.max_length,
         }
         return Generation(
-            Decoding(ids, settings),
-            Detokenizer(self._tokenizer, self._decode, (), self._removes_spaces),
-            lambda tokens: {"generated_text": self._decode(tokens)},
+            Decoding(ids, settings, seed),
+            Detokenizer(self._tokenizer, self._decode, stops, self._removes_spaces),
+            lambda tokens: {"generated_text": before_stop(self._decode(tokens), stops)},
         )
 
     def piece_of(self, answer: Any) -> str | None:

@@ -16,14 +16,16 @@ from typing import Any, ClassVar, Union
 from surehand.core.engine.stepper import Stepper, stepper_of
 from surehand.core.errors import InvalidInput, SetupError
 from surehand.core.schema.signature import withhold_parameters
-from surehand.models.base import check_range
+from surehand.models.base import check_range, in_groups
 from surehand.models.huggingface.decoding.backends import remember_settings
+from surehand.models.huggingface.decoding.detokenizer import before_stop, check_stops
 from surehand.models.huggingface.decoding.parameters import (
     MAX_NEW_TOKENS,
     check_generation_parameters,
     check_sequences,
     is_greedy,
 )
+from surehand.models.huggingface.generator_steps import keep_own_parameters, seeded
 from surehand.models.huggingface.generators import GeneratedText
 from surehand.models.huggingface.text import count_tokens
 from surehand.models.simple_transformers.generator_steps import COUNTS, WrapperStepper, can_step
@@ -118,8 +120,9 @@ def _listed(texts: list[str]) -> list[GeneratedText]:
     return [GeneratedText(generated_text=text) for text in texts]
 
 
-def _answer(texts: str | list[str]) -> Generation:
-    answers = _listed([texts] if isinstance(texts, str) else texts)
+def _answer(texts: str | list[str], stops: tuple[str, ...]) -> Generation:
+    texts = [texts] if isinstance(texts, str) else texts
+    answers = _listed([before_stop(text, stops) for text in texts] if stops else texts)
     return answers if len(answers) > 1 else answers[0]
 
 
@@ -137,14 +140,29 @@ class _WrappedTextToText(_WrappedGenerator):
         remember_settings(self)
         if self._overrides("preprocess"):
             withhold_parameters(self, COUNTS)
+        keep_own_parameters(self)
 
     def predict(
         self,
         batch: list[WrapperPrompt],
         num_beams: int | None = None,
         num_return_sequences: int | None = None,
+        stop: str | list[str] | None = None,
+        seed: int | None = None,
     ) -> list[Generation]:
-        """The prompts carry their args. These two are declared so that the stepper sees them."""
+        """The prompts carry their args. The two counts are here so that the stepper sees them."""
+        stops = check_stops(stop)
+        check_generation_parameters(seed=seed)
+        seed = seed if batch[0].args.do_sample else None
+
+        def run(group: list[WrapperPrompt]) -> list[Generation]:
+            with seeded(seed, self.device):
+                return [_answer(texts, stops) for texts in self.__generate(group)]
+
+        # The rows of a batch share one random generator.
+        return run(batch) if seed is None else in_groups(run, batch, range(len(batch)))
+
+    def __generate(self, batch: list[WrapperPrompt]) -> Any:
         args = copy.copy(batch[0].args)
         args.max_seq_length = max(prompt.length for prompt in batch)
         # Texts run alone if special tokens are kept, since padding would show in the answers, or if
@@ -154,7 +172,7 @@ class _WrappedTextToText(_WrappedGenerator):
         if args.dynamic_quantize:
             args.max_seq_length = self.max_length
         with self._using(args):
-            return [_answer(texts) for texts in self.model.predict([each.text for each in batch])]
+            return self.model.predict([each.text for each in batch])
 
 
 @stepper_of.register(_WrappedTextToText)
