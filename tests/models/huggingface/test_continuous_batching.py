@@ -262,7 +262,7 @@ def test_loading_does_not_run_a_network_that_a_subclass_compiled(compiles):
     graphs = []
     compiled = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
 
-    class Compiled(TextGenerator):
+    class Compiled(TextToText):
         examples = ()
 
         def load(self, model_dir, device):
@@ -272,7 +272,7 @@ def test_loading_does_not_run_a_network_that_a_subclass_compiled(compiles):
             model.forward = compiled(model.forward)
             return model
 
-    assert not stepper_of(load(LLAMA, Compiled)).takes({})
+    assert not stepper_of(load(T5, Compiled)).takes({})
     assert not graphs
 
 

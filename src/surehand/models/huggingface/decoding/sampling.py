@@ -32,8 +32,7 @@ def decodes_plainly(model: Any, settings: Mapping[str, Any]) -> bool:
     config = copy.copy(model.generation_config)
     vars(config).update({"num_beams": 1, "num_return_sequences": 1, **settings})
     return (
-        function.__self__ is model  # A wrapper may hand `generate` on to the network inside it.
-        and config.num_return_sequences == 1
+        config.num_return_sequences == 1
         and config.get_generation_mode() in ("greedy_search", "sample")
         and not getattr(config, "penalty_alpha", None)
         and config.guidance_scale in (None, 1)
