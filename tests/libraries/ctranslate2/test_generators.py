@@ -208,7 +208,7 @@ def test_other_handlers_refuse_it():
 
 
 @pytest.mark.parametrize(
-    ("ids", "settings"), [([3], {}), ([0, 3], {}), ([2, 9, 3], {"decoder_start_token_id": 9})]
+    ("ids", "settings"), [([3], {}), ([0, 3], {}), ([2, 9, 3], {"decoder_start_token_id": 5})]
 )
 def test_an_empty_text_and_a_target_language_get_the_answer_of_generate(ids, settings, monkeypatch):
     """A real T5 reads an empty text as its end token, and mBART starts with the language."""

@@ -242,13 +242,13 @@ def test_an_end_token_that_the_limit_forces_is_no_stop(ends, reason):
 class OwnPrompts(TextToText):
     def preprocess(self, text):
         prompt = super().preprocess(text)
-        if text == TEXTS[0]:
+        if text in TEXTS[::2]:
             return prompt._replace(tokens=self.tokenizer(text, padding="max_length"))
         return prompt._replace(settings=(("num_beams", 4),)) if text != TEXTS[1] else prompt
 
 
 def test_a_subclass_s_padding_and_beams_are_honoured():
-    steps = Steps(load("MarianMTModel", OwnPrompts))
+    steps = Steps(load(T5, OwnPrompts))
     handler, items = steps.handler, [steps.start(text, max_new_tokens=8) for text in TEXTS]
     steps.finish()
     wanted = [handler.predict([handler.preprocess(text)], 8)[0] for text in TEXTS]
