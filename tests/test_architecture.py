@@ -11,9 +11,8 @@ SOURCE = REPO / "src/surehand"
 def test_each_path_exists():
     paths = set(re.findall(r"`([\w/]+(?:/|\.py|\.md|/\w+\.yaml))`", PAGE))
     assert {"workers/pool.py", "tests/check/", "core/"} <= paths
-    assert {
-        path for path in paths if not ((SOURCE / path).exists() or (REPO / path).exists())
-    } == set()
+    folders = SOURCE, REPO, SOURCE / "models/huggingface/decoding"
+    assert {path for path in paths if not any((each / path).exists() for each in folders)} == set()
 
 
 def test_each_class_exists():
