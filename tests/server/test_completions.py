@@ -94,6 +94,8 @@ def test_a_handler_gets_any_field_that_it_declares():
     ("declared", "fields", "complaint"),
     [
         ((), {"max_tokens": 5}, "no parameter max_new_tokens"),
+        (["max_tokens"], {"max_tokens": 5}, "rename it to max_new_tokens"),
+        (["max_tokens"], {"max_completion_tokens": 5}, "rename it to max_new_tokens"),
         ((), {"temperature": 0}, '"temperature"'),
         ((), {"stop": "."}, '"stop"'),
         ((), {"tools": TOOLS}, '"tools"'),
@@ -202,6 +204,25 @@ def test_an_answer_that_does_not_fit_is_an_error(answer):
     for decoded in (chat(()), decode(COMPLETIONS, (), prompt="It")):
         with pytest.raises(ModelFailed, match="does not fit"):
             reply(decoded, answer)
+
+
+@pytest.mark.parametrize(
+    ("answer", "shape"),
+    [
+        (None, "None"),
+        (["secret", "secret"], "a list of 2, of which the first is text"),
+        ({"secret": "secret"}, "a dict with 1 key"),
+        (
+            {"role": "assistant", "content": 7},
+            'a dict with 2 keys ("role": text, "content": a number)',
+        ),
+    ],
+)
+def test_the_error_gives_the_answers_shape_and_not_its_content(answer, shape):
+    with pytest.raises(ModelFailed) as raised:
+        reply(chat(()), answer)
+    assert f"It is {shape}. " in str(raised.value)
+    assert "secret" not in str(raised.value)
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.text(min_size=1))), st.permutations(range(3)))

@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import time
+from types import SimpleNamespace
 
 import pytest
 from check.samples import archive
@@ -13,11 +14,13 @@ import surehand
 from support.servers import REPO, SUREHAND, running
 from surehand.core.errors import SetupError
 from surehand.core.tasks import tasks_of
+from surehand.server.dialects import ClassicDialect
+from surehand.server.routes import matching_routes
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": "Good morning to you"}]
 GUIDE = (REPO / "docs/guides/openai.md").read_text()
-[PARROT] = (each for each in re.findall(r"(?ms)^```python\n(.*?)^```", GUIDE) if "Parrot" in each)
+PARROT, STREAMING_PARROT = re.findall(r"(?ms)^```python\n(.*?)^```", GUIDE)
 WORDS = """
 import surehand
 
@@ -84,7 +87,7 @@ def events(response):
 @pytest.mark.parametrize("path", [CHAT, f"/openai{CHAT}/"])
 def test_the_guides_handler_answers_a_chat_and_is_counted(server, path):
     before = server.metric("requests_total", model="parrot", code="ok")
-    body = {"model": "parrot", "messages": HI, "max_tokens": 2}
+    body = {"model": "parrot", "messages": HI, "max_tokens": 2, "temperature": 0.7}
     response = server.post(path, json=body, headers={"x-request-id": "mine"})
     reply = response.json()
     assert reply["choices"][0]["message"] == {"role": "assistant", "content": "Good morning"}
@@ -114,6 +117,35 @@ def test_the_one_model_for_a_task_answers_to_any_name(server, name):
 def test_a_name_that_fits_no_model_is_refused(server, path, name, status, said):
     found, message = refusal(server.post(path, json={"model": name}))
     assert (found, said in message) == (status, True), message
+
+
+@pytest.mark.parametrize(
+    ("path", "said"),
+    [
+        ("/chat/completions", "End the client's base URL with /v1"),
+        ("/openai/embeddings/", "End the client's base URL with /v1"),
+        ("/v1/responses", "POST to /v1/chat/completions"),
+        ("/v1/audio/translations", "/v1/audio/transcriptions"),
+        ("/v2/embed", "only rerank"),
+        ("/v2/chat", "only rerank"),
+    ],
+)
+def test_a_clients_route_that_is_not_served_says_what_to_use(server, path, said):
+    found, message = refusal(server.post(path, json={"model": "parrot"}))
+    assert (found, said in message) == (404, True), message
+
+
+def test_a_server_of_classic_handlers_keeps_torchserves_404():
+    registry = SimpleNamespace(default_dialect=ClassicDialect)
+    [(route, _)] = matching_routes("POST", "/v1/responses")
+    assert route.resolve(registry, {}) is None
+
+
+def test_the_guides_streaming_handler_counts_its_words():
+    names = {}
+    exec(STREAMING_PARROT, names)
+    *pieces, done = names["StreamingParrot"]().stream(HI, max_new_tokens=2)
+    assert (pieces, done.usage) == (["Good ", "morning "], surehand.Usage(4, 2, "length"))
 
 
 def test_no_model_answers_in_place_of_one_that_is_loading(server):
@@ -248,7 +280,14 @@ def test_a_subclass_inherits_the_tasks_unless_it_names_its_own():
     assert list(map(tasks_of, handlers)) == [{"completions"}, {"chat"}, set()]
 
 
-@pytest.mark.parametrize(("task", "said"), [("chats", 'mean "chat"'), (surehand.Handler, "names")])
+@pytest.mark.parametrize(
+    ("task", "said"), [("chat/completions", "are: chat, completions"), (surehand.Handler, "names")]
+)
 def test_serves_refuses_what_is_not_a_task(task, said):
     with pytest.raises(SetupError, match=said):
         surehand.serves(task)
+
+
+def test_serves_refuses_a_method():
+    with pytest.raises(SetupError, match="above the handler's class"):
+        surehand.serves("chat")(surehand.Handler.predict)

@@ -7,7 +7,7 @@ from functools import singledispatch
 from typing import Any, Callable, Literal, TypeVar, get_args
 from weakref import WeakKeyDictionary
 
-from surehand.core.errors import SetupError, quote, suggest
+from surehand.core.errors import SetupError, quote
 
 Task = Literal["chat", "completions", "embeddings", "rerank", "transcriptions"]
 _Class = TypeVar("_Class", bound=type)
@@ -22,12 +22,17 @@ def serves(*tasks: Task) -> Callable[[_Class], _Class]:
     A subclass inherits the tasks, unless it names its own. `@serves()` names none.
     """
     for task in tasks:
-        if isinstance(task, type):
+        if callable(task):
             raise SetupError('serves needs the names of tasks, as in @serves("chat").')
         if task not in get_args(Task):
-            raise SetupError(f"serves: no task {quote(task)}. {suggest(str(task), get_args(Task))}")
+            tasks_known = ", ".join(get_args(Task))
+            raise SetupError(f"serves: no task {quote(task)}. The tasks are: {tasks_known}.")
 
     def declare(cls: _Class) -> _Class:
+        if not isinstance(cls, type):
+            raise SetupError(
+                "@serves does not apply to a method. Put it above the handler's class."
+            )
         _DECLARED[cls] = frozenset(tasks)
         return cls
 
@@ -45,8 +50,13 @@ def unfit_tasks(handler: Any) -> Iterable[Task]:
 
 def tasks_of(handler: Any) -> frozenset[str]:
     """Return the tasks of a loaded handler."""
-    declarer = next((cls for cls in type(handler).__mro__ if cls in _DECLARED), None)
+    tasks, is_ready_made = declared_tasks(type(handler))
+    return tasks.difference(unfit_tasks(handler) if is_ready_made else ())
+
+
+def declared_tasks(cls: type) -> tuple[frozenset[str], bool]:
+    """Return the tasks that a class names or inherits, and whether a ready-made one named them."""
+    declarer = next((each for each in cls.__mro__ if each in _DECLARED), None)
     if declarer is None:
-        return frozenset()
-    is_ready_made = declarer.__module__.startswith("surehand.")
-    return _DECLARED[declarer].difference(unfit_tasks(handler) if is_ready_made else ())
+        return frozenset(), False
+    return _DECLARED[declarer], declarer.__module__.startswith("surehand.")

@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from surehand.classic import replies
 from surehand.classic.requests import query_fields
-from surehand.core.errors import InvalidInput, NotReady, QueueFull, RequestError, quote
+from surehand.core.errors import InvalidInput, NotFound, NotReady, QueueFull, RequestError, quote
 from surehand.core.protocol.decoding import WireFormat
 from surehand.core.protocol.messages import (
     HttpResponse,
@@ -31,7 +31,14 @@ from surehand.core.schema.model_schema import ModelSchema
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
 from surehand.server import docs_page, management, openapi
 from surehand.server.auth import ApiKey
-from surehand.server.compatible import embeddings, generation, model_list, rerank, transcriptions
+from surehand.server.compatible import (
+    embeddings,
+    generation,
+    model_list,
+    rerank,
+    transcriptions,
+    unserved,
+)
 from surehand.server.compatible.errors import openai_error_response
 from surehand.server.compatible.route import TaskRoute
 from surehand.server.dialects import ClassicDialect, Dialect, NativeDialect
@@ -117,6 +124,18 @@ def respond(function: Callable[[ModelRegistry, Request], Awaitable[HttpResponse]
         await response(scope, receive, send)
 
     return lambda registry, _: functools.partial(application, registry)
+
+
+def not_served(advice: str) -> Resolver:
+    """Resolve a route to a 404 in OpenAI's body. A server of classic handlers has TorchServe's."""
+
+    def resolve(registry: ModelRegistry, scope: Scope) -> ASGIApp | None:
+        if registry.default_dialect is ClassicDialect:
+            return None
+        error = NotFound(f"no POST route {quote(scope['path'])}. {advice}")
+        return refuse(scope, error, openai_error_response(error))
+
+    return resolve
 
 
 def from_kserve(registry: ModelRegistry, scope: Scope) -> ASGIApp:
@@ -236,6 +255,8 @@ ROUTES = [
     Route(GET, "/models/{name}(/{version})?", respond(management.describe_model)),
     Route(GET, "/models/{rest}", respond(management.no_route)),
     Route(POST + PUT + DELETE, "/models(/{rest})?", respond(management.read_only)),
+    # Other routes of OpenAI's and Cohere's clients. They come last, and so shadow nothing.
+    *(Route(POST, path, not_served(advice)) for path, advice in unserved.ADVICE.items()),
 ]
 
 
@@ -294,11 +315,11 @@ def no_route(registry: ModelRegistry, scope: Scope) -> RequestError:
     return registry.no_route(f"{scope['method']} route {quote(scope['path'])}")
 
 
-def refuse(scope: Scope, error: RequestError) -> Response:
+def refuse(scope: Scope, error: RequestError, response: HttpResponse | None = None) -> Response:
     """Log, count and answer a request that reached no model."""
     stats = RequestStats(request_id(headers_of(scope).get(ID_HEADER)))
     count_unrouted(stats, error, path=quote(scope["path"]))
-    return to_starlette(_refusal(scope, error).with_headers(stats.headers()))
+    return to_starlette((response or _refusal(scope, error)).with_headers(stats.headers()))
 
 
 def _refusal(scope: Scope, error: RequestError) -> HttpResponse:

@@ -195,7 +195,8 @@ def test_the_limit_bounds_the_default_and_what_is_asked():
     folder = saved_with("GPT2LMHeadModel", eos_token_id=None)
     client = Client(TextGenerator, folder, options={"max_new_tokens_limit": 3})
     assert client.predict(["good"]) == continued_alone(folder, ["good"], 3)
-    assert "from 1 to 3" in refusal(client, "good", max_new_tokens=4)
+    too_many = refusal(client, "good", max_new_tokens=4)
+    assert all(each in too_many for each in ("from 1 to 3", "max_tokens", "max_new_tokens_limit"))
     assert "no chat template" in refusal(client, CHAT)
 
 

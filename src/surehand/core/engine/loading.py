@@ -36,6 +36,7 @@ from surehand.core.errors import (
 from surehand.core.logs import logger
 from surehand.core.model_config import ModelConfig
 from surehand.core.schema.signature import Signature, withheld_parameters
+from surehand.core.schema.task_items import check_task_items
 from surehand.core.settings import Settings, check_settings
 
 _LIKELY_TYPOS = {
@@ -104,6 +105,7 @@ class Loader:
             found = self._spec.handler()
         cls = found if isinstance(found, type) else type(found)
         signature = Signature(cls)
+        check_task_items(cls, signature)
         _warn_of_typos(cls)
         with _setup_step(f"{cls.__name__}()"):
             handler = cls() if found is cls else found

@@ -169,6 +169,12 @@ class _GenerativeModel(BatchedModel):
                 self._saved.get("max_new_tokens") or self._saved_length() or _DEFAULT_NEW_TOKENS
             )
             wanted = min(default, self._new_tokens_limit)
+        if wanted > self._new_tokens_limit:
+            raise InvalidInput(
+                f"max_new_tokens must be from 1 to {self._new_tokens_limit:,}, and so must "
+                "OpenAI's max_tokens. Ask for fewer, or raise the handler's option "
+                "max_new_tokens_limit"
+            )
         return min(
             check_range("max_new_tokens", wanted, 1, self._new_tokens_limit), self._room(prompt)
         )

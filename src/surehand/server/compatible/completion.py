@@ -57,7 +57,7 @@ class Completion:
             # In a pipeline's list, the text starts with the prompt unless it was told otherwise.
             case [{"generated_text": str(text)}] if self._is_new_text_only:
                 return {"content": text}
-        raise unfit_answer(self._model, "completions", "the new text")
+        raise unfit_answer(self._model, "completions", "the new text", answer)
 
     @property
     def _is_new_text_only(self) -> bool:
@@ -91,13 +91,13 @@ class ChatCompletion(Completion):
                 content = self._message(last)  # A stream of text ended with a message.
                 text = "".join(texts) + (content["content"] or "")
                 return {**content, "content": text or content["content"]}
-        raise self._unfit()
+        raise self._unfit(answer)
 
     def _message(self, message: Mapping[str, Any]) -> Content:
         text, calls = message.get("content"), message.get("tool_calls") or []
         thoughts = message.get("reasoning_content") or message.get("thinking")
         if not isinstance(text, str | None) or not isinstance(calls, list):
-            raise self._unfit()
+            raise self._unfit(message)
         content: Content = {"content": text or (None if calls else "")}
         if isinstance(thoughts, str):
             content["reasoning_content"] = thoughts
@@ -113,10 +113,12 @@ class ChatCompletion(Completion):
                 # Some chat templates accept only ids of nine letters and digits.
                 id = str(call.get("id") or os.urandom(5).hex()[:9])
                 return {"id": id, "type": "function", "function": {"name": name, "arguments": text}}
-        raise self._unfit()
+        expected = 'each tool call as {"function": {"name": ..., "arguments": ...}}'
+        raise unfit_answer(self._model, "chat", expected, call)
 
-    def _unfit(self) -> RequestError:
-        return unfit_answer(self._model, "chat", "the reply as text or as an assistant's message")
+    def _unfit(self, answer: Any) -> RequestError:
+        expected = 'the reply as text, or as {"role": "assistant", "content": TEXT}'
+        return unfit_answer(self._model, "chat", expected, answer)
 
     def whole(self, content: Content) -> dict[str, Any]:
         return {"message": {"role": "assistant", **content}}

@@ -95,7 +95,7 @@ def _vectors(
     for answer in answers:
         vector = as_vector(answer)
         if vector is None:
-            raise unfit_answer(request.model.name, "embeddings", "a list of finite numbers")
+            raise unfit_answer(request.model.name, "embeddings", "a list of finite numbers", answer)
         if dimensions and dimensions > len(vector):
             raise InvalidInput(
                 f'"dimensions" must be at most {len(vector)}, the length of this model\'s vectors'

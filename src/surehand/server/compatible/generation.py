@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from surehand.core.errors import InvalidInput
+from surehand.core.errors import InvalidInput, quote
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse, check_item_count
 from surehand.server.compatible.completion import ChatCompletion, Completion, CompletionEvents
 from surehand.server.compatible.messages import read_messages
@@ -93,6 +93,12 @@ def _pass_sampling(request: TaskRequest, prompts: int) -> int:
     for name, limit in limits.items():
         if limit is not None and limit < 1:
             raise InvalidInput(f'"{name}" must be 1 or more')
+        if limit and request.declares("max_tokens") and not request.declares("max_new_tokens"):
+            raise InvalidInput(
+                f'"{name}" goes to the parameter max_new_tokens, but the handler of model '
+                f"{quote(request.model.name)} declares max_tokens. In the handler, rename it to "
+                "max_new_tokens"
+            )
         request.pass_on(name, limit, "max_new_tokens")
 
     temperature = request.take("temperature", float)

@@ -137,7 +137,7 @@ def _ranked(request: TaskRequest, counted: list[CountedAnswer]) -> list[tuple[in
     for answer, _ in counted:
         score = as_number(answer.get("score") if isinstance(answer, dict) else answer)
         if score is None:
-            raise unfit_answer(request.model.name, "rerank", "a finite number")
+            raise unfit_answer(request.model.name, "rerank", "a finite number", answer)
         scores.append(score)
     return sorted(enumerate(scores), key=lambda each: -each[1])
 

@@ -46,10 +46,10 @@ def decode_transcription(request: TaskRequest) -> DecodedRequest[HttpResponse]:
     request.ignore("user")
 
     def reply(counted: list[CountedAnswer]) -> HttpResponse:
-        ((answer, usage),) = counted
-        answer = answer if isinstance(answer, dict) else {"text": answer}
+        ((given, usage),) = counted
+        answer = given if isinstance(given, dict) else {"text": given}
         if not isinstance(answer.get("text"), str):
-            raise unfit_answer(request.model.name, "transcriptions", 'a text, or a "text"')
+            raise unfit_answer(request.model.name, "transcriptions", 'a text, or a "text"', given)
         text, seconds = answer["text"].strip(), usage.audio_seconds if usage else None
         if is_streamed:
             return _as_events(text)
@@ -62,7 +62,7 @@ def decode_transcription(request: TaskRequest) -> DecodedRequest[HttpResponse]:
             return HttpResponse(dump_json(body))
         chunks = _chunks(answer.get("chunks"), seconds)
         if chunks is None:
-            raise unfit_answer(request.model.name, "transcriptions", _CHUNKS)
+            raise unfit_answer(request.model.name, "transcriptions", _CHUNKS, given)
         if kind != "verbose_json":
             return _as_srt(chunks) if kind == "srt" else _as_vtt(chunks)
         heard = language or next((each.get("language") for each in answer["chunks"]), None)
