@@ -114,7 +114,7 @@ def changed_by(change):
 )
 def test_what_a_subclass_does_to_the_model_in_load_counts(change, monkeypatch):
     monkeypatch.setattr(packed_linear, "_packing_is_faster", lambda *_: True)
-    monkeypatch.setattr(packed_linear, "_MIN_WEIGHTS", 1)
+    monkeypatch.setattr(packed_linear, "MIN_PACKED_WEIGHTS", 1)
     folder = text_model(BERT, num_hidden_layers=2, initializer_range=0.2, intermediate_size=128)
     library = copy.copy(pipeline("text-classification", folder))
     library.model = copy.deepcopy(library.model)
