@@ -45,7 +45,10 @@ def test_stock_torchserve_with_an_old_and_a_new_archive(commit, old_archive):
         for server.name in ("old", "new"):
             (module,) = server.wait_for(lambda: _which_surehand(server), server.name)
             assert re.search(r"/models/\w+/surehand/__init__.py$", module), "not the carried copy"
-            assert_kept(commit, "torchserve", servers.torchserve_facts(server, server.name))
+            # TorchServe may drop a metric's first value while two workers load, and the
+            # release's code sends this one only once.
+            racy = "surehand_loads_total" if server.name == "old" else None
+            assert_kept(commit, "torchserve", servers.torchserve_facts(server, server.name), racy)
 
 
 def _which_surehand(server):
