@@ -19,8 +19,12 @@ def test_the_server_parses_and_logs_each_value(tmp_path):
             return sum(map(float, re.findall(line, log.read_text())))
 
         server.predict(["a"] * 100 + [FORGERY])
-        server.wait_for(lambda: total("lengths_count") == 101, "the values")
-        assert total("words_total", ",word:a,method:hook") == 100
-        assert total("lengths_bucket", ",le:1.0") == 100
-        assert total("words_total", f",word:{ESCAPED_FORGERY},method:hook") == 1
-        assert total("level") <= -2e20
+        # The server logs the lines one at a time, so each value is waited for.
+        expected = {
+            ("lengths_count", ""): 101,
+            ("lengths_bucket", ",le:1.0"): 100,
+            ("words_total", ",word:a,method:hook"): 100,
+            ("words_total", f",word:{ESCAPED_FORGERY},method:hook"): 1,
+        }
+        server.wait_for(lambda: {key: total(*key) for key in expected} == expected, "the values")
+        server.wait_for(lambda: total("level") <= -2e20, "the gauge")
