@@ -34,6 +34,7 @@ def test_greedy_text_is_the_library_s(model, client):
     expected = [[{"generated_text": model[0].generate(prompt, args)[0]}] for prompt in PROMPTS]
     parameters = {"do_sample": False, "max_new_tokens": 7, "repetition_penalty": 1.3}
     assert client.predict(PROMPTS, **parameters) == expected
+    assert client.predict(PROMPTS, **{**parameters, "do_sample": True}, temperature=0) == expected
 
 
 def test_it_samples_by_default_and_keeps_nothing_of_a_request(client):
@@ -49,9 +50,9 @@ def test_bad_items_and_parameters_are_refused(client):
         assert_refused(client, item, reason)
     assert_refused(client, "rain " * 120, "the model holds 128")
     assert_refused(client, "rain " * 1_000_000, "tokens")
-    assert_refused(client, "rain", "temperature", temperature=0)
+    assert_refused(client, "rain", "temperature", temperature=-1)
     assert_refused(client, "rain", "no use for num_beams", num_beams=2)
-    assert_refused(client, "rain", "or do_sample", do_sample=False, num_return_sequences=2)
+    assert_refused(client, "rain", "with do_sample", do_sample=False, num_return_sequences=2)
 
 
 def test_the_file_is_greedy(model, client):

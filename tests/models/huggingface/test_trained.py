@@ -40,7 +40,7 @@ def test_texts_share_a_pass_and_get_the_pipelines_answers(model_id, task, parame
     assert client.predict(TEXTS, **parameters) == close_to(expected)
     passes = record_passes(client.handler.model)
     client.predict(TEXTS, **parameters)
-    assert set(passes) == {len(TEXTS)}
+    assert max(passes) == len(TEXTS)  # A generator's row leaves the batch with its last token.
 
 
 def test_an_answer_is_found_at_the_end_of_a_long_context():
