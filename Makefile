@@ -113,7 +113,8 @@ test-lowest: .venv-lowest/.installed
 	$(CONDA_CREATE) '$(CURDIR)/$(@D)' python=3.10 'pytorch=2.6.0=cpu_mkl*' uv
 	grep -oE '[a-z0-9-]+>=[0-9.]+' $< | sed 's/>=/==/' > $(@D)/pins.txt
 	$(@D)/bin/uv $(UV_INSTALL) --python $(@D) --constraint $(@D)/pins.txt \
-		--editable '.[keras,onnx,otel,parquet,sklearn,transformers]' hypothesis pytest pytest-timeout
+		--editable '.[ctranslate2,keras,onnx,otel,parquet,sklearn,transformers]' \
+		hypothesis pytest pytest-timeout
 	touch $@
 
 # These two install nothing, so that they run on a GPU machine that has no network.
