@@ -132,13 +132,18 @@ class NativeDialect(Dialect):
         return _not_found(route, served)
 
 
-def _not_found(what: str, served: Sequence[str], asked_for: str = "") -> NotFound:
-    shown = [quote(name) for name in sorted(served)[:_MAX_LISTED_MODELS]]
-    if len(shown) < len(served):
+def list_names(models: Sequence[str]) -> str:
+    """Return the first few names of models, for an error message."""
+    shown = [quote(name) for name in sorted(models)[:_MAX_LISTED_MODELS]]
+    if len(shown) < len(models):
         shown.append("...")
+    return ", ".join(shown)
+
+
+def _not_found(what: str, served: Sequence[str], asked_for: str = "") -> NotFound:
     example = nearest(asked_for, served) or (served[0] if len(served) == 1 else "NAME")
     return NotFound(
-        f"no {what}. This server has {', '.join(shown)}: POST to /predictions/{example}"
+        f"no {what}. This server has {list_names(served)}: POST to /predictions/{example}"
     )
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from surehand.core.errors import InvalidInput, NotFound, quote
+from surehand.server.dialects import list_names
 from surehand.server.registry import ModelRegistry, ServedModel
 
-_MAX_LISTED_MODELS = 10
 _OPTING_IN = 'A handler whose answers fit says so with @surehand.serves("{}")'
 
 
@@ -50,6 +50,5 @@ def _not_loaded(registry: ModelRegistry) -> list[ServedModel]:
 
 
 def _choices(fitting: list[ServedModel], task: str) -> str:
-    names = sorted(quote(model.source.name) for model in fitting)
-    shown = names[:_MAX_LISTED_MODELS] + ["..."] * (len(names) > _MAX_LISTED_MODELS)
-    return f"For {task}, this server has {', '.join(shown) or 'no default version of a model'}"
+    names = list_names([model.source.name for model in fitting])
+    return f"For {task}, this server has {names or 'no default version of a model'}"

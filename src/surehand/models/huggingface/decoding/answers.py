@@ -10,6 +10,7 @@ from surehand.models.huggingface.decoding.detokenizer import (
     Decode,
     Detokenizer,
     before_stop,
+    decode_verbatim,
     removes_spaces,
 )
 from surehand.models.huggingface.text import Tokens
@@ -59,9 +60,7 @@ class NewText:
         return sequence[1:]
 
     def decoder(self, prompt: TokenizedPrompt) -> Decode:
-        return lambda tokens, _: self.tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        return lambda tokens, _: decode_verbatim(self.tokenizer, tokens)
 
     def of(self, prompt: TokenizedPrompt, sequence: list[int]) -> str:
         return self.decoder(prompt)(self.new_tokens(prompt, sequence), True)

@@ -34,7 +34,7 @@ def before_stop(text: str, stops: Sequence[str]) -> str:
 def removes_spaces(tokenizer: Any, decode: Decode) -> bool:
     """Whether `decode` removes the space before punctuation, as `clean_up_tokenization` does."""
     tokens = tokenizer.encode("a . a , a ? a !", add_special_tokens=False)
-    return bool(decode(tokens, False) != _verbatim(tokenizer, tokens))
+    return bool(decode(tokens, False) != decode_verbatim(tokenizer, tokens))
 
 
 class Detokenizer:
@@ -79,14 +79,14 @@ class Detokenizer:
             return True
         if not self._removes_spaces:
             return False
-        end = _verbatim(self._tokenizer, window)[-_CLEANUP_REACH:]
+        end = decode_verbatim(self._tokenizer, window)[-_CLEANUP_REACH:]
         return " " in end or len(end) < _CLEANUP_REACH
 
     def _last_name(self, window: list[int]) -> str:
         """Return the last token that decoding does not skip, as the vocabulary spells it."""
         for token in reversed(window):
             name = str(self._tokenizer.convert_ids_to_tokens(token))
-            if _BYTE_TOKEN.fullmatch(name) or _verbatim(self._tokenizer, [token]):
+            if _BYTE_TOKEN.fullmatch(name) or decode_verbatim(self._tokenizer, [token]):
                 return name
         return ""
 
@@ -97,7 +97,7 @@ class Detokenizer:
         return len(text)
 
 
-def _verbatim(tokenizer: Any, tokens: list[int]) -> str:
+def decode_verbatim(tokenizer: Any, tokens: list[int]) -> str:
     return str(
         tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     )
