@@ -74,7 +74,7 @@ class EventStream:
 
     def _hold(self, change: int) -> None:
         self._held_bytes += change
-        self._request.hold_events(change)
+        self._request.hold_unsent(change)
         if self._request.is_paused != (self._held_bytes > _PAUSE_BYTES):
             self._pool.pause(self._request, not self._request.is_paused)
 

@@ -159,7 +159,11 @@ class RecoveryPolicy:
     def _fail_streams(
         self, stepping: list[Shard], between_steps: list[Shard], worker_exit: WorkerExit
     ) -> None:
-        """These cannot be tried again, so it takes another request to show that an input kills."""
+        """Fail the items that had sent a piece.
+
+        They cannot run again to show which one crashes workers. So their inputs become suspects,
+        and a suspect is refused once it has crashed a worker alone, in a later request.
+        """
         reason, was_alone = worker_exit.reason, len(worker_exit.last_call.items) == 1
         for shard in stepping if reason.cause not in _TIMEOUTS else ():
             key = self._key(shard)
@@ -261,8 +265,10 @@ class _Unfinished(NamedTuple):
 
     in_handler: list[Shard]
     others: list[Shard]
-    sent_and_in_handler: list[Shard]
-    sent: list[Shard]
+    stepping: list[Shard]
+    """Those that had sent a piece, and were inside the handler."""
+    between_steps: list[Shard]
+    """The others that had sent a piece."""
 
 
 def _isolate(worker_exit: WorkerExit) -> _Unfinished:
@@ -276,7 +282,7 @@ def _isolate(worker_exit: WorkerExit) -> _Unfinished:
         inside, unanswered = in_handler[shard_id], shard.request.unanswered(shard.positions)
         groups = [(found.in_handler, [at]) for at in unanswered if at in inside]
         groups += [
-            (found.sent_and_in_handler if at in inside else found.sent, [at])
+            (found.stepping if at in inside else found.between_steps, [at])
             for at in shard.request.partly_sent(shard.positions)
         ]
         if (rest := [at for at in unanswered if at not in inside]) or not groups:

@@ -119,9 +119,9 @@ class InflightRequest:
     def hold_response(self, count: int) -> None:
         """Count the response's bytes in place of the body's. A response is never refused."""
         self.stop_watching_caller()  # ASGI also reports a disconnect when the response ends.
-        self.hold_events(count - self.bytes)
+        self.hold_unsent(count - self.bytes)
 
-    def hold_events(self, change: int) -> None:
+    def hold_unsent(self, change: int) -> None:
         """Count more or fewer bytes that wait to be sent."""
         self.bytes += change
         self._admission.bytes += change

@@ -38,7 +38,7 @@ class AsyncEngine(Engine):
         )
         self._quarantined: set[Job] = set()
         self._backlog: dict[Job, deque[HookCall]] = {}
-        """The calls that begin only as the job's earlier streams end, which may be paused."""
+        """A large job's later `preprocess` calls. One starts each time one of its items ends."""
         self._changed = threading.Condition()
         self._next_poll = 0.0
 

@@ -49,7 +49,7 @@ from surehand.core.telemetry import Metric
 # Preprocessing pauses after this long, so that other requests get a turn.
 SLICE_SECONDS = 0.1
 POLL_SECONDS = 0.1
-"""While every job waits for an async hook or a reader, a step this often checks the deadlines."""
+"""How often the deadlines are checked while every job waits for an async hook or a reader."""
 
 
 class Engine:
@@ -185,7 +185,7 @@ class Engine:
 
     def _work(self) -> None:
         if self.health.is_due:
-            runner = self.stream_runner if self.signature.streams else None
+            runner = self.stream_runner if self.signature.is_stream_handler else None
             self.health.run(runner.try_item if runner else None)
             return
         pause_at = time.monotonic() + SLICE_SECONDS
@@ -215,7 +215,8 @@ class Engine:
         self._after_taking_items()
         if chunk:
             self._run(chunk)
-            self._streams_turn_ends = 2 * time.monotonic() - started
+            ended = time.monotonic()
+            self._streams_turn_ends = ended + (ended - started)
         for item, outcome in runner.step(self.observer, SLICE_SECONDS):
             self._end_stream(item, outcome)
 
@@ -246,7 +247,7 @@ class Engine:
             self._fail(item.progress, outcome, item.position)
         elif isinstance(outcome, Restart):
             self._retry([item])
-        elif self.signature.streams:  # Each piece has been through postprocess.
+        elif self.signature.is_stream_handler:  # Each piece has been through postprocess.
             self._answer(item.progress, item.position, outcome.answer)
         else:
             self._deliver([item], [outcome.answer])

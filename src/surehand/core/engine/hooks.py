@@ -118,7 +118,10 @@ class Hooks:
         return answer if type(answer) in SCALAR_TYPES else self._sendable(answer)
 
     def postprocess_piece(self, piece: Any, context: HookContext) -> tuple[Any, bool]:
-        """Also return whether it is text, as a date is not although it is sent as text."""
+        """Return the piece to send, and whether the handler gave it as text.
+
+        A date is sent as text too, but dates must be listed and not joined.
+        """
         if "postprocess" in self._defined:
             piece = self._call("postprocess", piece, context)
         return self._sendable(piece), isinstance(piece, str)

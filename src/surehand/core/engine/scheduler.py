@@ -121,7 +121,7 @@ class JobProgress:
         self.endings: dict[int, Ending] = {}
         """By index, for the items that are in `postprocess`."""
         self.step_groups: dict[int, Hashable] = {}
-        """By index, for the items of a step that failed: with which others each starts again."""
+        """By index, the `Stream.group` in which each item of a failed step starts again."""
 
 
 class Ending(NamedTuple):

@@ -38,7 +38,7 @@ _Ended = Iterator[tuple[QueuedItem, Outcome]]
 def runner_for(
     handler: Any, signature: Signature, hooks: Hooks, settings: Settings, budget: ChunkBudget
 ) -> StreamRunner | None:
-    stepper = HookStepper(handler) if signature.streams else stepper_of(handler)
+    stepper = HookStepper(handler) if signature.is_stream_handler else stepper_of(handler)
     return StreamRunner(stepper, signature, hooks, settings, budget) if stepper else None
 
 
@@ -58,7 +58,7 @@ class StreamRunner:
         self._joined_bytes = 0
         self._stepper = stepper
         self._start_name, self._step_name, self._release_name = stepper.hook_names
-        self._joins_pieces = signature.streams
+        self._joins_pieces = signature.is_stream_handler
         self._answers_lists = ann.is_sequence(signature.answer_annotation[0])
         self._hooks = hooks
         self._places = settings.max_batch_size
@@ -184,7 +184,7 @@ class StreamRunner:
                 yield self._end(stream, observer, error)
                 continue
             if not is_out_of_memory:
-                # An item that is about to send a piece could not start a third time.
+                # A streamed item steps alone, since it cannot run again once it sends a piece.
                 own = object() if stream.job.streams else halves[number % 2]
                 stream.item.progress.step_groups[stream.item.position] = own
             yield self._end(stream, observer, Restart())

@@ -112,9 +112,9 @@ class Arguments:
 
 class Signature:
     def __init__(self, cls: type, withheld: frozenset[str] = frozenset()) -> None:
-        self.streams = is_stream_handler(cls)
-        """Whether it is a `StreamHandler`. Here "predict" then stands for its `model_hook`."""
-        if self.streams:
+        self.is_stream_handler = is_stream_handler(cls)
+        """If so, this class files `start_stream` or `stream` under the name "predict"."""
+        if self.is_stream_handler:
             _check_stream_hooks(cls)
         elif not defines(cls, "predict"):
             other = " To use its stream, subclass StreamHandler." if hasattr(cls, "stream") else ""
@@ -137,7 +137,7 @@ class Signature:
         }
         """The names of the arguments that get a `Request`, for each hook that has any."""
         first = self._hooks.get("preprocess") or self._hooks["predict"]
-        takes_list = "preprocess" not in self.hooks and not self.streams
+        takes_list = "preprocess" not in self.hooks and not self.is_stream_handler
         validate = first.validator(first.incoming, "its input", takes_list)
         item = first.element(first.incoming) if takes_list else first.incoming
         self.item_annotation = item, first.namespace
@@ -161,7 +161,7 @@ class Signature:
     def _answer_annotation(self) -> tuple[Any, dict[str, Any]]:
         last = self._hooks.get("postprocess") or self._hooks["predict"]
         try:
-            if self.streams:
+            if self.is_stream_handler:
                 answer = joined_annotation(
                     last.returns if "postprocess" in self.hooks else last.piece(), last
                 )

@@ -36,7 +36,7 @@ from surehand.models.huggingface.decoding.stepper import Generation, GenerationS
 _NEWER_PARAMETERS = ("stop", "seed", "skip_special_tokens")
 
 
-class GeneratorStepper(GenerationStepper):
+class TransformersStepper(GenerationStepper):
     def __init__(self, handler: Any, check: Callable[[TokenizedPrompt], None] | None) -> None:
         super().__init__(decoder_for(handler), has_own_budget(handler))
         self._check = check

@@ -391,7 +391,7 @@ def _unfit(handler: TextGenerator) -> list[Task]:
 def _stepper(handler: _GenerativeModel) -> Stepper | None:
     if steps.has_own_predict(handler):
         return None
-    return steps.GeneratorStepper(handler, getattr(handler, "_TextToText__check_target", None))
+    return steps.TransformersStepper(handler, getattr(handler, "_TextToText__check_target", None))
 
 
 @usage_of.register(_GenerativeModel)
