@@ -62,7 +62,9 @@ class Files:
 
 @contextmanager
 def _surehand(files: Files, flags: Sequence[Any], source: Path = REPO / "src") -> Iterator[Started]:
-    flags = ["--name", "model", "--set", "device=cpu", *flags]
+    # A server is paused while others are measured, which its watchdog would take for a hang.
+    settings = ("device=cpu", "timeout=1h", "chunk_timeout=1h")
+    flags = ["--name", "model", *(f"--set={each}" for each in settings), *flags]
     with serve(files.model, *flags, env={"PYTHONPATH": str(source)}) as server:
         if "Falling back" in server.log:
             raise RuntimeError(f"It does not run with the settings that it was given: {server.log}")

@@ -19,7 +19,7 @@ from surehand.repository.dependencies import Dependencies
 FILE_NAME = "requirements.txt"
 # The server already has these. The last two pin torch, so listing them would fetch a second one.
 _SERVERS_OWN = {"surehand", "torchserve", "kserve", "torch", "torchvision", "torchaudio"}
-_RUNTIME_PACKAGES = {"onnx": "onnxruntime", "ctranslate2": "ctranslate2"}
+_RUNTIME_PACKAGES = {"onnx": ["onnx", "onnxruntime"], "ctranslate2": ["ctranslate2"]}
 _INCLUDE = re.compile(r"(?:-r|--requirement)[ =]*([^\0]+)")
 # This matches a login in a URL, but not a ${TOKEN} that pip fills in from the environment.
 _LOGIN = re.compile(r"(https?://)[^\s/@$]+@")
@@ -42,8 +42,7 @@ def requirements_of(
     modules = dependencies.all_modules() - sys.stdlib_module_names
     providers = metadata.packages_distributions() if modules else {}  # It is slow.
     wanted = [Requirement(name) for module in modules for name in providers.get(module, [])]
-    if runtime in _RUNTIME_PACKAGES:
-        wanted.append(Requirement(_RUNTIME_PACKAGES[runtime]))
+    wanted += map(Requirement, _RUNTIME_PACKAGES.get(runtime, []))
     by_name = {canonicalize_name(each.name): each for each in wanted + _listed(folder / FILE_NAME)}
     names = sorted(set(by_name) - _SERVERS_OWN)
     return Requirements([_pinned(by_name[name]) for name in names], _lead_to_torch(list(names)))

@@ -49,8 +49,8 @@ RUNTIMES_AND_PRECISIONS = (
 """Those to try, the most promising first."""
 
 _FOR_GENERATORS = (
-    *(("ctranslate2", "int8"), ("eager", "bfloat16"), ("eager", "float16"), ("eager", "int8")),
-    ("ctranslate2", "float32"),
+    *(("onnx", "int8"), ("onnx", "float32"), ("ctranslate2", "int8"), ("eager", "bfloat16")),
+    *(("eager", "float16"), ("eager", "int8"), ("ctranslate2", "float32")),
 )
 
 _SLOW_IMPORTS = {
@@ -320,9 +320,8 @@ def _describe(loader: _TuneLoader, engine: Engine) -> ModelInfo:
         from surehand.core.acceleration.backends import unsupported_reason
 
         unsupported = {
-            (runtime, precision): unsupported_reason(
-                Settings(runtime=runtime, precision=precision), plan.device
-            )
+            (runtime, precision): (plan.why_no_onnx if runtime == "onnx" else None)
+            or unsupported_reason(Settings(runtime=runtime, precision=precision), plan.device)
             for runtime, precision in choices
         }
     unit = 1 if sys.platform == "darwin" else 1024

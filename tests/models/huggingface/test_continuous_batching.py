@@ -56,7 +56,7 @@ def test_an_answer_is_the_same_whoever_joins_pauses_or_leaves(architecture, turn
     decoder = steps.stepper.decoder
     decoder.chunk, decoder._free_padding = chunk, chunk
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(passes, "_SPARE_COLUMNS", 3)
+        patch.setattr(passes, "SPARE_COLUMNS", 3)
         for starts, paused, leaving in turns:
             for text, choice in starts:
                 asked[steps.start(text, **PARAMETERS[choice])] = text, choice

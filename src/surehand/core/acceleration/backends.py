@@ -171,7 +171,7 @@ def _export(module: Any, example: Tensors, precision: str, path: Path) -> None:
         onnx.save(model, path, save_as_external_data=True, location="weights.bin")
 
 
-def _session(path: Path, threads: int) -> Run:
+def onnx_options(threads: int) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -181,6 +181,13 @@ def _session(path: Path, threads: int) -> Run:
     # cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.enable_mem_pattern = False  # Otherwise it keeps a memory plan for every chunk shape.
+    return options
+
+
+def _session(path: Path, threads: int) -> Run:
+    import onnxruntime
+
+    options = onnx_options(threads)
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     # The exporter drops an input that nothing reads.
     positions = {each.name: int(each.name.rpartition("_")[2]) for each in session.get_inputs()}

@@ -40,17 +40,28 @@ def float32_kernel(weight: torch.Tensor) -> Kernel:
     return kernel
 
 
-def int8_kernel(weight: torch.Tensor) -> Kernel:
-    """Compute in int8, with a scale for each row, so that no sequence sets another's precision.
+def rotation_for(width: int) -> torch.Tensor:
+    """Return the matrix that rotates each block of a layer's input channels, before int8.
 
     A few of a generator's channels are far larger than the rest, which would be left with hardly
     any bits. Rotating both the inputs and the weights spreads them out, and keeps the product.
     """
+    return _hadamard(math.gcd(width, _ROTATED_CHANNELS))
+
+
+def quantise_rotated(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the rotated weights as int8, and a scale for each output."""
+    rotation = rotation_for(weight.shape[1])
+    rotated = (weight.reshape(-1, len(rotation)) @ rotation).view(weight.shape)
+    return quantise(rotated, has_eight_bits=_has_vnni())
+
+
+def int8_kernel(weight: torch.Tensor) -> Kernel:
+    """Compute in int8, with a scale for each row, so that no sequence sets another's precision."""
     width = weight.shape[1]
-    block = math.gcd(width, _ROTATED_CHANNELS)
-    rotation = _hadamard(block)
-    rotated = (weight.reshape(-1, block) @ rotation).view(weight.shape)
-    integers, scales = quantise(rotated, has_eight_bits=_has_vnni())
+    rotation = rotation_for(width)
+    block = len(rotation)
+    integers, scales = quantise_rotated(weight)
     zeros = torch.zeros(len(scales), dtype=torch.int64)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch has deprecated the type that FBGEMM packs from.

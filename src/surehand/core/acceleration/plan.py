@@ -44,6 +44,8 @@ class AccelerationPlan:
     """The folder in which to look for prepared modules."""
     keeps: bool = False
     """Whether to save newly prepared modules in `folder`, as `pack` does."""
+    is_runtime_set: bool = True
+    """Whether the user chose the runtime. If not, a generator may choose its own."""
 
     modules: int = field(default=0, init=False)
     """The number of modules that were passed to `accelerate`."""
@@ -51,6 +53,8 @@ class AccelerationPlan:
     """Whether the handler converts its own network, which covers every precision but int8."""
     generates: bool = field(default=False, init=False)
     """Whether the handler is a ready-made generator or Whisper, which take int8 and CTranslate2."""
+    why_no_onnx: str | None = field(default=None, init=False)
+    """Why that generator's network cannot be decoded in ONNX Runtime."""
     classifies: bool = field(default=False, init=False)
     """Whether one of those modules is a classifier that supports `close_calls`."""
     fallbacks: list[str] = field(default_factory=list, init=False)
@@ -81,9 +85,9 @@ class AccelerationPlan:
         settings = self.settings
         is_eager = settings.runtime == "eager"
         if self.generates:
-            if settings.runtime not in ("eager", "ctranslate2"):
+            if settings.runtime == "compile":
                 raise SetupError(
-                    f"{handler} cannot use {self}. It takes runtime eager or ctranslate2."
+                    f"{handler} cannot use {self}. It takes runtime eager, onnx or ctranslate2."
                 )
         elif settings.runtime == "ctranslate2":
             raise SetupError(f"{handler} cannot use {self}. {CTRANSLATE2_HANDLERS}")

@@ -42,7 +42,8 @@ def needs_float32(network: Any) -> bool:
     plan, name = current_plan(), str(weights_dtype(network)).removeprefix("torch.")
     if plan.device != "cpu" or name not in HALF_PRECISIONS or is_quantised(network):
         return False
-    if plan.settings.runtime == "ctranslate2":  # It computes in float32, and must agree with torch.
+    # These compute in float32, and must agree with torch.
+    if plan.settings.runtime in ("onnx", "ctranslate2"):
         return True
     if not unsupported_reason(Settings(precision=name), "cpu"):
         return False

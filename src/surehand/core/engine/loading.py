@@ -112,7 +112,8 @@ class Loader:
             handler.device = device
             handler.options = copy.deepcopy(self._spec.config.options)
         folder = self._spec.prepare_in or self._spec.model_dir / PREPARED
-        self.plan = AccelerationPlan(settings, device, folder, keeps=bool(self._spec.prepare_in))
+        keeps, is_runtime_set = bool(self._spec.prepare_in), "runtime" in self._spec.config.chosen
+        self.plan = AccelerationPlan(settings, device, folder, keeps, is_runtime_set)
         with _setup_step(f"{cls.__name__}.load"), use_plan(self.plan):
             model = handler.load(self._spec.model_dir, device)
             if inspect.iscoroutine(model):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from surehand.models.huggingface.decoding.backends import has_own_budget, torch_decoder_for
+from surehand.models.huggingface.decoding.backends import batch_decoder_for, has_own_budget
 from surehand.models.huggingface.decoding.decoder import Decoding
 from surehand.models.huggingface.decoding.detokenizer import (
     Detokenizer,
@@ -41,7 +41,7 @@ class WrapperStepper(GenerationStepper):
     def __init__(self, handler: Any) -> None:
         wrapper = handler.model
         wrapper.model.to(wrapper.device)  # The wrapper would do this when it first predicts.
-        decoder = torch_decoder_for(handler, lambda: handler.model.model)
+        decoder = batch_decoder_for(handler, lambda: handler.model.model)
         super().__init__(decoder, has_own_budget(handler))
         self._handler, self._is_t5 = handler, wrapper.args.model_type in _T5_TYPES
         self._tokenizer = getattr(wrapper, "decoder_tokenizer", None) or wrapper.tokenizer

@@ -10,12 +10,11 @@ from surehand.core.errors import summarize
 from surehand.core.logs import logger
 from surehand.core.settings import Settings
 from surehand.models.huggingface.decoding.decoder import Decoder
-from surehand.models.huggingface.generator_speed import converted_from
+from surehand.models.huggingface.generator_speed import converted_from, onnx_passes_of
 
 _SETTINGS = "_Decoder__settings"
 _MEMORY_SHARE = 0.5  # This is the cache's share of the memory that the weights leave.
 _OVERHEAD = 3  # Batches have padding and spare columns, and are copied when they grow.
-_TRIAL_TEXT = "the film was not good, but it was long and it was so bad"
 
 
 def remember_settings(handler: Any) -> None:
@@ -38,7 +37,7 @@ def _settings_of(handler: Any) -> Settings:
 
 def decoder_for(handler: Any) -> Decoder:
     """Return the backend for a handler whose `load` has ended."""
-    batches = torch_decoder_for(handler, lambda: handler.model)
+    batches = batch_decoder_for(handler, lambda: handler.model)
     converted = converted_from(handler.model)
     if converted is None:
         return batches
@@ -53,25 +52,24 @@ def decoder_for(handler: Any) -> Decoder:
     return decoder
 
 
-def torch_decoder_for(handler: Any, network: Callable[[], Any]) -> Decoder:
+def batch_decoder_for(handler: Any, network: Callable[[], Any]) -> Decoder:
     """Return a decoder for the network, which takes nothing if it would differ from `generate`."""
     settings = _settings_of(handler)
     try:
-        from surehand.models.huggingface.decoding.passes import Passes
-        from surehand.models.huggingface.decoding.sampling import decodes_plainly
-        from surehand.models.huggingface.decoding.torch_decoder import TorchDecoder
-        from surehand.models.huggingface.decoding.trial import CannotStep, bytes_per_token
+        from surehand.models.huggingface.decoding.batch_decoder import BatchDecoder
+        from surehand.models.huggingface.decoding.torch_passes import TorchPasses
+        from surehand.models.huggingface.decoding.trial import bytes_per_token
 
-        if not decodes_plainly(network(), {"do_sample": False}):
-            raise CannotStep("it has its own way of generating")
-        passes = Passes(network())
-        tokens = handler.tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False)
-        size = bytes_per_token(passes, tokens, is_int8=settings.precision == "int8")
+        if tried := onnx_passes_of(handler, network()):
+            passes, size = tried
+        else:
+            passes = TorchPasses(network())
+            size = bytes_per_token(passes, handler.tokenizer, settings.precision == "int8")
         memory = _spare_memory(passes.model, settings.workers or 1)
     except Exception as error:
         logger.info("This model runs without continuous batching: %s.", summarize(error))
         return Decoder()
-    return TorchDecoder(passes, max(1, int(_MEMORY_SHARE * memory / _OVERHEAD / size)), network)
+    return BatchDecoder(passes, max(1, int(_MEMORY_SHARE * memory / _OVERHEAD / size)), network)
 
 
 def _spare_memory(model: Any, workers: int) -> int:

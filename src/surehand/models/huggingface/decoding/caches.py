@@ -56,7 +56,7 @@ class KeyValues:
         rows, width = len(self.lengths), max(self.lengths)
         held_rows, _, columns, _ = self._tensors[0].shape
         is_full = self._spare_columns and self._end == columns
-        if is_full or held_rows * columns > 3 * _rounded(rows) * (width + self._spare_columns):
+        if is_full or held_rows * columns > 3 * rounded_rows(rows) * (width + self._spare_columns):
             self._resize([tensor[0] for tensor in self._tensors], rows, width)
 
     def finish_step(self) -> None:
@@ -74,7 +74,7 @@ class KeyValues:
         return cache, (torch.arange(width + new) >= padding).long().to(views[0].device)
 
     def _resize(self, like: Past, rows: int, width: int) -> None:
-        rows, columns = _rounded(rows), width + self._spare_columns
+        rows, columns = rounded_rows(rows), width + self._spare_columns
         tensors = [each.new_zeros(rows, len(each), columns, each.shape[2]) for each in like]
         used, kept = len(self.lengths), max(self.lengths, default=0)
         for new, old in zip(tensors, self._tensors):
@@ -82,7 +82,7 @@ class KeyValues:
         self._tensors, self._end = tensors, width
 
 
-def _rounded(rows: int) -> int:
+def rounded_rows(rows: int) -> int:
     return rows if rows < _ROW_MULTIPLE else rows + -rows % _ROW_MULTIPLE
 
 

@@ -61,17 +61,13 @@ class Sampler:
     def __init__(self, model: Any, sequence: Decoding) -> None:
         """Let `generate` prepare for this sequence, and keep what it would decode with."""
         self._sequence = sequence
-        skipped = {}
+        # Preparing a cache would take as long as all the rest.
+        skipped: dict[str, Any] = {"cache_implementation": None, "use_cache": False}
         if model.config.is_encoder_decoder:
             nothing: Any = torch.zeros(1, len(sequence.prompt), 1)
             skipped["encoder_outputs"] = BaseModelOutput(last_hidden_state=nothing)
         self._ids, self.processors, criteria, config = generate_alone(
-            model,
-            sequence.prompt,
-            custom_generate=_preparations,
-            cache_implementation=None,
-            **skipped,
-            **sequence.settings,
+            model, sequence.prompt, custom_generate=_preparations, **sequence.settings | skipped
         )
         sequence.start = self._ids[0].tolist()
         self._limit = config.max_length - len(sequence.start)

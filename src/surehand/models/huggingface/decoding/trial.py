@@ -10,9 +10,10 @@ from transformers import cache_utils
 from surehand.core.acceleration.decoders import is_compiled
 from surehand.core.acceleration.padding import equal_within_rounding
 from surehand.core.acceleration.tf32 import full_float32
-from surehand.models.huggingface.decoding.passes import Batch, Passes, Row
-from surehand.models.huggingface.decoding.sampling import generate_alone
+from surehand.models.huggingface.decoding.passes import Passes, Row
+from surehand.models.huggingface.decoding.sampling import decodes_plainly, generate_alone
 
+_TEXT = "the film was not good, but it was long and it was so bad"
 _STEPS = 3
 _CHUNK = 8
 _INT8_ERROR = 0.15  # Rounding inputs to 8 bits magnifies the slightest difference between passes.
@@ -26,9 +27,12 @@ class CannotStep(Exception):
 
 @torch.inference_mode()
 @full_float32()
-def bytes_per_token(passes: Passes, tokens: list[int], is_int8: bool) -> int:
+def bytes_per_token(passes: Passes, tokenizer: Any, is_int8: bool) -> int:
     """Return the cache's size for one token, if steps give the logits that `generate` gives."""
+    if not decodes_plainly(passes.model, {"do_sample": False}):
+        raise CannotStep("it has its own way of generating")
     _check_config(passes)
+    tokens = tokenizer.encode(_TEXT, add_special_tokens=False)
     short, middle, long = tokens[:2], tokens[1:6], (tokens * _CHUNK)[: _CHUNK + 3]
     rows, expected = [], {}
     for prompt in (short, middle, long):
@@ -39,20 +43,21 @@ def bytes_per_token(passes: Passes, tokens: list[int], is_int8: bool) -> int:
         rows.append(row)
         expected[row] = whole, dict(enumerate(output.logits, start))
 
-    def compare(some: list[Row], logits: torch.Tensor) -> None:
-        for row, actual in zip(some, logits):
+    def compare(some: list[Row], logits: torch.Tensor | None) -> None:
+        for row, actual in zip(some, () if logits is None else logits):
             whole, wanted = expected[row]
             if len(row.tokens) in wanted:
                 _check_close(actual, wanted[len(row.tokens)][0], passes.model.dtype, is_int8)
             row.tokens.append(whole[min(len(row.tokens), len(whole) - 1)])
 
     # Two padded prompts start. A step later, a third joins that was read in two chunks.
-    batch = Batch(passes.has_encoder)
+    batch = passes.new_batch()
     compare(rows[:2], passes.read(rows[:2], _CHUNK))
-    while rows[2].cached < len(rows[2].tokens):
+    logits = passes.read(rows[2:], _CHUNK)
+    while logits is not None and rows[2].cached < len(rows[2].tokens):
         logits = passes.read(rows[2:], _CHUNK)
     compare(rows[2:], logits)
-    size = max(sum(each[:, 0].nbytes for each in past) for past in rows[2].pasts)
+    size = max(sum(each[:, :1].nbytes for each in past) for past in rows[2].pasts)
     for joining in (rows[:2], rows[2:]):
         for row in joining:
             batch.add(row)

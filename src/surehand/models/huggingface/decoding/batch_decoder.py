@@ -1,4 +1,4 @@
-"""Decodes with a transformers model. Steps take turns to read prompts and to extend answers."""
+"""Decodes sequences in shared passes. Steps take turns to read prompts and to extend answers."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PROMPT_PADDING = 24  # On a CPU, reading this many tokens costs as much as anot
 _FREE_PADDING = 4096  # Attending to this many tokens costs less than another pass.
 
 
-class TorchDecoder(Decoder):
+class BatchDecoder(Decoder):
     def __init__(self, passes: Passes, max_tokens: int, current_model: Callable[[], Any]) -> None:
         self._passes, self._current_model = passes, current_model
         self.max_tokens = max_tokens
@@ -89,6 +89,8 @@ class TorchDecoder(Decoder):
             for row in rows:
                 self._unread.remove(row)
                 self._set_aside.discard(row)
+            if logits is None:
+                return
             if rows[0].cached < len(rows[0].tokens):
                 self._unread += rows
             else:
@@ -120,7 +122,7 @@ class TorchDecoder(Decoder):
             if padded <= 1.5 * (sum(own) + sum(sources)) + self._free_padding:
                 batch.add(row)
                 return
-        batch = Batch(self._passes.has_encoder)
+        batch = self._passes.new_batch()
         batch.add(row)
         self._batches.append(batch)
 
@@ -146,8 +148,9 @@ class TorchDecoder(Decoder):
             self._fail(row, error, is_shared)
 
     def _pick(self, rows: list[Row], logits: torch.Tensor) -> None:
-        # On a CPU, `max` is several times faster than `argmax`.
-        for row, own, likeliest in zip(rows, logits, logits.max(-1).indices.tolist()):
+        # On a CPU, NumPy's is several times faster, and wakes none of torch's threads.
+        best = (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()
+        for row, own, likeliest in zip(rows, logits, best):
             sequence, sampler = self._samplers[row]
             try:
                 row.tokens.append(sampler.pick(own, likeliest))
@@ -156,7 +159,7 @@ class TorchDecoder(Decoder):
 
     def _fail(self, row: Row, error: Exception, is_shared: bool = False) -> None:
         """A row that lacks memory gives up its cache and waits, if another row holds some."""
-        is_shared = is_shared or any(each.cached for each in self._samplers if each is not row)
+        is_shared = is_shared or any(e.cached or e.pasts for e in self._samplers if e is not row)
         if is_shared and is_out_of_memory(error):
             self._read_again(row)
             self._set_aside.add(row)

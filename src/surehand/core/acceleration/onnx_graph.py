@@ -1,0 +1,124 @@
+"""Builds an ONNX graph straight from a network's layers, which is far quicker than an export."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import TensorProto, helper, numpy_helper
+
+from surehand.core.acceleration.backends import onnx_options
+from surehand.core.acceleration.decoder_kernels import quantise_rotated, rotation_for
+from surehand.core.acceleration.int8 import INPUT_ZERO_POINT, MAX_INPUT
+
+CONTRIB = "com.microsoft"
+"""The domain of ONNX Runtime's own operators."""
+
+_OPSET, _IR_VERSION = 20, 9
+_ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "relu": ("Relu", {}),
+    "gelu": ("Gelu", {}),
+    "gelu_new": ("FastGelu", {"domain": CONTRIB}),
+    "silu": ("QuickGelu", {"domain": CONTRIB, "alpha": 1.0}),
+}
+
+
+class Graph:
+    """Its methods take and return the names of tensors, which have a row for each token."""
+
+    def __init__(self, is_int8: bool) -> None:
+        self._is_int8 = is_int8
+        self._nodes: list[Any] = []
+        self._inputs: dict[str, Any] = {}
+        self._constants: list[Any] = []
+        self._weights: dict[str, Any] = {}
+        self._quantised: dict[str, tuple[str, str]] = {}
+
+    def input(self, name: str, dtype: Any = np.float32) -> str:
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        self._inputs[name] = helper.make_tensor_value_info(name, kind, None)
+        return name
+
+    def constant(self, value: Any) -> str:
+        array = value.detach().numpy() if torch.is_tensor(value) else np.asarray(value)
+        self._constants.append(numpy_helper.from_array(array, f"constant{len(self._constants)}"))
+        return str(self._constants[-1].name)
+
+    def add(self, operator: str, *inputs: str, more_outputs: Any = (), **attributes: Any) -> str:
+        name = f"node{len(self._nodes)}"
+        self._nodes.append(helper.make_node(operator, inputs, [name, *more_outputs], **attributes))
+        return name
+
+    def reshape(self, rows: str, *shape: int) -> str:
+        return self.add("Reshape", rows, self.constant(shape))
+
+    def rms_norm(self, rows: str, norm: Any) -> str:
+        scale, epsilon = self.constant(norm.weight), float(norm.variance_epsilon)
+        return self.add("SimplifiedLayerNormalization", rows, scale, epsilon=epsilon)
+
+    def activate(self, rows: str, name: str) -> str:
+        operator, attributes = _ACTIVATIONS[name]
+        return self.add(operator, rows, **attributes)
+
+    def linear(self, rows: str, *layers: Any) -> str:
+        """Return the layers' outputs side by side, from a single product."""
+        weights = [each.weight.detach() for each in layers]
+        weight = torch.cat(weights) if len(layers) > 1 else weights[0]
+        if self._is_int8:
+            product = self._int8_product(rows, weight)
+        else:
+            product = self.add("Gemm", rows, self._weight(weight), transB=1)
+        if all(each.bias is None for each in layers):
+            return product
+        return self.add("Add", product, self.constant(torch.cat([each.bias for each in layers])))
+
+    def session(self, output: str) -> Any:
+        """Return a session whose first output is `output`. The others are every `more_outputs`."""
+        import onnxruntime
+
+        names = [output, *(name for node in self._nodes for name in node.output[1:])]
+        outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names]
+        inputs = list(self._inputs.values())
+        graph = helper.make_graph(self._nodes, "surehand", inputs, outputs, self._constants)
+        opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(CONTRIB, 1)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        options = onnx_options(torch.get_num_threads())
+        # The operators are fused already, and searching for more would slow the load.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, self._weights.values()))
+        options.add_external_initializers(list(self._weights), values)
+        return onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+
+    def _weight(self, tensor: torch.Tensor) -> str:
+        """Weights stay outside the graph, which cannot hold over 2 GB. The session copies them."""
+        name, array = f"weight{len(self._weights)}", tensor.contiguous().numpy()
+        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+        stub = TensorProto(name=name, data_type=kind, dims=array.shape, data_location="EXTERNAL")
+        stub.external_data.add(key="location", value="memory")
+        self._constants.append(stub)
+        self._weights[name] = array
+        return name
+
+    def _int8_product(self, rows: str, weight: torch.Tensor) -> str:
+        """This is the arithmetic of `decoder_kernels.int8_kernel`."""
+        if rows not in self._quantised:
+            self._quantised[rows] = self._quantise(rows, weight.shape[1])
+        inputs, peaks = self._quantised[rows]
+        integers, scales = quantise_rotated(weight)
+        factors = self._weight(integers.T), peaks, self.constant(scales / MAX_INPUT), self._zero()
+        return self.add("MatMulIntegerToFloat", inputs, *factors, domain=CONTRIB)
+
+    def _quantise(self, rows: str, width: int) -> tuple[str, str]:
+        rotation = rotation_for(width)
+        blocks = self.reshape(rows, -1, len(rotation))
+        rows = self.reshape(self.add("MatMul", blocks, self.constant(rotation)), -1, width)
+        peaks = self.add("ReduceMax", self.add("Abs", rows), self.constant([1]))
+        # A row of zeros becomes arbitrary integers, and its peak turns their product back to zero.
+        scaled, step = self.add("Div", rows, peaks), self.constant(np.float32(1 / MAX_INPUT))
+        return self.add("QuantizeLinear", scaled, step, self._zero()), peaks
+
+    def _zero(self) -> str:
+        return self.constant(np.uint8(INPUT_ZERO_POINT))

@@ -1,0 +1,1 @@
+"""The passes of the commonest generators in ONNX Runtime, where a pass runs no Python."""
