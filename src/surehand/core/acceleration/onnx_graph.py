@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import numpy as np
@@ -61,17 +62,21 @@ class Graph:
         operator, attributes = _ACTIVATIONS[name]
         return self.add(operator, rows, **attributes)
 
-    def linear(self, rows: str, *layers: Any) -> str:
-        """Return the layers' outputs side by side, from a single product."""
+    def linear(self, rows: str, *layers: Any, plus: str = "") -> str:
+        """Return the layers' outputs side by side, from a single product, added to any `plus`."""
         weights = [each.weight.detach() for each in layers]
         weight = torch.cat(weights) if len(layers) > 1 else weights[0]
+        addends = [plus] if plus else []
+        if any(each.bias is not None for each in layers):
+            addends.append(self.constant(torch.cat([each.bias for each in layers])))
         if self._is_int8:
-            product = self._int8_product(rows, weight)
+            result = self._int8_product(rows, weight)
         else:
-            product = self.add("Gemm", rows, self._weight(weight), transB=1)
-        if all(each.bias is None for each in layers):
-            return product
-        return self.add("Add", product, self.constant(torch.cat([each.bias for each in layers])))
+            result = self.add("Gemm", rows, self._weight(weight), *addends[:1], transB=1)
+            del addends[:1]
+        for addend in addends:
+            result = self.add("Add", result, addend)
+        return result
 
     def session(self, output: str) -> Any:
         """Return a session whose first output is `output`. The others are every `more_outputs`."""
@@ -83,6 +88,8 @@ class Graph:
         graph = helper.make_graph(self._nodes, "surehand", inputs, outputs, self._constants)
         opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(CONTRIB, 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        # With a few rows of one token each, its tiled attention is slower than its plain one.
+        os.environ.setdefault("ORT_GQA_DISABLE_FLASH_ATTENTION", "1")
         options = onnx_options(torch.get_num_threads())
         # The operators are fused already, and searching for more would slow the load.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -117,7 +124,8 @@ class Graph:
         rows = self.reshape(self.add("MatMul", blocks, self.constant(rotation)), -1, width)
         peaks = self.add("ReduceMax", self.add("Abs", rows), self.constant([1]))
         # A row of zeros becomes arbitrary integers, and its peak turns their product back to zero.
-        scaled, step = self.add("Div", rows, peaks), self.constant(np.float32(1 / MAX_INPUT))
+        scaled = self.add("Mul", rows, self.add("Reciprocal", peaks))  # Div is far slower.
+        step = self.constant(np.float32(1 / MAX_INPUT))
         return self.add("QuantizeLinear", scaled, step, self._zero()), peaks
 
     def _zero(self) -> str:

@@ -99,10 +99,7 @@ class Sampler:
         sequence, token, scores = self._sequence, likeliest, logits[None]
         if self.processors or self._samples:
             scores = self._process(scores.clone())
-            if self._samples:
-                token = int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
-            else:
-                token = int(scores.argmax())
+            token = self._sample(scores) if self._samples else int(scores.argmax())
         if self.processors or self._criteria:
             self._ids = torch.cat([self._ids, self._ids.new_tensor([[token]])], 1)
         sequence.tokens.append(token)
@@ -115,15 +112,26 @@ class Sampler:
             sequence.finish_reason = "length"
         return token
 
+    def _sample(self, scores: torch.Tensor) -> int:
+        if self._generator:  # A seed must give the tokens that it gives in `generate`.
+            return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
+        # This draws a random number for each token, so leave out those that cannot be picked.
+        left = _possible_tokens(scores)
+        return int(left[torch.multinomial(scores[0, left].softmax(-1), 1)])
+
     def _process(self, scores: Any) -> Any:
         for processor in self.processors:
             if type(processor) is TopPLogitsWarper:
                 # It sorts what it is given, so leave out what top_k has already removed.
-                left = (scores[0] != -torch.inf).nonzero()[:, 0]
+                left = _possible_tokens(scores)
                 scores[:, left] = processor(self._ids, scores[:, left])
             else:
                 scores = processor(self._ids, scores)
         return scores
+
+
+def _possible_tokens(scores: torch.Tensor) -> torch.Tensor:
+    return (scores[0] != -torch.inf).nonzero()[:, 0]
 
 
 def _preparations(

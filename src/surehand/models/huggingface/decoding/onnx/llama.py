@@ -79,11 +79,11 @@ def _build(model: Any, is_int8: bool) -> Any:
         attended = attend(
             graph, "own", index, parts, rotary, do_rotary=1, scale=attention.scaling, **heads
         )
-        hidden = graph.add("Add", hidden, graph.linear(unpadded(graph, attended), attention.o_proj))
+        hidden = graph.linear(unpadded(graph, attended), attention.o_proj, plus=hidden)
         rows = graph.rms_norm(hidden, layer.post_attention_layernorm)
         gate = graph.activate(graph.linear(rows, mlp.gate_proj), config.hidden_act)
         rows = graph.add("Mul", gate, graph.linear(rows, mlp.up_proj))
-        hidden = graph.add("Add", hidden, graph.linear(rows, mlp.down_proj))
+        hidden = graph.linear(rows, mlp.down_proj, plus=hidden)
     last = graph.add("Gather", hidden, graph.input("last_tokens", np.int64))
     return graph.session(graph.linear(graph.rms_norm(last, model.model.norm), model.lm_head))
 

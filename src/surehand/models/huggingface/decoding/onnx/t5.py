@@ -19,6 +19,7 @@ from surehand.models.huggingface.decoding.onnx.attention import (
 from surehand.models.huggingface.decoding.onnx.caches import KeyValueArray
 from surehand.models.huggingface.decoding.passes import SPARE_COLUMNS, Batch, Passes, Row
 
+_SPARE_SOURCE_COLUMNS = 16  # A slightly longer text can then join without a copy.
 _MASKED = np.float32(-1e30)
 
 
@@ -30,7 +31,7 @@ class T5Passes(Passes):
         self._decode = CachedSession(_build_decoder(model, is_int8))
 
     def new_batch(self) -> Batch:
-        return Batch([KeyValueArray(SPARE_COLUMNS), KeyValueArray(SPARE_COLUMNS)])
+        return Batch([KeyValueArray(SPARE_COLUMNS), KeyValueArray(_SPARE_SOURCE_COLUMNS)])
 
     def read(self, rows: list[Row], limit: int) -> None:
         """Leave each row's last token to the next step, which saves a pass of the decoder."""
@@ -109,7 +110,7 @@ def _build_encoder(model: Any, is_int8: bool) -> Any:
             scale=1.0,
             mask_filter_value=float(_MASKED),
         )
-        hidden = graph.add("Add", hidden, graph.linear(unpadded(graph, attended), attention.o))
+        hidden = graph.linear(unpadded(graph, attended), attention.o, plus=hidden)
         hidden = _feed_forward(graph, hidden, feed_forward, model.config)
     cross = [block.layer[1].EncDecAttention for block in model.decoder.block]
     projections = [layer for each in cross for layer in (each.k, each.v)]
@@ -124,7 +125,7 @@ def _build_decoder(model: Any, is_int8: bool) -> Any:
 
     def add_attention(cache: str, index: int, parts: list[str], output: Any) -> str:
         attended = attend(graph, cache, index, parts, bias=graph.input(f"{cache}.bias"), **heads)
-        return graph.add("Add", hidden, graph.linear(unpadded(graph, attended), output))
+        return graph.linear(unpadded(graph, attended), output, plus=hidden)
 
     for index, block in enumerate(model.decoder.block):
         own, cross, feed_forward = block.layer
@@ -156,4 +157,4 @@ def _feed_forward(graph: Graph, hidden: str, layer: Any, config: Any) -> str:
         rows = graph.add("Mul", gate, graph.linear(rows, dense.wi_1))
     else:
         rows = graph.activate(graph.linear(rows, dense.wi), config.dense_act_fn)
-    return graph.add("Add", hidden, graph.linear(rows, dense.wo))
+    return graph.linear(rows, dense.wo, plus=hidden)
