@@ -29,13 +29,33 @@ SIZES = {
 }
 
 
-def load(architecture, cls=None, sizes=None, words=None, **generation):
-    """A loaded handler. `generation` goes into its saved generation config."""
+_WIDE_HEADS = {"hidden_size": 32, "head_dim": 16, "num_hidden_layers": 2, "num_key_value_heads": 1}
+_NEAR = {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 6}
+_DEEP_T5 = {"num_hidden_layers": 2, "num_decoder_layers": 2, "initializer_factor": 1.5, **_NEAR}
+ONNX_SIZES = {
+    "LlamaForCausalLM": {
+        **_WIDE_HEADS,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_scaling": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 100.0},
+    },
+    "MistralForCausalLM": {**_WIDE_HEADS, "sliding_window": None, "hidden_act": "gelu"},
+    "Qwen2ForCausalLM": _WIDE_HEADS,
+    "Qwen3ForCausalLM": _WIDE_HEADS,
+    "T5ForConditionalGeneration": {**_DEEP_T5, "tie_word_embeddings": True},
+    "MT5ForConditionalGeneration": {**_DEEP_T5, "d_kv": 8, "d_ff": 16, "decoder_start_token_id": 0},
+}
+"""What makes a tiny model of each architecture fit for ONNX Runtime."""
+
+
+def load(architecture, cls=None, sizes=None, words=None, settings=None, **generation):
+    """A handler, in torch unless given `settings`. `generation` goes into its saved config."""
     is_decoder = "LM" in architecture
     words = words or tokenizer(framed=not is_decoder)
     folder = Path(text_model(architecture, words, **SIZES.get(architecture, {}) | (sizes or {})))
     edit_json(folder / "generation_config.json", _from_model_config=False, **generation)
-    return Client(cls or (TextGenerator if is_decoder else TextToText), folder).handler
+    settings = {"runtime": "eager"} if settings is None else settings
+    return Client(cls or (TextGenerator if is_decoder else TextToText), folder, **settings).handler
 
 
 def alone(handler, text, **parameters):

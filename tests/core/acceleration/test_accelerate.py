@@ -187,7 +187,7 @@ def test_a_saved_module(saved, settings, tmp_path, caplog):
 @pytest.mark.parametrize(
     ("handler", "architecture", "settings", "message"),
     [
-        (TextGenerator, "GPT2LMHeadModel", ONNX, "It takes runtime eager or ctranslate2"),
+        (TextGenerator, "GPT2LMHeadModel", {"runtime": "compile"}, "eager, onnx or ctranslate2"),
         (TokenClassifier, "BertForTokenClassification", INT8 | {"close_calls": 1}, "close_calls"),
         (Own, None, ONNX | BFLOAT16, "takes native, float32, int8"),
         (Own, None, {"close_calls": 1}, "close_calls needs precision"),

@@ -20,6 +20,7 @@ SIZES = {LLAMA: {"attention_bias": True}, "GPT2LMHeadModel": {}, T5: {"d_ff": 32
 def load(architecture, cls=None, **settings):
     folder = text_model(architecture, hidden_size=32, initializer_range=0.1, **SIZES[architecture])
     cls = cls or (TextToText if architecture == T5 else TextGenerator)
+    settings = {"runtime": "eager", **settings}
     return Client(cls, folder, device="cpu", options={"max_new_tokens_limit": 4}, **settings)
 
 

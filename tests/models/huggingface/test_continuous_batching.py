@@ -7,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.huggingface_models import TEXTS, record_passes, text_model
-from support.stepping import SIZES, Steps, alone, load
+from support.stepping import ONNX_SIZES, SIZES, Steps, alone, load
 from surehand import TextGenerator, TextToText
 from surehand.core.engine.stepper import stepper_of, usage_of
 from surehand.core.pieces import Usage
 from surehand.models.huggingface.decoding import backends, passes
+from surehand.models.huggingface.generator_speed import onnx_passes_of
 from surehand.testing import Client
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unfeasible length")
@@ -27,8 +28,11 @@ PARAMETERS = [
 
 
 @cache
-def shared(architecture):
-    return Steps(load(architecture, eos_token_id=[3, 7]))
+def shared(architecture, runtime="eager"):
+    sizes = ONNX_SIZES[architecture] if runtime == "onnx" else {}
+    handler = load(architecture, sizes=sizes, settings={"runtime": runtime}, eos_token_id=[3, 7])
+    assert bool(onnx_passes_of(handler, handler.model)) == (runtime == "onnx")
+    return Steps(handler)
 
 
 @pytest.fixture
@@ -37,8 +41,8 @@ def steps():
 
 
 @cache
-def expected(architecture, text, choice):
-    steps, parameters = shared(architecture), PARAMETERS[choice]
+def expected(steps, text, choice):
+    parameters = PARAMETERS[choice]
     if "seed" in parameters:
         return steps.run(text, **parameters).tokens
     return alone(steps.handler, text, **parameters)
@@ -48,15 +52,19 @@ STARTS = st.tuples(st.sampled_from(TEXTS), st.integers(0, len(PARAMETERS) - 1))
 TURNS = st.tuples(st.lists(STARTS, max_size=3), st.sets(st.integers(0, 7)), st.integers(0, 15))
 
 
-@pytest.mark.parametrize("architecture", SIZES)
+@pytest.mark.parametrize(
+    "model",
+    [*((each, "eager") for each in SIZES), *((each, "onnx") for each in ONNX_SIZES)],
+    ids="-".join,
+)
 @settings(max_examples=8, deadline=None, derandomize=True, database=None, phases=["generate"])
 @given(turns=st.lists(TURNS, min_size=6, max_size=12), chunk=st.sampled_from([4, 256]))
-def test_an_answer_is_the_same_whoever_joins_pauses_or_leaves(architecture, turns, chunk):
-    steps, asked = shared(architecture), {}
+def test_an_answer_is_the_same_whoever_joins_pauses_or_leaves(model, turns, chunk):
+    steps, asked = shared(*model), {}
     decoder = steps.stepper.decoder
     decoder.chunk, decoder._free_padding = chunk, chunk
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(passes, "SPARE_COLUMNS", 3)
+        patch.setattr(passes.Passes, "spare_columns", 3)
         for starts, paused, leaving in turns:
             for text, choice in starts:
                 asked[steps.start(text, **PARAMETERS[choice])] = text, choice
@@ -67,8 +75,8 @@ def test_an_answer_is_the_same_whoever_joins_pauses_or_leaves(architecture, turn
                 steps.step(active)
         steps.finish()
     for item, (text, choice) in asked.items():
-        assert item.tokens == expected(architecture, text, choice)
-        new = {"return_full_text": False} if "LM" in architecture else {}
+        assert item.tokens == expected(steps, text, choice)
+        new = {"return_full_text": False} if "LM" in model[0] else {}
         answer = steps.handler.postprocess(item.end.answer, **new)
         assert "".join(item.pieces) == (answer[0] if new else answer)["generated_text"]
         assert item.end.usage == usage_of(steps.handler, None, item.end.answer)

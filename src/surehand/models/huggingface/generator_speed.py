@@ -10,6 +10,7 @@ from surehand.core.acceleration.packed_linear import pack_linear_layers
 from surehand.core.acceleration.plan import after_load, current_plan
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
+from surehand.models.huggingface.decoding.decoder import CannotStep
 
 _ONNX_PASSES = "_Decoder__onnx_passes"
 _converted: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -64,10 +65,11 @@ def decode_in_onnx(handler: Any, network: Any, may_choose: bool) -> bool:
     try:
         vars(handler)[_ONNX_PASSES] = choice.tried_passes(network, handler.tokenizer)
     except Exception as error:
+        problem = str(error) if isinstance(error, CannotStep) else summarize(error)
         if is_asked:
-            plan.fall_back(summarize(error))
+            plan.fall_back(problem)
         else:
-            logger.info("Decoding in torch, not in ONNX Runtime: %s.", summarize(error))
+            logger.info("Decoding in torch, not in ONNX Runtime: %s.", problem)
         return False
     logger.info("Decoding in ONNX Runtime. With runtime eager, torch decodes instead.")
     return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from surehand.core.acceleration.changes import Snapshot
 from surehand.core.acceleration.plan import current_plan
 from surehand.core.devices.resources import private_memory, usable_memory
 from surehand.core.errors import summarize
@@ -61,7 +62,7 @@ def batch_decoder_for(handler: Any, network: Callable[[], Any]) -> Decoder:
         from surehand.models.huggingface.decoding.trial import bytes_per_token
 
         if tried := onnx_passes_of(handler, network()):
-            passes, size = tried
+            (passes, size), network = tried, _until_changed(network)
         else:
             passes = TorchPasses(network())
             size = bytes_per_token(passes, handler.tokenizer, settings.precision == "int8")
@@ -70,6 +71,23 @@ def batch_decoder_for(handler: Any, network: Callable[[], Any]) -> Decoder:
         logger.info("This model runs without continuous batching: %s.", summarize(error))
         return Decoder()
     return BatchDecoder(passes, max(1, int(_MEMORY_SHARE * memory / _OVERHEAD / size)), network)
+
+
+def _until_changed(network: Callable[[], Any]) -> Callable[[], Any]:
+    """Return a function that gives the network, or None once its copy is out of date."""
+    snapshot, has_changed = Snapshot(network()), False
+
+    def current() -> Any:
+        nonlocal has_changed
+        if not has_changed and not snapshot.is_current():
+            has_changed = True
+            logger.warning(
+                "The model has changed since it was copied to ONNX Runtime, so it now runs in "
+                "torch, without continuous batching. Set runtime to eager to keep that."
+            )
+        return None if has_changed else network()
+
+    return current
 
 
 def _spare_memory(model: Any, workers: int) -> int:

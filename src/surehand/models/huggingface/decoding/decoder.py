@@ -7,6 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
+class CannotStep(Exception):
+    """A backend cannot decode this model. The message says why, as the end of a sentence."""
+
+
 @dataclass(eq=False)
 class Decoding:
     """One sequence in progress. The backend adds its tokens, and says when it has ended."""

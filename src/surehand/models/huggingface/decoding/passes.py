@@ -7,9 +7,6 @@ from typing import Any
 
 import torch
 
-SPARE_COLUMNS = 64
-"""How many tokens a batch can make before its cache is copied to a larger one."""
-
 
 @dataclass(eq=False)
 class Row:
@@ -61,6 +58,8 @@ class Batch:
 class Passes:
     """Each pass returns the float32 logits of each row's next token."""
 
+    spare_columns = 64
+    """How many tokens a batch can make before its cache is copied to a larger one."""
     knows_positions = True
     """Whether the rows of a pass can be at different positions."""
 

@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from surehand.models.huggingface.decoding.caches import KeyValues, cache_of, past_of
-from surehand.models.huggingface.decoding.passes import SPARE_COLUMNS, Batch, Passes, Row
+from surehand.models.huggingface.decoding.passes import Batch, Passes, Row
 
 
 class TorchPasses(Passes):
@@ -33,7 +33,7 @@ class TorchPasses(Passes):
             )
 
     def new_batch(self) -> Batch:
-        return Batch([KeyValues(SPARE_COLUMNS), *([KeyValues(0)] if self.has_encoder else [])])
+        return Batch([KeyValues(self.spare_columns), *([KeyValues(0)] if self.has_encoder else [])])
 
     def read(self, rows: list[Row], limit: int) -> torch.Tensor:
         return self._read_sources(rows) if self.has_encoder else self._read_prompts(rows, limit)

@@ -10,6 +10,7 @@ from transformers import cache_utils
 from surehand.core.acceleration.decoders import is_compiled
 from surehand.core.acceleration.padding import equal_within_rounding
 from surehand.core.acceleration.tf32 import full_float32
+from surehand.models.huggingface.decoding.decoder import CannotStep
 from surehand.models.huggingface.decoding.passes import Passes, Row
 from surehand.models.huggingface.decoding.sampling import decodes_plainly, generate_alone
 
@@ -19,10 +20,6 @@ _CHUNK = 8
 _INT8_ERROR = 0.15  # Rounding inputs to 8 bits magnifies the slightest difference between passes.
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
-
-
-class CannotStep(Exception):
-    """Its message says why, as the end of a sentence."""
 
 
 @torch.inference_mode()
@@ -111,4 +108,4 @@ def _check_close(actual: Any, expected: Any, dtype: torch.dtype, is_int8: bool) 
     else:
         is_close = equal_within_rounding(actual, expected, dtype)
     if not is_close:
-        raise CannotStep("sharing a batch would change its answers")
+        raise CannotStep("its answers in a shared batch differ from those of generate")

@@ -14,6 +14,7 @@ from surehand.core.acceleration.backends import unsupported_reason
 from surehand.core.acceleration.plan import current_plan
 from surehand.core.acceleration.precision import fits_in_memory
 from surehand.core.settings import Settings
+from surehand.models.huggingface.decoding.decoder import CannotStep
 
 _LLAMAS = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _T5S = ("T5ForConditionalGeneration", "MT5ForConditionalGeneration")
@@ -32,6 +33,9 @@ def why_no_graph(network: Any) -> str | None:
         return f"its attention is {config._attn_implementation}"
     if getattr(config, "sliding_window", None):
         return "it attends within a sliding window"
+    activation = config.dense_act_fn if name in _T5S else config.hidden_act
+    if activation not in ("relu", "gelu", "gelu_new", "silu"):
+        return f"its activation is {activation}"
     size = config.d_kv if name in _T5S else network.model.layers[0].self_attn.head_dim
     if size % (8 if name in _T5S else 16):
         return f"ONNX Runtime has no attention for heads of size {size}"
@@ -55,7 +59,7 @@ def is_worth_it(network: Any) -> bool:
 
 def tried_passes(network: Any, tokenizer: Any) -> tuple[Any, int]:
     """Return passes that agree with `generate`, and a token's bytes in their cache. Or raise."""
-    from surehand.models.huggingface.decoding.trial import CannotStep, bytes_per_token
+    from surehand.models.huggingface.decoding.trial import bytes_per_token
 
     plan = current_plan()
     if problem := why_no_graph(network) or _why_not_here(network, plan.device):

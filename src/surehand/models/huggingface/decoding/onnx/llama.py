@@ -17,7 +17,7 @@ from surehand.models.huggingface.decoding.onnx.attention import (
     unpadded,
 )
 from surehand.models.huggingface.decoding.onnx.caches import Array, KeyValueArray, array_for
-from surehand.models.huggingface.decoding.passes import SPARE_COLUMNS, Batch, Passes, Row
+from surehand.models.huggingface.decoding.passes import Batch, Passes, Row
 
 
 class LlamaPasses(Passes):
@@ -30,7 +30,7 @@ class LlamaPasses(Passes):
         self._rotary = self._rotary_inputs(1)
 
     def new_batch(self) -> Batch:
-        return Batch([KeyValueArray(SPARE_COLUMNS)])
+        return Batch([KeyValueArray(self.spare_columns)])
 
     def read(self, rows: list[Row], limit: int) -> torch.Tensor:
         done = rows[0].cached

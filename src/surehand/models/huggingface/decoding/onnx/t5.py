@@ -17,7 +17,7 @@ from surehand.models.huggingface.decoding.onnx.attention import (
     unpadded,
 )
 from surehand.models.huggingface.decoding.onnx.caches import KeyValueArray
-from surehand.models.huggingface.decoding.passes import SPARE_COLUMNS, Batch, Passes, Row
+from surehand.models.huggingface.decoding.passes import Batch, Passes, Row
 
 _SPARE_SOURCE_COLUMNS = 16  # A slightly longer text can then join without a copy.
 _MASKED = np.float32(-1e30)
@@ -31,7 +31,7 @@ class T5Passes(Passes):
         self._decode = CachedSession(_build_decoder(model, is_int8))
 
     def new_batch(self) -> Batch:
-        return Batch([KeyValueArray(SPARE_COLUMNS), KeyValueArray(_SPARE_SOURCE_COLUMNS)])
+        return Batch([KeyValueArray(self.spare_columns), KeyValueArray(_SPARE_SOURCE_COLUMNS)])
 
     def read(self, rows: list[Row], limit: int) -> None:
         """Leave each row's last token to the next step, which saves a pass of the decoder."""
