@@ -52,7 +52,8 @@ test-cluster: install .venv-cluster/bin/kube-apiserver
 
 # Only transformers 4 has a question-answering pipeline to compare with, and it loads differently.
 test-transformers4: ALSO := $(addprefix tests/models/huggingface/,test_question_answerer.py \
-	test_pretrained.py test_weights.py test_languages.py test_chats.py test_continuous_batching.py)
+	test_pretrained.py test_weights.py test_languages.py test_chats.py test_continuous_batching.py \
+	test_onnx_decoding.py)
 # It also has the huggingface_hub before 1.0, which is built on another HTTP library.
 test-transformers4: ALSO += tests/repository/test_hub.py
 
@@ -198,8 +199,8 @@ bench-parts: install
 	$(BIN)/python benchmarks/offline_scoring.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python -m benchmarks.classic_archive $(if $(TEXTS),--texts '$(TEXTS)')
 
-bench-generation-limit: .venv-ctranslate2/.installed
-	.venv-ctranslate2/bin/python -m benchmarks.generation_limit
+bench-generation-limit: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks.generation.limit
 
 chaos: install
 	$(BIN)/python -m benchmarks.chaos

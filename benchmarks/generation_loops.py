@@ -82,7 +82,7 @@ def load(model):
     folder = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     has_encoder = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
     cls = TextToText if has_encoder else TextGenerator
-    handler = Client(cls, folder, precision="float32").handler
+    handler = Client(cls, folder, runtime="eager", precision="float32").handler
     handler.model.generation_config.eos_token_id = None  # Every answer has its full length.
     return handler
 

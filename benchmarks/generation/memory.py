@@ -14,6 +14,7 @@ from benchmarks.generation.callers import CALLERS, Caller, Predictions, calling
 from benchmarks.measuring import read_texts
 from support.huggingface_models import text_model
 from support.servers import serve
+from support.stepping import ONNX_SIZES
 
 ARCHITECTURES = {"decoder": "LlamaForCausalLM", "encoder-decoder": "T5ForConditionalGeneration"}
 MAX_GROWTH = 1.02
@@ -68,7 +69,8 @@ def main() -> None:
     print("| Last over second | Flat |\n|---|---|---|---|")
     worst = 0.0
     for name in options.models:
-        with serve(text_model(ARCHITECTURES[name]), "--name", "model", *flags) as server:
+        folder = text_model(ARCHITECTURES[name], **ONNX_SIZES[ARCHITECTURES[name]])
+        with serve(folder, "--name", "model", *flags) as server:
             tree = ProcessTree(server.process.pid)
             samples = asyncio.run(sample(Predictions(server.url), tree, options.generations))
         ratio, figures = growth(samples), ", ".join(f"{each:.0f}" for each in samples)

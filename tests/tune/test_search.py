@@ -1,11 +1,14 @@
 import math
+from dataclasses import replace
 
 import pytest
 
+from surehand.core.model_config import ModelConfig
 from surehand.core.settings import Settings
 from surehand.tune import search
 from surehand.tune.agreement import Agreement
 from surehand.tune.pools import Capabilities
+from surehand.tune.run import _tuned_config
 from surehand.tune.search import Goal, Search
 from surehand.tune.trials import Candidate
 
@@ -107,3 +110,12 @@ def test_of_two_that_are_alike_in_bulk_the_one_that_is_quicker_alone_is_kept():
         return (30 if precision == "int8" else 33), 0, 0
 
     assert Search(Uneven(script), Goal(0.995), {}).run().settings["precision"] == "int8"
+
+
+@pytest.mark.parametrize(("deadline", "written"), [(math.inf, "eager"), (0, None)])
+def test_a_generator_keeps_its_own_choice_of_runtime_if_time_runs_out(deadline, written):
+    trials = ScriptedTrials(lambda **_: (5, 0, 0))
+    trials.deadline, trials.capabilities = deadline, replace(trials.capabilities, gives_tokens=True)
+    trials.reference.settings["close_calls"] = None
+    found = Search(trials, Goal(0.995, None, {}), {})
+    assert _tuned_config(ModelConfig(), found.run(), found).chosen.get("runtime") == written

@@ -69,11 +69,15 @@ def tune(source: ModelSource, samples: list[Sample], options: TuneOptions, scrat
     out = options.out.resolve()
     with locked(out.parent):
         options.check()
-        write_atomically(out, model_config_text(_tuned_config(source.config, kept)).encode())
+        config = _tuned_config(source.config, kept, search)
+        write_atomically(out, model_config_text(config).encode())
 
 
-def _tuned_config(config: ModelConfig, kept: Candidate) -> ModelConfig:
+def _tuned_config(config: ModelConfig, kept: Candidate, search: Search) -> ModelConfig:
     chosen = {**config.chosen, **kept.settings}
+    # Writing eager would stop a generator from choosing ONNX Runtime, which may be the faster.
+    if chosen["runtime"] == "eager" and "runtime" not in config.chosen and search.skipped_default():
+        del chosen["runtime"]
     if not chosen["close_calls"]:
         del chosen["close_calls"]
     return replace(config, chosen=chosen)

@@ -58,6 +58,11 @@ class Search:
             self._trials.validate(resized)
         return resized if self._passes(resized) else best
 
+    def skipped_default(self) -> bool:
+        """Whether time ran out before the runtime that a generator may choose by itself."""
+        is_generator = self._trials.capabilities.gives_tokens
+        return is_generator and self.skipped.get("onnx float32") == _NO_TIME
+
     def meets_latency(self, candidate: Candidate) -> bool:
         bound = self._goal.latency
         return bound is None or candidate.latency(LATENCY_QUANTILE) <= bound

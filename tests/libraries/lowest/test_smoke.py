@@ -13,6 +13,7 @@ from packaging.version import Version
 
 from support.huggingface_models import TEXTS, close_to, pipeline, text_model
 from support.servers import REPO, pack, serve, surehand
+from support.stepping import ONNX_SIZES, Steps, alone, load
 from support.tabular_models import ROWS, sklearn_answers, sklearn_model
 from surehand import KerasModel, SklearnModel, TextClassifier
 from surehand.models.audio import read_audio
@@ -97,9 +98,19 @@ def test_a_real_model_keeps_its_answers(runtime, precision, caplog):
     """ONNX Runtime 1.20 is right on a tiny BERT, and 25% off on this model."""
     model, texts = download(DISTILBERT), ["A warm and very funny film.", "Dull."]
     client = Client(TextClassifier, model, runtime=runtime, precision=precision)
-    answers, alone = client.predict(texts), pipeline("text-classification", model)(texts)
+    answers, wanted = client.predict(texts), pipeline("text-classification", model)(texts)
     assert "float32" not in caplog.text
-    assert answers == [pytest.approx(each, abs=0.01) for each in alone]
+    assert answers == [pytest.approx(each, abs=0.01) for each in wanted]
+
+
+@pytest.mark.parametrize("architecture", ONNX_SIZES)
+def test_a_generator_decodes_in_onnx_runtime(architecture, caplog):
+    caplog.set_level("INFO", "surehand")
+    steps = Steps(load(architecture, sizes=ONNX_SIZES[architecture], settings={}))
+    assert "Decoding in ONNX Runtime" in caplog.text
+    items = [steps.start(text, max_new_tokens=9) for text in TEXTS]
+    steps.finish()
+    assert [e.tokens for e in items] == [alone(steps.handler, e, max_new_tokens=9) for e in TEXTS]
 
 
 def test_keras(tmp_path, monkeypatch):

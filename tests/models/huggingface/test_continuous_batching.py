@@ -12,7 +12,7 @@ from surehand import TextGenerator, TextToText
 from surehand.core.engine.stepper import stepper_of, usage_of
 from surehand.core.pieces import Usage
 from surehand.models.huggingface.decoding import backends, passes
-from surehand.models.huggingface.generator_speed import onnx_passes_of
+from surehand.models.huggingface.generator_speed import onnx_copy_of
 from surehand.testing import Client
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unfeasible length")
@@ -31,7 +31,7 @@ PARAMETERS = [
 def shared(architecture, runtime="eager"):
     sizes = ONNX_SIZES[architecture] if runtime == "onnx" else {}
     handler = load(architecture, sizes=sizes, settings={"runtime": runtime}, eos_token_id=[3, 7])
-    assert bool(onnx_passes_of(handler, handler.model)) == (runtime == "onnx")
+    assert bool(onnx_copy_of(handler, handler.model)) == (runtime == "onnx")
     return Steps(handler)
 
 

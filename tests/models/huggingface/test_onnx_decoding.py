@@ -1,20 +1,26 @@
 """Generators in ONNX Runtime. test_continuous_batching.py has rows that join and leave there."""
 
+import copy
+import subprocess
 import sys
+import textwrap
+import zipfile
 
-import numpy as np
 import pytest
 import torch
 
-from support.huggingface_models import TEXTS, tokenizer
+from support.huggingface_models import TEXTS, text_model, tokenizer
+from support.servers import pack, serve
 from support.stepping import ONNX_SIZES, Steps, alone, load
 from surehand import TextGenerator
+from surehand.core.acceleration import references
 from surehand.core.acceleration.onnx_graph import Graph
 from surehand.core.acceleration.references import relative_error
 from surehand.core.errors import SetupError
 from surehand.models.huggingface.decoding.onnx import choice
 from surehand.models.huggingface.decoding.passes import Row
-from surehand.models.huggingface.generator_speed import onnx_passes_of
+from surehand.models.huggingface.generator_speed import onnx_copy_of
+from surehand.testing import Client
 
 LLAMA, T5 = "LlamaForCausalLM", "T5ForConditionalGeneration"
 ONNX = {"runtime": "onnx"}
@@ -28,8 +34,8 @@ def loaded(architecture=LLAMA, cls=None, sizes=None, settings=None, **generation
 
 
 def passes_of(handler):
-    tried = onnx_passes_of(handler, handler.model)
-    return tried and tried[0]
+    copied = onnx_copy_of(handler, handler.model)
+    return copied and copied.passes
 
 
 def answers(handler, texts=TEXTS, new_tokens=8):
@@ -57,11 +63,15 @@ class OwnPrompts(TextGenerator):
         return super().preprocess(text.upper())
 
 
+class OwnAnswers(TextGenerator):
+    def postprocess(self, result):
+        return result.sequences
+
+
 class Hooked(TextGenerator):
     def load(self, model_dir, device):
         model = super().load(model_dir, device)
-        # The trial's texts are too short to show this.
-        model.lm_head.register_forward_hook(lambda _, __, rows: rows * (1 - (len(rows) > 4) * 2))
+        model.lm_head.register_forward_hook(lambda *_: None)  # No trial could show what it does.
         return model
 
 
@@ -70,6 +80,7 @@ class Hooked(TextGenerator):
     [
         {"settings": {"runtime": "eager"}},
         {"cls": OwnPrompts},
+        {"cls": OwnAnswers},
         {"cls": Hooked},
         {"num_beams": 2},
         {"architecture": "GPT2LMHeadModel"},
@@ -201,8 +212,8 @@ def test_a_row_of_nan_or_huge_numbers_changes_no_other_row(architecture, precisi
     sizes = {"initializer_range": 0.1, "initializer_factor": 1.0}
     handler = loaded(architecture, sizes=sizes, settings=ONNX | {"precision": precision})
     passes = passes_of(handler)
-    embeddings = passes._embeddings if architecture == LLAMA else passes._encoder.embeddings
-    embeddings[30], embeddings[31] = np.nan, 1e15
+    embeddings = handler.model.get_input_embeddings().weight.data
+    embeddings[30], embeddings[31] = torch.nan, 1e15
 
     def last_logits(*prompts):
         rows = [Row([0], each) if architecture == T5 else Row(each, []) for each in prompts]
@@ -238,3 +249,59 @@ def test_int8_copes_with_a_large_channel_and_a_row_of_zeros():
     [result] = session.run(None, {"rows": torch.cat([rows, rows * 0]).numpy()})
     assert 1e-4 < relative_error([torch.tensor(result[:3])], [layer(rows).detach()]) < 0.11
     assert not result[3:].any()
+
+
+def test_int8_that_is_too_far_from_float32_does_not_decode(monkeypatch, caplog):
+    monkeypatch.setitem(references.TOLERANCES, "int8", 1e-6)
+    handler = loaded(sizes={"initializer_range": 0.1}, settings=ONNX | {"precision": "int8"})
+    assert "Falling back to float32" in caplog.text
+    assert not passes_of(handler)
+
+
+def test_weights_may_move_while_a_request_runs():
+    steps = Steps(loaded())
+    item = steps.start("good", max_new_tokens=8)
+    steps.step()
+    steps.handler.model.share_memory()
+    steps.finish()
+    assert [item.tokens] == wanted(steps.handler, ["good"])
+    assert not steps.stepper.takes({})
+
+
+def test_a_copy_of_the_handler_decodes_in_torch():
+    handler = loaded()
+    assert answers(copy.deepcopy(handler)) == answers(handler)
+
+
+@pytest.mark.slow
+def test_a_forked_child_can_free_the_model_and_exit(monkeypatch):
+    program = """
+        import gc, os, signal, sys
+        from surehand import TextGenerator
+        from surehand.testing import Client
+
+        client = Client(TextGenerator, sys.argv[1], threads=2)
+        assert "onnxruntime" in sys.modules
+        if os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        signal.alarm(30)
+        del client
+        gc.collect()
+    """
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    folder = text_model(LLAMA, **ONNX_SIZES[LLAMA])
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program), folder], check=True)
+
+
+@pytest.mark.slow
+def test_an_archive_decodes_in_it_on_torchserve(tmp_path):
+    folder = text_model(LLAMA, **ONNX_SIZES[LLAMA])
+    archive = pack(folder, tmp_path, "--set", "runtime=onnx")
+    with zipfile.ZipFile(archive) as files:
+        pins = files.read("requirements.txt").decode().split()
+    assert {"onnx", "onnxruntime"} <= {each.partition("==")[0] for each in pins}
+    with serve(archive, host="torchserve") as server:
+        assert server.predict(TEXTS) == Client(TextGenerator, folder, runtime="eager").predict(
+            TEXTS
+        )
+        assert "Decoding in ONNX Runtime" in server.log

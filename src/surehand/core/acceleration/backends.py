@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import ctypes
+import os
 import platform
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -184,11 +187,27 @@ def onnx_options(threads: int) -> Any:
     return options
 
 
+def never_freed_after_fork(session: Any) -> Any:
+    """Freeing a session waits for its threads, which a forked child does not have."""
+    _sessions.add(session)
+    return session
+
+
+def _leak_sessions() -> None:
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+_sessions: WeakSet[Any] = WeakSet()
+os.register_at_fork(after_in_child=_leak_sessions)
+
+
 def _session(path: Path, threads: int) -> Run:
     import onnxruntime
 
     options = onnx_options(threads)
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    never_freed_after_fork(session)
     # The exporter drops an input that nothing reads.
     positions = {each.name: int(each.name.rpartition("_")[2]) for each in session.get_inputs()}
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from surehand.core.acceleration.backends import onnx_options
+from surehand.core.acceleration.backends import never_freed_after_fork, onnx_options
 from surehand.core.acceleration.decoder_kernels import quantise_rotated, rotation_for
 from surehand.core.acceleration.int8 import INPUT_ZERO_POINT, MAX_INPUT
 
@@ -59,6 +59,8 @@ class Graph:
         return self.add("SimplifiedLayerNormalization", rows, scale, epsilon=epsilon)
 
     def activate(self, rows: str, name: str) -> str:
+        if name not in _ACTIVATIONS:
+            raise NotImplementedError(f"its activation is {name}")
         operator, attributes = _ACTIVATIONS[name]
         return self.add(operator, rows, **attributes)
 
@@ -89,15 +91,17 @@ class Graph:
         opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(CONTRIB, 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
         # With a few rows of one token each, its tiled attention is slower than its plain one.
+        # There is no such option for one session, so this holds for the whole process.
         os.environ.setdefault("ORT_GQA_DISABLE_FLASH_ATTENTION", "1")
         options = onnx_options(torch.get_num_threads())
         # The operators are fused already, and searching for more would slow the load.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, self._weights.values()))
         options.add_external_initializers(list(self._weights), values)
-        return onnxruntime.InferenceSession(
+        session = onnxruntime.InferenceSession(
             model.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
+        return never_freed_after_fork(session)
 
     def _weight(self, tensor: torch.Tensor) -> str:
         """Weights stay outside the graph, which cannot hold over 2 GB. The session copies them."""

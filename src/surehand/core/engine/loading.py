@@ -98,6 +98,8 @@ class Loader:
         settings = self._spec.config.settings
         AccelerationPlan(settings).check_possible()
         make_forks_safe()
+        # ONNX Runtime would report to its maker, from a thread that hangs a forked child's exit.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         with _setup_step("Choosing a device"):
             # This precedes the handler's import, which may start a math library or call `.cuda()`.
             device = self._set_up_device()

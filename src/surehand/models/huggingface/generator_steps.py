@@ -95,10 +95,6 @@ def _settings(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return generate_settings(1, **{name: parameters[name] for name in names if name in parameters})
 
 
-def has_own_predict(handler: Any) -> bool:
-    return any(map(handler._overrides, ("predict", "_answer", "_generate", "_pad")))
-
-
 def new_text_of(handler: Any) -> NewText:
     if handler.model.config.is_encoder_decoder:
         return NewText(handler.tokenizer)

@@ -31,7 +31,7 @@ from surehand.models.huggingface.decoding.parameters import (
     check_generation_parameters,
     generate_settings,
 )
-from surehand.models.huggingface.generator_speed import speed_up_generator
+from surehand.models.huggingface.generator_speed import has_own_predict, speed_up_generator
 from surehand.models.huggingface.languages import LANGUAGE_PARAMETERS, Languages
 from surehand.models.huggingface.text import (
     CHARACTERS_PER_TOKEN,
@@ -389,7 +389,7 @@ def _unfit(handler: TextGenerator) -> list[Task]:
 
 @stepper_of.register(_GenerativeModel)
 def _stepper(handler: _GenerativeModel) -> Stepper | None:
-    if steps.has_own_predict(handler):
+    if has_own_predict(handler):
         return None
     return steps.TransformersStepper(handler, getattr(handler, "_TextToText__check_target", None))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from surehand.core.acceleration.plan import after_load, current_plan
+from surehand.core.acceleration.plan import after_load
 from surehand.models.huggingface.generator_speed import convert, converted_from
 
 _PLAIN_ARGUMENTS = {
@@ -34,9 +34,6 @@ def speed_up_whisper(pipeline: Any) -> None:
 
     def finish() -> None:
         convert(network, pipeline.tokenizer, probe)
-        plan = current_plan()
-        if plan.settings.runtime == "onnx" and plan.why_no_onnx:
-            plan.fall_back(plan.why_no_onnx)
         if converted := converted_from(network):
             network.generate = _Generate(converted, network)
 

@@ -11,7 +11,7 @@ from surehand.core.errors import summarize
 from surehand.core.logs import logger
 from surehand.core.settings import Settings
 from surehand.models.huggingface.decoding.decoder import Decoder
-from surehand.models.huggingface.generator_speed import converted_from, onnx_passes_of
+from surehand.models.huggingface.generator_speed import converted_from, onnx_copy_of
 
 _SETTINGS = "_Decoder__settings"
 _MEMORY_SHARE = 0.5  # This is the cache's share of the memory that the weights leave.
@@ -55,39 +55,28 @@ def decoder_for(handler: Any) -> Decoder:
 
 def batch_decoder_for(handler: Any, network: Callable[[], Any]) -> Decoder:
     """Return a decoder for the network, which takes nothing if it would differ from `generate`."""
-    settings = _settings_of(handler)
+    settings, snapshot = _settings_of(handler), None
     try:
         from surehand.models.huggingface.decoding.batch_decoder import BatchDecoder
         from surehand.models.huggingface.decoding.torch_passes import TorchPasses
-        from surehand.models.huggingface.decoding.trial import bytes_per_token
+        from surehand.models.huggingface.decoding.trial import check_config, run_trial
 
-        if tried := onnx_passes_of(handler, network()):
-            (passes, size), network = tried, _until_changed(network)
+        if copy := onnx_copy_of(handler, network()):
+            passes, size = copy.passes, copy.bytes_per_token
+            snapshot = Snapshot(passes.model)
         else:
+            check_config(network())
             passes = TorchPasses(network())
-            size = bytes_per_token(passes, handler.tokenizer, settings.precision == "int8")
+            size = run_trial(passes, handler.tokenizer, settings.precision == "int8")
         memory = _spare_memory(passes.model, settings.workers or 1)
     except Exception as error:
         logger.info("This model runs without continuous batching: %s.", summarize(error))
         return Decoder()
-    return BatchDecoder(passes, max(1, int(_MEMORY_SHARE * memory / _OVERHEAD / size)), network)
 
+    def is_current() -> bool:
+        return network() is passes.model and not (snapshot and snapshot.has_changed())
 
-def _until_changed(network: Callable[[], Any]) -> Callable[[], Any]:
-    """Return a function that gives the network, or None once its copy is out of date."""
-    snapshot, has_changed = Snapshot(network()), False
-
-    def current() -> Any:
-        nonlocal has_changed
-        if not has_changed and not snapshot.is_current():
-            has_changed = True
-            logger.warning(
-                "The model has changed since it was copied to ONNX Runtime, so it now runs in "
-                "torch, without continuous batching. Set runtime to eager to keep that."
-            )
-        return None if has_changed else network()
-
-    return current
+    return BatchDecoder(passes, max(1, int(_MEMORY_SHARE * memory / _OVERHEAD / size)), is_current)
 
 
 def _spare_memory(model: Any, workers: int) -> int:

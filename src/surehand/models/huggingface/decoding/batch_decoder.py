@@ -20,8 +20,9 @@ _FREE_PADDING = 4096  # Attending to this many tokens costs less than another pa
 
 
 class BatchDecoder(Decoder):
-    def __init__(self, passes: Passes, max_tokens: int, current_model: Callable[[], Any]) -> None:
-        self._passes, self._current_model = passes, current_model
+    def __init__(self, passes: Passes, max_tokens: int, is_current: Callable[[], bool]) -> None:
+        """`is_current` says whether the passes still compute what the handler's model does."""
+        self._passes, self._is_current = passes, is_current
         self.max_tokens = max_tokens
         self.chunk = _CPU_CHUNK if passes.model.device.type == "cpu" else _GPU_CHUNK
         """How many tokens of prompts one step reads."""
@@ -36,8 +37,7 @@ class BatchDecoder(Decoder):
         self._has_just_read = False
 
     def takes(self, settings: Mapping[str, Any]) -> bool:
-        model = self._passes.model
-        return self._current_model() is model and decodes_plainly(model, settings)
+        return self._is_current() and decodes_plainly(self._passes.model, settings)
 
     @torch.inference_mode()
     def add(self, sequence: Decoding) -> None:

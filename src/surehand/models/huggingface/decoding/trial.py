@@ -24,11 +24,10 @@ _GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 
 @torch.inference_mode()
 @full_float32()
-def bytes_per_token(passes: Passes, tokenizer: Any, is_int8: bool) -> int:
+def run_trial(passes: Passes, tokenizer: Any, is_int8: bool) -> int:
     """Return the cache's size for one token, if steps give the logits that `generate` gives."""
-    if not decodes_plainly(passes.model, {"do_sample": False}):
-        raise CannotStep("it has its own way of generating")
-    _check_config(passes)
+    if not passes.knows_positions:
+        raise CannotStep("it cannot be told each text's position")
     tokens = tokenizer.encode(_TEXT, add_special_tokens=False)
     short, middle, long = tokens[:2], tokens[1:6], (tokens * _CHUNK)[: _CHUNK + 3]
     rows, expected = [], {}
@@ -64,18 +63,18 @@ def bytes_per_token(passes: Passes, tokenizer: Any, is_int8: bool) -> int:
     return size
 
 
-def _check_config(passes: Passes) -> None:
+def check_config(model: Any) -> None:
     """Refuse what only a long text would show, or what rounding could hide."""
-    config = passes.model.config.get_text_config()
+    if not decodes_plainly(model, {"do_sample": False}):
+        raise CannotStep("it has its own way of generating")
+    config = model.config.get_text_config()
     rope = str(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None))
     if "longrope" in rope or "dynamic" in rope or getattr(config, "use_dynamic_ntk", None):
         raise CannotStep("its position encoding depends on the longest text in a batch")
     if getattr(config, "attention_chunk_size", None):
         raise CannotStep("it attends within fixed chunks")
-    if is_compiled(passes.model):
+    if is_compiled(model):
         raise CannotStep("it is compiled, and every new shape of a batch would compile it again")
-    if not passes.knows_positions:
-        raise CannotStep("it cannot be told each text's position")
 
 
 def _generate(model: Any, prompt: list[int]) -> Any:

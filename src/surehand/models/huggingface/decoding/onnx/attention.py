@@ -14,6 +14,12 @@ from surehand.core.acceleration.onnx_graph import CONTRIB, Graph
 from surehand.models.huggingface.decoding.onnx.caches import Array
 
 
+def embedded(stack: Any, chunks: list[list[int]]) -> Any:
+    """Look the tokens up in torch's own table, so that the graph needs no copy of it."""
+    table = stack.embed_tokens.weight.detach().numpy()
+    return table[[token for chunk in chunks for token in chunk]]
+
+
 def padded(graph: Graph, rows: str) -> str:
     return graph.add("Gather", rows, graph.input("tokens_by_row", np.int64))
 
@@ -45,7 +51,9 @@ def attend(
     """
     pasts = [graph.input(f"{cache}.{2 * layer + each}") for each in (0, 1)]
     lengths = [graph.input(f"{cache}.{name}", np.int32) for name in ("last", "width")]
-    inputs = [*[*parts, "", ""][:3], *pasts, *lengths, *rotary, *(["", bias] if bias else [])]
+    skipped = [""] * (3 - len(parts))
+    position_ids_and_bias = ["", bias] if bias else []
+    inputs = [*parts, *skipped, *pasts, *lengths, *rotary, *position_ids_and_bias]
     presents = [f"{name}.out" for name in pasts]
     return graph.add(
         "GroupQueryAttention", *inputs, more_outputs=presents, domain=CONTRIB, **attributes

@@ -12,7 +12,7 @@ import numpy as np
 from surehand.models.huggingface.decoding.caches import rounded_rows
 
 Array = Any
-"""The axes are keys and values layer by layer, rows, heads, tokens and size. A past has no rows."""
+"""Its shape is (2 * layers, rows, heads, tokens, size). One row's `past` lacks the second axis."""
 
 
 def array_for(past: Array, rows: int, columns: int) -> Array:

@@ -11,6 +11,7 @@ from surehand.core.acceleration.onnx_graph import Graph
 from surehand.models.huggingface.decoding.onnx.attention import (
     CachedSession,
     attend,
+    embedded,
     length_inputs,
     padded,
     padding_inputs,
@@ -24,7 +25,6 @@ class LlamaPasses(Passes):
     def __init__(self, model: Any, is_int8: bool) -> None:
         super().__init__(model)
         self._session = CachedSession(_build(model, is_int8))
-        self._embeddings = model.get_input_embeddings().weight.detach().numpy()
         layers, heads = model.model.layers, model.config.num_key_value_heads
         self._empty = np.zeros((2 * len(layers), heads, 0, layers[0].self_attn.head_dim))
         self._rotary = self._rotary_inputs(1)
@@ -54,7 +54,7 @@ class LlamaPasses(Passes):
             self._rotary = self._rotary_inputs(2 * max(lengths))
         counts = list(map(len, chunks))
         inputs = {
-            "embedded": self._embeddings[[token for each in chunks for token in each]],
+            "embedded": embedded(self.model.model, chunks),
             "last_tokens": np.cumsum(counts) - 1,
             **padding_inputs(counts),
             **length_inputs("own", lengths),

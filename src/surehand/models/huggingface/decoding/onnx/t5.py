@@ -11,6 +11,7 @@ from surehand.core.acceleration.onnx_graph import CONTRIB, Graph
 from surehand.models.huggingface.decoding.onnx.attention import (
     CachedSession,
     attend,
+    embedded,
     length_inputs,
     padded,
     padding_inputs,
@@ -26,7 +27,7 @@ _MASKED = np.float32(-1e30)
 class T5Passes(Passes):
     def __init__(self, model: Any, is_int8: bool) -> None:
         super().__init__(model)
-        self._encoder, self._decoder = _Stack(model.encoder), _Stack(model.decoder)
+        self._encoder_bias, self._decoder_bias = map(_PositionBias, (model.encoder, model.decoder))
         self._encode = _build_encoder(model, is_int8)
         self._decode = CachedSession(_build_decoder(model, is_int8))
 
@@ -38,8 +39,8 @@ class T5Passes(Passes):
         counts, config = [len(row.source) for row in rows], self.model.config
         columns = np.arange(max(counts))
         inputs = {
-            "embedded": self._encoder.embeddings[[token for row in rows for token in row.source]],
-            "bias": self._encoder.bias(columns - columns[:, None])[None],
+            "embedded": embedded(self.model.encoder, [row.source for row in rows]),
+            "bias": self._encoder_bias.at(columns - columns[:, None])[None],
             "mask": (columns < np.array(counts)[:, None]).astype(np.int32),
             **padding_inputs(counts),
         }
@@ -65,10 +66,10 @@ class T5Passes(Passes):
     def extend(self, batch: Batch, part: slice) -> torch.Tensor:
         rows, (own, cross) = batch.rows[part], batch.caches
         positions, sources = (np.array(each.lengths[part])[:, None] for each in (own, cross))
-        own_bias = self._decoder.bias(np.arange(positions.max() + 1) - positions)
+        own_bias = self._decoder_bias.at(np.arange(positions.max() + 1) - positions)
         cross_bias = _MASKED * (np.arange(sources.max() + 1) >= sources)
         inputs = {
-            "embedded": self._decoder.embeddings[[row.tokens[-1] for row in rows]],
+            "embedded": embedded(self.model.decoder, [row.tokens[-1:] for row in rows]),
             "own.bias": own_bias.transpose(1, 0, 2)[:, :, None],
             "cross.bias": cross_bias[:, None, None],
             **padding_inputs([1] * len(rows)),
@@ -79,16 +80,14 @@ class T5Passes(Passes):
         return self._decode.run(inputs, caches, (len(rows), self.model.lm_head.out_features))
 
 
-class _Stack:
-    """The lookup tables of the encoder or the decoder."""
-
+class _PositionBias:
     def __init__(self, stack: Any) -> None:
-        self.embeddings = stack.embed_tokens.weight.detach().numpy()
         attention = stack.block[0].layer[0].SelfAttention
         self._reach = reach = attention.relative_attention_max_distance
+        # The last query has keys at every distance up to the reach, past which nothing changes.
         self._biases = attention.compute_bias(reach + 1, 2 * reach + 1)[0, :, -1].detach().numpy()
 
-    def bias(self, distances: Any) -> Any:
+    def at(self, distances: Any) -> Any:
         """Return each head's bias for keys at these distances after their queries."""
         return self._biases[:, distances.clip(-self._reach, self._reach) + self._reach]
 
