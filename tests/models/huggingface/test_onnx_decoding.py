@@ -58,6 +58,10 @@ def test_it_is_the_default_and_torch_then_runs_no_pass(architecture, monkeypatch
     assert len({tuple(row[-8:]) for row in expected}) > 1
 
 
+def test_runtime_eager_turns_it_off():
+    assert not passes_of(loaded(settings={"runtime": "eager"}))
+
+
 class OwnPrompts(TextGenerator):
     def preprocess(self, text):
         return super().preprocess(text.upper())
@@ -78,17 +82,17 @@ class Hooked(TextGenerator):
 @pytest.mark.parametrize(
     "arguments",
     [
-        {"settings": {"runtime": "eager"}},
         {"cls": OwnPrompts},
         {"cls": OwnAnswers},
         {"cls": Hooked},
         {"num_beams": 2},
         {"architecture": "GPT2LMHeadModel"},
     ],
-    ids=str,
 )
-def test_otherwise_torch_is_chosen_without_a_warning(arguments, caplog):
+def test_otherwise_torch_is_chosen_and_the_log_says_why(arguments, caplog):
+    caplog.set_level("INFO", "surehand")
     assert not passes_of(loaded(**arguments))
+    assert "Decoding in torch, not in ONNX Runtime: " in caplog.text
     assert "Falling back" not in caplog.text
 
 

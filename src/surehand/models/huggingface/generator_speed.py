@@ -47,7 +47,7 @@ def speed_up_generator(handler: Any, network: Any) -> None:
     may_change = has_own_predict(handler) or any(map(handler._overrides, _REQUEST_HOOKS))
 
     def finish() -> None:
-        copy = None if plan.modules else copy_to_onnx(network, handler.tokenizer, not may_change)
+        copy = None if plan.modules else copy_to_onnx(network, handler.tokenizer, may_change)
         fallbacks = len(plan.fallbacks)
         is_int8 = convert(network, handler.tokenizer, probe, has_onnx_copy=bool(copy))
         # If torch's int8 is too far from float32, so is the copy's.

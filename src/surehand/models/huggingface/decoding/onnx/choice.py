@@ -37,13 +37,17 @@ class OnnxCopy:
         return type(None), ()
 
 
-def copy_to_onnx(network: Any, tokenizer: Any, may_choose: bool) -> OnnxCopy | None:
-    """Apply `runtime: onnx`. With `may_choose`, also choose it when no runtime is set."""
+def copy_to_onnx(network: Any, tokenizer: Any, may_change: bool) -> OnnxCopy | None:
+    """Apply `runtime: onnx`, or choose it when no runtime is set and nothing `may_change` it."""
     plan = current_plan()
     is_asked = plan.settings.runtime == "onnx"
-    if not (is_asked or (may_choose and not plan.is_runtime_set and _is_worth_it(network))):
+    if not is_asked and (plan.is_runtime_set or plan.device != "cpu"):
         return None
     try:
+        if problem := why_no_graph(network) or _why_not_here(network, plan.device):
+            raise CannotStep(problem)
+        if not is_asked and (problem := _why_not_by_default(network, may_change)):
+            raise CannotStep(f"{problem}. Set runtime to onnx to use it all the same")
         copy = _build(network, tokenizer)
     except Exception as error:
         problem = str(error) if isinstance(error, CannotStep) else summarize(error)
@@ -53,7 +57,7 @@ def copy_to_onnx(network: Any, tokenizer: Any, may_choose: bool) -> OnnxCopy | N
             logger.info("Decoding in torch, not in ONNX Runtime: %s.", problem)
         return None
     plan.settings = replace(plan.settings, runtime="onnx")
-    logger.info("Decoding in ONNX Runtime. With runtime eager, torch decodes instead.")
+    logger.info("Decoding in ONNX Runtime. Set runtime to eager to decode in torch.")
     if _has_beams(network):
         logger.warning("Requests with no parameters run in torch, because they use beams.")
     return copy
@@ -62,7 +66,7 @@ def copy_to_onnx(network: Any, tokenizer: Any, may_choose: bool) -> OnnxCopy | N
 def why_no_graph(network: Any) -> str | None:
     name, config = type(network).__name__, network.config
     if name not in (*_LLAMAS, *_T5S):
-        return f"surehand has no ONNX graph for {name}"
+        return f"surehand has no ONNX graph for {name}, only for the Llama and T5 families"
     if not all(map(_is_stock, network.modules())):
         return "the model has hooks, adapters or layers that are not transformers' own"
     if config._attn_implementation not in ("eager", "sdpa"):
@@ -84,27 +88,29 @@ def _has_beams(network: Any) -> bool:
     return (network.generation_config.num_beams or 1) > 1
 
 
-def _is_worth_it(network: Any) -> bool:
-    plan = current_plan()
-    if plan.device != "cpu" or _has_beams(network):
-        return False
-    is_small = network.num_parameters() <= _MAX_FLOAT32_WEIGHTS
+def _why_not_by_default(network: Any, may_change: bool) -> str | None:
+    is_int8 = current_plan().settings.precision == "int8"
+    if may_change:
+        return "the handler's own hooks could change the model"
+    if _has_beams(network):
+        return "the generation config asks for beams"
+    if network.num_parameters() > _MAX_FLOAT32_WEIGHTS and not is_int8:
+        return "a model of this size may be faster in torch"
     # While a graph is built, the weights are in torch, in ONNX Runtime, and in its packed form.
-    return (is_small or plan.settings.precision == "int8") and fits_in_memory(network, 12)
+    if not fits_in_memory(network, bytes_per_weight=12):
+        return "a copy of the weights would take too much memory"
+    return None
 
 
 def _build(network: Any, tokenizer: Any) -> OnnxCopy:
     """Return passes that agree with `generate`, or raise."""
     from surehand.models.huggingface.decoding.trial import check_config, run_trial
 
-    plan = current_plan()
-    if problem := why_no_graph(network) or _why_not_here(network, plan.device):
-        raise CannotStep(problem)
     check_config(network)
     from surehand.models.huggingface.decoding.onnx.llama import LlamaPasses
     from surehand.models.huggingface.decoding.onnx.t5 import T5Passes
 
-    is_int8 = plan.settings.precision == "int8"
+    is_int8 = current_plan().settings.precision == "int8"
     passes = (T5Passes if network.config.is_encoder_decoder else LlamaPasses)(network, is_int8)
     return OnnxCopy(passes, run_trial(passes, tokenizer, is_int8))
 
