@@ -12,6 +12,7 @@ from surehand import TextGenerator, TextToText
 from surehand.core.engine.stepper import stepper_of, usage_of
 from surehand.core.pieces import Usage
 from surehand.models.huggingface.decoding import backends, passes
+from surehand.models.huggingface.decoding.detokenizer import Detokenizer
 from surehand.models.huggingface.generator_speed import onnx_copy_of
 from surehand.testing import Client
 
@@ -289,3 +290,12 @@ def test_the_budget_counts_memory_that_is_not_the_weights(steps):
     before = backends._spare_memory(steps.handler.model, 1)
     packed_copy = torch.ones(2**24)
     assert backends._spare_memory(steps.handler.model, 1) < before - packed_copy.nbytes / 2
+
+
+def test_text_is_decoded_in_steps_only_for_a_stream_or_a_stop_string(monkeypatch):
+    client, added, add = Client(TextGenerator, text_model(LLAMA)), [], Detokenizer.add
+    monkeypatch.setattr(Detokenizer, "add", lambda *given: added.append(given) or add(*given))
+    whole = client.predict(["good"], max_new_tokens=4)
+    assert not added
+    assert client.predict(["good"], max_new_tokens=4, stop="never") == whole
+    assert added

@@ -255,6 +255,14 @@ def test_int8_copes_with_a_large_channel_and_a_row_of_zeros():
     assert not result[3:].any()
 
 
+@pytest.mark.parametrize("architecture", [LLAMA, T5])
+def test_beams_do_not_count_as_a_change(architecture):
+    handler = loaded(architecture)
+    stepper = Steps(handler).stepper
+    handler.predict([handler.preprocess("good")], 3, num_beams=2)
+    assert stepper.takes({})
+
+
 def test_int8_that_is_too_far_from_float32_does_not_decode(monkeypatch, caplog):
     monkeypatch.setitem(references.TOLERANCES, "int8", 1e-6)
     handler = loaded(sizes={"initializer_range": 0.1}, settings=ONNX | {"precision": "int8"})

@@ -37,6 +37,9 @@ class Stepper:
         """Return the state of one preprocessed item. Slow work belongs in `step`."""
         raise NotImplementedError
 
+    def skip_pieces(self, state: Any) -> None:
+        """Note that nobody streams this item, so it needs pieces only if they are its answer."""
+
     def step(self, states: list[Any]) -> Sequence[Any]:
         """Advance these items, and return a piece, None, `Done` or an exception for each.
 

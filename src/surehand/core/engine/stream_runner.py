@@ -117,6 +117,8 @@ class StreamRunner:
             else:
                 yield self._end(stream, observer, error)
         else:
+            if not stream.job.streams:
+                self._stepper.skip_pieces(stream.state)
             stream.seconds = time.monotonic() - stream.opened
             stats.model_seconds += stream.seconds
 

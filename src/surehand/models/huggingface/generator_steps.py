@@ -58,7 +58,9 @@ class TransformersStepper(GenerationStepper):
     def start(self, value: TokenizedPrompt, parameters: Mapping[str, Any]) -> Generation | Answered:
         """A subclass's `preprocess` may add padding or beams, which `takes` could not see."""
         is_padded = not all(value.tokens.get("attention_mask", ()))
-        if not is_padded and self.decoder.takes({**_settings(parameters), **dict(value.settings)}):
+        needs_check = value.settings or self._handler._overrides("preprocess")
+        settings = {**_settings(parameters), **dict(value.settings)}
+        if not is_padded and (not needs_check or self.decoder.takes(settings)):
             return super().start(value, parameters)
         [answer] = self._handler.predict([value], **parameters)
         piece = self.piece_of(answer)

@@ -15,7 +15,6 @@ from surehand.models.huggingface.decoding.sampling import Sampler, decodes_plain
 
 _CPU_CHUNK = 256
 _GPU_CHUNK = 2048
-_PROMPT_PADDING = 24  # On a CPU, reading this many tokens costs as much as another pass.
 _FREE_PADDING = 4096  # Attending to this many tokens costs less than another pass.
 
 
@@ -70,12 +69,12 @@ class BatchDecoder(Decoder):
 
     def _read_some(self, rows: list[Row]) -> None:
         """Read a chunk's worth of tokens. Short prompts of similar lengths share a pass."""
-        left, groups = self.chunk, list[list[Row]]()
+        left, groups, padding = self.chunk, list[list[Row]](), self._passes.prompt_padding
         for row in rows:
             if groups and _unread_tokens(row) > left:
                 break
             left -= _unread_tokens(row)
-            group = next((each for each in groups if _may_share(each, row)), None)
+            group = next((each for each in groups if _may_share(each, row, padding)), None)
             if group is None:
                 groups.append([row])
             else:
@@ -185,13 +184,13 @@ def _unread_tokens(row: Row) -> int:
     return len(row.source) + len(row.tokens) - row.cached
 
 
-def _may_share(group: list[Row], row: Row) -> bool:
+def _may_share(group: list[Row], row: Row, free_padding: int) -> bool:
     rows = [*group, row]
     lengths = [_unread_tokens(each) for each in rows]
     is_fresh = not any(each.cached for each in rows)
     is_aligned = not row.source or len(row.tokens) == len(group[0].tokens)
     padding = len(rows) * max(lengths) - sum(lengths)
-    return is_fresh and is_aligned and padding <= _PROMPT_PADDING * len(group)
+    return is_fresh and is_aligned and padding <= free_padding * len(group)
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -43,7 +43,7 @@ class Detokenizer:
     def __init__(
         self, tokenizer: Any, decode: Decode, stops: Sequence[str], removes_spaces: bool
     ) -> None:
-        self._tokenizer, self._decode, self._stops = tokenizer, decode, stops
+        self._tokenizer, self._decode, self.stops = tokenizer, decode, stops
         self._removes_spaces = removes_spaces
         self._tokens: list[int] = []
         # A token's text depends on its neighbour, so the window starts with settled tokens.
@@ -59,7 +59,7 @@ class Detokenizer:
         window = self._tokens[self._window_start :]
         new = self._decode(window, not self._settled)[len(self._context) :]
         text = self._unsent + new.rstrip(_INCOMPLETE)
-        self.has_stopped = any(stop in text for stop in self._stops)
+        self.has_stopped = any(stop in text for stop in self.stops)
         if self.has_stopped or not new or new.endswith(_INCOMPLETE) or self._may_change(window):
             return ""
         self._window_start, self._settled = self._settled, len(self._tokens)
@@ -71,7 +71,7 @@ class Detokenizer:
 
     def finish(self) -> str:
         """Return the rest of the text, up to the first stop string."""
-        return before_stop(self._decode(self._tokens, True), self._stops)[self._sent :]
+        return before_stop(self._decode(self._tokens, True), self.stops)[self._sent :]
 
     def _may_change(self, window: list[int]) -> bool:
         # One invalid byte turns a whole run of byte tokens into replacement characters.
@@ -91,8 +91,8 @@ class Detokenizer:
         return ""
 
     def _start_of_partial_stop(self, text: str) -> int:
-        for index in range(len(text) if self._stops else 0):
-            if any(stop.startswith(text[index:]) for stop in self._stops):
+        for index in range(len(text) if self.stops else 0):
+            if any(stop.startswith(text[index:]) for stop in self.stops):
                 return index
         return len(text)
 

@@ -60,6 +60,8 @@ class Passes:
 
     spare_columns = 64
     """How many tokens a batch can make before its cache is copied to a larger one."""
+    prompt_padding = 24
+    """On a CPU, reading this many tokens of padding costs as much as another pass."""
     knows_positions = True
     """Whether the rows of a pass can be at different positions."""
 

@@ -24,6 +24,8 @@ class Generation:
     reply: ReplyPieces | None = None
     """Makes the pieces, if they are not the new text as it is."""
     tokens_read: int = 0
+    needs_text: bool = True
+    """Whether a caller or a stop string needs the text before the answer has ended."""
 
 
 class GenerationStepper(Stepper):
@@ -41,6 +43,10 @@ class GenerationStepper(Stepper):
         state = self.describe(value, parameters)
         self.decoder.add(state.sequence)
         return state
+
+    def skip_pieces(self, state: Generation | Answered) -> None:
+        if isinstance(state, Generation):
+            state.needs_text, state.reply = bool(state.text.stops), None
 
     def step(self, states: list[Generation | Answered]) -> list[Any]:
         if sequences := [each.sequence for each in states if isinstance(each, Generation)]:
@@ -60,10 +66,11 @@ def _read_new_tokens(state: Generation) -> Any:
     sequence, text, piece, first = state.sequence, state.text, "", state.tokens_read
     try:
         while state.tokens_read < len(sequence.tokens) and not text.has_stopped:
-            piece += text.add(sequence.tokens[state.tokens_read])
+            if state.needs_text:
+                piece += text.add(sequence.tokens[state.tokens_read])
             state.tokens_read += 1
         reason = "stop" if text.has_stopped else sequence.finish_reason
-        if reason is not None:
+        if reason is not None and state.needs_text:
             piece += text.finish()
         if state.reply:
             piece = state.reply.add(piece, sequence.tokens[first : state.tokens_read], bool(reason))

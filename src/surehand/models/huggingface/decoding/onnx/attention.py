@@ -13,6 +13,9 @@ import torch
 from surehand.core.acceleration.onnx_graph import CONTRIB, Graph
 from surehand.models.huggingface.decoding.onnx.caches import Array
 
+PROMPT_PADDING = 96
+"""Only attention reads padding, so prompts of very different lengths can share a pass."""
+
 
 def embedded(stack: Any, chunks: list[list[int]]) -> Any:
     """Look the tokens up in torch's own table, so that the graph needs no copy of it."""

@@ -9,6 +9,7 @@ import torch
 
 from surehand.core.acceleration.onnx_graph import Graph
 from surehand.models.huggingface.decoding.onnx.attention import (
+    PROMPT_PADDING,
     CachedSession,
     attend,
     embedded,
@@ -22,6 +23,8 @@ from surehand.models.huggingface.decoding.passes import Batch, Passes, Row
 
 
 class LlamaPasses(Passes):
+    prompt_padding = PROMPT_PADDING
+
     def __init__(self, model: Any, is_int8: bool) -> None:
         super().__init__(model)
         self._session = CachedSession(_build(model, is_int8))

@@ -9,6 +9,7 @@ import torch
 
 from surehand.core.acceleration.onnx_graph import CONTRIB, Graph
 from surehand.models.huggingface.decoding.onnx.attention import (
+    PROMPT_PADDING,
     CachedSession,
     attend,
     embedded,
@@ -25,6 +26,8 @@ _MASKED = np.float32(-1e30)
 
 
 class T5Passes(Passes):
+    prompt_padding = PROMPT_PADDING
+
     def __init__(self, model: Any, is_int8: bool) -> None:
         super().__init__(model)
         self._encoder_bias, self._decoder_bias = map(_PositionBias, (model.encoder, model.decoder))
@@ -72,7 +75,7 @@ class T5Passes(Passes):
             "embedded": embedded(self.model.decoder, [row.tokens[-1:] for row in rows]),
             "own.bias": own_bias.transpose(1, 0, 2)[:, :, None],
             "cross.bias": cross_bias[:, None, None],
-            **padding_inputs([1] * len(rows)),
+            "shape": np.array([len(rows), 1, -1]),
             **length_inputs("own", [row.cached + 1 for row in rows]),
             **length_inputs("cross", [len(row.source) + 1 for row in rows]),
         }
@@ -118,22 +121,27 @@ def _build_encoder(model: Any, is_int8: bool) -> Any:
 
 
 def _build_decoder(model: Any, is_int8: bool) -> Any:
+    """Each row has one token, so attention needs no padding, but only another axis."""
     graph, config = Graph(is_int8), model.config
-    hidden = graph.input("embedded")
+    hidden, width = graph.input("embedded"), config.num_heads * config.d_kv
     heads = {"num_heads": config.num_heads, "kv_num_heads": config.num_heads, "scale": 1.0}
+
+    def with_token_axis(rows: str) -> str:
+        # From a constant shape, ONNX Runtime would infer a wrong one for the cache.
+        return graph.add("Reshape", rows, graph.input("shape", np.int64))
 
     def add_attention(cache: str, index: int, parts: list[str], output: Any) -> str:
         attended = attend(graph, cache, index, parts, bias=graph.input(f"{cache}.bias"), **heads)
-        return graph.linear(unpadded(graph, attended), output, plus=hidden)
+        return graph.linear(graph.reshape(attended, -1, width), output, plus=hidden)
 
     for index, block in enumerate(model.decoder.block):
         own, cross, feed_forward = block.layer
         attention, rows = own.SelfAttention, graph.rms_norm(hidden, own.layer_norm)
-        joined = padded(graph, graph.linear(rows, attention.q, attention.k, attention.v))
+        joined = with_token_axis(graph.linear(rows, attention.q, attention.k, attention.v))
         hidden = add_attention("own", index, [joined], attention.o)
         attention, rows = cross.EncDecAttention, graph.rms_norm(hidden, cross.layer_norm)
         # The operator always adds a key and a value. The queries stand in, and the bias hides them.
-        queries = padded(graph, graph.linear(rows, attention.q))
+        queries = with_token_axis(graph.linear(rows, attention.q))
         hidden = add_attention("cross", index, [queries] * 3, attention.o)
         hidden = _feed_forward(graph, hidden, feed_forward, config)
     rows = graph.rms_norm(hidden, model.decoder.final_layer_norm)
