@@ -99,4 +99,4 @@ def test_a_generator_is_compared_with_its_own_precision(tmp_path):
     assert "eager native" in result.stdout
     assert "eager bfloat16" in result.stdout
     assert "eager int8" in result.stdout
-    assert "onnx" not in result.stdout
+    assert "Not tried: onnx int8, onnx float32: surehand has no ONNX graph" in result.stdout
