@@ -79,7 +79,7 @@ def test_a_classifier_is_tried_in_int8_and_its_config_loads(tmp_path):
     texts = [" ".join(each) for each in itertools.product(["good", "bad", "a", "film"], repeat=4)]
     write_tree(tmp_path, {"in.txt": "\n".join(texts)})
     folder = text_model("BertForSequenceClassification", initializer_range=0.2)
-    result = tune(tmp_path, "--time", "150", "--set", "precision=int8", source=folder)
+    result = tune(tmp_path, "--time", "90", "--set", "precision=int8", source=folder)
     assert result.returncode == 0, result.stdout
     assert "onnx int8 close_calls=1" in result.stdout
     assert "Failed" not in result.stdout
