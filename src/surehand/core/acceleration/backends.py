@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import ctypes
-import os
 import platform
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
 from surehand.core.acceleration import int8
+from surehand.core.acceleration.onnx_sessions import open_session, session_options
 from surehand.core.acceleration.packed_linear import pack_linear_layers
 from surehand.core.acceleration.plan import HALF_PRECISIONS
 from surehand.core.acceleration.tf32 import why_no_tf32
@@ -174,40 +172,8 @@ def _export(module: Any, example: Tensors, precision: str, path: Path) -> None:
         onnx.save(model, path, save_as_external_data=True, location="weights.bin")
 
 
-def onnx_options(threads: int) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 4  # ONNX Runtime also raises its errors, so it need not log them.
-    # Stop the threads from spinning between calls, when the tokenizer and the front end need the
-    # cores.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.enable_mem_pattern = False  # Otherwise it keeps a memory plan for every chunk shape.
-    return options
-
-
-def never_freed_after_fork(session: Any) -> Any:
-    """Freeing a session waits for its threads, which a forked child does not have."""
-    _sessions.add(session)
-    return session
-
-
-def _leak_sessions() -> None:
-    for session in _sessions:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
-
-
-_sessions: WeakSet[Any] = WeakSet()
-os.register_at_fork(after_in_child=_leak_sessions)
-
-
 def _session(path: Path, threads: int) -> Run:
-    import onnxruntime
-
-    options = onnx_options(threads)
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    never_freed_after_fork(session)
+    session = open_session(path, session_options(threads))
     # The exporter drops an input that nothing reads.
     positions = {each.name: int(each.name.rpartition("_")[2]) for each in session.get_inputs()}
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from surehand.core.acceleration.backends import never_freed_after_fork, onnx_options
 from surehand.core.acceleration.decoder_kernels import quantise_rotated, rotation_for
 from surehand.core.acceleration.int8 import INPUT_ZERO_POINT, MAX_INPUT
+from surehand.core.acceleration.onnx_sessions import open_session, session_options
 
 CONTRIB = "com.microsoft"
 """The domain of ONNX Runtime's own operators."""
@@ -90,18 +90,15 @@ class Graph:
         graph = helper.make_graph(self._nodes, "surehand", inputs, outputs, self._constants)
         opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(CONTRIB, 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
-        # With a few rows of one token each, its tiled attention is slower than its plain one.
+        # For steps of one token, ONNX Runtime's flash attention is slower than its plain one.
         # There is no such option for one session, so this holds for the whole process.
         os.environ.setdefault("ORT_GQA_DISABLE_FLASH_ATTENTION", "1")
-        options = onnx_options(torch.get_num_threads())
+        options = session_options(torch.get_num_threads())
         # The operators are fused already, and searching for more would slow the load.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, self._weights.values()))
         options.add_external_initializers(list(self._weights), values)
-        session = onnxruntime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
-        return never_freed_after_fork(session)
+        return open_session(model.SerializeToString(), options)
 
     def _weight(self, tensor: torch.Tensor) -> str:
         """Weights stay outside the graph, which cannot hold over 2 GB. The session copies them."""
