@@ -18,7 +18,8 @@ class Snapshot:
     def __init__(self, network: Any) -> None:
         self._network, modules = network, list(network.modules())
         self._dicts = [vars(module)[name] for module in modules for name in _CONTAINERS]
-        self._dicts += map(vars, modules[1:])  # `generate` keeps its own state on the first.
+        # The top module's attributes are left out, because `generate` changes them.
+        self._dicts += map(vars, modules[1:])
         self._tensors = [*network.parameters(), *network.buffers()]
         self._versioned = [each for each in self._tensors if not each.is_inference()]
         # torch's version counter misses changes made through `.data`, so compare a few values too.

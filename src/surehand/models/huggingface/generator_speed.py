@@ -12,7 +12,7 @@ from surehand.core.errors import SetupError
 from surehand.core.logs import logger
 
 _ONNX_COPY = "_Decoder__onnx_copy"
-_REQUEST_HOOKS = ("preprocess", "cost", "predict", "postprocess")
+_HOOKS_BESIDES_PREDICT = ("preprocess", "cost", "postprocess")
 _converted: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
@@ -44,7 +44,7 @@ def speed_up_generator(handler: Any, network: Any) -> None:
     apply_precision(network)
     probe = partial(text_probe, network, handler.tokenizer)
     # A copy of the weights would miss changes that a subclass's own hooks may make to the network.
-    may_change = has_own_predict(handler) or any(map(handler._overrides, _REQUEST_HOOKS))
+    may_change = has_own_predict(handler) or any(map(handler._overrides, _HOOKS_BESIDES_PREDICT))
 
     def finish() -> None:
         copy = None if plan.modules else copy_to_onnx(network, handler.tokenizer, may_change)
@@ -54,7 +54,7 @@ def speed_up_generator(handler: Any, network: Any) -> None:
         vars(handler)[_ONNX_COPY] = copy if len(plan.fallbacks) == fallbacks else None
         if is_int8 or plan.device != "cpu":
             return
-        # `pack_linear_layers` packs a layer at its first use, which beside a copy may never come.
+        # With an ONNX copy torch seldom runs, and `pack_linear_layers` packs only on first use.
         if copy or may_change or plan.modules or not pack_decoder(network, probe):
             pack_linear_layers(network)
 

@@ -88,7 +88,7 @@ class BatchDecoder(Decoder):
             for row in rows:
                 self._unread.remove(row)
                 self._set_aside.discard(row)
-            if logits is None:
+            if logits is None:  # The next step of the batch makes their first tokens.
                 return
             if rows[0].cached < len(rows[0].tokens):
                 self._unread += rows
@@ -147,7 +147,7 @@ class BatchDecoder(Decoder):
             self._fail(row, error, is_shared)
 
     def _pick(self, rows: list[Row], logits: torch.Tensor) -> None:
-        # On a CPU, NumPy's is several times faster, and wakes none of torch's threads.
+        # On a CPU, NumPy's argmax is several times faster than torch's.
         best = (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()
         for row, own, likeliest in zip(rows, logits, best):
             sequence, sampler = self._samplers[row]
@@ -184,13 +184,13 @@ def _unread_tokens(row: Row) -> int:
     return len(row.source) + len(row.tokens) - row.cached
 
 
-def _may_share(group: list[Row], row: Row, free_padding: int) -> bool:
+def _may_share(group: list[Row], row: Row, prompt_padding: int) -> bool:
     rows = [*group, row]
     lengths = [_unread_tokens(each) for each in rows]
     is_fresh = not any(each.cached for each in rows)
     is_aligned = not row.source or len(row.tokens) == len(group[0].tokens)
     padding = len(rows) * max(lengths) - sum(lengths)
-    return is_fresh and is_aligned and padding <= free_padding * len(group)
+    return is_fresh and is_aligned and padding <= prompt_padding * len(group)
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:

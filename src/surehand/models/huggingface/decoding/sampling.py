@@ -115,7 +115,7 @@ class Sampler:
     def _sample(self, scores: torch.Tensor) -> int:
         if self._generator:  # A seed must give the tokens that it gives in `generate`.
             return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
-        # This draws a random number for each token, so leave out those that cannot be picked.
+        # `multinomial` draws a random number for every token, so leave out the impossible ones.
         left = _possible_tokens(scores)
         return int(left[torch.multinomial(scores[0, left].softmax(-1), 1)])
 

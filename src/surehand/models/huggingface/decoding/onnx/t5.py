@@ -140,7 +140,8 @@ def _build_decoder(model: Any, is_int8: bool) -> Any:
         joined = with_token_axis(graph.linear(rows, attention.q, attention.k, attention.v))
         hidden = add_attention("own", index, [joined], attention.o)
         attention, rows = cross.EncDecAttention, graph.rms_norm(hidden, cross.layer_norm)
-        # The operator always adds a key and a value. The queries stand in, and the bias hides them.
+        # The operator must be given a new key and value, which cross-attention does not have.
+        # So it gets the queries in their place, and the bias masks that column.
         queries = with_token_axis(graph.linear(rows, attention.q))
         hidden = add_attention("cross", index, [queries] * 3, attention.o)
         hidden = _feed_forward(graph, hidden, feed_forward, config)
