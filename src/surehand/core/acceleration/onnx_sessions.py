@@ -1,9 +1,10 @@
-"""Opens the ONNX Runtime sessions of exported models and of generators."""
+"""Opens ONNX Runtime's sessions."""
 
 from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -24,10 +25,12 @@ def session_options(threads: int) -> Any:
     return options
 
 
-def open_session(model: Path | bytes, options: Any) -> Any:
+def open_session(
+    model: Path | bytes, options: Any, providers: Sequence[Any] = ("CPUExecutionProvider",)
+) -> Any:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, providers=list(providers))
     _sessions.add(session)
     return session
 

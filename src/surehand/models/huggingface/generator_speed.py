@@ -33,7 +33,6 @@ def onnx_copy_of(handler: Any, network: Any) -> Any:
 def speed_up_generator(handler: Any, network: Any) -> None:
     from surehand.core.acceleration.decoders import pack_decoder, text_probe
     from surehand.core.acceleration.precision import apply_precision
-    from surehand.models.huggingface.decoding.onnx.choice import copy_to_onnx
 
     plan = current_plan()
     if plan.settings.runtime in ("onnx", "ctranslate2") and has_own_predict(handler):
@@ -47,11 +46,8 @@ def speed_up_generator(handler: Any, network: Any) -> None:
     may_change = has_own_predict(handler) or any(map(handler._overrides, _HOOKS_BESIDES_PREDICT))
 
     def finish() -> None:
-        copy = None if plan.modules else copy_to_onnx(network, handler.tokenizer, may_change)
-        fallbacks = len(plan.fallbacks)
-        is_int8 = convert(network, handler.tokenizer, probe, has_onnx_copy=bool(copy))
-        # If torch's int8 is too far from float32, so is the copy's.
-        vars(handler)[_ONNX_COPY] = copy if len(plan.fallbacks) == fallbacks else None
+        copy, is_int8 = convert(network, handler.tokenizer, probe, may_change)
+        vars(handler)[_ONNX_COPY] = copy
         if is_int8 or plan.device != "cpu":
             return
         # With an ONNX copy torch seldom runs, and `pack_linear_layers` packs only on first use.
@@ -65,26 +61,28 @@ def has_own_predict(handler: Any) -> bool:
     return any(map(handler._overrides, ("predict", "_answer", "_generate", "_pad")))
 
 
-def convert(network: Any, tokenizer: Any, probe: Any, has_onnx_copy: bool = False) -> bool:
-    """Apply `runtime: ctranslate2` and `precision: int8`. Return whether torch now runs in int8."""
+def convert(network: Any, tokenizer: Any, probe: Any, may_change: bool = False) -> tuple[Any, bool]:
+    """Apply `runtime` and int8. Return any ONNX copy, and whether torch now runs in int8."""
     from surehand.core.acceleration.decoders import quantise_decoder
-    from surehand.models.huggingface.decoding.onnx.choice import why_no_graph
+    from surehand.models.huggingface.decoding.onnx.choice import copy_to_onnx
 
     plan = current_plan()
     if plan.modules:  # A subclass has called `accelerate`, so the settings are for its modules.
-        return False
-    plan.generates, plan.why_no_onnx, settings = True, why_no_graph(network), plan.settings
-    if settings.runtime == "onnx" and not has_onnx_copy:
-        if plan.why_no_onnx:
-            plan.fall_back(plan.why_no_onnx)
-        return False
-    if settings.runtime == "ctranslate2":
+        return None, False
+    plan.generates = True
+    copy = copy_to_onnx(network, tokenizer, may_change)
+    runtime, fallbacks = plan.settings.runtime, len(plan.fallbacks)
+    if runtime == "onnx" and copy is None:
+        return None, False
+    if runtime == "ctranslate2":
         from surehand.core.acceleration.ctranslate import to_ctranslate2
 
         converted = to_ctranslate2(network, tokenizer, probe())
         if converted is None:
-            return False
+            return None, False
         _converted[network] = converted
     # Without int8 in torch, as on ARM, the other runtime still has it.
-    is_optional = settings.runtime in ("onnx", "ctranslate2")
-    return settings.precision == "int8" and quantise_decoder(network, probe(), is_optional)
+    is_optional = runtime in ("onnx", "ctranslate2")
+    is_int8 = plan.settings.precision == "int8" and quantise_decoder(network, probe(), is_optional)
+    # If torch's int8 is too far from float32, so is the copy's.
+    return copy if len(plan.fallbacks) == fallbacks else None, is_int8

@@ -1,4 +1,4 @@
-"""Attention over a cache in an ONNX graph, and the calls of a graph that has it.
+"""Attention over a cache in an ONNX graph, and the inputs that it needs.
 
 The tokens of all rows lie end to end. They are padded into a rectangle only for attention.
 """
@@ -8,10 +8,8 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import torch
 
 from surehand.core.acceleration.onnx_graph import CONTRIB, Graph
-from surehand.models.huggingface.decoding.onnx.caches import Array
 
 PROMPT_PADDING = 96
 """Only attention reads padding, so prompts of very different lengths can share a pass."""
@@ -69,36 +67,3 @@ def length_inputs(cache: str, lengths: list[int]) -> dict[str, Any]:
         f"{cache}.last": np.array(lengths, np.int32) - 1,
         f"{cache}.width": np.array(max(lengths), np.int32),
     }
-
-
-class CachedSession:
-    """Runs a graph on caches that it changes in place."""
-
-    def __init__(self, session: Any) -> None:
-        self._session, self._binding = session, session.io_binding()
-        self._output = session.get_outputs()[0].name
-        self._bound: dict[str, Any] = {}
-
-    def run(self, inputs: dict[str, Any], caches: dict[str, Array], shape: Any) -> torch.Tensor:
-        """Return the graph's output, which must have this shape."""
-        binding, output = self._binding, torch.empty(shape, dtype=torch.float32)
-        # The binding holds only addresses, so these arrays must last until the run has ended.
-        arrays = {name: np.require(each, requirements="C") for name, each in inputs.items()}
-        for name, array in arrays.items():
-            binding.bind_cpu_input(name, array)
-        binding.bind_output(self._output, "cpu", 0, np.float32, shape, output.data_ptr())
-        for name, array in caches.items():
-            self._bind_cache(name, array)
-        self._session.run_with_iobinding(binding)
-        return output
-
-    def _bind_cache(self, cache: str, array: Array) -> None:
-        start, stride, shape = array.ctypes.data, array.strides[0], array.shape[1:]
-        if self._bound.get(cache) == (start, stride, shape):  # As in most steps.
-            return
-        self._bound.pop(cache, None)
-        for index in range(len(array)):
-            place = "cpu", 0, np.float32, shape, start + index * stride
-            self._binding.bind_input(f"{cache}.{index}", *place)
-            self._binding.bind_output(f"{cache}.{index}.out", *place)
-        self._bound[cache] = start, stride, shape

@@ -40,11 +40,11 @@ class OnnxCopy:
 def copy_to_onnx(network: Any, tokenizer: Any, may_change: bool) -> OnnxCopy | None:
     """Apply `runtime: onnx`, or choose it when no runtime is set and nothing `may_change` it."""
     plan = current_plan()
-    is_asked = plan.settings.runtime == "onnx"
+    plan.why_no_onnx, is_asked = _why_no_graph(network), plan.settings.runtime == "onnx"
     if not is_asked and (plan.is_runtime_set or plan.device != "cpu"):
         return None
     try:
-        if problem := why_no_graph(network) or _why_not_here(network, plan.device):
+        if problem := plan.why_no_onnx or _why_not_here(network, plan.device):
             raise CannotStep(problem)
         if not is_asked and (problem := _why_not_by_default(network, may_change)):
             raise CannotStep(f"{problem}. Set runtime to onnx to use it all the same")
@@ -63,7 +63,7 @@ def copy_to_onnx(network: Any, tokenizer: Any, may_change: bool) -> OnnxCopy | N
     return copy
 
 
-def why_no_graph(network: Any) -> str | None:
+def _why_no_graph(network: Any) -> str | None:
     name, config = type(network).__name__, network.config
     if name not in (*_LLAMAS, *_T5S):
         return f"surehand has no ONNX graph for {name}, only for the Llama and T5 families"

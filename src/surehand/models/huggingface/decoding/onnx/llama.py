@@ -10,7 +10,6 @@ import torch
 from surehand.core.acceleration.onnx_graph import Graph
 from surehand.models.huggingface.decoding.onnx.attention import (
     PROMPT_PADDING,
-    CachedSession,
     attend,
     embedded,
     length_inputs,
@@ -19,6 +18,7 @@ from surehand.models.huggingface.decoding.onnx.attention import (
     unpadded,
 )
 from surehand.models.huggingface.decoding.onnx.caches import Array, KeyValueArray, array_for
+from surehand.models.huggingface.decoding.onnx.session import CachedSession
 from surehand.models.huggingface.decoding.passes import Batch, Passes, Row
 
 

@@ -10,7 +10,6 @@ import torch
 from surehand.core.acceleration.onnx_graph import CONTRIB, Graph
 from surehand.models.huggingface.decoding.onnx.attention import (
     PROMPT_PADDING,
-    CachedSession,
     attend,
     embedded,
     length_inputs,
@@ -19,6 +18,7 @@ from surehand.models.huggingface.decoding.onnx.attention import (
     unpadded,
 )
 from surehand.models.huggingface.decoding.onnx.caches import KeyValueArray
+from surehand.models.huggingface.decoding.onnx.session import CachedSession
 from surehand.models.huggingface.decoding.passes import Batch, Passes, Row
 
 _SPARE_SOURCE_COLUMNS = 16  # A slightly longer text can then join without a copy.
