@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Union
 
 import numpy as np
 
+from surehand.core.acceleration.onnx_sessions import open_session
 from surehand.core.acceleration.plan import current_plan
 from surehand.core.devices.resources import is_out_of_memory
 from surehand.core.errors import InvalidInput, ModelFailed, SetupError, quote, shorten
@@ -188,7 +189,7 @@ def _open_session(path: Path, device: str) -> tuple[Any, str]:
     if provider in onnxruntime.get_available_providers():
         providers.insert(0, (provider, {"device_id": index} if index else {}))
     try:
-        session = onnxruntime.InferenceSession(path, options, providers=providers)
+        session = open_session(path, options, providers)
     except Exception as error:
         if is_out_of_memory(error):
             raise
