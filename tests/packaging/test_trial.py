@@ -192,3 +192,11 @@ def test_torch_hub_finds_no_cache_and_cannot_download(tmp_path):
         code = f"import torch; torch.hub.load_state_dict_from_url({url!r})"
         result = pack_loading(tmp_path, code, {"TORCH_HOME": f"{tmp_path}/cache"})
     assert_refused(result, tmp_path, "torch.hub cannot download", "model folder")
+
+
+def test_pack_ends_with_a_warning_if_the_model_fell_back(tmp_path):
+    write_tree(tmp_path, {"news/handler.py": ECHO})
+    flags = "--set", "precision=tf32", "--set", "device=cpu"
+    result = surehand("pack", "news", "--name", "m", "--out", "out", *flags, cwd=tmp_path)
+    assert result.returncode == 0, result.stdout
+    assert "Warning: the model fell back on this machine. It runs in eager float32" in result.stdout

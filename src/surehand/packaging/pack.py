@@ -172,6 +172,8 @@ def pack_model(
                 f"answered {tried} of {tried} examples" if tried else "loaded, but ran no examples"
             )
             report(f"{description['handler']} {outcome}.")
+            if description["fallback"]:
+                report(f"Warning: the model fell back on this machine. {description['fallback']}")
         return out.add(built, model, report)
 
 
