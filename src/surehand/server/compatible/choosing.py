@@ -8,7 +8,13 @@ from surehand.core.errors import InvalidInput, NotFound, quote
 from surehand.server.dialects import list_names
 from surehand.server.registry import ModelRegistry, ServedModel
 
-_OPTING_IN = 'A handler whose answers fit says so with @surehand.serves("{}")'
+_READY_MADE = {
+    "chat": "a text generator that has a chat template",
+    "completions": "a text generator or a text-to-text model",
+    "embeddings": "an embedding model",
+    "rerank": "a reranker",
+    "transcriptions": "a speech recognition model",
+}
 
 
 def candidates(registry: ModelRegistry, task: str) -> list[ServedModel]:
@@ -17,7 +23,7 @@ def candidates(registry: ModelRegistry, task: str) -> list[ServedModel]:
         return found
     for model in _not_loaded(registry):
         model.pool.check_capacity()
-    raise NotFound(f"no model of this server does {task}. {_OPTING_IN.format(task)}")
+    raise NotFound(f"no model of this server does {task}. {_cure(task)}")
 
 
 def choose(registry: ModelRegistry, task: str, name: Any) -> ServedModel:
@@ -29,7 +35,7 @@ def choose(registry: ModelRegistry, task: str, name: Any) -> ServedModel:
     if model := registry.find(base, version or None):
         if _does(model, task) or model in _not_loaded(registry):  # The latter answers 503.
             return model
-        advice = f"{_choices(fitting, task)}. {_OPTING_IN.format(task)}"
+        advice = f"{_choices(fitting, task)}. {_cure(task)}"
         raise InvalidInput(f"model {quote(name)} does not do {task}. {advice}")
     if len(fitting) == 1 and not registry.find(base):
         for model in _not_loaded(registry):
@@ -38,6 +44,10 @@ def choose(registry: ModelRegistry, task: str, name: Any) -> ServedModel:
         return fitting[0]
     problem = f"no model {quote(name)}" if name else 'the request has no "model"'
     raise NotFound(f"{problem}. {_choices(fitting, task)}")
+
+
+def _cure(task: str) -> str:
+    return f'Serve {_READY_MADE[task]}, or mark your own handler with @surehand.serves("{task}")'
 
 
 def _does(model: ServedModel, task: str) -> bool:
