@@ -43,6 +43,7 @@ class Products:
         self._session = graph.session(outputs[-1])
         self._widths = {each.in_features for each in layers}
         self.weights = sum(each.weight.numel() for each in layers)
+        self.precision = precision
 
     def seconds(self, rows: int) -> float:
         inputs = {str(width): np.ones((rows, width), np.float32) for width in self._widths}
@@ -50,7 +51,7 @@ class Products:
 
 
 class Machine(NamedTuple):
-    bytes_per_second: float
+    weights_read_per_second: float
     products_per_second: float
 
     @classmethod
@@ -59,7 +60,11 @@ class Machine(NamedTuple):
         reading = min(seconds_of(memory.sum) for _ in range(5))
         products = Products([torch.nn.Linear(1024, 3072, bias=False)] * 4, precision)
         multiplying = min(products.seconds(256) for _ in range(10))
-        return cls(memory.nbytes / reading, 256 * products.weights / multiplying)
+        weights = memory.nbytes / _BYTES[precision]
+        return cls(weights / reading, 256 * products.weights / multiplying)
+
+    def seconds(self, weights: int, rows: int) -> float:
+        return weights * max(1 / self.weights_read_per_second, rows / self.products_per_second)
 
 
 def load(model: Model, runtime: str, precision: str) -> Client[Any]:
@@ -76,14 +81,20 @@ def load(model: Model, runtime: str, precision: str) -> Client[Any]:
 
 
 def products_of(network: Any, precision: str) -> dict[str, Products]:
-    """An encoder's pass also makes the keys and values of cross-attention."""
+    """An encoder's pass also makes the keys and values of cross-attention.
+
+    Greedy decoding reads the head in int8, whatever the precision.
+    """
     groups: dict[str, list[Any]] = {}
     for name, layer in network.named_modules():
         if isinstance(layer, torch.nn.Linear):
             is_cross = name.endswith(("EncDecAttention.k", "EncDecAttention.v"))
             part = "encoder" if is_cross or name.startswith("encoder") else "decoder"
             groups.setdefault("head" if name == "lm_head" else part, []).append(layer)
-    return {part: Products(layers, precision) for part, layers in groups.items()}
+    return {
+        part: Products(layers, "int8" if part == "head" else precision)
+        for part, layers in groups.items()
+    }
 
 
 def passes_taken(client: Client[Any], prompts: list[str]) -> tuple[int, list[tuple[str, int]]]:
@@ -113,10 +124,9 @@ def speeds(model: Model, precision: str, products: dict[str, Products]) -> dict[
     tokens, taken = passes_taken(in_onnx, prompts)
 
     def limit() -> float:
-        machine = Machine.measured(precision)
-        reading = _BYTES[precision] / machine.bytes_per_second
+        machines = {each: Machine.measured(each) for each in {precision, "int8"}}
         return tokens / sum(
-            products[part].weights * max(reading, rows / machine.products_per_second)
+            machines[products[part].precision].seconds(products[part].weights, rows)
             for part, rows in taken
         )
 

@@ -12,6 +12,7 @@ import torch
 from support.huggingface_models import TEXTS, text_model, tokenizer
 from support.servers import pack, serve
 from support.stepping import ONNX_SIZES, Steps, alone, load
+from support.tabular_models import onnx_model
 from surehand import TextGenerator
 from surehand.core.acceleration import references
 from surehand.core.acceleration.onnx_graph import Graph
@@ -56,6 +57,15 @@ def test_it_is_the_default_and_torch_then_runs_no_pass(architecture, monkeypatch
     monkeypatch.setattr(torch.nn.Linear, "forward", None)
     assert answers(handler) == expected
     assert len({tuple(row[-8:]) for row in expected}) > 1
+
+
+@pytest.mark.parametrize("architecture", [LLAMA, T5])
+def test_greedy_decoding_needs_no_logits_until_a_setting_reads_them(architecture):
+    handler = loaded(architecture)
+    passes_of(handler)._head._logits = None
+    assert answers(handler) == wanted(handler)
+    for parameters in ({"repetition_penalty": 1.5}, {"do_sample": True, "top_k": 0}):
+        assert isinstance(Steps(handler).run(TEXTS[0], **parameters).end, AttributeError)
 
 
 def test_runtime_eager_turns_it_off():
@@ -286,13 +296,14 @@ def test_a_copy_of_the_handler_decodes_in_torch():
 
 
 @pytest.mark.slow
-def test_a_forked_child_can_free_the_model_and_exit(monkeypatch):
+@pytest.mark.parametrize("handler", ["TextGenerator", "OnnxModel"])
+def test_a_forked_child_can_free_the_model_and_exit(handler, tmp_path, monkeypatch):
     program = """
         import gc, os, signal, sys
-        from surehand import TextGenerator
+        import surehand
         from surehand.testing import Client
 
-        client = Client(TextGenerator, sys.argv[1], threads=2)
+        client = Client(getattr(surehand, sys.argv[2]), sys.argv[1], threads=2)
         assert "onnxruntime" in sys.modules
         if os.fork():
             sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
@@ -301,8 +312,10 @@ def test_a_forked_child_can_free_the_model_and_exit(monkeypatch):
         gc.collect()
     """
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
-    folder = text_model(LLAMA, **ONNX_SIZES[LLAMA])
-    subprocess.run([sys.executable, "-c", textwrap.dedent(program), folder], check=True)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    is_plain = handler == "OnnxModel"
+    folder = onnx_model(tmp_path) if is_plain else text_model(LLAMA, **ONNX_SIZES[LLAMA])
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program), folder, handler], check=True)
 
 
 @pytest.mark.slow

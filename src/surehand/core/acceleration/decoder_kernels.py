@@ -49,11 +49,14 @@ def rotation_for(width: int) -> torch.Tensor:
     return _hadamard(math.gcd(width, _ROTATED_CHANNELS))
 
 
+def rotated(weight: torch.Tensor) -> torch.Tensor:
+    rotation = rotation_for(weight.shape[1])
+    return (weight.reshape(-1, len(rotation)) @ rotation).view(weight.shape)
+
+
 def quantise_rotated(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the rotated weights as int8, and a scale for each output."""
-    rotation = rotation_for(weight.shape[1])
-    rotated = (weight.reshape(-1, len(rotation)) @ rotation).view(weight.shape)
-    return quantise(rotated, has_eight_bits=_has_vnni())
+    return quantise(rotated(weight), has_eight_bits=_has_vnni())
 
 
 def int8_kernel(weight: torch.Tensor) -> Kernel:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from surehand.core.acceleration.decoder_kernels import quantise_rotated, rotation_for
+from surehand.core.acceleration.decoder_kernels import quantise_rotated, rotated, rotation_for
 from surehand.core.acceleration.int8 import INPUT_ZERO_POINT, MAX_INPUT
 from surehand.core.acceleration.onnx_sessions import open_session, session_options
 
@@ -17,6 +17,7 @@ CONTRIB = "com.microsoft"
 """The domain of ONNX Runtime's own operators."""
 
 _OPSET, _IR_VERSION = 20, 9
+_BLOCK_ROWS = 1024  # Temporary copies of this many rows of weights take little memory.
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "relu": ("Relu", {}),
     "gelu": ("Gelu", {}),
@@ -72,13 +73,22 @@ class Graph:
         if any(each.bias is not None for each in layers):
             addends.append(self.constant(torch.cat([each.bias for each in layers])))
         if self._is_int8:
-            result = self._int8_product(rows, weight)
+            result = self._int8_product(rows, *quantise_rotated(weight))
         else:
             result = self.add("Gemm", rows, self._weight(weight), *addends[:1], transB=1)
             del addends[:1]
         for addend in addends:
             result = self.add("Add", result, addend)
         return result
+
+    def upper_bounds(self, rows: str, weight: torch.Tensor) -> str:
+        """Return an int8 product, plus the most that rounding can have taken from each output."""
+        blocks = map(_quantise_with_errors, torch.split(weight, _BLOCK_ROWS))
+        integers, scales, errors = map(torch.cat, zip(*blocks))
+        product = self._int8_product(rows, integers, scales)
+        norms, (_, peaks) = self.add("ReduceL2", rows, self.constant([1])), self._quantised[rows]
+        sizes = self.add("Concat", norms, peaks, axis=1)
+        return self.add("Gemm", sizes, self.constant(errors.T.contiguous()), product)
 
     def session(self, output: str) -> Any:
         """Return a session whose first output is `output`. The others are every `more_outputs`."""
@@ -110,12 +120,11 @@ class Graph:
         self._weights[name] = array
         return name
 
-    def _int8_product(self, rows: str, weight: torch.Tensor) -> str:
+    def _int8_product(self, rows: str, integers: torch.Tensor, scales: torch.Tensor) -> str:
         """This is the arithmetic of `decoder_kernels.int8_kernel`."""
         if rows not in self._quantised:
-            self._quantised[rows] = self._quantise(rows, weight.shape[1])
+            self._quantised[rows] = self._quantise(rows, integers.shape[1])
         inputs, peaks = self._quantised[rows]
-        integers, scales = quantise_rotated(weight)
         factors = self._weight(integers.T), peaks, self.constant(scales / MAX_INPUT), self._zero()
         return self.add("MatMulIntegerToFloat", inputs, *factors, domain=CONTRIB)
 
@@ -131,3 +140,15 @@ class Graph:
 
     def _zero(self) -> str:
         return self.constant(np.uint8(INPUT_ZERO_POINT))
+
+
+def _quantise_with_errors(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Return integers, scales, and two columns that bound each output's error.
+
+    Rounding the weights costs at most the first column times the input's norm. Rounding the input
+    moves each number by at most half a step, which costs the second column times the input's peak.
+    """
+    integers, scales = quantise_rotated(weight)
+    rounded = integers * scales[:, None]
+    errors = (rotated(weight) - rounded).norm(dim=1), rounded.abs().sum(1) / (2 * MAX_INPUT)
+    return integers, scales, torch.stack(errors, 1)

@@ -43,7 +43,8 @@ class BatchDecoder(Decoder):
         sampler = Sampler(self._passes.model, sequence)
         # It has tokens already if another backend began it.
         tokens = sequence.start + sequence.tokens
-        row = Row(tokens, sequence.prompt if self._passes.has_encoder else [])
+        source = sequence.prompt if self._passes.has_encoder else []
+        row = Row(tokens, source, is_greedy=sampler.is_greedy)
         self._rows[sequence], self._samplers[row] = row, (sequence, sampler)
         self._unread.append(row)
 
@@ -148,8 +149,9 @@ class BatchDecoder(Decoder):
 
     def _pick(self, rows: list[Row], logits: torch.Tensor) -> None:
         # On a CPU, NumPy's argmax is several times faster than torch's.
-        best = (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()
-        for row, own, likeliest in zip(rows, logits, best):
+        values: Any = logits.numpy() if logits.is_cpu else logits
+        best = values.argmax(-1) if logits.ndim > 1 else values
+        for row, own, likeliest in zip(rows, logits, best.tolist()):
             sequence, sampler = self._samplers[row]
             try:
                 row.tokens.append(sampler.pick(own, likeliest))

@@ -19,6 +19,8 @@ class Row:
     cached: int = 0
     pasts: list[Any] = field(default_factory=list)
     """The self-attention and any cross-attention cache, unless a `Batch` holds them."""
+    is_greedy: bool = False
+    """Whether its next token is the one with the highest logit, and nothing reads the others."""
 
 
 class Batch:
@@ -56,7 +58,10 @@ class Batch:
 
 
 class Passes:
-    """Each pass returns the float32 logits of each row's next token."""
+    """Each pass returns the float32 logits of each row's next token.
+
+    If every row `is_greedy`, a pass may return those tokens instead, in a tensor with one axis.
+    """
 
     spare_columns = 64
     """How many tokens a batch can make before its cache is copied to a larger one."""

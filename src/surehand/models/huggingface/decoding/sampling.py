@@ -81,6 +81,11 @@ class Sampler:
         if config.do_sample and sequence.seed is not None:
             self._generator = torch.Generator(model.device).manual_seed(sequence.seed)
 
+    @property
+    def is_greedy(self) -> bool:
+        """Whether `pick` needs only the likeliest token, and not the logits."""
+        return not (self.processors or self._samples or self._criteria)
+
     def plain_settings(self) -> PlainSettings | None:
         if self._criteria or self._generator or not self._ends:
             return None

@@ -18,6 +18,7 @@ from surehand.models.huggingface.decoding.onnx.attention import (
     unpadded,
 )
 from surehand.models.huggingface.decoding.onnx.caches import Array, KeyValueArray, array_for
+from surehand.models.huggingface.decoding.onnx.head import Head
 from surehand.models.huggingface.decoding.onnx.session import CachedSession
 from surehand.models.huggingface.decoding.passes import Batch, Passes, Row
 
@@ -28,6 +29,7 @@ class LlamaPasses(Passes):
     def __init__(self, model: Any, is_int8: bool) -> None:
         super().__init__(model)
         self._session = CachedSession(_build(model, is_int8))
+        self._head = Head(model.lm_head, model.model.norm, is_int8)
         layers, heads = model.model.layers, model.config.num_key_value_heads
         self._empty = np.zeros((2 * len(layers), heads, 0, layers[0].self_attn.head_dim))
         self._rotary = self._rotary_inputs(1)
@@ -42,7 +44,7 @@ class LlamaPasses(Passes):
         cache = array_for(self._empty, len(rows), max(lengths))
         if done:
             cache[:, 0, :, :done] = rows[0].pasts[0]
-        logits = self._run(chunks, lengths, cache)
+        logits = self._head.run(self._run(chunks, lengths, cache), rows)
         for index, (row, length) in enumerate(zip(rows, lengths)):
             row.cached, row.pasts = length, [cache[:, index, :, :length]]
         return logits
@@ -50,9 +52,9 @@ class LlamaPasses(Passes):
     def extend(self, batch: Batch, part: slice) -> torch.Tensor:
         rows = batch.rows[part]
         chunks, lengths = [row.tokens[-1:] for row in rows], [row.cached + 1 for row in rows]
-        return self._run(chunks, lengths, batch.caches[0].array[:, part])
+        return self._head.run(self._run(chunks, lengths, batch.caches[0].array[:, part]), rows)
 
-    def _run(self, chunks: list[list[int]], lengths: list[int], cache: Array) -> torch.Tensor:
+    def _run(self, chunks: list[list[int]], lengths: list[int], cache: Array) -> Any:
         if max(lengths) > len(self._rotary["cos"]):
             self._rotary = self._rotary_inputs(2 * max(lengths))
         counts = list(map(len, chunks))
@@ -63,7 +65,7 @@ class LlamaPasses(Passes):
             **length_inputs("own", lengths),
             **self._rotary,
         }
-        shape = len(chunks), self.model.lm_head.out_features
+        shape = len(chunks), self.model.lm_head.in_features
         return self._session.run(inputs, {"own": cache}, shape)
 
     def _rotary_inputs(self, positions: int) -> dict[str, Any]:
@@ -88,7 +90,7 @@ def _build(model: Any, is_int8: bool) -> Any:
         rows = graph.add("Mul", gate, graph.linear(rows, mlp.up_proj))
         hidden = graph.linear(rows, mlp.down_proj, plus=hidden)
     last = graph.add("Gather", hidden, graph.input("last_tokens", np.int64))
-    return graph.session(graph.linear(graph.rms_norm(last, model.model.norm), model.lm_head))
+    return graph.session(graph.rms_norm(last, model.model.norm))
 
 
 def _attention_inputs(graph: Graph, rows: str, attention: Any) -> list[str]:

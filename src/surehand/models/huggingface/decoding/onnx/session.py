@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import torch
 
 from surehand.models.huggingface.decoding.onnx.caches import Array
 
@@ -16,14 +15,14 @@ class CachedSession:
         self._output = session.get_outputs()[0].name
         self._bound: dict[str, Any] = {}
 
-    def run(self, inputs: dict[str, Any], caches: dict[str, Array], shape: Any) -> torch.Tensor:
+    def run(self, inputs: dict[str, Any], caches: dict[str, Array], shape: Any) -> Any:
         """Return the graph's output, which must have this shape."""
-        binding, output = self._binding, torch.empty(shape, dtype=torch.float32)
+        binding, output = self._binding, np.empty(shape, np.float32)
         # The binding holds only addresses, so these arrays must last until the run has ended.
         arrays = {name: np.require(each, requirements="C") for name, each in inputs.items()}
         for name, array in arrays.items():
             binding.bind_cpu_input(name, array)
-        binding.bind_output(self._output, "cpu", 0, np.float32, shape, output.data_ptr())
+        binding.bind_output(self._output, "cpu", 0, np.float32, shape, output.ctypes.data)
         for name, array in caches.items():
             self._bind_cache(name, array)
         self._session.run_with_iobinding(binding)

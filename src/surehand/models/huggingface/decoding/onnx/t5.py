@@ -18,6 +18,7 @@ from surehand.models.huggingface.decoding.onnx.attention import (
     unpadded,
 )
 from surehand.models.huggingface.decoding.onnx.caches import KeyValueArray
+from surehand.models.huggingface.decoding.onnx.head import Head
 from surehand.models.huggingface.decoding.onnx.session import CachedSession
 from surehand.models.huggingface.decoding.passes import Batch, Passes, Row
 
@@ -33,6 +34,7 @@ class T5Passes(Passes):
         self._encoder_bias, self._decoder_bias = map(_PositionBias, (model.encoder, model.decoder))
         self._encode = _build_encoder(model, is_int8)
         self._decode = CachedSession(_build_decoder(model, is_int8))
+        self._head = Head(model.lm_head, model.decoder.final_layer_norm, is_int8)
 
     def new_batch(self) -> Batch:
         return Batch([KeyValueArray(self.spare_columns), KeyValueArray(_SPARE_SOURCE_COLUMNS)])
@@ -80,7 +82,8 @@ class T5Passes(Passes):
             **length_inputs("cross", [len(row.source) + 1 for row in rows]),
         }
         caches = {"own": own.array[:, part], "cross": cross.array[:, part]}
-        return self._decode.run(inputs, caches, (len(rows), self.model.lm_head.out_features))
+        hidden = self._decode.run(inputs, caches, (len(rows), self.model.lm_head.in_features))
+        return self._head.run(hidden, rows)
 
 
 class _PositionBias:
@@ -148,7 +151,7 @@ def _build_decoder(model: Any, is_int8: bool) -> Any:
     rows = graph.rms_norm(hidden, model.decoder.final_layer_norm)
     if _scales_outputs(model):
         rows = graph.add("Mul", rows, graph.constant(np.float32(config.d_model**-0.5)))
-    return graph.session(graph.linear(rows, model.lm_head))
+    return graph.session(rows)
 
 
 def _scales_outputs(model: Any) -> bool:

@@ -1,0 +1,64 @@
+"""The language modelling head, which scores every token of the vocabulary.
+
+A small model spends up to half of a step reading the head's weights. Greedy decoding needs only the
+best token, so int8 weights first rule out all but a few, and float32 decides between those.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from surehand.core.acceleration.onnx_graph import Graph
+from surehand.models.huggingface.decoding.passes import Row
+
+_MAX_CANDIDATES = 512  # With more than this for a row, the whole product is quicker.
+_MIN_SMOOTHING = 1e-3
+_PROBE_ROWS = 8
+
+
+class Head:
+    def __init__(self, layer: Any, norm: Any, is_int8: bool) -> None:
+        """`norm` is the layer that makes the head's input."""
+        graph = Graph(is_int8)
+        self._logits = graph.session(graph.linear(graph.input("hidden"), layer))
+        self._layer = layer
+        self._bounds = None if is_int8 or layer.bias is not None else _build_bounds(layer, norm)
+        # A faulty int8 kernel must not change the answers of a model in float32.
+        probe = layer.weight[:_PROBE_ROWS].detach().numpy()
+        if self._bounds and (_run(self._bounds, probe) < _run(self._logits, probe)).any():
+            self._bounds = None
+
+    def run(self, hidden: Any, rows: list[Row]) -> torch.Tensor:
+        """Return the rows' logits or, if that is quicker and enough, their best tokens."""
+        if self._bounds and all(row.is_greedy for row in rows):
+            weight = self._layer.weight.detach().numpy()  # It is not kept, since torch may move it.
+            tokens = list(map(partial(_best_token, weight), hidden, _run(self._bounds, hidden)))
+            if None not in tokens:
+                return torch.tensor(tokens)
+        return torch.from_numpy(_run(self._logits, hidden))
+
+
+def _best_token(weight: Any, hidden: Any, bounds: Any) -> int | None:
+    """A token whose upper bound is below another token's logit cannot be the best."""
+    candidates = np.flatnonzero(bounds >= weight[bounds.argmax()] @ hidden)
+    if not 0 < len(candidates) <= _MAX_CANDIDATES:  # A NaN leaves none.
+        return None
+    # Unlike `@`, einsum never starts NumPy's threads, which would compete for the cores.
+    return int(candidates[np.einsum("ij,j->i", weight[candidates], hidden).argmax()])
+
+
+def _run(session: Any, hidden: Any) -> Any:
+    return session.run(None, {"hidden": hidden})[0]
+
+
+def _build_bounds(layer: Any, norm: Any) -> Any:
+    # The norm makes a few channels far larger than the rest. Moving half of that into the weights
+    # keeps the product, and tightens its bounds several times.
+    smoothing = norm.weight.detach().abs().sqrt().clamp_min(_MIN_SMOOTHING)
+    graph = Graph(is_int8=True)
+    hidden = graph.add("Div", graph.input("hidden"), graph.constant(smoothing))
+    return graph.session(graph.upper_bounds(hidden, layer.weight.detach() * smoothing))
