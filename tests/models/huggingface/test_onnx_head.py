@@ -39,7 +39,7 @@ def head_of(weight, bias=None, is_int8=False):
 
 
 def greedy(count=ROWS):
-    return [Row([], [], is_greedy=True) for _ in range(count)]
+    return [Row([], [], needs_logits=False) for _ in range(count)]
 
 
 def near_ties():
@@ -53,8 +53,8 @@ def test_no_product_is_above_its_bound(width, seed, spread):
     """With so few channels, some products come close to their bounds."""
     weight = random(1500, width, seed=seed) * (spread * random(width, seed=seed + 1)).exp()
     rows = random(200, width, seed=seed + 2) * (spread * random(200, 1, seed=seed + 3)).exp()
-    graph = Graph(is_int8=True)
-    session = graph.session(graph.upper_bounds(graph.input("rows"), weight))
+    graph, smoothing = Graph(is_int8=True), torch.linspace(1, 2, width)
+    session = graph.session(graph.upper_bounds(graph.input("rows"), weight, smoothing))
     [bounds] = session.run(None, {"rows": rows.numpy()})
     largest = torch.outer(rows.norm(dim=1), weight.norm(dim=1))
     margins = (torch.from_numpy(bounds) - rows @ weight.T) / largest
@@ -79,7 +79,7 @@ def test_otherwise_every_row_gets_its_logits(cause, monkeypatch):
     weight, hidden = near_ties(), random(ROWS, WIDTH, seed=3) * scales()
     rows, bias = greedy(), None
     if cause == "sampling":
-        rows[7].is_greedy = False
+        rows[7].needs_logits = True
     elif cause == "NaN":
         hidden[7, 3] = torch.nan
     elif cause == "too many ties":

@@ -81,12 +81,17 @@ class Graph:
             result = self.add("Add", result, addend)
         return result
 
-    def upper_bounds(self, rows: str, weight: torch.Tensor) -> str:
-        """Return an int8 product, plus the most that rounding can have taken from each output."""
-        blocks = map(_quantise_with_errors, torch.split(weight, _BLOCK_ROWS))
-        integers, scales, errors = map(torch.cat, zip(*blocks))
+    def upper_bounds(self, rows: str, weight: torch.Tensor, smoothing: torch.Tensor) -> str:
+        """Return an int8 product, plus the most that int8 can have taken from each output.
+
+        Dividing the inputs by `smoothing`, and multiplying the weights, keeps the product.
+        """
+        blocks = (each * smoothing for each in torch.split(weight, _BLOCK_ROWS))
+        integers, scales, errors = map(torch.cat, zip(*map(_quantise_with_errors, blocks)))
+        rows = self.add("Div", rows, self.constant(smoothing))
         product = self._int8_product(rows, integers, scales)
-        norms, (_, peaks) = self.add("ReduceL2", rows, self.constant([1])), self._quantised[rows]
+        norms = self.add("ReduceL2", rows, self.constant([1]))
+        _, peaks = self._quantised[rows]
         sizes = self.add("Concat", norms, peaks, axis=1)
         return self.add("Gemm", sizes, self.constant(errors.T.contiguous()), product)
 

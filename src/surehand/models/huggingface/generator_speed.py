@@ -85,4 +85,4 @@ def convert(network: Any, tokenizer: Any, probe: Any, may_change: bool = False) 
     is_optional = runtime in ("onnx", "ctranslate2")
     is_int8 = plan.settings.precision == "int8" and quantise_decoder(network, probe(), is_optional)
     # If torch's int8 is too far from float32, so is the copy's.
-    return copy if len(plan.fallbacks) == fallbacks else None, is_int8
+    return (copy if len(plan.fallbacks) == fallbacks else None), is_int8

@@ -44,7 +44,7 @@ class BatchDecoder(Decoder):
         # It has tokens already if another backend began it.
         tokens = sequence.start + sequence.tokens
         source = sequence.prompt if self._passes.has_encoder else []
-        row = Row(tokens, source, is_greedy=sampler.is_greedy)
+        row = Row(tokens, source, needs_logits=sampler.needs_logits)
         self._rows[sequence], self._samplers[row] = row, (sequence, sampler)
         self._unread.append(row)
 
@@ -148,6 +148,7 @@ class BatchDecoder(Decoder):
             self._fail(row, error, is_shared)
 
     def _pick(self, rows: list[Row], logits: torch.Tensor) -> None:
+        """With one axis, `logits` holds the best tokens, and no sampler reads it."""
         # On a CPU, NumPy's argmax is several times faster than torch's.
         values: Any = logits.numpy() if logits.is_cpu else logits
         best = values.argmax(-1) if logits.ndim > 1 else values

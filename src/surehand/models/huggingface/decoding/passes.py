@@ -19,8 +19,8 @@ class Row:
     cached: int = 0
     pasts: list[Any] = field(default_factory=list)
     """The self-attention and any cross-attention cache, unless a `Batch` holds them."""
-    is_greedy: bool = False
-    """Whether its next token is the one with the highest logit, and nothing reads the others."""
+    needs_logits: bool = True
+    """This is false if its next token is simply the one with the highest logit."""
 
 
 class Batch:
@@ -60,7 +60,7 @@ class Batch:
 class Passes:
     """Each pass returns the float32 logits of each row's next token.
 
-    If every row `is_greedy`, a pass may return those tokens instead, in a tensor with one axis.
+    If no row `needs_logits`, a pass may return the best tokens instead, in a tensor with one axis.
     """
 
     spare_columns = 64

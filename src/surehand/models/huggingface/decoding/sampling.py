@@ -82,9 +82,9 @@ class Sampler:
             self._generator = torch.Generator(model.device).manual_seed(sequence.seed)
 
     @property
-    def is_greedy(self) -> bool:
-        """Whether `pick` needs only the likeliest token, and not the logits."""
-        return not (self.processors or self._samples or self._criteria)
+    def needs_logits(self) -> bool:
+        """Whether `pick` reads more than the likeliest token."""
+        return bool(self.processors or self._samples or self._criteria)
 
     def plain_settings(self) -> PlainSettings | None:
         if self._criteria or self._generator or not self._ends:

@@ -40,7 +40,8 @@ class OnnxCopy:
 def copy_to_onnx(network: Any, tokenizer: Any, may_change: bool) -> OnnxCopy | None:
     """Apply `runtime: onnx`, or choose it when no runtime is set and nothing `may_change` it."""
     plan = current_plan()
-    plan.why_no_onnx, is_asked = _why_no_graph(network), plan.settings.runtime == "onnx"
+    plan.why_no_onnx = _why_no_graph(network)
+    is_asked = plan.settings.runtime == "onnx"
     if not is_asked and (plan.is_runtime_set or plan.device != "cpu"):
         return None
     try:

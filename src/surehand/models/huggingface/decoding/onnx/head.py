@@ -6,18 +6,18 @@ best token, so int8 weights first rule out all but a few, and float32 decides be
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from surehand.core.acceleration.onnx_graph import Graph
+from surehand.core.logs import logger
 from surehand.models.huggingface.decoding.passes import Row
 
 _MAX_CANDIDATES = 512  # With more than this for a row, the whole product is quicker.
 _MIN_SMOOTHING = 1e-3
-_PROBE_ROWS = 8
+_PROBE_ROWS = (1, 8)  # One row has a kernel of its own.
 
 
 class Head:
@@ -27,19 +27,26 @@ class Head:
         self._logits = graph.session(graph.linear(graph.input("hidden"), layer))
         self._layer = layer
         self._bounds = None if is_int8 or layer.bias is not None else _build_bounds(layer, norm)
-        # A faulty int8 kernel must not change the answers of a model in float32.
-        probe = layer.weight[:_PROBE_ROWS].detach().numpy()
-        if self._bounds and (_run(self._bounds, probe) < _run(self._logits, probe)).any():
+        if self._bounds and not all(map(self._bounds_hold, _PROBE_ROWS)):
+            logger.warning("Scoring every token in float32, because int8 gives wrong results here.")
             self._bounds = None
 
     def run(self, hidden: Any, rows: list[Row]) -> torch.Tensor:
         """Return the rows' logits or, if that is quicker and enough, their best tokens."""
-        if self._bounds and all(row.is_greedy for row in rows):
-            weight = self._layer.weight.detach().numpy()  # It is not kept, since torch may move it.
-            tokens = list(map(partial(_best_token, weight), hidden, _run(self._bounds, hidden)))
+        if self._bounds and not any(row.needs_logits for row in rows):
+            weight, bounds = self._weight(), _run(self._bounds, hidden)
+            tokens = [_best_token(weight, *each) for each in zip(hidden, bounds)]
             if None not in tokens:
                 return torch.tensor(tokens)
         return torch.from_numpy(_run(self._logits, hidden))
+
+    def _weight(self) -> Any:
+        """Get a new view for each call, because torch may move the weights."""
+        return self._layer.weight.detach().numpy()
+
+    def _bounds_hold(self, rows: int) -> bool:
+        hidden = self._weight()[:rows]
+        return bool((_run(self._bounds, hidden) >= _run(self._logits, hidden)).all())
 
 
 def _best_token(weight: Any, hidden: Any, bounds: Any) -> int | None:
@@ -57,8 +64,8 @@ def _run(session: Any, hidden: Any) -> Any:
 
 def _build_bounds(layer: Any, norm: Any) -> Any:
     # The norm makes a few channels far larger than the rest. Moving half of that into the weights
-    # keeps the product, and tightens its bounds several times.
+    # tightens the bounds several times.
     smoothing = norm.weight.detach().abs().sqrt().clamp_min(_MIN_SMOOTHING)
     graph = Graph(is_int8=True)
-    hidden = graph.add("Div", graph.input("hidden"), graph.constant(smoothing))
-    return graph.session(graph.upper_bounds(hidden, layer.weight.detach() * smoothing))
+    bounds = graph.upper_bounds(graph.input("hidden"), layer.weight.detach(), smoothing)
+    return graph.session(bounds)
