@@ -110,7 +110,7 @@ def test_the_one_model_for_a_task_answers_to_any_name(server, name):
         (CHAT, "late", 400, 'model "late" does not do chat'),
         (CHAT, 3, 400, "as text"),
         (COMPLETIONS, "parrot", 400, "does not do completions"),
-        ("/v1/embeddings", "words", 404, "does embeddings. Serve an embedding model, or mark"),
+        ("/v1/embeddings", "words", 404, "only chat and completions. Serve an embedding model"),
         (COMPLETIONS, "words/2.0", 404, 'no model "words/2.0"'),
         ("/openai/v1/responses", "words", 404, "no POST route"),
     ],

@@ -23,7 +23,9 @@ def candidates(registry: ModelRegistry, task: str) -> list[ServedModel]:
         return found
     for model in _not_loaded(registry):
         model.pool.check_capacity()
-    raise NotFound(f"no model of this server does {task}. {_cure(task)}")
+    served = [each for each in _READY_MADE if any(_does(m, each) for m in registry.models.values())]
+    others = f", only {' and '.join(served)}" if served else ""
+    raise NotFound(f"no model of this server does {task}{others}. {_cure(task)}")
 
 
 def choose(registry: ModelRegistry, task: str, name: Any) -> ServedModel:
