@@ -43,11 +43,11 @@ def greedy(count=ROWS):
 
 
 def near_ties():
-    """Return weights that come in tens, within each of which int8 cannot tell the best."""
+    """Return weights in groups of ten nearly equal rows, which int8 cannot tell apart."""
     return random(TOKENS // 10, WIDTH).repeat(10, 1) + random(TOKENS, WIDTH, seed=2) / 500
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=40)
 @given(st.sampled_from([2, 3, 4, 6, 64]), st.integers(0, 1000), st.integers(0, 3))
 def test_no_product_is_above_its_bound(width, seed, spread):
     """With so few channels, some products come close to their bounds."""

@@ -17,7 +17,7 @@ CONTRIB = "com.microsoft"
 """The domain of ONNX Runtime's own operators."""
 
 _OPSET, _IR_VERSION = 20, 9
-_BLOCK_ROWS = 1024  # Temporary copies of this many rows of weights take little memory.
+_BLOCK_ROWS = 1024  # Weights are quantised in blocks, to keep the temporary copies small.
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "relu": ("Relu", {}),
     "gelu": ("Gelu", {}),
@@ -82,7 +82,7 @@ class Graph:
         return result
 
     def upper_bounds(self, rows: str, weight: torch.Tensor, smoothing: torch.Tensor) -> str:
-        """Return an int8 product, plus the most that int8 can have taken from each output.
+        """Return an upper bound of each output: the int8 product plus its largest possible error.
 
         Dividing the inputs by `smoothing`, and multiplying the weights, keeps the product.
         """
@@ -150,8 +150,9 @@ class Graph:
 def _quantise_with_errors(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Return integers, scales, and two columns that bound each output's error.
 
-    Rounding the weights costs at most the first column times the input's norm. Rounding the input
-    moves each number by at most half a step, which costs the second column times the input's peak.
+    The error from rounding the weights is at most the first column times the input's L2 norm. The
+    error from rounding the input is at most the second column times the rotated input's largest
+    magnitude, since each of its numbers moves by at most half a quantisation step.
     """
     integers, scales = quantise_rotated(weight)
     rounded = integers * scales[:, None]

@@ -17,7 +17,7 @@ from surehand.models.huggingface.decoding.passes import Row
 
 _MAX_CANDIDATES = 512  # With more than this for a row, the whole product is quicker.
 _MIN_SMOOTHING = 1e-3
-_PROBE_ROWS = (1, 8)  # One row has a kernel of its own.
+_PROBE_ROWS = (1, 8)  # ONNX Runtime may use different kernels for one row and for several.
 
 
 class Head:
@@ -32,7 +32,7 @@ class Head:
             self._bounds = None
 
     def run(self, hidden: Any, rows: list[Row]) -> torch.Tensor:
-        """Return the rows' logits or, if that is quicker and enough, their best tokens."""
+        """Return the rows' logits. If no row needs them, it may return the best tokens instead."""
         if self._bounds and not any(row.needs_logits for row in rows):
             weight, bounds = self._weight(), _run(self._bounds, hidden)
             tokens = [_best_token(weight, *each) for each in zip(hidden, bounds)]
@@ -50,7 +50,10 @@ class Head:
 
 
 def _best_token(weight: Any, hidden: Any, bounds: Any) -> int | None:
-    """A token whose upper bound is below another token's logit cannot be the best."""
+    """Return the token with the highest logit, or None if the bounds do not narrow the choice.
+
+    A token whose upper bound is below another token's logit cannot be the best.
+    """
     candidates = np.flatnonzero(bounds >= weight[bounds.argmax()] @ hidden)
     if not 0 < len(candidates) <= _MAX_CANDIDATES:  # A NaN leaves none.
         return None
@@ -63,8 +66,8 @@ def _run(session: Any, hidden: Any) -> Any:
 
 
 def _build_bounds(layer: Any, norm: Any) -> Any:
-    # The norm makes a few channels far larger than the rest. Moving half of that into the weights
-    # tightens the bounds several times.
+    # The norm scales a few channels far more than the rest, which loosens the bounds. Smoothing by
+    # the square root of each scale shares that unevenness between the inputs and the weights.
     smoothing = norm.weight.detach().abs().sqrt().clamp_min(_MIN_SMOOTHING)
     graph = Graph(is_int8=True)
     bounds = graph.upper_bounds(graph.input("hidden"), layer.weight.detach(), smoothing)

@@ -55,6 +55,7 @@ class LlamaPasses(Passes):
         return self._head.run(self._run(chunks, lengths, batch.caches[0].array[:, part]), rows)
 
     def _run(self, chunks: list[list[int]], lengths: list[int], cache: Array) -> Any:
+        """Return the hidden state of each row's last token, which is the head's input."""
         if max(lengths) > len(self._rotary["cos"]):
             self._rotary = self._rotary_inputs(2 * max(lengths))
         counts = list(map(len, chunks))
