@@ -35,10 +35,13 @@ class StartupProgress:
         """The Authorization header for the sample curl command, to go between double quotes."""
         self.advice = ""
         self.scheme = "http"
+        self.may_serve_none = False
+        """Whether the server goes on if all of these fail, since others can be loaded later."""
         self._is_alone = len(names) == 1
         self._started = time.monotonic()
         self._next_at: float = _PROGRESS_SECONDS
-        echo(f"Loading {', '.join(names)} on {server}...")
+        if names:
+            echo(f"Loading {', '.join(names)} on {server}...")
 
     def tick(self) -> None:
         elapsed = time.monotonic() - self._started
@@ -75,19 +78,28 @@ class StartupProgress:
         self.serving.append(name)
         self._finish(name)
 
+    def serving_none(self) -> None:
+        http, grpc = self.addresses
+        echo(f"Serving nothing at {self.scheme}://{http} (no model is loaded yet, gRPC at {grpc}).")
+        echo(f"{self.advice}Press Ctrl-C to stop.")
+
     def failed(self, name: str, error: SetupError) -> None:
         """Report a failed load. Raise if no model is left to serve."""
-        if self._is_alone:
+        if self._is_alone and not self.may_serve_none:
             raise error
         logger.error("%s did not load. %s", name, error)
         self._finish(name)
 
     def _finish(self, name: str) -> None:
         self.loading.remove(name)
-        if not self.loading and not self.serving:
-            raise SetupError("None of the models loaded. The causes are above.")
-        if not self.loading:
+        if self.loading:
+            return
+        if self.serving:
             echo(f"{self.advice}Press Ctrl-C to stop.")
+        elif self.may_serve_none:
+            self.serving_none()
+        else:
+            raise SetupError("None of the models loaded. The causes are above.")
 
     def _curl(self, path: str, flags: list[str]) -> str:
         url = f"{self.scheme}://{self.addresses[0].for_clients()}{path}"

@@ -1,11 +1,13 @@
 """`surehand serve`: its flags, and the choice between the built-in server and TorchServe."""
 
 import os
+import socket
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Optional
+from typing import Annotated, Optional
 
 import typer
 
@@ -16,9 +18,6 @@ from surehand.core.logs import log_to_stderr
 from surehand.core.model_config import ModelConfig
 from surehand.core.scratch import scratch_folder
 from surehand.core.settings import check_settings
-
-if TYPE_CHECKING:
-    from surehand.server.registry import ModelRegistry
 
 
 class Server(str, Enum):
@@ -60,6 +59,22 @@ def serve(
         bool,
         typer.Option("--watch", help="Swap in a changed handler or archive. Built-in server only."),
     ] = False,
+    enable_model_api: Annotated[
+        bool,
+        typer.Option("--enable-model-api", help="Let callers register, scale and remove models."),
+    ] = False,
+    management_port: Annotated[
+        Optional[int],
+        typer.Option(min=0, max=65535, help="A port for the management API, as TorchServe's 8081."),
+    ] = None,
+    metrics_port: Annotated[
+        Optional[int],
+        typer.Option(min=0, max=65535, help="A port for /metrics, as TorchServe's 8082."),
+    ] = None,
+    max_loaded_models: Annotated[
+        Optional[int],
+        typer.Option(min=1, metavar="N", help="Unload the least recently used to keep to N."),
+    ] = None,
     untrusted: Untrusted = False,
     tls_cert: Annotated[
         Optional[Path],
@@ -87,15 +102,22 @@ def serve(
     from surehand.cli import serve_built_in, serve_torchserve
     from surehand.cli.ports import Address, listen
     from surehand.core.tracing import set_up_tracing
-    from surehand.repository import watcher
     from surehand.repository.model_repository import ModelRepository, RepositoryOptions
     from surehand.server import auth, cors, tls
+    from surehand.server.options import ServerOptions
 
     key = auth.take_from_environment()
     on_torchserve = server is Server.torchserve
     if on_torchserve:
-        if key or watch:
-            feature = auth.VARIABLE if key else "--watch"
+        built_in_only = {
+            auth.VARIABLE: key,
+            "--watch": watch,
+            "--enable-model-api": enable_model_api,
+            "--management-port": management_port is not None,
+            "--metrics-port": metrics_port is not None,
+            "--max-loaded-models": max_loaded_models,
+        }
+        for feature in filter(built_in_only.get, built_in_only):
             raise SetupError(f"{feature} works only on the built-in server. Leave out --server.")
         if tls_cert or tls_key:
             raise _built_in_only("TLS", "certificate_file, private_key_file and an https address")
@@ -118,37 +140,41 @@ def serve(
         on_torchserve,
         revision,
         untrusted,
+        may_be_empty=enable_model_api,
     )
-    with scratch_folder() as scratch, listen(Address(host, port), "--port") as listener:
+    with ExitStack() as stack:
+
+        def listen_on(number: int, flag: str) -> socket.socket:
+            return stack.enter_context(listen(Address(host, number), flag))
+
+        scratch = stack.enter_context(scratch_folder())
+        server_options = ServerOptions(
+            listen_on(port, "--port"),
+            None if management_port is None else listen_on(management_port, "--management-port"),
+            None if metrics_port is None else listen_on(metrics_port, "--metrics-port"),
+            grpc_port,
+            key,
+            certificate,
+            origins,
+            watch,
+            enable_model_api,
+            max_loaded_models,
+        )
+        server_options.check()
         if grpc_port:
             listen(Address(host, grpc_port), "--grpc-port").close()
         _await_mount(Path(source))
         repository = ModelRepository(options, scratch)
         opened = repository.open_all()
-        sources = list(opened.values())
-        log_to_stderr(sources[0].config.settings.log_format, sources[0].config.settings.log_level)
+        settings = next((each.config.settings for each in opened.values()), overrides.settings)
+        log_to_stderr(settings.log_format, settings.log_level)
         if on_torchserve:
-            serve_torchserve.serve(sources, listener, grpc_port, scratch)
+            defaults = [each for each in opened.values() if each.is_default]
+            serve_torchserve.serve(defaults, server_options.listener, grpc_port, scratch)
             return
         set_up_tracing()  # Otherwise the first request would wait for the SDK's imports.
-
-        async def watch_for(registry: "ModelRegistry") -> None:
-            await watcher.watch(
-                repository, opened, registry.swap_in, lambda model: model in registry.models
-            )
-
         # Unlike asyncio's own loop, uvloop joins the writes of one iteration into one system call.
-        uvloop.run(
-            serve_built_in.serve(
-                sources,
-                listener,
-                grpc_port,
-                key,
-                certificate,
-                origins,
-                watch_for if watch else None,
-            )
-        )
+        uvloop.run(serve_built_in.serve(repository, opened, server_options))
 
 
 def _built_in_only(feature: str, properties: str) -> SetupError:

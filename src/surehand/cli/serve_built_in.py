@@ -8,54 +8,62 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Awaitable, Sequence
-from typing import Callable
+from collections.abc import Coroutine, Mapping
+from functools import partial
 
 from surehand.cli.console import STOPPING, echo, stop_signals
 from surehand.cli.ports import Address, address_of
 from surehand.cli.progress import StartupProgress
-from surehand.core.errors import SetupError
+from surehand.core.errors import SetupError, counted
+from surehand.repository import watcher
+from surehand.repository.model_repository import ModelRepository
+from surehand.repository.scanner import ModelVersion
 from surehand.repository.sources import ModelSource
-from surehand.server.auth import VARIABLE, ApiKey
-from surehand.server.registry import ModelRegistry
-from surehand.server.tls import Certificate
+from surehand.server.auth import VARIABLE
+from surehand.server.management.api import ModelApi
+from surehand.server.options import ServerOptions
+from surehand.server.registry import ModelRegistry, ServedModel
+from surehand.server.reloading import reload_and_log
 from surehand.workers.launch import reap_orphans_for_ever
 
-Watch = Callable[[ModelRegistry], Awaitable[None]]
 _EXIT_SECONDS = 5  # How long cleaning up may take after a second signal.
 
 
 async def serve(
-    sources: Sequence[ModelSource],
-    listener: socket.socket,
-    grpc_port: int,
-    key: ApiKey | None,
-    certificate: Certificate | None,
-    origins: Sequence[str],
-    watch: Watch | None,
+    repository: ModelRepository, opened: Mapping[ModelVersion, ModelSource], options: ServerOptions
 ) -> None:
-    registry = ModelRegistry()
+    registry = ModelRegistry(options.max_loaded_models)
+    api = ModelApi(registry, repository) if options.enables_model_api else None
     stop = _StopSignals(registry)
-    progress = StartupProgress([source.key for source in sources], "the built-in server")
-    for source in sources:
-        registry.add(source)
+    models = [registry.add_at_start(source) for source in opened.values()]
+    loading = [model for model in models if model.pool.is_loaded]
+    progress = StartupProgress([model.key for model in loading], "the built-in server")
+    progress.may_serve_none = bool(api) or len(loading) < len(registry.names)
     try:
         del sys.argv[1:]  # Importing kserve parses the command line as its own.
         # The import is slow, so it runs on a thread while the workers start and load.
         await asyncio.to_thread(importlib.import_module, "surehand.server.app")
         from surehand.server.app import front_end
 
-        http = address_of(listener)
-        grpc_address = str(Address(http.host, grpc_port))
-        async with front_end(
-            registry, listener, grpc_address, key, certificate, origins, stop.aborted
-        ) as grpc_port:
+        http = address_of(options.listener)
+        grpc_address = str(Address(http.host, options.grpc_port))
+        async with front_end(registry, api, options, grpc_address, stop.aborted) as grpc_port:
             progress.addresses = (http, Address(http.host, grpc_port))
-            progress.scheme = "https" if certificate else "http"
-            progress.authorization = f"Bearer ${VARIABLE}" if key else ""
-            url = f"{progress.scheme}://{progress.addresses[0].for_clients()}"
-            progress.advice = f"To try it in a browser, open {url}/docs.\n"
-            tasks = [stop.requested.wait(), _run(registry, progress, watch)]
+            progress.scheme = "https" if options.certificate else "http"
+            progress.authorization = f"Bearer ${VARIABLE}" if options.key else ""
+            progress.advice = _advice(options, progress.scheme, len(models) - len(loading))
+            if not loading:
+                progress.serving_none()
+            work = [
+                *(_announce(model, registry, progress) for model in loading),
+                _tick(progress),
+                reap_orphans_for_ever(),
+                registry.unloader.unload_idle_for_ever(),
+            ]
+            if options.watches:
+                on_change = partial(reload_and_log, registry, repository)
+                work.append(watcher.watch(repository, opened, on_change))
+            tasks = [stop.requested.wait(), _run(work)]
             done, pending = await asyncio.wait(
                 map(asyncio.ensure_future, tasks), return_when=asyncio.FIRST_COMPLETED
             )
@@ -67,22 +75,38 @@ async def serve(
         await registry.stop()
 
 
-async def _run(registry: ModelRegistry, progress: StartupProgress, watch: Watch | None) -> None:
+async def _run(work: list[Coroutine[None, None, None]]) -> None:
     """This never returns. It raises once no model is left that could load."""
-    tasks = [_announce(name, registry, progress) for name in registry.models]
-    await asyncio.gather(
-        *tasks, _tick(progress), reap_orphans_for_ever(), *([watch(registry)] if watch else [])
-    )
+    await asyncio.gather(*work)
 
 
-async def _announce(name: str, registry: ModelRegistry, progress: StartupProgress) -> None:
-    model = registry.models[name]
-    try:
-        info = await model.pool.loaded()
-    except SetupError as error:
-        if registry.models[name] is not model:  # A newer version loaded first.
-            return await _announce(name, registry, progress)
-        return progress.failed(name, error)
+def _advice(options: ServerOptions, scheme: str, on_demand: int) -> str:
+    def url(listener: socket.socket) -> str:
+        return f"{scheme}://{address_of(listener).for_clients()}"
+
+    lines = [f"To try it in a browser, open {url(options.listener)}/docs."]
+    if on_demand:
+        lines.insert(0, f"{counted(on_demand, 'more version')} will load on demand.")
+    if options.management or options.enables_model_api:
+        lines.append(
+            f"The management API is at {url(options.management or options.listener)}/models."
+        )
+    if options.metrics:
+        lines.append(f"Metrics are at {url(options.metrics)}/metrics.")
+    return "".join(f"{line}\n" for line in lines)
+
+
+async def _announce(model: ServedModel, registry: ModelRegistry, progress: StartupProgress) -> None:
+    name = model.source.key
+    while True:
+        try:
+            info = await model.pool.loaded()
+            break
+        except SetupError as error:
+            successor = registry.models.get(name, model)
+            if successor is model:
+                return progress.failed(name, error)
+            model = successor  # A newer version loaded first.
     if classic := model.source.classic:
         return progress.loaded_classic(name, info.workers, info.device, classic.handler)
     return progress.loaded(name, info.workers, info.summary())

@@ -40,6 +40,7 @@ class Settings:
     log_level: str = "info"
     error_details: bool = False
     call_url: str | None = None
+    idle_timeout: float | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "chunk_timeout", min(self.chunk_timeout, self.timeout))
@@ -143,6 +144,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "log_level": _one_of("debug|info|warning|error", "debug, info, warning or error"),
     "error_details": _switch,
     "call_url": _optional(_server_url),
+    "idle_timeout": _optional(_seconds),
 }
 SETTING_NAMES = tuple(_PARSERS)
 

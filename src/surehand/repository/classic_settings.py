@@ -70,12 +70,15 @@ def default_classic_settings(archive: Archive) -> ClassicSettings:
     return classic_settings_of(model, config)
 
 
-def classic_settings_of(model: RegisteredModel, config: Config) -> ClassicSettings:
+def classic_settings_of(
+    model: RegisteredModel, config: Config, handler: str | None = None
+) -> ClassicSettings:
+    """`handler` takes the place of the manifest's."""
     archive = model.load.archive
     assert archive
     if found := list(unsupported_in(archive)):
         raise unsupported_error(archive.path, found)
-    handler = archive.manifest.text("handler") or config.text("default_service_handler")
+    handler = handler or archive.manifest.text("handler") or config.text("default_service_handler")
     if not handler and not archive.manifest.root:
         raise SetupError(f"{archive.path} has no {MANIFEST}, so it is not a model archive.")
     if not handler:
@@ -124,9 +127,9 @@ _KEYS_IN_USE = """load_models models model_snapshot default_workers_per_model
     default_service_handler""".split()  # noqa: SIM905
 _ADDRESSES = ("inference_address", "management_address", "metrics_address")
 _PORTS = ("grpc_inference_address", "grpc_inference_port")
-_WHERE_TO_LISTEN = "All routes are on --port, and on loopback alone unless --host says otherwise."
+_WHERE_TO_LISTEN = "Give --host, --port, --management-port, --metrics-port and --grpc-port instead."
 _UNUSED = {
-    "enable_model_api": "models cannot be registered or deleted. Use --watch",
+    "enable_model_api": "only --enable-model-api turns on the model API",
     "cors_allowed_origin": "only --cors-origin turns on CORS",
     "blacklist_env_vars": "workers see those variables. Unset them",
     "plugins_path": "Java plugins do not run",

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,6 +14,12 @@ from surehand.core.logs import logger
 from surehand.core.model_config import CONFIG_NAMES, ModelConfig, read_model_config
 from surehand.repository import storage
 from surehand.repository.dependencies import dependencies_of
+from surehand.repository.registering import (
+    ArchiveNotFound,
+    RegisterRequest,
+    WorkerRange,
+    version_to_register,
+)
 from surehand.repository.scanner import (
     Fingerprint,
     ModelVersion,
@@ -51,6 +57,8 @@ class RepositoryOptions:
     revision: str | None = None
     untrusted: bool = False
     """Whether to treat the model's folder like one from the Hub."""
+    may_be_empty: bool = False
+    """Whether a store may start with no model, because models can be registered later."""
 
 
 class ModelRepository:
@@ -73,7 +81,9 @@ class ModelRepository:
                 f"--config {properties} goes with archives, and --untrusted runs none."
             )
         self._scanner = (
-            None if options.untrusted else scanner_for(path, properties, self._shared_files)
+            None
+            if options.untrusted
+            else scanner_for(path, properties, self._shared_files, options.may_be_empty)
         )
         self._loose_model: ModelSource | None = None
         """The one model, when SOURCE is a handler or a model folder and so there is no scanner."""
@@ -86,7 +96,8 @@ class ModelRepository:
         if not self._scanner:
             source = self._open(ModelVersion(self._options.source, frozenset()))
             self._loose_model = source = replace(source, name=check_name(name or source.name))
-            return {self.versions()[source.key]: source}
+            version = self.versions()[source.key]
+            return {version: replace(source, fingerprint=version.contents)}
         scan = self._scanner.scan()
         if scan.requested == 1:
             if scan.failures:
@@ -106,7 +117,7 @@ class ModelRepository:
                 if scan.requested == 1:
                     raise
                 logger.error("Leaving out %s. %s", key, error)
-        if not opened:
+        if not opened and (scan.requested or not self._options.may_be_empty):
             raise SetupError(
                 f"No archive in {self._options.source} can be served. The causes are above."
             )
@@ -124,7 +135,34 @@ class ModelRepository:
 
     def open(self, version: ModelVersion) -> ModelSource:
         name = check_name(version.name)
-        return replace(self._open(version), name=name, is_default=version.is_default)
+        return replace(
+            self._open(version),
+            name=name,
+            is_default=version.is_default,
+            is_listed=version.is_listed,
+            fingerprint=version.contents,
+        )
+
+    def every_version(self) -> list[ModelVersion]:
+        """Like `versions`, with the models in the store that the config does not load."""
+        loaded = list(self.versions().values())
+        others = self._scanner.scan(is_complete=True).versions.values() if self._scanner else ()
+        names = {version.name for version in loaded}
+        return [*loaded, *(version for version in others if version.name not in names)]
+
+    def open_registered(self, request: RegisterRequest) -> tuple[ModelSource, WorkerRange]:
+        """Open the archive that a call of the management API names."""
+        store = self._scanner.store if self._scanner else None
+        if not (self._scanner and store):
+            raise ArchiveNotFound("Model store has not been configured.")
+        config = self._scanner.read_config()
+        with self._new_folder() as folder:
+            version, workers = version_to_register(request, store, config, folder)
+            source = replace(self._open_in(folder, version), name=check_name(version.name))
+        if not source.classic and request.batch_size > 0:
+            batch_size = {"max_batch_size": request.batch_size}
+            source = replace(source, config=source.config.with_settings(batch_size))
+        return source, workers
 
     def fingerprint(self) -> Fingerprint:
         """A value that changes when any model's files do. It is cheap enough to poll."""
@@ -133,12 +171,18 @@ class ModelRepository:
         return fingerprint_of([*self._watched_files(), *self._shared_files])
 
     def _open(self, version: ModelVersion) -> ModelSource:
+        with self._new_folder() as folder:
+            return self._with_pinned_code(self._open_in(folder, version))
+
+    @contextmanager
+    def _new_folder(self) -> Iterator[Path]:
+        """A version's private folder, which is removed if the version cannot be opened."""
         try:
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
         except OSError as error:
             raise write_error(f"make a folder in {self._scratch}", self._scratch, error) from None
         try:
-            return self._with_pinned_code(self._open_in(folder, version))
+            yield folder
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

@@ -21,8 +21,13 @@ from surehand.repository.classic_settings import (
     unused_by,
     unused_in,
 )
-from surehand.repository.sources import archives_at, holds_its_own_model, key_of
-from surehand.torchserve_files import layout, startup
+from surehand.repository.sources import (
+    archives_at,
+    has_ready_made_handler,
+    holds_its_own_model,
+    key_of,
+)
+from surehand.torchserve_files import defaults, layout, startup
 from surehand.torchserve_files.archive import Archive, open_for_serving
 from surehand.torchserve_files.manifest import version_order
 from surehand.torchserve_files.members import MANIFEST, Members, holds_a_model
@@ -46,6 +51,16 @@ class ModelVersion:
     is_default: bool = True
     classic_settings: ClassicSettings | None = None
     archive: Archive | None = field(default=None, compare=False)
+    is_listed: bool = False
+
+    @property
+    def version(self) -> str:
+        return self.archive.version if self.archive else defaults.MODEL_VERSION
+
+    @property
+    def contents(self) -> object:
+        """It is equal for two scans unless the version has to be loaded again."""
+        return self.fingerprint, self.classic_settings
 
 
 @dataclass
@@ -59,28 +74,44 @@ class ScanResult:
 
 
 def scanner_for(
-    path: Path, properties: Path | None, shared_files: list[Path]
+    path: Path, properties: Path | None, shared_files: list[Path], may_be_empty: bool = False
 ) -> StoreScanner | None:
-    """A scanner for an archive, a store or a config.properties, or None for any other path."""
+    """A scanner for an archive, a store or a config.properties, or None for any other path.
+
+    With `may_be_empty`, a folder that holds no model is a store too.
+    """
     is_store = path.is_dir() and not holds_its_own_model(path)
     if is_archive(path) or (is_store and (archives_at(path) or workflows_in(path))):
-        return StoreScanner(path, properties, shared_files)
+        return StoreScanner(path, properties, shared_files, may_be_empty)
+    is_empty = is_store and may_be_empty and not has_ready_made_handler(path)
+    if is_empty and (properties or not layout.config_in(path)):
+        return StoreScanner(path, properties, shared_files, may_be_empty)
     if properties:
         raise SetupError(f"--config {properties} goes with an archive or a store, not {path}.")
     config = layout.config_in(path) if is_store else path
     if not (config and config.is_file() and layout.is_named_like_a_config(config)):
         return None
     if store := layout.store_of(read_properties(config), config):
-        return StoreScanner(store, config, shared_files)
+        return StoreScanner(store, config, shared_files, may_be_empty)
     if is_store:
-        return None
+        return StoreScanner(path, config, shared_files, may_be_empty) if is_empty else None
     raise SetupError(f"Found no model_store for {path}. Give the store, and --config {path}.")
 
 
 class StoreScanner:
-    def __init__(self, path: Path, properties: Path | None, shared_files: list[Path]) -> None:
-        """`shared_files` are files that every model depends on, such as a `--config` file."""
+    def __init__(
+        self,
+        path: Path,
+        properties: Path | None,
+        shared_files: list[Path],
+        may_be_empty: bool = False,
+    ) -> None:
+        """`shared_files` are files that every model depends on, such as a `--config` file.
+
+        With `may_be_empty`, a config that lists no models loads none, as on TorchServe.
+        """
         self._is_single = is_archive(path)
+        self._may_be_empty = may_be_empty and not self._is_single
         self._path, self._given_properties, self._shared_files = path, properties, shared_files
         self._renamed: dict[str, str] = {}
         self._cache: dict[Path, tuple[Fingerprint, Archive | SetupError]] = {}
@@ -95,10 +126,20 @@ class StoreScanner:
             [*self._paths(), *self._shared_files, *filter(None, [self._properties()])]
         )
 
-    def scan(self) -> ScanResult:
+    @property
+    def store(self) -> Path | None:
+        """None for a single archive, since its folder may hold anything."""
+        return None if self._is_single else self._store()
+
+    def read_config(self) -> Config:
+        path = self._properties()
+        return read_properties(path) if path else no_config()
+
+    def scan(self, *, is_complete: bool = False) -> ScanResult:
+        """With `is_complete`, it finds every archive, whichever the config loads."""
         paths = self._paths()
         config = self._config(paths)
-        loads = self._load_requests(config, paths)
+        loads = self._load_requests(config, paths, is_complete)
         result = ScanResult(requested=len(loads))
         result.is_named_by_config = config.loads_models and not self._is_single
         result.failures += filter(None, map(self._failure_of, loads))
@@ -112,7 +153,7 @@ class StoreScanner:
                 versions.setdefault(name, []).append(model)
         for path in [] if self._is_single else workflows_in(self._store()):
             self._warn_once(f"Leaving out {path.name}. {unsupported_error(path, [workflow(path)])}")
-        if not (versions or result.failures):
+        if not (versions or result.failures or self._may_be_empty):
             if config.lists_models:
                 raise SetupError(f"{config.source.name} loads no model. `surehand check` says why.")
             raise SetupError(f"{self._path} holds no model archive.")
@@ -123,7 +164,7 @@ class StoreScanner:
     def _add(
         self, name: str, models: list[RegisteredModel], config: Config, result: ScanResult
     ) -> None:
-        """Add a model: every version of a classic one, but only the default of a surehand one."""
+        """Add every version of one model."""
         default = startup.default_of(models)
         taken: dict[str, Path] = {}
         for model in (default, *(each for each in models if each is not default)):
@@ -131,9 +172,8 @@ class StoreScanner:
             path = model.load.archive.path
             fingerprint, archive = self._cache[path]
             assert isinstance(archive, Archive)
-            if model.version in taken or (taken and archive.is_surehand):
-                winner = taken.get(model.version, taken[default.version])
-                self._info_once(f"Passing over {path}, since {winner} is served as {name}.")
+            if winner := taken.get(model.version):
+                self._info_once(f"Passing over {path}, since {winner} has the same version.")
                 continue
             taken[model.version] = path
             try:
@@ -146,8 +186,9 @@ class StoreScanner:
                 result.failures.append((path.name, error))
                 continue
             fingerprint |= fingerprint_of(self._shared_files)
+            is_listed = config.lists_models and not archive.is_surehand
             entry = ModelVersion(
-                str(path), fingerprint, name, model is default, classic_settings, archive
+                str(path), fingerprint, name, model is default, classic_settings, archive, is_listed
             )
             result.versions[key_of(name, model.version, entry.is_default)] = entry
 
@@ -189,10 +230,15 @@ class StoreScanner:
             self._warn_once(line)
         return config
 
-    def _load_requests(self, config: Config, paths: list[Path]) -> list[LoadRequest]:
+    def _load_requests(
+        self, config: Config, paths: list[Path], is_complete: bool
+    ) -> list[LoadRequest]:
         """The archives to load, in the config's order or else with the highest version first."""
         store = Store(self._store(), self._open_or_placeholder)
-        if config.lists_models:
+        if self._may_be_empty and config.source.path and not (config.lists_models or is_complete):
+            self._info_once("Loading no model until one is registered, as the config lists none.")
+            return []
+        if config.lists_models and not is_complete:
             loads = startup.load_requests(config, store)
             if not self._is_single:
                 for path in sorted(set(paths) - set(store.opened)):

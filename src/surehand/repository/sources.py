@@ -52,7 +52,11 @@ class ModelSource:
     classic: Registration | None = None
     """The registration of a classic handler, whose model folder is `root`. Otherwise None."""
     is_default: bool = True
-    """Whether this version answers requests that name no version."""
+    """Whether this version is to answer requests that name no version, once it is served."""
+    is_listed: bool = False
+    """Whether a config.properties loads it at the start, even if it is not the default."""
+    fingerprint: object = None
+    """What a scan found for it, or None if no scan did. It differs once the files have changed."""
     hub_commits: Mapping[str, str] = field(default_factory=dict)
     """The commit of each Hub repository that the model's files come from, by its id."""
 
@@ -287,10 +291,15 @@ def archives_at(folder: Path) -> list[Path]:
     paths = Store(folder).paths() + (Store(store).paths() if store else [])
     found = sorted(path for path in paths if path != store)
     if found and not store and not any(path.is_dir() or is_zip(path) for path in found):
-        with suppress(SetupError):  # A model's folder may have a .tar.gz among its files.
-            catalog.choose(folder, str(folder))
-            return []
+        # A model's folder may have a .tar.gz among its files.
+        return [] if has_ready_made_handler(folder) else found
     return found
+
+
+def has_ready_made_handler(folder: Path) -> bool:
+    with suppress(SetupError):
+        return bool(catalog.choose(folder, str(folder)))
+    return False
 
 
 def _name_of(path: Path) -> str:

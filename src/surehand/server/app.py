@@ -11,9 +11,8 @@ import asyncio
 import gc
 import logging
 import resource
-import socket
 import warnings
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -21,14 +20,14 @@ from grpc import ssl_server_credentials
 from kserve.protocol.model_repository_extension import ModelRepositoryExtension
 
 from surehand.core.errors import SetupError
-from surehand.server import routes
-from surehand.server.auth import ApiKey
 from surehand.server.cors import with_cors
 from surehand.server.grpc_server import grpc_server
 from surehand.server.http_server import HttpServer
 from surehand.server.kserve_routes import RegistryDataPlane, set_up_kserve_routes
+from surehand.server.management.api import ModelApi
+from surehand.server.options import ServerOptions
 from surehand.server.registry import ModelRegistry
-from surehand.server.tls import Certificate
+from surehand.server.router import Router
 
 _SENDING_SECONDS = 5  # How long the last responses get to go out, after the last deadline.
 _ABORTING_SECONDS = 0.5  # How long the 503s get to go out, after the requests are aborted.
@@ -38,17 +37,16 @@ _MAX_DESCRIPTORS = 65_536  # Connections take memory too, so a higher ulimit all
 @asynccontextmanager
 async def front_end(
     registry: ModelRegistry,
-    listener: socket.socket,
+    api: ModelApi | None,
+    options: ServerOptions,
     grpc_address: str,
-    key: ApiKey | None,
-    certificate: Certificate | None,
-    origins: Sequence[str],
     aborted: asyncio.Event,
 ) -> AsyncIterator[int]:
     """Serve HTTP and gRPC, and yield the gRPC port.
 
     Leaving waits for the accepted requests, until `aborted` is set.
     """
+    key, certificate = options.key, options.certificate
     _quieten_libraries()
     # HTTP gets half of the descriptors and gRPC a quarter, so that a worker can always start.
     descriptors = min(_raise_open_file_limit(), _MAX_DESCRIPTORS)
@@ -64,20 +62,16 @@ async def front_end(
     except RuntimeError:
         raise SetupError(f"Cannot listen on {grpc_address}. Choose another --grpc-port.") from None
     set_up_kserve_routes(registry, plane, extension)
-
-    def timeout() -> float:
-        return max(pool.settings.timeout for pool in registry.pools)
-
-    application = with_cors(routes.Router(registry, key, descriptors * 3 // 8), origins)
+    application = with_cors(Router(registry, api, options, descriptors * 3 // 8), options.origins)
     tls = certificate.context if certificate else None
-    http = HttpServer(application, descriptors // 2, timeout, tls)
+    http = HttpServer(application, descriptors // 2, lambda: registry.timeout, tls)
     gc.freeze()  # Otherwise each full collection would go through all that kserve has imported.
     await grpc.start()
-    serving = asyncio.ensure_future(http.serve([listener]))
+    serving = asyncio.ensure_future(http.serve(options.listeners))
     try:
         yield grpc_port
     finally:
-        grace = timeout() + _SENDING_SECONDS
+        grace = registry.timeout + _SENDING_SECONDS
         http.config.timeout_graceful_shutdown = int(grace)
         http.should_exit = True
         aborting = asyncio.ensure_future(_disconnect_when(aborted, http, grpc))

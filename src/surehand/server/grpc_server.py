@@ -16,6 +16,7 @@ from kserve.protocol.grpc.servicer import InferenceServicer
 from surehand.core.errors import DeadlineExceeded, InvalidInput, QueueFull, RequestError
 from surehand.core.protocol.headers import join_headers
 from surehand.core.protocol.messages import as_request_error, check_body_size
+from surehand.core.settings import Settings
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
 from surehand.server.auth import ApiKey, drop_redacted
 from surehand.server.dialects import Dialect, NativeDialect
@@ -37,7 +38,7 @@ _PROBES = ("/ServerLive", "/ServerReady", "/ModelReady")
 def grpc_server(
     registry: ModelRegistry, plane: Any, extension: Any, key: ApiKey | None, max_connections: int
 ) -> Any:
-    settings = [pool.settings for pool in registry.pools]
+    settings = [pool.settings for pool in registry.pools] or [Settings()]
     options = {
         "grpc.so_reuseport": 0,  # Otherwise two servers could share the port in silence.
         "grpc.max_receive_message_length": max(each.max_body_bytes for each in settings),

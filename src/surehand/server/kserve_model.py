@@ -61,7 +61,6 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
         return True
 
     async def healthy(self) -> bool:
-        self._pool.start()
         return self._pool.ready
 
     async def predict(self, payload: Any, headers: dict[str, str] | None = None) -> Any:
@@ -142,6 +141,7 @@ class KServeModel(PooledModel):
             _add_inference_routes(self._pool)
 
     async def healthy(self) -> bool:
+        self._pool.start()
         return await super().healthy() and not self.__is_broken()
 
     def get_input_types(self) -> list[dict[str, Any]]:
@@ -210,7 +210,7 @@ def _add_inference_routes(pool: WorkerPool) -> None:
 
     These are added before kserve adds those, and the earlier route wins.
     """
-    for methods, path, resolve, _ in ROUTES:
+    for methods, path, resolve, *_ in ROUTES:
         if not isinstance(resolve, Inference) or resolve.dialect is not NativeDialect:
             continue
         endpoint = InferenceEndpoint(pool, _DIALECT, resolve.wire_format)

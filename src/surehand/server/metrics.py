@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from prometheus_client import REGISTRY, Counter, Gauge, Histogram, metrics_core
@@ -47,11 +48,17 @@ _RARE_EVENTS = [
 _collectors: dict[str, _HandlerCollector] = {}
 _code_limits: defaultdict[str, CodeLimit] = defaultdict(CodeLimit)
 _classic_families: dict[str, Any] = {}
-_classic_series: dict[object, Any] = {}
+_classic_labels: dict[str, list[str]] = {}
+_classic_series: dict[tuple[Any, ...], Any] = {}
+_series_by_model: defaultdict[str, set[tuple[Any, tuple[str, ...]]]] = defaultdict(set)
 
 
 class PrometheusMetrics(PoolMetrics):
     def __init__(self, model: str) -> None:
+        self.relabel(model)
+
+    def relabel(self, model: str) -> None:
+        """Count under this `model` label from now on."""
         self._model = model
         self._codes = _code_limits[model]
         self._updaters: dict[tuple[Metric, str], Callable[[float], None]] = {}
@@ -65,7 +72,7 @@ class PrometheusMetrics(PoolMetrics):
         if metric is Metric.REQUESTS_TOTAL:
             label = self._codes.label(label)
         if (metric, label) not in self._updaters:
-            series = _family(metric).labels(self._model, *filter(None, [label]))
+            series = _series(_family(metric), self._model, *filter(None, [label]))
             self._updaters[metric, label] = series.observe if metric.buckets else series.inc
         self._updaters[metric, label](value)
 
@@ -98,6 +105,9 @@ class _HandlerCollector(Collector):
 
     def models(self) -> set[str]:
         return set(self._totals)
+
+    def forget(self, model: str) -> None:
+        self._totals.pop(model, None)
 
     def add(self, model: str, update: SeriesUpdate) -> None:
         definition, labels, value, counts = update
@@ -132,9 +142,34 @@ def count_unrouted(stats: RequestStats, error: RequestError, **log_fields: str) 
 
 
 def export_gauges(pool: WorkerPool) -> None:
-    """Each scrape reads this pool from now on, in place of any earlier one of its name."""
+    """Each scrape reads this pool from now on, in place of any earlier one of its label."""
     for name, (_, read) in _GAUGES.items():
-        _gauge(name).labels(pool.name).set_function(functools.partial(read, pool))
+        _series(_gauge(name), pool.label).set_function(functools.partial(read, pool))
+
+
+def forget(model: str) -> None:
+    """Remove every series that has this `model` label."""
+    for family, labels in _series_by_model.pop(model, ()):
+        family.remove(*labels)
+    _code_limits.pop(model, None)
+    for name, collector in list(_collectors.items()):
+        collector.forget(model)
+        if not collector.models():
+            REGISTRY.unregister(_collectors.pop(name))
+
+
+def forget_classic(name: str) -> None:
+    """Remove every series that a classic handler reported under this ModelName."""
+    for key in [key for key in _classic_series if ("ModelName", name) in key]:
+        del _classic_series[key]
+        family, labels = _classic_families[key[0]], dict(key[2:])
+        with suppress(KeyError):  # The same labels may have come in another order too.
+            family.remove(*(labels[each] for each in _classic_labels[key[0]]))
+
+
+def _series(family: Any, model: str, *labels: str) -> Any:
+    _series_by_model[model].add((family, (model, *labels)))
+    return family.labels(model, *labels)
 
 
 @functools.cache
@@ -170,7 +205,7 @@ def _new_classic_series(sample: ClassicSample) -> Any:
         # A counter is exported as a gauge, since prometheus_client would rename it to NAME_total.
         kind = Histogram if sample.kind == "histogram" else Gauge
         family = kind(sample.name, "Reported by a handler", list(sample.labels))
-        _classic_families[sample.name] = family
+        _classic_families[sample.name], _classic_labels[sample.name] = family, list(sample.labels)
     return _classic_families[sample.name].labels(**sample.labels)
 
 

@@ -61,8 +61,8 @@ def _general() -> dict[str, Any]:
 def document(models: Iterable[ServedModel]) -> dict[str, Any]:
     general = _general()
     tags, paths, schemas = [], {}, {}
-    for model in sorted(models, key=lambda each: each.source.key):
-        key = model.source.key
+    for model in sorted(models, key=lambda each: each.key):
+        key = model.key
         description, operations, own_schemas = _describe(model)
         schemas.update(own_schemas)
         tags.append({"name": key, "description": description})
@@ -87,10 +87,10 @@ def _describe(model: ServedModel) -> tuple[str, dict[str, Any], dict[str, Schema
     if not info:
         return _NOT_LOADED, untyped, {}
     try:
-        routes = _ModelRoutes(_component_prefix(model.source.key), info)
+        routes = _ModelRoutes(_component_prefix(model.key), info)
         return info.schema.description, routes.operations(), routes.schemas
     except Exception:  # A pydantic model may write any schema, which must not hide other models.
-        logger.warning("Cannot describe the routes of %s.", model.source.key, exc_info=True)
+        logger.warning("Cannot describe the routes of %s.", model.key, exc_info=True)
         return info.schema.description, untyped, {}
 
 
@@ -104,7 +104,7 @@ def _component_prefix(key: str) -> str:
 
 def _paths(model: ServedModel) -> dict[str, str]:
     name, version = (quote(each, safe="") for each in (model.source.name, model.source.version))
-    if not model.source.is_default:
+    if not model.is_default:
         return {
             "predictions": f"/predictions/{name}/{version}",
             "infer": f"/v2/models/{name}/versions/{version}/infer",

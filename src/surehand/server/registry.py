@@ -1,63 +1,60 @@
-"""The models that one server is running, and replacing a model with a new version."""
+"""The versions of the models that one server has, and which of each model's is the default."""
 
 from __future__ import annotations
 
 import asyncio
-import shutil
-import threading
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from surehand.core.devices.selection import rotates
-from surehand.core.errors import (
-    CallFailed,
-    RequestError,
-    SetupError,
-    UnknownModel,
-    suggest,
-)
-from surehand.repository.sources import ModelSource
-from surehand.server.dialects import Dialect, NativeDialect, spec_and_dialect
-from surehand.server.metrics import PrometheusMetrics, export_gauges
+from surehand.core.errors import CallFailed, RequestError, SetupError, UnknownModel, suggest
+from surehand.core.settings import Settings
+from surehand.repository.registering import WorkerRange
+from surehand.repository.sources import ModelSource, key_of
+from surehand.server import metrics
+from surehand.server.dialects import ClassicDialect, Dialect, NativeDialect, spec_and_dialect
+from surehand.server.model_files import ModelFiles
+from surehand.server.unloading import Unloader
 from surehand.workers.launch import in_processes
 from surehand.workers.pool import WorkerPool
 
 
-class _ModelFiles:
-    """A version's private folder. A thread may still be unpacking into it when it is removed."""
-
-    def __init__(self, source: ModelSource) -> None:
-        self._source = source
-        self._unpacking = threading.Lock()
-        self.cancelled = threading.Event()
-
-    def unpack(self) -> None:
-        with self._unpacking:
-            self._source.unpack(self.cancelled)
-
-    def remove(self) -> None:
-        self.cancelled.set()
-        with self._unpacking:
-            shutil.rmtree(self._source.scratch, ignore_errors=True)
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class ServedModel:
-    """One version of one model."""
+    """One version of one model. It may have no workers until a request comes."""
 
     source: ModelSource
     pool: WorkerPool
     dialect: Dialect
-    files: _ModelFiles
+    files: ModelFiles
+    metrics: metrics.PrometheusMetrics
+    is_default: bool = False
+    is_from_start: bool = False
+    is_approved: bool = False
+    """Whether it has been the default, or was there at the start, and so needs no `check`."""
+    url: str | None = None
+    """What the management API was given, if that registered it."""
+    worker_range: WorkerRange | None = None
+    """What the management API last asked for."""
+
+    @property
+    def key(self) -> str:
+        return key_of(self.source.name, self.source.version, self.is_default)
+
+
+Check = Callable[[ServedModel, ServedModel], Awaitable[None]]
+"""Takes the default version and its loaded successor. Raising `SetupError` keeps the first."""
 
 
 class ModelRegistry:
-    def __init__(self) -> None:
-        self.models: dict[str, ServedModel] = {}
-        """Those that new requests go to, by `ModelSource.key`."""
-        self.dialects: set[type[Dialect]] = set()
+    def __init__(self, max_loaded: int | None = None, check: Check | None = None) -> None:
+        self.dialects: set[type[Dialect]] = {ClassicDialect}
         """Those that the models have. A route of any other dialect is not served."""
+        self.unloader = Unloader(lambda: [model.pool for model in self._running], max_loaded)
+        self._check = check
+        self._versions: dict[str, dict[str, ServedModel]] = {}
+        self._defaults: dict[str, ServedModel] = {}
         self._running: set[ServedModel] = set()
         """The served models, and those that are loading or finishing their last requests."""
         self._tasks: set[asyncio.Task[None]] = set()
@@ -66,11 +63,28 @@ class ModelRegistry:
         self._started_at = time.monotonic()
 
     @property
+    def models(self) -> dict[str, ServedModel]:
+        """Every version that takes requests, by its key."""
+        return {
+            each.key: each for versions in self._versions.values() for each in versions.values()
+        }
+
+    @property
     def ready(self) -> bool:
-        """At the start, each model gets its `chunk_timeout` to load. After that, one is enough."""
-        pools, age = self.pools, time.monotonic() - self._started_at
-        is_waiting = any(pool.is_starting and age < pool.settings.chunk_timeout for pool in pools)
-        return not is_waiting and any(pool.ready for pool in pools)
+        """At the start, each model gets its `chunk_timeout` to load. After that, one is enough.
+
+        A server with no model to run is ready, so that one can be registered.
+        """
+        age, models = time.monotonic() - self._started_at, self.models.values()
+        first = [each.pool for each in models if each.is_from_start and not each.pool.ready]
+        if any(pool.is_starting and age < pool.settings.chunk_timeout for pool in first):
+            return False
+        expected = [
+            each.pool
+            for each in self._defaults.values()
+            if each.pool.size != 0 and (each.is_from_start or not each.pool.is_starting)
+        ]
+        return not expected or any(pool.ready for pool in expected)
 
     @property
     def alive(self) -> bool:
@@ -84,7 +98,12 @@ class ModelRegistry:
 
     @property
     def names(self) -> list[str]:
-        return [key for key, model in self.models.items() if key == model.source.name]
+        return list(self._defaults)
+
+    @property
+    def timeout(self) -> float:
+        """The longest deadline of any request."""
+        return max((each.pool.settings.timeout for each in self._running), default=Settings.timeout)
 
     @property
     def default_dialect(self) -> type[Dialect]:
@@ -92,12 +111,15 @@ class ModelRegistry:
         return next(iter(self.dialects)) if len(self.dialects) == 1 else NativeDialect
 
     def versions(self, name: str) -> list[ServedModel]:
-        return [model for model in self.models.values() if model.source.name == name]
+        return list(self._versions.get(name, {}).values())
 
     def find(self, name: str, version: str | None = None) -> ServedModel | None:
         if version is None:
-            return None if "/" in name else self.models.get(name)
-        return next((each for each in self.versions(name) if each.source.version == version), None)
+            return self._defaults.get(name)
+        return self._versions.get(name, {}).get(version)
+
+    def has(self, model: ServedModel) -> bool:
+        return self.find(model.source.name, model.source.version) is model
 
     def get(self, name: str, version: str | None, dialect: type[Dialect]) -> ServedModel:
         """Like `find`, but a missing model raises that dialect's 404."""
@@ -114,20 +136,69 @@ class ModelRegistry:
     def no_route(self, route: str) -> RequestError:
         return self.default_dialect.no_route(route, self.names)
 
-    def add(self, source: ModelSource) -> None:
-        """Serve a model at once. It answers 503 until it has loaded, and retries a failed load."""
-        self._publish(self._start(source))
+    def add_at_start(self, source: ModelSource) -> ServedModel:
+        """A default version loads at once, if there is room, and answers 503 until it has."""
+        loads_now = (source.is_default or source.is_listed) and self.unloader.has_room
+        model = self._create(source, source.key)
+        model.is_from_start = model.is_approved = True
+        self._publish(model, as_default=source.is_default)
+        if loads_now:
+            model.pool.start()
+        else:
+            model.pool.unload()
+        return model
+
+    def add(self, source: ModelSource) -> ServedModel:
+        """Serve a version, which loads at its first request. A model's first is its default."""
+        is_default = not (default := self.find(source.name)) or (
+            default.source.version == source.version
+        )
+        model = self._create(source, key_of(source.name, source.version, is_default))
+        model.pool.unload()
+        self._publish(model, as_default=is_default)
+        return model
 
     async def swap_in(self, source: ModelSource) -> None:
-        """Load a model beside any that has its name, and replace that one only after warm-up."""
-        model, old = self._start(source), self.models.get(source.key)
-        limit = old.pool.reload_timeout(model.pool.settings.timeout) if old else None
+        """Load a version beside the default one, and make it the default only after warm-up."""
+        old, model = self.find(source.name), self._create(source, source.name)
         try:
-            await _wait_for_load(model.pool, limit)
+            await self._prepare(model, old)
         except BaseException:
-            self._in_background(self._unload(model))
+            self._retire(model)
             raise
-        self._publish(model)
+        self._publish(model, as_default=True)
+
+    async def set_default(self, model: ServedModel, *, is_checked: bool = False) -> None:
+        """The old default answers until this one has loaded, and stays if it cannot."""
+        if not model.is_default:
+            if model.pool.size == 0:
+                model.worker_range = None
+                model.pool.scale(model.source.config.settings.workers)
+            await self._prepare(model, self.find(model.source.name) if is_checked else None)
+            if not self.has(model):
+                raise SetupError("It was unregistered while it loaded.")
+            self._publish(model, as_default=True)
+
+    async def load(self, model: ServedModel) -> None:
+        """Wait for a version to have its workers, or raise `SetupError`."""
+        limit = self._load_timeout(model)
+        try:
+            await asyncio.wait_for(model.pool.scaled(), limit)
+        except asyncio.TimeoutError:
+            raise SetupError(
+                f"The load had not ended after {limit:.0f} s. If it needs longer, raise timeout."
+            ) from None
+
+    def remove(self, model: ServedModel) -> Awaitable[None]:
+        """It takes no more requests. The result completes once its workers and files are gone."""
+        name = model.source.name
+        del self._versions[name][model.source.version]
+        if not self._versions[name]:
+            del self._versions[name], self._defaults[name]
+        elif model.is_default:
+            self._publish(self.versions(name)[0], as_default=True)
+        self._note_dialects()
+        return asyncio.shield(self._retire(model))
 
     def abort_requests(self) -> None:
         for model in self._running:
@@ -138,22 +209,39 @@ class ModelRegistry:
             model.files.cancelled.set()
         await asyncio.gather(*(model.pool.stop() for model in self._running))
 
-    def _start(self, source: ModelSource) -> ServedModel:
+    def _create(self, source: ModelSource, label: str) -> ServedModel:
         spec, dialect = spec_and_dialect(source)
         spec = replace(spec, first_gpu=self._first_gpu(source), device_ids=source.device_ids)
-        files = _ModelFiles(source)
-        launch = in_processes(spec, source.handler.path.parent, files.unpack)
-        pool = WorkerPool(
-            source.key,
-            launch,
+        files, measures = ModelFiles(source), metrics.PrometheusMetrics(label)
+        pool: WorkerPool = WorkerPool(
+            source.name,
+            in_processes(spec, source.handler.path.parent, files.unpack, lambda: pool.size),
             spec.config.settings,
-            PrometheusMetrics(source.key),
+            measures,
             find_pool=self._pool_to_call,
+            request_start=self.unloader.request_start,
         )
-        model = ServedModel(source, pool, dialect, files)
+        pool.label = label
+        model = ServedModel(source, pool, dialect, files, measures)
         self._running.add(model)
-        pool.start()
         return model
+
+    async def _prepare(self, model: ServedModel, old: ServedModel | None) -> None:
+        await self.load(model)
+        if model.pool.size == 0:
+            raise SetupError("It was scaled to 0 workers while it loaded.")
+        if old and self._check and not model.is_approved:
+            await self._check(old, model)
+
+    def _load_timeout(self, model: ServedModel) -> float | None:
+        """A first load may take any time, unless a call of the management API is waiting."""
+        source, default = model.source, self.find(model.source.name)
+        seconds = max(
+            model.pool.settings.timeout,
+            source.classic.startup_timeout if source.classic and model.url else 0,
+        )
+        limit = default.pool.reload_timeout(seconds) if default else None
+        return limit or (seconds if self.has(model) else None)
 
     def _pool_to_call(self, reference: str) -> WorkerPool:
         """`reference` is NAME or NAME/VERSION, as a handler gave it to `surehand.call`."""
@@ -175,34 +263,54 @@ class ModelRegistry:
         settings = source.config.settings
         if not (settings.workers and rotates(settings.device)) or source.device_ids:
             return 0  # It takes every GPU, or names its own.
-        if source.key not in self._first_gpus:
-            self._first_gpus[source.key] = self._next_gpu
+        if source.name not in self._first_gpus:
+            self._first_gpus[source.name] = self._next_gpu
             self._next_gpu += settings.workers
-        return self._first_gpus[source.key]
+        return self._first_gpus[source.name]
 
-    def _publish(self, model: ServedModel) -> None:
-        if replaced := self.models.get(model.source.key):
-            self._in_background(self._unload(replaced))
-        self.models[model.source.key] = model
-        self.dialects = {type(each.dialect) for each in self.models.values()}
-        export_gauges(model.pool)
+    def _publish(self, model: ServedModel, *, as_default: bool) -> None:
+        name, version = model.source.name, model.source.version
+        replaced, old_default = self.find(name, version), self.find(name)
+        self._versions.setdefault(name, {})[version] = model
+        if replaced and replaced is not model:
+            self._retire(replaced)
+        if as_default:
+            self._defaults[name] = model
+            model.is_default = model.is_approved = True
+            if old_default and old_default is not model and self.has(old_default):
+                old_default.is_default = False
+                self._relabel(old_default)
+        self._relabel(model)
+        self._note_dialects()
 
-    def _in_background(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.ensure_future(work)
+    def _relabel(self, model: ServedModel) -> None:
+        """The default version's metrics go by the model's name, whichever version that is."""
+        old_label, model.pool.label = model.pool.label, model.key
+        model.metrics.relabel(model.key)
+        metrics.export_gauges(model.pool)
+        self._forget_if_unused(old_label)
+
+    def _forget_if_unused(self, label: str) -> None:
+        if label not in self.models and all(each.pool.label != label for each in self._running):
+            metrics.forget(label)
+
+    def _note_dialects(self) -> None:
+        """With no model, the management API is all that there is, and that is TorchServe's."""
+        self.dialects = {type(each.dialect) for each in self.models.values()} or {ClassicDialect}
+
+    def _retire(self, model: ServedModel) -> asyncio.Task[None]:
+        task = asyncio.ensure_future(self._stop_when_drained(model))
         self._tasks.add(task)  # The event loop keeps only a weak reference to a task.
         task.add_done_callback(self._tasks.discard)
+        return task
 
-    async def _unload(self, model: ServedModel) -> None:
+    async def _stop_when_drained(self, model: ServedModel) -> None:
         await model.pool.drain()
+        model.files.cancelled.set()
         await model.pool.stop()
         self._running.remove(model)
+        self._forget_if_unused(model.pool.label)
+        if all(each.source.name != model.source.name for each in self._running):
+            metrics.forget_classic(model.source.name)
+            self._first_gpus.pop(model.source.name, None)
         await asyncio.to_thread(model.files.remove)
-
-
-async def _wait_for_load(pool: WorkerPool, limit: float | None) -> None:
-    try:
-        await asyncio.wait_for(pool.loaded(), limit)
-    except asyncio.TimeoutError:
-        raise SetupError(
-            f"The load had not ended after {limit:.0f} s. If it needs longer, raise timeout."
-        ) from None

@@ -1,4 +1,4 @@
-"""Every HTTP route of the built-in server, and the router that checks the key and picks one.
+"""Every HTTP route of the built-in server.
 
 To add a route, write an async function like `ping`, add `Route(GET, "/path", respond(function))`
 to `ROUTES`, and describe it in openapi.yaml.
@@ -10,6 +10,7 @@ import functools
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from kserve.model_server import app as kserve_app
@@ -19,7 +20,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from surehand.classic import replies
 from surehand.classic.requests import query_fields
-from surehand.core.errors import InvalidInput, NotFound, NotReady, QueueFull, RequestError, quote
+from surehand.core.errors import InvalidInput, NotFound, NotReady, RequestError, quote
 from surehand.core.protocol.decoding import WireFormat
 from surehand.core.protocol.messages import (
     HttpResponse,
@@ -29,8 +30,7 @@ from surehand.core.protocol.messages import (
 )
 from surehand.core.schema.model_schema import ModelSchema
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
-from surehand.server import docs_page, management, openapi
-from surehand.server.auth import ApiKey
+from surehand.server import docs_page, openapi
 from surehand.server.compatible import (
     embeddings,
     generation,
@@ -43,6 +43,8 @@ from surehand.server.compatible.errors import openai_error_response
 from surehand.server.compatible.route import TaskRoute
 from surehand.server.dialects import ClassicDialect, Dialect, NativeDialect
 from surehand.server.endpoint import InferenceEndpoint, headers_of
+from surehand.server.management import endpoints as management
+from surehand.server.management.api import no_worker
 from surehand.server.metrics import count_unrouted
 from surehand.server.openapi import published_schema
 from surehand.server.registry import ModelRegistry, ServedModel
@@ -53,6 +55,14 @@ Resolver = Callable[[ModelRegistry, Scope], ASGIApp | None]
 NOT_READY = NotReady("no worker has the model loaded")
 
 
+class Api(Enum):
+    """TorchServe has a port for each of these."""
+
+    INFERENCE = auto()
+    MANAGEMENT = auto()
+    METRICS = auto()
+
+
 class Route(NamedTuple):
     methods: tuple[str, ...] | None
     """None stands for every method but OPTIONS, which is what TorchServe takes."""
@@ -61,6 +71,7 @@ class Route(NamedTuple):
     resolve: Resolver
     is_public: bool = False
     """Whether it needs no API key."""
+    api: Api = Api.INFERENCE
 
 
 _PLACEHOLDERS = {
@@ -94,6 +105,8 @@ class Inference:
         model = registry.get(name, version, self.dialect)
         if type(model.dialect) is not self.dialect:  # A model's versions can differ in it.
             return None
+        if model.pool.size == 0 and model.source.classic:
+            raise no_worker(name, version)
         return InferenceEndpoint(model.pool, model.dialect, self.wire_format, self.explains)
 
 
@@ -124,6 +137,14 @@ def respond(function: Callable[[ModelRegistry, Request], Awaitable[HttpResponse]
         await response(scope, receive, send)
 
     return lambda registry, _: functools.partial(application, registry)
+
+
+def manage(
+    methods: tuple[str, ...],
+    path: str,
+    function: Callable[[ModelRegistry, Request], Awaitable[HttpResponse]],
+) -> Route:
+    return Route(methods, path, respond(function), api=Api.MANAGEMENT)
 
 
 def not_served(advice: str) -> Resolver:
@@ -209,7 +230,7 @@ ROUTES = [
     Route(GET, "/ping", respond(ping), is_public=True),
     Route(POST, "/ping", respond(ping)),
     Route(GET, "", from_kserve, is_public=True),
-    Route(GET, "/metrics", from_kserve, is_public=True),
+    Route(GET, "/metrics", from_kserve, is_public=True, api=Api.METRICS),
     Route(GET, "/v1/models/{bare_name}", from_kserve, is_public=True),
     Route(GET, "/v2/health/(live|ready)", from_kserve, is_public=True),
     Route(GET, "/v2/models/{name}/ready", from_kserve, is_public=True),
@@ -250,11 +271,18 @@ ROUTES = [
     # The page holds nothing about the models. It asks for the key, and then reads /openapi.json.
     Route(GET, "/docs", respond(docs_page.page), is_public=True),
     Route(GET, f"/docs/(?P<file>{docs_page.FILE_NAMES})", respond(docs_page.file), is_public=True),
-    # The part of TorchServe's management API that changes nothing
-    Route(GET, "/models", respond(management.list_models)),
-    Route(GET, "/models/{name}(/{version})?", respond(management.describe_model)),
-    Route(GET, "/models/{rest}", respond(management.no_route)),
-    Route(POST + PUT + DELETE, "/models(/{rest})?", respond(management.read_only)),
+    # TorchServe's management API and KServe's repository routes. Writes need --enable-model-api.
+    manage(GET, "/models", management.list_models),
+    manage(GET, "/models/{name}(/{version})?", management.describe_model),
+    manage(GET, "/models/{rest}", management.no_route),
+    manage(POST, "/models", management.register),
+    manage(PUT, "/models/{name}/{version}/set-default", management.set_default),
+    manage(PUT, "/models/{name}(/{version})?", management.scale),
+    manage(DELETE, "/models/{name}(/{version})?", management.unregister),
+    manage(POST + PUT + DELETE, "/models(/{rest})?", management.not_allowed),
+    manage(POST, "/v2/repository/index", management.repository_index),
+    manage(POST, "/v2/repository/models/{name}/load", management.repository_load),
+    manage(POST, "/v2/repository/models/{name}/unload", management.repository_unload),
     # Other routes of OpenAI's and Cohere's clients. They come last, and so shadow nothing.
     *(Route(POST, path, not_served(advice)) for path, advice in unserved.ADVICE.items()),
 ]
@@ -271,44 +299,6 @@ def matching_routes(method: str, path: str) -> list[tuple[Route, dict[str, str]]
             found = {name: text for name, text in match.groupdict().items() if text is not None}
             matches.append((route, found))
     return matches
-
-
-class Router:
-    """The server's ASGI application."""
-
-    def __init__(self, registry: ModelRegistry, key: ApiKey | None, max_requests: int) -> None:
-        """`max_requests` keeps some connections free for the probes, which it does not limit."""
-        self._registry = registry
-        self._key = key
-        self._max_requests = max_requests
-        self._open_requests = 0
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self._answer(self._resolve(scope), scope, receive, send)
-        except RequestError as error:
-            await self._answer(refuse(scope, error), scope, receive, send)
-
-    async def _answer(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        self._open_requests += 1
-        try:
-            await app(scope, receive, send)
-        finally:
-            self._open_requests -= 1
-
-    def _resolve(self, scope: Scope) -> ASGIApp:
-        matches = matching_routes(scope["method"], scope["path"])
-        is_public = bool(matches) and matches[0][0].is_public
-        if self._key and not is_public:
-            self._key.check(headers_of(scope))
-            scope["headers"] = self._key.redact(scope["headers"])
-        if self._open_requests >= self._max_requests and not is_public:
-            raise QueueFull(f"{self._max_requests:,} requests are open already. Try again later")
-        for route, parameters in matches:
-            scope["path_params"] = dict(parameters)
-            if application := route.resolve(self._registry, scope):
-                return application
-        raise no_route(self._registry, scope)
 
 
 def no_route(registry: ModelRegistry, scope: Scope) -> RequestError:

@@ -24,6 +24,7 @@ _MAX_FAILED_RELOADS = 3
 # The first and the longest backoff, in seconds. Each doubles until a worker answers again.
 _BACKOFF_AFTER_EXIT = (0.1, 5)
 _BACKOFF_AFTER_FAILED_LOAD = (1, 60)
+_SHRINK_POLL_SECONDS = 0.02
 _RELOAD_SLOWDOWN = 10  # A reload that takes this many times as long as the last load has hung.
 
 
@@ -32,16 +33,15 @@ class WorkerGroup:
         self,
         name: str,
         launch: Launcher,
-        size: int | None,
         measure: Measure,
         on_change: Callable[[list[Shard]], None],
         on_update: Callable[[Update], None],
         run_call: RunCall,
     ) -> None:
-        """`on_change` is called when a worker comes or goes, with any shards to run again.
-
-        With no `size`, one worker starts, and says how many more to add once it has seen the GPUs.
-        """
+        """`on_change` is called when a worker comes or goes, with any shards to run again."""
+        self.name = name
+        self.size = 0
+        """How many slots there should be. Those above it end once their work is done."""
         self.workers: dict[int, WorkerHandle] = {}
         """Those that have loaded the model, by slot."""
         self.info: ModelInfo | None = None
@@ -50,48 +50,80 @@ class WorkerGroup:
         self.failed_loads: Counter[int] = Counter()
         """How many loads in a row have failed in each slot."""
         self.recovery = RecoveryPolicy(name, measure)
-        self._name = name
         self._launch = launch
-        self._size = size
+        self._counts_gpus = False
         self._measure = measure
         self._on_change = on_change
         self._on_update = on_update
         self._run_call = run_call
-        self._slot_tasks: list[asyncio.Task[None]] = []
+        self._slot_tasks: dict[int, asyncio.Task[None]] = {}
+        self._ending: set[asyncio.Task[None]] = set()
+        self._shrinking: asyncio.Task[None] | None = None
         self._stop_at_once = asyncio.Event()
         self._load_seconds = 0.0
 
     @property
-    def slots(self) -> int:
-        return len(self._slot_tasks)
+    def is_shrinking(self) -> bool:
+        return self._shrinking is not None
 
     @property
     def is_failing(self) -> bool:
         """Whether so many loads have failed that callers should not wait. The retries go on."""
         limit = _MAX_FAILED_RELOADS if self.info else 1
-        failures = [self.failed_loads[slot] for slot in range(self.slots)]
+        failures = [self.failed_loads[slot] for slot in range(self.size)]
         return bool(failures) and min(failures) >= limit
 
     def reload_timeout(self, timeout: float) -> float:
         """The seconds after which a later load has hung. A first load may take any time."""
         return max(timeout, _RELOAD_SLOWDOWN * self._load_seconds)
 
-    def start(self) -> None:
-        """Calling this again does nothing."""
-        self._grow(self._size or 1)
+    def resize(self, size: int | None) -> None:
+        """With None, one worker starts, and says how many more to add once it has seen the GPUs."""
+        self._counts_gpus = size is None
+        if not self.size and size != 0:
+            self.load_error = None
+        self.size = (self.info.workers if self.info else 1) if size is None else size
+        self._grow()
+        if len(self._slot_tasks) > self.size and not self._shrinking:
+            self._shrinking = asyncio.ensure_future(self._shrink())
 
     def stop_waiting_for_exits(self) -> None:
         """From now on, `stop` kills the workers without letting them exit by themselves."""
         self._stop_at_once.set()
 
     async def stop(self) -> None:
-        for task in self._slot_tasks:
-            task.cancel()
-        await asyncio.gather(*self._slot_tasks, return_exceptions=True)
+        self.size = 0
+        tasks = [*self._slot_tasks.values(), *filter(None, [self._shrinking])]
+        for task in tasks:
+            if task not in self._ending:  # A second cancellation would cut its clean-up short.
+                self._ending.add(task)
+                task.cancel()
+        if tasks:
+            await asyncio.wait(tasks)
 
-    def _grow(self, size: int) -> None:
-        while self.slots < size:
-            self._slot_tasks.append(asyncio.ensure_future(self._supervise(self.slots)))
+    def _grow(self) -> None:
+        for slot in range(self.size):
+            if slot not in self._slot_tasks:
+                self._slot_tasks[slot] = asyncio.ensure_future(self._supervise(slot))
+
+    async def _shrink(self) -> None:
+        while surplus := [slot for slot in self._slot_tasks if slot >= self.size]:
+            busy = {slot for slot, worker in self.workers.items() if worker.items_held}
+            ending = {slot: self._slot_tasks[slot] for slot in surplus if slot not in busy}
+            if not ending:
+                await asyncio.sleep(_SHRINK_POLL_SECONDS)
+                continue
+            for slot, task in ending.items():
+                self.workers.pop(slot, None)
+                task.cancel()
+            self._ending.update(ending.values())
+            await asyncio.wait(ending.values())
+            for slot in ending:
+                self._ending.remove(self._slot_tasks.pop(slot))
+                del self.failed_loads[slot]
+            self._grow()  # The size may have risen again meanwhile.
+        self._shrinking = None
+        self._on_change([])
 
     async def _supervise(self, slot: int) -> None:
         exits_without_answer = 0
@@ -102,7 +134,7 @@ class WorkerGroup:
             except Exception as error:
                 self._on_failed_load(slot, error)
                 await asyncio.sleep(_backoff(self.failed_loads[slot], *_BACKOFF_AFTER_FAILED_LOAD))
-                logger.error("%s did not load, and is trying again. %s", self._name, error)
+                logger.error("%s did not load, and is trying again. %s", self.name, error)
             else:
                 exits_without_answer = 0 if worker.has_answered else exits_without_answer + 1
                 await asyncio.sleep(_backoff(exits_without_answer, *_BACKOFF_AFTER_EXIT))
@@ -124,7 +156,8 @@ class WorkerGroup:
         self._load_seconds = time.monotonic() - worker.started_at
         worker.send(self.recovery.chunk_limit())
         self._measure(Metric.LOADS_TOTAL, 1, "ok")
-        self._grow(self._size or info.workers)
+        if self._counts_gpus:
+            self.resize(None)
         self._on_change([])
 
     def _on_failed_load(self, slot: int, error: Exception) -> None:

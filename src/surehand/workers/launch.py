@@ -13,6 +13,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -46,9 +47,15 @@ _worker_pids: set[int] = set()
 
 
 def in_processes(
-    spec: ModelSpec, folder: Path, unpack: Callable[[], None] = lambda: None
+    spec: ModelSpec,
+    folder: Path,
+    unpack: Callable[[], None] = lambda: None,
+    pool_size: Callable[[], int | None] = lambda: None,
 ) -> Launcher:
-    """Each worker is a fresh interpreter that runs in `folder`. `unpack` runs before the first."""
+    """Each worker is a fresh interpreter that runs in `folder`. `unpack` runs before the first.
+
+    A new worker takes its share of the cores by `pool_size`, or else by the `workers` setting.
+    """
     adopt_orphans()
     unpacking: Once[None] = Once()
     is_unpacked = False
@@ -61,7 +68,9 @@ def in_processes(
                 if not is_unpacked:  # A restart must not wait for a thread that requests keep busy.
                     await asyncio.to_thread(unpacking.run, unpack)
                     is_unpacked = True
-                pickle.dump((spec, slot, folder), spec_file)
+                size = pool_size()
+                config = spec.config.with_settings({"workers": size}) if size else spec.config
+                pickle.dump((replace(spec, config=config), slot, folder), spec_file)
                 spec_file.seek(0)
                 record = CallRecord(until_exit.enter_context(file_in_memory()).fileno())
                 # The worker is killed when this pipe closes, even if the front end gets SIGKILL.

@@ -65,12 +65,17 @@ class WorkerPool:
         *,
         waits_for_load: bool = False,
         find_pool: Callable[[str], WorkerPool] | None = None,
+        request_start: Callable[[WorkerPool], None] | None = None,
     ) -> None:
         """With `waits_for_load`, a request during the first load waits instead of getting a 503.
 
         `find_pool` returns the model that `surehand.call` names, or raises `CallFailed`.
+        `request_start` is called in place of `start` when a request finds the pool unloaded.
         """
         self.name = name
+        self.size = settings.workers
+        """How many workers it has while it is loaded. None is one for each GPU, or else one."""
+        self.last_used = time.monotonic()
         self.settings = settings
         """Once a worker has loaded, these include the limits that the handler's class sets."""
         self.admission = AdmissionController(settings)
@@ -79,14 +84,17 @@ class WorkerPool:
         self._group = WorkerGroup(
             name,
             launch,
-            settings.workers,
             self._metrics.measure,
             self._on_change,
             self._on_update,
             self._call_model,
         )
         self._find_pool = find_pool
+        self._request_start = request_start or WorkerPool.start
         self._is_stopped = False
+        self._loads_on_demand = False
+        """Whether it counts as ready without a worker, because a request would load it."""
+        self._waiters = 0
         self._changed = asyncio.Event()
         self._open_requests: set[InflightRequest] = set()
         # These two are ordered sets.
@@ -164,7 +172,9 @@ class WorkerPool:
         """Refuse a request that cannot be admitted, before any time is spent on reading it."""
         if self._is_stopped:
             raise NotReady("the model has been stopped")
-        self.start()
+        if self.size == 0:
+            raise NotReady("the model has been scaled to 0 workers. Scale it up first")
+        self.demand()
         if self._group.is_failing or not (self.info or self._waits_for_load):
             raise self._not_ready()
         self.admission.check_items(1)
@@ -172,22 +182,66 @@ class WorkerPool:
     async def model_info(self) -> ModelInfo:
         """Wait until a first worker has loaded. If that load fails, raise a 503."""
         if not self.info:
-            await self._wait_until(lambda: not self.is_starting)
+            await self._wait_until(lambda: self._is_stopped or not self.is_starting)
         if not self.info:
             raise self._not_ready()
         return self.info
 
     def start(self) -> None:
         """Calling this again does nothing."""
-        self._group.start()
+        if not (self.is_loaded or self._is_stopped):
+            self.last_used = time.monotonic()
+            # At size 0, requests that were accepted before still need a worker.
+            self._group.resize(min(1, len(self._open_requests)) if self.size == 0 else self.size)
+            self._on_change([])
+
+    def demand(self) -> None:
+        """Have the model loaded, if it is not. That may have to wait for another to be unloaded."""
+        if not (self.is_loaded or self._is_stopped):
+            self._request_start(self)
+
+    def scale(self, size: int | None) -> None:
+        """Workers that are no longer wanted finish their work. At 0, new requests are refused."""
+        self.size = size
+        if size == 0:
+            self._unload_if_scaled_to_zero()
+        elif self.is_loaded and not self._is_stopped:
+            self._group.resize(size)
+            self._on_change([])
+        else:
+            self.demand()
+        self._changed.set()
+
+    def unload(self) -> None:
+        """End the workers once they have finished their work. The next request starts new ones."""
+        self._loads_on_demand = self._waits_for_load = True
+        self._group.resize(0)
+
+    async def scaled(self) -> None:
+        """Wait for the workers to number `size`, or raise the `SetupError` of a failed load."""
+        group = self._group
+
+        def has_settled() -> bool:
+            if self.size == 0:
+                return self._is_stopped or not self.has_processes
+            self.demand()
+            is_whole = 0 < group.size == len(group.workers) and not group.is_shrinking
+            return is_whole or self._is_stopped or bool(group.load_error and self.is_loaded)
+
+        self._waiters += 1
+        try:
+            await self._wait_until(has_settled)
+        finally:
+            self._waiters -= 1
+        if group.load_error and self.size != 0:
+            raise SetupError(str(group.load_error))
 
     async def loaded(self) -> ModelInfo:
         """Wait for every worker, or raise the `SetupError` that kept one from loading."""
-        group = self._group
-        await self._wait_until(lambda: bool(group.load_error) or len(group.workers) == group.slots)
-        if group.load_error:
-            raise SetupError(str(group.load_error))
-        return await self.model_info()
+        await self.scaled()
+        if not self.info:
+            raise SetupError("It was scaled to 0 workers.")
+        return self.info
 
     def reload_timeout(self, timeout: float) -> float | None:
         """The time limit for loading a new version, or None if this one never loaded."""
@@ -223,11 +277,40 @@ class WorkerPool:
     @property
     def workers(self) -> list[WorkerHandle]:
         """Those that can take work now."""
-        return [worker for worker in self._group.workers.values() if worker.is_open]
+        size = self._group.size
+        return [each for each in self._group.workers.values() if each.slot < size and each.is_open]
+
+    @property
+    def label(self) -> str:
+        """What logs and metrics call it. A version that is not the default has NAME/VERSION."""
+        return self._group.name
+
+    @label.setter
+    def label(self, label: str) -> None:
+        self._group.name = label
 
     @property
     def ready(self) -> bool:
-        return bool(self.workers)
+        can_load = self._loads_on_demand and not self._group.load_error
+        return self.size != 0 and (bool(self.workers) or can_load)
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether workers are running or starting, and are meant to stay."""
+        return self._group.size > 0
+
+    @property
+    def has_processes(self) -> bool:
+        return self.is_loaded or self._group.is_shrinking
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._open_requests or self._waiters)
+
+    @property
+    def is_called(self) -> bool:
+        """Whether another model's `surehand.call` is waiting for this one."""
+        return any(request.callers for request in self._open_requests)
 
     @property
     def is_starting(self) -> bool:
@@ -242,12 +325,13 @@ class WorkerPool:
         """Run a handler's `surehand.call`, as one more request to the other model's pool."""
         if not self._find_pool:
             raise UnknownModel(NO_OTHER_MODELS)
-        pool, callers = self._find_pool(call.model), (*caller.callers, self.name)
-        check_no_cycle(callers, pool.name)
+        pool, callers = self._find_pool(call.model), (*caller.callers, self.label)
+        check_no_cycle(callers, pool.label)
         deadline = min(caller.deadline, time.monotonic() + pool.settings.timeout)
         with pool.open_request(caller.stats.begin_call(), deadline) as request:
             request.callers = callers
             pool.check_capacity()
+            await pool.model_info()
             return await pool.submit(
                 call.items, call.parameters, item_label=CALL_LABEL, request=request
             )
@@ -261,6 +345,7 @@ class WorkerPool:
         workers = self._workers_for(shard)
         if not workers:
             self._pending_shards[shard] = None
+            self.demand()
             if self._group.is_failing:
                 shard.request.fail(self._not_ready())
             return
@@ -275,7 +360,7 @@ class WorkerPool:
     def _workers_for(self, shard: Shard) -> list[WorkerHandle]:
         workers = sorted(self.workers, key=lambda worker: worker.items_held)
         slot = shard.quarantine_slot
-        if slot is not None and not self._group.failed_loads[slot]:
+        if slot is not None and slot < self._group.size and not self._group.failed_loads[slot]:
             # The item waits for that slot's new worker, so that it cannot kill a healthy one too.
             return [worker for worker in workers if worker.slot == slot]
         chunk_seconds = self.admission.seconds_per_item * self.settings.max_batch_size
@@ -291,14 +376,17 @@ class WorkerPool:
         if self.info:
             self.settings = self.admission.settings = self.info.settings
             if self.info.interface.streams:
-                self.admission.stream_places = self.info.workers * self.settings.max_batch_size
+                self.admission.stream_places = self._group.size * self.settings.max_batch_size
+        if self.workers:
+            self._loads_on_demand = False
+            self.last_used = time.monotonic()
         shards, self._pending_shards = [*to_run_again, *self._pending_shards], {}
         for shard in sorted(shards, key=run_order):
             self._dispatch(shard)
         self._changed.set()
 
     def _on_update(self, update: Update) -> None:
-        self.admission.seconds_per_item = update.seconds_per_item / len(self._group.workers)
+        self.admission.seconds_per_item = update.seconds_per_item / (len(self._group.workers) or 1)
         for name, value in update.measurements:
             self._metrics.measure(Metric[name], value)
         for sample in update.samples:
@@ -314,7 +402,13 @@ class WorkerPool:
 
     def _on_close(self, request: InflightRequest, error: RequestError | None) -> None:
         self._open_requests.remove(request)
-        request.stats.end(self.name, error or request.streamed_error, self._metrics.measure)
+        self.last_used = time.monotonic()
+        request.stats.end(self.label, error or request.streamed_error, self._metrics.measure)
+        self._unload_if_scaled_to_zero()
+
+    def _unload_if_scaled_to_zero(self) -> None:
+        if self.size == 0 and not (self._open_requests or self._is_stopped):
+            self.unload()
 
     def _not_ready(self) -> NotReady:
         if self._group.load_error:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
-from surehand.core.errors import InvalidInput, NotFound, quote
+from surehand.core.errors import InvalidInput, NotFound, SetupError, quote
 from surehand.server.dialects import list_names
 from surehand.server.registry import ModelRegistry, ServedModel
 
@@ -18,9 +19,14 @@ _READY_MADE = {
 
 
 def candidates(registry: ModelRegistry, task: str) -> list[ServedModel]:
-    """Return the loaded models that do a task. If there is none, raise a 503 or a 404."""
+    """Return the models that do a task, or else those that may once they have loaded.
+
+    If there is none, raise a 503 or a 404.
+    """
     if found := [model for model in registry.models.values() if _does(model, task)]:
         return found
+    if on_demand := [model for model in _not_loaded(registry) if model.pool.ready]:
+        return on_demand
     for model in _not_loaded(registry):
         model.pool.check_capacity()
     served = [each for each in _READY_MADE if any(_does(m, each) for m in registry.models.values())]
@@ -28,20 +34,27 @@ def candidates(registry: ModelRegistry, task: str) -> list[ServedModel]:
     raise NotFound(f"no model of this server does {task}{others}. {_cure(task)}")
 
 
-def choose(registry: ModelRegistry, task: str, name: Any) -> ServedModel:
+async def choose(registry: ModelRegistry, task: str, name: Any) -> ServedModel:
     """`name` is NAME or NAME/VERSION. If only one model does the task, it may be any other."""
     if not isinstance(name, str | None):
         raise InvalidInput('"model" must be the name of a model, as text')
     base, _, version = (name or "").partition("/")
-    fitting = [model for model in candidates(registry, task) if model.source.is_default]
+    fitting = [model for model in candidates(registry, task) if model.is_default]
     if model := registry.find(base, version or None):
+        if model in _not_loaded(registry) and model.pool.ready:  # Only a worker knows its tasks.
+            with suppress(SetupError):
+                await registry.load(model)
         if _does(model, task) or model in _not_loaded(registry):  # The latter answers 503.
             return model
         advice = f"{_choices(fitting, task)}. {_cure(task)}"
         raise InvalidInput(f"model {quote(name)} does not do {task}. {advice}")
     if len(fitting) == 1 and not registry.find(base):
+        if not _does(fitting[0], task):
+            return await choose(registry, task, fitting[0].source.name)
         for model in _not_loaded(registry):
-            if model.pool.is_starting:  # It may turn out to do the task too.
+            if (
+                model.pool.is_starting and not model.pool.ready
+            ):  # It may turn out to do the task too.
                 model.pool.check_capacity()
         return fitting[0]
     problem = f"no model {quote(name)}" if name else 'the request has no "model"'

@@ -72,7 +72,7 @@ class TaskRoute:
             part = Part(body, headers.get("content-type", ""))
             parse = partial(self._fields, part, pool.settings)
             fields = await asyncio.to_thread(parse) if len(body) >= LONG else parse()
-        pool = choose(registry, self.task, fields.get("model")).pool
+        pool = (await choose(registry, self.task, fields.get("model"))).pool
         dialect = _Translation(self, fields)
         endpoint = InferenceEndpoint(pool, dialect, WireFormat.V1, arrival=stats.arrival)
         return endpoint, _replaying(body, receive)
