@@ -205,6 +205,7 @@ chaos: install
 	$(BIN)/python -m benchmarks.chaos
 	$(BIN)/python benchmarks/overload.py
 	$(BIN)/python benchmarks/crashing_inputs.py
+	$(BIN)/python benchmarks/model_churn.py
 
 lint: install
 	$(BIN)/ruff check .

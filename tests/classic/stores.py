@@ -1,6 +1,7 @@
 """Classic archives, packed by TorchServe's own archiver, and the two servers that run them."""
 
 import json
+import re
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -101,7 +102,9 @@ class Pair(NamedTuple):
 @contextmanager
 def on_surehand(source, *flags, **env):
     with serve(source, *flags, env={**NO_JAVA, **env}) as server:
-        server.management_url, server.metrics_url = server.url, f"{server.url}/metrics"
+        management = re.search(r"The management API is at (\S+)/models", server.log)
+        server.management_url = management[1] if management else server.url
+        server.metrics_url = server.metrics_url or f"{server.url}/metrics"
         yield server
 
 
@@ -126,13 +129,13 @@ def on_torchserve(store, properties, last):
 
 
 @contextmanager
-def on_both(folder, properties, last):
+def on_both(folder, properties, last, *flags):
     """The store in `folder`, laid out as KServe has it, on both servers."""
     (folder / "config").mkdir(exist_ok=True)
     (folder / "config/config.properties").write_text(properties)
     servers = [
         on_torchserve(folder / "model-store", properties, last),
-        on_surehand(folder),
+        on_surehand(folder, *flags),
     ]
     with ExitStack() as stack:
         with ThreadPoolExecutor() as pool:

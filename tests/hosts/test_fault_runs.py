@@ -37,3 +37,9 @@ def test_overload():
 def test_crashing_inputs_fail_no_good_request():
     table = run("benchmarks/crashing_inputs.py", "--seconds", 2, "--load-seconds", 0)
     assert len(re.findall(r"\| 0 of 19 \|.* s \| [1-3] \|", table)) == 4
+
+
+def test_management_calls_fail_no_request_and_leave_nothing_behind():
+    report = run("benchmarks/model_churn.py", "--calls", 60, "--archives", 6, "--loaded", 2)
+    assert int(re.search(r"([\d,]+) right answers", report)[1].replace(",", "")) > 100
+    assert report.count(" MB |") == 2

@@ -1,81 +1,22 @@
 """Several models on one server, and new versions under `--watch`."""
 
-import itertools
 import os
 import signal
-import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import psutil
 import pytest
 
 from support.projects import assert_plain_error, write_tree
 from support.servers import HOSTS, SUREHAND, running, serve, surehand
+from support.versions import HANDLER, build, steady_traffic, version_of
 from surehand.adapters.record import ArchiveMetadata
 from surehand.cli.ports import free_ports
-from surehand.core.model_config import ModelConfig
-from surehand.packaging.archiver import build_archive
-
-HANDLER = """
-import os, time
-from surehand import Handler
-
-class Versioned(Handler):
-    examples = [0]
-
-    def predict(self, items, gate: str = "/"):
-        from helper import VERSION
-        time.sleep(0.005 if os.path.exists(gate) else 0.5)
-        return [[item, VERSION, os.getpid()] for item in items]
-"""
-
-
-@pytest.fixture
-def build(tmp_path):
-    """A function that writes an archive over its target, as `cp` would."""
-    folders = (tmp_path / str(number) for number in itertools.count())
-
-    def build(target, name, helper, version="1.0"):
-        folder = write_tree(next(folders), {"code/h.py": HANDLER, "code/helper.py": helper})
-        files = {"model" / each.relative_to(each.parent): each for each in folder.glob("code/*")}
-        record = ArchiveMetadata("model/h.py", None, "model")
-        build_archive(folder / f"{name}.mar", version, record, ModelConfig(), files)
-        target.parent.mkdir(exist_ok=True)
-        target.write_bytes((folder / f"{name}.mar").read_bytes())
-
-    return build
-
-
-def version_of(server, name):
-    response = server.post(f"/predictions/{name}", json=[0])
-    return response.json()[0][1] if response.is_success else response.status_code
-
-
-@contextmanager
-def steady_traffic(server):
-    """Keeps eight callers sending. Any failed or wrong answer fails the test."""
-    stop = threading.Event()
-
-    def call(caller):
-        answers = []
-        while not stop.is_set():
-            answers.append(server.predict([caller])[0][0])
-        assert set(answers) == {caller}
-
-    with ThreadPoolExecutor(8) as threads:
-        callers = [threads.submit(call, caller) for caller in range(8)]
-        try:
-            yield
-        finally:
-            stop.set()
-        for caller in callers:
-            caller.result()
 
 
 @pytest.mark.parametrize("host", [HOSTS[0], pytest.param(HOSTS[1], marks=pytest.mark.slow)])
-def test_a_store_serves_every_archive_that_can_load(tmp_path, build, host):
+def test_a_store_serves_every_archive_that_can_load(tmp_path, host):
     store = tmp_path / "store"
     build(store / "a.mar", "a", "VERSION = 'a9'", "9.0")
     build(store / "newer.mar", "a", "VERSION = 'a10'", "10.0")
@@ -100,7 +41,7 @@ def test_a_store_serves_every_archive_that_can_load(tmp_path, build, host):
             assert server.get("/v1/models").json()["models"] == ["a", "b", "broken", "crash"]
 
 
-def test_a_store_in_which_nothing_loads_is_an_error(tmp_path, build):
+def test_a_store_in_which_nothing_loads_is_an_error(tmp_path):
     for name in "ab":
         build(tmp_path / "store" / f"{name}.mar", name, "raise ValueError")
     assert_plain_error(surehand("serve", tmp_path / "store", "--port", 0), "None of the models")
@@ -137,7 +78,7 @@ def test_a_changed_handler_takes_over_with_no_failed_request_and_a_bad_one_does_
         assert server.v1([0] * 3).status_code == 413
 
 
-def test_a_watched_store_takes_new_and_changed_archives(tmp_path, build):
+def test_a_watched_store_takes_new_and_changed_archives(tmp_path):
     store, scratch = tmp_path / "store", tmp_path / "t"
     scratch.mkdir()
     build(store / "a.mar", "a", "VERSION = 1")
@@ -158,7 +99,21 @@ def test_a_watched_store_takes_new_and_changed_archives(tmp_path, build):
         )
 
 
-def test_a_load_that_hangs_keeps_neither_the_others_from_traffic_nor_its_successor(tmp_path, build):
+@pytest.mark.slow
+def test_a_watched_store_keeps_the_old_version_for_its_own_route_and_for_a_rollback(tmp_path):
+    store = tmp_path / "store"
+    build(store / "a.mar", "a", "VERSION = 1")
+    with serve(store, "--watch") as server, steady_traffic(server):
+        build(store / "a-2.mar", "a", "VERSION = 2", "2.0")
+        server.wait_for(lambda: version_of(server, "a") == 2, "the new version")
+        server.wait_for(lambda: not server.metric("workers_ready", model="a/1.0"), "the unloading")
+        assert version_of(server, "a/1.0") == 1
+        (store / "a-2.mar").unlink()
+        server.wait_for(lambda: version_of(server, "a/2.0") == 404, "the rollback")
+        assert version_of(server, "a") == 1
+
+
+def test_a_load_that_hangs_keeps_neither_the_others_from_traffic_nor_its_successor(tmp_path):
     store, (port,) = tmp_path / "store", free_ports(1)
     build(store / "a.mar", "a", "VERSION = 1")
     build(store / "b.mar", "b", "import threading; threading.Event().wait()")
@@ -201,13 +156,13 @@ def rewritten(source, target, changes, **how):
         ({}, {"compression": zipfile.ZIP_BZIP2}, "more than deflate"),
     ],
 )
-def test_an_archive_stays_in_its_folder(tmp_path, build, changes, how, said):
+def test_an_archive_stays_in_its_folder(tmp_path, changes, how, said):
     build(tmp_path / "good.mar", "a", "VERSION = 1")
     archive = rewritten(tmp_path / "good.mar", tmp_path / "bad.mar", changes, **how)
     assert_plain_error(surehand("serve", archive, "--port", 0), said)
 
 
-def test_an_archive_cannot_unpack_without_bound(tmp_path, build):
+def test_an_archive_cannot_unpack_without_bound(tmp_path):
     build(tmp_path / "bomb.mar", "a", "VERSION = 1")
     with zipfile.ZipFile(tmp_path / "bomb.mar", "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("zeros", bytes(10_000_000))

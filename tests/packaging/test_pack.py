@@ -166,6 +166,21 @@ def test_nothing_is_replaced_unasked(tmp_path):
     assert "a.mar" in properties.with_suffix(".properties.new").read_text()
 
 
+def test_another_version_goes_beside_the_first_and_the_highest_is_the_default(tmp_path):
+    handler, out = write_tree(tmp_path, {"echo.py": ECHO}) / "echo.py", tmp_path / "out"
+    first = pack(handler, out, "--no-trial", "--version", "2.0", name="a").read_bytes()
+    flags = ["pack", handler, "--name", "a", "--out", out, "--no-trial", "--version", "1.0"]
+    assert "model-store/a-1.0.mar" in surehand(*flags).stdout
+    assert_plain_error(surehand(*flags), "a-1.0.mar exists", "--force")
+    assert surehand(*flags, "--force").returncode == 0
+    assert (out / "model-store/a.mar").read_bytes() == first
+    versions = snapshot_in(out)["models"]["a"]
+    assert {key: (each["marName"], each["defaultVersion"]) for key, each in versions.items()} == {
+        "2.0": ("a.mar", True),
+        "1.0": ("a-1.0.mar", False),
+    }
+
+
 def test_requirements_follow_includes_and_lose_their_passwords(tmp_path):
     files = {
         "requirements.txt": "-r base.txt",

@@ -7,8 +7,8 @@ import pytest
 import ts
 from check.samples import javap
 
-from surehand.check.rules.handlers import BUILT_IN
 from surehand.torchserve_files import keys
+from surehand.torchserve_files.defaults import BUILT_IN_HANDLERS
 
 PACKAGE = Path(ts.__file__).parent
 CLASSES = (
@@ -112,4 +112,7 @@ def test_envelopes_and_built_in_handlers():
     handlers = PACKAGE / "torch_handler"
     envelopes = {file.stem for file in handlers.glob("request_envelope/*.py")}
     assert set(keys.ENVELOPE.pattern.strip("|").split("|")) == envelopes - {"__init__", "base"}
-    assert set(BUILT_IN) == {f.stem for f in handlers.glob("*.py")} - {"__init__", "contractions"}
+    assert set(BUILT_IN_HANDLERS) == {f.stem for f in handlers.glob("*.py")} - {
+        "__init__",
+        "contractions",
+    }

@@ -28,7 +28,9 @@ def pack(
     ],
     model_dir: ModelDir = None,
     revision: Revision = None,
-    version: Annotated[str, typer.Option(help="The model's version.")] = "1.0",
+    version: Annotated[
+        str, typer.Option(help="Another version goes beside it, as NAME-VERSION.mar.")
+    ] = "1.0",
     config: Annotated[
         Optional[Path],
         typer.Option(help="A model-config.yaml. Default: the one beside the handler."),
@@ -79,7 +81,7 @@ def pack(
         )
     archive, properties, store = (
         shlex.quote(str(path))
-        for path in (options.archive, options.properties, options.archive.parent)
+        for path in (packed.archive, options.properties, packed.archive.parent)
     )
     if packed.registrations:
         properties = shlex.quote(str(packed.properties))  # The edited one may be for TorchServe.

@@ -37,9 +37,11 @@ from surehand.torchserve_files.generator.properties import (
 )
 from surehand.torchserve_files.generator.snapshot import (
     SnapshotModel,
+    in_load_order,
     read_snapshot_models,
     snapshot_model_of,
 )
+from surehand.torchserve_files.members import MANIFEST
 from surehand.torchserve_files.properties import parse_config
 from surehand.torchserve_files.store import Store
 from surehand.torchserve_files.writing import locked, write_atomically
@@ -63,7 +65,14 @@ class PackOptions:
 
     @property
     def archive(self) -> Path:
-        return self.out / "model-store" / f"{self.name}.mar"
+        """NAME.mar, or NAME-VERSION.mar if the first holds another version of the model."""
+        plain = self.out / "model-store" / f"{self.name}.mar"
+        versioned = plain.with_name(f"{self.name}-{self.version}.mar")
+        if _held_by(versioned) == (self.name, self.version):
+            return versioned
+        name, version = _held_by(plain)
+        is_another = name == self.name and version != self.version
+        return versioned if is_another and not self.force else plain
 
     @property
     def properties(self) -> Path:
@@ -72,12 +81,26 @@ class PackOptions:
     def check(self) -> None:
         check_name(self.name)
         check_name(self.version, "version")
-        if self.archive.exists() and not self.force:
-            raise SetupError(f"{self.archive} exists. Add --force to replace it.")
+        if (archive := self.archive).exists() and not self.force:
+            raise SetupError(
+                f"{archive} exists. Give another --version, or add --force to replace it."
+            )
+
+
+def _held_by(path: Path) -> tuple[str, str]:
+    """The name and version of the model in an archive. Both are empty if it cannot be read."""
+    with suppress(SetupError, OSError):
+        if (
+            path.is_file()
+            and (archive := open_archive(path, lambda name, _: name == MANIFEST)).manifest.root
+        ):
+            return archive.name, archive.version
+    return "", ""
 
 
 @dataclass(frozen=True)
 class PackResult:
+    archive: Path
     properties: Path
     """The config that was written. It has another name if the user edited the existing one."""
     registrations: list[str]
@@ -106,7 +129,7 @@ class _OutputFolder:
     def config_with(self, model: SnapshotModel) -> tuple[str, list[str]]:
         """The config that also loads `model`, and any URLs that register the models."""
         others, target = self.other_models(), self.target()
-        models = [model, *others]
+        models = in_load_order([replace(model, file_name=self._options.archive.name), *others])
         if self.is_for_mms():
             return mms_properties_text(models, target), registration_urls(models, target)
         installs = bool(others) and _installs(self._properties())
@@ -119,11 +142,12 @@ class _OutputFolder:
             options.check()
             text, urls = self.config_with(model)
             properties = _place_for_properties(options, report)
-            options.archive.parent.mkdir(exist_ok=True)
+            archive = options.archive
+            archive.parent.mkdir(exist_ok=True)
             # This goes first, so that a full disk stops the pack before an archive is replaced.
             write_atomically(properties, stamped(text).encode())
-            built.replace(options.archive)
-        return PackResult(properties, urls)
+            built.replace(archive)
+        return PackResult(archive, properties, urls)
 
     def _properties(self) -> str:
         path = self._options.properties
@@ -156,7 +180,7 @@ def pack_model(
         report(f"Recording {model_id} at commit {commit}.")
     _summarize(contents, model_bytes, report)
     with _scratch_in(options.out) as scratch:
-        built = scratch / options.archive.name
+        built = scratch / f"{options.name}.mar"
         files = {**contents.files, **_prepared(source, options, scratch / PREPARED, report)}
         build_archive(built, options.version, metadata, config, files, requirements)
         archive = open_for_serving(built)

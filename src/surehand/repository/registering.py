@@ -14,20 +14,11 @@ from surehand.repository import storage
 from surehand.repository.classic_settings import ANY_MACHINE, classic_settings_of, unused_by
 from surehand.repository.scanner import ModelVersion
 from surehand.repository.urls import redacted
-from surehand.torchserve_files import startup
+from surehand.torchserve_files import defaults, startup
 from surehand.torchserve_files.archive import Archive, open_for_serving
 from surehand.torchserve_files.manifest import module_of
 from surehand.torchserve_files.properties import Config
 from surehand.torchserve_files.startup import RegisteredModel, ResolvedSetting
-
-_BUILT_IN_HANDLERS = (
-    "base_handler",
-    "dali_image_classifier",
-    "image_classifier",
-    "image_segmenter",
-    "object_detector",
-    "text_classifier",
-)
 
 
 class ArchiveNotFound(SetupError):
@@ -135,7 +126,7 @@ def _check_handler(handler: str, archive: Archive, config: Config) -> None:
         raise SetupError("This archive names its own surehand.Handler. Leave out handler.")
     module = module_of(handler)
     is_own = "/" not in handler and f"{module}.py" in archive.members.sizes
-    is_known = handler in (*_BUILT_IN_HANDLERS, config.text("default_service_handler"))
+    is_known = handler in (*defaults.BUILT_IN_HANDLERS, config.text("default_service_handler"))
     if not (is_own or is_known):
         raise SetupError(
             f"The handler {quote(handler)} is neither a file in the archive nor one of "

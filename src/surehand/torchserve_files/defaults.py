@@ -29,3 +29,7 @@ SCHEME_PORTS = {
     "https": {"inference": 443, "management": 8444, "metrics": 8445},
 }
 """The port of each API when the config gives an address that has none."""
+
+BUILT_IN_HANDLERS = """base_handler dali_handler dali_image_classifier densenet_handler
+    image_classifier image_segmenter object_detector text_classifier text_handler trt_llm_handler
+    vision_handler vllm_handler""".split()  # noqa: SIM905

@@ -15,11 +15,9 @@ from surehand.check.redaction import shown
 from surehand.check.rules.registry import Findings, archive_rule
 from surehand.torchserve_files.archive import Archive
 from surehand.torchserve_files.code import Import
+from surehand.torchserve_files.defaults import BUILT_IN_HANDLERS
 from surehand.torchserve_files.members import MANIFEST
 
-BUILT_IN = """base_handler dali_handler dali_image_classifier densenet_handler image_classifier
-    image_segmenter object_detector text_classifier text_handler trt_llm_handler vision_handler
-    vllm_handler""".split()  # noqa: SIM905
 # If one of these is missing here, the server may still have it, so it gets only a warning.
 _COMMON_LIBRARIES = """PIL accelerate albumentations bitsandbytes boto3 captum cv2 datasets
     deepspeed detectron2 diffusers easyocr einops fairseq faiss huggingface_hub
@@ -48,7 +46,7 @@ def handler_is_there(archive: Archive, context: LintContext) -> Findings:
         return
     files = [archive.metadata.handler_file] if archive.is_packed else []
     is_carried = archive.is_packed or module in archive.code.importable
-    if not is_carried and archive.manifest.text("handler") not in BUILT_IN:
+    if not is_carried and archive.manifest.text("handler") not in BUILT_IN_HANDLERS:
         files = (
             [] if "." in module and _is_installed(module.partition(".")[0]) else [f"{module}.py"]
         )

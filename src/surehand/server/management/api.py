@@ -67,8 +67,7 @@ class ModelApi:
         if request.url is None:
             raise refusal(400, "Parameter url is required.")
         if request.runtime not in _RUNTIMES:
-            cause = f"Invalid RuntimeType value: {request.runtime}"
-            raise refusal(400, f"java.lang.IllegalArgumentException: {cause}")
+            raise refusal(400, f"Invalid RuntimeType value: {request.runtime}")
         return await asyncio.shield(self._run_to_its_end(self._register(request)))
 
     async def scale(

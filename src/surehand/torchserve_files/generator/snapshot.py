@@ -42,7 +42,6 @@ class SnapshotModel:
 
 
 def read_snapshot_models(store: Store, skip: Collection[Path] = ()) -> list[SnapshotModel]:
-    """The store's models, sorted by name, with the highest version of each first."""
     archives = (store.open(path) for path in store.paths() if path not in skip)
     models = [snapshot_model_of(each) for each in archives if not is_unrelated_tarball(each)]
     # A .tgz or .model copy of another archive is passed over, not refused as a duplicate.
@@ -50,7 +49,12 @@ def read_snapshot_models(store: Store, skip: Collection[Path] = ()) -> list[Snap
     models = [model for model in models if model not in copies]
     taken = {(model.name, model.version) for model in models}
     models += [model for model in copies if (model.name, model.version) not in taken]
-    models.sort(key=lambda model: version_order(model.version), reverse=True)
+    return in_load_order(models)
+
+
+def in_load_order(models: Sequence[SnapshotModel]) -> list[SnapshotModel]:
+    """Sort by name, with each model's highest version first, which makes that its default."""
+    models = sorted(models, key=lambda model: version_order(model.version), reverse=True)
     return sorted(models, key=lambda model: model.name)
 
 
