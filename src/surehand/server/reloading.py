@@ -39,7 +39,7 @@ async def reload_and_log(
         await reload(registry, repository, versions)
     except Exception as error:
         kept = ", so the old one goes on" if registry.find(name) else ""
-        logger.error("The new version of %s did not take over%s. %s", name, kept, error)
+        logger.error("The new version of %s did not load%s. %s", name, kept, error)
 
 
 async def _make_default(
