@@ -181,8 +181,10 @@ class WorkerPool:
 
     async def model_info(self) -> ModelInfo:
         """Wait until a first worker has loaded. If that load fails, raise a 503."""
-        if not self.info:
-            await self._wait_until(lambda: self._is_stopped or not self.is_starting)
+        while self.is_starting and not self._is_stopped:
+            self.demand()  # The pool may have been unloaded before its first load ended.
+            self._changed.clear()
+            await self._changed.wait()
         if not self.info:
             raise self._not_ready()
         return self.info
