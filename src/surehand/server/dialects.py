@@ -2,7 +2,7 @@
 
 A `Handler` has the native dialect. A classic handler has TorchServe's: other routes, other error
 bodies, and requests that are passed on whole. Each model has one, so that no other part of the
-server needs to ask which kind of handler it has.
+server needs to ask which kind of handler it has. `wrapper_dialect` has a variant of TorchServe's.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from urllib.parse import parse_qsl
 
@@ -176,8 +177,11 @@ class ClassicDialect(Dialect):
         fields = [("data", v2_body(message.id, message.inputs(), model.settings))]
         envelope = self._registration.envelope_on(is_v2=True)
         decoded = classic_request(self.request_id({}), {}, fields, envelope)
-        write = message.writer(model.name)
-        return replace(decoded, reply=lambda answers: write(v2_outputs(decoded.reply(answers))))
+        write = partial(self._write_grpc, message, model.name)
+        return replace(decoded, reply=lambda answers: write(decoded.reply(answers)))
+
+    def _write_grpc(self, message: InferMessage, name: str, response: HttpResponse) -> Any:
+        return message.writer(name)(v2_outputs(response))
 
     def error_response(self, error: RequestError) -> HttpResponse:
         return replies.torchserve_error_response(error)

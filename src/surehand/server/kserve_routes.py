@@ -20,6 +20,7 @@ from surehand.server.dialects import NativeDialect
 from surehand.server.kserve_model import PooledModel
 from surehand.server.openapi import published_schema
 from surehand.server.registry import ModelRegistry
+from surehand.server.wrapper_dialect import unknown_model
 
 
 def set_up_kserve_routes(
@@ -30,6 +31,10 @@ def set_up_kserve_routes(
     async def not_found(request: Request, _: Exception) -> Response:
         return routes.refuse(request.scope, routes.no_route(registry, request.scope))
 
+    async def no_model(request: Request, _: Exception) -> Response:
+        error = unknown_model(registry, request.path_params["model_name"])
+        return routes.refuse(request.scope, error or routes.no_route(registry, request.scope))
+
     async def not_ready(request: Request, _: Exception) -> Response:
         return routes.to_starlette(error_response(routes.NOT_READY))
 
@@ -39,8 +44,9 @@ def set_up_kserve_routes(
 
     RESTServer("kserve.model_server:app", plane, extension, 0).create_application()
     kserve_app.router.redirect_slashes = False
-    for missing in (404, 405, kserve_errors.ModelNotFound):
+    for missing in (404, 405):
         kserve_app.add_exception_handler(missing, not_found)
+    kserve_app.add_exception_handler(kserve_errors.ModelNotFound, no_model)
     for unready in ("ModelNotReady", "ServerNotReady", "ServerNotLive"):
         kserve_app.add_exception_handler(getattr(kserve_errors, unready), not_ready)
     kserve_app.add_exception_handler(Exception, failed)
