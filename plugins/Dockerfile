@@ -16,7 +16,10 @@ RUN python -m venv /opt/surehand \
 ARG EXTRAS=transformers
 COPY pyproject.toml README.md LICENSE ./
 COPY src src
-RUN pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
+# Classic archives need TorchServe's Python package, but not its Java front end. Removed in a later
+# step, the jar would still be in this layer.
+RUN pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}" \
+    && rm /opt/surehand/lib/python3.*/site-packages/ts/frontend/model-server.jar
 
 # A cluster may run the image under any user id, with no home folder or name. Libraries need both.
 ENV HOME=/tmp USER=surehand

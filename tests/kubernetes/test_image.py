@@ -1,6 +1,7 @@
 """The Dockerfiles. No image is built: their steps run in a clean virtual environment."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -73,6 +74,12 @@ def test_the_builder_is_sent_just_what_is_copied():
     assert {rule[1:] for rule in rules if rule.startswith("!")} == copied
 
 
+def test_the_jar_goes_in_the_step_that_installs_it():
+    """An image keeps every layer, so a later step would only hide the file."""
+    [step] = [rest for keyword, rest in CPU if keyword == "RUN" and "$EXTRAS" in rest]
+    assert re.search(r"&& rm \S+/model-server\.jar$", step)
+
+
 def test_the_user_is_a_number_as_run_as_non_root_needs():
     assert int(dict(CPU)["USER"].partition(":")[0]) > 0
 
@@ -102,6 +109,17 @@ def image(tmp_path_factory):
     with tempfile.TemporaryDirectory() as root:  # pytest's folders are closed to other users.
         Path(root).chmod(0o755)
         yield Image(Path(root), CPU, TORCH_INDEX=index)
+
+
+@pytest.mark.cluster
+def test_the_image_has_no_jar_and_says_so_if_asked_for_torchserve(image):
+    assert list(image.root.rglob("site-packages/ts/context.py"))
+    assert list(image.root.rglob("*.jar")) == []
+    result = image.execute("surehand", "serve", image.root / "mnt", "--server", "torchserve")
+    assert result.returncode != 0
+    [line] = result.stderr.splitlines()
+    assert "model-server.jar is missing" in line
+    assert "Leave out --server" in line
 
 
 @pytest.mark.cluster
@@ -152,6 +170,8 @@ def test_a_pod_takes_over_a_torchserve_services_storage(image, tmp_path):
         answer = server.post("/v2/models/{}/infer", json={"id": "1", "inputs": [tensor]}).json()
         assert answer["outputs"][0]["data"] == [2, 4]
         assert server.get("/v1/models/mnist").json()["ready"]
+        failed = server.v1([{"other": 1}])
+        assert (failed.status_code, list(failed.json())) == (500, ["error"])
     assert server.process.returncode == 0
 
 
