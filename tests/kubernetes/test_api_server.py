@@ -52,6 +52,14 @@ def test_every_kind_of_service_is_admitted(kubectl):
     assert len(kubectl.admitted("".join(printed(*each) for each in VARIANTS))) == len(VARIANTS)
 
 
+def test_a_canary_and_its_service_account_are_stored(kubectl):
+    flags = ["--mode=knative", "--service-account=007"]
+    texts = [printed(*NEWS, *flags, f"--canary={percent}") for percent in (0, 10)]
+    stored = [each["spec"]["predictor"] for each in kubectl.admitted("".join(texts))]
+    assert [each["canaryTrafficPercent"] for each in stored] == [0, 10]
+    assert [each["serviceAccountName"] for each in stored] == ["007", "007"]
+
+
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "complaint"),
     [

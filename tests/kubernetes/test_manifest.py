@@ -11,6 +11,7 @@ from support.cluster.manifests import (
     PLUGINS,
     TAKEN_OVER,
     TREACHEROUS,
+    attempt,
     document,
     expanded,
     predictor,
@@ -50,7 +51,7 @@ def test_the_manuals_commands_print_manifests():
     manual = (REPO / "docs/guides/kubernetes.md").read_text()
     lines = re.findall(r"^surehand manifest (.*) \|", manual, re.MULTILINE)
     kinds = [document(*line.split())["kind"] for line in lines]
-    assert kinds == ["ServingRuntime", "InferenceService", "InferenceService"]
+    assert kinds == ["ServingRuntime", *["InferenceService"] * 3]
 
 
 def test_a_mistake_is_one_line_and_no_manifest():
@@ -165,6 +166,31 @@ def test_the_key_comes_from_a_secret():
     }
 
 
+@pytest.mark.parametrize("runtime", ["surehand", "torchserve"])
+def test_a_service_account_is_the_pods(runtime):
+    plain = predictor("--runtime", runtime)
+    named = predictor("--runtime", runtime, "--service-account", "model-reader")
+    assert "serviceAccountName" not in plain
+    assert named == {**plain, "serviceAccountName": "model-reader"}
+
+
+@pytest.mark.parametrize("mode", ["knative", "serverless"])
+@pytest.mark.parametrize("percent", [0, 10, 100])
+def test_a_canary_changes_only_the_share_of_traffic(mode, percent):
+    """Any other change would make a new revision each time that the share is raised."""
+    plain, flags = predictor("--mode", mode), ("--mode", mode, "--canary", str(percent))
+    assert "canaryTrafficPercent" not in plain
+    assert predictor(*flags) == {**plain, "canaryTrafficPercent": percent}
+    assert ("only if news is already running" in run(*NEWS, *flags).stderr) == (percent < 100)
+
+
+@pytest.mark.parametrize("share", ["101", "-1", "0.1", "10%"])
+def test_a_canary_is_a_whole_percentage(share):
+    result = attempt(*NEWS, "--mode", "knative", "--canary", share)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "--canary" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("flags", "scaling"),
     [
@@ -233,6 +259,10 @@ def test_stock_torchserve_gets_the_pod_that_its_profile_assumes():
         ((*NEWS, "--replicas", "0"), "a count"),
         ((*NEWS, "--replicas", "0-2"), "--mode knative"),
         ((*NEWS, "--mode", "knative", "--set", "timeout=601"), "--mode standard"),
+        ((*NEWS, "--canary", "10"), "--mode knative"),
+        ((*NEWS, "--canary", "0", "--mode", "rawdeployment"), "--mode knative"),
+        ((*NEWS, "--service-account", "reader@project.iam.gserviceaccount.com"), "annotation"),
+        ((*NEWS, "--service-account", ""), "such as model-reader"),
         ((*NEWS, "--set", "timout=5"), 'Did you mean "timeout"'),
         ((*NEWS, "--set", "handler.prompt={{text}}"), "template"),
         ((*NEWS, "--set", "handler.prompt=" + "a" * 5000), "4,096"),
@@ -305,7 +335,8 @@ def test_values_as_people_write_them_pass(read, text):
 
 
 @pytest.mark.parametrize(
-    "field", ["storage", "name", "image", "cpu", "memory", "replicas", "api_key_secret"]
+    "field",
+    ["storage", "name", "image", "cpu", "memory", "replicas", "api_key_secret", "service_account"],
 )
 @settings(max_examples=30)
 @given(start=st.sampled_from(["", "s3://a/", "hf://a/", "oci://", "a", "1"]), text=awkward_text)

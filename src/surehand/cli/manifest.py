@@ -75,6 +75,18 @@ def manifest(
     api_key_secret: Annotated[
         Optional[str], _option("NAME", "A Secret whose entry api-key callers must send.")
     ] = None,
+    service_account: Annotated[
+        Optional[str], _option("NAME", "The pods' ServiceAccount, as a private bucket needs.")
+    ] = None,
+    canary: Annotated[
+        Optional[int],
+        typer.Option(
+            min=0,
+            max=100,
+            metavar="PERCENT",
+            help="This model's share of a running service's traffic. It needs --mode knative.",
+        ),
+    ] = None,
 ) -> None:
     """Print a KServe InferenceService, or the runtime that it needs."""
     from surehand.kubernetes.manifests import inference_service, serving_runtime, to_yaml
@@ -93,6 +105,8 @@ def manifest(
         "replicas": replicas,
         "assignments": assignments or None,
         "api_key_secret": api_key_secret,
+        "service_account": service_account,
+        "canary": canary,
     }
     given = {key: value for key, value in for_service.items() if value is not None}
     if kind is Kind.service:

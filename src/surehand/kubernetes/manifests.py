@@ -103,6 +103,10 @@ def inference_service(spec: ServiceSpec) -> Document:
         # Otherwise a Service named surehand-x would add SUREHAND_X_* variables to the pod.
         "enableServiceLinks": False,
     }
+    if spec.service_account:
+        predictor["serviceAccountName"] = spec.service_account
+    if spec.canary is not None:
+        predictor["canaryTrafficPercent"] = spec.canary
     if not spec.on_knative:  # Knative refuses these fields, and drains a pod by itself.
         _add_graceful_shutdown(spec, predictor, model)
         _add_pod_security(spec, predictor, model)

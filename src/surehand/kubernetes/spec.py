@@ -68,6 +68,8 @@ class ServiceSpec:
     assignments: Sequence[str] = ()
     api_key_secret: str | None = None
     revision: str | None = None
+    service_account: str | None = None
+    canary: int | None = None
 
     def __post_init__(self) -> None:
         storage_uri(self.storage)
@@ -81,6 +83,8 @@ class ServiceSpec:
             image_name(self.image)
         if self.api_key_secret is not None:
             secret_name(self.api_key_secret)
+        if self.service_account is not None:
+            service_account_name(self.service_account)
         for assignment in self.assignments:
             check_text(assignment, "--set")
         self._check_mode()
@@ -133,6 +137,11 @@ class ServiceSpec:
                 "without an error, and passes on only one text or file. Use --protocol v2, or "
                 "--runtime surehand."
             )
+        if self.canary is not None and self.canary < 100:
+            yield (
+                f"--canary splits traffic only if {self.name} is already running in Knative mode. "
+                "A new service sends all of it to this model."
+            )
         room = _MAX_LABEL_LENGTH - len(f"{self.name}-predictor-")
         if room < len("default") and not self.on_knative:
             yield (
@@ -162,6 +171,12 @@ class ServiceSpec:
         minimum, _ = replica_range(self.replicas)
         if minimum == 0 and not self.on_knative:
             raise SetupError("Only Knative scales to zero. Add --mode knative, or start from 1.")
+        if self.canary is not None and not self.on_knative:
+            raise SetupError(
+                "--canary needs a service in Knative mode. In any other, KServe ignores it and "
+                "sends all traffic to the new model. Add --mode knative, or deploy the new model "
+                "under another --name."
+            )
         if self.config.settings.timeout > KNATIVE_MAX_TIMEOUT and self.on_knative:
             raise SetupError(
                 f"Knative refuses a timeout over {KNATIVE_MAX_TIMEOUT} seconds. Lower it, or "
@@ -225,8 +240,22 @@ def service_name(name: str, max_length: int) -> str:
     return name
 
 
+def _is_object_name(name: str) -> bool:
+    return len(name) <= 253 and bool(re.fullmatch(rf"{_LABEL}(?:\.{_LABEL})*", name))
+
+
+def service_account_name(name: str) -> str:
+    if not _is_object_name(name):
+        raise SetupError(
+            f"--service-account: {quote(name)} cannot name a Kubernetes ServiceAccount. Use small "
+            "letters, digits, dashes and dots, such as model-reader. A cloud's role or account "
+            "goes in an annotation of the ServiceAccount."
+        )
+    return name
+
+
 def secret_name(name: str) -> str:
-    if len(name) > 253 or not re.fullmatch(rf"{_LABEL}(?:\.{_LABEL})*", name):
+    if not _is_object_name(name):
         # The message leaves the value out, because it may be the key itself.
         raise SetupError(
             "--api-key-secret takes the name of a Secret, not the key: small letters, digits, "
@@ -260,7 +289,7 @@ def storage_uri(uri: str) -> str:
     if "@" in place.partition("@sha256:")[0]:
         raise SetupError(
             "STORAGE has a login in it, which anyone who can read the service would see. Put the "
-            "login in a Secret of the service account."
+            "login in a Secret of a service account, and name that with --service-account."
         )
     check_text(uri, "STORAGE")
     if not uri.isprintable() or uri != uri.strip():

@@ -18,9 +18,8 @@ EXAMPLES = {
         r"^\| `(\S+)` \| `(.*)` \|$", (PLUGINS / "README.md").read_text(), re.MULTILINE
     )
 }
-TAKEN_OVER = yaml.safe_load(
-    re.findall(r"(?s)```yaml\n(.*?)```", (REPO / "docs/guides/kubernetes.md").read_text())[0]
-)
+_GUIDE = (REPO / "docs/guides/from-kserve-runtime.md").read_text()
+TAKEN_OVER = yaml.safe_load(re.findall(r"(?s)```yaml\n(.*?)```", _GUIDE)[0])
 """The manual's TorchServe service, with its one line changed."""
 # Words that one YAML reader or another takes for something else.
 TREACHEROUS = ("y", "n", "no", "on", "null", "1e3", "0o7", "0x1f", "007", "1.5", "2026-01-01")
@@ -29,8 +28,12 @@ _app = typer.Typer(add_completion=False)
 _app.command()(manifest)
 
 
+def attempt(*arguments):
+    return CliRunner().invoke(_app, list(arguments), catch_exceptions=False)
+
+
 def run(*arguments):
-    result = CliRunner().invoke(_app, list(arguments), catch_exceptions=False)
+    result = attempt(*arguments)
     assert result.exit_code == 0, result.output
     return result
 
