@@ -50,6 +50,14 @@ _LAUNCHER = "import sys, ts.model_server as ts; sys.executable = sys.argv.pop(1)
 
 
 def check_java() -> None:
+    import ts
+
+    if not (Path(ts.__file__).parent / "frontend/model-server.jar").exists():
+        raise SetupError(
+            "TorchServe's model-server.jar is missing, as it is from surehand's container image. "
+            "Leave out --server for the built-in server, or run: "
+            f"pip install --force-reinstall --no-deps torchserve=={ts.__version__}"
+        )
     home = os.environ.get("JAVA_HOME")
     if home and not shutil.which(f"{home}/bin/java"):
         raise SetupError(

@@ -14,6 +14,7 @@ from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import add_GRPCInferenceServi
 from kserve.protocol.grpc.servicer import InferenceServicer
 
 from surehand.core.errors import DeadlineExceeded, InvalidInput, QueueFull, RequestError
+from surehand.core.protocol.decoding import WireFormat
 from surehand.core.protocol.headers import join_headers
 from surehand.core.protocol.messages import as_request_error, check_body_size
 from surehand.core.settings import Settings
@@ -25,6 +26,7 @@ from surehand.server.grpc_codec import GrpcError, InferMessage
 from surehand.server.http_server import IDLE_SECONDS
 from surehand.server.metrics import count_unrouted
 from surehand.server.registry import ModelRegistry, ServedModel
+from surehand.server.wrapper_dialect import dialect_on
 from surehand.workers.pool import WorkerPool
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
@@ -169,7 +171,8 @@ class _Servicer(InferenceServicer):  # type: ignore[misc]
         stats = RequestStats.begin(request_id(headers.get(ID_HEADER) or request.id), headers)
         try:
             model = self._model(request.model_name, request.model_version)
-            return await model_infer(model.pool, model.dialect, InferMessage(request), stats)
+            dialect = dialect_on(WireFormat.V2, model)
+            return await model_infer(model.pool, dialect, InferMessage(request), stats)
         finally:
             context.set_trailing_metadata(tuple(stats.headers().items()))
 

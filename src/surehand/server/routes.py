@@ -30,7 +30,7 @@ from surehand.core.protocol.messages import (
 )
 from surehand.core.schema.model_schema import ModelSchema
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
-from surehand.server import docs_page, openapi
+from surehand.server import docs_page, openapi, wrapper_dialect
 from surehand.server.compatible import (
     embeddings,
     generation,
@@ -105,9 +105,11 @@ class Inference:
         model = registry.get(name, version, self.dialect)
         if type(model.dialect) is not self.dialect:  # A model's versions can differ in it.
             return None
+        dialect = wrapper_dialect.dialect_on(self.wire_format, model)
         if model.pool.size == 0 and model.source.classic:
-            raise no_worker(name, version)
-        return InferenceEndpoint(model.pool, model.dialect, self.wire_format, self.explains)
+            error = no_worker(name, version)
+            return refuse(scope, error, dialect.error_response(error))
+        return InferenceEndpoint(model.pool, dialect, self.wire_format, self.explains)
 
 
 def _name_in_query(registry: ModelRegistry, scope: Scope) -> str:
@@ -237,6 +239,8 @@ ROUTES = [
     Route(
         GET, "/v2/models/{name}/versions/{version}/ready", respond(version_ready), is_public=True
     ),
+    # The 404 of KServe's TorchServe runtime. It passes every other request on.
+    Route(ANY, "/v[12]/models/{bare_name}([:/].*)?", wrapper_dialect.refuse_unknown_model),
     # Inference with a Handler
     Route(POST + PUT, "/predictions/{name}", native(PREDICTIONS)),
     Route(POST + PUT, "/predictions/{name}/{version}", native(PREDICTIONS)),
