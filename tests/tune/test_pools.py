@@ -1,9 +1,9 @@
 import math
 
 from support.projects import write_tree
+from surehand.evaluation.samples import Sample
 from surehand.repository.sources import open_source
 from surehand.tune.pools import PoolLauncher
-from surehand.tune.samples import Sample
 
 HANDLER = """
 import os

@@ -5,8 +5,8 @@ import pytest
 
 from surehand.core.model_config import ModelConfig
 from surehand.core.settings import Settings
+from surehand.evaluation.agreement import Agreement
 from surehand.tune import search
-from surehand.tune.agreement import Agreement
 from surehand.tune.pools import Capabilities
 from surehand.tune.run import _tuned_config
 from surehand.tune.search import Goal, Search

@@ -2,12 +2,14 @@
 
 import signal
 import sys
+import traceback
 from typing import Annotated
 
 import typer
 
 from surehand import __version__
 from surehand.cli.check import check
+from surehand.cli.compare import COULD_NOT_COMPARE, compare
 from surehand.cli.config import config
 from surehand.cli.console import echo, stop_signals
 from surehand.cli.manifest import manifest
@@ -47,14 +49,21 @@ def _surehand(
     """One model handler and one archive, for TorchServe, KServe and the built-in server."""
 
 
-for _command in (new, serve, predict, pack, config, check, manifest, tune):
+for _command in (new, serve, predict, pack, config, check, manifest, tune, compare):
     app.command()(_command)
+
+
+def _failure_status() -> int:
+    """For `compare`, as for `diff`, status 1 means that the two sides differ."""
+    return COULD_NOT_COMPARE if sys.argv[1:2] == ["compare"] else 1
 
 
 def _fail(cause: str) -> None:
     if logs_json():
         logger.error("%s", cause)
-    sys.exit(1 if logs_json() else f"error: {cause}")
+    else:
+        print(f"error: {cause}", file=sys.stderr)
+    sys.exit(_failure_status())
 
 
 def _check_output() -> None:
@@ -79,3 +88,6 @@ def main() -> None:
         _fail(str(error))
     except OSError as error:
         _fail(f"{error.filename or 'The system says'}: {error.strerror or error}.")
+    except Exception:
+        traceback.print_exc()
+        sys.exit(_failure_status())

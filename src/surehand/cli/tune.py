@@ -6,8 +6,8 @@ from typing import Annotated, Optional
 import typer
 
 from surehand.cli.console import echo
-from surehand.cli.options import ModelDir, Revision
-from surehand.core.errors import SetupError, quote, shorten
+from surehand.cli.options import Column, ModelDir, Revision, parse_agreement, parse_seconds
+from surehand.core.errors import SetupError, shorten
 
 
 def tune(
@@ -18,10 +18,7 @@ def tune(
         Path, typer.Option(help="Your own inputs: a text on each line, CSV, TSV or JSON Lines.")
     ],
     out: Annotated[Path, typer.Option(help="The model-config.yaml to write, for --config.")],
-    column: Annotated[
-        Optional[str],
-        typer.Option(help="The title or number of the samples' column that holds the texts."),
-    ] = None,
+    column: Column = None,
     model_dir: ModelDir = None,
     revision: Revision = None,
     agreement: Annotated[
@@ -47,15 +44,15 @@ def tune(
 
     from surehand.core.model_config import ModelConfig
     from surehand.core.scratch import scratch_folder
+    from surehand.evaluation.samples import read_samples
     from surehand.repository.sources import open_source
     from surehand.tune import run
-    from surehand.tune.samples import read_samples
     from surehand.tune.search import Goal
 
     given = assignments or []
-    latency = None if max_latency is None else _seconds(max_latency, "--max-latency")
-    goal = Goal(_share(agreement), latency, ModelConfig().with_assignments(given).chosen)
-    options = run.TuneOptions(out, _seconds(time, "--time"), goal, force)
+    latency = None if max_latency is None else parse_seconds(max_latency, "--max-latency")
+    goal = Goal(parse_agreement(agreement), latency, ModelConfig().with_assignments(given).chosen)
+    options = run.TuneOptions(out, parse_seconds(time, "--time"), goal, force)
     options.check()
     items = read_samples(samples, column)
     if out.exists() and out.samefile(samples):
@@ -68,24 +65,3 @@ def tune(
         opened = replace(opened, config=opened.config.with_assignments(given))
         run.tune(opened, items, options, scratch)
     echo(f"Wrote {out}. Give it to serve or pack with --config {shlex.quote(str(out))}.")
-
-
-def _seconds(text: str, flag: str) -> float:
-    from surehand.core.settings import check_settings
-
-    try:
-        return float(check_settings({"timeout": text}, flag)["timeout"])
-    except SetupError:
-        raise SetupError(
-            f"{flag} takes a time such as 50ms, 30 or 2min, not {quote(text)}."
-        ) from None
-
-
-def _share(text: str) -> float:
-    try:
-        percent = float(text.strip().removesuffix("%"))
-    except ValueError:
-        percent = 0
-    if not 1 < percent <= 100:
-        raise SetupError(f"--agreement takes a percentage such as 99.5, not {quote(text)}.")
-    return percent / 100

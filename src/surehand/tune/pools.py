@@ -33,10 +33,10 @@ from surehand.core.logs import logger
 from surehand.core.schema.signature import Signature
 from surehand.core.settings import MAX_TIMEOUT_SECONDS, Settings
 from surehand.core.telemetry import Metric
+from surehand.evaluation.samples import MAX_ITEMS, Sample
 from surehand.repository.dependencies import dependencies_of
 from surehand.repository.sources import ModelSource
 from surehand.tune.generated import TokenJudge, answer_with_tokens
-from surehand.tune.samples import MAX_ITEMS, Sample
 from surehand.workers.ipc import CallRecord, file_in_memory
 from surehand.workers.launch import LaunchedWorker, wait_on_thread
 from surehand.workers.loop import run_worker

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from surehand.core.errors import shorten
-from surehand.tune.agreement import items_to_show
+from surehand.evaluation.agreement import items_to_show
 from surehand.tune.search import LATENCY_QUANTILE
 from surehand.tune.trials import Candidate
 

@@ -11,12 +11,12 @@ from rich.console import Console
 from surehand.core.acceleration.plan import AccelerationPlan
 from surehand.core.errors import SetupError
 from surehand.core.model_config import ModelConfig
+from surehand.evaluation.samples import Sample
 from surehand.repository.sources import ModelSource
 from surehand.torchserve_files.generator.model_keys import model_config_text
 from surehand.torchserve_files.writing import locked, write_atomically
 from surehand.tune import report
 from surehand.tune.pools import PoolLauncher
-from surehand.tune.samples import Sample
 from surehand.tune.search import LATENCY_QUANTILE, Goal, Search
 from surehand.tune.trials import Candidate, Trials
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from surehand.core.acceleration.plan import HALF_PRECISIONS
 from surehand.core.errors import SetupError
-from surehand.tune.agreement import Agreement
+from surehand.evaluation.agreement import Agreement
+from surehand.evaluation.samples import Sample
 from surehand.tune.generated import to_judge
 from surehand.tune.pools import CandidateFailed, CandidatePool, OutOfTime, PoolLauncher
-from surehand.tune.samples import Sample
 
 _CHUNK_LIMITS = ("max_batch_size", "max_batch_cost")
 # The shares of --time in which float32 must answer the search set and the held-out set. They

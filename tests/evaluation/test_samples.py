@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surehand.core.errors import SetupError
-from surehand.tune import samples
-from surehand.tune.samples import read_samples
+from surehand.evaluation import samples
+from surehand.evaluation.samples import read_samples
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import beta
 
-from surehand.tune.agreement import Agreement, agree, items_to_show
+from surehand.evaluation.agreement import Agreement, agree, items_to_show
 
 VECTOR = np.random.default_rng(0).normal(size=64)
 
@@ -23,6 +23,9 @@ VECTOR = np.random.default_rng(0).normal(size=64)
         (5.0, 5.01, True),
         (5.0, 5.5, False),
         (5.0, None, False),
+        (True, 1, False),
+        ({"label": "a", "score": 0.9}, {"label": "a", "score": float("nan")}, False),
+        ({"label": "a", "score": 0.9}, {"label": "a", "score": None}, False),
     ],
 )
 def test_what_agrees(expected, got, is_same):
@@ -46,6 +49,8 @@ def test_the_edges_of_the_default_share():
 def test_where_the_label_never_varies_the_score_is_the_answer():
     low, high = ({"label": "LABEL_0", "score": score} for score in (0.02, 0.98))
     assert Agreement.between([low, high], [high, high]).misses == 1
+    assert Agreement.between([[low], [high]], [[high], [high]]).misses == 1
+    assert Agreement.between([{"best": low}], [{"best": high}]).misses == 1
 
 
 def test_the_best_of_several_shows_less_than_one_alone():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from surehand.core.errors import RequestError, SetupError
 from surehand.core.schema.text import parse_json
-from surehand.tune.tables import read_column
+from surehand.evaluation.tables import read_column
 
 MAX_BYTES = 100_000_000
 MAX_ITEMS = 20_000
@@ -29,7 +29,7 @@ class Sample(NamedTuple):
     item: Any
 
 
-def read_samples(path: Path, column: str | None = None) -> list[Sample]:
+def read_samples(path: Path, column: str | None = None, needs_two: bool = True) -> list[Sample]:
     """Return each distinct item once, so that the search and held-out sets cannot overlap."""
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
@@ -38,7 +38,9 @@ def read_samples(path: Path, column: str | None = None) -> list[Sample]:
     samples: dict[str, Sample] = {}
     for sample in itertools.islice(_parsed(_lines(content, path), path, column), MAX_ITEMS):
         samples.setdefault(json.dumps(sample.item), sample)
-    if len(samples) < 2:
+    if not samples and not needs_two:
+        raise SetupError(f"{path} has no items. Put one on each line.")
+    if len(samples) < 2 and needs_two:
         raise SetupError(f"{path} needs at least two different items, one on each line.")
     return list(samples.values())
 

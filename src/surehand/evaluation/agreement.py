@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,24 +20,40 @@ def agree(expected: Any, got: Any, labels_vary: bool = True) -> bool:
     if isinstance(expected, dict) and isinstance(got, dict):
         is_labelled = labels_vary and any(isinstance(value, str) for value in expected.values())
         return expected.keys() == got.keys() and all(
-            agree(value, got[key])
+            agree(value, got[key], labels_vary)
             for key, value in expected.items()
-            if not (is_labelled and key == "score" and _is_probability(expected))
+            if not (is_labelled and key == "score" and _are_probabilities(value, got[key]))
         )
     if isinstance(expected, list) and isinstance(got, list):
         if len(expected) != len(got):
             return False
         if len(got) > 1 and all(isinstance(each, float) for each in (*expected, *got)):
             return _vectors_agree(expected, got)
-        return all(map(agree, expected, got))
+        return all(agree(*pair, labels_vary) for pair in zip(expected, got))
     if isinstance(expected, float) and isinstance(got, float):
         are_nan = math.isnan(expected) and math.isnan(got)
         return are_nan or math.isclose(expected, got, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
-    return bool(expected == got)
+    return isinstance(expected, bool) == isinstance(got, bool) and bool(expected == got)
 
 
-def _is_probability(answer: dict[str, Any]) -> bool:
-    return isinstance(answer["score"], float) and 0 <= answer["score"] <= 1
+def labels_vary_among(answers: Iterable[Any]) -> bool:
+    """A model with one logit gives every item the same label, and its score is the answer."""
+    labels = {label for answer in answers for label in _scored_labels(answer)}
+    return len(labels) != 1 or labels == {"None"}
+
+
+def _scored_labels(answer: Any) -> Iterator[str]:
+    if isinstance(answer, dict):
+        if "score" in answer:
+            yield str(answer.get("label"))
+        answer = list(answer.values())
+    for part in answer if isinstance(answer, list) else ():
+        if isinstance(part, (dict, list)):
+            yield from _scored_labels(part)
+
+
+def _are_probabilities(*scores: Any) -> bool:
+    return all(isinstance(score, float) and 0 <= score <= 1 for score in scores)
 
 
 def _vectors_agree(expected: list[float], got: list[float]) -> bool:
@@ -60,9 +76,7 @@ class Agreement:
 
     @classmethod
     def between(cls, expected: Sequence[Any], got: Sequence[Any]) -> Agreement:
-        # A model with one logit gives every item the same label, and its score is the answer.
-        labels = {str(each.get("label")) for each in expected if isinstance(each, dict)}
-        labels_vary = len(labels) != 1 or labels == {"None"}
+        labels_vary = labels_vary_among(expected)
         hits = sum(agree(*pair, labels_vary) for pair in zip(expected, got))
         return cls(len(expected) - hits, len(expected))
 

@@ -1,0 +1,1 @@
+"""Private. `surehand compare`, and the same comparison before `--watch` swaps a version in."""

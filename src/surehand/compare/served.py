@@ -1,0 +1,52 @@
+"""A side that is a model in this process. It is asked through the built-in server's own code."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, cast
+
+import httpx
+from starlette.types import Receive, Scope, Send
+
+from surehand.compare.answers import has_nan
+from surehand.compare.requests import Route
+from surehand.compare.sides import NAN_HEADER, Side
+from surehand.core.protocol.decoding import WireFormat
+from surehand.core.protocol.messages import DecodedRequest, HttpResponse
+from surehand.server.dialects import SPELLED_NAMES, Dialect
+from surehand.server.endpoint import InferenceEndpoint
+from surehand.server.registry import ServedModel
+
+
+def side_of(model: ServedModel, name: str, title: str, route: Route, timeout: float) -> Side:
+    """No port is opened: the client calls the endpoint as an ASGI application."""
+    dialect = cast(Dialect, _MarksNan(model.dialect))
+    endpoint = InferenceEndpoint(model.pool, dialect, WireFormat[route.name], explains=False)
+
+    async def application(scope: Scope, receive: Receive, send: Send) -> None:
+        scope["path_params"] = {"name": model.source.name}
+        scope[SPELLED_NAMES] = [header.title() for header, _ in scope["headers"]]
+        await endpoint(scope, receive, send)
+
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(application), timeout=None)
+    url = httpx.URL("http://localhost" + route.value.format(model.source.name))
+    return Side(name, title, client, url, route, timeout)
+
+
+class _MarksNan:
+    """Wraps a dialect. A response has `null` for NaN, so two broken models would seem to agree."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._dialect, name)
+
+    def decode_http(self, *arguments: Any) -> DecodedRequest[HttpResponse]:
+        decoded = self._dialect.decode_http(*arguments)
+
+        def reply(answers: list[Any]) -> HttpResponse:
+            response = decoded.reply(answers)
+            return response.with_headers({NAN_HEADER: "1"}) if has_nan(answers) else response
+
+        return replace(decoded, reply=reply)
