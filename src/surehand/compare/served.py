@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from dataclasses import replace
 from typing import Any, cast
 
@@ -11,11 +12,24 @@ from starlette.types import Receive, Scope, Send
 from surehand.compare.answers import has_nan
 from surehand.compare.requests import Route
 from surehand.compare.sides import NAN_HEADER, Side
+from surehand.core.engine.model_info import ModelInfo
+from surehand.core.errors import SetupError
 from surehand.core.protocol.decoding import WireFormat
 from surehand.core.protocol.messages import DecodedRequest, HttpResponse
 from surehand.server.dialects import SPELLED_NAMES, Dialect
 from surehand.server.endpoint import InferenceEndpoint
 from surehand.server.registry import ServedModel
+
+
+async def wait_for_load(model: ServedModel, name: str, limit: float) -> ModelInfo:
+    try:
+        return await asyncio.wait_for(model.pool.loaded(), limit)
+    except asyncio.TimeoutError:
+        raise SetupError(
+            f"{name} had not loaded after {limit:g} s. If it needs longer, raise timeout."
+        ) from None
+    except SetupError as error:
+        raise SetupError(f"{name} did not load. {error}") from None
 
 
 def side_of(model: ServedModel, name: str, title: str, route: Route, timeout: float) -> Side:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from surehand.compare.requests import Route
-from surehand.compare.served import side_of
+from surehand.compare.served import side_of, wait_for_load
 from surehand.compare.sides import Side
 from surehand.core.errors import SetupError
 from surehand.core.logs import logger
@@ -58,18 +57,13 @@ class Source:
         self, source: ModelSource, route: Route, timeout: float
     ) -> AsyncIterator[Side]:
         logger.info("Loading %s (%s).", self.name, self.title)
-        registry, limit = ModelRegistry(), source.config.settings.timeout
+        registry = ModelRegistry()
         try:
-            registry.add(source)
+            # The store's other models load only if the handler calls them.
+            for each in sorted(self.models, key=lambda each: not each.is_default):
+                registry.add(each)
             model = registry.models[source.key]
-            try:
-                info = await asyncio.wait_for(model.pool.loaded(), limit)
-            except asyncio.TimeoutError:
-                raise SetupError(
-                    f"{self.name} had not loaded after {limit:g} s. Give --set timeout=SECONDS."
-                ) from None
-            except SetupError as error:
-                raise SetupError(f"{self.name} did not load. {error}") from None
+            info = await wait_for_load(model, self.name, source.config.settings.timeout)
             if info.fallback:  # Its agreement would be taken for that of the settings it was given.
                 raise SetupError(f"{self.name} cannot run as it is set to. {info.fallback}")
             logger.addFilter(_is_not_about_a_request)
