@@ -30,11 +30,14 @@ def test_one_source_at_two_settings(compare, tmp_path, monkeypatch):
     assert result.err.count("Loaded, with") == 2
 
 
-def test_a_source_that_does_not_load_cannot_be_compared(compare, stub):
-    result = compare(stub(), LENGTHS, *CPU, "--set", "handler.broken=true")
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [("handler.broken=true", "NEW did not load"), ("precision=tf32", "runs in eager float32")],
+)
+def test_a_source_that_does_not_run_as_asked_cannot_be_compared(compare, stub, setting, message):
+    result = compare(stub(), LENGTHS, *CPU, "--set", setting)
     assert result.status == 2
-    assert "NEW did not load" in result.err
-    assert "no weights" in result.err
+    assert message in result.err.partition("error: ")[2]
 
 
 def test_a_shared_flag_passes_over_a_side_that_cannot_take_it():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from dataclasses import dataclass, replace
@@ -26,6 +27,7 @@ _ROUTES = {
 }
 _ARCHIVE_ENDINGS = (".mar", ".tar.gz", ".tgz", ".zip", ".py")
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
+_tls_context = functools.cache(httpx.create_ssl_context)  # Reading the certificates is slow.
 
 
 def endpoint_url(text: str) -> httpx.URL | None:
@@ -68,8 +70,9 @@ def take_key(name: str) -> str:
 
 def client_for(url: httpx.URL) -> httpx.AsyncClient:
     """It uses the environment's proxy, except for this machine. `Side` limits the time."""
-    direct = httpx.AsyncHTTPTransport() if _LOOPBACK.fullmatch(url.host) else None
-    return httpx.AsyncClient(transport=direct, timeout=None)
+    tls = _tls_context()
+    direct = httpx.AsyncHTTPTransport(verify=tls) if _LOOPBACK.fullmatch(url.host) else None
+    return httpx.AsyncClient(verify=tls, transport=direct, timeout=None)
 
 
 @dataclass(frozen=True)
