@@ -12,7 +12,14 @@ from typing import Annotated, Optional
 import typer
 
 from surehand.cli.console import echo
-from surehand.cli.options import Assignments, ModelDir, Revision, Untrusted, Workers
+from surehand.cli.options import (
+    Assignments,
+    ModelDir,
+    Revision,
+    Untrusted,
+    Workers,
+    parse_agreement,
+)
 from surehand.core.errors import SetupError
 from surehand.core.logs import log_to_stderr
 from surehand.core.model_config import ModelConfig
@@ -59,6 +66,13 @@ def serve(
         bool,
         typer.Option("--watch", help="Swap in a changed handler or archive. Built-in server only."),
     ] = False,
+    samples: Annotated[
+        Optional[list[str]],
+        typer.Option(metavar="[NAME=]FILE", help="With --watch: inputs to compare versions on."),
+    ] = None,
+    agreement: Annotated[
+        Optional[str], typer.Option(metavar="PERCENT", help="Of the --samples. Default: 99.5.")
+    ] = None,
     enable_model_api: Annotated[
         bool,
         typer.Option("--enable-model-api", help="Let callers register, scale and remove models."),
@@ -124,6 +138,13 @@ def serve(
         if cors_origin:
             raise _built_in_only("--cors-origin", "cors_allowed_origin")
         serve_torchserve.check_java()
+    if (samples and not watch) or (agreement and not samples):
+        raise SetupError("--agreement goes with --samples, and --samples goes with --watch.")
+    check = None
+    if samples:
+        from surehand.compare.gate import AgreementCheck, without_refused
+
+        check = AgreementCheck(samples, parse_agreement(agreement or "99.5"))
     certificate = tls.load_certificate(tls_cert, tls_key)
     origins = [cors.parse_origin(each) for each in cors_origin or []]
     assignments = assignments or []
@@ -165,7 +186,7 @@ def serve(
             listen(Address(host, grpc_port), "--grpc-port").close()
         _await_mount(Path(source))
         repository = ModelRepository(options, scratch)
-        opened = repository.open_all()
+        opened = without_refused(repository.open_all()) if check else repository.open_all()
         settings = next((each.config.settings for each in opened.values()), overrides.settings)
         log_to_stderr(settings.log_format, settings.log_level)
         if on_torchserve:
@@ -174,7 +195,7 @@ def serve(
             return
         set_up_tracing()  # Otherwise the first request would wait for the SDK's imports.
         # Unlike asyncio's own loop, uvloop joins the writes of one iteration into one system call.
-        uvloop.run(serve_built_in.serve(repository, opened, server_options))
+        uvloop.run(serve_built_in.serve(repository, opened, server_options, check))
 
 
 def _built_in_only(feature: str, properties: str) -> SetupError:

@@ -22,7 +22,7 @@ from surehand.repository.sources import ModelSource
 from surehand.server.auth import VARIABLE
 from surehand.server.management.api import ModelApi
 from surehand.server.options import ServerOptions
-from surehand.server.registry import ModelRegistry, ServedModel
+from surehand.server.registry import Check, ModelRegistry, ServedModel
 from surehand.server.reloading import reload_and_log
 from surehand.workers.launch import reap_orphans_for_ever
 
@@ -30,9 +30,12 @@ _EXIT_SECONDS = 5  # How long cleaning up may take after a second signal.
 
 
 async def serve(
-    repository: ModelRepository, opened: Mapping[ModelVersion, ModelSource], options: ServerOptions
+    repository: ModelRepository,
+    opened: Mapping[ModelVersion, ModelSource],
+    options: ServerOptions,
+    check: Check | None,
 ) -> None:
-    registry = ModelRegistry(options.max_loaded_models)
+    registry = ModelRegistry(options.max_loaded_models, check)
     api = ModelApi(registry, repository) if options.enables_model_api else None
     stop = _StopSignals(registry)
     models = [registry.add_at_start(source) for source in opened.values()]
