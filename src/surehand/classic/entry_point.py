@@ -30,7 +30,11 @@ EntryPoint = Callable[[Any, Any], Any]
 
 
 def initialize(handler: str, root: Path, context: Any) -> EntryPoint:
-    module = _import(module_of(handler), root)
+    add_to_path(root)
+    file, has_function, _ = handler.partition(":")
+    if has_function and "/" in file:  # TorchServe looks in such a handler's folder first.
+        add_to_path(root / Path(file).parent)
+    module = _import(module_of(handler))
     classes = list_classes_from_module(module)
     if any(issubclass(each, Handler) for each in classes):
         logger.warning(
@@ -68,15 +72,22 @@ def with_envelope(handle: EntryPoint, envelope: str) -> EntryPoint:
     return wrapper.handle  # type: ignore[no-any-return]
 
 
-def _import(name: str, root: Path) -> ModuleType:
-    sys.path.insert(0, str(root))
+def add_to_path(folder: Path) -> None:
+    """Let this process, and any that the handler starts, import from a folder."""
+    sys.path.insert(0, str(folder))
     inherited = filter(None, [os.environ.get("PYTHONPATH")])
-    os.environ["PYTHONPATH"] = os.pathsep.join([*inherited, str(root)])
+    os.environ["PYTHONPATH"] = os.pathsep.join([*inherited, str(folder)])
     importlib.invalidate_caches()
+
+
+def _import(name: str) -> ModuleType:
     if importlib.util.find_spec(name):
         return importlib.import_module(name)
     if not importlib.util.find_spec(built_in := f"ts.torch_handler.{name}"):
-        raise SetupError(f"The archive has no {quote(name + '.py')}, which its manifest names.")
+        raise SetupError(
+            f"The archive has no {quote(name + '.py')}, which its manifest or "
+            "default_service_handler names."
+        )
     try:
         return importlib.import_module(built_in)
     except ModuleNotFoundError as error:

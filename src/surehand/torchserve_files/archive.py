@@ -11,7 +11,7 @@ from threading import Event
 from surehand.adapters.record import METADATA_FILE, ArchiveMetadata, parse_metadata
 from surehand.core.errors import SetupError, quote
 from surehand.core.model_config import ModelConfig, config_from_document, parse_model_config
-from surehand.torchserve_files import defaults
+from surehand.torchserve_files import defaults, sagemaker
 from surehand.torchserve_files.code import Code
 from surehand.torchserve_files.location import Location, SourceFile
 from surehand.torchserve_files.manifest import module_of, read_manifest
@@ -47,6 +47,10 @@ class Archive:
     def name(self) -> str:
         """The name in the manifest, or else the one that TorchServe makes from the file's name."""
         file = self.path.name
+        if self.is_sagemaker:
+            file = self.path.resolve().name if file in ("", "..") else file
+            stem = file.removesuffix(".tar.gz").removesuffix(".tgz")
+            return re.sub(r"(?a)[^\w.-]", "_", stem).lstrip("_.-") or "model"
         stem = file.rpartition(".")[0] if ".mar" in file or ".model" in file else file
         return self.manifest.text("modelName") or re.sub(r"(?a)\W", "_", stem)
 
@@ -58,6 +62,22 @@ class Archive:
     def is_packed(self) -> bool:
         """Whether `surehand pack` made the archive."""
         return METADATA_FILE in self.members.sizes
+
+    @cached_property
+    def is_sagemaker(self) -> bool:
+        """Whether it is a SageMaker model, which has an inference script and no manifest."""
+        return sagemaker.is_model(self.members.sizes)
+
+    @property
+    def is_model(self) -> bool:
+        """Whether its own files show that it holds a model."""
+        return bool(self.manifest.root) or self.is_sagemaker
+
+    @property
+    def requirements_file(self) -> str:
+        if self.is_sagemaker:
+            return sagemaker.REQUIREMENTS
+        return self.manifest.text("requirementsFile")
 
     @property
     def is_surehand(self) -> bool:
@@ -126,7 +146,11 @@ class Archive:
         return f"{self.path}: {self.manifest.text('configFile')}"
 
     def unpack(self, folder: Path, cancelled: Event | None = None) -> None:
-        extract(self.members, folder, cancelled)
+        if self.is_sagemaker and sagemaker.is_model_folder(self.path):
+            # As on SageMaker, the folder is used where it is. The disk may not hold a copy.
+            folder.symlink_to(self.path.absolute())
+        else:
+            extract(self.members, folder, cancelled)
 
 
 def open_archive(path: Path, keep: Callable[[str, int], bool] = is_code_or_config) -> Archive:

@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from surehand.adapters.record import METADATA_FILE
 from surehand.core.errors import SetupError, quote
 from surehand.core.model_config import MAX_FILE_BYTES
+from surehand.torchserve_files import sagemaker
 
 MANIFEST = "MAR-INF/MANIFEST.json"
 MAX_FILES = 100_000
@@ -51,6 +52,11 @@ class Members:
     count: int = 0
     """The number of members, including folders and repeated names."""
 
+    @property
+    def drops_top_folder(self) -> bool:
+        """Whether the names lack the one folder that a .tar.gz for TorchServe holds."""
+        return self.lister is not _whole_tar
+
     def read(self, name: str) -> bytes | None:
         """The content of a small file, or None if the archive has no such file."""
         if name not in self.sizes:
@@ -76,6 +82,16 @@ def read_members(
     lister: _Lister | None = None,
 ) -> Members:
     """List the members as TorchServe would unpack them, unless another `lister` is given."""
+    members = _read_members(path, keep, lister)
+    if members.lister is _tar and MANIFEST not in members.sizes:
+        # SageMaker's model.tar.gz has no top folder, so code/ may have been taken for one.
+        names = [*members.sizes, *(f"{sagemaker.CODE}/{name}" for name in members.sizes)]
+        whole = _read_members(path, keep, _whole_tar) if sagemaker.is_model(names) else members
+        return whole if sagemaker.is_model(whole.sizes) else members
+    return members
+
+
+def _read_members(path: Path, keep: Callable[[str, int], bool], lister: _Lister | None) -> Members:
     if not (path.is_dir() or path.is_file()):  # Opening a pipe would wait for ever.
         path.stat()
         raise SetupError(f"{path} is not a regular file, so it is not a model archive.")
@@ -101,7 +117,7 @@ def read_members(
     except (*DAMAGE, OSError) as error:
         if isinstance(error, OSError) and error.filename:
             raise
-        kind = ".tar.gz" if lister is _tar else "zip"
+        kind = ".tar.gz" if lister in (_tar, _whole_tar) else "zip"
         raise DamagedArchive(path, f"it is not a whole {kind} archive") from None
     return members
 
@@ -149,22 +165,28 @@ class _BoundedGzip(gzip.GzipFile):
         return super().read(size)
 
 
-def _tar(path: Path) -> Iterator[Member]:
-    for name, member, archive in tar_entries(path):
+def _tar(path: Path, drops_top_folder: bool = True) -> Iterator[Member]:
+    for name, member, archive in tar_entries(path, drops_top_folder):
         if file := member.isfile() and archive.extractfile(member):
             yield name, member.size, file.read
         else:  # TorchServe unpacks a link as an empty file.
             yield name, 0, None if member.isdir() else bytes
 
 
-def tar_entries(path: Path) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
-    """Yield each member, named without its top folder, which TorchServe drops."""
+_whole_tar = partial(_tar, drops_top_folder=False)
+
+
+def tar_entries(
+    path: Path, drops_top_folder: bool = True
+) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
+    """Yield each member and its name, from which TorchServe drops the top folder."""
     limit = max(_MAX_GZIP_BYTES, _MAX_GZIP_RATIO * path.stat().st_size)
     with _BoundedGzip(path) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
         for member in archive:
             if member.offset_data + member.size > limit:
                 raise SetupError(f"{path} unpacks to more than a model of its size would.")
-            yield member.name.partition("/")[2] or member.name, member, archive
+            inner = member.name.partition("/")[2] if drops_top_folder else ""
+            yield inner or member.name, member, archive
         stream.read(MAX_FILE_BYTES)  # Read past the padding, so that gzip verifies its checksum.
 
 
@@ -178,7 +200,8 @@ def holds_a_model(folder: Path) -> bool:
 def _root_of(folder: Path) -> Path:
     """The archive's root. If the folder holds only one subfolder, TorchServe uses that."""
     inside = list(folder.iterdir())
-    return inside[0] if len(inside) == 1 and inside[0].is_dir() else folder
+    is_wrapper = len(inside) == 1 and inside[0].is_dir() and not sagemaker.is_model_folder(folder)
+    return inside[0] if is_wrapper else folder
 
 
 def _folder(path: Path) -> Iterator[Member]:

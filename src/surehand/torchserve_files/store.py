@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from surehand.core.errors import SetupError
+from surehand.torchserve_files import sagemaker
 from surehand.torchserve_files.archive import Archive, open_archive
 from surehand.torchserve_files.layout import STORE_NAMES
 from surehand.torchserve_files.members import DAMAGE, MANIFEST, holds_a_model, tar_entries
@@ -80,11 +81,11 @@ def is_archive(path: Path) -> bool:
 
 def is_unpacked_archive(folder: Path) -> bool:
     """The manifest must be at the top, because one level down it may be a store of one model."""
-    return (folder / MANIFEST).is_file()
+    return (folder / MANIFEST).is_file() or sagemaker.is_model_folder(folder)
 
 
 def is_unrelated_tarball(archive: Archive) -> bool:
-    return archive.path.name.endswith(AMBIGUOUS_ENDINGS) and not archive.manifest.root
+    return archive.path.name.endswith(AMBIGUOUS_ENDINGS) and not archive.is_model
 
 
 def _looks_like_an_archive(path: Path) -> bool:

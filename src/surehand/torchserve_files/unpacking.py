@@ -131,13 +131,14 @@ def _unzip(members: Members, folder: Path, cancelled: Event) -> None:
 def _untar(members: Members, folder: Path, cancelled: Event) -> None:
     """Write only plain files and folders, so that no link can lead out of `folder`."""
     bytes_left = members.total_size
-    for count, (written, member, archive) in enumerate(tar_entries(members.path), 1):
+    entries = tar_entries(members.path, members.drops_top_folder)
+    for count, (written, member, archive) in enumerate(entries, 1):
         target = folder / member_path(members.path, written)
         bytes_left -= member.size if member.isfile() else 0
         if bytes_left < 0 or count > members.count:
             raise DamagedArchive(members.path, "it changed while it was read")
         if member.isdir():
-            if "/" in member.name:  # The top folder is dropped.
+            if "/" in member.name or not members.drops_top_folder:
                 target.mkdir(parents=True, exist_ok=True)
             continue
         content = member.isfile() and archive.extractfile(member)

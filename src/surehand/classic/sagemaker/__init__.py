@@ -1,0 +1,1 @@
+"""Private. A classic handler that runs a SageMaker inference script, in place of AWS's toolkit."""
