@@ -4,9 +4,11 @@ These start it outside any container, on loopback, with local folders in place o
 """
 
 import json
+import os
 import sys
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
 from support.cluster.image import instructions
@@ -133,3 +135,80 @@ def test_vertex_runs_a_classic_model(tmp_path, models, route):
         tarball(greeter(tmp_path / name, name), tmp_path / f"bucket/{name}.tar.gz")
     with on_vertex(tmp_path / "bucket", route) as server:
         assert server.post(route, json="Ada").json() == "only Ada!"
+
+
+@pytest.fixture(scope="module")
+def multi_model(tmp_path_factory):
+    base = tmp_path_factory.mktemp("ml")
+    # This one is left from before a restart, and only SageMaker may load it.
+    write_tree(base / "models/left/model", {"MAR-INF/MANIFEST.json": "{}", "handler.py": ""})
+    with on_sagemaker(base, SAGEMAKER_MULTI_MODEL="true") as server:
+        server.models = base / "models"
+        yield server
+
+
+def load(server, name, url=None, **more):
+    url = server.models / name / "model" if url is None else url
+    return server.post("/models", json={"model_name": name, "url": str(url), **more}).status_code
+
+
+def loaded(server):
+    return {each["modelName"]: each["modelUrl"] for each in server.get("/models").json()["models"]}
+
+
+def unload(server, name):
+    return server.http.delete(f"{server.url}/models/{name}").status_code
+
+
+@pytest.mark.slow
+def test_sagemaker_loads_invokes_and_unloads_models(multi_model):
+    server = multi_model
+    folders = {name: greeter(server.models / name / "model", name) for name in ("Hi", "Yo")}
+    folders["echo"] = write_tree(server.models / "echo/model", {"handler.py": ECHO})
+    assert loaded(server) == {}
+    assert at_once(lambda name: load(server, name, initial_workers=9), list(folders)) == [200] * 3
+    assert loaded(server) == {name: str(folder) for name, folder in folders.items()}
+    assert len(server.get("/models/Hi").json()[0]["workers"]) == 1
+    answers = [server.post(f"/models/{name}/invoke", json="Ada").json() for name in ("Hi", "Yo")]
+    assert answers == ["Hi Ada!", "Yo Ada!"]
+    assert server.post("/models/echo/invoke", json=["a"]).json() == ["a"]
+    assert load(server, "Hi", folders["Yo"]) == 409
+    assert server.http.put(f"{server.url}/models/Hi?min_worker=9").status_code == 405
+
+    # The file is sparse, and so takes no room on the disk.
+    large = greeter(server.models / "large/model", **{"weights.bin": ""})
+    os.truncate(large / "weights.bin", 2 * psutil.virtual_memory().total)
+    assert load(server, "large") == 507
+    (large / "weights.bin").unlink()
+
+    assert [unload(server, name) for name in (*folders, "Hi")] == [200, 200, 200, 404]
+    assert server.post("/models/Hi/invoke", json="Ada").status_code == 404
+    assert (loaded(server), server.descendants()) == ({}, [])
+    assert (folders["Hi"] / "code/inference.py").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [("bytearray(2**62)", 507), ("import os; os.kill(os.getpid(), 9)", 507), ("1 / 0", 500)],
+)
+def test_a_load_that_runs_out_of_memory_gets_a_507(multi_model, code, status):
+    script = f"def model_fn(model_dir): {code}"
+    write_tree(multi_model.models / "failing/model", {"code/inference.py": script})
+    assert load(multi_model, "failing") == status
+    assert loaded(multi_model) == {}
+    assert multi_model.get("/ping").status_code == 200
+
+
+@pytest.mark.slow
+def test_only_a_folder_inside_the_models_folder_is_loaded(multi_model):
+    models = multi_model.models
+    outside = greeter(models.with_name("models-outside"))
+    (models / "link").symlink_to(outside)
+    file = tarball(outside, models / "file.tar.gz")
+    urls = [outside, models / "link", models / "../models-outside", f"file://{outside}", models]
+    for url in [*urls, file, models / "absent", "left/model", "", f"{models}/\0", "/a" * 9000]:
+        assert load(multi_model, "stranger", url) == 400, url
+    assert load(multi_model, "", greeter(models / "nameless")) == 400
+    assert multi_model.post("/v2/repository/models/file/load").status_code == 404
+    assert loaded(multi_model) == {}

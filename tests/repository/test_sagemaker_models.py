@@ -40,6 +40,16 @@ def test_a_folder_is_served_where_it_is(opened, tmp_path, more):
     assert source.root.samefile(folder)
 
 
+def test_a_change_to_the_script_is_seen_but_not_what_python_writes(tmp_path):
+    folder = greeter(tmp_path / "news")
+    repository = ModelRepository(RepositoryOptions(str(folder), watch=True), tmp_path)
+    before = repository.fingerprint()
+    write_tree(folder, {"code/__pycache__/inference.cpython-311.pyc": ""})
+    assert repository.fingerprint() == before
+    write_tree(folder, {"code/phrases.py": "END = '...'"})
+    assert repository.fingerprint() != before
+
+
 @pytest.mark.parametrize("store", [".", "model-store"])
 def test_archives_beside_the_script_win(opened, tmp_path, store):
     folder = greeter(tmp_path / "news")

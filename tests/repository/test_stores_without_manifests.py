@@ -12,6 +12,7 @@ HANDLER = "default_service_handler=service:handle\n"
 @pytest.fixture
 def store(tmp_path):
     files = {"a/weights.bin": "", "b/weights.bin": "", ".hidden/x": "", "notes.txt": ""}
+    files["config/log4j2.xml"] = ""
     return write_tree(tmp_path / "store", files)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from surehand.cli.main import main
-from surehand.repository.sagemaker_settings import is_multi_model
+from surehand.repository.multi_model import is_multi_model
 from surehand.torchserve_files.sagemaker import PROGRAM_VARIABLE
 
 _SAGEMAKER_COMMAND = ["serve"]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from surehand.core.errors import SetupError, quote
+from surehand.repository.multi_model import is_multi_model
 from surehand.torchserve_files import startup
 from surehand.torchserve_files.keys import INT, PROPERTIES, variable_for
 from surehand.torchserve_files.location import Location
@@ -25,8 +26,9 @@ _MODEL_VARIABLES = {
 }
 
 
-def is_multi_model() -> bool:
-    return os.environ.get("SAGEMAKER_MULTI_MODEL", "").lower() == "true"
+def workers_per_model() -> int:
+    """0 if no variable says."""
+    return _number("TS_DEFAULT_WORKERS_PER_MODEL", _number("SAGEMAKER_MODEL_SERVER_WORKERS", 0))
 
 
 def as_on_sagemaker(
@@ -52,7 +54,7 @@ def _from_variables() -> Config:
         decode_input_request=false
         default_service_handler={HANDLER}
         default_response_timeout={_number("SAGEMAKER_MODEL_SERVER_TIMEOUT", _TIMEOUT_SECONDS)}
-        default_workers_per_model={_number("SAGEMAKER_MODEL_SERVER_WORKERS", 0)}
+        default_workers_per_model={workers_per_model()}
     """
     config = parse_config(text.encode(), Path("SageMaker's variables"))
     config.in_effect = {key: each for key, each in config.in_effect.items() if each.value.strip()}

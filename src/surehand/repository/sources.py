@@ -92,8 +92,9 @@ class ModelSource:
 
     def refuse_classic(self, command: str, remedy: str) -> None:
         if self.archive and self.classic:
+            host = "SageMaker" if self.archive.is_sagemaker else "TorchServe"
             raise SetupError(
-                f"The handler in {self.archive.path} was written for TorchServe, and {command} "
+                f"The handler in {self.archive.path} was written for {host}, and {command} "
                 f"needs a surehand.Handler. {remedy}."
             )
 

@@ -51,3 +51,9 @@ def is_model_folder(folder: Path) -> bool:
         return not (handler.is_file() and b"surehand" in handler.read_bytes())
     except OSError:  # Whatever opens the folder next reports the cause.
         return False
+
+
+def files_in(path: Path) -> list[Path]:
+    """A model folder's files, without those that serving it writes. Another path has none."""
+    found = path.rglob("*") if is_model_folder(path) else ()
+    return [each for each in found if each.is_file() and each.suffix not in (".pyc", ".log")]

@@ -42,8 +42,8 @@ def input_fn(body: Any, content_type: str | None, context: Any) -> Any:
         array = structured_to_unstructured(array)
     if array.dtype.kind not in "biufc":
         raise ValueError(
-            "The body is not an array of numbers. Send lists of numbers as JSON, or rows of numbers "
-            "and commas as CSV, with no header. For anything else, the script needs an input_fn."
+            "The body is not an array of numbers. Send lists of numbers as JSON, or rows of "
+            "numbers as CSV, with commas and no header. For anything else, write an input_fn."
         )
     tensor = torch.from_numpy(array)
     is_text = media_type(content_type or "") in formats.TEXT_TYPES
