@@ -8,6 +8,7 @@ from classic.stores import HANDLERS, archive
 from support.projects import ECHO, write_tree
 from support.sagemaker import greeter, tarball
 from surehand.core.errors import SetupError
+from surehand.repository import storage
 from surehand.repository.model_repository import ModelRepository, RepositoryOptions
 from surehand.repository.sagemaker_settings import HANDLER
 
@@ -38,6 +39,15 @@ def test_a_folder_is_served_where_it_is(opened, tmp_path, more):
     source.unpack()
     assert source.classic.handler == HANDLER
     assert source.root.samefile(folder)
+
+
+def test_a_download_that_holds_only_code_keeps_that_folder(opened, tmp_path, monkeypatch):
+    def download(url, shown, folder):
+        write_tree(folder, {"code/inference.py": ""})
+
+    monkeypatch.setattr(storage, "check_installed", lambda *_: None)
+    monkeypatch.setattr(storage, "_download", download)
+    assert opened("http://127.0.0.1/model.tar.gz")["model"].classic.handler == HANDLER
 
 
 def test_a_change_to_the_script_is_seen_but_not_what_python_writes(tmp_path):
