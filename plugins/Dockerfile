@@ -26,5 +26,8 @@ ENV HOME=/tmp USER=surehand
 USER 10001:10001
 WORKDIR /tmp
 EXPOSE 8080 8081
-ENTRYPOINT ["surehand", "serve"]
+LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true \
+    com.amazonaws.sagemaker.capabilities.multi-models=true
+# This runs `surehand serve`, and follows the command and variables of SageMaker and Vertex AI.
+ENTRYPOINT ["python", "-P", "-m", "surehand.cli.container", "--host=0.0.0.0"]
 CMD ["/mnt/models", "--host=0.0.0.0", "--port=8080", "--grpc-port=8081"]

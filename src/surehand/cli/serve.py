@@ -117,6 +117,7 @@ def serve(
     from surehand.cli.ports import Address, listen
     from surehand.core.tracing import set_up_tracing
     from surehand.repository.model_repository import ModelRepository, RepositoryOptions
+    from surehand.repository.multi_model import is_multi_model
     from surehand.server import auth, cors, tls
     from surehand.server.options import ServerOptions
 
@@ -161,7 +162,7 @@ def serve(
         on_torchserve,
         revision,
         untrusted,
-        may_be_empty=enable_model_api,
+        may_be_empty=enable_model_api or is_multi_model(),
     )
     with ExitStack() as stack:
 

@@ -17,10 +17,12 @@ from surehand.cli.progress import StartupProgress
 from surehand.core.errors import SetupError, counted
 from surehand.repository import watcher
 from surehand.repository.model_repository import ModelRepository
+from surehand.repository.multi_model import is_multi_model
 from surehand.repository.scanner import ModelVersion
 from surehand.repository.sources import ModelSource
 from surehand.server.auth import VARIABLE
 from surehand.server.management.api import ModelApi
+from surehand.server.management.multi_model import MultiModelApi
 from surehand.server.options import ServerOptions
 from surehand.server.registry import Check, ModelRegistry, ServedModel
 from surehand.server.reloading import reload_and_log
@@ -37,6 +39,7 @@ async def serve(
 ) -> None:
     registry = ModelRegistry(options.max_loaded_models, check)
     api = ModelApi(registry, repository) if options.enables_model_api else None
+    api = MultiModelApi(registry, repository) if is_multi_model() else api
     stop = _StopSignals(registry)
     models = [registry.add_at_start(source) for source in opened.values()]
     loading = [model for model in models if model.pool.is_loaded]

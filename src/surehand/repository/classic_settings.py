@@ -15,6 +15,7 @@ from surehand.core.errors import SetupError, quote
 from surehand.core.model_config import ModelConfig
 from surehand.core.settings import MAX_TIMEOUT_SECONDS, Settings
 from surehand.repository.dependencies import missing_requirements
+from surehand.repository.sagemaker_settings import as_on_sagemaker
 from surehand.torchserve_files import defaults, startup
 from surehand.torchserve_files.archive import Archive
 from surehand.torchserve_files.gson import BadJson
@@ -78,6 +79,8 @@ def classic_settings_of(
     assert archive
     if found := list(unsupported_in(archive)):
         raise unsupported_error(archive.path, found)
+    if archive.is_sagemaker and not (handler or config.text("default_service_handler")):
+        model, config = as_on_sagemaker(model, config, ANY_MACHINE)
     handler = handler or archive.manifest.text("handler") or config.text("default_service_handler")
     if not handler and not archive.manifest.root:
         raise SetupError(f"{archive.path} has no {MANIFEST}, so it is not a model archive.")
@@ -202,6 +205,6 @@ def unused_by(archive: Archive, name: str) -> Iterator[str]:
     for key in filter(fields.__contains__, SETTINGS):
         if type(fields[key].value) is not int:
             yield f"Not using {key} of {name}: as for TorchServe, it must be a plain whole number."
-    listing = archive.members.read(archive.manifest.text("requirementsFile"))
+    listing = archive.members.read(archive.requirements_file)
     if missing := missing_requirements(listing or b""):
         yield f"surehand runs no pip, and {name} requires {', '.join(missing)}. Install them."

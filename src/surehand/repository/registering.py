@@ -12,6 +12,7 @@ from surehand.core.errors import SetupError, quote
 from surehand.core.logs import logger
 from surehand.repository import storage
 from surehand.repository.classic_settings import ANY_MACHINE, classic_settings_of, unused_by
+from surehand.repository.multi_model import folder_inside, is_multi_model
 from surehand.repository.scanner import ModelVersion
 from surehand.repository.urls import redacted
 from surehand.torchserve_files import defaults, startup
@@ -19,6 +20,7 @@ from surehand.torchserve_files.archive import Archive, open_for_serving
 from surehand.torchserve_files.manifest import module_of
 from surehand.torchserve_files.properties import Config
 from surehand.torchserve_files.startup import RegisteredModel, ResolvedSetting
+from surehand.torchserve_files.store import is_archive
 
 
 class ArchiveNotFound(SetupError):
@@ -56,7 +58,12 @@ def version_to_register(
     request: RegisterRequest, store: Path, config: Config, scratch: Path
 ) -> tuple[ModelVersion, WorkerRange]:
     """A URL is downloaded into `scratch`."""
-    path = _locate(request.url or "", store, config, scratch)
+    url = request.url or ""
+    path = folder_inside(store, url) if is_multi_model() else _locate(url, store, config, scratch)
+    if is_multi_model() and not is_archive(path):  # It is a handler's or a ready-made model's.
+        count = request.initial_workers or 1
+        version = ModelVersion(str(path), frozenset(), request.model_name or "")
+        return version, WorkerRange(count, count)
     archive = open_for_serving(path)
     load = replace(startup.request_for(archive), alias=request.model_name or "")
     in_effect = {key: each for key, each in config.in_effect.items() if key != "model_snapshot"}

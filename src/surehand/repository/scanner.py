@@ -21,13 +21,14 @@ from surehand.repository.classic_settings import (
     unused_by,
     unused_in,
 )
+from surehand.repository.multi_model import is_multi_model
 from surehand.repository.sources import (
     archives_at,
     has_ready_made_handler,
     holds_its_own_model,
     key_of,
 )
-from surehand.torchserve_files import defaults, layout, startup
+from surehand.torchserve_files import defaults, layout, sagemaker, startup
 from surehand.torchserve_files.archive import Archive, open_for_serving
 from surehand.torchserve_files.manifest import version_order
 from surehand.torchserve_files.members import MANIFEST, Members, holds_a_model
@@ -84,7 +85,8 @@ def scanner_for(
     if is_archive(path) or (is_store and (archives_at(path) or workflows_in(path))):
         return StoreScanner(path, properties, shared_files, may_be_empty)
     is_empty = is_store and may_be_empty and not has_ready_made_handler(path)
-    if is_empty and (properties or not layout.config_in(path)):
+    # With default_service_handler, the models in a store need no manifest.
+    if (is_store and properties) or (is_empty and not layout.config_in(path)):
         return StoreScanner(path, properties, shared_files, may_be_empty)
     if properties:
         raise SetupError(f"--config {properties} goes with an archive or a store, not {path}.")
@@ -200,7 +202,7 @@ class StoreScanner:
 
     def _is_other_tarball(self, path: Path) -> bool:
         opened = self._open(path) if path.is_file() and not is_zip(path) else None
-        if is_other := isinstance(opened, Archive) and not opened.manifest.root:
+        if is_other := isinstance(opened, Archive) and not opened.is_model:
             self._info_once(f"Passing over {path}, which has no {MANIFEST}.")
         return is_other
 
@@ -235,6 +237,8 @@ class StoreScanner:
     ) -> list[LoadRequest]:
         """The archives to load, in the config's order or else with the highest version first."""
         store = Store(self._store(), self._open_or_placeholder)
+        if self._may_be_empty and is_multi_model():
+            return []
         if self._may_be_empty and config.source.path and not (config.lists_models or is_complete):
             self._info_once("Loading no model until one is registered, as the config lists none.")
             return []
@@ -247,6 +251,8 @@ class StoreScanner:
             for load in loads:
                 if load.archive and load.archive.path == self._path:
                     return [load]
+        elif config.text("default_service_handler") and not paths:
+            paths = [store.path / name for name in store.load_all_names if name != "config"]
         found = sorted(map(store.open, paths), key=lambda a: version_order(a.version), reverse=True)
         return list(map(startup.request_for, found))
 
@@ -296,7 +302,7 @@ def fingerprint_of(paths: Iterable[Path]) -> Fingerprint:
     """The fingerprint of some paths. For an unpacked archive it covers every file inside."""
     found = set()
     for path in paths:
-        for file in path.rglob("*") if holds_a_model(path) else [path]:
+        for file in path.rglob("*") if holds_a_model(path) else sagemaker.files_in(path) or [path]:
             with suppress(OSError):
                 status = file.stat()
                 found.add((file, status.st_mtime_ns, status.st_size, status.st_ino))

@@ -124,7 +124,7 @@ def _named(folder: Path, url: SplitResult, parent: Path) -> Path:
     only = entries[0] if len(entries) == 1 else None
     if _UNPACKED_ENDING.search(name):
         name = _UNPACKED_ENDING.sub("", name)
-        folder = only if only and only.is_dir() else folder
+        folder = only if only and only.is_dir() and not is_archive(folder) else folder
     elif only and only.name == last and only.is_file():
         if is_archive(only) or only.suffix == ".py":
             return only

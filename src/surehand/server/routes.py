@@ -30,7 +30,7 @@ from surehand.core.protocol.messages import (
 )
 from surehand.core.schema.model_schema import ModelSchema
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
-from surehand.server import docs_page, openapi, wrapper_dialect
+from surehand.server import docs_page, openapi, vertex, wrapper_dialect
 from surehand.server.compatible import (
     embeddings,
     generation,
@@ -167,6 +167,12 @@ def from_kserve(registry: ModelRegistry, scope: Scope) -> ASGIApp:
     return application
 
 
+def vertex_predict(registry: ModelRegistry, scope: Scope) -> ASGIApp | None:
+    if vertex.is_own_route(scope["path"], registry.names):
+        return None
+    return native(PREDICTIONS)(registry, scope) or classic(V1, explains=False)(registry, scope)
+
+
 async def ping(registry: ModelRegistry, request: Request) -> HttpResponse:
     if not registry.ready:
         return error_response(NOT_READY)
@@ -239,6 +245,9 @@ ROUTES = [
     Route(
         GET, "/v2/models/{name}/versions/{version}/ready", respond(version_ready), is_public=True
     ),
+    # Vertex AI's routes, if its variables name any
+    Route(GET, vertex.health_route(), respond(ping), is_public=True),
+    Route(POST, vertex.predict_route(), vertex_predict),
     # The 404 of KServe's TorchServe runtime. It passes every other request on.
     Route(ANY, "/v[12]/models/{bare_name}([:/].*)?", wrapper_dialect.refuse_unknown_model),
     # Inference with a Handler
@@ -247,6 +256,8 @@ ROUTES = [
     Route(POST + PUT, "/v1/models/{bare_name}:predict", native(V1)),
     Route(POST + PUT, "/v2/models/{bare_name}/infer", native(V2)),
     Route(POST + PUT, "/v2/models/{name}/versions/{version}/infer", native(V2)),
+    Route(POST + PUT, "/invocations", native(PREDICTIONS)),
+    Route(POST + PUT, "/models/{name}/invoke", native(PREDICTIONS)),
     # The routes of other servers' clients, on which the body names the model
     Route(POST, f"{OPENAI}/chat/completions", generation.CHAT),
     Route(POST, f"{OPENAI}/completions", generation.COMPLETIONS),

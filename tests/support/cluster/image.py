@@ -79,7 +79,7 @@ class Image:
         elif keyword in ("ENTRYPOINT", "CMD"):
             self.command += json.loads(rest)
         else:
-            assert keyword in ("USER", "EXPOSE"), f"{keyword} is not imitated"
+            assert keyword in ("USER", "EXPOSE", "LABEL"), f"{keyword} is not imitated"
 
     def mount(self, folder):
         """Make a copy of `folder` the read-only /mnt/models."""
