@@ -11,6 +11,7 @@ from surehand.core.errors import SetupError
 from surehand.repository import storage
 from surehand.repository.model_repository import ModelRepository, RepositoryOptions
 from surehand.repository.sagemaker_settings import HANDLER
+from surehand.repository.sources import open_source
 
 CLASSIFIER = {
     "config.json": json.dumps({"architectures": ["BertForSequenceClassification"]}),
@@ -70,6 +71,14 @@ def test_archives_beside_the_script_win(opened, tmp_path, store):
 
 def test_a_surehand_handler_beside_the_script_wins(opened, tmp_path):
     assert not opened(greeter(tmp_path / "news", **{"handler.py": ECHO}))["news"].classic
+
+
+def test_a_folder_for_a_ready_made_handler_can_still_be_packed_or_keep_its_config(opened, tmp_path):
+    folder = write_tree(tmp_path / "news", {"code/inference.py": "", **CLASSIFIER})
+    as_for_pack = open_source(str(folder), None, None, [], tmp_path)
+    assert (as_for_pack.classic, as_for_pack.handler.class_name) == (None, "TextClassifier")
+    write_tree(folder, {"model-config.yaml": "surehand: {workers: 1}"})
+    assert opened(folder)["news"].handler.class_name == "TextClassifier"
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from surehand.repository.classic_settings import (
 from surehand.repository.dependencies import dependencies_of
 from surehand.repository.folders import real_folder
 from surehand.repository.model_folder import ModelFolder, open_folder
-from surehand.torchserve_files import defaults
+from surehand.torchserve_files import defaults, sagemaker
 from surehand.torchserve_files.archive import Archive, open_for_serving
 from surehand.torchserve_files.generator.model_keys import without_derived_keys
 from surehand.torchserve_files.layout import store_in
@@ -264,6 +264,8 @@ def from_archive(
 
 def _archive_at(path: Path) -> Path | None:
     """The archive at `path`, or the only one in the store or `pack` folder at `path`."""
+    if sagemaker.is_model_folder(path) and has_ready_made_handler(path):
+        return None  # Only `serve` can run the script. The other commands take the model itself.
     if is_archive(path):
         return path.absolute()
     if is_workflow(path):

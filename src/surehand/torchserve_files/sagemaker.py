@@ -40,15 +40,15 @@ def is_model(files: Collection[str]) -> bool:
 
 
 def is_model_folder(folder: Path) -> bool:
-    """A folder that also has archives or a surehand handler is a store or a project instead."""
+    """A folder that also has archives, or a handler or config for surehand, is not one."""
     try:
         paths = (path for each in ("*", f"{CODE}/*", "MAR-INF/*") for path in folder.glob(each))
         if not is_model([str(path.relative_to(folder)) for path in paths]):
             return False
         if store_in(folder) or any(folder.glob("*.mar")):
             return False
-        handler = folder / "handler.py"
-        return not (handler.is_file() and b"surehand" in handler.read_bytes())
+        own = (folder / name for name in ("handler.py", *CONFIG_NAMES))
+        return not any(file.is_file() and b"surehand" in file.read_bytes() for file in own)
     except OSError:  # Whatever opens the folder next reports the cause.
         return False
 
