@@ -18,6 +18,14 @@ BATCH = 4
 QUEUE = 8
 ONE_WORKER = {"minWorkers": 1, "maxWorkers": 1}
 NO_JAVA = {"PATH": "", "JAVA_HOME": ""}
+# TorchServe's function that sends a piece imports torch, and then surehand's worker uses it too.
+_SMALL_TORCH = """\
+from contextlib import nullcontext as inference_mode
+from types import SimpleNamespace
+class Tensor: ...
+is_grad_enabled = set_grad_enabled = bool
+cuda = SimpleNamespace(is_initialized=bool)
+"""
 
 
 def archive(store, name, handler, *flags, version="1.0", config=None, extra=(), torch=False):
@@ -27,7 +35,7 @@ def archive(store, name, handler, *flags, version="1.0", config=None, extra=(), 
         scratch, extra = Path(scratch), list(extra)
         if not torch:
             # A worker of TorchServe's imports torch for one class, which takes most of its start.
-            (scratch / "torch.py").write_text("class Tensor: ...\n")
+            (scratch / "torch.py").write_text(_SMALL_TORCH)
             extra.append(scratch / "torch.py")
         if config:
             (scratch / "model-config.yaml").write_text(json.dumps(config))
@@ -82,12 +90,17 @@ def main_store(folder, network):
     archive(store, "impatient", HANDLERS / "moody.py", config=config)
     config = {**ONE_WORKER, "batchSize": BATCH, "maxBatchDelay": 100, "jobQueueSize": QUEUE}
     archive(store, "batcher", HANDLERS / "moody.py", config=config)
+    config = {**ONE_WORKER, "batchSize": BATCH, "maxBatchDelay": 20, "responseTimeout": TIMEOUT}
+    archive(store, "streamer", HANDLERS / "streamer.py", config=config)
+    config, extra = {**config, "continuousBatching": True}, [HANDLERS / "streamer.py"]
+    archive(store, "stepping", HANDLERS / "stepping.py", config=config, extra=extra)
     archive(store, "metered", HANDLERS / "metered.py")
     archive(store, "unlisted", HANDLERS / "echo.py")
     models = {"scripted": {"1.0": {**ONE_WORKER, "batchSize": 4, "maxBatchDelay": 1}}}
     return (
         "load_models=echo.mar,scripted.mar,eager.tar.gz,greeter,greeter-2.mar,"
-        "hello=greeter-2.mar,moody.mar,impatient.mar,batcher.mar,metered.mar\n"
+        "hello=greeter-2.mar,moody.mar,impatient.mar,batcher.mar,"
+        "streamer.mar,stepping.mar,metered.mar\n"
         f"models={json.dumps(models)}\ndefault_workers_per_model=1\n"
         f"max_request_size={MAX_BYTES}\nmax_response_size={MAX_BYTES}\n"
         f"metrics_mode=prometheus\nmetrics_config={HANDLERS / 'metrics.yaml'}\n"

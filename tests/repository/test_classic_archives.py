@@ -365,10 +365,8 @@ def test_what_is_not_used_gets_a_line_each(tmp_path, opened, log):
         ({"yaml": ONE_WORKER + "parallelType: tp"}, "parallelType"),
         ({"yaml": ONE_WORKER + "parallelLevel: 2"}, "parallelLevel"),
         ({"yaml": ONE_WORKER + "torchrun: {nproc-per-node: 4}"}, "torchrun"),
-        ({"yaml": ONE_WORKER + "continuousBatching: true"}, "continuous batching"),
         ({"yaml": ONE_WORKER + "sequenceBatching: true"}, "sequence batching"),
         ({"yaml": ONE_WORKER + "asyncCommunication: true"}, "asyncCommunication"),
-        ({"handler": STREAMS}, "streaming"),
         ({"handler": "from ts.torch_handler import trt_llm_handler\n" + LOOPS}, "TensorRT-LLM"),
         ({"manifest": {"model": {"modelName": "bad", "handler": "vllm_handler"}}}, "vLLM"),
         ({"manifest": {"runtime": "LSP", "model": {"modelName": "bad", "handler": "a:B"}}}, "C++"),
@@ -390,10 +388,18 @@ def test_what_is_not_supported_is_named_by_check_and_refused(tmp_path, opened, l
     assert said in log.text
 
 
-def test_keys_and_imports_that_ask_for_nothing_are_not_refused(tmp_path, opened):
-    yaml = ONE_WORKER + "continuousBatching: false\nparallelLevel: 1\nparallelType: ''"
-    path = archive(tmp_path / "m.mar", yaml=yaml, handler=STREAMS.partition("\n")[0] + "\n" + LOOPS)
+def test_keys_that_ask_for_nothing_are_not_refused(tmp_path, opened):
+    yaml = ONE_WORKER + "sequenceBatching: false\nparallelLevel: 1\nparallelType: ''"
+    path = archive(tmp_path / "m.mar", yaml=yaml, handler=LOOPS)
     assert (brief(check(path)), list(opened(path))) == ([], ["m"])
+
+
+@pytest.mark.parametrize("is_continuous", [False, True])
+def test_streaming_and_continuous_batching_are_served(tmp_path, opened, is_continuous):
+    yaml = ONE_WORKER + f"continuousBatching: {is_continuous}"
+    path = archive(tmp_path / "m.mar", yaml=yaml, handler=STREAMS)
+    assert "warning needs-torchserve" not in brief(check(path))
+    assert opened(path)["m"].classic.is_continuous is is_continuous
 
 
 def test_a_workflow_is_named_by_check_and_refused(tmp_path, opened, log):

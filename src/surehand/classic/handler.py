@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import io
 import json
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -17,18 +15,19 @@ from ts.context import Context, RequestProcessor
 from ts.utils.util import PredictionException, get_yaml_config
 
 from surehand.classic import entry_point
+from surehand.classic.answers import HAS_MORE, piece_of
+from surehand.classic.continuous import ContinuousStepper
 from surehand.classic.metrics import ContextMetrics
-from surehand.classic.replies import failure
+from surehand.classic.piece_socket import NobodyWaits, PieceSocket
+from surehand.classic.requests import Item, Piece
 from surehand.core.devices.resources import is_out_of_memory
-from surehand.core.errors import ModelFailed, WorkerDied, summarize
+from surehand.core.engine.piece_sender import PieceSender, connect_sender
+from surehand.core.engine.stepper import Stepper, stepper_of
+from surehand.core.errors import ModelFailed
 from surehand.core.logs import logger, share_with_libraries
 from surehand.handler import Handler
 from surehand.torchserve_files.members import MANIFEST
 from surehand.torchserve_files.registration import Registration
-
-_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+: [\t -~\xa0-\xff]*", re.ASCII)
-_SERVERS_OWN_HEADERS = ("content-length", "transfer-encoding", "connection")
-_WITHOUT_BODY = (204, 205, 304)
 
 
 class ClassicHandler(Handler):
@@ -37,6 +36,8 @@ class ClassicHandler(Handler):
     def __init__(self, name: str, registration: Registration) -> None:
         self._name = name
         self._registration = registration
+        self.is_continuous = registration.is_continuous
+        self.socket = PieceSocket()
 
     def load(self, model_dir: Path, device: str) -> None:
         registration = self._registration
@@ -65,37 +66,50 @@ class ClassicHandler(Handler):
     def predict(self, requests: list[Any], envelope: str = "", kind: str = "") -> list[Any]:
         """On an exception, the engine halves the chunk until the failing request runs alone."""
         try:
+            pieces = self.call(requests, envelope)
+            if any(headers.get(HAS_MORE) == "true" for _, _, headers in pieces):
+                raise ModelFailed(
+                    "the handler's stopping_criteria ask for another step. "
+                    "Set continuousBatching: true in its model-config.yaml"
+                )
+            return [self.socket.answer(each[0], last) for each, last in zip(requests, pieces)]
+        finally:
+            self.socket.forget_all()
+
+    def call(self, requests: list[Item], envelope: str) -> list[Piece]:
+        """Call the handler once, and return what it returned for each request."""
+        try:
             return self._answer(requests, self._entry_points[envelope])
+        except NobodyWaits:
+            return [(b"", 500, {})] * len(requests)  # The socket has each one's failure.
         except PredictionException as error:
             if len(requests) > 1:
                 raise
             logger.error("The handler refused a request.", exc_info=True)
-            status = _status(error.error_code)
-            response = failure(507 if status == 413 else status, str(error.message))
-            return [(response.body, response.status, response.headers)]
+            return [self.socket.refusal(requests[0].request_id, error.error_code, error.message)]
         except Exception as error:
             if "CUDA" not in str(error) or is_out_of_memory(error):
                 raise
             # The front end chooses a status by this word, and is not told the exception's text.
             raise ModelFailed("the handler raised a CUDA error") from error
 
-    def _answer(self, requests: list[Any], handle: entry_point.EntryPoint) -> list[Any]:
+    def _answer(self, requests: list[Item], handle: entry_point.EntryPoint) -> list[Piece]:
         context, rows, started = self._context, [], time.monotonic()
-        context.request_ids, context.request_processor, context.cl_socket = {}, [], None
+        context.request_ids, context.request_processor, context.cl_socket = {}, [], self.socket
         context.metrics.request_ids = context.request_ids
         for index, (request_id, headers, fields) in enumerate(requests):
             rows.append({name: self._decode(kind, content) for name, kind, content in fields})
             described = {name: {"content-type": kind} for name, kind, _ in fields}
             context.request_ids[index] = request_id
             context.request_processor.append(RequestProcessor({**described, **headers}))
-        with self._own_gradients():
+        with self._own_gradients(), self.socket.open([each[0] for each in requests]):
             answers = handle(rows, context)
         if not isinstance(answers, list):
             raise PredictionException("Invalid model predict output", 503)
         if len(answers) != len(requests):
             raise PredictionException("number of batch response mismatched", 503)
         context.metrics.add_time("PredictionTime", round((time.monotonic() - started) * 1000, 2))
-        return [self._reply(index, answer) for index, answer in enumerate(answers)]
+        return [self._piece(index, answer) for index, answer in enumerate(answers)]
 
     @contextmanager
     def _own_gradients(self) -> Iterator[None]:
@@ -117,42 +131,24 @@ class ClassicHandler(Handler):
                     return content.decode()
         return bytearray(content)
 
-    def _reply(self, index: int, answer: Any) -> tuple[bytes, int, dict[str, str]]:
-        status, _ = self._context.get_response_status(index)
-        try:
-            status, body = _status(200 if status is None else status), _encode(answer)
-            headers = _headers(self._context.get_response_headers(index))
-        except (ValueError, RecursionError) as error:
-            # TorchServe's worker dies on such an answer, and its clients may rely on that 500.
-            raise WorkerDied(f"the handler's answer cannot be sent: {summarize(error)}") from error
-        return b"" if status in _WITHOUT_BODY else body, status, headers
+    def _piece(self, index: int, answer: Any) -> Piece:
+        """The header that says whether more pieces follow is set as TorchServe's worker sets it."""
+        context = self._context
+        if context.stopping_criteria:
+            if (has_ended := context.stopping_criteria[index](answer)) is not None:
+                context.set_response_header(index, HAS_MORE, "false" if has_ended else "true")
+        elif context.get_response_headers(index).get(HAS_MORE) == "true":
+            context.set_response_header(index, HAS_MORE, "false")
+        status, _ = context.get_response_status(index)
+        return piece_of(answer, status, context.get_response_headers(index))
 
 
-def _status(code: Any) -> int:
-    if isinstance(code, int) and 200 <= code <= 599:
-        return int(code)
-    raise WorkerDied(f"the handler chose the status {code!r}. Use one from 200 to 599")
+@connect_sender.register
+def _connect(handler: ClassicHandler, sender: PieceSender) -> bool:
+    handler.socket.sender = sender
+    return True
 
 
-def _headers(given: dict[Any, Any]) -> dict[str, str]:
-    for name, value in given.items():
-        if not isinstance(value, str) or not _HEADER.fullmatch(f"{name}: {value}"):
-            raise ValueError(f"the header {name!r} is not one line of Latin-1 text")
-    lowered = {name.lower(): value.strip() for name, value in given.items()}
-    return {name: value for name, value in lowered.items() if name not in _SERVERS_OWN_HEADERS}
-
-
-def _encode(answer: Any) -> bytes:
-    if isinstance(answer, (bytes, bytearray)):
-        return bytes(answer)
-    if isinstance(answer, str):
-        return answer.encode()
-    torch = sys.modules.get("torch")
-    if torch and isinstance(answer, torch.Tensor):
-        saved = io.BytesIO()
-        torch.save(answer, saved)
-        return saved.getvalue()
-    try:
-        return json.dumps(answer, indent=2).encode()
-    except TypeError as error:
-        raise PredictionException("Unsupported model output data type.", 503) from error
+@stepper_of.register
+def _stepper(handler: ClassicHandler) -> Stepper | None:
+    return ContinuousStepper(handler.call, handler.socket) if handler.is_continuous else None

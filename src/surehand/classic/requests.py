@@ -17,10 +17,13 @@ from surehand.core.protocol.v2 import Tensor, items_of, pack
 from surehand.core.protocol.v2_rest import read_inputs
 from surehand.core.settings import Settings
 
+Piece = tuple[bytes, int, dict[str, str]]
+"""The body, status and headers of an answer, or of one piece of a streamed answer."""
+WITHOUT_BODY = (204, 205, 304)
 _NOT_CACHED = {"cache-control": "no-cache; no-store, must-revalidate, private"}
 
 
-class _Item(NamedTuple):
+class Item(NamedTuple):
     request_id: str
     headers: Mapping[str, str]
     fields: list[tuple[str, str, bytes]]
@@ -39,18 +42,22 @@ def classic_request(
     envelope: str,
 ) -> DecodedRequest[HttpResponse]:
     contents = [(name, part.content_type, part.content) for name, part in fields]
-    item = _Item(request_id, headers, contents)
+    item = Item(request_id, headers, contents)
     # BaseHandler reads these two headers from a batch's first request only. As parameters, they
     # keep requests that differ in them out of each other's chunks.
     kind = "".join(name for name in ("explain", "describe") if headers.get(name) == "True")
     parameters = {"envelope": envelope, "kind": kind} if envelope or kind else {}
-    return DecodedRequest([item], parameters, "the request", _reply)
+    return DecodedRequest([item], parameters, "the request", _reply, has_pieces=True)
+
+
+def response_of(piece: Piece) -> HttpResponse:
+    body, status, headers = piece
+    return HttpResponse(body, status, {**headers, **_NOT_CACHED})
 
 
 def _reply(answers: list[Any]) -> HttpResponse:
-    ((body, status, headers),) = answers
-    response = HttpResponse(body, status, {**headers, **_NOT_CACHED})
-    if status >= 400:
+    response = response_of(answers[0])
+    if response.status >= 400:
         raise TorchServeError(response)
     return response
 

@@ -25,7 +25,8 @@ from surehand.core.protocol.v2 import ModelMetadata
 from surehand.core.telemetry import RequestStats
 from surehand.server.auth import drop_redacted
 from surehand.server.dialects import Dialect, ReceivedRequest
-from surehand.server.event_stream import EventStream
+from surehand.server.event_stream import EventStream, response_start
+from surehand.server.piece_stream import ChunkedResponse, PieceStream, WritePiece
 from surehand.workers.pool import WorkerPool
 from surehand.workers.request import InflightRequest
 
@@ -43,6 +44,25 @@ async def infer(
 ) -> _Result:
     """Decode a request, submit its items, and encode the answers. gRPC comes this way too."""
     return await _reply(pool, request, await _decode(pool, request, decode))
+
+
+async def infer_in_pieces(
+    pool: WorkerPool,
+    request: InflightRequest,
+    decode: Callable[[ModelMetadata], DecodedRequest[_Result]],
+    write: WritePiece,
+) -> _Result:
+    """Like `infer`, but first write each piece that a classic handler sends before its answer."""
+    stream = PieceStream(pool, request, write)
+    try:
+        last = await infer(pool, request, decode)
+        await stream.finish()
+        return last
+    except RequestError as error:
+        await stream.fail(error)
+        raise
+    finally:
+        stream.close()
 
 
 async def _decode(
@@ -93,7 +113,8 @@ class InferenceEndpoint:
         headers = headers_of(scope)
         stats = RequestStats.begin(self.dialect.request_id(headers), _for_handler(headers, scope))
         stats.arrival = self.arrival or stats.arrival
-        is_sending, stream = False, None
+        stream: EventStream | PieceStream | None = None
+        is_sending = False
         try:
             with self.pool.open_request(stats) as request:
                 decoded = await self._read(scope, headers, receive, request)
@@ -104,8 +125,16 @@ class InferenceEndpoint:
                     await _submit(self.pool, request, decoded)
                     await stream.finish()
                     return
+                if decoded.has_pieces:
+                    chunks = ChunkedResponse(request, send)
+                    stream = PieceStream(self.pool, request, chunks.write)
                 response = await _reply(self.pool, request, decoded)
                 del decoded  # A slow reader should hold only its response in memory.
+                if stream and stream.has_begun:
+                    request.hold_unsent(len(response.body))
+                    await stream.finish()
+                    await chunks.end(response)
+                    return
                 # The request stays open while it is sent, so that a response which nobody reads
                 # counts against the queue and is dropped at the deadline.
                 request.hold_response(len(response.body))
@@ -178,10 +207,10 @@ def _for_handler(headers: dict[str, str], scope: Scope) -> dict[str, str]:
 async def send_response(response: HttpResponse, send: Send) -> None:
     """The body goes out in pieces, so that a slow reader does not make uvicorn buffer all of it."""
     body = response.body
-    headers = [(name.encode(), value.encode("latin-1")) for name, value in response.headers.items()]
+    head = response_start(response.status, response.headers)
     if response.status not in (204, 304):
-        headers.append((b"content-length", b"%d" % len(body)))
-    await send({"type": "http.response.start", "status": response.status, "headers": headers})
+        head["headers"].append((b"content-length", b"%d" % len(body)))
+    await send(head)
     for start in range(0, len(body) or 1, _SEND_BYTES):
         end = start + _SEND_BYTES
         piece, has_more = body[start:end], end < len(body)

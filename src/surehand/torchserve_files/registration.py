@@ -26,6 +26,8 @@ class Registration:
     decodes_input: bool = True
     limits_image_pixels: bool = True
     metrics_config: Path | None = None
+    is_continuous: bool = False
+    """Whether `continuousBatching` is on."""
 
     def envelope_on(self, *, is_v2: bool) -> str:
         if self.envelope == BY_ROUTE:

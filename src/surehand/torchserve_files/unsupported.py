@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +11,8 @@ from surehand.torchserve_files.code import Module
 from surehand.torchserve_files.location import Location, Node, SourceFile
 
 _KEEP_ON_TORCHSERVE = "keep it on TorchServe"
-_SEND = "send_intermediate_predict_response"
 _LLM_SERVERS = {"vllm_handler": "vLLM", "trt_llm_handler": "TensorRT-LLM"}
 _SWITCHES = {
-    "continuousBatching": "continuous batching",
     "sequenceBatching": "sequence batching",
     "asyncCommunication": "asynchronous workers",
 }
@@ -83,11 +80,3 @@ def _in_code(module: Module) -> Iterator[Unsupported]:
         for name in (each.module, *(f"{each.module}.{name}" for name in each.names)):
             if name.startswith("ts."):
                 yield from _llm_server(name, each.place)
-    nodes = list(ast.walk(module.tree))
-    aliases = {n.asname for n in nodes if isinstance(n, ast.alias) and n.name == _SEND}
-    for node in nodes:
-        called = node.func if isinstance(node, ast.Call) else None
-        if called and getattr(called, "id", getattr(called, "attr", "")) in {_SEND, *aliases}:
-            remedy = f"return the whole answer instead, or {_KEEP_ON_TORCHSERVE}"
-            yield Unsupported(module.place(called), f"streaming ({_SEND})", remedy)
-            return

@@ -26,6 +26,7 @@ _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 18
 
 _RECORD_HEAD = struct.Struct("QQd")  # The heartbeat, the number of items, and the chunk's load
+_HEARTBEAT = struct.Struct("Q")
 _RECORD_ITEM = struct.Struct("QQ")  # A shard id, and the item's position in its request
 _RECORD_OF_ONE = struct.Struct(_RECORD_HEAD.format + _RECORD_ITEM.format)
 _MAX_RECORDED_ITEMS = 65_536
@@ -227,9 +228,14 @@ class CallRecord:
         self._writes += 1
         _RECORD_HEAD.pack_into(self._memory, 0, self._writes, 0, 0)
 
+    def note_progress(self) -> None:
+        """Change the heartbeat in the middle of a call."""
+        self._writes += 1
+        _HEARTBEAT.pack_into(self._memory, 0, self._writes)
+
     def heartbeat(self) -> int:
         """A number that keeps changing while the worker makes progress."""
-        return int(_RECORD_HEAD.unpack_from(self._memory)[0])
+        return int(_HEARTBEAT.unpack_from(self._memory)[0])
 
     def read(self) -> HandlerCall:
         _, count, load = _RECORD_HEAD.unpack_from(self._memory)

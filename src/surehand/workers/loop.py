@@ -92,6 +92,9 @@ class WorkerLoop(Observer):
 
     def __init__(self, connection: socket.socket, engine: Engine, record: CallRecord) -> None:
         self._connection = connection
+        self._commands = CommandReader(connection)
+        self._deferred: list[Command] = []
+        """Those that were read during a call of the handler."""
         self._sending = threading.RLock()
         self._calls = CallSender(self._send, lambda job: self._shard_ids.get(job))
         self._woken, self._waker = socket.socketpair()
@@ -107,11 +110,13 @@ class WorkerLoop(Observer):
         """The largest size so far, by the hash of the chunks' parameters."""
 
     def run(self) -> None:
-        commands = CommandReader(self._connection)
+        commands = self._commands
         flush_with(FlushTimer(self._send_metrics))
         try:
             while True:
-                if not self._engine.busy:
+                if self._deferred:
+                    self._apply_deferred()
+                elif not self._engine.busy:
                     commands.wait()
                 elif not self._engine.has_work:
                     commands.wait_or_wake(self._woken.fileno(), POLL_SECONDS)
@@ -124,6 +129,11 @@ class WorkerLoop(Observer):
             self._waker.close()
             # If a reference cycle held the handler, Python might close its files unflushed.
             del self._engine
+
+    def _apply_deferred(self) -> None:
+        commands, self._deferred = self._deferred, []
+        for command in commands:
+            self._apply(command)
 
     def _use(self, engine: Engine) -> None:
         self._engine = engine
@@ -211,6 +221,19 @@ class WorkerLoop(Observer):
 
     def before_hook(self, job: Job, index: int) -> None:
         self._record.write_item(self._shard_ids[job], job.positions[index])
+
+    def pieces_sent(self) -> None:
+        if results := [
+            self._take_result(job) for job in self._streaming if job.pieces and not job.done
+        ]:
+            self._send_update(results, [])
+        for command in self._commands.take():
+            self._deferred.append(command)
+            if isinstance(command, CancelShard) and (job := self._jobs.get(command.shard_id)):
+                job.deadline = 0
+
+    def call_progressed(self) -> None:
+        self._record.note_progress()
 
     def stream_answered(self, seconds: float) -> None:
         self._estimator.record_stream(seconds)

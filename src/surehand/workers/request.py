@@ -41,6 +41,8 @@ class InflightRequest:
     wants_usage = False
     on_events: OnEvents | None = None
     """If it is set, the request streams, and this gets the pieces and answers as they come."""
+    on_pieces: Callable[[Sequence[tuple[int, Any]]], None] | None = None
+    """Like `on_events`, for a classic handler, whose answer and error still come from `submit`."""
     is_paused = False
     streamed_error: RequestError | None = None
     """The first failure that went out as an event, for the log and the metrics."""
@@ -79,7 +81,8 @@ class InflightRequest:
         return self
 
     def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
-        task, self._task, self.on_events = self._task, None, None
+        task, self._task = self._task, None
+        self.on_events = self.on_pieces = None
         self._timer.cancel()
         self.stop_watching_caller()
         self._admission.bytes -= self.bytes
@@ -161,12 +164,14 @@ class InflightRequest:
         self.stats.model_seconds += result.model_seconds
         if self.stats.spans is not None:
             self.stats.spans += result.spans
-        if self.on_events and (result.pieces or result.answers):
-            try:
+        try:
+            if self.on_events and (result.pieces or result.answers):
                 self.on_events(result.pieces, result.answers)
-            except Exception as error:
-                self.fail(as_request_error(error))
-                return
+            elif self.on_pieces and result.pieces:
+                self.on_pieces(result.pieces)
+        except Exception as error:
+            self.fail(as_request_error(error))
+            return
         if result.error:
             self.fail(result.error)
         elif result.done:
@@ -276,7 +281,7 @@ class Shard:
             self.positions,
             alone=self.is_quarantined or self.is_suspect,
             fails_items=request.fails_items,
-            streams=bool(request.on_events),
+            streams=bool(request.on_events or request.on_pieces),
             wants_usage=request.wants_usage,
             is_reader_behind=request.is_paused,
         )

@@ -13,11 +13,12 @@ from typing import Any, Callable
 from surehand.core.devices.resources import release_memory, without_gradients
 from surehand.core.devices.selection import make_current
 from surehand.core.engine.event_loop import EventLoop
-from surehand.core.engine.failures import halve, report
+from surehand.core.engine.failures import for_all_callers, halve, report
 from surehand.core.engine.health import HealthCheck
 from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.model_calls import CallModel, no_other_models
 from surehand.core.engine.observer import Observer, measure_chunk
+from surehand.core.engine.piece_sender import PieceSender, connect_sender
 from surehand.core.engine.prefetch import prefetch_from, prefetches
 from surehand.core.engine.scheduler import (
     BatchQueue,
@@ -83,7 +84,11 @@ class Engine:
         self._budget = ChunkBudget(
             settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
         )
-        self.stream_runner = runner_for(handler, signature, self._hooks, settings, self._budget)
+        self._sender = PieceSender(self.watchdog)
+        self._sends_own_pieces = connect_sender(handler, self._sender)
+        self.stream_runner = runner_for(
+            handler, signature, self._hooks, settings, self._budget, self._sender
+        )
         self._streams_turn_ends = 0.0
         self._prefetches = prefetches(handler)
         self._pid = os.getpid()
@@ -347,11 +352,12 @@ class Engine:
 
     def _run(self, chunk: list[QueuedItem]) -> None:
         self.observer.before_predict(chunk)
+        self._sender.begin(chunk, self.observer)
         started = time.monotonic()
         try:
             contexts = [item.progress.context for item in chunk]
             answers = self._hooks.predict([item.value for item in chunk], contexts)
-            for item, answer in zip(chunk, answers):
+            for item, answer in () if self._sends_own_pieces else zip(chunk, answers):
                 if item.progress.job.streams or item.progress.job.wants_usage:
                     self._hooks.guard("predict", self._note_ending, item, answer)
         except RequestError as error:
@@ -363,6 +369,8 @@ class Engine:
             self._budget.note_success()
             self._deliver(chunk, answers)
             return
+        finally:
+            self._sender.end()
         if out_of_memory:
             # Free memory after the except block, because the traceback holds the chunk's tensors.
             release_memory()
@@ -399,6 +407,9 @@ class Engine:
 
     def _split_or_fail(self, chunk: list[QueuedItem], error: RequestError) -> None:
         """Queue the halves of a failed chunk or, if it cannot be halved, fail its request."""
+        if any(item.has_sent for item in chunk):
+            self._fail_streams(chunk, error)
+            return
         halves = halve(chunk, error)
         if isinstance(error, OutOfMemory) and halves:
             self._budget.lower(len(chunk) * chunk[0].cost)
@@ -409,6 +420,15 @@ class Engine:
             self._fail(chunk[0].progress, error, chunk[0].position if len(chunk) == 1 else None)
         for half in halves:
             self._retry(half)
+
+    def _fail_streams(self, chunk: list[QueuedItem], error: RequestError) -> None:
+        """Fail the items that have sent a piece, and run the others again."""
+        error = for_all_callers(error, "predict") if len(chunk) > 1 else error
+        for item in chunk:
+            if item.has_sent:
+                self._fail(item.progress, error, item.position)
+        if unsent := [item for item in chunk if not item.has_sent]:
+            self._retry(unsent)
 
     def _retry(self, items: list[QueuedItem]) -> None:
         self._retries.append(items)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from surehand.core.engine.scheduler import JobProgress, QueuedItem
-from surehand.core.errors import OutOfMemory, RequestError
+from surehand.core.errors import ModelFailed, OutOfMemory, RequestError
 from surehand.core.logs import logger
 from surehand.core.schema.scalars import Mismatch
 
@@ -24,6 +24,15 @@ def halve(chunk: list[QueuedItem], error: RequestError) -> list[list[QueuedItem]
             [item for item in chunk if item.progress in first],
         ]
     return [chunk[middle:], chunk[:middle]] if len(chunk) > 1 and jobs[0].job.fails_items else []
+
+
+def for_all_callers(error: RequestError, hook: str) -> RequestError:
+    """The text of a handler's own error is meant for one caller, and may quote an input."""
+    if isinstance(error, (ModelFailed, OutOfMemory)):
+        return error
+    shared = ModelFailed(f"{hook} failed on a shared step")
+    shared.__cause__ = error
+    return shared
 
 
 def report(

@@ -20,6 +20,15 @@ class Observer:
     def before_predict(self, chunk: Sequence[QueuedItem]) -> None:
         """Called before `predict` runs on a chunk, or streams take a step."""
 
+    def pieces_sent(self) -> None:
+        """Called during a handler's call, on any thread, when it has added pieces to its jobs.
+
+        The host sets the deadline of a job to 0 here if its caller has left.
+        """
+
+    def call_progressed(self) -> None:
+        """Called after `pieces_sent`, if the call is not to count as hung."""
+
     def stream_answered(self, seconds: float) -> None:
         """Called with the share of the worker's time that a stream took."""
 

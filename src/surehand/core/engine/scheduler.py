@@ -97,6 +97,8 @@ class JobProgress:
 
     is_stepped = False
     """Whether its items run a step at a time, instead of in `predict`."""
+    sent: set[int] | None = None
+    """The indexes of the items that have sent a piece."""
 
     def __init__(self, job: Job, serial: int, arguments: Arguments, chunk_items: int) -> None:
         self.job = job
@@ -157,6 +159,17 @@ class QueuedItem(NamedTuple):
     @property
     def is_mutable(self) -> bool:
         return type(self.value) not in SCALAR_TYPES
+
+    @property
+    def has_sent(self) -> bool:
+        """Whether the caller may have seen a piece, so that the item must never run again."""
+        return self.position in (self.progress.sent or ())
+
+    def send(self, piece: Any) -> None:
+        progress = self.progress
+        progress.job.add_piece(self.position, piece)
+        progress.sent = progress.sent or set()
+        progress.sent.add(self.position)
 
 
 class BatchQueue:

@@ -22,6 +22,11 @@ class Stepper:
 
     is_batched = True
     """Whether `step` takes all running items at once. If not, it is called for each alone."""
+    needs_every_item = False
+    """Whether no started item may be left out of a step.
+
+    Then the host must never pause one, and items that cannot share a step wait for each other.
+    """
     max_cost: float | None = None
     """The limit on the sum of the running items' costs, in place of `max_batch_cost`."""
     sends_pieces = True

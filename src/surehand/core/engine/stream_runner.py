@@ -9,8 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Union
 
 from surehand.core.devices.resources import release_memory
+from surehand.core.engine.failures import for_all_callers
 from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.observer import Observer
+from surehand.core.engine.piece_sender import PieceSender
 from surehand.core.engine.scheduler import ChunkBudget, Ending, HookContext, JobProgress, QueuedItem
 from surehand.core.engine.spans import add_span
 from surehand.core.engine.stepper import HookStepper, Stepper, stepper_of
@@ -36,10 +38,15 @@ _Ended = Iterator[tuple[QueuedItem, Outcome]]
 
 
 def runner_for(
-    handler: Any, signature: Signature, hooks: Hooks, settings: Settings, budget: ChunkBudget
+    handler: Any,
+    signature: Signature,
+    hooks: Hooks,
+    settings: Settings,
+    budget: ChunkBudget,
+    sender: PieceSender,
 ) -> StreamRunner | None:
     stepper = HookStepper(handler) if signature.is_stream_handler else stepper_of(handler)
-    return StreamRunner(stepper, signature, hooks, settings, budget) if stepper else None
+    return StreamRunner(stepper, signature, hooks, settings, budget, sender) if stepper else None
 
 
 class StreamRunner:
@@ -52,6 +59,7 @@ class StreamRunner:
         hooks: Hooks,
         settings: Settings,
         budget: ChunkBudget,
+        sender: PieceSender,
     ) -> None:
         self.scheduler = StreamScheduler(stepper, settings, budget)
         self.steps_taken = 0
@@ -63,6 +71,7 @@ class StreamRunner:
         self._hooks = hooks
         self._places = settings.max_batch_size
         self._budget = budget
+        self._sender = sender
 
     def takes(self, arguments: Arguments) -> bool:
         parameters = arguments.by_hook["predict"]
@@ -133,7 +142,9 @@ class StreamRunner:
         return results
 
     def _step(self, group: list[Stream], observer: Observer) -> _Ended:
-        observer.before_predict(sorted(stream.item for stream in group))
+        items = [stream.item for stream in group]
+        observer.before_predict(sorted(items))
+        self._sender.begin(items, observer)
         started = time.monotonic()
         try:
             results = self._advance([stream.state for stream in group])
@@ -147,6 +158,8 @@ class StreamRunner:
                 if result is not None and self.scheduler.is_open(stream):
                     yield from self._take_result(stream, observer, result)
             return
+        finally:
+            self._sender.end()
         if is_out_of_memory:
             release_memory()  # The traceback held the step's tensors until now.
 
@@ -174,15 +187,13 @@ class StreamRunner:
             self._lower_budget(group, observer)
         elif is_out_of_memory:
             self._budget.restore()  # One item was too large, so the others need not wait.
-        elif is_shared and not isinstance(error, ModelFailed):
-            # The text of a handler's own error is meant for one caller, and may quote an input.
-            cause, error = error, ModelFailed(f"{self._step_name} failed on a shared step")
-            error.__cause__ = cause
+        elif is_shared:
+            error = for_all_callers(error, self._step_name)
         halves = object(), object()
         for number, stream in enumerate(group):
             if not self.scheduler.is_open(stream):
                 continue
-            if stream.has_sent or not is_shared:
+            if stream.item.has_sent or not is_shared:
                 yield self._end(stream, observer, error)
                 continue
             if not is_out_of_memory:
@@ -217,8 +228,7 @@ class StreamRunner:
                 return
             stream.is_text &= is_text
         if job.streams and self._stepper.sends_pieces:
-            job.add_piece(index, piece)
-            stream.has_sent = True
+            stream.item.send(piece)
         elif self._joins_pieces:
             self._keep(stream, piece)
 

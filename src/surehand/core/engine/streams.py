@@ -27,8 +27,6 @@ class Stream:
     group: Hashable
     """Only streams of the same group share a step."""
     state: Any = NOT_STARTED
-    has_sent: bool = False
-    """Whether the caller may have seen a piece, so that the item must never run again."""
     pieces: list[Any] = field(default_factory=list)
     """The pieces so far, if they are to be joined into one answer."""
     is_text: bool = True
@@ -52,6 +50,7 @@ class StreamScheduler:
         self.jobs = FairQueue(settings.max_batch_size)
         """Those with items that have no place yet."""
         self._is_batched = stepper.is_batched
+        self._needs_every_item = stepper.needs_every_item
         self._places = settings.max_batch_size
         self._max_cost = stepper.max_cost or settings.max_batch_cost or math.inf
         self._budget = budget
@@ -116,6 +115,8 @@ class StreamScheduler:
         progress = item.progress
         is_alone = progress.job.alone or not self._is_batched
         group = object() if is_alone else progress.step_groups.pop(item.position, None)
+        if self._needs_every_item and group is None:
+            group = progress.context.arguments.key
         self._waiting.append(Stream(item, group))
         self._fill_places()
 
@@ -127,7 +128,7 @@ class StreamScheduler:
         ready = (s for s in self._open if s.state is not NOT_STARTED and not s.job.is_paused)
         if not (first := next(ready, None)):
             return []
-        group = [first, *(stream for stream in ready if stream.group is first.group)]
+        group = [first, *(stream for stream in ready if stream.group == first.group)]
         for stream in group:
             self._open.move_to_end(stream)
         return group
@@ -166,6 +167,8 @@ class StreamScheduler:
         return next((stream for stream in self._waiting if not stream.job.is_paused), None)
 
     def _fits(self, stream: Stream) -> bool:
+        if self._needs_every_item and any(each.group != stream.group for each in self._open):
+            return False
         costs = [each.item.cost for each in (*self._open, stream)]
         return not self._open or (
             len(costs) <= self._places

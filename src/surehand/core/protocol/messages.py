@@ -99,6 +99,8 @@ class DecodedRequest(Generic[_Reply]):
     """If this is set, the response is a stream that it writes, and `reply` is not called."""
     wants_usage: bool = False
     """Whether each answer comes as a `CountedAnswer`."""
+    has_pieces: bool = False
+    """Whether an HTTP caller gets a classic handler's pieces as they come, rather than joined."""
 
 
 def sole_response(answer: Any) -> HttpResponse:
