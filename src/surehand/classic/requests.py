@@ -40,6 +40,7 @@ def classic_request(
     headers: Mapping[str, str],
     fields: Sequence[tuple[str, Part]],
     envelope: str,
+    has_pieces: bool = False,
 ) -> DecodedRequest[HttpResponse]:
     contents = [(name, part.content_type, part.content) for name, part in fields]
     item = Item(request_id, headers, contents)
@@ -47,7 +48,7 @@ def classic_request(
     # keep requests that differ in them out of each other's chunks.
     kind = "".join(name for name in ("explain", "describe") if headers.get(name) == "True")
     parameters = {"envelope": envelope, "kind": kind} if envelope or kind else {}
-    return DecodedRequest([item], parameters, "the request", _reply, has_pieces=True)
+    return DecodedRequest([item], parameters, "the request", _reply, has_pieces=has_pieces)
 
 
 def response_of(piece: Piece) -> HttpResponse:
