@@ -19,7 +19,7 @@ QUEUE = 8
 ONE_WORKER = {"minWorkers": 1, "maxWorkers": 1}
 NO_JAVA = {"PATH": "", "JAVA_HOME": ""}
 # TorchServe's function that sends a piece imports torch, and then surehand's worker uses it too.
-_SMALL_TORCH = """\
+SMALL_TORCH = """\
 from contextlib import nullcontext as inference_mode
 from types import SimpleNamespace
 class Tensor: ...
@@ -35,7 +35,7 @@ def archive(store, name, handler, *flags, version="1.0", config=None, extra=(), 
         scratch, extra = Path(scratch), list(extra)
         if not torch:
             # A worker of TorchServe's imports torch for one class, which takes most of its start.
-            (scratch / "torch.py").write_text(_SMALL_TORCH)
+            (scratch / "torch.py").write_text(SMALL_TORCH)
             extra.append(scratch / "torch.py")
         if config:
             (scratch / "model-config.yaml").write_text(json.dumps(config))

@@ -278,3 +278,21 @@ def test_a_handler_with_threads_is_not_interrupted(pair, tmp_path):
     order = {"pieces": ["a"], "last": "b", "thread": True}
     assert on_both_alike(pair, lambda each, _: ask(each, "streamer", order))[2] == [b"a", b"b", END]
     assert notes.exists()
+
+
+def test_the_watchdog_ends_such_a_handler_if_nobody_waits_for_it(pair):
+    server = pair.surehand
+    before = restarts(server, "streamer")
+    order = {"pieces": [{"sleep": 0.01, "piece": "a"}], "endless": True, "thread": True}
+    with Caller(server, "streamer", order) as caller:
+        assert caller.piece() == b"a"
+    wait_for(lambda: restarts(server, "streamer") > before, "a new worker", 30)
+    assert ask(server, "streamer", {"last": "next"})[2] == [b"next", END]
+
+
+def test_a_model_is_described_as_continuous(pair):
+    def described(server, _):
+        response = server.http.get(f"{server.management_url}/models/stepping")
+        return response.json()[0]["continuousBatching"]
+
+    assert on_both_alike(pair, described) is True
