@@ -18,7 +18,7 @@ from surehand.core.engine.watchdog import Watchdog
 from surehand.core.settings import Settings
 from surehand.core.telemetry import RequestStats
 from surehand.workers.admission import AdmissionController
-from surehand.workers.ipc import CallRecord, HandlerCall, RunShard, frame
+from surehand.workers.ipc import CallRecord, HandlerCall, frame
 from surehand.workers.loop import WorkerLoop
 from surehand.workers.recovery import (
     REMEMBER_SECONDS,
@@ -103,7 +103,7 @@ class Pool:
             self.policy.refuse_crashing_inputs(shard)
         shards = [shard for shard in shards if not shard.request.is_settled]
         self._held = dict(enumerate(sorted(shards, key=run_order)))
-        jobs = [RunShard(number, shard.to_job()) for number, shard in self._held.items()]
+        jobs = [shard.to_command(number) for number, shard in self._held.items()]
         self._unread = frame([self.policy.chunk_limit(), *jobs])
         engine, record = engine_for(Mortal, max_batch_size=self.size), CallRecord()
         engine.handler.faults, engine.handler.sizes = self.faults, self.sizes

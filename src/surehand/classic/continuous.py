@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 from surehand.classic.answers import HAS_MORE
 from surehand.classic.piece_socket import PieceSocket
-from surehand.classic.requests import Item, Piece
+from surehand.classic.requests import Item, Piece, new_request_id
 from surehand.core.engine.stepper import Stepper
 from surehand.core.pieces import Answered
 
@@ -35,7 +34,7 @@ class ContinuousStepper(Stepper):
     def start(self, value: Item, parameters: Mapping[str, Any]) -> _OpenRequest:
         if value.request_id in self._failed_ids:
             # Under its old id, the handler would go on from a step whose piece was never sent.
-            value = value._replace(request_id=str(uuid.uuid4()))
+            value = value._replace(request_id=new_request_id())
         return _OpenRequest(value, parameters.get("envelope", ""))
 
     def step(self, states: list[_OpenRequest]) -> Sequence[Any]:

@@ -36,7 +36,8 @@ def fields_of(body: Part) -> list[tuple[str, Part]]:
 
 
 def _without_charset(part: Part) -> Part:
-    return Part(part.content, part.content_type.partition(";")[0])
+    media_type, has_options, _ = part.content_type.partition(";")
+    return Part(part.content, media_type) if has_options else part
 
 
 def _url_encoded(content: bytes) -> Iterator[tuple[str, Part]]:

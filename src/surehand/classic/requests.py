@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -35,6 +36,13 @@ class Item(NamedTuple):
         return self.fields
 
 
+def new_request_id() -> str:
+    """Return a random UUID. `uuid.uuid4` takes three times as long."""
+    text = os.urandom(16).hex()
+    variant = "89ab"[int(text[16], 16) % 4]
+    return f"{text[:8]}-{text[8:12]}-4{text[13:16]}-{variant}{text[17:20]}-{text[20:]}"
+
+
 def classic_request(
     request_id: str,
     headers: Mapping[str, str],
@@ -46,7 +54,8 @@ def classic_request(
     item = Item(request_id, headers, contents)
     # BaseHandler reads these two headers from a batch's first request only. As parameters, they
     # keep requests that differ in them out of each other's chunks.
-    kind = "".join(name for name in ("explain", "describe") if headers.get(name) == "True")
+    kind = "explain" if headers.get("explain") == "True" else ""
+    kind += "describe" if headers.get("describe") == "True" else ""
     parameters = {"envelope": envelope, "kind": kind} if envelope or kind else {}
     return DecodedRequest([item], parameters, "the request", _reply, has_pieces=has_pieces)
 

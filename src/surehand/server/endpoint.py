@@ -68,16 +68,18 @@ async def infer_in_pieces(
 async def _decode(
     pool: WorkerPool, request: InflightRequest, decode: Callable[[ModelMetadata], _Result]
 ) -> _Result:
-    info = await pool.model_info()
+    info = pool.info or await pool.model_info()
     model = ModelMetadata(pool.name, info.settings, info.interface)
-    return await _call(decode, model, request.bytes)
+    # Work on many bytes goes to a thread, so that the server still answers its probes.
+    return await asyncio.to_thread(decode, model) if request.bytes >= LONG else decode(model)
 
 
 async def _reply(
     pool: WorkerPool, request: InflightRequest, decoded: DecodedRequest[_Result]
 ) -> _Result:
     answers = await _submit(pool, request, decoded)
-    return await _call(decoded.reply, answers, request.answer_bytes)
+    is_long = request.answer_bytes >= LONG
+    return await asyncio.to_thread(decoded.reply, answers) if is_long else decoded.reply(answers)
 
 
 def _submit(
@@ -91,11 +93,6 @@ def _submit(
         request=request,
         fails_items=decoded.fails_items or bool(request.on_events),
     )
-
-
-async def _call(function: Callable[[Any], _Result], argument: object, size: int) -> _Result:
-    """Work on many bytes goes to a thread, so that the server still answers its probes."""
-    return await asyncio.to_thread(function, argument) if size >= LONG else function(argument)
 
 
 @dataclass(slots=True)

@@ -23,7 +23,6 @@ from surehand.workers.ipc import (
     CancelShard,
     Command,
     PauseShard,
-    RunShard,
     StartCall,
     Update,
     frame,
@@ -39,6 +38,7 @@ _STACK_DUMP_SECONDS = 2
 _STALL_SLACK_SECONDS = 3
 _HEARTBEAT_POLL_SECONDS = 0.25
 _STREAM_BUFFER_BYTES = 1 << 20
+_MIN_COMMANDS_PER_FRAME = 16
 
 
 class WorkerHandle:
@@ -58,6 +58,7 @@ class WorkerHandle:
         self._shards: dict[int, Shard] = {}
         self._shard_ids: dict[Shard, int] = {}
         self._outbox: list[Command] = []
+        self._commands_per_frame = _MIN_COMMANDS_PER_FRAME
         self._has_new_commands = False
         self._has_stalled = False
         self._record: CallRecord | None = None
@@ -82,6 +83,9 @@ class WorkerHandle:
                     if isinstance(loaded, ModelInfo):
                         self._record, self.pid = worker.record, worker.pid
                         self._needs_headers = loaded.interface.needs_headers
+                        self._commands_per_frame = max(
+                            _MIN_COMMANDS_PER_FRAME, loaded.settings.max_batch_size
+                        )
                         on_ready(loaded)
                         monitor = asyncio.ensure_future(self._detect_stall(worker, loaded, ours))
                         try:
@@ -115,10 +119,12 @@ class WorkerHandle:
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(command)
+        if len(self._outbox) >= self._commands_per_frame:
+            self._flush()  # The worker can start on a burst while the rest of it is being read.
 
     def assign(self, shard: Shard) -> None:
         shard_id = next(self._next_shard_id)
-        self.send(RunShard(shard_id, shard.to_job(self._needs_headers)))
+        self.send(shard.to_command(shard_id, self._needs_headers))
         self._shards[shard_id], self._shard_ids[shard] = shard, shard_id
         self._count(shard, 1)
 
@@ -152,7 +158,7 @@ class WorkerHandle:
 
     def _flush(self) -> None:
         commands, self._outbox = self._outbox, []
-        if self.is_open:
+        if commands and self.is_open:
             self._has_new_commands = True
             self._writer.write(frame(commands))
 

@@ -14,13 +14,13 @@ import select
 import socket
 import struct
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 from surehand.core.engine.scheduler import ChunkSize, Job
 from surehand.core.errors import RequestError
 from surehand.core.metrics.samples import MetricSample
-from surehand.core.telemetry import Span
+from surehand.core.telemetry import RequestStats, Span
 
 _LENGTH = struct.Struct("<Q")
 _READ_BYTES = 1 << 18
@@ -39,8 +39,38 @@ _MAX_STACK_BYTES = 200_000
 
 
 class RunShard(NamedTuple):
+    """What a worker makes a `Job` of. A `Job` itself takes three times as long to pickle."""
+
     shard_id: int
-    job: Job
+    request_id: str
+    headers: dict[str, str] | None
+    is_traced: bool
+    items: list[Any]
+    parameters: Mapping[str, Any]
+    deadline: float
+    item_label: str
+    positions: Sequence[int]
+    alone: bool
+    fails_items: bool
+    streams: bool
+    wants_usage: bool
+    is_reader_behind: bool
+
+    def to_job(self) -> Job:
+        spans: list[Span] | None = [] if self.is_traced else None
+        return Job(
+            self.items,
+            self.parameters,
+            self.deadline,
+            self.item_label,
+            RequestStats(self.request_id, request_headers=self.headers or {}, spans=spans),
+            self.positions,
+            self.alone,
+            self.fails_items,
+            self.streams,
+            self.wants_usage,
+            self.is_reader_behind,
+        )
 
 
 class CancelShard(NamedTuple):

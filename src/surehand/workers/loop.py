@@ -185,11 +185,11 @@ class WorkerLoop(Observer):
     def _apply(self, command: Command) -> None:
         engine = self._engine
         if isinstance(command, RunShard):
-            self._jobs[command.shard_id] = command.job
-            self._shard_ids[command.job] = command.shard_id
-            if command.job.streams:
-                self._streaming[command.job] = None
-            engine.submit(command.job)
+            new = self._jobs[command.shard_id] = command.to_job()
+            self._shard_ids[new] = command.shard_id
+            if new.streams:
+                self._streaming[new] = None
+            engine.submit(new)
         elif isinstance(command, CancelShard):
             if job := self._jobs.get(command.shard_id):
                 engine.cancel(job, CallerLeft())

@@ -128,10 +128,10 @@ class RecoveryPolicy:
 
     def refuse_crashing_inputs(self, shard: Shard) -> Shard | None:
         """Fail the items that have been found to crash workers, and return what is left to run."""
-        for expiries in (self._crashing_inputs, self._suspect_inputs):
-            _drop_expired(expiries, self._clock())
         if not (self._crashing_inputs or self._suspect_inputs):
             return shard
+        for expiries in (self._crashing_inputs, self._suspect_inputs):
+            _drop_expired(expiries, self._clock())
         request, context = shard.request, self._hash_of_context(shard.request)
         keys = {at: (_hash(request.items[at]), context) for at in shard.positions}
         shard.is_suspect = any(key in self._suspect_inputs for key in keys.values())

@@ -9,12 +9,12 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from surehand.core.engine.scheduler import ChunkSize, Job
+from surehand.core.engine.scheduler import ChunkSize
 from surehand.core.errors import TOO_LATE, CallerLeft, DeadlineExceeded, QueueFull, RequestError
 from surehand.core.protocol.messages import as_request_error
 from surehand.core.telemetry import RequestStats
 from surehand.workers.admission import AdmissionController
-from surehand.workers.ipc import ShardResult
+from surehand.workers.ipc import RunShard, ShardResult
 
 # Most requests end sooner than this, and watching for a disconnect would only slow them.
 _UNWATCHED_SECONDS = 0.05
@@ -145,7 +145,8 @@ class InflightRequest:
         return Shard(self, range(len(items)))
 
     def dequeue(self) -> None:
-        self._count_queued(-self._queued_items)
+        if self._queued_items:
+            self._count_queued(-self._queued_items)
         self.shards.clear()
         self.items = self._answers = []
         if not self.outcome.cancel() and not self.outcome.cancelled():
@@ -266,20 +267,19 @@ class Shard:
         self.request.shards.remove(self)
         return [replace(self, positions=each) for each in groups]
 
-    def to_job(self, with_headers: bool = False) -> Job:
-        request, stats = self.request, RequestStats(self.request.stats.id)
-        if with_headers:
-            stats.request_headers = dict(request.stats.request_headers)
-        if request.stats.spans is not None:
-            stats.spans = []
-        return Job(
+    def to_command(self, shard_id: int, with_headers: bool = False) -> RunShard:
+        request, stats = self.request, self.request.stats
+        return RunShard(
+            shard_id,
+            stats.id,
+            dict(stats.request_headers) if with_headers else None,
+            stats.spans is not None,
             [request.items[position] for position in self.positions],
             request.parameters,
             request.deadline,
             request.item_label,
-            stats,
             self.positions,
-            alone=self.is_quarantined or self.is_suspect,
+            alone=self.is_suspect or self.is_quarantined,
             fails_items=request.fails_items,
             streams=bool(request.on_events or request.on_pieces),
             wants_usage=request.wants_usage,

@@ -64,7 +64,7 @@ class Job:
         return self.is_reader_behind or len(self.pieces or ()) >= _MAX_UNTAKEN_PIECES
 
     def add_piece(self, index: int, piece: Any) -> None:
-        if self.pieces is None:  # Most jobs have none, and an empty deque is slow to pickle.
+        if self.pieces is None:  # Most jobs have none, and an empty deque is slow to make.
             self.pieces = deque()
         self.pieces.append((index, piece))
 

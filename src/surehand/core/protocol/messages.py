@@ -55,7 +55,7 @@ class Part:
     content_type: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass  # A frozen one takes three times as long to make, which every request would pay.
 class HttpResponse:
     body: bytes
     status: int = 200
@@ -83,7 +83,7 @@ class EventWriter(Protocol):
         """`error` is a failure of the whole request, such as its deadline."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class DecodedRequest(Generic[_Reply]):
     """A decoded request, and the way to reply to it."""
 

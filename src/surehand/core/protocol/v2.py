@@ -52,7 +52,7 @@ _LENGTH = struct.Struct("<I")
 _FIRST_OUTPUT = re.compile(r"output[-_]{0,2}0?", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModelMetadata:
     """What the wire formats need to know of the model that they serve."""
 
