@@ -25,7 +25,7 @@ from surehand.workers.ipc import (
     PauseShard,
     StartCall,
     Update,
-    frame,
+    frame_commands,
     receive,
 )
 from surehand.workers.launch import LaunchedWorker, Launcher
@@ -160,7 +160,7 @@ class WorkerHandle:
         commands, self._outbox = self._outbox, []
         if commands and self.is_open:
             self._has_new_commands = True
-            self._writer.write(frame(commands))
+            self._writer.write(frame_commands(commands))
 
     def _on_message(
         self,

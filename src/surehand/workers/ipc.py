@@ -140,6 +140,19 @@ class Update(NamedTuple):
     """Values of the metrics that the handler reports itself."""
     seconds_per_item: float
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A named tuple takes several times as long as a plain one to pickle and to unpickle."""
+        return _update_of, (list(map(tuple, self.results)), *self[1:])
+
+
+def _update_of(results: list[tuple[Any, ...]], *rest: Any) -> Update:
+    return Update(list(map(ShardResult._make, results)), *rest)
+
+
+def frame_commands(commands: list[Command]) -> bytes:
+    """Each `RunShard` goes as a plain tuple, which is quicker."""
+    return frame([tuple(each) if type(each) is RunShard else each for each in commands])
+
 
 def frame(message: object) -> bytes:
     content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
@@ -178,7 +191,8 @@ class CommandReader:
         """Yield the commands that have arrived, waiting only for a frame that is half read."""
         while self._buffer or self._fill(wait=False):
             (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-            yield from pickle.loads(self._read(length))
+            for command in pickle.loads(self._read(length)):
+                yield RunShard._make(command) if type(command) is tuple else command
 
     def _read(self, count: int) -> bytearray:
         while len(self._buffer) < count:
