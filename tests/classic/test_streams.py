@@ -211,10 +211,12 @@ def idle(server, model):
 
 
 def test_a_request_starts_afresh_if_another_fails_its_first_step(pair, tmp_path):
-    """On TorchServe, both fail."""
-    orders = [{"pieces": ["a", "b"], "last": "c"}, {"pieces": [{"raise": 1}]}]
-    with in_one_batch(pair.surehand, "stepping", orders, tmp_path / "gate") as (good, bad):
-        assert (good.rest(), bad.whole()[0]) == ([b"a", b"b", b"c", END], 503)
+    """On TorchServe, all three fail."""
+    good = {"pieces": ["a", "b"], "last": "c"}
+    orders = [good, {"pieces": [{"raise": 1}]}, good]
+    with in_one_batch(pair.surehand, "stepping", orders, tmp_path / "gate") as (first, bad, last):
+        assert first.rest() == last.rest() == [b"a", b"b", b"c", END]
+        assert bad.whole()[0] == 503
 
 
 @pytest.mark.parametrize("model", ["streamer", "stepping"])

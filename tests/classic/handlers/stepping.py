@@ -17,9 +17,10 @@ class Stepping:
             if request_id not in self.open:
                 self.open[request_id] = row["body"], steps_of(row["body"]), itertools.count(1)
         answers, context.stopping_criteria = [], []
+        steps = [next(self.open[each][1]) for each in ids]  # All advance, even if one then fails.
         for row, request_id in enumerate(ids):
-            order, steps, turns = self.open[request_id]
-            answer = obey(next(steps), row, context)
+            order, _, turns = self.open[request_id]
+            answer = obey(steps[row], row, context)
             if order.get("show"):
                 header = context.get_request_header(row, "Host")
                 answer = f"row {row} of {len(ids)}, {list(data[row])}, {header}"
