@@ -92,6 +92,7 @@ def classic_settings_of(
         value = model.settings[name].number
         return value if value >= least else defaults.MODEL_SETTINGS[name]
 
+    continuous = archive.yaml.fields.get("continuousBatching") if archive.yaml else None
     registration = Registration(
         handler,
         number("batchSize"),
@@ -102,6 +103,7 @@ def classic_settings_of(
         config.text("decode_input_request", "true") == "true",
         config.is_on("limit_max_image_pixels", default=True),
         _metrics_config(config),
+        is_continuous=bool(continuous and continuous.value is True),
     )
     settings: dict[str, Any] = {
         "max_batch_size": registration.batch_size,

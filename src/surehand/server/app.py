@@ -66,6 +66,7 @@ async def front_end(
     tls = certificate.context if certificate else None
     http = HttpServer(application, descriptors // 2, lambda: registry.timeout, tls)
     gc.freeze()  # Otherwise each full collection would go through all that kserve has imported.
+    gc.set_threshold(5000)  # At the usual 700, every burst of requests starts a collection.
     await grpc.start()
     serving = asyncio.ensure_future(http.serve(options.listeners))
     try:

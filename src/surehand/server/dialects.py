@@ -8,7 +8,6 @@ server needs to ask which kind of handler it has. `wrapper_dialect` has a varian
 from __future__ import annotations
 
 import json
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +19,13 @@ from starlette.types import Scope
 
 from surehand.classic import replies
 from surehand.classic.forms import fields_of
-from surehand.classic.requests import classic_request, query_fields, v2_body, v2_outputs
+from surehand.classic.requests import (
+    classic_request,
+    new_request_id,
+    query_fields,
+    v2_body,
+    v2_outputs,
+)
 from surehand.classic.spec import classic_spec
 from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import NotFound, RequestError, nearest, quote
@@ -156,7 +161,7 @@ class ClassicDialect(Dialect):
 
     def request_id(self, headers: Mapping[str, str]) -> str:
         """Never the caller's own id, since handlers rely on no two requests having the same."""
-        return str(uuid.uuid4())
+        return new_request_id()
 
     def decode_http(
         self, request: ReceivedRequest, model: ModelMetadata
@@ -171,7 +176,7 @@ class ClassicDialect(Dialect):
             headers["explain"] = str(request.explains)
         fields += fields_of(Part(request.body, request.headers.get("content-type", "")))
         envelope = self._registration.envelope_on(is_v2=request.wire_format is WireFormat.V2)
-        return classic_request(request.id, headers, fields, envelope)
+        return classic_request(request.id, headers, fields, envelope, has_pieces=True)
 
     def decode_grpc(self, message: InferMessage, model: ModelMetadata) -> DecodedRequest[Any]:
         fields = [("data", v2_body(message.id, message.inputs(), model.settings))]
@@ -219,6 +224,6 @@ def _headers_as_sent(scope: Scope, body_bytes: int) -> dict[str, str]:
         for spelled, (name, value) in zip(scope.get(SPELLED_NAMES, ()), scope["headers"])
         if name not in (b"transfer-encoding", b"expect")
     }
-    if all(name != b"content-length" for name, _ in scope["headers"]):
+    if b"content-length" not in dict(scope["headers"]):
         headers["content-length"] = str(body_bytes)
     return headers

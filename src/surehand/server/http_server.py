@@ -55,6 +55,7 @@ class HttpServer(uvicorn.Server):
             log_config=None,
             access_log=False,
             proxy_headers=False,
+            server_header=False,
             timeout_keep_alive=IDLE_SECONDS,
         )
         super().__init__(config)

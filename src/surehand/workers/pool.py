@@ -360,8 +360,10 @@ class WorkerPool:
             worker.assign(part)
 
     def _workers_for(self, shard: Shard) -> list[WorkerHandle]:
-        workers = sorted(self.workers, key=lambda worker: worker.items_held)
-        slot = shard.quarantine_slot
+        workers, slot = self.workers, shard.quarantine_slot
+        if len(workers) == 1 and slot is None:
+            return workers
+        workers.sort(key=lambda worker: worker.items_held)
         if slot is not None and slot < self._group.size and not self._group.failed_loads[slot]:
             # The item waits for that slot's new worker, so that it cannot kill a healthy one too.
             return [worker for worker in workers if worker.slot == slot]

@@ -98,7 +98,7 @@ FAULTY_ARCHIVES = {
     "first": {"handler": ANSWERS_FIRST, "yaml": "minWorkers: 1\nmaxWorkers: 1\nbatchSize: 8"},
     "no_workers": {"yaml": "batchSize: 1"},
     "many_workers": {"yaml": "minWorkers: 1000000\nmaxWorkers: 1000000"},
-    "continuous": {"yaml": "minWorkers: 1\nmaxWorkers: 1\ncontinuousBatching: true"},
+    "sequences": {"yaml": "minWorkers: 1\nmaxWorkers: 1\nsequenceBatching: true"},
 }
 
 
