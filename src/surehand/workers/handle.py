@@ -233,12 +233,15 @@ async def _wait_for_load(
     reader: asyncio.StreamReader, timeout: float | None
 ) -> ModelInfo | SetupError | None:
     """Return None if the worker exits without saying why."""
+    # Before Python 3.12, `wait_for` loses a cancellation that comes just as the message does.
+    receiving = asyncio.ensure_future(receive(reader))
     try:
-        received = await asyncio.wait_for(receive(reader), timeout)
-    except asyncio.TimeoutError:
-        raise SetupError(
-            f"The load had not ended after {timeout:.0f} s. The log shows where."
-        ) from None
+        done, _ = await asyncio.wait([receiving], timeout=timeout)
+    finally:
+        receiving.cancel()
+    if not done:
+        raise SetupError(f"The load had not ended after {timeout:.0f} s. The log shows where.")
+    received = receiving.result()
     return received[0] if received else None
 
 
