@@ -70,6 +70,7 @@ class Server:
         self.process = process
         self._log_file = log_file
         self.name = self.url = self.grpc_address = self.management_url = self.metrics_url = None
+        self.grpc_management_address = None
         self.http = httpx.Client(
             timeout=300, trust_env=False, limits=httpx.Limits(max_connections=None)
         )
@@ -179,6 +180,8 @@ def serve(source, *flags, host="kserve", command=SUREHAND, cwd=None, env=None):
         pattern = r"(?s)Serving (\S+) at (\S+) .*gRPC at (\S+)\)\..*Press Ctrl-C"
         ready = server.wait_for(lambda: re.search(pattern, server.log), "the server to be ready")
         server.name, server.url, server.grpc_address = ready.groups()
+        separate = re.search(r"The gRPC management API is at (\S+)\.", server.log)
+        server.grpc_management_address = separate[1] if separate else server.grpc_address
         server.metrics_url = next(
             iter(re.findall(r"Metrics are at (\S+/metrics)", server.log)), None
         )
@@ -207,6 +210,7 @@ def stock_torchserve(store, name, properties, python=sys.executable, env=None, t
         command += ["--ts-config", "config.properties", "--model-store", store]
         with running(command, folder, {"TEMP": folder, "TMPDIR": folder, **(env or {})}) as server:
             server.name, server.grpc_address = name, f"127.0.0.1:{grpc}"
+            server.grpc_management_address = f"127.0.0.1:{grpc_management}"
             server.url = f"http://127.0.0.1:{inference}"
             server.management_url = f"http://127.0.0.1:{management}"
             server.metrics_url = f"http://127.0.0.1:{metrics}/metrics"

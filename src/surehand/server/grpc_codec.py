@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's gRPC messages, to and from surehand's tensors."""
+"""Reading a gRPC call, and the Open Inference Protocol's messages to and from tensors."""
 
 from __future__ import annotations
 
@@ -13,8 +13,14 @@ from grpc_interceptor.exceptions import GrpcException
 from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 
 from surehand.core.errors import InvalidInput, RequestError, quote
-from surehand.core.protocol.messages import check_count, grpc_status
+from surehand.core.protocol.headers import join_headers
+from surehand.core.protocol.messages import check_body_size, check_count, grpc_status
 from surehand.core.protocol.v2 import Tensor, element_bytes
+from surehand.core.telemetry import RequestStats, request_id
+from surehand.server.auth import ApiKey, drop_redacted
+from surehand.server.metrics import count_unrouted
+from surehand.workers.pool import WorkerPool
+from surehand.workers.request import InflightRequest
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -38,6 +44,24 @@ class GrpcError(GrpcException):  # type: ignore[misc]
         self.error = error
         name, details = grpc_status(error)
         super().__init__(details, StatusCode[name])
+
+
+def count_refusal(error: RequestError) -> None:
+    """Log and count a call that reached no model."""
+    count_unrouted(RequestStats(request_id(None)), error)
+
+
+def call_headers(context: Any, key: ApiKey | None) -> dict[str, str]:
+    """Return a call's metadata, without the API key."""
+    metadata = context.invocation_metadata()
+    return drop_redacted(join_headers(key.redact(metadata) if key else metadata))
+
+
+def admit(pool: WorkerPool, request: InflightRequest, size: int) -> None:
+    """Count a message of `size` bytes against the pool's limits, or refuse it."""
+    check_body_size(size, pool.settings)
+    pool.check_capacity()
+    request.hold_bytes(size)
 
 
 class InferMessage:

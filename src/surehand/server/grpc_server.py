@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
+from grpc_interceptor.exceptions import GrpcException
 from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import add_GRPCInferenceServiceServicer_to_server
 from kserve.protocol.grpc.servicer import InferenceServicer
 
-from surehand.core.errors import DeadlineExceeded, InvalidInput, QueueFull, RequestError
+from surehand.core.errors import DeadlineExceeded, InvalidInput, QueueFull, RequestError, SetupError
 from surehand.core.protocol.decoding import WireFormat
-from surehand.core.protocol.headers import join_headers
-from surehand.core.protocol.messages import as_request_error, check_body_size
+from surehand.core.protocol.messages import as_request_error
 from surehand.core.settings import Settings
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
-from surehand.server.auth import ApiKey, drop_redacted
+from surehand.server.auth import ApiKey
 from surehand.server.dialects import Dialect, NativeDialect
 from surehand.server.endpoint import infer
-from surehand.server.grpc_codec import GrpcError, InferMessage
+from surehand.server.grpc_codec import GrpcError, InferMessage, admit, call_headers, count_refusal
+from surehand.server.grpc_repository import RepositoryCalls
 from surehand.server.http_server import IDLE_SECONDS
-from surehand.server.metrics import count_unrouted
+from surehand.server.management.api import ModelApi
+from surehand.server.management.parameters import MAX_BODY_BYTES
+from surehand.server.options import ServerOptions
 from surehand.server.registry import ModelRegistry, ServedModel
+from surehand.server.torchserve_grpc.inference import inference_service
+from surehand.server.torchserve_grpc.management import management_service
 from surehand.server.wrapper_dialect import dialect_on
 from surehand.workers.pool import WorkerPool
 
@@ -34,34 +39,83 @@ _MAX_METADATA_BYTES = 16_384
 _MAX_CONCURRENT_READS = 4
 _MAX_WAITING_READS = 4096  # Each call that waits holds up to 64 KiB of its message.
 _SLOW_READ_SECONDS = 1
-_PROBES = ("/ServerLive", "/ServerReady", "/ModelReady")
+_PROBES = ("/ServerLive", "/ServerReady", "/ModelReady", "/Ping")
 
 
-def grpc_server(
-    registry: ModelRegistry, plane: Any, extension: Any, key: ApiKey | None, max_connections: int
-) -> Any:
-    settings = [pool.settings for pool in registry.pools] or [Settings()]
-    options = {
-        "grpc.so_reuseport": 0,  # Otherwise two servers could share the port in silence.
-        "grpc.max_receive_message_length": max(each.max_body_bytes for each in settings),
-        "grpc.http2.bdp_probe": 0,  # The probe lets megabytes of each unread message pile up.
-        "grpc.max_send_message_length": _MAX_MESSAGE_BYTES,
-        # Between these two limits, gRPC would refuse calls at random.
-        "grpc.max_metadata_size": _MAX_METADATA_BYTES,
-        "grpc.absolute_max_metadata_size": _MAX_METADATA_BYTES,
-        "grpc.max_allowed_incoming_connections": max_connections,
-        "grpc.server_handshake_timeout_ms": IDLE_SECONDS * 1000,
-        "grpc.max_connection_idle_ms": IDLE_SECONDS * 1000,
-        "grpc.keepalive_time_ms": IDLE_SECONDS * 1000,  # This finds a caller that has frozen.
-    }
-    interceptors = [AuthInterceptor(key, max(each.timeout for each in settings))]
-    server = grpc.aio.server(interceptors=interceptors, options=list(options.items()))
-    add_GRPCInferenceServiceServicer_to_server(_Servicer(plane, extension, registry, key), server)
-    return server
+class GrpcServer:
+    """Serves everything at the first address. If there is a second, writes go only to that one."""
+
+    def __init__(
+        self,
+        registry: ModelRegistry,
+        api: ModelApi | None,
+        plane: Any,
+        options: ServerOptions,
+        addresses: Sequence[str],
+        max_connections: int,
+    ) -> None:
+        self.ports: list[int] = []
+        self._servers: list[Any] = []
+        self._options = options
+        self._timeout = registry.timeout
+        self._max_connections = max_connections // len(addresses)
+        sizes = [pool.settings.max_body_bytes for pool in registry.pools]
+        if api or not sizes:  # gRPC's limit cannot change when a model is registered.
+            sizes.append(Settings.max_body_bytes)
+        server = self._listen(addresses[0], "--grpc-port", max(sizes))
+        writes: ModelApi | RequestError | None = api
+        if addresses[1:]:
+            management = self._listen(addresses[1], "--grpc-management-port", MAX_BODY_BYTES)
+            services = [management_service(registry, api), RepositoryCalls(registry, api).service()]
+            management.add_generic_rpc_handlers(services)
+            writes = api and _elsewhere(f"the gRPC management port, {self.ports[1]}")
+        elif options.management:  # If HTTP's inference port takes no writes, nor does this one.
+            writes = api and _elsewhere("the management port. For gRPC, add --grpc-management-port")
+        servicer = _Servicer(plane, registry, options.key, RepositoryCalls(registry, writes))
+        add_GRPCInferenceServiceServicer_to_server(servicer, server)
+        services = [inference_service(registry, options.key), management_service(registry, writes)]
+        server.add_generic_rpc_handlers(services)
+
+    async def start(self) -> None:
+        await asyncio.gather(*(server.start() for server in self._servers))
+
+    async def stop(self, grace: float) -> None:
+        await asyncio.gather(*(server.stop(grace) for server in self._servers))
+
+    def _listen(self, address: str, flag: str, max_message_bytes: int) -> Any:
+        options = {
+            "grpc.so_reuseport": 0,  # Otherwise two servers could share the port in silence.
+            "grpc.max_receive_message_length": max_message_bytes,
+            "grpc.http2.bdp_probe": 0,  # The probe lets megabytes of each unread message pile up.
+            "grpc.max_send_message_length": _MAX_MESSAGE_BYTES,
+            # Between these two limits, gRPC would refuse calls at random.
+            "grpc.max_metadata_size": _MAX_METADATA_BYTES,
+            "grpc.absolute_max_metadata_size": _MAX_METADATA_BYTES,
+            "grpc.max_allowed_incoming_connections": self._max_connections,
+            "grpc.server_handshake_timeout_ms": IDLE_SECONDS * 1000,
+            "grpc.max_connection_idle_ms": IDLE_SECONDS * 1000,
+            "grpc.keepalive_time_ms": IDLE_SECONDS * 1000,  # This finds a caller that has frozen.
+        }
+        interceptors = [AuthInterceptor(self._options.key, self._timeout)]
+        server = grpc.aio.server(interceptors=interceptors, options=list(options.items()))
+        try:
+            if certificate := self._options.certificate:
+                credentials = grpc.ssl_server_credentials([(certificate.key, certificate.chain)])
+                self.ports.append(server.add_secure_port(address, credentials))
+            else:
+                self.ports.append(server.add_insecure_port(address))
+        except RuntimeError:
+            raise SetupError(f"Cannot listen on {address}. Choose another {flag}.") from None
+        self._servers.append(server)
+        return server
+
+
+def _elsewhere(place: str) -> RequestError:
+    return RequestError(f"Models are changed on {place}.", status=405, code="forbidden")
 
 
 def _refuse(error: RequestError) -> GrpcError:
-    count_unrouted(RequestStats(request_id(None)), error)
+    count_refusal(error)
     return GrpcError(error)
 
 
@@ -126,8 +180,8 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
                 request = await self._authorize_and_read(
                     context, is_probe, handler.request_deserializer
                 )
-                return await handler.unary_unary(request, context)
-            except GrpcError as error:
+                return await (handler.unary_unary or handler.unary_stream)(request, context)
+            except GrpcException as error:
                 code, text = error.status_code, error.details
             except Exception as error:  # gRPC's own answer would quote the exception.
                 failure = _refuse(as_request_error(error))
@@ -135,6 +189,8 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
             request = None  # Otherwise the abort's traceback would keep the message in memory.
             return await context.abort(code, text, context.trailing_metadata() or ())
 
+        if handler.response_streaming:
+            return grpc.stream_stream_rpc_method_handler(answer, None, handler.response_serializer)
         return grpc.stream_unary_rpc_method_handler(answer, None, handler.response_serializer)
 
     async def _authorize_and_read(
@@ -159,15 +215,15 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
 
 class _Servicer(InferenceServicer):  # type: ignore[misc]
     def __init__(
-        self, plane: Any, extension: Any, registry: ModelRegistry, key: ApiKey | None
+        self, plane: Any, registry: ModelRegistry, key: ApiKey | None, repository: RepositoryCalls
     ) -> None:
-        super().__init__(plane, extension)
+        super().__init__(plane, None)
         self._registry = registry
         self._key = key
+        self.RepositoryModelLoad, self.RepositoryModelUnload = repository.load, repository.unload
 
     async def ModelInfer(self, request: Any, context: Any) -> Any:
-        metadata = context.invocation_metadata()
-        headers = drop_redacted(join_headers(self._key.redact(metadata) if self._key else metadata))
+        headers = call_headers(context, self._key)
         stats = RequestStats.begin(request_id(headers.get(ID_HEADER) or request.id), headers)
         try:
             model = self._model(request.model_name, request.model_version)
@@ -185,12 +241,6 @@ class _Servicer(InferenceServicer):  # type: ignore[misc]
         versions = [each.source.version for each in self._registry.versions(request.name)]
         return pb.ModelMetadataResponse(**described, versions=versions)
 
-    async def RepositoryModelLoad(self, request: Any, context: Any) -> None:
-        """kserve's own load and unload would need no credentials, and could not be undone."""
-        raise _refuse(NativeDialect.no_route("repository API", self._registry.names))
-
-    RepositoryModelUnload = RepositoryModelLoad
-
     def _model(self, name: str, version: str = "") -> ServedModel:
         # Triton's clients always ask for version 1, so a model with one version ignores it.
         is_chosen = version and len(self._registry.versions(name)) > 1
@@ -207,10 +257,7 @@ async def model_infer(
     """Return the `ModelInferResponse`, or raise `GrpcError`."""
     try:
         with pool.open_request(stats) as request:
-            size = message.size()
-            check_body_size(size, pool.settings)
-            pool.check_capacity()
-            request.hold_bytes(size)
+            admit(pool, request, message.size())
             return await infer(pool, request, partial(dialect.decode_grpc, message))
     except RequestError as error:
         raise GrpcError(error) from None
