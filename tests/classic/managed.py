@@ -36,6 +36,8 @@ def managed_pair(folder):
     properties = f"load_models=first.mar\nenable_model_api=true\nallowed_urls={allowed}/.*\n"
     properties += 'models={"first": {"1.0": {"minWorkers": 1, "maxWorkers": 1}}}\n'
     flags = ["--enable-model-api", "--management-port", "0", "--metrics-port", "0"]
+    flags += ["--grpc-management-port", "0"]
+    properties += "metrics_mode=prometheus\n"
     with on_both(folder, properties, "first", *flags) as pair:
         for server in pair:
             server.folder = folder

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 from surehand.core import errors
@@ -10,6 +11,7 @@ from surehand.core.protocol.messages import JSON, HttpResponse, error_response
 
 _LINE_SEPARATORS = {0x2028: "\\u2028", 0x2029: "\\u2029"}  # Gson escapes these.
 _INTERNAL = "InternalServerException"
+_FAILURE = re.compile(rb'{\n  "code": \d+,\n  "type": "\w+",\n  "message": ".*"\n}\n')
 
 
 class TorchServeError(errors.RequestError):
@@ -29,6 +31,11 @@ def json_response(value: Any, status: int = 200) -> HttpResponse:
 
 def failure(status: int, message: str, kind: str = _INTERNAL) -> HttpResponse:
     return json_response({"code": status, "type": kind, "message": message}, status)
+
+
+def is_handlers_answer(error: errors.RequestError) -> bool:
+    """Whether the handler returned an answer and set an error status on it, instead of failing."""
+    return isinstance(error, TorchServeError) and not _FAILURE.fullmatch(error.response.body)
 
 
 def _not_found(kind: str, message: str) -> TorchServeError:

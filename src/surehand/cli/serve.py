@@ -81,6 +81,10 @@ def serve(
         Optional[int],
         typer.Option(min=0, max=65535, help="A port for the management API, as TorchServe's 8081."),
     ] = None,
+    grpc_management_port: Annotated[
+        Optional[int],
+        typer.Option(min=0, max=65535, help="A port for management by gRPC, as TorchServe's 7071."),
+    ] = None,
     metrics_port: Annotated[
         Optional[int],
         typer.Option(min=0, max=65535, help="A port for /metrics, as TorchServe's 8082."),
@@ -129,6 +133,7 @@ def serve(
             "--watch": watch,
             "--enable-model-api": enable_model_api,
             "--management-port": management_port is not None,
+            "--grpc-management-port": grpc_management_port is not None,
             "--metrics-port": metrics_port is not None,
             "--max-loaded-models": max_loaded_models,
         }
@@ -181,10 +186,13 @@ def serve(
             watch,
             enable_model_api,
             max_loaded_models,
+            grpc_management_port,
         )
         server_options.check()
         if grpc_port:
             listen(Address(host, grpc_port), "--grpc-port").close()
+        if grpc_management_port:
+            listen(Address(host, grpc_management_port), "--grpc-management-port").close()
         _await_mount(Path(source))
         repository = ModelRepository(options, scratch)
         opened = without_refused(repository.open_all()) if check else repository.open_all()

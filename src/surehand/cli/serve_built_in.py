@@ -52,12 +52,15 @@ async def serve(
         from surehand.server.app import front_end
 
         http = address_of(options.listener)
-        grpc_address = str(Address(http.host, options.grpc_port))
-        async with front_end(registry, api, options, grpc_address, stop.aborted) as grpc_port:
-            progress.addresses = (http, Address(http.host, grpc_port))
+        ports = (options.grpc_port, options.grpc_management_port)
+        grpc_addresses = [str(Address(http.host, port)) for port in ports if port is not None]
+        async with front_end(registry, api, options, grpc_addresses, stop.aborted) as grpc_ports:
+            progress.addresses = (http, Address(http.host, grpc_ports[0]))
             progress.scheme = "https" if options.certificate else "http"
             progress.authorization = f"Bearer ${VARIABLE}" if options.key else ""
             progress.advice = _advice(options, progress.scheme, len(models) - len(loading))
+            for port in grpc_ports[1:]:
+                progress.advice += f"The gRPC management API is at {Address(http.host, port)}.\n"
             if not loading:
                 progress.serving_none()
             work = [

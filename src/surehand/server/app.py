@@ -12,22 +12,20 @@ import gc
 import logging
 import resource
 import warnings
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
-from grpc import ssl_server_credentials
 from kserve.protocol.model_repository_extension import ModelRepositoryExtension
 
-from surehand.core.errors import SetupError
 from surehand.server.cors import with_cors
-from surehand.server.grpc_server import grpc_server
+from surehand.server.grpc_server import GrpcServer
 from surehand.server.http_server import HttpServer
 from surehand.server.kserve_routes import RegistryDataPlane, set_up_kserve_routes
 from surehand.server.management.api import ModelApi
 from surehand.server.options import ServerOptions
 from surehand.server.registry import ModelRegistry
 from surehand.server.router import Router
+from surehand.server.torchserve_metrics import counting_responses
 
 _SENDING_SECONDS = 5  # How long the last responses get to go out, after the last deadline.
 _ABORTING_SECONDS = 0.5  # How long the 503s get to go out, after the requests are aborted.
@@ -39,30 +37,23 @@ async def front_end(
     registry: ModelRegistry,
     api: ModelApi | None,
     options: ServerOptions,
-    grpc_address: str,
+    grpc_addresses: Sequence[str],
     aborted: asyncio.Event,
-) -> AsyncIterator[int]:
-    """Serve HTTP and gRPC, and yield the gRPC port.
+) -> AsyncIterator[list[int]]:
+    """Serve HTTP and gRPC, and yield the port of each gRPC address.
 
     Leaving waits for the accepted requests, until `aborted` is set.
     """
-    key, certificate = options.key, options.certificate
     _quieten_libraries()
     # HTTP gets half of the descriptors and gRPC a quarter, so that a worker can always start.
     descriptors = min(_raise_open_file_limit(), _MAX_DESCRIPTORS)
     plane = RegistryDataPlane(registry)
     extension = ModelRepositoryExtension(plane.model_registry)
-    grpc = grpc_server(registry, plane, extension, key, descriptors // 4)
-    try:
-        if certificate:
-            credentials = ssl_server_credentials([(certificate.key, certificate.chain)])
-            grpc_port = grpc.add_secure_port(grpc_address, credentials)
-        else:
-            grpc_port = grpc.add_insecure_port(grpc_address)
-    except RuntimeError:
-        raise SetupError(f"Cannot listen on {grpc_address}. Choose another --grpc-port.") from None
+    grpc = GrpcServer(registry, api, plane, options, grpc_addresses, descriptors // 4)
     set_up_kserve_routes(registry, plane, extension)
     application = with_cors(Router(registry, api, options, descriptors * 3 // 8), options.origins)
+    application = counting_responses(application)
+    certificate = options.certificate
     tls = certificate.context if certificate else None
     http = HttpServer(application, descriptors // 2, lambda: registry.timeout, tls)
     gc.freeze()  # Otherwise each full collection would go through all that kserve has imported.
@@ -70,7 +61,7 @@ async def front_end(
     await grpc.start()
     serving = asyncio.ensure_future(http.serve(options.listeners))
     try:
-        yield grpc_port
+        yield grpc.ports
     finally:
         grace = registry.timeout + _SENDING_SECONDS
         http.config.timeout_graceful_shutdown = int(grace)
@@ -80,7 +71,7 @@ async def front_end(
         aborting.cancel()
 
 
-async def _disconnect_when(aborted: asyncio.Event, http: HttpServer, grpc: Any) -> None:
+async def _disconnect_when(aborted: asyncio.Event, http: HttpServer, grpc: GrpcServer) -> None:
     await aborted.wait()
     await asyncio.sleep(_ABORTING_SECONDS)
     http.abort_connections()

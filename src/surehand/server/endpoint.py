@@ -27,6 +27,7 @@ from surehand.server.auth import drop_redacted
 from surehand.server.dialects import Dialect, ReceivedRequest
 from surehand.server.event_stream import EventStream, response_start
 from surehand.server.piece_stream import ChunkedResponse, PieceStream, WritePiece
+from surehand.server.torchserve_metrics import ModelTotals
 from surehand.workers.pool import WorkerPool
 from surehand.workers.request import InflightRequest
 
@@ -105,13 +106,14 @@ class InferenceEndpoint:
     explains: bool | None = None
     arrival: float | None = None
     """When the request came, if its body had to be read to find the model."""
+    totals: ModelTotals | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = headers_of(scope)
         stats = RequestStats.begin(self.dialect.request_id(headers), _for_handler(headers, scope))
         stats.arrival = self.arrival or stats.arrival
         stream: EventStream | PieceStream | None = None
-        is_sending = False
+        is_sending, failure = False, None
         try:
             with self.pool.open_request(stats) as request:
                 decoded = await self._read(scope, headers, receive, request)
@@ -138,6 +140,7 @@ class InferenceEndpoint:
                 is_sending = True
                 await send_response(response.with_headers(stats.headers()), send)
         except RequestError as error:
+            failure = error
             if stream and stream.has_begun:
                 await stream.fail(error)
             elif not is_sending:
@@ -146,6 +149,8 @@ class InferenceEndpoint:
         finally:
             if stream:
                 stream.close()
+            if self.totals:
+                self.totals.add_answer(stats, failure)
 
     async def _read(
         self, scope: Scope, headers: dict[str, str], receive: Receive, request: InflightRequest

@@ -24,6 +24,7 @@ class ServerOptions:
     watches: bool = False
     enables_model_api: bool = False
     max_loaded_models: int | None = None
+    grpc_management_port: int | None = None
 
     @property
     def listeners(self) -> list[socket.socket]:

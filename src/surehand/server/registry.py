@@ -12,7 +12,7 @@ from surehand.core.errors import CallFailed, RequestError, SetupError, UnknownMo
 from surehand.core.settings import Settings
 from surehand.repository.registering import WorkerRange
 from surehand.repository.sources import ModelSource, key_of
-from surehand.server import metrics
+from surehand.server import metrics, torchserve_metrics
 from surehand.server.dialects import ClassicDialect, Dialect, NativeDialect, spec_and_dialect
 from surehand.server.model_files import ModelFiles
 from surehand.server.unloading import Unloader
@@ -198,6 +198,7 @@ class ModelRegistry:
         elif model.is_default:
             self._publish(self.versions(name)[0], as_default=True)
         self._note_dialects()
+        torchserve_metrics.remove_series(model.source, name not in self._versions)
         return asyncio.shield(self._retire(model))
 
     def abort_requests(self) -> None:

@@ -30,7 +30,7 @@ from surehand.core.protocol.messages import (
 )
 from surehand.core.schema.model_schema import ModelSchema
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
-from surehand.server import docs_page, openapi, vertex, wrapper_dialect
+from surehand.server import docs_page, openapi, torchserve_metrics, vertex, wrapper_dialect
 from surehand.server.compatible import (
     embeddings,
     generation,
@@ -106,10 +106,13 @@ class Inference:
         if type(model.dialect) is not self.dialect:  # A model's versions can differ in it.
             return None
         dialect = wrapper_dialect.dialect_on(self.wire_format, model)
+        totals = torchserve_metrics.count_request(model.source, bool(version))
         if model.pool.size == 0 and model.source.classic:
             error = no_worker(name, version)
             return refuse(scope, error, dialect.error_response(error))
-        return InferenceEndpoint(model.pool, dialect, self.wire_format, self.explains)
+        return InferenceEndpoint(
+            model.pool, dialect, self.wire_format, self.explains, totals=totals
+        )
 
 
 def _name_in_query(registry: ModelRegistry, scope: Scope) -> str:
@@ -238,7 +241,7 @@ ROUTES = [
     Route(GET, "/ping", respond(ping), is_public=True),
     Route(POST, "/ping", respond(ping)),
     Route(GET, "", from_kserve, is_public=True),
-    Route(GET, "/metrics", from_kserve, is_public=True, api=Api.METRICS),
+    Route(GET, "/metrics", respond(torchserve_metrics.scrape), is_public=True, api=Api.METRICS),
     Route(GET, "/v1/models/{bare_name}", from_kserve, is_public=True),
     Route(GET, "/v2/health/(live|ready)", from_kserve, is_public=True),
     Route(GET, "/v2/models/{name}/ready", from_kserve, is_public=True),

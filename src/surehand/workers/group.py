@@ -153,7 +153,7 @@ class WorkerGroup:
         self.info, self.load_error, self.failed_loads[worker.slot] = info, None, 0
         self.workers[worker.slot] = worker
         self.recovery.needs_headers = info.interface.needs_headers
-        self._load_seconds = time.monotonic() - worker.started_at
+        self._load_seconds = worker.load_seconds = time.monotonic() - worker.started_at
         worker.send(self.recovery.chunk_limit())
         self._measure(Metric.LOADS_TOTAL, 1, "ok")
         if self._counts_gpus:

@@ -46,6 +46,7 @@ class WorkerHandle:
         self.slot = slot
         self.pid: int | None = None
         self.started_at = time.monotonic()
+        self.load_seconds = 0.0
         self.stalled_seconds = 0.0
         """For how long the worker has had work and made no progress."""
         self.items_held = 0

@@ -1,5 +1,6 @@
 """A plain class that does what each request's JSON tells it to, good or bad."""
 
+import json
 import os
 import signal
 import sys
@@ -54,7 +55,7 @@ class Moody:
 
     def handle(self, data, context):
         self.batch_size = len(data)
-        orders = [row["body"] for row in data]
+        orders = [row["body"] if "body" in row else json.loads(row["data"]) for row in data]
         if "whole" in orders[0]:
             return orders[0]["whole"]
         return [self._obey(order, index, context) for index, order in enumerate(orders)]

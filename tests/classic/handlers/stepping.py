@@ -1,6 +1,7 @@
 """For continuousBatching: each call takes one step of the orders that `streamer` takes."""
 
 import itertools
+import json
 
 from streamer import obey, steps_of
 
@@ -15,7 +16,8 @@ class Stepping:
         self.open = {each: self.open[each] for each in ids if each in self.open}
         for request_id, row in zip(ids, data):
             if request_id not in self.open:
-                self.open[request_id] = row["body"], steps_of(row["body"]), itertools.count(1)
+                order = row["body"] if "body" in row else json.loads(row["data"])
+                self.open[request_id] = order, steps_of(order), itertools.count(1)
         answers, context.stopping_criteria = [], []
         steps = [next(self.open[each][1]) for each in ids]  # All advance, even if one then fails.
         for row, request_id in enumerate(ids):

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import json
 import os
 import threading
 import time
@@ -67,7 +68,7 @@ def _stream(orders, context):
 def handle(data, context):
     if data is None:
         return None
-    orders = [row["body"] for row in data]
+    orders = [row["body"] if "body" in row else json.loads(row["data"]) for row in data]
     for row in range(len(orders)):
         context.set_response_header(row, "x-own", f"one of {len(orders)}")
     if orders[0].get("thread"):
