@@ -131,6 +131,32 @@ def signed(web, path):
     return f"{web.url}/{path}?signature=hush".replace("://", "://me:hush@")
 
 
+def test_only_an_allowed_url_is_registered_and_its_download_goes_with_it(web, archive, tmp_path):
+    write_tree(web.folder, dict.fromkeys(["ours/echo.mar", "other.mar"], archive.read_bytes()))
+    files = {
+        "config.properties": f"allowed_urls={web.url}/ours/.*",
+        "store/.keep": "",
+        "t/.keep": "",
+    }
+    write_tree(tmp_path, files)
+    flags = ["--enable-model-api", "--config", tmp_path / "config.properties"]
+    with serve(tmp_path / "store", *flags, env={"TMPDIR": str(tmp_path / "t")}) as server:
+        statuses = [
+            server.post(f"/models?initial_workers=1&url={web.url}/{path}").status_code
+            for path in (
+                "other.mar",
+                "ours/%252e%252e/other.mar",
+                "ours/absent.mar",
+                "ours/echo.mar",
+            )
+        ]
+        assert statuses == [404, 404, 400, 200]
+        assert server.post("/predictions/echo", json=["a"]).json() == ["a"]
+        assert len(list(tmp_path.glob("t/**/*.mar"))) == 1
+        server.http.delete(f"{server.url}/models/echo").raise_for_status()
+        assert not list(tmp_path.glob("t/**/*.mar"))
+
+
 def test_a_signed_url_is_served_and_its_secrets_are_not_shown(web, archive):
     # kserve-storage alone would try to clone a URL with ".git" in it.
     write_tree(web.folder, {"acme.github.io/echo.mar": archive.read_bytes()})

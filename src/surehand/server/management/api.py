@@ -80,7 +80,11 @@ class ModelApi:
         self._scale(model, WorkerRange(min_workers, max_workers))
         if not synchronous:
             return _ACCEPTED
-        await self._load(model, version)
+        try:
+            await self._load(model, version)
+        except TorchServeError:
+            self._registry.get(name, version, ClassicDialect)  # It may have been unregistered.
+            raise
         suffix = f", version: {version}" if version else ""
         return Status(f"Workers scaled to {min_workers} for model: {name}{suffix}")
 
