@@ -39,11 +39,6 @@ STREAMS = {
     "text": ({"pieces": ["a", "é"], "last": "c"}, "OK", [b"a", "é".encode(), b"c"]),
     "json": ({"pieces": [{"piece": [1]}], "last": 2}, "OK", [b"[\n  1\n]", b"2"]),
     "empty pieces": ({"pieces": ["", "a"], "last": ""}, "OK", [b"", b"a", b""]),
-    "an error status": (
-        {"pieces": ["a"], "last": {"status": 400, "piece": "b"}},
-        "OK",
-        [b"a", b"b"],
-    ),
     "an error before a piece": ({"pieces": [{"raise": 1}]}, "UNAVAILABLE", []),
     "an error after a piece": ({"pieces": ["a", {"raise": 1}]}, "UNAVAILABLE", [b"a"]),
     "a refusal after a piece": ({"pieces": ["a", {"refuse": 404}]}, "NOT_FOUND", [b"a"]),
@@ -119,13 +114,15 @@ def test_a_piece_arrives_before_the_handler_returns(pair, tmp_path):
             assert [each.prediction for each in replies] == [b"b", b""]
 
 
-def test_a_caller_who_leaves_frees_the_worker(pair):
+def test_a_caller_who_leaves_is_dropped(pair, tmp_path):
     server = pair.surehand
     left = server.metric("requests_total", model="streamer", code="caller_left")
     restarts = server.metric("restarts_total", model="streamer")
-    with streaming(server, {"pieces": [{"sleep": 0.01}], "endless": True}) as replies:
+    with streaming(server, {"pieces": ["a", {"hold": str(tmp_path / "gate")}]}) as replies:
         next(replies)
         replies.cancel()
+    server.wait_for(lambda: not server.metric("queue_items", model="streamer"), "it to be dropped")
+    (tmp_path / "gate").touch()
     assert call(server, "Predictions", **obey({"last": "a"}, "streamer")).messages == [b"a"]
     assert server.metric("requests_total", model="streamer", code="caller_left") == left + 1
     assert server.metric("restarts_total", model="streamer") == restarts
@@ -148,6 +145,12 @@ def test_any_handler_answers_either_method(pair):
     assert call(server, "StreamPredictions", **obey({})) == ("OK", "", [b"fine"])
     order = {"pieces": ["a", "b"], "last": "c"}
     assert call(server, "Predictions", **obey(order, "streamer")) == ("OK", "", [b"abc"])
+
+
+@pytest.mark.parametrize("method", ["Predictions", "StreamPredictions"])
+def test_an_error_status_after_a_piece_is_not_ok(pair, method):
+    order = {"pieces": ["a"], "last": {"status": 500}}
+    assert call(pair.surehand, method, **obey(order, "streamer"))[0] == "INTERNAL"
 
 
 def test_continuous_batching_sends_every_step(pair):

@@ -152,6 +152,7 @@ def test_each_port_serves_its_own_api(managed):
     ]:
         refused = server.http.request(method, server.url + path)
         assert (refused.status_code, "management port" in refused.text) == (405, True)
+    assert server.post("/v2/repository/index").status_code == 200
     assert server.http.post(f"{server.management_url}/predictions/first").status_code == 404
     assert server.http.get(server.metrics_url.replace("metrics", "models")).status_code == 404
     assert server.metric("workers_ready", model="first") == 1

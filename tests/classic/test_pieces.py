@@ -99,7 +99,7 @@ def test_a_caller_gets_the_pieces_one_by_one_or_joined(tmp_path, handler):
                     await ask({"pieces": ["a", failure]}, pieces)
                 assert pieces in (None, [b"a"])
         with pytest.raises(TorchServeError, match="too large to join"):
-            await ask({"pieces": [{"size": 1 << 24}], "endless": True})
+            await ask({"pieces": [{"size": 1 << 24}] * 17})
 
     run(tmp_path, handler, handler == "stepping", test)
 

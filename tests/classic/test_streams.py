@@ -239,18 +239,6 @@ def test_the_watchdog_times_each_piece_and_not_the_whole_stream(pair):
     assert answer[2] == stepped.result()[2] == [b"a", b"a", b"a", CUT]
 
 
-def test_an_endless_stream_stops_when_its_caller_leaves(pair):
-    """TorchServe's worker would never take another request."""
-    server = pair.surehand
-    idle(server, "streamer")
-    before = restarts(server, "streamer")
-    order = {"pieces": [{"sleep": 0.01, "piece": "a"}], "endless": True}
-    with Caller(server, "streamer", order) as caller:
-        assert caller.piece() == b"a"
-    assert ask(server, "streamer", {"last": "next"})[2] == [b"next", END]
-    assert restarts(server, "streamer") == before
-
-
 @pytest.mark.parametrize("model", ["streamer", "stepping"])
 def test_a_caller_who_does_not_read_holds_up_no_other(pair, model, tmp_path):
     server, pieces = pair.surehand, [{"size": 1 << 20}] * 20
@@ -270,10 +258,12 @@ def test_a_caller_who_is_too_far_behind_is_cut_off(pair):
     assert server.metric("queue_bytes", model="streamer") == 0
 
 
-def test_a_handler_with_threads_is_not_interrupted(pair, tmp_path):
+@pytest.mark.parametrize("thread", [False, True])
+def test_a_handler_runs_to_its_end_when_its_caller_has_left(pair, tmp_path, thread):
+    """Otherwise it could leave that caller's pieces in a queue of its own, for the next caller."""
     server, gate, notes = pair.surehand, tmp_path / "gate", tmp_path / "notes"
     steps = ["a", {"hold": str(gate)}, "b", "c", {"note": str(notes)}]
-    with Caller(server, "streamer", {"pieces": steps, "thread": True}) as caller:
+    with Caller(server, "streamer", {"pieces": steps, "thread": thread}) as caller:
         assert caller.piece() == b"a"
     idle(server, "streamer")
     gate.touch()
@@ -282,10 +272,10 @@ def test_a_handler_with_threads_is_not_interrupted(pair, tmp_path):
     assert notes.exists()
 
 
-def test_the_watchdog_ends_such_a_handler_if_nobody_waits_for_it(pair):
+def test_the_watchdog_ends_an_endless_stream_that_nobody_waits_for(pair):
     server = pair.surehand
     before = restarts(server, "streamer")
-    order = {"pieces": [{"sleep": 0.01, "piece": "a"}], "endless": True, "thread": True}
+    order = {"pieces": [{"sleep": 0.01, "piece": "a"}], "endless": True}
     with Caller(server, "streamer", order) as caller:
         assert caller.piece() == b"a"
     wait_for(lambda: restarts(server, "streamer") > before, "a new worker", 30)

@@ -16,11 +16,23 @@ from surehand.core.protocol.messages import Part
 
 BUSY = (503, "loading", {"retry-after": "1"})
 TEXT = {"content-type": "text/plain"}
+CSV = {"content-type": "text/csv"}
 
 
 def v2(data, shape, **more):
     output = {"name": "y", "datatype": "FP32", "shape": shape, "data": data}
     return {"model_name": "m", "outputs": [output], **more}
+
+
+def test_a_constant_does_not_agree_with_small_numbers_that_vary(stub, compare):
+    result = compare(stub(lambda body: body[0] / 10_000), stub(lambda _: 0.0), "--json")
+    assert (result.status, result.json["agreeing"]) == (1, 0)
+
+
+def test_an_explanation_is_not_compared_with_a_prediction(stub, compare):
+    old = stub()
+    result = compare(f"{old.base}/explanations/m", old.base, "--model", "m")
+    assert (result.status, "full URL" in result.err) == (2, True)
 
 
 def test_the_report_has_agreement_errors_latency_and_the_differences(stub, compare):
@@ -46,6 +58,9 @@ def test_the_report_has_agreement_errors_latency_and_the_differences(stub, compa
         (b"\xff\x00", b"\xff\x01", False),
         ((200, b"3.10", TEXT), (200, b"3.1", TEXT), False),
         (b"[1.0, NaN]", b"[1.0, NaN]", False),
+        ((200, b"0.1234567,a\r\n", CSV), (200, b"0.1234568,a\n", CSV), True),
+        ((200, b"100\n", CSV), (200, b"101\n", CSV), False),
+        ((200, b"0.1,nan", CSV), (200, b"0.1,nan", CSV), False),
         ([1, 2], [1, 2, 3], False),
         ((500, "no"), (500, "no"), False),
         ((500, "no"), "no", False),
@@ -73,6 +88,7 @@ def test_which_responses_agree(stub, compare, old, new, agrees):
         (b"NaN", b"NaN", "holds NaN"),
         ([None], [None], "empty or null"),
         (b"", b"", "empty or null"),
+        (*[(200, b"<p>Log in", {"content-type": "text/html"})] * 2, "one web page"),
         (1, (404, "no such model"), "--model"),
         (1, (401, "who?"), "Put its key in SUREHAND_NEW_API_KEY"),
         (1, (502, "bad gateway"), "does not answer: 502"),

@@ -60,7 +60,7 @@ def default_after_swap(old, new, check, tmp_path, old_is_tried=False):
 
 def test_an_unloaded_version_is_loaded_to_be_compared_with(release, samples, tmp_path):
     check = AgreementCheck([f"m={samples}"], 0.995)
-    with pytest.raises(SetupError, match=r'50% \(1 of 2\).*\nline 2: "longer"\n.*6.0\n.*3.0$'):
+    with pytest.raises(SetupError, match=r'50% \(1 of 2\).*\nline 2: "longer"\n.*6.0\n.*3.0\n'):
         default_after_swap(release("1.0"), release("2.0", longest=3), check, tmp_path)
 
 
@@ -81,6 +81,8 @@ def test_bad_samples_stop_the_start(samples):
 def test_a_refused_version_never_becomes_the_default(release, samples, tmp_path):
     store, flags = release("1.0").parent, ("--watch", "--samples", samples)
     assert "goes with --watch" in surehand("serve", store, "--samples", samples).stdout
+    mistyped = surehand("serve", store, "--port", 0, "--watch", "--samples", f"n={samples}")
+    assert 'is for "n"' in mistyped.stdout
 
     def wait_for_log(text, count):
         server.wait_for(lambda: server.log.count(text) == count, text)
@@ -96,13 +98,14 @@ def test_a_refused_version_never_becomes_the_default(release, samples, tmp_path)
         wait_for_log("Serving the new version", 1)
         assert default() == ("3.0", [6])
         agreeing.unlink()  # A rollback now finds the refused version to be the highest.
-        wait_for_log("It disagrees", 2)
-        assert default() == ("3.0", [6])
+        wait_for_log("Serving the new version", 2)
+        assert default() == ("1.0", [6])
     with serve(store, *flags) as server:
         assert default() == ("1.0", [6])
-        wait_for_log("It disagrees", 1)
+        wait_for_log("was refused, so the old one goes on", 1)
         assert default() == ("1.0", [6])
+        release("1.5").rename(store / "m-1.0.mar")
+        server.wait_for(lambda: default() == ("1.5", [6]), "a lower version that agrees")
         release("2.0")
-        wait_for_log("Serving the new version", 1)
-        assert default() == ("2.0", [6])
+        server.wait_for(lambda: default() == ("2.0", [6]), "the mended version")
         assert sorted(store.iterdir()) == [store / "m-1.0.mar", refused]

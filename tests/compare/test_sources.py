@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+from check.samples import archive
 
+from classic.stores import HANDLERS, SMALL_TORCH
 from support.servers import plain_archive, serve
 from surehand.cli.compare import _source_options, _SourceFlags
 
@@ -40,6 +42,15 @@ def test_a_source_that_does_not_run_as_asked_cannot_be_compared(compare, stub, s
     assert message in result.err.partition("error: ")[2]
 
 
+@pytest.mark.slow
+def test_a_stream_that_fails_is_one_error(compare, tmp_path):
+    files = {"handler": (HANDLERS / "streamer.py").read_text(), "files": {"torch.py": SMALL_TORCH}}
+    path = archive(tmp_path / "m.mar", **files)
+    orders = [{"pieces": ["a"], "last": "b"}, {"pieces": ["a", {"raise": 1}]}]
+    result = compare(path, path, *CPU, "--json", samples=list(map(json.dumps, orders)))
+    assert (result.status, result.json["agreeing"], result.json["both_failed"]) == (1, 1, 1)
+
+
 def test_a_shared_flag_passes_over_a_side_that_cannot_take_it():
     shared = _SourceFlags(["workers=1"], None, "owner/weights", "v1")
     for_new = _SourceFlags(["workers=2"], None, None, None)
@@ -52,14 +63,14 @@ def test_a_shared_flag_passes_over_a_side_that_cannot_take_it():
 
 @pytest.mark.slow
 def test_an_archive_agrees_with_a_server_on_every_route(compare, tmp_path, monkeypatch):
-    archive = plain_archive(LENGTHS, tmp_path / "store", name="lengths")
+    packed = plain_archive(LENGTHS, tmp_path / "store", name="lengths")
     with serve(LENGTHS, *CPU, env={"SUREHAND_API_KEY": "a-long-key"}) as server:
-        assert "SUREHAND_OLD_API_KEY" in compare(server.url, archive).err
+        assert "SUREHAND_OLD_API_KEY" in compare(server.url, packed).err
         v1, v2 = (
             f"{server.url}{path}"
             for path in ("/v1/models/lengths:predict", "/v2/models/lengths/infer")
         )
-        for old, new in [(server.url, archive), (v2, archive), (v1, v2), (v1, server.url)]:
+        for old, new in [(server.url, packed), (v2, packed), (v1, v2), (v1, server.url)]:
             for side in ("OLD", "NEW"):
                 monkeypatch.setenv(f"SUREHAND_{side}_API_KEY", "a-long-key")
             result = compare(old, new, "--json", samples=["a", "héllo"])

@@ -7,6 +7,10 @@ from surehand.evaluation.agreement import Agreement, agree, items_to_show
 VECTOR = np.random.default_rng(0).normal(size=64)
 
 
+def scored(*scores):
+    return [{"label": label, "score": score} for label, score in zip("ab", scores)]
+
+
 @pytest.mark.parametrize(
     ("expected", "got", "is_same"),
     [
@@ -16,6 +20,10 @@ VECTOR = np.random.default_rng(0).normal(size=64)
         ([{"entity": "PER", "score": 0.9}], [], False),
         ({"embedding": VECTOR}, {"embedding": VECTOR + 0.05}, True),
         ({"embedding": VECTOR}, {"embedding": VECTOR + 0.5}, False),
+        ({"cat": 0.51, "dog": 0.49}, {"dog": 0.505, "cat": 0.495}, False),
+        ({"cat": 0.52, "dog": 0.48}, {"dog": 0.49, "cat": 0.51}, True),
+        (scored(0.9, 0.1), scored(0.1, 0.9), False),
+        (scored(0.9, 0.1), scored(0.7, 0.3), True),
         ([0.49, 0.51], [0.51, 0.49], False),
         ([10.0, 20.0], [100.0, 200.0], False),
         ([0.0, 0.0], [0.0, 0.0], True),

@@ -18,7 +18,7 @@ from surehand.classic import entry_point
 from surehand.classic.answers import HAS_MORE, piece_of
 from surehand.classic.continuous import ContinuousStepper
 from surehand.classic.metrics import ContextMetrics
-from surehand.classic.piece_socket import NobodyWaits, PieceSocket
+from surehand.classic.piece_socket import PieceSocket
 from surehand.classic.requests import Item, Piece
 from surehand.core.devices.resources import is_out_of_memory
 from surehand.core.engine.piece_sender import PieceSender, connect_sender
@@ -80,8 +80,6 @@ class ClassicHandler(Handler):
         """Call the handler once, and return what it returned for each request."""
         try:
             return self._answer(requests, self._entry_points[envelope])
-        except NobodyWaits:
-            return [(b"", 500, {})] * len(requests)  # The socket has each one's failure.
         except PredictionException as error:
             if len(requests) > 1:
                 raise

@@ -57,12 +57,12 @@ def read_message(content: bytes) -> Message:
     return message
 
 
-class NobodyWaits(BrokenPipeError):
-    """Raised in a handler that sends a piece when all the requests of its batch have ended."""
-
-
 class PieceSocket:
-    """Passes each piece on at once or, if its caller cannot take a stream, keeps it to join."""
+    """Passes each piece on at once or, if its caller cannot take a stream, keeps it to join.
+
+    A handler is never interrupted, even once its callers have left. It could be left with their
+    pieces in a queue of its own, and give those to the next caller.
+    """
 
     sender: PieceSender
 
@@ -73,8 +73,6 @@ class PieceSocket:
         self._joined: dict[str, tuple[bytearray, int, dict[str, str]]] = {}
         self._failures: dict[str, Piece] = {}
         self._begun: set[str] = set()
-        self._own_threads: set[threading.Thread] = set()
-        self._handler_has_threads = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A handler that uses a process pool is pickled, with its context."""
@@ -84,9 +82,6 @@ class PieceSocket:
     def open(self, request_ids: list[str]) -> Iterator[None]:
         """Take pieces for these requests, which are those of one call of the handler."""
         self._rows = {request_id: row for row, request_id in enumerate(request_ids)}
-        # Libraries keep daemon threads that have no part in an answer, as tqdm does.
-        daemons = (thread for thread in threading.enumerate() if thread.daemon)
-        self._own_threads = {threading.current_thread(), *daemons}
         try:
             yield
         finally:
@@ -100,15 +95,8 @@ class PieceSocket:
         with self._lock:
             if not all(request_id in self._rows for request_id, _ in message.pieces):
                 logger.warning("Dropped a piece whose request is not in the handler.")
-            if not self._rows:
-                return
-            self._handler_has_threads |= any(
-                thread not in self._own_threads and not isinstance(thread, threading.Timer)
-                for thread in threading.enumerate()
-            )
-            is_open = any(request_id not in self._failures for request_id in self._rows)
-            if not (is_open and self.sender.send(self._streamed(message))):
-                self._interrupt()
+            if any(request_id not in self._failures for request_id in self._rows):
+                self.sender.send(self._streamed(message))
 
     def add(self, request_id: str, row: int, piece: Piece) -> Piece | None:
         """Return the piece if it is to be streamed, and otherwise keep it."""
@@ -127,7 +115,9 @@ class PieceSocket:
     def refusal(self, request_id: str, code: Any, text: object) -> Piece:
         """After a piece, a status under 400 would pass for the end of the stream."""
         piece = refusal(code, text)
-        return refusal(500, text) if piece[1] < 400 and request_id in self._begun else piece
+        if piece[1] < 400 and request_id in self._begun:
+            piece = refusal(500, text)
+        return self._failures.setdefault(request_id, piece)
 
     def has_failed(self, request_id: str) -> bool:
         return request_id in self._failures
@@ -136,7 +126,9 @@ class PieceSocket:
         """Return a request's answer: its failure, its pieces joined, or else the last piece."""
         if request_id in self._failures:
             return self._failures[request_id]
-        if request_id not in self._joined or last[1] >= 400:
+        if request_id in self._begun and last[1] >= 400:  # gRPC would take it for the end.
+            return refusal(last[1], "The handler set an error status after its first piece.")
+        if request_id not in self._joined:
             return last
         body, status, headers = self._joined[request_id]
         return bytes(body + last[0]), status, headers
@@ -168,13 +160,3 @@ class PieceSocket:
     def _fail(self, request_id: str, code: int, text: str) -> None:
         self._joined.pop(request_id, None)
         self._failures.setdefault(request_id, refusal(code if 400 <= code <= 599 else 500, text))
-
-    def _interrupt(self) -> None:
-        """Free the worker for other requests, unless the handler has threads.
-
-        Such a thread would go on, and might leave this request's tokens in a queue for the next.
-        """
-        for request_id in self._rows:
-            self._fail(request_id, 500, "Worker died.")  # As for any request past its deadline
-        if not self._handler_has_threads:
-            raise NobodyWaits("no caller is waiting for this batch any more")

@@ -195,7 +195,10 @@ def serve(
             listen(Address(host, grpc_management_port), "--grpc-management-port").close()
         _await_mount(Path(source))
         repository = ModelRepository(options, scratch)
-        opened = without_refused(repository.open_all()) if check else repository.open_all()
+        opened = repository.open_all()
+        if check:
+            check.check_names([each.name for each in opened.values()])
+            opened = without_refused(opened)
         settings = next((each.config.settings for each in opened.values()), overrides.settings)
         log_to_stderr(settings.log_format, settings.log_level)
         if on_torchserve:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -48,11 +50,21 @@ def read_value(body: Part) -> Any:
         text = body.content.decode()
     except UnicodeError:
         return body.content
+    if media_type(body.content_type) == "text/csv":
+        with suppress(csv.Error):
+            return [list(map(_cell, row)) for row in csv.reader(io.StringIO(text))]
     # As a number, the text 3.10 would agree with 3.1.
     is_text = media_type(body.content_type).startswith("text/")
     if not is_text or text.lstrip().startswith(("{", "[")):
         with suppress(RequestError):
             return parse_json(text)
+    return text
+
+
+def _cell(text: str) -> Any:
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
     return text
 
 

@@ -15,6 +15,7 @@ from surehand.compare.answers import Answers, has_nan, leaves, read_answers
 from surehand.compare.requests import Input
 from surehand.compare.sides import Reply, Side, printable
 from surehand.core.errors import SetupError, quote
+from surehand.core.protocol.bodies import media_type
 from surehand.core.protocol.messages import Part
 from surehand.evaluation.agreement import Agreement, agree, labels_vary_among
 
@@ -58,7 +59,7 @@ class Comparison:
     with_null: int
     """How many agreeing answers hold a null, which from a server may stand for NaN."""
     is_constant: bool
-    """Whether OLD gave several samples one response, as a login page or an ignored input would."""
+    """Whether OLD gave several samples one response, as an ignored input would."""
     old: Summary
     new: Summary
     differences: list[Difference]
@@ -73,11 +74,20 @@ def judge(samples: Sequence[Input], old: Run, new: Run) -> Comparison:
     expected, got = ([_outcome(reply) for reply in run.replies] for run in (old, new))
     _check_comparable(old.side, expected, got)
     labels_vary = labels_vary_among(each.items for each in expected if isinstance(each, Answers))
+    is_constant, is_new_constant = _is_constant(old), _is_constant(new)
+    if is_constant and media_type(old.replies[0].body.content_type) == "text/html":
+        raise SetupError(
+            f"{old.side.name} gave one web page for every sample. Check its URL and key."
+        )
     differences, identical, both_failed, with_null = [], 0, 0, 0
     for index, (sample, first, second) in enumerate(zip(samples, expected, got)):
         # One request that gets answers in two envelopes would break its callers.
         is_same_request = old.bodies[index] == new.bodies[index]
-        if found := _difference(first, second, labels_vary, is_same_request):
+        found = _difference(first, second, labels_vary, is_same_request)
+        if is_new_constant and not is_constant and first != second:
+            # One number is within the tolerance of any others that are small enough.
+            found = found or ("", _show_outcome(first), _show_outcome(second))
+        if found:
             differences.append(
                 Difference(printable(sample.place, 100), _show(sample.value), *found)
             )
@@ -87,10 +97,13 @@ def judge(samples: Sequence[Input], old: Run, new: Run) -> Comparison:
             with_null += any(leaf is None for leaf in leaves(first[0]))
     agreement = Agreement(len(differences), len(samples))
     summaries = _summary(old, expected), _summary(new, got)
-    is_constant = len(samples) > 1 and len({each.body.content for each in old.replies}) == 1
     return Comparison(
         agreement, identical, both_failed, with_null, is_constant, *summaries, differences
     )
+
+
+def _is_constant(run: Run) -> bool:
+    return len(run.replies) > 1 and len({each.body.content for each in run.replies}) == 1
 
 
 def _outcome(reply: Reply) -> Answers | _Failure:

@@ -53,6 +53,10 @@ def route_of(url: httpx.URL) -> Route | None:
     return found[0] if (found := _match(url)) else None
 
 
+def explains(url: httpx.URL) -> bool:
+    return bool(re.search(r"/explanations/|[/:]explain/?$", url.path))
+
+
 def _match(url: httpx.URL) -> tuple[Route, re.Match[str]] | None:
     for pattern, route in _ROUTES.items():
         if match := re.search(f"{pattern}$", url.path.rstrip("/")):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +14,11 @@ from surehand.compare.comparison import Run, judge
 from surehand.compare.requests import Route, body_of, read_inputs
 from surehand.compare.served import side_of, wait_for_load
 from surehand.compare.sides import ask
-from surehand.core.errors import SetupError
+from surehand.core.errors import SetupError, quote, suggest
 from surehand.core.logs import logger
 from surehand.repository.scanner import ModelVersion
 from surehand.repository.sources import ModelSource
-from surehand.server.registry import ServedModel
+from surehand.server.registry import ServedModel, VersionRefused
 from surehand.torchserve_files.manifest import version_order
 
 _LOGGED_DIFFERENCES = 3
@@ -40,6 +40,14 @@ class AgreementCheck:
             self._paths[name] = Path(path).expanduser()
             read_inputs(self._paths[name])  # A bad file should stop the start, not a release.
 
+    def check_names(self, served: Collection[str]) -> None:
+        """A mistyped name would let every version through."""
+        for name in self._paths.keys() - {_ANY_MODEL, *served}:
+            advice = suggest(name, served)
+            raise SetupError(
+                f"--samples is for {quote(name)}, and no model has that name. {advice}"
+            )
+
     async def __call__(self, old: ServedModel, new: ServedModel) -> None:
         name, marker = new.source.name, _marker_of(new.source)
         if not (path := self._paths.get(name) or self._paths.get(_ANY_MODEL)):
@@ -52,8 +60,10 @@ class AgreementCheck:
                 await self._compare(old, new, path)
             except SetupError as error:
                 is_marked = marker and marker != _marker_of(old.source) and _create(marker)
-                advice = "" if is_marked else "\nUndo the change, or a restart will serve it."
-                raise SetupError(f"{error}{advice}") from None
+                advice = "Undo the change, or a restart will serve it."
+                if is_marked:
+                    advice = f"To release it anyway, delete {marker} and restart."
+                raise VersionRefused(f"{error}\n{advice}") from None
         if marker:
             with suppress(OSError):
                 marker.unlink()

@@ -10,10 +10,18 @@ from dataclasses import dataclass, field
 import httpx
 
 from surehand.compare.comparison import Comparison, Run, judge
-from surehand.compare.endpoints import Endpoint, client_for, route_of, serves_a_handler, title_of
+from surehand.compare.endpoints import (
+    Endpoint,
+    client_for,
+    explains,
+    route_of,
+    serves_a_handler,
+    title_of,
+)
 from surehand.compare.requests import Input, Route, body_of
 from surehand.compare.sides import Side, ask
 from surehand.compare.sources import Source
+from surehand.core.errors import SetupError
 from surehand.repository.sources import ModelSource
 
 
@@ -46,6 +54,8 @@ async def _ask_in_turn(
     """Only one side runs at a time, so the two share neither the processors nor the memory."""
     # A side that names no route is asked on the other's, as its callers would after the switch.
     named = [route_of(each.url) if isinstance(each, Server) else None for each in sides]
+    if not all(named) and any(isinstance(each, Server) and explains(each.url) for each in sides):
+        raise SetupError("To compare explanations, give the full URL of each side's route.")
     routes = [own or other or Route.PREDICTIONS for own, other in zip(named, reversed(named))]
     async with AsyncExitStack() as stack:
         places = [

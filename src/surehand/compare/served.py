@@ -19,6 +19,7 @@ from surehand.core.protocol.messages import DecodedRequest, HttpResponse
 from surehand.server.dialects import SPELLED_NAMES, Dialect
 from surehand.server.endpoint import InferenceEndpoint
 from surehand.server.registry import ServedModel
+from surehand.server.wrapper_dialect import dialect_on
 
 
 async def wait_for_load(model: ServedModel, name: str, limit: float) -> ModelInfo:
@@ -34,8 +35,9 @@ async def wait_for_load(model: ServedModel, name: str, limit: float) -> ModelInf
 
 def side_of(model: ServedModel, name: str, title: str, route: Route, timeout: float) -> Side:
     """No port is opened: the client calls the endpoint as an ASGI application."""
-    dialect = cast(Dialect, _MarksNan(model.dialect))
-    endpoint = InferenceEndpoint(model.pool, dialect, WireFormat[route.name], explains=False)
+    wire_format = WireFormat[route.name]
+    dialect = cast(Dialect, _MarksNan(dialect_on(wire_format, model)))
+    endpoint = InferenceEndpoint(model.pool, dialect, wire_format, explains=False)
 
     async def application(scope: Scope, receive: Receive, send: Send) -> None:
         scope["path_params"] = {"name": model.source.name}
@@ -63,4 +65,5 @@ class _MarksNan:
             response = decoded.reply(answers)
             return response.with_headers({NAN_HEADER: "1"}) if has_nan(answers) else response
 
-        return replace(decoded, reply=reply)
+        # Pieces are joined, because this client cannot take a stream that is cut off.
+        return replace(decoded, reply=reply, has_pieces=False)

@@ -18,6 +18,8 @@ def agree(expected: Any, got: Any, labels_vary: bool = True) -> bool:
     """Labels must be equal, but their scores may differ. Embeddings are compared by cosine."""
     expected, got = (x.tolist() if hasattr(x, "tolist") else x for x in (expected, got))
     if isinstance(expected, dict) and isinstance(got, dict):
+        if _best_key(expected) != _best_key(got):
+            return False
         is_labelled = labels_vary and any(isinstance(value, str) for value in expected.values())
         return expected.keys() == got.keys() and all(
             agree(value, got[key], labels_vary)
@@ -25,7 +27,7 @@ def agree(expected: Any, got: Any, labels_vary: bool = True) -> bool:
             if not (is_labelled and key == "score" and _are_probabilities(value, got[key]))
         )
     if isinstance(expected, list) and isinstance(got, list):
-        if len(expected) != len(got):
+        if len(expected) != len(got) or _best_label(expected) != _best_label(got):
             return False
         if len(got) > 1 and all(isinstance(each, float) for each in (*expected, *got)):
             return _vectors_agree(expected, got)
@@ -34,6 +36,26 @@ def agree(expected: Any, got: Any, labels_vary: bool = True) -> bool:
         are_nan = math.isnan(expected) and math.isnan(got)
         return are_nan or math.isclose(expected, got, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE)
     return isinstance(expected, bool) == isinstance(got, bool) and bool(expected == got)
+
+
+def _best_key(answer: dict[Any, Any]) -> Any:
+    """The best class of an answer such as {"cat": 0.9, "dog": 0.1}, or else None."""
+    return (
+        max(answer, key=answer.__getitem__, default=None)
+        if _are_probabilities(*answer.values())
+        else None
+    )
+
+
+def _best_label(answer: list[Any]) -> Any:
+    """The best label of an answer that has a score for each, or else None."""
+    is_scored = all(
+        isinstance(each, dict)
+        and each.keys() == {"label", "score"}
+        and _are_probabilities(each["score"])
+        for each in answer
+    )
+    return max(answer, key=lambda each: each["score"])["label"] if answer and is_scored else None
 
 
 def labels_vary_among(answers: Iterable[Any]) -> bool:

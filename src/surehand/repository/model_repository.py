@@ -121,7 +121,12 @@ class ModelRepository:
             raise SetupError(
                 f"No archive in {self._options.source} can be served. The causes are above."
             )
-        return opened
+        # A version waits for its first request only if another answers for the model.
+        answered = {source.name for source in opened.values() if source.is_default}
+        return {
+            version: source if source.name in answered else replace(source, is_listed=True)
+            for version, source in opened.items()
+        }
 
     def versions(self) -> dict[str, ModelVersion]:
         """The versions that can be served now, by `ModelSource.key`. Call `open_all` first."""

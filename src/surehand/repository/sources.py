@@ -54,7 +54,7 @@ class ModelSource:
     is_default: bool = True
     """Whether this version is to answer requests that name no version, once it is served."""
     is_listed: bool = False
-    """Whether a config.properties loads it at the start, even if it is not the default."""
+    """Whether it loads at the start even if it is not the default, as when a config lists it."""
     fingerprint: object = None
     """What a scan found for it, or None if no scan did. It differs once the files have changed."""
     hub_commits: Mapping[str, str] = field(default_factory=dict)

@@ -147,6 +147,8 @@ def list_names(models: Sequence[str]) -> str:
 
 
 def _not_found(what: str, served: Sequence[str], asked_for: str = "") -> NotFound:
+    if not served:
+        return NotFound(f"no {what}. This server has no model yet")
     example = nearest(asked_for, served) or (served[0] if len(served) == 1 else "NAME")
     return NotFound(
         f"no {what}. This server has {list_names(served)}: POST to /predictions/{example}"

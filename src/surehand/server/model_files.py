@@ -8,7 +8,7 @@ import threading
 from surehand.core.errors import SetupError
 from surehand.repository.scanner import fingerprint_of
 from surehand.repository.sources import ModelSource
-from surehand.torchserve_files.archive import Archive, open_for_serving
+from surehand.torchserve_files.archive import Archive
 
 
 class ModelFiles:
@@ -35,11 +35,8 @@ class ModelFiles:
 
     def _check_unchanged(self, archive: Archive) -> None:
         """A version may load days after the scan, and must not answer with another's files."""
-        if fingerprint_of([archive.path]) == self._fingerprint:
-            return
-        now = open_for_serving(archive.path).members if archive.path.exists() else None
-        if not now or (now.sizes, now.texts) != (archive.members.sizes, archive.members.texts):
+        if fingerprint_of([archive.path]) != self._fingerprint:
             raise SetupError(
-                f"{archive.path} has changed or gone since the server read it. Put it back, or "
-                "restart the server. With --watch, the server follows such changes."
+                f"{archive.path} has changed or gone since the server read it. Restart the "
+                "server. With --watch, the server follows such changes."
             )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -47,6 +48,10 @@ Check = Callable[[ServedModel, ServedModel], Awaitable[None]]
 """Takes the default version and its loaded successor. Raising `SetupError` keeps the first."""
 
 
+class VersionRefused(SetupError):
+    """A version loaded, but did not pass the `Check`."""
+
+
 class ModelRegistry:
     def __init__(self, max_loaded: int | None = None, check: Check | None = None) -> None:
         self.dialects: set[type[Dialect]] = {ClassicDialect}
@@ -57,6 +62,9 @@ class ModelRegistry:
         self._defaults: dict[str, ServedModel] = {}
         self._running: set[ServedModel] = set()
         """The served models, and those that are loading or finishing their last requests."""
+        self._calls = itertools.count()
+        self._last_changes: dict[str, int] = {}
+        """For each model, the number of the call that last chose its default or removed it."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._first_gpus: dict[str, int] = {}
         self._next_gpu = 0
@@ -90,7 +98,10 @@ class ModelRegistry:
     def alive(self) -> bool:
         """False if a model that once loaded now cannot, and a restart would harm no other."""
         pools = self.pools
-        return any(pool.ready for pool in pools) or not any(pool.is_broken for pool in pools)
+        can_answer = any(pool.workers for pool in pools) or any(
+            model.pool.ready for model in self._defaults.values()
+        )
+        return can_answer or not any(pool.is_broken for pool in pools)
 
     @property
     def pools(self) -> list[WorkerPool]:
@@ -161,8 +172,11 @@ class ModelRegistry:
     async def swap_in(self, source: ModelSource) -> None:
         """Load a version beside the default one, and make it the default only after warm-up."""
         old, model = self.find(source.name), self._create(source, source.name)
+        call = next(self._calls)
         try:
             await self._prepare(model, old)
+            if not self._is_latest(source.name, call):
+                raise SetupError("A later call changed the model while this version loaded.")
         except BaseException:
             self._retire(model)
             raise
@@ -170,13 +184,20 @@ class ModelRegistry:
 
     async def set_default(self, model: ServedModel, *, is_checked: bool = False) -> None:
         """The old default answers until this one has loaded, and stays if it cannot."""
+        name, call, was_loaded = model.source.name, next(self._calls), model.pool.is_loaded
         if not model.is_default:
             if model.pool.size == 0:
                 model.worker_range = None
                 model.pool.scale(model.source.config.settings.workers)
-            await self._prepare(model, self.find(model.source.name) if is_checked else None)
+            try:
+                await self._prepare(model, self.find(name) if is_checked else None)
+            except BaseException:
+                if not was_loaded:
+                    model.pool.unload_when_idle()
+                raise
             if not self.has(model):
                 raise SetupError("It was unregistered while it loaded.")
+        if self._is_latest(name, call):
             self._publish(model, as_default=True)
 
     async def load(self, model: ServedModel) -> None:
@@ -194,7 +215,9 @@ class ModelRegistry:
         name = model.source.name
         del self._versions[name][model.source.version]
         if not self._versions[name]:
-            del self._versions[name], self._defaults[name]
+            del self._versions[name]
+            self._defaults.pop(name, None)  # It has none if that version's archive was refused.
+            self._last_changes[name] = next(self._calls)
         elif model.is_default:
             self._publish(self.versions(name)[0], as_default=True)
         self._note_dialects()
@@ -233,6 +256,11 @@ class ModelRegistry:
             raise SetupError("It was scaled to 0 workers while it loaded.")
         if old and self._check and not model.is_approved:
             await self._check(old, model)
+
+    def _is_latest(self, name: str, call: int) -> bool:
+        """Note a call that is about to take effect, unless a later one already has."""
+        self._last_changes[name] = max(call, self._last_changes.get(name, call))
+        return self._last_changes[name] == call
 
     def _load_timeout(self, model: ServedModel) -> float | None:
         """A first load may take any time, unless a call of the management API is waiting."""
@@ -314,4 +342,5 @@ class ModelRegistry:
         if all(each.source.name != model.source.name for each in self._running):
             metrics.forget_classic(model.source.name)
             self._first_gpus.pop(model.source.name, None)
+            self._last_changes.pop(model.source.name, None)
         await asyncio.to_thread(model.files.remove)

@@ -6,11 +6,13 @@ import asyncio
 import shutil
 from collections.abc import Sequence
 
+from surehand.core.errors import SetupError
 from surehand.core.logs import logger
 from surehand.repository.model_repository import ModelRepository
 from surehand.repository.scanner import ModelVersion
 from surehand.repository.sources import ModelSource
-from surehand.server.registry import ModelRegistry, ServedModel
+from surehand.server.registry import ModelRegistry, ServedModel, VersionRefused
+from surehand.torchserve_files.manifest import version_order
 
 
 async def reload(
@@ -18,28 +20,45 @@ async def reload(
 ) -> None:
     """`versions` are all that the files hold of one model.
 
-    If the default among them cannot take over, this raises, and the old default goes on.
+    If the default among them cannot take over, this tries the next best, and then raises.
     """
     name = versions[0].name
-    try:
-        for version in versions:
-            if version.is_default:
-                await _make_default(registry, repository, version)
-    except Exception:
+    failure = None
+    for version in _candidates(registry.find(name), versions):
+        try:
+            await _make_default(registry, repository, version)
+            break
+        except SetupError as error:
+            failure = failure or error
+    if registry.find(name):
         await _update_others(registry, repository, name, versions)
-        raise
-    await _update_others(registry, repository, name, versions)
+    if failure:
+        raise failure
 
 
 async def reload_and_log(
     registry: ModelRegistry, repository: ModelRepository, versions: Sequence[ModelVersion]
 ) -> None:
     name = versions[0].name
+    old = registry.find(name)
     try:
         await reload(registry, repository, versions)
     except Exception as error:
-        kept = ", so the old one goes on" if registry.find(name) else ""
-        logger.error("The new version of %s did not load%s. %s", name, kept, error)
+        outcome = "was refused" if isinstance(error, VersionRefused) else "did not load"
+        now = registry.find(name)
+        kept = f", so {'the old one' if now is old else 'another'} goes on" if now else ""
+        logger.error("The new version of %s %s%s. %s", name, outcome, kept, error)
+
+
+def _candidates(now: ServedModel | None, versions: Sequence[ModelVersion]) -> list[ModelVersion]:
+    """The default, and then the highest first, down to the one that is the default now."""
+    ranked = sorted(versions, key=lambda each: (each.is_default, version_order(each.version)))[::-1]
+    if not (now and ranked[0].is_default) or ranked[0].is_listed:  # A config names the default.
+        return [each for each in ranked if each.is_default]
+    found = [each.version for each in ranked]
+    if now.source.version in found:
+        return ranked[: found.index(now.source.version) + 1]
+    return ranked
 
 
 async def _make_default(
@@ -54,8 +73,8 @@ async def _make_default(
     else:
         await registry.swap_in(await _open(repository, version))
     logger.info("Serving the new version of %s.", version.name)
-    if old and registry.has(old):
-        old.pool.unload()
+    if old and registry.has(old) and not old.is_default:
+        old.pool.unload_when_idle()
 
 
 async def _update_others(

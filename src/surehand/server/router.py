@@ -60,7 +60,8 @@ class Router:
         for route, parameters in matches:
             scope["path_params"] = dict(parameters)
             if route.api is Api.MANAGEMENT:
-                scope[MODEL_API] = self._api and (self._why_no_writes(scope, only) or self._api)
+                refusal = self._api and route.writes and self._why_no_writes(scope, only)
+                scope[MODEL_API] = refusal or self._api
             if application := route.resolve(self._registry, scope):
                 return application
         raise replies.no_route() if only else no_route(self._registry, scope)

@@ -72,6 +72,8 @@ class Route(NamedTuple):
     is_public: bool = False
     """Whether it needs no API key."""
     api: Api = Api.INFERENCE
+    writes: bool = False
+    """Whether it changes which models are served."""
 
 
 _PLACEHOLDERS = {
@@ -99,12 +101,10 @@ class Inference:
         version = parameters.get("version")
         if version and self.wire_format is WireFormat.V2:
             version = registry.v2_version(name, version)
-        known = registry.find(name) or registry.find(name, version)
+        known = registry.find(name, version) or registry.find(name)
         if (type(known.dialect) if known else registry.default_dialect) is not self.dialect:
             return None
         model = registry.get(name, version, self.dialect)
-        if type(model.dialect) is not self.dialect:  # A model's versions can differ in it.
-            return None
         dialect = wrapper_dialect.dialect_on(self.wire_format, model)
         totals = torchserve_metrics.count_request(model.source, bool(version))
         if model.pool.size == 0 and model.source.classic:
@@ -149,7 +149,8 @@ def manage(
     path: str,
     function: Callable[[ModelRegistry, Request], Awaitable[HttpResponse]],
 ) -> Route:
-    return Route(methods, path, respond(function), api=Api.MANAGEMENT)
+    writes = methods != GET and function is not management.repository_index
+    return Route(methods, path, respond(function), api=Api.MANAGEMENT, writes=writes)
 
 
 def not_served(advice: str) -> Resolver:
@@ -237,7 +238,8 @@ classic = functools.partial(Inference, ClassicDialect)
 # Routes are tried in order. An inference route passes a request on to the next if the model has
 # the other dialect. Slashes at the end of a path are ignored.
 ROUTES = [
-    # Probes and metrics
+    # Probes and metrics. Vertex AI's may have any path, even one of those below.
+    Route(GET, vertex.health_route(), respond(ping), is_public=True),
     Route(GET, "/ping", respond(ping), is_public=True),
     Route(POST, "/ping", respond(ping)),
     Route(GET, "", from_kserve, is_public=True),
@@ -248,8 +250,7 @@ ROUTES = [
     Route(
         GET, "/v2/models/{name}/versions/{version}/ready", respond(version_ready), is_public=True
     ),
-    # Vertex AI's routes, if its variables name any
-    Route(GET, vertex.health_route(), respond(ping), is_public=True),
+    # Vertex AI's predict route, if its variable names one
     Route(POST, vertex.predict_route(), vertex_predict),
     # The 404 of KServe's TorchServe runtime. It passes every other request on.
     Route(ANY, "/v[12]/models/{bare_name}([:/].*)?", wrapper_dialect.refuse_unknown_model),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Iterable
 
@@ -41,9 +42,9 @@ class Unloader:
         while True:
             await asyncio.sleep(_IDLE_POLL_SECONDS)
             for pool in self._pools():
-                seconds = pool.settings.idle_timeout
-                is_idle = seconds and pool.is_loaded and pool.is_idle and not pool.is_starting
-                if seconds and is_idle and time.monotonic() - pool.last_used > seconds:
+                seconds = pool.settings.idle_timeout or math.inf
+                is_idle = pool.is_loaded and pool.is_idle and not pool.is_starting
+                if is_idle and time.monotonic() - pool.last_used > seconds:
                     logger.info("Unloading %s, which has been idle for %g s.", pool.label, seconds)
                     pool.unload()
 

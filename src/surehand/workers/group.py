@@ -81,8 +81,10 @@ class WorkerGroup:
         """With None, one worker starts, and says how many more to add once it has seen the GPUs."""
         self._counts_gpus = size is None
         if not self.size and size != 0:
-            self.load_error = None
+            self.failed_loads.clear()
         self.size = (self.info.workers if self.info else 1) if size is None else size
+        if self.size and not any(self.failed_loads[slot] for slot in range(self.size)):
+            self.load_error = None  # It is of an earlier start, or of a slot that is to end.
         self._grow()
         if len(self._slot_tasks) > self.size and not self._shrinking:
             self._shrinking = asyncio.ensure_future(self._shrink())
@@ -161,7 +163,10 @@ class WorkerGroup:
         self._on_change([])
 
     def _on_failed_load(self, slot: int, error: Exception) -> None:
-        self.load_error = error if isinstance(error, SetupError) else SetupError(summarize(error))
+        if slot < self.size or not self.size:
+            self.load_error = (
+                error if isinstance(error, SetupError) else SetupError(summarize(error))
+            )
         self.failed_loads[slot] += 1
         self._measure(Metric.LOADS_TOTAL, 1, "failed")
         self._on_change([])

@@ -94,6 +94,7 @@ class WorkerPool:
         self._is_stopped = False
         self._loads_on_demand = False
         """Whether it counts as ready without a worker, because a request would load it."""
+        self._unloads_when_idle = False
         self._waiters = 0
         self._changed = asyncio.Event()
         self._open_requests: set[InflightRequest] = set()
@@ -204,9 +205,9 @@ class WorkerPool:
 
     def scale(self, size: int | None) -> None:
         """Workers that are no longer wanted finish their work. At 0, new requests are refused."""
-        self.size = size
+        self.size, self._unloads_when_idle = size, False
         if size == 0:
-            self._unload_if_scaled_to_zero()
+            self.unload_when_idle()
         elif self.is_loaded and not self._is_stopped:
             self._group.resize(size)
             self._on_change([])
@@ -217,7 +218,15 @@ class WorkerPool:
     def unload(self) -> None:
         """End the workers once they have finished their work. The next request starts new ones."""
         self._loads_on_demand = self._waits_for_load = True
-        self._group.resize(0)
+        self._unloads_when_idle = self.size == 0
+        if not self._is_stopped:
+            self._group.resize(0)
+
+    def unload_when_idle(self) -> None:
+        """Like `unload`, but requests whose bodies are still arriving get these workers too."""
+        self._unloads_when_idle = True
+        if not self._open_requests:
+            self.unload()
 
     async def scaled(self) -> None:
         """Wait for the workers to number `size`, or raise the `SetupError` of a failed load."""
@@ -230,6 +239,7 @@ class WorkerPool:
             is_whole = 0 < group.size == len(group.workers) and not group.is_shrinking
             return is_whole or self._is_stopped or bool(group.load_error and self.is_loaded)
 
+        self._unloads_when_idle = self.size == 0
         self._waiters += 1
         try:
             await self._wait_until(has_settled)
@@ -408,11 +418,8 @@ class WorkerPool:
         self._open_requests.remove(request)
         self.last_used = time.monotonic()
         request.stats.end(self.label, error or request.streamed_error, self._metrics.measure)
-        self._unload_if_scaled_to_zero()
-
-    def _unload_if_scaled_to_zero(self) -> None:
-        if self.size == 0 and not (self._open_requests or self._is_stopped):
-            self.unload()
+        if self._unloads_when_idle:
+            self.unload_when_idle()
 
     def _not_ready(self) -> NotReady:
         if self._group.load_error:

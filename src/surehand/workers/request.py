@@ -142,9 +142,8 @@ class InflightRequest:
         self.outcome = asyncio.get_running_loop().create_future()
         self._answers = [_UNANSWERED] * len(items)
         self._count_queued(len(items))
-        return Shard(
-            self, (0,) if len(items) == 1 else range(len(items))
-        )  # A range pickles slowly.
+        # A range pickles slowly.
+        return Shard(self, (0,) if len(items) == 1 else range(len(items)))
 
     def dequeue(self) -> None:
         if self._queued_items:

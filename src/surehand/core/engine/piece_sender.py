@@ -36,22 +36,17 @@ class PieceSender:
     def is_streamed(self, row: int) -> bool:
         return self._items[row].progress.job.streams
 
-    def send(self, pieces: Iterable[tuple[int, Any]]) -> bool:
-        """Pass on pieces of streamed rows, and return whether any caller still waits for the call.
-
-        While one does, this restarts the watchdog's timer.
-        """
+    def send(self, pieces: Iterable[tuple[int, Any]]) -> None:
+        """Pass on pieces of streamed rows. While any caller waits, this restarts the watchdog."""
         now = time.monotonic()
         for row, piece in pieces:
             item = self._items[row]
             item.send(piece)
             item.progress.job.stats.started = item.progress.job.stats.started or now
         self._observer.pieces_sent()
-        if all(item.progress.job.deadline <= now for item in self._items):
-            return False
-        self._watchdog.begin_call()
-        self._observer.call_progressed()
-        return True
+        if any(item.progress.job.deadline > now for item in self._items):
+            self._watchdog.begin_call()
+            self._observer.call_progressed()
 
 
 @singledispatch

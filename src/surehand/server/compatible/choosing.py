@@ -48,7 +48,9 @@ async def choose(registry: ModelRegistry, task: str, name: Any) -> ServedModel:
             return model
         advice = f"{_choices(fitting, task)}. {_cure(task)}"
         raise InvalidInput(f"model {quote(name)} does not do {task}. {advice}")
-    if len(fitting) == 1 and not registry.find(base):
+    # A model that has never been loaded may do the task too.
+    untried = [each for each in _not_loaded(registry) if each.is_default and each.pool.ready]
+    if len(fitting) == 1 and not registry.find(base) and {*untried} <= {*fitting}:
         if not _does(fitting[0], task):
             return await choose(registry, task, fitting[0].source.name)
         for model in _not_loaded(registry):

@@ -20,6 +20,7 @@ from surehand.repository.registering import (
     WorkerRange,
 )
 from surehand.repository.scanner import ModelVersion
+from surehand.repository.sources import ModelSource
 from surehand.repository.urls import redacted
 from surehand.server.dialects import ClassicDialect
 from surehand.server.registry import ModelRegistry, ServedModel
@@ -143,6 +144,8 @@ class ModelApi:
         except TorchServeError:
             if self._registry.has(model):
                 await self._registry.remove(model)
+            else:  # Another call may have put the same version in its place.
+                self._check_is_new(model.source)
             raise
         return Status(title)
 
@@ -157,9 +160,7 @@ class ModelApi:
             raise refusal(400, str(error), "InvalidModelException") from None
         try:
             _check_count(workers.least, "initial_workers")
-            if self._registry.find(source.name, source.version):
-                message = f"Model version {source.version} is already registered for model "
-                raise refusal(409, message + source.name, "ConflictStatusException")
+            self._check_is_new(source)
         except TorchServeError:
             with suppress(OSError):
                 await asyncio.to_thread(shutil.rmtree, source.scratch)
@@ -167,6 +168,11 @@ class ModelApi:
         model = self._registry.add(source)
         model.url = redacted(request.url or "")
         return model, workers
+
+    def _check_is_new(self, source: ModelSource) -> None:
+        if self._registry.find(source.name, source.version):
+            message = f"Model version {source.version} is already registered for model "
+            raise refusal(409, message + source.name, "ConflictStatusException")
 
     def _scale(self, model: ServedModel, workers: WorkerRange) -> None:
         """As on TorchServe, a count that is within the range stays as it is."""
