@@ -41,6 +41,7 @@ SERVERS = ("TorchServe", "surehand")
 MEASURES = {
     "lone": ("One caller, ms", 2),
     "crowd": (f"{workloads.CALLERS} callers, requests a second", 1),
+    "cpu": ("The server's CPU time for each of those, ms", 3),
     "start": ("Start-up, s", 1),
     "ready": ("Memory when ready, MB", 0),
     "after": ("Memory after the rounds, MB", 0),
@@ -88,7 +89,9 @@ def measure(setup: Setup, texts: list[str], options: argparse.Namespace, folder:
     servers = {}
 
     def run(name: str, workload, texts: list[str], seconds: float) -> dict[str, float]:
+        before = servers[name].tree.cpu_seconds()
         found, exchanges = servers[name].run(partial(workload, texts=texts, seconds=seconds))
+        found["cpu"] = 1000 * (servers[name].tree.cpu_seconds() - before) / len(exchanges)
         Checker(name, reference, is_lossy=False).check(exchanges)
         return found
 
@@ -117,6 +120,8 @@ def measure(setup: Setup, texts: list[str], options: argparse.Namespace, folder:
                 for name in in_turn(SERVERS, number):
                     found = run(name, workloads.BY_NAME[kind], turned, seconds)
                     figures[kind][name].append(found[kind])
+                    if kind == "crowd":
+                        figures["cpu"][name].append(found["cpu"])
         for name in SERVERS:
             figures["after"][name].append(servers[name].tree.proportional_mb())
     return figures
