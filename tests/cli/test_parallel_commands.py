@@ -40,21 +40,22 @@ def tree(folder):
 
 
 @pytest.mark.slow
-def test_parallel_packs_all_reach_the_config_and_one_name_is_taken_once(handler, tmp_path):
+def test_parallel_packs_all_reach_the_config_and_one_version_is_taken_once(handler, tmp_path):
     out = tmp_path / "dist"
 
     def run(model):
         flags = ["--name", model[0], "--version", model[1], "--out", out]
         return surehand("pack", handler, *flags, env={"TRIALS": "5"})
 
-    models = ["a1", "b1", "c1", "d1", "d2"]
-    results = dict(zip(models, at_once(run, models)))
-    (refused,) = (results.pop(model) for model in models if results[model].returncode)
-    assert_plain_error(refused, "d.mar exists", "--force")
+    models = ["a1", "b1", "d1", "d1", "d2"]
+    (refused,) = (result for result in at_once(run, models) if result.returncode)
+    assert_plain_error(refused, ".mar exists", "--force")
     properties = javaproperties.loads((out / "config/config.properties").read_bytes())
     loaded = json.loads(properties["model_snapshot"])["models"]
-    assert {name + version for name in loaded for version in loaded[name]} == set(results)
-    archives = {f"model-store/{name}.mar" for name in "abcd"}
+    assert {name + version for name in loaded for version in loaded[name]} == set(models)
+    entries = (entry for versions in loaded.values() for entry in versions.values())
+    archives = {f"model-store/{entry['marName']}" for entry in entries}
+    assert len(archives) == 4
     assert tree(out) == {"config", "config/config.properties", "model-store", *archives}
 
 

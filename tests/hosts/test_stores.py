@@ -77,6 +77,7 @@ def test_a_watched_store_follows_its_config_and_its_unpacked_archives(tmp_path):
         write_tree(store, {"loose/handler.py": "raise ValueError"})
         server.wait_for(lambda: "of m/1 did not load" in server.log, "the failed load")
         assert "m/1 did not load, so the old one goes on" in server.log
+        assert answers() == ["two", "uno", "two"]
     assert {path.name for path in (store / "loose").iterdir()} == {
         "MAR-INF",
         "handler.py",

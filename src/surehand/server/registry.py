@@ -182,6 +182,19 @@ class ModelRegistry:
             raise
         self._publish(model, as_default=True)
 
+    async def replace(self, source: ModelSource) -> None:
+        """Like `add`, but any old one of that version goes on until this one has loaded."""
+        model = self._create(source, key_of(source.name, source.version, False))
+        try:
+            await self.load(model)
+            if not self.versions(source.name):
+                raise SetupError("The model was unregistered while this version loaded.")
+        except BaseException:
+            self._retire(model)
+            raise
+        old = self.find(source.name, source.version)
+        self._publish(model, as_default=bool(old and old.is_default))
+
     async def set_default(self, model: ServedModel, *, is_checked: bool = False) -> None:
         """The old default answers until this one has loaded, and stays if it cannot."""
         name, call, was_loaded = model.source.name, next(self._calls), model.pool.is_loaded

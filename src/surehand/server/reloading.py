@@ -93,7 +93,15 @@ async def _update_others(
         known = registry.find(name, version.version)
         if version.is_default or _unchanged(registry, version) or (known and known.is_default):
             continue
-        registry.add(await _open(repository, version))
+        try:
+            source = await _open(repository, version)
+            if version.is_listed or (known and known.pool.is_loaded):
+                await registry.replace(source)
+            else:
+                registry.add(source)
+        except SetupError as error:
+            key, kept = f"{name}/{version.version}", ", so the old one goes on" if known else ""
+            logger.error("The new version of %s did not load%s. %s", key, kept, error)
 
 
 def _unchanged(registry: ModelRegistry, version: ModelVersion) -> ServedModel | None:
