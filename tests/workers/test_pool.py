@@ -4,6 +4,7 @@ import asyncio
 import sys
 import time
 
+import psutil
 import pytest
 
 from support.projects import write_tree
@@ -115,3 +116,17 @@ def test_a_stopped_pool_refuses_at_once(run):
         return caught.value.code
 
     assert run(after_stop) == "not_ready"
+
+
+def test_a_dead_workers_descriptors_are_closed_while_its_handle_is_still_referred_to(run):
+    """A reference cycle can hold a handle until the next garbage collection."""
+
+    async def replace_the_worker(pool):
+        (old,), before = pool.workers, psutil.Process().num_fds()
+        with pytest.raises(RequestError):
+            await pool.submit(["crash"])
+        await pool.submit(["a"])
+        assert pool.workers != [old]
+        return psutil.Process().num_fds() - before
+
+    assert run(replace_the_worker) <= 0

@@ -247,6 +247,10 @@ class CallRecord:
         self._writes = 0
         self._has_results = False
 
+    def close(self) -> None:
+        """The mapping has a descriptor of its own."""
+        self._memory.close()
+
     def write_item(self, shard_id: int, position: int) -> None:
         self._writes += 1
         _RECORD_OF_ONE.pack_into(self._memory, 0, self._writes, 1, 0, shard_id, position)

@@ -73,6 +73,7 @@ def in_processes(
                 pickle.dump((replace(spec, config=config), slot, folder), spec_file)
                 spec_file.seek(0)
                 record = CallRecord(until_exit.enter_context(file_in_memory()).fileno())
+                until_exit.callback(record.close)
                 # The worker is killed when this pipe closes, even if the front end gets SIGKILL.
                 read_end, write_end = os.pipe()
                 until_started.callback(os.close, read_end)
