@@ -37,7 +37,7 @@ class _SourceFlags(NamedTuple):
     model_dir: Optional[str]
     revision: Optional[str]
 
-    def then(self, own: "_SourceFlags") -> "_SourceFlags":
+    def overridden_by(self, own: "_SourceFlags") -> "_SourceFlags":
         config, model_dir = own.config or self.config, own.model_dir or self.model_dir
         return _SourceFlags(self.set + own.set, config, model_dir, own.revision or self.revision)
 
@@ -137,7 +137,7 @@ def _source_options(
     options = {}
     for name, text in texts.items():
         flags = shared._replace(model_dir=folders.get(name), revision=revisions.get(name))
-        flags = flags.then(for_new) if name == "NEW" else flags
+        flags = flags.overridden_by(for_new) if name == "NEW" else flags
         options[name] = RepositoryOptions(
             text,
             model_dir=flags.model_dir,

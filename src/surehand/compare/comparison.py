@@ -85,7 +85,7 @@ def judge(samples: Sequence[Input], old: Run, new: Run) -> Comparison:
         is_same_request = old.bodies[index] == new.bodies[index]
         found = _difference(first, second, labels_vary, is_same_request)
         if is_new_constant and not is_constant and first != second:
-            # One number is within the tolerance of any others that are small enough.
+            # A model that always answers 0.0 would otherwise agree with any small numbers.
             found = found or ("", _show_outcome(first), _show_outcome(second))
         if found:
             differences.append(

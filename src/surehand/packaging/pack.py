@@ -89,11 +89,11 @@ class PackOptions:
 
 def _held_by(path: Path) -> tuple[str, str]:
     """The name and version of the model in an archive. Both are empty if it cannot be read."""
+    if not path.is_file():
+        return "", ""
     with suppress(SetupError, OSError):
-        if (
-            path.is_file()
-            and (archive := open_archive(path, lambda name, _: name == MANIFEST)).manifest.root
-        ):
+        archive = open_archive(path, lambda name, _: name == MANIFEST)
+        if archive.manifest.root:
             return archive.name, archive.version
     return "", ""
 

@@ -41,7 +41,7 @@ class RegisterRequest:
     runtime: str | None = None
     batch_size: int = 0
     max_batch_delay: int = -1
-    """0 is a value here."""
+    """0 means no delay, so only a negative number means that none was given."""
     initial_workers: int | None = None
     """None stands for the config's `default_workers_per_model`, or else 0."""
     synchronous: bool = True
@@ -161,14 +161,18 @@ def _with_parameters(model: RegisteredModel, request: RegisterRequest) -> Regist
 
 
 def _workers(request: RegisterRequest, archive: Archive, config: Config) -> WorkerRange:
-    """The archive's own counts win over the call's."""
+    """Worker counts in the archive's YAML win over the call's.
+
+    `surehand pack` writes counts into every archive, so there they apply only if the call has none.
+    """
     own = startup.settings_of(config, None, archive.yaml, ANY_MACHINE)
     least, most = own["minWorkers"], own["maxWorkers"]
-    if least.place and not least.is_server_wide and not archive.is_packed:
+    is_stated = least.place and not least.is_server_wide
+    if is_stated and not archive.is_packed:
         return WorkerRange(least.number, most.number)
     count = request.initial_workers
     if count is None:
         count = int(config.text("default_workers_per_model", "0"))
-    if count <= 0 and least.place and not least.is_server_wide:
+    if count <= 0 and is_stated:
         count = archive.config.settings.workers or 1
     return WorkerRange(max(0, count), max(0, count))

@@ -161,9 +161,8 @@ class ModelRegistry:
 
     def add(self, source: ModelSource) -> ServedModel:
         """Serve a version, which loads at its first request. A model's first is its default."""
-        is_default = not (default := self.find(source.name)) or (
-            default.source.version == source.version
-        )
+        default = self.find(source.name)
+        is_default = not default or default.source.version == source.version
         model = self._create(source, key_of(source.name, source.version, is_default))
         model.pool.unload()
         self._publish(model, as_default=is_default)
@@ -271,12 +270,16 @@ class ModelRegistry:
             await self._check(old, model)
 
     def _is_latest(self, name: str, call: int) -> bool:
-        """Note a call that is about to take effect, unless a later one already has."""
+        """Return False if a later call has already changed the model, or else record this call."""
         self._last_changes[name] = max(call, self._last_changes.get(name, call))
         return self._last_changes[name] == call
 
     def _load_timeout(self, model: ServedModel) -> float | None:
-        """A first load may take any time, unless a call of the management API is waiting."""
+        """Return how long `load` waits.
+
+        There is no limit for a version that `swap_in` or `replace` is loading, if the model has no
+        default that has ever loaded.
+        """
         source, default = model.source, self.find(model.source.name)
         seconds = max(
             model.pool.settings.timeout,

@@ -22,6 +22,7 @@ from surehand.core.errors import RequestError
 from surehand.core.protocol.messages import HttpResponse
 from surehand.core.telemetry import RequestStats
 from surehand.server.dialects import ClassicDialect
+from surehand.torchserve_files.defaults import FIRST_WORKER_ID
 
 if TYPE_CHECKING:
     from starlette.requests import Request
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _DEFAULT_VERSION = "default"
-_FIRST_WORKER_ID = 9000
 _HOSTNAME = socket.gethostname()
 _HOST = {"Level": "Host", "Hostname": _HOSTNAME}
 _MEGABYTE, _GIGABYTE = 2**20, 2**30
@@ -99,14 +99,14 @@ _latest = _LatestAnswer()
 
 
 def count_request(source: ModelSource, names_version: bool) -> ModelTotals:
-    """Count a request whose model was found. So a caller cannot make up a label."""
+    """Count a request. Only a served model is counted, so callers cannot create new labels."""
     totals = _totals[source.name, source.version if names_version else _DEFAULT_VERSION]
     totals.requests += 1
     return totals
 
 
 def remove_series(source: ModelSource, is_last_version: bool) -> None:
-    """Forget a version that is no longer served. Its open requests bring nothing back."""
+    """Remove a version's series. Requests that are still open do not create them again."""
     _totals.pop((source.name, source.version), None)
     if is_last_version:
         _totals.pop((source.name, _DEFAULT_VERSION), None)
@@ -175,7 +175,7 @@ def _request_samples() -> Iterator[_Sample]:
 def _load_samples(registry: ModelRegistry) -> Iterator[_Sample]:
     for model in registry.models.values():
         for worker in model.pool.workers:
-            name = f"W-{_FIRST_WORKER_ID + worker.slot}-{model.source.name}_{model.source.version}"
+            name = f"W-{FIRST_WORKER_ID + worker.slot}-{model.source.name}_{model.source.version}"
             labels = {"WorkerName": name, **_HOST}
             yield _Sample("WorkerLoadTime", labels, _milliseconds(worker.load_seconds))
 

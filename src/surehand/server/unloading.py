@@ -30,7 +30,8 @@ class Unloader:
 
     def request_start(self, pool: WorkerPool) -> None:
         """Start a pool now if there is room for it, or else in its turn."""
-        # A model that waits for `surehand.call` cannot make room, so the called one needs none.
+        # A model that another calls may exceed the limit. Its caller cannot be unloaded until the
+        # call ends, so waiting for room could deadlock.
         if pool.is_called or (self.has_room and not self._waiting):
             pool.start()
             return

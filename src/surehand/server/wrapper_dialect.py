@@ -62,8 +62,10 @@ def refuse_unknown_model(registry: ModelRegistry, scope: Scope) -> None:
 
 def unknown_model(registry: ModelRegistry, name: str) -> RequestError | None:
     """Return the wrapper's 404 if no model has this name, and every model has this dialect."""
+    if registry.find(name):  # Every v1 and v2 request comes here, so this is checked first.
+        return None
     models = registry.models.values()
-    if registry.find(name) or not models or not all(map(_behind_wrapper, models)):
+    if not models or not all(map(_behind_wrapper, models)):
         return None
     return _Refusal(404, {"error": str(ModelNotFound(name))}, NotFound.code)
 

@@ -30,6 +30,8 @@ SCHEME_PORTS = {
 }
 """The port of each API when the config gives an address that has none."""
 
+FIRST_WORKER_ID = 9000
+
 BUILT_IN_HANDLERS = """base_handler dali_handler dali_image_classifier densenet_handler
     image_classifier image_segmenter object_detector text_classifier text_handler trt_llm_handler
     vision_handler vllm_handler""".split()  # noqa: SIM905

@@ -357,9 +357,10 @@ class Engine:
         try:
             contexts = [item.progress.context for item in chunk]
             answers = self._hooks.predict([item.value for item in chunk], contexts)
-            for item, answer in () if self._sends_own_pieces else zip(chunk, answers):
-                if item.progress.job.streams or item.progress.job.wants_usage:
-                    self._hooks.guard("predict", self._note_ending, item, answer)
+            if not self._sends_own_pieces:
+                for item, answer in zip(chunk, answers):
+                    if item.progress.job.streams or item.progress.job.wants_usage:
+                        self._hooks.guard("predict", self._note_ending, item, answer)
         except RequestError as error:
             measure_chunk(self.observer, chunk, started, error)
             out_of_memory = isinstance(error, OutOfMemory)

@@ -1,6 +1,6 @@
 """Pieces that a handler sends from inside a call, as a classic handler does.
 
-They take the same way to the caller as the pieces that a step returns.
+They reach the caller by the same path as the pieces that a step returns.
 """
 
 from __future__ import annotations

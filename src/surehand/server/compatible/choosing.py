@@ -54,9 +54,8 @@ async def choose(registry: ModelRegistry, task: str, name: Any) -> ServedModel:
         if not _does(fitting[0], task):
             return await choose(registry, task, fitting[0].source.name)
         for model in _not_loaded(registry):
-            if (
-                model.pool.is_starting and not model.pool.ready
-            ):  # It may turn out to do the task too.
+            # A model that is still loading may turn out to do the task too.
+            if model.pool.is_starting and not model.pool.ready:
                 model.pool.check_capacity()
         return fitting[0]
     problem = f"no model {quote(name)}" if name else 'the request has no "model"'

@@ -11,10 +11,10 @@ from starlette.types import Scope
 
 from surehand.server.dialects import ClassicDialect
 from surehand.server.registry import ModelRegistry, ServedModel
+from surehand.torchserve_files.defaults import FIRST_WORKER_ID
 from surehand.workers.handle import WorkerHandle
 
 _PAGE_SIZE = 100
-_FIRST_WORKER_ID = 9000
 
 
 def list_models(registry: ModelRegistry, limit: int, page_token: int) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def _describe_worker(worker: WorkerHandle, on_gpu: bool) -> dict[str, Any]:
     age = time.monotonic() - worker.started_at
     started = datetime.fromtimestamp(time.time() - age, timezone.utc)
     return {
-        "id": str(_FIRST_WORKER_ID + worker.slot),
+        "id": str(FIRST_WORKER_ID + worker.slot),
         "startTime": started.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         "status": "READY",
         "memoryUsage": 0,  # TorchServe also reports 0 when its system metrics are off.

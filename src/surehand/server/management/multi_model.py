@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
-from pathlib import Path
+
+import psutil
 
 from surehand.classic import replies
 from surehand.classic.replies import TorchServeError
@@ -22,7 +22,7 @@ _OUT_OF_MEMORY = re.compile(r"(?i)MemoryError|(out|want) of memory|allocate memo
 
 class MultiModelApi(ModelApi):
     async def register(self, request: RegisterRequest) -> Status:
-        """It returns once the model has loaded. Other parameters than these two are ignored."""
+        """Return once the model has loaded. Only `url` and `model_name` are used."""
         name = request.model_name
         if not name:
             raise refusal(400, "Parameter model_name is required.")
@@ -65,7 +65,4 @@ def _size_of(model: ServedModel) -> int:
 
 
 def _available_memory() -> int:
-    with suppress(OSError):
-        if found := re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text()):
-            return min(int(found[1]) * 1024, usable_memory())
-    return usable_memory()
+    return min(int(psutil.virtual_memory().available), usable_memory())

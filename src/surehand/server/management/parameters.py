@@ -39,7 +39,7 @@ async def register_request(request: Request) -> RegisterRequest:
 
 
 def parse_register_request(query: Mapping[str, str], body: bytes) -> RegisterRequest:
-    """TorchServe reads a body only if it is labelled as JSON, and then ignores the query."""
+    """Read the query and the body, which wins. TorchServe reads only one of the two."""
     given = {**query, **_from_json(body)}
     values: dict[str, Any] = {}
     for field in fields(RegisterRequest):

@@ -42,7 +42,7 @@ def code_for(http_status: int) -> StatusCode:
     return _CODES.get(http_status, other)
 
 
-def in_own_words(error: RequestError, code: StatusCode, last_line: str = "") -> GrpcException:
+def to_grpc_exception(error: RequestError, code: StatusCode, last_line: str = "") -> GrpcException:
     """Take the message, and by default the class, from the body that HTTP would have sent."""
     body = json.loads(torchserve_error_response(error).body or "{}")
     message = body.get("message", str(error)).encode(errors="replace")[:_MAX_MESSAGE_BYTES]
@@ -53,11 +53,11 @@ def in_own_words(error: RequestError, code: StatusCode, last_line: str = "") -> 
 def handler_failure(error: RequestError) -> GrpcException:
     """Translate the failure of a call whose model was found."""
     if error.code in (QueueFull.code, NotReady.code):
-        return in_own_words(error, StatusCode.INTERNAL, "InternalServerException.()")
+        return to_grpc_exception(error, StatusCode.INTERNAL, "InternalServerException.()")
     status = torchserve_error_response(error).status
     if isinstance(error, TorchServeError) and status == 507:
         status = 413  # A handler's 413 becomes a 507 only over HTTP.
-    return in_own_words(error, code_for(status), _java_class("InternalServerException"))
+    return to_grpc_exception(error, code_for(status), _java_class("InternalServerException"))
 
 
 def _java_class(kind: str) -> str:

@@ -26,7 +26,7 @@ from surehand.server.endpoint import infer, infer_in_pieces
 from surehand.server.grpc_codec import GrpcError, admit, call_headers, count_refusal
 from surehand.server.management.api import no_worker
 from surehand.server.registry import ModelRegistry, ServedModel
-from surehand.server.torchserve_grpc.errors import handler_failure, in_own_words
+from surehand.server.torchserve_grpc.errors import handler_failure, to_grpc_exception
 from surehand.server.torchserve_grpc.messages import MESSAGES, streaming, unary
 from surehand.workers.request import InflightRequest
 
@@ -103,7 +103,7 @@ class _Service:
         except RequestError as error:
             count_refusal(error)
             last_line = "" if name else "BadRequestException.()"
-            raise in_own_words(error, grpc.StatusCode.INTERNAL, last_line) from None
+            raise to_grpc_exception(error, grpc.StatusCode.INTERNAL, last_line) from None
 
 
 def _decode(

@@ -15,7 +15,7 @@ from surehand.server.grpc_codec import count_refusal
 from surehand.server.management import describing
 from surehand.server.management.api import ModelApi, refusal
 from surehand.server.registry import ModelRegistry
-from surehand.server.torchserve_grpc.errors import code_for, handler_failure, in_own_words
+from surehand.server.torchserve_grpc.errors import code_for, handler_failure, to_grpc_exception
 from surehand.server.torchserve_grpc.messages import MESSAGES, unary
 
 _SERVICE = "org.pytorch.serve.grpc.management.ManagementAPIsService"
@@ -47,7 +47,7 @@ def _method(call: Callable[[Any], Awaitable[str]], request: str) -> Any:
             count_refusal(error)
             is_uncaught = error.status in _UNCAUGHT_STATUSES
             code = grpc.StatusCode.UNKNOWN if is_uncaught else code_for(error.status)
-            raise in_own_words(error, code) from None
+            raise to_grpc_exception(error, code) from None
 
     return unary(answer, request)
 
@@ -73,7 +73,7 @@ class _Service:
         except RequestError as error:
             if is_known:
                 raise handler_failure(error) from None
-            raise in_own_words(error, grpc.StatusCode.INTERNAL) from None
+            raise to_grpc_exception(error, grpc.StatusCode.INTERNAL) from None
 
     async def register(self, message: Any) -> str:
         request = RegisterRequest(
@@ -113,7 +113,7 @@ class _Service:
             raise GrpcException(str(self._api), grpc.StatusCode.UNIMPLEMENTED)
         disabled = refusal(403, "Model API disabled", "ModelException")
         count_refusal(disabled)
-        raise in_own_words(disabled, grpc.StatusCode.PERMISSION_DENIED)
+        raise to_grpc_exception(disabled, grpc.StatusCode.PERMISSION_DENIED)
 
 
 def _json(value: Any) -> str:
