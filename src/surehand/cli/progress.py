@@ -15,6 +15,7 @@ from surehand.core.errors import SetupError
 from surehand.core.logs import logger, logs_json
 from surehand.core.protocol.messages import dump_json
 
+_RUNTIME_NAMES = {"onnx": "ONNX Runtime", "ctranslate2": "CTranslate2", "compile": "torch.compile"}
 _PROGRESS_SECONDS = 5
 _MAX_SAMPLE_LENGTH = 4000
 _REDRAW_SECONDS = 0.2
@@ -61,7 +62,9 @@ class StartupProgress:
                 note = "\nThe handler has no examples, so put in your own item."
         if summary.get("fallback"):  # An older archive's worker has no such field.
             note += f"\nWarning: {summary['fallback']}"
-        self._serving(name, summary["handler"], workers, summary["device"], f"{curl}\n{note}")
+        runtime = _RUNTIME_NAMES.get(summary.get("runtime", ""))
+        handler = f"{summary['handler']} in {runtime}" if runtime else summary["handler"]
+        self._serving(name, handler, workers, summary["device"], f"{curl}\n{note}")
 
     def loaded_classic(self, name: str, workers: int, device: str, handler: str) -> None:
         curl = self._curl(f"/predictions/{name}", ["-T", "FILE"])

@@ -6,10 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from surehand.adapters.record import ArchiveMetadata
-from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, needs_preparing
+from surehand.core.acceleration.plan import (
+    MIN_BYTES_FOR_TRIAL,
+    PREPARED,
+    AccelerationPlan,
+    leaves_runtime_open,
+    needs_preparing,
+)
 from surehand.core.engine.loading import ModelSpec
 from surehand.core.errors import SetupError, counted
 from surehand.core.scratch import scratch_folder
@@ -46,6 +53,7 @@ from surehand.torchserve_files.properties import parse_config
 from surehand.torchserve_files.store import Store
 from surehand.torchserve_files.writing import locked, write_atomically
 
+_LIBRARIES_WITH_TRIALS = ("sentence_transformers", "simpletransformers", "transformers")
 _MAX_LISTED = 20
 
 
@@ -181,7 +189,9 @@ def pack_model(
     _summarize(contents, model_bytes, report)
     with _scratch_in(options.out) as scratch:
         built = scratch / f"{options.name}.mar"
-        files = {**contents.files, **_prepared(source, options, scratch / PREPARED, report)}
+        may_gain = _may_gain_from_onnx(source, dependencies, model_bytes)
+        prepared = _prepared(source, options, scratch / PREPARED, may_gain, report)
+        files = {**contents.files, **prepared}
         build_archive(built, options.version, metadata, config, files, requirements)
         archive = open_for_serving(built)
         model = snapshot_model_of(archive)
@@ -196,25 +206,48 @@ def pack_model(
                 f"answered {tried} of {tried} examples" if tried else "loaded, but ran no examples"
             )
             report(f"{description['handler']} {outcome}.")
+            if description["runtime"] == "onnx" and "runtime" not in source.config.chosen:
+                report(
+                    "It runs in ONNX Runtime where that is installed, and otherwise in torch. "
+                    "Set runtime to fix the choice."
+                )
             if description["fallback"]:
                 report(f"Warning: the model fell back on this machine. {description['fallback']}")
         return out.add(built, model, report)
 
 
+def _may_gain_from_onnx(source: ModelSource, dependencies: Dependencies, model_bytes: int) -> bool:
+    """Whether a trial of runtimes is worth one more load of the model."""
+    config = source.config
+    return (
+        leaves_runtime_open(config.settings, "runtime" in config.chosen)
+        and config.settings.device in ("auto", "cpu")
+        and model_bytes >= MIN_BYTES_FOR_TRIAL
+        and not dependencies.all_modules().isdisjoint(_LIBRARIES_WITH_TRIALS)
+        and all(map(find_spec, ("onnx", "onnxruntime")))
+    )
+
+
 def _prepared(
-    source: ModelSource, options: PackOptions, folder: Path, report: Callable[[str], None]
+    source: ModelSource,
+    options: PackOptions,
+    folder: Path,
+    may_gain: bool,
+    report: Callable[[str], None],
 ) -> dict[Path, Path]:
     """Prepare the files that the runtime and precision need, keyed by path in the archive."""
     plan = AccelerationPlan(source.config.settings)
     plan.check_possible()
-    if not needs_preparing(plan.settings):
-        return {}
-    if not options.trial:
-        report(f"Warning: with --no-trial the model is not loaded, so each start prepares {plan}.")
-        return {}
-    report(f"Preparing {plan}.")
     spec = ModelSpec(source.handler, source.model_dir, source.config, folder)
-    prepare(spec, source.handler.path.parent)
+    if needs_preparing(plan.settings) and options.trial:
+        report(f"Preparing {plan}.")
+        prepare(spec, source.handler.path.parent)
+    elif needs_preparing(plan.settings):
+        report(f"Warning: with --no-trial the model is not loaded, so each start prepares {plan}.")
+    elif options.trial and may_gain:
+        report("Looking for the fastest runtime that gives the same answers.")
+        with suppress(SetupError):  # The archive's own trial says more about a failed load.
+            prepare(spec, source.handler.path.parent)
     files = (file for file in folder.rglob("*") if file.is_file())
     return {"model" / file.relative_to(folder.parent): file for file in files}
 

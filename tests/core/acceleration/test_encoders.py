@@ -7,7 +7,7 @@ import torch
 from support.huggingface_models import TEXTS, close_to, pipeline, text_model
 from support.servers import at_once
 from surehand import TextClassifier, TokenClassifier
-from surehand.core.acceleration import encoders, packed_linear, unpadded
+from surehand.core.acceleration import attention, encoders, packed_linear
 from surehand.testing import Client, SetupError
 
 BERT = "BertForSequenceClassification"
@@ -64,7 +64,7 @@ def test_it_steps_aside_for_a_decoder(caplog):
 
 
 def test_it_steps_aside_where_its_answers_would_differ(caplog, monkeypatch):
-    monkeypatch.setattr(unpadded, "_MASKED", 0.0)
+    monkeypatch.setattr(attention, "MASKED", 0.0)
     folder = text_model(BERT)
     with caplog.at_level(logging.INFO, "surehand"):
         assert Client(TextClassifier, folder).predict(ITEMS, top_k=None) == alone(folder)

@@ -1,15 +1,19 @@
 """Private. Makes a torch module faster, and checks that its answers stay close enough.
 
 plan             the settings of the load in progress; imports no torch
+own_models       `surehand.accelerate`, for a user's own handler
 accelerate       prepares a module, compares it with reference answers, or falls back to float32
 prepared         finds or makes the files that `pack` prepares
 precision        converts a ready-made handler's own network to half precision, in place
 references       how far an answer may be from float32's
 tf32             torch's switches for TF32; imports torch only when it must
 backends         eager, torch.compile and ONNX Runtime, in each precision
+onnx_export      exports a module to ONNX, and runs the graph
+runtime_trial    chooses between torch and ONNX Runtime when no runtime is set
 int8             quantisation for torch, which onnx_int8 repeats for an ONNX graph
 encoders         applies all of this to a transformers encoder
-unpadded         the BERT family's layers, computed without padding
+unpadded         runs an encoder without padding, by bert_layers or attention_interface
+attention        attention over texts that are stored without padding
 padding          tests whether padding changes a model's answers
 packed_linear    faster linear layers on a CPU, in the same precision
 decoders         replaces a generator's linear layers with those of decoder_kernels

@@ -14,13 +14,12 @@ import torch
 from torch.utils import _pytree as pytree
 
 from surehand.core.acceleration import backends
-from surehand.core.acceleration.backends import Run
+from surehand.core.acceleration.onnx_export import Run
 from surehand.core.acceleration.plan import (
     CTRANSLATE2_HANDLERS,
     AccelerationPlan,
     after_load,
     current_plan,
-    is_loading,
     needs_preparing,
 )
 from surehand.core.acceleration.prepared import REFERENCES, prepared_folder
@@ -40,28 +39,6 @@ CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 """The positional and keyword arguments of one call of a module."""
 
 
-def accelerate(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> torch.nn.Module:
-    """Return the module in the configured `runtime` and `precision`. Call this inside `load`.
-
-    The other arguments are an example of a call: a batch of two or more realistic items. With the
-    default settings, or if the answers would be wrong, this returns the module itself.
-    """
-    if not isinstance(module, torch.nn.Module):
-        raise SetupError(f"accelerate takes a torch module, not a {type(module).__name__}.")
-    if not any(map(torch.is_tensor, pytree.tree_leaves((args, kwargs)))):
-        raise SetupError("accelerate needs an example of a call, as in accelerate(module, batch).")
-    if not is_loading():
-        logger.warning("accelerate was called outside a server's load, so it has no settings.")
-    calls: list[CallArguments] = [(args, kwargs)]
-    if needs_preparing(current_plan().settings):
-        # A trace can hard-code the example's batch size, so check a batch of one item too.
-        first = pytree.tree_map_only(torch.Tensor, lambda t: t[:1] if t.ndim else t, calls[0])
-        with suppress(Exception), torch.no_grad():
-            _in_eval_mode(module)(*first[0], **first[1])
-            calls.append(first)
-    return accelerate_for(module, calls)
-
-
 def accelerate_for(
     module: torch.nn.Module, calls: Sequence[CallArguments], is_converted: bool = False
 ) -> torch.nn.Module:
@@ -79,7 +56,7 @@ def accelerate_for(
         module.float()
     if not needs_preparing(plan.settings):
         return module
-    _in_eval_mode(module).to(plan.device)
+    in_eval_mode(module).to(plan.device)
     calls = pytree.tree_map_only(torch.Tensor, lambda t: t.to(plan.device), list(calls))
     with torch.no_grad():
         flat = FlatModule(module, calls[0])
@@ -101,7 +78,7 @@ def accelerate_for(
     return module
 
 
-def _in_eval_mode(module: torch.nn.Module) -> torch.nn.Module:
+def in_eval_mode(module: torch.nn.Module) -> torch.nn.Module:
     with suppress(NotImplementedError):  # A torch.export module refuses `eval`.
         module.eval()
     return module

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import platform
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,13 +12,13 @@ from typing import Any
 
 import torch
 
-from surehand.core.acceleration import int8
-from surehand.core.acceleration.onnx_sessions import open_session, session_options
+from surehand.core.acceleration import int8, onnx_export
+from surehand.core.acceleration.attention_interface import OwnLayers
+from surehand.core.acceleration.bert_layers import BertLayers
+from surehand.core.acceleration.onnx_export import Run, Tensors
 from surehand.core.acceleration.packed_linear import pack_linear_layers
 from surehand.core.acceleration.plan import HALF_PRECISIONS
 from surehand.core.acceleration.tf32 import why_no_tf32
-from surehand.core.acceleration.unpadded import UnpaddedLayers
-from surehand.core.errors import SetupError
 from surehand.core.settings import Settings
 
 # Without these CPU features, torch emulates the type, which is slower than float32. Older versions
@@ -33,11 +32,7 @@ _CPU_FLAGS = {
     "float16": ("avx512_fp16", "amx_fp16", "fp16_arith"),
 }
 
-Tensors = Sequence[torch.Tensor]
-Run = Callable[..., Tensors]
-
-_GRAPH, _INT8_LAYERS, _COMPILE_CACHE = "model.onnx", "int8.pt", "kernels.bin"
-_OPSET = 20  # This is the first opset that has Gelu.
+_INT8_LAYERS, _COMPILE_CACHE = "int8.pt", "kernels.bin"
 
 _MIN_ROWS_PER_THREAD = 32  # With fewer, a thread spends most of its time reading the weights.
 _MAX_IMBALANCE = 1.25  # The largest shard may be this many times the size of an even one.
@@ -80,7 +75,7 @@ def prepare(module: torch.nn.Module, example: Tensors, settings: Settings, folde
         factors = int8.smoothing_factors(module, example)
         module = int8.smoothed(module, factors)
     if settings.runtime == "onnx":
-        _export(module, example, settings.precision, folder / _GRAPH)
+        onnx_export.export(module, example, settings.precision, folder)
     elif settings.precision == "int8":
         torch.save((int8.quantise_layers(module), factors), folder / _INT8_LAYERS)
 
@@ -89,10 +84,11 @@ def load(module: torch.nn.Module, settings: Settings, folder: Path) -> Run:
     """Return a function that runs the module, using the files that `prepare` wrote."""
     if settings.runtime == "onnx":
         threads = torch.get_num_threads()
-        multithreaded = _session(folder / _GRAPH, threads)
-        is_encoder = isinstance(getattr(module, "module", None), UnpaddedLayers)
+        multithreaded = onnx_export.open_graph(module, folder, threads)
+        is_encoder = isinstance(getattr(module, "module", None), (BertLayers, OwnLayers))
         if is_encoder and settings.precision == "int8" and threads > 1:
-            return _DataParallelRun(multithreaded, _session(folder / _GRAPH, 1), threads)
+            single_threaded = onnx_export.open_graph(module, folder, 1)
+            return _DataParallelRun(multithreaded, single_threaded, threads)
         return multithreaded
     if settings.precision == "int8":
         return int8.with_int8_layers(module, *torch.load(folder / _INT8_LAYERS, weights_only=True))
@@ -137,60 +133,13 @@ def _cast(tensors: Tensors, dtype: torch.dtype) -> Tensors:
     return [each.to(dtype) if each.is_floating_point() else each for each in tensors]
 
 
-def _export(module: Any, example: Tensors, precision: str, path: Path) -> None:
-    if not find_spec("onnx"):
-        raise SetupError('runtime onnx needs onnx, to export: install surehand\'s "onnx" extra.')
-    names = [f"input_{index}" for index in range(len(example))]
-    axes = {
-        name: {axis: f"{name}_{axis}" for axis in range(tensor.ndim)}
-        for name, tensor in zip(names, example)
-    }
-    with warnings.catch_warnings():
-        # The tracer warns about what it may miss, and the answers are checked afterwards.
-        warnings.simplefilter("ignore")
-        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-            module = torch.jit.trace(module, tuple(example), check_trace=False)  # type: ignore[no-untyped-call]
-        # The tracing exporter also takes TorchScript, and needs no further package.
-        torch.onnx.export(
-            module,
-            tuple(example),
-            str(path),
-            input_names=names,
-            dynamic_axes=axes,
-            opset_version=_OPSET,
-            dynamo=False,
-        )
-    if precision == "int8":
-        import onnx
-
-        from surehand.core.acceleration.onnx_int8 import quantise_graph
-
-        model = onnx.load(path)
-        quantise_graph(model)
-        for file in path.parent.iterdir():  # Above 2 GB, the exporter wrote a file for each weight.
-            file.unlink()
-        onnx.save(model, path, save_as_external_data=True, location="weights.bin")
-
-
-def _session(path: Path, threads: int) -> Run:
-    session = open_session(path, session_options(threads))
-    # The exporter drops an input that nothing reads.
-    positions = {each.name: int(each.name.rpartition("_")[2]) for each in session.get_inputs()}
-
-    def run(*tensors: torch.Tensor) -> Tensors:
-        feed = {name: tensors[place].detach().numpy() for name, place in positions.items()}
-        return [torch.from_numpy(each) for each in session.run(None, feed)]
-
-    return run
-
-
 class _DataParallelRun:
     """Splits a chunk's texts among threads, each of which runs its shard through every layer.
 
     An int8 operator is so short that threads which share it spend much of their time waiting for
     each other, above all when another process takes one of their cores.
 
-    Both functions run `UnpaddedLayers`. `multithreaded` takes the chunks that do not split evenly.
+    Both functions run unpadded layers. `multithreaded` takes the chunks that do not split evenly.
     """
 
     def __init__(
@@ -203,17 +152,18 @@ class _DataParallelRun:
         )
         self._pool = ThreadPoolExecutor(threads - 1, "surehand-layers")
 
-    def __call__(self, rows: Any, slots: Any, positions: Any, bias: Any) -> Sequence[torch.Tensor]:
+    def __call__(self, rows: Any, slots: Any, positions: Any, bias: Any, *shared: Any) -> Tensors:
         starts = [*slots[:, 0].tolist(), len(rows)]
         spans = _even_spans(starts, self._threads)
         if not spans:
-            return list(self._multithreaded(rows, slots, positions, bias))
+            return list(self._multithreaded(rows, slots, positions, bias, *shared))
         first, *others = (
             (
                 rows[starts[begin] : starts[end]],
                 slots[begin:end] - starts[begin],
                 positions[starts[begin] : starts[end]] - begin * slots.shape[1],
                 bias[begin:end],
+                *shared,
             )
             for begin, end in spans
         )

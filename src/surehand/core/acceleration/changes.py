@@ -15,7 +15,8 @@ _SAMPLED_WEIGHTS = 4
 class Snapshot:
     """Remembers a network's layers, hooks and weights. It is quick enough for every request."""
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, consequence: str) -> None:
+        self._consequence = consequence
         self._network, modules = network, list(network.modules())
         self._dicts = [vars(module)[name] for module in modules for name in _CONTAINERS]
         # The top module's attributes are left out, because `generate` changes them.
@@ -33,8 +34,7 @@ class Snapshot:
         if not self._has_changed and not self._is_same():
             self._has_changed = True
             logger.warning(
-                "The model has changed since it was copied to ONNX Runtime, so it now runs in "
-                "torch, in chunks. Set runtime to eager to keep continuous batching."
+                "The model has changed since it was copied to ONNX Runtime. %s", self._consequence
             )
         return self._has_changed
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,23 +11,29 @@ import torch
 
 from surehand.core.acceleration import unpadded
 from surehand.core.acceleration.accelerate import Accelerated, accelerate_for
+from surehand.core.acceleration.attention_interface import OwnLayers
 from surehand.core.acceleration.backends import weights_dtype
 from surehand.core.acceleration.packed_linear import (
     limit_kernel_caches,
     pack_linear_layers,
+    release_weights,
     trim_heap,
 )
 from surehand.core.acceleration.padding import equal_within_rounding, probing
 from surehand.core.acceleration.plan import after_load, current_plan, needs_preparing
 from surehand.core.acceleration.precision import apply_precision, half_dtype, is_quantised
+from surehand.core.acceleration.runtime_trial import OnnxCopy, Round, faster_copy
 from surehand.core.acceleration.tf32 import full_float32
+from surehand.core.acceleration.unpadded import Inputs
 from surehand.core.errors import SetupError, summarize
 from surehand.core.logs import logger
 
-Inputs = dict[str, Any]
-
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+_CHANGE_ATTENTION = ("cache", "is_causal", "past_key_values")
 _PASSES_PER_TRIM = 32
+# ONNX Runtime holds every attention score at once, so a wider chunk could exhaust the memory.
+_MAX_WIDTH_IN_ONNX = 1024
+_TRIAL_ROUNDS = 7
 _SAMPLE_BATCHES = (
     ("A warm, sharp and very funny film.", "No.", "It was not good, and it was far too long."),
     ("Ada Lovelace was born in London in 1815, and wrote what many call the first program.",),
@@ -70,7 +75,17 @@ def optimise_encoder(
     if half:
         after_load(partial(forward.convert, samples))
     if plan.device == "cpu" and (plan.settings.runtime != "compile" or plan.fallbacks):
-        after_load(partial(pack_linear_layers, network))
+        after_load(partial(forward.finish, partial(_trial_inputs, tokenizer, max_length)))
+
+
+def _trial_inputs(tokenizer: Any, max_length: int) -> Iterator[tuple[Inputs, Inputs]]:
+    """Yield a sentence and a chunk of about 200 tokens, a little longer each time."""
+    texts = [text for batch in _SAMPLE_BATCHES for text in batch]
+    for count in range(_TRIAL_ROUNDS):
+        alone = texts[3] + " So" * count
+        batches = [alone], [alone, *texts * 2, texts[3], texts[3]]
+        item, chunk = (_tokenize(each, tokenizer, max_length, "cpu") for each in batches)
+        yield item, chunk
 
 
 def _tokenize(texts: Sequence[str], tokenizer: Any, max_length: int, device: Any) -> Inputs:
@@ -111,25 +126,26 @@ class _OptimisedForward:
         self._layers: Any = None
         self._fast: Any = None
         """The accelerated layers, or else the accelerated whole network, or else None."""
+        self._onnx_copy: OnnxCopy | None = None
+        """The layers in ONNX Runtime, if a trial chose that. They give the same answers."""
         self._uses_onnx = False
         self._passes = 0
 
     @torch.no_grad()
     @full_float32()
     def skip_padding(self, sample: Inputs) -> None:
-        """Use `UnpaddedLayers` if the model suits them and gives the same answers with them."""
+        """Use unpadded layers if the model suits them and gives the same answers with them."""
         network, base = self._network, self._network.base_model
         self._layers = None
         if not unpadded.is_in_family(base):
             return
-        problem = unpadded.incompatibility(base)
         try:
-            if not problem:
-                layers = unpadded.UnpaddedLayers(
-                    base, type(network).__name__.endswith("SequenceClassification")
-                )
+            if not (problem := unpadded.incompatibility(base)):
+                layers = unpadded.layers_of(network)
+                if _is_general(layers) and current_plan().settings.runtime == "compile":
+                    return  # torch.compile cannot follow the layout through the library's code.
                 expected = self._original(**sample)[0]
-                actual = self._run_layers(layers, sample)[0]
+                actual = unpadded.run_network(network, layers, layers, sample)[0]
                 if expected.ndim == 3:  # There is a row for each token, so compare the real ones.
                     is_real = sample["attention_mask"] != 0
                     expected, actual = expected[is_real], actual[is_real]
@@ -154,10 +170,13 @@ class _OptimisedForward:
     def _on_device(self, sample: Inputs) -> Inputs:
         return {name: each.to(self._network.device) for name, each in sample.items()}
 
+    def _arguments(self, inputs: Inputs) -> Any:
+        return self._layers.arguments(self._network.base_model, inputs)
+
     def accelerate(self, samples: list[Inputs], is_converted: bool = False) -> None:
         if self._layers:
             with torch.no_grad():
-                rows = [unpadded.unpad(self._network.base_model, sample) for sample in samples]
+                rows = list(map(self._arguments, samples))
             fast = accelerate_for(self._layers, [(each, {}) for each in rows], is_converted)
         else:
             fast = accelerate_for(
@@ -174,7 +193,7 @@ class _OptimisedForward:
         if not self._fast:
             return None
         if self._layers:
-            return self._layers(*unpadded.unpad(self._network.base_model, sample))
+            return self._layers(*self._arguments(sample))
         return self._original(**sample)[0]
 
     def check_after_load(self, sample: Inputs, prepared: Any) -> None:
@@ -191,6 +210,19 @@ class _OptimisedForward:
                 "Save the changed model and serve that, or remove those settings."
             )
 
+    def finish(self, trial_inputs: Callable[[], Iterable[tuple[Inputs, Inputs]]]) -> None:
+        """Choose a runtime if none is set, and keep the weights only in the forms that run."""
+
+        def rounds() -> list[Round]:
+            return [(self._arguments(one), self._arguments(many)) for one, many in trial_inputs()]
+
+        if self._layers:
+            self._onnx_copy = faster_copy(self._layers, rounds)
+        if self._uses_onnx and not self.margin:
+            release_weights(self._network)
+        elif not self._onnx_copy:
+            pack_linear_layers(self._network)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = None if args or torch.is_grad_enabled() else self._standard_inputs(kwargs)
         if inputs is None or self._network.training or not (self._layers or self._fast):
@@ -198,53 +230,65 @@ class _OptimisedForward:
         self._passes += 1
         if self._passes % _PASSES_PER_TRIM == 0 and inputs["input_ids"].is_cpu:
             trim_heap()
+        labels = {"labels": kwargs["labels"]} if kwargs.get("labels") is not None else {}
+        if self._onnx_copy and self._suits_onnx_copy(inputs):
+            with _one_thread(True):
+                return self._run_layers(self._onnx_copy, inputs, **labels)
         if not self._fast or probing.get():
-            return self._run_own_weights(inputs)
+            return self._run_own_weights(inputs, **labels)
         with _one_thread(self._uses_onnx):
-            output = self._run_layers(self._fast, inputs) if self._layers else self._fast(**inputs)
+            if self._layers:
+                output = self._run_layers(self._fast, inputs, **labels)
+            else:
+                output = self._fast(**inputs)
         if self.margin:
-            close = (_margins(output[0], self.decision_rule) < self.margin).nonzero().squeeze(1)
+            logits = output[len(labels)]  # With labels, the loss comes first.
+            close = (_margins(logits, self.decision_rule) < self.margin).nonzero().squeeze(1)
             if len(close):
                 close_inputs = {name: each[close] for name, each in inputs.items()}
-                output[0][close] = self._run_own_weights(close_inputs)[0]
+                logits[close] = self._run_own_weights(close_inputs)[0]
         return output
+
+    def _suits_onnx_copy(self, inputs: Inputs) -> bool:
+        is_narrow = inputs["input_ids"].shape[1] <= _MAX_WIDTH_IN_ONNX
+        is_exact = not torch.is_autocast_enabled("cpu")
+        return is_narrow and is_exact and bool(self._onnx_copy and self._onnx_copy.is_usable())
 
     def _standard_inputs(self, given: Inputs) -> Inputs | None:
         """Return the token tensors of a plain call, or None if the call asks for anything more."""
         inputs = {name: given[name] for name in _INPUTS if given.get(name) is not None}
         asks_for_more = not given.get("return_dict", True) or any(
-            torch.is_tensor(value) or (name.startswith("output_") and value)
+            _asks_for_more(name, value)
             for name, value in given.items()
-            if name not in inputs
+            if name not in inputs and not (name == "labels" and self._layers)
         )
         if asks_for_more or any(getattr(inputs.get(n), "ndim", 0) != 2 for n in _INPUTS[:2]):
+            return None
+        types = inputs.get("token_type_ids")
+        if _is_general(self._layers) and types is not None and types.any():
             return None
         if "token_type_ids" in self._names and "token_type_ids" not in inputs:
             inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
         return inputs
 
-    def _run_own_weights(self, inputs: Inputs) -> Any:
-        return self._run_layers(self._layers, inputs) if self._layers else self._original(**inputs)
+    def _run_own_weights(self, inputs: Inputs, **for_head: Any) -> Any:
+        # With nothing to skip, the library's attention is the better: it may need no mask.
+        if not self._layers or (_is_general(self._layers) and inputs["attention_mask"].all()):
+            return self._original(**inputs, **for_head)
+        return self._run_layers(self._layers, inputs, **for_head)
 
-    def _run_layers(self, layers: Any, inputs: Inputs) -> Any:
-        """Run `layers` in place of the encoder, and then the network's own head."""
-        from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
+    def _run_layers(self, run: Any, inputs: Inputs, **for_head: Any) -> Any:
+        return unpadded.run_network(self._network, self._layers, run, inputs, **for_head)
 
-        base = self._network.base_model
-        rows, slots, positions, bias = unpadded.unpad(base, inputs)
-        rows = layers(rows, slots, positions, bias)
-        hidden = rows[:, None] if layers.first_only else rows[slots]
-        pooler = getattr(base, "pooler", None)
-        output = BaseModelOutputWithPoolingAndCrossAttentions(
-            last_hidden_state=hidden, pooler_output=pooler and pooler(hidden)
-        )
-        if base is self._network:
-            return output
-        # Change shallow copies, because another thread may be running the model.
-        head, stub = copy.copy(self._network), copy.copy(base)
-        stub.forward = lambda *_, **__: output
-        head._modules = {**head._modules, head.base_model_prefix: stub}
-        return type(head).forward(head, **inputs)
+
+def _asks_for_more(name: str, value: Any) -> bool:
+    if name.startswith("output_") or name == "use_cache":
+        return bool(value)
+    return torch.is_tensor(value) or (name in _CHANGE_ATTENTION and value is not None)
+
+
+def _is_general(layers: Any) -> bool:
+    return isinstance(layers, OwnLayers)
 
 
 def _margins(logits: Any, decision_rule: str | None) -> Any:

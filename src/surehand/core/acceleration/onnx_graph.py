@@ -11,10 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from surehand.core.acceleration.decoder_kernels import quantise_rotated, rotated, rotation_for
 from surehand.core.acceleration.int8 import INPUT_ZERO_POINT, MAX_INPUT
-from surehand.core.acceleration.onnx_sessions import open_session, session_options
-
-CONTRIB = "com.microsoft"
-"""The domain of ONNX Runtime's own operators."""
+from surehand.core.acceleration.onnx_sessions import CONTRIB, open_session, session_options
 
 _OPSET, _IR_VERSION = 20, 9
 _BLOCK_ROWS = 1024  # Weights are quantised in blocks, to keep the temporary copies small.

@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+CONTRIB = "com.microsoft"
+"""The domain of ONNX Runtime's own operators."""
+
 _sessions: WeakSet[Any] = WeakSet()
 
 

@@ -64,6 +64,16 @@ def pack_linear_layers(model: Any) -> None:
         logger.info("Running %d linear layers through oneDNN, which is faster here.", len(layers))
 
 
+def release_weights(model: Any) -> None:
+    """Free what torch holds of the linear layers, for a model that another runtime has copied."""
+    for layer in model.modules():
+        if isinstance(vars(layer).get("forward"), PackedForward):
+            del layer.forward
+        if type(layer) is sys.modules["torch"].nn.Linear:
+            _page_out(layer.weight)
+    trim_heap()
+
+
 class PackedForward:
     def __init__(self, layer: Any) -> None:
         self._layer = layer

@@ -23,6 +23,9 @@ HALF_PRECISIONS = ("bfloat16", "float16")
 
 CTRANSLATE2_HANDLERS = "That runtime is for TextGenerator, TextToText and Whisper."
 
+MIN_BYTES_FOR_TRIAL = 4_000_000
+"""A model with fewer bytes of weights is too quick for the runtime to matter."""
+
 _UNCONVERTED = ("native", "float32", "tf32")
 _PRECISIONS = {
     "eager": (*_UNCONVERTED, *HALF_PRECISIONS, "int8"),
@@ -36,6 +39,11 @@ def needs_preparing(settings: Settings) -> bool:
     return settings.runtime != "eager" or settings.precision not in _UNCONVERTED
 
 
+def leaves_runtime_open(settings: Settings, is_runtime_set: bool) -> bool:
+    """Whether a trial may choose the runtime."""
+    return not is_runtime_set and settings.precision in ("native", "float32")
+
+
 @dataclass
 class AccelerationPlan:
     settings: Settings = field(default_factory=Settings)
@@ -45,8 +53,12 @@ class AccelerationPlan:
     keeps: bool = False
     """Whether to save newly prepared modules in `folder`, as `pack` does."""
     is_runtime_set: bool = True
-    """Whether the user chose the runtime. If not, a generator may choose its own."""
+    """Whether the user chose the runtime. If not, a ready-made handler may choose its own."""
 
+    chosen_runtime: str | None = field(default=None, init=False)
+    """The runtime that a trial chose."""
+    trials: int = field(default=0, init=False)
+    """The number of modules for which runtimes were compared."""
     modules: int = field(default=0, init=False)
     """The number of modules that were passed to `accelerate`."""
     applies_precision: bool = field(default=False, init=False)

@@ -42,5 +42,5 @@ def _is_current(folder: Path, matches_weights: Callable[[Path], bool]) -> bool:
     with suppress(Exception), full_float32():
         if matches_weights(folder):
             return True
-    logger.warning("Passing over %s, which was prepared from other weights.", folder)
+    logger.warning("Passing over %s, which was prepared from other weights or layers.", folder)
     return False

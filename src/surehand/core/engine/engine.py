@@ -77,6 +77,8 @@ class Engine:
         self.items_answered = 0
         self.example_answers: Sequence[Any] = ()
         """The answers from warm-up, which show what the model's v2 outputs are."""
+        self.runtime = settings.runtime
+        """The runtime that the settings ask for, or that was chosen at load."""
         self.fallbacks: Sequence[str] = ()
         """The reasons why the model runs in eager float32 instead of as its settings ask."""
         self._hooks = Hooks(handler, signature, self.watchdog)

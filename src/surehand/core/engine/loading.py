@@ -146,6 +146,7 @@ class Loader:
         with _setup_step(f"Setting up {name}"):
             engine = kind(handler, signature, settings, self._loop)
         signature.interface = replace(signature.interface, streams=bool(engine.stream_runner))
+        engine.runtime = self.plan.chosen_runtime or self.plan.settings.runtime
         engine.fallbacks = self.plan.fallbacks
         examples = examples_of(handler)
         if examples and signature.required:

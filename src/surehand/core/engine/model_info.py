@@ -38,9 +38,11 @@ class ModelInfo:
     schema: ModelSchema = field(default_factory=ModelSchema)
     tasks: frozenset[str] = frozenset()
     """Those that `serves` names, for the routes of other servers' clients."""
+    runtime: str = "eager"
+    """The one in use, which may have been chosen at load."""
 
     def summary(self) -> dict[str, Any]:
-        names = "handler", "device", "examples", "sample", "fallback"
+        names = "handler", "device", "examples", "sample", "fallback", "runtime"
         summary = {name: getattr(self, name) for name in names}
         return {**summary, "schema": self.schema.json_schemas()}
 
@@ -58,6 +60,7 @@ def model_info_of(engine: Engine) -> ModelInfo:
         _fallback(engine),
         model_schema_of(handler, engine.signature, examples_of(handler), engine.example_answers),
         tasks_of(handler),
+        "eager" if engine.fallbacks else engine.runtime,
     )
 
 

@@ -14,6 +14,7 @@ from surehand.models.huggingface.decoding.decoder import Decoder
 from surehand.models.huggingface.generator_speed import converted_from, onnx_copy_of
 
 _SETTINGS = "_Decoder__settings"
+_IF_CHANGED = "It now runs in torch, in chunks. Set runtime to eager to keep continuous batching."
 _MEMORY_SHARE = 0.5  # This is the cache's share of the memory that the weights leave.
 _OVERHEAD = 3  # Batches have padding and spare columns, and are copied when they grow.
 
@@ -63,7 +64,7 @@ def batch_decoder_for(handler: Any, network: Callable[[], Any]) -> Decoder:
 
         if copy := onnx_copy_of(handler, network()):
             passes, size = copy.passes, copy.bytes_per_token
-            snapshot = Snapshot(passes.model)
+            snapshot = Snapshot(passes.model, _IF_CHANGED)
         else:
             check_config(network())
             passes = TorchPasses(network())

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from surehand.core.acceleration.onnx_graph import CONTRIB, Graph
+from surehand.core.acceleration.onnx_graph import Graph
+from surehand.core.acceleration.onnx_sessions import CONTRIB
 
 PROMPT_PADDING = 96
 """Only attention reads padding, so prompts of very different lengths can share a pass."""

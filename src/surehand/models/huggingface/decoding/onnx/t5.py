@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from surehand.core.acceleration.onnx_graph import CONTRIB, Graph
+from surehand.core.acceleration.onnx_graph import Graph
+from surehand.core.acceleration.onnx_sessions import CONTRIB
 from surehand.models.huggingface.decoding.onnx.attention import (
     PROMPT_PADDING,
     attend,
