@@ -3,7 +3,9 @@
 `--texts FILE` runs it on your own sentences: one on each line, with an optional tab and 0 or 1.
 """
 
+import json
 import sys
+import zipfile
 
 import pytest
 
@@ -11,6 +13,7 @@ from support.servers import HOSTS, REPO, at_once, pack, serve, surehand
 from surehand.repository.hub import download
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+TRIAL = "model/surehand-prepared/1-trial"
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +43,14 @@ def assert_same(answers, expected):
     return gap
 
 
+def test_pack_times_both_runtimes_and_requires_neither(archive):
+    with zipfile.ZipFile(archive) as files:
+        [speedup] = json.loads(files.read(f"{TRIAL}/trial.json")).values()
+        assert speedup > 0
+        assert files.getinfo(f"{TRIAL}/model.onnx").file_size < 1_000_000
+        assert b"onnx" not in files.read("requirements.txt")
+
+
 @pytest.mark.parametrize("host", HOSTS)
 def test_one_request_and_64_callers_get_the_models_own_answers(archive, host, rows, alone):
     texts = [row[0] for row in rows]
@@ -48,6 +59,7 @@ def test_one_request_and_64_callers_get_the_models_own_answers(archive, host, ro
         shares = at_once(
             lambda caller: [server.predict([text])[0] for text in texts[caller::64]], range(64)
         )
+        assert "In a trial, ONNX Runtime was" in server.log
     apart = [shares[index % 64][index // 64] for index in range(len(texts))]
     gap = max(assert_same(together, alone), assert_same(apart, alone))
     print(f"{host}: {len(texts)} labels equal, scores within {gap:.1e}")
