@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.projects import write_tree
 from surehand.core.errors import SetupError
 from surehand.evaluation import samples
 from surehand.evaluation.samples import read_samples
@@ -139,3 +140,34 @@ def test_any_file_gives_items_or_a_clear_error(read, content, name):
     except SetupError as error:
         outcome = str(error)
     assert name in outcome if isinstance(outcome, str) else len(outcome) >= 2
+
+
+def test_a_folder_gives_each_different_file_once_but_no_hidden_one(tmp_path):
+    files = {"b/2.jpg": b"\xff2", "a/1.jpg": b"\xff1", "a/copy.jpg": b"\xff1"}
+    hidden = {".DS_Store": "3", ".git/config": "4", "a/Thumbs.db": "5"}
+    found = read_samples(write_tree(tmp_path, files | hidden))
+    assert [each.item for each in found] == [b"\xff1", b"\xff2"]
+    assert all(files[each.file] == each.item for each in found)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_ITEMS", 10), ("MAX_FOLDER_BYTES", 35)])
+def test_of_a_large_folder_files_from_all_over_it_are_read(limit, value, tmp_path, monkeypatch):
+    files = {f"{kind}/{number}": f"{kind}{number}" for kind in "ab" for number in range(10, 40)}
+    monkeypatch.setattr(samples, limit, value)
+    found = read_samples(write_tree(tmp_path, files))
+    assert len(found) == {"MAX_ITEMS": 10, "MAX_FOLDER_BYTES": 11}[limit]
+    assert {each.file[0] for each in found} == {"a", "b"}
+
+
+@pytest.mark.parametrize(
+    ("files", "column", "message"),
+    [
+        ({"a": "1", "b": "1"}, None, "at least two different files"),
+        ({"a": "1", "b": "2"}, "text", "is a folder"),
+        ({"a": "1", "film.mp4": "2" * 11}, None, "film.mp4 is over 10 bytes"),
+    ],
+)
+def test_a_folder_that_cannot_be_used_is_refused(files, column, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(samples, "MAX_BYTES", 10)
+    with pytest.raises(SetupError, match=message):
+        read_samples(write_tree(tmp_path, files), column)

@@ -3,10 +3,10 @@ import itertools
 import pytest
 import yaml
 
-from support.huggingface_models import text_model
+from support.huggingface_models import picture, text_model, vision_model
 from support.projects import assert_plain_error, write_tree
 from support.servers import surehand
-from surehand import TextClassifier
+from surehand import ImageClassifier, TextClassifier
 from surehand.testing import Client
 
 HANDLER = """
@@ -100,3 +100,18 @@ def test_a_generator_is_compared_with_its_own_precision(tmp_path):
     assert "eager bfloat16" in result.stdout
     assert "eager int8" in result.stdout
     assert "Not tried: onnx int8, onnx float32: surehand has no ONNX graph" in result.stdout
+
+
+@pytest.mark.slow
+def test_an_image_classifier_is_tuned_on_a_folder_of_images(tmp_path):
+    images = {f"photos/{width % 2}/{width}.png": picture(width) for width in range(20, 44)}
+    write_tree(tmp_path, images)
+    layers = {"embedding_size": 8, "hidden_sizes": [8], "depths": [1], "num_labels": 7}
+    folder, out = vision_model("ResNetForImageClassification", **layers), tmp_path / "out.yaml"
+    fixed = ("--set", "runtime=onnx", "--set", "workers=1", "--set", "max_batch_cost=9999")
+    result = surehand("tune", folder, "--samples", tmp_path / "photos", "--out", out, *fixed)
+    assert result.returncode == 0, result.stdout
+    assert "Read 24 different items. The first: '0/20.png'" in result.stdout
+    assert "Not tried: onnx int8: int8 is for linear layers" in result.stdout
+    assert "Kept onnx float32" in result.stdout
+    assert len(Client(ImageClassifier, folder, config=out).predict([picture()])[0]) == 5

@@ -15,7 +15,10 @@ def tune(
         str, typer.Argument(help="A handler file, model folder, Hugging Face id, .mar or URL.")
     ],
     samples: Annotated[
-        Path, typer.Option(help="Your own inputs: a text on each line, CSV, TSV or JSON Lines.")
+        Path,
+        typer.Option(
+            help="Your own inputs: a text on each line, CSV, TSV, JSON Lines, or a folder of files."
+        ),
     ],
     out: Annotated[Path, typer.Option(help="The model-config.yaml to write, for --config.")],
     column: Column = None,
@@ -57,7 +60,8 @@ def tune(
     items = read_samples(samples, column)
     if out.exists() and out.samefile(samples):
         raise SetupError(f"{out} holds the samples. Give --out another file, such as tuned.yaml.")
-    echo(f"Read {len(items):,} different items. The first: {shorten(ascii(items[0].item))}")
+    first = shorten(ascii(items[0].file or items[0].item))
+    echo(f"Read {len(items):,} different items. The first: {first}")
     with scratch_folder() as scratch:
         opened = open_source(source, model_dir, config, given, scratch, revision)
         opened.refuse_classic("tune", "Rewrite it as one, or serve it with --set")

@@ -170,16 +170,16 @@ class CandidatePool(PoolMetrics):
         try:
             parts = await asyncio.gather(*requests)
         except RequestError as error:
-            raise CandidateFailed(await self._first_bad_line(samples) or error) from None
+            raise CandidateFailed(await self._first_bad_sample(samples) or error) from None
         seconds = time.perf_counter() - started
         answers = [parts[index % count][index // count] for index in range(len(items))]
         return TimedRun(answers, seconds, seconds / max(1, math.ceil(self._chunks / count)))
 
-    async def _first_bad_line(self, samples: Sequence[Sample]) -> str | None:
+    async def _first_bad_sample(self, samples: Sequence[Sample]) -> str | None:
         """Send each sample as a request of its own, so that the engine finds those that fail."""
         requests = [
-            self._pool.submit([item], item_label=f"the samples' line {line}")
-            for line, item in sorted(samples, key=lambda sample: sample.line)
+            self._pool.submit([sample.item], item_label=_label_of(sample))
+            for sample in sorted(samples, key=lambda sample: (sample.line, sample.file))
         ]
         results = await asyncio.gather(*requests, return_exceptions=True)
         errors = [each for each in results if isinstance(each, RequestError)]
@@ -208,6 +208,12 @@ class CandidatePool(PoolMetrics):
                 task.exception()  # Otherwise asyncio logs an error that nobody awaited.
             raise CandidateFailed("its process crashed")
         return task.result()
+
+
+def _label_of(sample: Sample) -> str:
+    """The engine formats a label, so any braces in a file's name are doubled."""
+    name = sample.file.replace("{", "{{").replace("}", "}}")
+    return f"the samples' file {name}" if name else f"the samples' line {sample.line}"
 
 
 class PoolLauncher:
@@ -318,9 +324,12 @@ def _describe(loader: _TuneLoader, engine: Engine) -> ModelInfo:
         choices.insert(0, ("eager", "tf32"))
     if choices:
         from surehand.core.acceleration.backends import unsupported_reason
+        from surehand.core.acceleration.int8 import why_no_gain
 
+        why_no_int8 = why_no_gain(getattr(engine.handler, "model", None))
         unsupported = {
             (runtime, precision): (plan.why_no_onnx if runtime == "onnx" else None)
+            or (why_no_int8 if precision == "int8" else None)
             or unsupported_reason(Settings(runtime=runtime, precision=precision), plan.device)
             for runtime, precision in choices
         }

@@ -69,6 +69,19 @@ def smoothed(module: torch.nn.Module, factors: dict[str, torch.Tensor]) -> torch
     return clone
 
 
+def why_no_gain(module: Any) -> str | None:
+    """Return why int8 is not worth trying on a model, or None if it is."""
+    if not isinstance(module, torch.nn.Module):
+        return None
+    linear, convolutions = (
+        sum(part.weight.numel() for part in module.modules() if isinstance(part, kind))
+        for kind in (torch.nn.Linear, torch.nn.Conv2d)
+    )
+    if convolutions > linear:
+        return "int8 is for linear layers, and this model is mostly convolutions"
+    return None
+
+
 def quantise_layers(module: torch.nn.Module) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     layers = {name: quantise(layer.weight.cpu()) for name, layer in _linear_layers(module).items()}
     if not layers:
