@@ -48,17 +48,17 @@ def _decode(content: bytes) -> tuple[Any, Any]:
     """Return the upright image in the mode that it was saved in, and its tags if it is a TIFF."""
     from PIL import Image, ImageOps
 
+    # `catch_warnings` is not safe on a thread. An appended filter leaves the user's own in force.
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning, append=True)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image: Any = Image.open(io.BytesIO(content), formats=_FORMATS)
+        image: Any = Image.open(io.BytesIO(content), formats=_FORMATS)
         # The header gives the size, so no pixel has been decoded yet.
         if image.width * image.height <= MAX_PIXELS:
             if image.format == "PNG" and "transparency" in image.info:
                 scale = _KEY_SCALES.get(image.tile[0][3], lambda key: key)
                 image.info["transparency"] = scale(image.info["transparency"])
             return ImageOps.exif_transpose(image), getattr(image, "tag_v2", {})
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         pass
     except MemoryError:
         raise

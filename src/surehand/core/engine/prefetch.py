@@ -1,4 +1,4 @@
-"""Tells a ready-made handler which items are next, so that it can prepare them in a batch."""
+"""Tells a ready-made handler which items are next, so that it can prepare them ahead."""
 
 from __future__ import annotations
 
@@ -20,6 +20,15 @@ def prefetch(handler: Any, values: list[Any], parameters: Mapping[str, Any]) -> 
     A class opts in with `prefetch.register`, since a new method might collide with a user's.
     """
     return [None] * len(values)
+
+
+@singledispatch
+def sorts_by_cost(handler: Any) -> bool:
+    """Whether a handler with a `cost` gains from a window of many chunks, sorted before any runs.
+
+    If not, a window is `max_batch_size` items, and the next one is prefetched while it runs.
+    """
+    return True
 
 
 def prefetches(handler: Any) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
@@ -12,16 +11,15 @@ from surehand.core.engine.stepper import usage_of
 from surehand.core.errors import InvalidInput
 from surehand.core.tasks import Task, serves, unfit_tasks
 from surehand.models.base import in_groups, read_json
-from surehand.models.huggingface.image_inputs import match_channels, read_rgb_image
+from surehand.models.huggingface.image_inputs import match_channels, sample_images
+from surehand.models.huggingface.image_prefetching import Pixels, PrefetchingImageModel
 from surehand.models.huggingface.prefetching import PrefetchingModel
-from surehand.models.huggingface.pretrained import Pretrained, loading
+from surehand.models.huggingface.pretrained import loading
 from surehand.models.huggingface.text import BatchedModel, EncoderModel, Tokens, tokens_read
 from surehand.models.images import example_image
 from surehand.models.item_keys import check_keys
 
 Activation = Literal["softmax", "sigmoid", "none"]
-
-Pixels = dict[str, Any]
 
 
 class Label(TypedDict):
@@ -44,6 +42,11 @@ def _default_activation(config: Any) -> Activation:
         return "none"
     is_independent = config.problem_type == "multi_label_classification"
     return "sigmoid" if is_independent or config.num_labels == 1 else "softmax"
+
+
+def _decision_rule(config: Any) -> str | None:
+    by_problem = {"regression": None, "multi_label_classification": "each"}
+    return by_problem.get(config.problem_type, "best")
 
 
 def check_label_count(top_k: int | None) -> None:
@@ -82,8 +85,7 @@ class TextClassifier(PrefetchingModel, EncoderModel, BatchedModel):
     _auto_class = "AutoModelForSequenceClassification"
 
     def _decides(self, network: Any) -> str | None:
-        by_problem = {"regression": None, "multi_label_classification": "each"}
-        return by_problem.get(network.config.problem_type, "best")
+        return _decision_rule(network.config)
 
     def preprocess(self, item: str | tuple[str, str] | TextOrPair) -> Tokens:
         if isinstance(item, str):
@@ -120,11 +122,17 @@ def _unfit(handler: TextClassifier) -> list[Task]:
     return [] if getattr(config, "num_labels", None) == 1 else ["rerank"]
 
 
-class ImageClassifier(Pretrained):
+class ImageClassifier(PrefetchingImageModel):
     """Answers as the image-classification pipeline does, with the `top_k` best labels."""
 
-    _cpu_budget = 8 * 224 * 224
     _gpu_budget = 128 * 224 * 224
+
+    @property
+    def _cpu_budget(self) -> int:  # type: ignore[override]
+        """With more than an image for each thread, a layer's output no longer fits in the cache."""
+        import torch
+
+        return min(torch.get_num_threads(), 8) * 224 * 224
 
     def load(self, model_dir: Path, device: str) -> Any:
         with loading(self, model_dir, device, is_probed=True) as folder:
@@ -138,23 +146,18 @@ class ImageClassifier(Pretrained):
         if not self._overrides("examples"):
             self.examples = [example_image()]
 
-        def probe() -> list[Any]:
-            pixels = self.processor(images=read_rgb_image(example_image()), return_tensors="pt")
-            return [model(**pixels.to(model.device)).logits]
+        def make_batch(count: int) -> Any:
+            return self.processor(images=sample_images()[:count], return_tensors="pt")
 
-        from surehand.core.acceleration.precision import apply_precision
+        def speed_up() -> None:
+            from surehand.core.acceleration.image_networks import optimise_image_classifier
 
-        after_load(partial(apply_precision, model, probe=probe))
+            is_customised = any(map(self._overrides, ("load", "preprocess", "predict", "_logits")))
+            rule = _decision_rule(model.config)
+            optimise_image_classifier(model, make_batch, rule, is_customised)
+
+        after_load(speed_up)
         return model
-
-    def preprocess(self, image: bytes) -> Pixels:
-        pixels = self.processor(images=read_rgb_image(image), return_tensors="pt")
-        return dict(pixels.to(self.model.dtype))
-
-    def cost(self, item: Pixels) -> int:
-        """Pixels, as the model sees them."""
-        height, width = item["pixel_values"].shape[-2:]
-        return int(height * width)
 
     def predict(
         self, batch: list[Pixels], function_to_apply: Activation | None = None

@@ -27,6 +27,21 @@ def read_rgb_image(content: bytes) -> Any:
     return image
 
 
+def sample_images() -> list[Any]:
+    """Return two images of one size, a smooth grey one and one with colours and fine detail."""
+    from PIL import Image
+
+    smooth = Image.radial_gradient("L")
+    detail = Image.effect_mandelbrot(smooth.size, (-0.76, 0.09, -0.73, 0.12), 100)
+    return [smooth.convert("RGB"), Image.merge("RGB", (detail, smooth, Image.linear_gradient("L")))]
+
+
+def is_librarys_processor(processor: Any) -> bool:
+    """Return whether transformers made this processor, whose calls then change no state."""
+    inner = processor._processor if isinstance(processor, _GreyProcessor) else processor
+    return type(inner).__module__.startswith("transformers.")
+
+
 def match_channels(processor: Any, config: Any) -> Any:
     """Return an image processor that takes colour images, even for a model with one channel."""
     parts = (getattr(config, name, None) for name in ("vision_config", "backbone_config"))
