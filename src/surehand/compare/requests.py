@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import enum
-import itertools
 import json
 import mimetypes
 from pathlib import Path
@@ -12,9 +11,8 @@ from typing import Any, NamedTuple
 
 from surehand.core.errors import SetupError, quote
 from surehand.core.protocol.messages import JSON, Part
-from surehand.evaluation.samples import MAX_BYTES, MAX_ITEMS, read_samples
+from surehand.evaluation.samples import MAX_BYTES, MAX_ITEMS, files_under, read_samples
 
-_SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
 _TEXT = "text/plain; charset=utf-8"
 
 
@@ -38,13 +36,9 @@ def read_inputs(path: Path, column: str | None = None) -> list[Input]:
     if not path.is_dir():
         samples = read_samples(path, column, needs_two=False)
         return [Input(f"line {sample.line}", sample.item) for sample in samples]
-    if column is not None:
-        raise SetupError(f"--column is for a table, and {path} is a folder. Leave it out.")
-    names = (file.relative_to(path) for file in sorted(path.rglob("*")) if file.is_file())
-    names = (name for name in names if not any(map(_is_hidden, name.parts)))
     inputs: dict[bytes, Input] = {}
     room = MAX_BYTES
-    for name in itertools.islice(names, MAX_ITEMS):
+    for name in files_under(path, column)[:MAX_ITEMS]:
         with (path / name).open("rb") as file:
             content = file.read(room + 1)
         if (room := room - len(content)) < 0:
@@ -55,10 +49,6 @@ def read_inputs(path: Path, column: str | None = None) -> list[Input]:
     if not inputs:
         raise SetupError(f"{path} has no files. Put one request's body in each.")
     return list(inputs.values())
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
 def body_of(sample: Input, route: Route, lists_are_items: bool, content_type: str | None) -> Part:

@@ -1,5 +1,7 @@
 """`ImageClassifier` in each runtime and precision."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,10 @@ import transformers
 from support.huggingface_models import close_to, image_processor, picture, vision_model
 from support.precisions import client_in
 from surehand import ImageClassifier
+from surehand.core.acceleration import runtime_trial
+from surehand.core.acceleration.plan import PREPARED
+from surehand.core.engine.loading import Loader, ModelSpec
+from surehand.core.model_config import ModelConfig
 from surehand.testing import Client
 
 IMAGES = [picture(width) for width in (40, 50, 60)]
@@ -57,6 +63,21 @@ def test_onnx_runs_the_model_as_load_left_it(resnet):
     passes = torch_passes(client)
     torch.testing.assert_close(logits(client), logits(on_cpu(resnet)) + torch.tensor([0, 5, 0]))
     assert not passes
+
+
+def test_packs_choice_of_onnx_serves_until_the_model_changes(monkeypatch):
+    folder = Path(vision_model("ResNetForImageClassification", **RESNET))
+    expected = logits(on_cpu(folder))
+    monkeypatch.setattr(runtime_trial, "MIN_BYTES_FOR_TRIAL", 1)
+    monkeypatch.setattr(runtime_trial, "_speedup", lambda *_: 2)
+    config = ModelConfig({"device": "cpu"})
+    Loader(ModelSpec(lambda: ImageClassifier, folder, config, folder / PREPARED)).engine()
+    client = on_cpu(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.nn.Conv2d, "forward", None)
+        torch.testing.assert_close(logits(client), expected)
+    client.handler.model.classifier[1].bias.data += 1
+    torch.testing.assert_close(logits(client), expected + 1)
 
 
 def test_an_image_of_another_size_than_the_traced_one_runs_in_torch(caplog):

@@ -14,6 +14,8 @@ int8             quantisation for torch, which onnx_int8 repeats for an ONNX gra
 encoders         applies all of this to a transformers encoder
 unpadded         runs an encoder without padding, by bert_layers or attention_interface
 attention        attention over texts that are stored without padding
+image_networks   applies all of this to a transformers image classifier
+close_calls      finds the items that a classifier should run again in float32
 padding          tests whether padding changes a model's answers
 packed_linear    faster linear layers on a CPU, in the same precision
 decoders         replaces a generator's linear layers with those of decoder_kernels

@@ -13,6 +13,7 @@ from surehand.core.acceleration import unpadded
 from surehand.core.acceleration.accelerate import Accelerated, accelerate_for
 from surehand.core.acceleration.attention_interface import OwnLayers
 from surehand.core.acceleration.backends import weights_dtype
+from surehand.core.acceleration.close_calls import are_close_calls
 from surehand.core.acceleration.packed_linear import (
     limit_kernel_caches,
     pack_linear_layers,
@@ -243,7 +244,7 @@ class _OptimisedForward:
                 output = self._fast(**inputs)
         if self.margin:
             logits = output[len(labels)]  # With labels, the loss comes first.
-            close = (_margins(logits, self.decision_rule) < self.margin).nonzero().squeeze(1)
+            close = are_close_calls(logits, self.decision_rule, self.margin).nonzero().squeeze(1)
             if len(close):
                 close_inputs = {name: each[close] for name, each in inputs.items()}
                 logits[close] = self._run_own_weights(close_inputs)[0]
@@ -289,14 +290,6 @@ def _asks_for_more(name: str, value: Any) -> bool:
 
 def _is_general(layers: Any) -> bool:
     return isinstance(layers, OwnLayers)
-
-
-def _margins(logits: Any, decision_rule: str | None) -> Any:
-    """Return how far each row's logits are from giving a different label."""
-    if decision_rule == "each" or logits.shape[-1] == 1:
-        return logits.abs().amin(-1)
-    best = logits.topk(2).values
-    return best[:, 0] - best[:, 1]
 
 
 @contextmanager

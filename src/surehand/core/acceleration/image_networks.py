@@ -5,20 +5,24 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from surehand.core.acceleration.accelerate import Accelerated, accelerate_for
-from surehand.core.acceleration.encoders import _margins
+from surehand.core.acceleration.close_calls import are_close_calls
 from surehand.core.acceleration.padding import equal_within_rounding
 from surehand.core.acceleration.plan import current_plan, needs_preparing
 from surehand.core.acceleration.precision import apply_precision, half_dtype, is_quantised
+from surehand.core.acceleration.runtime_trial import OnnxCopy, Round, faster_copy
 from surehand.core.logs import logger
 
 Inputs = dict[str, Any]
 MakeBatch = Callable[[int], Mapping[str, Any]]
 """Returns the processor's output for this many sample images."""
+
+_TRIAL_ROUNDS = 7
 
 
 def optimise_image_classifier(
@@ -58,6 +62,9 @@ def optimise_image_classifier(
     is_torch_float32 = not needs_preparing(settings) or plan.fallbacks
     if is_torch_float32 and plan.device == "cpu" and not is_customised:
         _use_channels_last(network, probe)
+        # A model's own code may branch on an image's values, which a trace would miss.
+        if type(network).__module__.startswith("transformers."):
+            _choose_runtime(network, batch_of)
 
 
 def _detach_buffers(network: Any) -> None:
@@ -84,6 +91,25 @@ def _accelerate(
         network.forward = _AcceleratedForward(network, original, fast, calls[0], decision_rule)
 
 
+def _choose_runtime(network: Any, batch_of: Callable[[int], Inputs]) -> None:
+    """Use ONNX Runtime, if no runtime is set and a trial finds it faster."""
+    original, example = _OriginalForward(network), dict[str, Any]()
+
+    def rounds() -> list[Round]:
+        example.update(pixel_values=batch_of(2)["pixel_values"])
+        return [((example["pixel_values"][:1],), (example["pixel_values"],))] * _TRIAL_ROUNDS
+
+    if onnx_copy := faster_copy(original, rounds):
+        run = partial(_run_exactly, onnx_copy, original)
+        network.forward = _AcceleratedForward(network, original, run, example, None)
+
+
+def _run_exactly(onnx_copy: OnnxCopy | None, original: Any, pixel_values: torch.Tensor) -> Any:
+    if onnx_copy and onnx_copy.is_usable() and not torch.is_autocast_enabled("cpu"):
+        return onnx_copy(pixel_values)
+    return original(pixel_values)
+
+
 @torch.no_grad()
 def _use_channels_last(network: Any, probe: Callable[[], list[Any]]) -> None:
     """Store the convolutions' weights so that oneDNN need not rearrange each layer's input."""
@@ -108,8 +134,8 @@ class _OriginalForward(torch.nn.Module):
         super().__init__()
         self.network = copy.copy(network)  # It shares the layers.
 
-    def forward(self, **inputs: Any) -> Any:
-        return self.network.forward(**inputs)
+    def forward(self, pixel_values: torch.Tensor, **others: Any) -> Any:
+        return self.network.forward(pixel_values=pixel_values, **others)
 
 
 class _AcceleratedForward:
@@ -119,7 +145,7 @@ class _AcceleratedForward:
         self,
         network: Any,
         original: _OriginalForward,
-        fast: Accelerated,
+        fast: Callable[..., Any],
         example: Inputs,
         decision_rule: str | None,
     ) -> None:
@@ -133,7 +159,7 @@ class _AcceleratedForward:
             return self._original(*args, **inputs)
         output = self._fast(**inputs)
         if self._margin:
-            is_close = _margins(output.logits, self._decision_rule) < self._margin
+            is_close = are_close_calls(output.logits, self._decision_rule, self._margin)
             if is_close.any():
                 close = {name: each[is_close] for name, each in inputs.items()}
                 output.logits[is_close] = self._original(**close).logits

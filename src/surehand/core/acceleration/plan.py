@@ -118,8 +118,8 @@ class AccelerationPlan:
             )
         if settings.close_calls and not self.classifies:
             raise SetupError(
-                f"{handler} cannot use close_calls, which is for the ready-made text classifiers. "
-                "Remove it."
+                f"{handler} cannot use close_calls, which is for the ready-made text and image "
+                "classifiers. Remove it."
             )
 
 

@@ -34,7 +34,7 @@ from surehand.core.errors import summarize
 from surehand.core.logs import logger
 
 Round = tuple[Tensors, Tensors]
-"""The arguments for one item, and those for a chunk. No two rounds should have the same shapes."""
+"""The arguments for one item, and those for a chunk. Their shapes should vary as requests' do."""
 
 _RESULT = "trial.json"
 _MIN_GAIN = 1.03
@@ -120,9 +120,9 @@ def _choose(module: torch.nn.Module, rounds: Sequence[Round], folder: Path) -> O
     )
     if not is_faster:
         return None
-    plan.chosen_runtime = "onnx"
     release_weights(module)
-    return OnnxCopy(flat, run)
+    onnx_copy, plan.chosen_runtime = OnnxCopy(flat, run), "onnx"
+    return onnx_copy
 
 
 def _check_answers(onnx: Run, eager: Run, calls: Sequence[Tensors]) -> None:

@@ -19,7 +19,7 @@ from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.model_calls import CallModel, no_other_models
 from surehand.core.engine.observer import Observer, measure_chunk
 from surehand.core.engine.piece_sender import PieceSender, connect_sender
-from surehand.core.engine.prefetch import prefetch_from, prefetches
+from surehand.core.engine.prefetch import prefetch_from, prefetches, sorts_by_cost
 from surehand.core.engine.scheduler import (
     BatchQueue,
     ChunkBudget,
@@ -83,9 +83,8 @@ class Engine:
         """The reasons why the model runs in eager float32 instead of as its settings ask."""
         self._hooks = Hooks(handler, signature, self.watchdog)
         self.health = HealthCheck(self._hooks, self.watchdog, self.loop, signature.async_hooks)
-        self._budget = ChunkBudget(
-            settings.max_batch_size, settings.max_batch_cost, "cost" in signature.hooks
-        )
+        costs_vary = "cost" in signature.hooks and sorts_by_cost(handler)
+        self._budget = ChunkBudget(settings.max_batch_size, settings.max_batch_cost, costs_vary)
         self._sender = PieceSender(self.watchdog)
         self._sends_own_pieces = connect_sender(handler, self._sender)
         self.stream_runner = runner_for(
