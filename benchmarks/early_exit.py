@@ -1,7 +1,7 @@
 """What the classifier would gain in ONNX int8 if confident texts left after an early layer.
 
 surehand does not do this. A linear probe after each layer is fitted to the model's own logit margin
-on a quarter of the texts, which is what `surehand tune` searches with. The rest are timed and judged.
+on a quarter of the texts, which is what `surehand tune` searches with. The rest are judged.
 """
 
 from __future__ import annotations
@@ -135,7 +135,7 @@ def main() -> None:
         lone = statistics.median(plain[count:]) / statistics.median(seconds[name][count:])
         bulk = sum(plain[:count]) / sum(seconds[name][:count])
         changed = torch.cat(labels[name][:count]) != torch.cat(labels["No early exit"][:count])
-        print(f"| {name} | {lone:.2f}× | {bulk:.2f}× | {int(changed.sum())} |")
+        print(f"| {name} | {lone:.2f}x | {bulk:.2f}x | {int(changed.sum())} |")
 
 
 if __name__ == "__main__":
