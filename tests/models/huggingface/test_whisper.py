@@ -50,6 +50,19 @@ def test_a_request_may_ask_for_chunks(client, folder, asked):
     assert client.handler.model.model.config._attn_implementation == "sdpa"
 
 
+def test_a_sound_is_encoded_once_and_beams_give_the_pipelines_text(folder):
+    beams, passes = {**BRIEF, "num_beams": 3}, []
+
+    class Unwarmed(AnyPipeline):
+        examples = ()
+
+    client = Client(Unwarmed, folder, options={"parameters": {"generate_kwargs": beams}})
+    encoder = client.handler.model.model.get_encoder()
+    encoder.conv1.register_forward_hook(lambda *_: passes.append(1))
+    assert client.predict([SOUND]) == [alone(folder, SHORT, beams)]
+    assert len(passes) == 1
+
+
 def test_a_long_sound_has_chunks_unless_they_are_declined(client, folder):
     sound, expected = encoded(LONG, subtype="FLOAT"), alone(folder, LONG, return_timestamps=True)
     assert client.predict([sound]) == [expected]

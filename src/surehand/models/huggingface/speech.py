@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import nullcontext
 from typing import Any
 
 from surehand.core.errors import InvalidInput
@@ -40,6 +41,8 @@ class SpeechReader(AudioReader):
         return call._replace(keywords={"return_timestamps": True}) if is_long else call
 
     def run(self, call: PipelineInput, parameters: dict[str, Any]) -> Any:
+        from surehand.models.huggingface.whisper_reuse import reusing_encodings
+
         parameters = dict(parameters)
         for name in parameters.keys() & {"language", "task"}:
             generation = parameters.get("generate_kwargs", {})
@@ -50,8 +53,10 @@ class SpeechReader(AudioReader):
             del parameters["return_timestamps"]
         config = self._pipeline.model.config
         attention = config._attn_implementation
+        may_reuse = self._pipeline.type == WHISPER and not self._names_a_cache(parameters)
         try:
-            answer = super().run(call, parameters)
+            with reusing_encodings(self._pipeline.model) if may_reuse else nullcontext():
+                answer = super().run(call, parameters)
         finally:
             # To time words, Whisper switches to a slower attention, and never switches back.
             if config._attn_implementation != attention:
@@ -59,6 +64,12 @@ class SpeechReader(AudioReader):
         if declines_timestamps and not parameters.get("return_language"):
             answer.pop("chunks", None)
         return answer
+
+    def _names_a_cache(self, parameters: dict[str, Any]) -> bool:
+        """With a static cache, `generate` compiles the model, so its layers must not change."""
+        saved = vars(self._pipeline.model.generation_config)
+        places = (parameters, parameters.get("generate_kwargs", {}), saved)
+        return any(place.get("cache_implementation") for place in places)
 
     def _timestamps(self) -> list[Any]:
         if self._pipeline.type != WHISPER:
