@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
+from surehand.core.acceleration.packed_linear import pack_linear_layers
+from surehand.core.acceleration.plan import after_load
 from surehand.core.engine.stepper import usage_of
 from surehand.core.errors import InvalidInput, SetupError, quote, suggest
 from surehand.core.pieces import Usage
@@ -23,6 +26,9 @@ from surehand.models.huggingface.token_classifier import Aggregation
 from surehand.models.huggingface.whisper_speed import speed_up_whisper
 from surehand.models.images import to_png
 from surehand.models.item_keys import check_keys
+
+if TYPE_CHECKING:
+    from surehand.models.huggingface.pipeline_batching import PipelineBatcher
 
 _MAX_LABELS = 100
 _TEXT_TO_TEXT = ("translation", "summarization", "text2text-generation")
@@ -76,13 +82,24 @@ _TASKS = {
     ),
 }
 _PARAMETERS = {name for task in _TASKS.values() for name in task.parameters}
+_TEXT_TASKS = {
+    *("fill-mask", "feature-extraction", "text-classification", "token-classification"),
+    "zero-shot-classification",
+}
+# In these tasks a pass reads one input, and its outputs have one row. The others generate, or pass
+# the model a row for each label or each part of a document.
+_BATCHED_TASKS = {
+    *_TEXT_TASKS,
+    *("image-classification", "image-feature-extraction"),
+    *("image-segmentation", "depth-estimation", "object-detection", "audio-classification"),
+}
 
 
 @serves("transcriptions")
 class AnyPipeline(Pretrained):
     """Answers with whatever the pipeline gives for one item. Images in it become PNG files.
 
-    Items go through one at a time, because several pipelines let padding change their answers.
+    Items share a forward pass only where that leaves their answers the same.
     """
 
     _option_types: ClassVar[dict[str, type]] = {
@@ -91,7 +108,9 @@ class AnyPipeline(Pretrained):
         "parameters": dict,
         "max_audio_seconds": float,
     }
-    _gpu_budget = 2048  # Nothing is batched, so a larger chunk would only delay other requests.
+    _gpu_budget = (
+        2048  # Some outputs are large: fill-mask has a vocabulary's logits for each token.
+    )
 
     def load(self, model_dir: Path, device: str) -> Any:
         with loading(self, model_dir, device, is_probed=False) as folder:
@@ -108,8 +127,13 @@ class AnyPipeline(Pretrained):
         from surehand.core.acceleration.precision import apply_precision
 
         apply_precision(pipeline.model)
-        if getattr(pipeline, "type", None) == WHISPER:
+        is_whisper = getattr(pipeline, "type", None) == WHISPER
+        if is_whisper:
             speed_up_whisper(pipeline)
+        # Packing helps products with few rows. An image has too many patches to gain.
+        if device == "cpu" and (is_whisper or self._task_name in _TEXT_TASKS):
+            after_load(partial(_pack, pipeline))
+        self.__batcher = _batcher_for(pipeline, self._task_name)
         tokenizer = getattr(pipeline.processor, "tokenizer", pipeline.tokenizer)
         apply_stop_strings(pipeline.model, tokenizer)
         self._kind = self._task.reader(pipeline, self.options)
@@ -178,7 +202,12 @@ class AnyPipeline(Pretrained):
             return_timestamps=return_timestamps,
             return_language=return_language,
         )
-        return [self._kind.run(_as_input(item), parameters) for item in batch]
+        calls = [partial(self._kind.run, _as_input(item), parameters) for item in batch]
+        # A subclass's own input may be a list of inputs, and the library may be told to batch.
+        is_plain = all(isinstance(item, (items.PipelineInput, str)) for item in batch)
+        if self.__batcher and is_plain and not parameters.keys() & {"batch_size", "num_workers"}:
+            return self.__batcher.run(calls)
+        return [call() for call in calls]
 
     def postprocess(self, answer: Any) -> Any:
         return _with_pngs(answer)
@@ -242,6 +271,23 @@ def _sound_heard(handler: AnyPipeline, item: Any, answer: Any) -> Usage | None:
     if not isinstance(item, items.PipelineInput) or not isinstance(handler._kind, SpeechReader):
         return None
     return Usage(audio_seconds=len(item.argument) / handler.model.feature_extractor.sampling_rate)
+
+
+def _pack(pipeline: Any) -> None:
+    import torch
+
+    from surehand.core.acceleration.decoders import is_compiled
+
+    # A subclass's `load` may have compiled the model, or replaced it with another runtime's.
+    if isinstance(pipeline.model, torch.nn.Module) and not is_compiled(pipeline.model):
+        pack_linear_layers(pipeline.model)
+
+
+def _batcher_for(pipeline: Any, task: str) -> PipelineBatcher | None:
+    from surehand.models.huggingface.pipeline_batching import PipelineBatcher
+
+    is_batched = task in _BATCHED_TASKS or getattr(pipeline, "type", None) == "ctc"
+    return PipelineBatcher(pipeline) if is_batched else None
 
 
 def _as_input(item: Any) -> items.PipelineInput:
