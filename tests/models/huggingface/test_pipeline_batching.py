@@ -11,7 +11,7 @@ import transformers
 from support import huggingface_models as tiny
 from support.huggingface_models import TEXTS, close_to, opened, picture, pipeline, wav
 from surehand import AnyPipeline
-from surehand.core.acceleration import packed_linear
+from surehand.core.acceleration import backends, packed_linear
 from surehand.testing import Client, RequestError
 
 MASKED = ["a [MASK] film", "[MASK] was not good but [MASK] was long", "it was so [MASK]"]
@@ -61,6 +61,19 @@ def test_texts_of_different_lengths_share_a_pass(task, architecture, items, para
     rows = rows_once_tested(*serve(folder, task), items, expected, **parameters)
     assert sum(rows) == len(items)
     assert max(rows) >= 3
+
+
+def test_texts_share_a_pass_in_half_precision(monkeypatch):
+    monkeypatch.setattr(backends, "_cpu_has", lambda *_: True)  # torch emulates it if need be.
+    task, folder = "feature-extraction", tiny.text_model("BertModel", initializer_range=0.1)
+    client, shapes = serve(folder, task, precision="bfloat16")
+    assert client.handler.model.model.dtype == torch.bfloat16
+    expected = [client.predict([text])[0] for text in TEXTS]
+    client.predict(TEXTS)
+    shapes.clear()
+    for answer, each in zip(client.predict(TEXTS), expected):
+        np.testing.assert_allclose(answer, each, atol=0.1)
+    assert len(shapes) < len(TEXTS)
 
 
 def test_the_labels_of_one_text_share_passes_of_bounded_size():

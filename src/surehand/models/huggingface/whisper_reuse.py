@@ -23,11 +23,13 @@ from surehand.models.huggingface.overriding import overriding
 @contextmanager
 def reusing_encodings(network: Any) -> Iterator[None]:
     """Apply both savings inside the block. Nothing is kept after it."""
+    is_eager = isinstance(network, torch.nn.Module) and not is_compiled(network)
     with ExitStack() as stack:
-        if isinstance(network, torch.nn.Module) and not is_compiled(network):
+        if is_eager:
             reuse = _Reuse()
-            steps = [(layer.encoder_attn, reuse.attend) for layer in network.get_decoder().layers]
-            for module, step in [(network.get_encoder(), reuse.encode), *steps]:
+            steps: list[tuple[Any, Any]] = [(network.get_encoder(), reuse.encode)]
+            steps += [(layer.encoder_attn, reuse.attend) for layer in network.get_decoder().layers]
+            for module, step in steps:
                 # `generate` reads the signature of the encoder's `forward`.
                 forward = update_wrapper(partial(step, module.forward), module.forward)
                 stack.enter_context(overriding(module, "forward", forward))
