@@ -52,9 +52,12 @@ test-cluster: install .venv-cluster/bin/kube-apiserver
 
 # Only transformers 4 has a question-answering pipeline to compare with, and it loads differently.
 test-transformers4: ALSO := $(addprefix tests/models/huggingface/,test_question_answerer.py \
-	test_pretrained.py test_weights.py test_languages.py test_chats.py test_continuous_batching.py)
+	test_pretrained.py test_weights.py test_languages.py test_chats.py test_continuous_batching.py \
+	test_pipeline_batching.py test_whisper_reuse.py)
 # It also has the huggingface_hub before 1.0, which is built on another HTTP library.
 test-transformers4: ALSO += tests/repository/test_hub.py
+# Its decoders take another attention, and its BERTs do not.
+test-transformers4: ALSO += tests/core/acceleration/test_unpadded.py
 
 # The preload tests borrow Multi Model Server from there.
 test-easyocr: .venv-mms/.installed

@@ -108,9 +108,8 @@ class AnyPipeline(Pretrained):
         "parameters": dict,
         "max_audio_seconds": float,
     }
-    _gpu_budget = (
-        2048  # Some outputs are large: fill-mask has a vocabulary's logits for each token.
-    )
+    # Some outputs are large: fill-mask has a vocabulary's logits for each token.
+    _gpu_budget = 2048
 
     def load(self, model_dir: Path, device: str) -> Any:
         with loading(self, model_dir, device, is_probed=False) as folder:

@@ -52,7 +52,10 @@ def _stated_positions(model: Any) -> int:
 def _reader(model: Any) -> Any:
     """Return the part of the network that reads the text. An encoder may have its own limit."""
     reads_text = model.config.is_encoder_decoder and model.main_input_name == "input_ids"
-    return model.get_encoder() if reads_text else model
+    if not reads_text:
+        return model
+    # In transformers 4, a classifier such as BART's has no `get_encoder` of its own.
+    return (model if hasattr(model, "get_encoder") else model.base_model).get_encoder()
 
 
 def _tables(model: Any) -> list[tuple[str, Any]]:
