@@ -84,12 +84,13 @@ def test_a_handlers_metrics_on_torchserve(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_kserve_models_in_one_process_count_apart():
+def test_two_kserve_models_in_one_process_answer_and_count_apart():
     (port,) = free_ports(1)
     with running([sys.executable, COUNTING.with_name("two_kserve_models.py"), port]) as server:
         server.url = f"http://127.0.0.1:{port}"
         for server.name in ("first", "second"):
             server.wait_for(lambda: server.get(f"/v2/models/{server.name}/ready").is_success, "it")
+        assert server.post("/invocations?model_name=second", json=["second"]).status_code == 404
         at_once(
             lambda name: server.post(f"/predictions/{name}", json=[name] * 100),
             ["first", "second"] * 16,

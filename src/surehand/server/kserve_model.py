@@ -213,6 +213,8 @@ def _add_inference_routes(pool: WorkerPool) -> None:
     for methods, path, resolve, *_ in ROUTES:
         if not isinstance(resolve, Inference) or resolve.dialect is not NativeDialect:
             continue
+        if "name}" not in path:  # The server's first model would answer for all the others.
+            continue
         endpoint = InferenceEndpoint(pool, _DIALECT, resolve.wire_format)
         versions = _V2_VERSIONS if resolve.wire_format is WireFormat.V2 else [MODEL_VERSION]
         for own_path in dict.fromkeys(
