@@ -26,6 +26,7 @@ from surehand.server.management.multi_model import MultiModelApi
 from surehand.server.options import ServerOptions
 from surehand.server.registry import Check, ModelRegistry, ServedModel
 from surehand.server.reloading import reload_and_log
+from surehand.server.wrapper_routes import behind_wrapper
 from surehand.workers.launch import reap_orphans_for_ever
 
 _EXIT_SECONDS = 5  # How long cleaning up may take after a second signal.
@@ -47,8 +48,10 @@ async def serve(
     progress.may_serve_none = bool(api) or len(loading) < len(registry.names)
     try:
         del sys.argv[1:]  # Importing kserve parses the command line as its own.
-        # The import is slow, so it runs on a thread while the workers start and load.
+        # These imports are slow, so they run on a thread while the workers start and load.
         await asyncio.to_thread(importlib.import_module, "surehand.server.app")
+        if any(map(behind_wrapper, models)):
+            await asyncio.to_thread(importlib.import_module, "surehand.server.wrapper_dialect")
         from surehand.server.app import front_end
 
         http = address_of(options.listener)

@@ -19,7 +19,7 @@ from surehand.core.protocol.messages import DecodedRequest, HttpResponse
 from surehand.server.dialects import SPELLED_NAMES, Dialect
 from surehand.server.endpoint import InferenceEndpoint
 from surehand.server.registry import ServedModel
-from surehand.server.wrapper_dialect import dialect_on
+from surehand.server.wrapper_routes import dialect_on
 
 
 async def wait_for_load(model: ServedModel, name: str, limit: float) -> ModelInfo:

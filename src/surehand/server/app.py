@@ -1,9 +1,4 @@
-"""Starting and stopping the front end.
-
-KServe's Python library answers the probe and metadata routes, so that they stay the same as on any
-other KServe runtime. Its `ModelServer` always listens on every interface, so this module starts
-the library's parts itself.
-"""
+"""Starting and stopping the front end."""
 
 from __future__ import annotations
 
@@ -11,16 +6,12 @@ import asyncio
 import gc
 import logging
 import resource
-import warnings
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
-
-from kserve.protocol.model_repository_extension import ModelRepositoryExtension
 
 from surehand.server.cors import with_cors
 from surehand.server.grpc_server import GrpcServer
 from surehand.server.http_server import HttpServer
-from surehand.server.kserve_routes import RegistryDataPlane, set_up_kserve_routes
 from surehand.server.management.api import ModelApi
 from surehand.server.options import ServerOptions
 from surehand.server.registry import ModelRegistry
@@ -47,16 +38,13 @@ async def front_end(
     _quieten_libraries()
     # HTTP gets half of the descriptors and gRPC a quarter, so that a worker can always start.
     descriptors = min(_raise_open_file_limit(), _MAX_DESCRIPTORS)
-    plane = RegistryDataPlane(registry)
-    extension = ModelRepositoryExtension(plane.model_registry)
-    grpc = GrpcServer(registry, api, plane, options, grpc_addresses, descriptors // 4)
-    set_up_kserve_routes(registry, plane, extension)
+    grpc = GrpcServer(registry, api, options, grpc_addresses, descriptors // 4)
     application = with_cors(Router(registry, api, options, descriptors * 3 // 8), options.origins)
     application = counting_responses(application)
     certificate = options.certificate
     tls = certificate.context if certificate else None
     http = HttpServer(application, descriptors // 2, lambda: registry.timeout, tls)
-    gc.freeze()  # Otherwise each full collection would go through all that kserve has imported.
+    gc.freeze()  # Otherwise each full collection would go through all that has been imported.
     gc.set_threshold(5000)  # At the usual 700, every burst of requests starts a collection.
     await grpc.start()
     serving = asyncio.ensure_future(http.serve(options.listeners))
@@ -79,11 +67,9 @@ async def _disconnect_when(aborted: asyncio.Event, http: HttpServer, grpc: GrpcS
 
 
 def _quieten_libraries() -> None:
-    """kserve logs four lines for each request, and the form parser one for each bad form."""
-    for name in ("kserve", "kserve.trace", "uvicorn"):
-        logging.getLogger(name).setLevel(logging.WARNING)
+    """uvicorn logs its start and stop, and the form parser a line for each bad form."""
+    logging.getLogger("uvicorn").setLevel(logging.WARNING)
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
-    warnings.filterwarnings("ignore", message="ORJSONResponse is deprecated")
 
 
 def _raise_open_file_limit() -> int:

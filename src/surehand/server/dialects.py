@@ -39,7 +39,7 @@ from surehand.server.forms import read_form
 from surehand.torchserve_files.registration import Registration
 from surehand.workers.pool import WorkerPool
 
-if TYPE_CHECKING:  # It imports kserve, which is slow, so the workers are started first.
+if TYPE_CHECKING:  # It imports gRPC, which is slow, so the workers are started first.
     from surehand.server.grpc_codec import InferMessage
 
 SPELLED_NAMES = "surehand.header_names"

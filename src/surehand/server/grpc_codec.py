@@ -10,7 +10,6 @@ from typing import Any
 from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc import StatusCode
 from grpc_interceptor.exceptions import GrpcException
-from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
 
 from surehand.core.errors import InvalidInput, RequestError, quote
 from surehand.core.protocol.headers import join_headers
@@ -18,6 +17,7 @@ from surehand.core.protocol.messages import check_body_size, check_count, grpc_s
 from surehand.core.protocol.v2 import Tensor, element_bytes
 from surehand.core.telemetry import RequestStats, request_id
 from surehand.server.auth import ApiKey, drop_redacted
+from surehand.server.grpc_messages import pb
 from surehand.server.metrics import count_unrouted
 from surehand.workers.pool import WorkerPool
 from surehand.workers.request import InflightRequest

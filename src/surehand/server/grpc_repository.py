@@ -1,15 +1,13 @@
-"""KServe's gRPC calls that load and unload a model. kserve's own would allow them to anyone."""
+"""KServe's gRPC calls that load and unload a model."""
 
 from __future__ import annotations
 
 import asyncio
 from typing import Any
 
-import grpc
-from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
-
 from surehand.core.errors import RequestError
 from surehand.server.dialects import NativeDialect
+from surehand.server.grpc_messages import pb
 from surehand.server.management.api import ModelApi
 from surehand.server.management.endpoints import load_by_name
 from surehand.server.registry import ModelRegistry
@@ -22,20 +20,8 @@ class RepositoryCalls:
         self._registry = registry
         self._api = api
 
-    def service(self) -> Any:
-        """Return KServe's service with these two methods alone."""
-        methods = {
-            name: grpc.unary_unary_rpc_method_handler(
-                answer,
-                getattr(pb, f"{name}Request").FromString,
-                getattr(pb, f"{name}Response").SerializeToString,
-            )
-            for name, answer in [
-                ("RepositoryModelLoad", self.load),
-                ("RepositoryModelUnload", self.unload),
-            ]
-        }
-        return grpc.method_handlers_generic_handler("inference.GRPCInferenceService", methods)
+    def methods(self) -> dict[str, Any]:
+        return {"RepositoryModelLoad": self.load, "RepositoryModelUnload": self.unload}
 
     async def load(self, request: Any, context: Any) -> Any:
         # gRPC cancels a call whose caller has left, and over HTTP the load would go on.

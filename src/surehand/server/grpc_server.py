@@ -1,4 +1,4 @@
-"""The gRPC server. surehand checks the key and runs inference; kserve's servicer does the rest."""
+"""The gRPC server: its limits, the check of the key, and the Open Inference Protocol's methods."""
 
 from __future__ import annotations
 
@@ -10,28 +10,29 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 from grpc_interceptor.exceptions import GrpcException
-from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
-from kserve.protocol.grpc.grpc_predict_v2_pb2_grpc import add_GRPCInferenceServiceServicer_to_server
-from kserve.protocol.grpc.servicer import InferenceServicer
 
 from surehand.core.errors import DeadlineExceeded, InvalidInput, QueueFull, RequestError, SetupError
 from surehand.core.protocol.decoding import WireFormat
 from surehand.core.protocol.messages import as_request_error
+from surehand.core.schema.model_schema import ModelSchema, without_parameters
 from surehand.core.settings import Settings
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
 from surehand.server.auth import ApiKey
 from surehand.server.dialects import Dialect, NativeDialect
 from surehand.server.endpoint import infer
 from surehand.server.grpc_codec import GrpcError, InferMessage, admit, call_headers, count_refusal
+from surehand.server.grpc_messages import open_inference_service, pb
 from surehand.server.grpc_repository import RepositoryCalls
 from surehand.server.http_server import IDLE_SECONDS
 from surehand.server.management.api import ModelApi
 from surehand.server.management.parameters import MAX_BODY_BYTES
+from surehand.server.openapi import published_schema
 from surehand.server.options import ServerOptions
 from surehand.server.registry import ModelRegistry, ServedModel
+from surehand.server.routes import server_metadata
 from surehand.server.torchserve_grpc.inference import inference_service
 from surehand.server.torchserve_grpc.management import management_service
-from surehand.server.wrapper_dialect import dialect_on
+from surehand.server.wrapper_routes import dialect_on
 from surehand.workers.pool import WorkerPool
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
@@ -49,7 +50,6 @@ class GrpcServer:
         self,
         registry: ModelRegistry,
         api: ModelApi | None,
-        plane: Any,
         options: ServerOptions,
         addresses: Sequence[str],
         max_connections: int,
@@ -66,14 +66,17 @@ class GrpcServer:
         writes: ModelApi | RequestError | None = api
         if addresses[1:]:
             management = self._listen(addresses[1], "--grpc-management-port", MAX_BODY_BYTES)
-            services = [management_service(registry, api), RepositoryCalls(registry, api).service()]
-            management.add_generic_rpc_handlers(services)
+            repository = open_inference_service(RepositoryCalls(registry, api).methods())
+            management.add_generic_rpc_handlers([management_service(registry, api), repository])
             writes = api and _elsewhere(f"the gRPC management port, {self.ports[1]}")
         elif options.management:  # If HTTP's inference port takes no writes, nor does this one.
             writes = api and _elsewhere("the management port. For gRPC, add --grpc-management-port")
-        servicer = _Servicer(plane, registry, options.key, RepositoryCalls(registry, writes))
-        add_GRPCInferenceServiceServicer_to_server(servicer, server)
-        services = [inference_service(registry, options.key), management_service(registry, writes)]
+        methods = _Calls(registry, options.key).methods()
+        services = [
+            open_inference_service(methods | RepositoryCalls(registry, writes).methods()),
+            inference_service(registry, options.key),
+            management_service(registry, writes),
+        ]
         server.add_generic_rpc_handlers(services)
 
     async def start(self) -> None:
@@ -213,16 +216,33 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):  # type: ignore[misc]
             raise _refuse(error) from None
 
 
-class _Servicer(InferenceServicer):  # type: ignore[misc]
-    def __init__(
-        self, plane: Any, registry: ModelRegistry, key: ApiKey | None, repository: RepositoryCalls
-    ) -> None:
-        super().__init__(plane, None)
+class _Calls:
+    """The Open Inference Protocol's methods."""
+
+    def __init__(self, registry: ModelRegistry, key: ApiKey | None) -> None:
         self._registry = registry
         self._key = key
-        self.RepositoryModelLoad, self.RepositoryModelUnload = repository.load, repository.unload
 
-    async def ModelInfer(self, request: Any, context: Any) -> Any:
+    def methods(self) -> dict[str, Any]:
+        return {
+            "ServerLive": self._server_live,
+            "ServerReady": self._server_ready,
+            "ServerMetadata": self._server_metadata,
+            "ModelReady": self._model_ready,
+            "ModelMetadata": self._model_metadata,
+            "ModelInfer": self._model_infer,
+        }
+
+    async def _server_live(self, request: Any, context: Any) -> Any:
+        return pb.ServerLiveResponse(live=self._registry.alive)
+
+    async def _server_ready(self, request: Any, context: Any) -> Any:
+        return pb.ServerReadyResponse(ready=self._registry.ready)
+
+    async def _server_metadata(self, request: Any, context: Any) -> Any:
+        return pb.ServerMetadataResponse(**server_metadata())
+
+    async def _model_infer(self, request: Any, context: Any) -> Any:
         headers = call_headers(context, self._key)
         stats = RequestStats.begin(request_id(headers.get(ID_HEADER) or request.id), headers)
         try:
@@ -232,14 +252,18 @@ class _Servicer(InferenceServicer):  # type: ignore[misc]
         finally:
             context.set_trailing_metadata(tuple(stats.headers().items()))
 
-    async def ModelReady(self, request: Any, context: Any) -> Any:
+    async def _model_ready(self, request: Any, context: Any) -> Any:
         return pb.ModelReadyResponse(ready=self._model(request.name, request.version).pool.ready)
 
-    async def ModelMetadata(self, request: Any, context: Any) -> Any:
-        model = self._model(request.name, request.version)
-        described = await self._data_plane.model_metadata(request.name, model.source.version)
-        versions = [each.source.version for each in self._registry.versions(request.name)]
-        return pb.ModelMetadataResponse(**described, versions=versions)
+    async def _model_metadata(self, request: Any, context: Any) -> Any:
+        """The message's tensors have no room for parameters."""
+        schema = published_schema(self._model(request.name, request.version)) or ModelSchema()
+        return pb.ModelMetadataResponse(
+            name=request.name,
+            versions=[each.source.version for each in self._registry.versions(request.name)],
+            inputs=without_parameters(schema.inputs),
+            outputs=without_parameters(schema.outputs),
+        )
 
     def _model(self, name: str, version: str = "") -> ServedModel:
         # Triton's clients always ask for version 1, so a model with one version ignores it.

@@ -11,9 +11,9 @@ import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from importlib.metadata import version as installed_version
+from typing import Any, NamedTuple
 
-from kserve.model_server import app as kserve_app
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -30,7 +30,7 @@ from surehand.core.protocol.messages import (
 )
 from surehand.core.schema.model_schema import ModelSchema
 from surehand.core.telemetry import ID_HEADER, RequestStats, request_id
-from surehand.server import docs_page, openapi, torchserve_metrics, vertex, wrapper_dialect
+from surehand.server import docs_page, openapi, torchserve_metrics, vertex, wrapper_routes
 from surehand.server.compatible import (
     embeddings,
     generation,
@@ -105,7 +105,7 @@ class Inference:
         if (type(known.dialect) if known else registry.default_dialect) is not self.dialect:
             return None
         model = registry.get(name, version, self.dialect)
-        dialect = wrapper_dialect.dialect_on(self.wire_format, model)
+        dialect = wrapper_routes.dialect_on(self.wire_format, model)
         totals = torchserve_metrics.count_request(model.source, bool(version))
         if model.pool.size == 0 and model.source.classic:
             error = no_worker(name, version)
@@ -165,10 +165,15 @@ def not_served(advice: str) -> Resolver:
     return resolve
 
 
-def from_kserve(registry: ModelRegistry, scope: Scope) -> ASGIApp:
-    """Resolve a route to the application of KServe's Python library, which `app` sets up."""
-    application: ASGIApp = kserve_app
-    return application
+def as_kserve(function: Callable[[ModelRegistry, Request], Awaitable[HttpResponse]]) -> Resolver:
+    """Like `respond`, but as on KServe's own server, HEAD or a slash at the end is a 404."""
+
+    async def checked(registry: ModelRegistry, request: Request) -> HttpResponse:
+        if request.method == "HEAD" or request.scope["path"][1:].endswith("/"):
+            raise no_route(registry, request.scope)
+        return await function(registry, request)
+
+    return respond(checked)
 
 
 def vertex_predict(registry: ModelRegistry, scope: Scope) -> ASGIApp | None:
@@ -181,6 +186,33 @@ async def ping(registry: ModelRegistry, request: Request) -> HttpResponse:
     if not registry.ready:
         return error_response(NOT_READY)
     return replies.json_response({"status": "Healthy"})
+
+
+async def status(registry: ModelRegistry, request: Request) -> HttpResponse:
+    return HttpResponse(dump_json({"status": "alive" if registry.alive else "dead"}))
+
+
+async def server_live(registry: ModelRegistry, request: Request) -> HttpResponse:
+    return HttpResponse(b'{"live":true}') if registry.alive else error_response(NOT_READY)
+
+
+async def server_ready(registry: ModelRegistry, request: Request) -> HttpResponse:
+    return HttpResponse(b'{"ready":true}') if registry.ready else error_response(NOT_READY)
+
+
+async def describe_server(registry: ModelRegistry, request: Request) -> HttpResponse:
+    return HttpResponse(dump_json(server_metadata()))
+
+
+async def model_names(registry: ModelRegistry, request: Request) -> HttpResponse:
+    return HttpResponse(dump_json({"models": registry.names}))
+
+
+async def model_ready(registry: ModelRegistry, request: Request) -> HttpResponse:
+    name = request.path_params["name"]
+    if model := registry.find(name):
+        return readiness(name, model.pool.ready)
+    raise wrapper_routes.unknown_model(registry, name) or no_route(registry, request.scope)
 
 
 async def version_ready(registry: ModelRegistry, request: Request) -> HttpResponse:
@@ -214,6 +246,13 @@ def readiness(name: str, is_ready: bool) -> HttpResponse:
     return HttpResponse(dump_json({"name": name, "ready": True}))
 
 
+@functools.cache
+def server_metadata() -> dict[str, Any]:
+    """The name and version are those that any other KServe runtime gives."""
+    extensions = ["binary_tensor_data", "parameters"]
+    return {"name": "kserve", "version": installed_version("kserve"), "extensions": extensions}
+
+
 def metadata(
     name: str, versions: list[str] | None, schema: ModelSchema | None = None
 ) -> HttpResponse:
@@ -242,18 +281,19 @@ ROUTES = [
     Route(GET, vertex.health_route(), respond(ping), is_public=True),
     Route(GET, "/ping", respond(ping), is_public=True),
     Route(POST, "/ping", respond(ping)),
-    Route(GET, "", from_kserve, is_public=True),
+    Route(GET, "", as_kserve(status), is_public=True),
     Route(GET, "/metrics", respond(torchserve_metrics.scrape), is_public=True, api=Api.METRICS),
-    Route(GET, "/v1/models/{bare_name}", from_kserve, is_public=True),
-    Route(GET, "/v2/health/(live|ready)", from_kserve, is_public=True),
-    Route(GET, "/v2/models/{name}/ready", from_kserve, is_public=True),
+    Route(GET, "/v1/models/{bare_name}", as_kserve(model_ready), is_public=True),
+    Route(GET, "/v2/health/live", as_kserve(server_live), is_public=True),
+    Route(GET, "/v2/health/ready", as_kserve(server_ready), is_public=True),
+    Route(GET, "/v2/models/{name}/ready", as_kserve(model_ready), is_public=True),
     Route(
         GET, "/v2/models/{name}/versions/{version}/ready", respond(version_ready), is_public=True
     ),
     # Vertex AI's predict route, if its variable names one
     Route(POST, vertex.predict_route(), vertex_predict),
     # The 404 of KServe's TorchServe runtime. It passes every other request on.
-    Route(ANY, "/v[12]/models/{bare_name}([:/].*)?", wrapper_dialect.refuse_unknown_model),
+    Route(ANY, "/v[12]/models/{bare_name}([:/].*)?", wrapper_routes.refuse_unknown_model),
     # Inference with a Handler
     Route(POST + PUT, "/predictions/{name}", native(PREDICTIONS)),
     Route(POST + PUT, "/predictions/{name}/{version}", native(PREDICTIONS)),
@@ -284,7 +324,8 @@ ROUTES = [
     # Metadata
     Route(GET, f"{OPENAI}/models", respond(model_list.list_models)),
     Route(GET, "/openai/v1/models/{name}", respond(model_list.describe_model)),
-    Route(GET, "/v2(/models)?", from_kserve),
+    Route(GET, "/v2", as_kserve(describe_server)),
+    Route(GET, "/v2/models", as_kserve(model_names)),
     Route(GET, "/v2/models/{name}(/versions/{version})?", respond(model_metadata)),
     Route(GET, r"/openapi\.json", respond(openapi_document)),
     # The page holds nothing about the models. It asks for the key, and then reads /openapi.json.

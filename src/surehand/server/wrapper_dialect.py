@@ -18,7 +18,6 @@ from typing import Annotated, Any, NoReturn
 from kserve.errors import ModelNotFound, ModelNotReady
 from kserve.utils.utils import create_response_cloudevent, is_structured_cloudevent
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from starlette.types import Scope
 
 from surehand.classic.replies import TorchServeError
 from surehand.classic.requests import classic_request
@@ -35,10 +34,9 @@ from surehand.core.protocol.messages import (
     dump_json,
 )
 from surehand.core.protocol.v2 import MAX_RANK, ModelMetadata
-from surehand.server.dialects import ClassicDialect, Dialect, ReceivedRequest
+from surehand.server.dialects import ClassicDialect, ReceivedRequest
 from surehand.server.grpc_codec import InferMessage
-from surehand.server.registry import ModelRegistry, ServedModel
-from surehand.torchserve_files.registration import BY_ROUTE, Registration
+from surehand.torchserve_files.registration import Registration
 
 _FORWARDED_HEADERS = ("x-request-id", "x-b3-traceid")
 _EVENT_HEADERS = {"ce-specversion", "ce-source", "ce-type", "ce-id"}
@@ -46,33 +44,8 @@ _EVENT_TYPE = "application/cloudevents+json"
 _MAX_LISTED_FAULTS = 10
 
 
-def dialect_on(wire_format: WireFormat, model: ServedModel) -> Dialect:
-    """Return the dialect that a model has on the routes of one wire format."""
-    registration = _behind_wrapper(model)
-    if registration and wire_format in (WireFormat.V1, WireFormat.V2):
-        return WrapperDialect(model.source.name, registration)
-    return model.dialect
-
-
-def refuse_unknown_model(registry: ModelRegistry, scope: Scope) -> None:
-    """Resolve a route to the wrapper's 404 where that applies, or leave it to a later route."""
-    if error := unknown_model(registry, scope["path_params"]["name"]):
-        raise error
-
-
-def unknown_model(registry: ModelRegistry, name: str) -> RequestError | None:
-    """Return the wrapper's 404 if no model has this name, and every model has this dialect."""
-    if registry.find(name):  # Every v1 and v2 request comes here, so this is checked first.
-        return None
-    models = registry.models.values()
-    if not models or not all(map(_behind_wrapper, models)):
-        return None
+def no_such_model(name: str) -> RequestError:
     return _Refusal(404, {"error": str(ModelNotFound(name))}, NotFound.code)
-
-
-def _behind_wrapper(model: ServedModel) -> Registration | None:
-    registration = model.source.classic
-    return registration if registration and registration.envelope == BY_ROUTE else None
 
 
 class _Refusal(TorchServeError):

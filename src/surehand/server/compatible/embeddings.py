@@ -6,8 +6,6 @@ import base64
 from collections.abc import Iterable
 from typing import Any, Literal
 
-import numpy as np
-
 from surehand.core.errors import InvalidInput
 from surehand.core.pieces import CountedAnswer
 from surehand.core.protocol.long_json import dump_answers
@@ -91,6 +89,8 @@ def _dimensions(request: TaskRequest) -> int | None:
 def _vectors(
     request: TaskRequest, answers: Iterable[Any], dimensions: int | None, normalize: bool
 ) -> list[Any]:
+    import numpy as np
+
     vectors = []
     for answer in answers:
         vector = as_vector(answer)
