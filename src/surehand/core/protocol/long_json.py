@@ -13,6 +13,7 @@ from json import JSONDecodeError
 from typing import Any, Callable
 
 from surehand.core.protocol.messages import dump_json
+from surehand.core.protocol.vectors import is_vector
 from surehand.core.schema.text import (
     DECODER,
     MAX_NESTING,
@@ -141,5 +142,9 @@ def dump_pieces(pieces: Iterable[list[Any]]) -> bytes:
 
 
 def dump_answers(answers: list[Any]) -> bytes:
+    if answers and is_vector(answers[0]):
+        return b"[%b]" % b",".join(map(dump_json, answers))
     step = _ANSWERS_IN_PIECE
+    if len(answers) <= step:
+        return dump_json(answers)
     return dump_pieces(answers[at : at + step] for at in range(0, len(answers), step))

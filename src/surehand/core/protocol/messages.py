@@ -11,6 +11,7 @@ from typing import Any, Callable, Generic, Protocol, TypeVar
 
 from surehand.core.errors import InvalidInput, ModelFailed, RequestError, TooLarge, quote, shorten
 from surehand.core.logs import logger
+from surehand.core.protocol.vectors import dump_vector, is_vector
 from surehand.core.response import Response
 from surehand.core.settings import Settings
 
@@ -137,6 +138,8 @@ def grpc_status(error: RequestError) -> tuple[str, str]:
 
 def dump_json(value: Any) -> bytes:
     """Write strict JSON. NaN and infinity become null, and bytes become `{"b64": ...}`."""
+    if is_vector(value) and (written := dump_vector(value)):
+        return written
     try:
         text = _ENCODER.encode(value)
     except ValueError:

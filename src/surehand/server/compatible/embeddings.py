@@ -33,15 +33,12 @@ def decode_embeddings(request: TaskRequest) -> DecodedRequest[HttpResponse]:
         # OpenAI's vectors have length 1, so its users take a dot product for the cosine.
         vectors = _vectors(request, (each.answer for each in counted), dimensions, normalize=True)
         written = map(_as_base64, vectors) if encoding == "base64" else vectors
-        data = [
-            {"object": "embedding", "index": index, "embedding": vector}
-            for index, vector in enumerate(written)
-        ]
+        entry = b'{"object":"embedding","index":%d,"embedding":%b}'
+        data = b",".join(entry % each for each in enumerate(map(dump_json, written)))
         rest: dict[str, Any] = {"object": "list", "model": request.model.name}
         if (count := token_count(counted)) is not None:
             rest["usage"] = {"prompt_tokens": count, "total_tokens": count}
-        # `dump_answers` writes a long list in pieces, which lets the server's other threads run.
-        return HttpResponse(b'%b,"data":%b}' % (dump_json(rest)[:-1], dump_answers(data)))
+        return HttpResponse(b'%b,"data":[%b]}' % (dump_json(rest)[:-1], data))
 
     return DecodedRequest(texts, request.parameters, label, reply, wants_usage=True)
 
