@@ -52,7 +52,7 @@ def server(request, tmp_path_factory):
             events.append((await receive())["type"])
         await asyncio.sleep(float(scope["query_string"] or 0))
         answer = bytes(30_000_000) if scope["path"] == "/huge" else b"<%d>" % len(body)
-        await send_response(HttpResponse(answer), send)
+        await send_response(HttpResponse(answer), send, {})
 
     http = http_server.HttpServer(application, 100, lambda: 0.3, tls)
     with socket.create_server(("127.0.0.1", 0)) as listener:

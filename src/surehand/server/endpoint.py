@@ -138,14 +138,14 @@ class InferenceEndpoint:
                 # counts against the queue and is dropped at the deadline.
                 request.hold_response(len(response.body))
                 is_sending = True
-                await send_response(response.with_headers(stats.headers()), send)
+                await send_response(response, send, stats.headers())
         except RequestError as error:
             failure = error
             if stream and stream.has_begun:
                 await stream.fail(error)
             elif not is_sending:
                 response = self.dialect.error_response(error)
-                await send_response(response.with_headers(stats.headers()), send)
+                await send_response(response, send, stats.headers())
         finally:
             if stream:
                 stream.close()
@@ -206,14 +206,15 @@ def _for_handler(headers: dict[str, str], scope: Scope) -> dict[str, str]:
     return drop_redacted(join_headers(pairs))
 
 
-async def send_response(response: HttpResponse, send: Send) -> None:
+async def send_response(response: HttpResponse, send: Send, more_headers: dict[str, str]) -> None:
     """The body goes out in pieces, so that a slow reader does not make uvicorn buffer all of it."""
     body = response.body
-    head = response_start(response.status, response.headers)
+    head = response_start(response.status, {**response.headers, **more_headers})
     if response.status not in (204, 304):
         head["headers"].append((b"content-length", b"%d" % len(body)))
     await send(head)
-    for start in range(0, len(body) or 1, _SEND_BYTES):
-        end = start + _SEND_BYTES
-        piece, has_more = body[start:end], end < len(body)
-        await send({"type": "http.response.body", "body": piece, "more_body": has_more})
+    start = 0
+    while len(body) - start > _SEND_BYTES:
+        piece, start = body[start : start + _SEND_BYTES], start + _SEND_BYTES
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+    await send({"type": "http.response.body", "body": body[start:], "more_body": False})

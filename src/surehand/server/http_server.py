@@ -152,9 +152,14 @@ class _Connection(HttpToolsProtocol):
         else:
             super().send_400_response(msg)
 
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._spelled_names: list[bytes] = []
+        self.scope[SPELLED_NAMES] = self._spelled_names  # type: ignore[literal-required]
+
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.scope.setdefault(SPELLED_NAMES, []).append(name)  # type: ignore[misc]
-        super().on_header(name, value)
+        self._spelled_names.append(name)
+        HttpToolsProtocol.on_header(self, name, value)  # Quicker than `super()`, for each header.
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0

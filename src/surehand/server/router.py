@@ -36,14 +36,14 @@ class Router:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await self._answer(self._resolve(scope), scope, receive, send)
+            application = self._resolve(scope)
         except RequestError as error:
-            await self._answer(refuse(scope, error), scope, receive, send)
-
-    async def _answer(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+            application = refuse(scope, error)
         self._open_requests += 1
         try:
-            await app(scope, receive, send)
+            await application(scope, receive, send)
+        except RequestError as error:
+            await refuse(scope, error)(scope, receive, send)
         finally:
             self._open_requests -= 1
 

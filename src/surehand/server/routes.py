@@ -101,10 +101,11 @@ class Inference:
         version = parameters.get("version")
         if version and self.wire_format is WireFormat.V2:
             version = registry.v2_version(name, version)
-        known = registry.find(name, version) or registry.find(name)
+        model = registry.find(name, version)
+        known = model or registry.find(name)
         if (type(known.dialect) if known else registry.default_dialect) is not self.dialect:
             return None
-        model = registry.get(name, version, self.dialect)
+        model = model or registry.get(name, version, self.dialect)
         dialect = wrapper_routes.dialect_on(self.wire_format, model)
         totals = torchserve_metrics.count_request(model.source, bool(version))
         if model.pool.size == 0 and model.source.classic:

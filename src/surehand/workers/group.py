@@ -70,8 +70,9 @@ class WorkerGroup:
     def is_failing(self) -> bool:
         """Whether so many loads have failed that callers should not wait. The retries go on."""
         limit = _MAX_FAILED_RELOADS if self.info else 1
-        failures = [self.failed_loads[slot] for slot in range(self.size)]
-        return bool(failures) and min(failures) >= limit
+        if not self.size or self.failed_loads[0] < limit:  # Every request asks, so this is first.
+            return False
+        return all(self.failed_loads[slot] >= limit for slot in range(self.size))
 
     def reload_timeout(self, timeout: float) -> float:
         """The seconds after which a later load has hung. A first load may take any time."""

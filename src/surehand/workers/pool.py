@@ -362,6 +362,9 @@ class WorkerPool:
                 shard.request.fail(self._not_ready())
             return
         count = len(shard.positions)
+        if count <= self.settings.max_batch_size:
+            workers[0].assign(shard)
+            return
         size = max(self.settings.max_batch_size, math.ceil(count / len(workers)))
         parts = [shard]
         if size < count:

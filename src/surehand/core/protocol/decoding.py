@@ -43,7 +43,7 @@ class WireFormat(enum.Enum):
     """Either route, for TorchServe, whose workers cannot tell which one was called."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class HttpRequest:
     wire_format: WireFormat
     payload: Part | Mapping[str, Part]
@@ -54,13 +54,13 @@ class HttpRequest:
 
 def decode(request: HttpRequest, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
     payload = request.payload
-    parts = [payload] if isinstance(payload, Part) else payload.values()
-    check_body_size(sum(len(part.content) for part in parts), model.settings)
-    encoding = request.headers.get("content-encoding")
-    if encoding and isinstance(payload, Part):
-        payload = Part(
-            bodies.inflate(payload.content, encoding, model.settings), payload.content_type
-        )
+    if isinstance(payload, Part):
+        check_body_size(len(payload.content), model.settings)
+        if encoding := request.headers.get("content-encoding"):
+            content = bodies.inflate(payload.content, encoding, model.settings)
+            payload = Part(content, payload.content_type)
+    else:
+        check_body_size(sum(len(part.content) for part in payload.values()), model.settings)
     if request.wire_format is WireFormat.PREDICTIONS:
         if isinstance(payload, Part):
             decoded = _from_body(payload, model)
@@ -128,6 +128,8 @@ def check_no_parameter_among(names: Collection[str], model: ModelMetadata) -> No
 def from_envelope(document: Any, model: ModelMetadata) -> DecodedRequest[HttpResponse]:
     if not _is_envelope(document) or not isinstance(document["instances"], list):
         raise InvalidInput(f"{_ENVELOPE}. Put even a single item in a list")
+    if len(document) == 1:
+        return DecodedRequest(document["instances"], {}, "instances[{}]", _v1_response)
     other_keys = [
         key
         for key in document

@@ -48,7 +48,8 @@ _Reply = TypeVar("_Reply")
 MAX_COUNTS = {"inputs": 10_000, "outputs": 10_000, "parameters": 1000}
 
 
-@dataclass(frozen=True)
+# These are not frozen, since that takes three times as long to make, and every request would pay.
+@dataclass
 class Part:
     """A body, or one field of a form. A field that is not a file has no content type."""
 
@@ -56,7 +57,7 @@ class Part:
     content_type: str = ""
 
 
-@dataclass  # A frozen one takes three times as long to make, which every request would pay.
+@dataclass
 class HttpResponse:
     body: bytes
     status: int = 200
