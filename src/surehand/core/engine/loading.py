@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Callable, Generic, TypeVar
 
 from surehand.core.acceleration.plan import PREPARED, AccelerationPlan, use_plan
+from surehand.core.devices.garbage import collecting_seldom
 from surehand.core.devices.placement import place
 from surehand.core.devices.processes import exit_if_forked, make_forks_safe
 from surehand.core.devices.resources import limit_threads
@@ -94,6 +95,7 @@ class Loader:
         logger.info("Loaded %s on %s in %.1f s.", type(handler).__name__, handler.device, seconds)
         return engine
 
+    @collecting_seldom()
     def _load(self) -> tuple[Any, Signature]:
         settings = self._spec.config.settings
         AccelerationPlan(settings).check_possible()
