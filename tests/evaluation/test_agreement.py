@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import beta
 
-from surehand.evaluation.agreement import Agreement, agree, items_to_show
+from surehand.core.engine.agreement import agree
+from surehand.evaluation.agreement import Agreement, items_to_show
 
 VECTOR = np.random.default_rng(0).normal(size=64)
 
