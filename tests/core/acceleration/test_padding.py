@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from surehand.core.acceleration.padding import padding_is_safe, probing
+from surehand.core.acceleration.float32 import wants_float32
+from surehand.core.acceleration.padding import padding_is_safe
 
 
 def longest(texts):
@@ -24,11 +25,11 @@ def longest(texts):
 )
 def test_padding_is_safe_if_it_changes_no_more_than_rounding(row, dtype, is_safe):
     def run(texts):
-        assert probing.get()
+        assert wants_float32.get()
         return torch.tensor([row(text, longest(texts)) for text in texts])
 
     assert padding_is_safe(run, dtype) is is_safe
-    assert not probing.get()
+    assert not wants_float32.get()
 
 
 def test_a_model_that_refuses_a_batch_is_not_safe():
@@ -36,4 +37,4 @@ def test_a_model_that_refuses_a_batch_is_not_safe():
         raise ValueError("no pad token")
 
     assert not padding_is_safe(run, torch.float32)
-    assert not probing.get()
+    assert not wants_float32.get()

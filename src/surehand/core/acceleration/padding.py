@@ -7,12 +7,11 @@ and others do not, and nothing in a config says so. The only way to know is to r
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 
-from surehand.core.acceleration.tf32 import full_float32
+from surehand.core.acceleration.float32 import in_float32
 from surehand.core.logs import logger
 
 # These are short enough for a convolution to reach the padding. One has an odd number of tokens and
@@ -20,18 +19,14 @@ from surehand.core.logs import logger
 _SHORT_TEXTS = ("a", "a film")
 _LONG_TEXT = "the film was not good, but it was long. " * 3
 
-probing: ContextVar[bool] = ContextVar("probing", default=False)
-"""While this is true, encoders skip their accelerated copy, whose rounding would fail the test."""
 
-
-@full_float32()
+@in_float32()  # An accelerated copy's rounding would fail the test.
 def padding_is_safe(run: Callable[[list[str]], Any], dtype: torch.dtype) -> bool:
     """Return whether short texts get the same outputs beside a long text as they get alone.
 
     `run` passes a batch of texts through the model, and returns a row of numbers for each text.
     `dtype` is the type of the model's weights.
     """
-    token = probing.set(True)
     try:
         batch = run([*_SHORT_TEXTS, _LONG_TEXT])
         for text, row in zip(_SHORT_TEXTS, batch):
@@ -42,8 +37,6 @@ def padding_is_safe(run: Callable[[list[str]], Any], dtype: torch.dtype) -> bool
             return True
     except (ValueError, AssertionError):  # A decoder that has no pad token refuses every batch.
         pass
-    finally:
-        probing.reset(token)
     logger.info("Padding would change this model's answers, so texts run one at a time.")
     return False
 
