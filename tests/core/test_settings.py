@@ -50,6 +50,8 @@ def test_an_empty_config_is_the_defaults(content):
         ("surehand: {timeout: .nan}", "timeout must be a number of seconds"),
         ("surehand: {device: gpu}", "device must be auto, cpu, cuda, cuda:N or mps"),
         ("surehand: {precision: int4}", "precision must be"),
+        ("surehand: {agreement: 0.995}", "agreement must be a percentage such as 99.5"),
+        ("surehand: {agreement: 101%}", "agreement must be a percentage"),
         ("max_batch_size: 8", 'Indent it under "surehand:"'),
         ("surhand: {}", 'Did you mean "surehand"?'),
         (

@@ -263,6 +263,23 @@ def test_no_run_of_bad_inputs_replaces_a_healthy_worker(requests):
     assert pool.deaths == 0
 
 
+def test_a_death_during_an_audit_is_no_requests_fault():
+    async def simulate():
+        pool, record = Pool(1), CallRecord()
+        shards = [pool.shard_of([1], {})]
+        record.write_audit()
+        for _ in range(10):
+            reason, held = ExitReason("crash", "ended"), dict(enumerate(shards))
+            [shard] = shards = pool.policy.recover(WorkerExit(0, reason, record.read(), "", held))
+        assert not shard.attempts
+        assert not shard.request.outcome.done()
+        assert pool.policy.audit_resumes_at
+        record.end_step(has_results=False)
+        assert not record.read().is_audit
+
+    asyncio.run(simulate())
+
+
 def test_a_request_that_kills_workers_before_it_reaches_the_handler_is_not_tried_for_ever():
     async def simulate():
         pool, between_calls = Pool(1), HandlerCall([], 0, ChunkSize(), is_first=True)

@@ -36,6 +36,7 @@ class Settings:
     runtime: str = "eager"
     precision: str = "native"
     close_calls: float | None = None
+    agreement: float | None = None
     log_format: str = "text"
     log_level: str = "info"
     error_details: bool = False
@@ -73,6 +74,13 @@ def _cost(value: object) -> float:
     number = _number(value, {}, 1e18)
     if number is None:
         raise ValueError("a number above 0")
+    return number
+
+
+def _percentage(value: object) -> float:
+    number = _number(value.strip().removesuffix("%") if isinstance(value, str) else value, {}, 100)
+    if number is None or number <= 1:  # 0.995 is a share, given by mistake.
+        raise ValueError("a percentage such as 99.5")
     return number
 
 
@@ -140,6 +148,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
         "native|float32|tf32|b?float16|int8", "native, float32, tf32, bfloat16, float16 or int8"
     ),
     "close_calls": _optional(_cost),
+    "agreement": _optional(_percentage),
     "log_format": _one_of("text|json", "text or json"),
     "log_level": _one_of("debug|info|warning|error", "debug, info, warning or error"),
     "error_details": _switch,

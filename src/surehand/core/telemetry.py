@@ -32,6 +32,11 @@ class Metric(enum.Enum):
     LOADS_TOTAL = "Loads of the model in a worker", "outcome"
     RESTARTS_TOTAL = "Workers that were replaced", "cause"
     MEMORY_BACKOFFS_TOTAL = "Times that running out of memory lowered the chunk budget"
+    AUDITED_ITEMS_TOTAL = (
+        "Items that ran again in float32, by whether they agreed",
+        "outcome",
+    )
+    AUDIT_FALLBACKS_TOTAL = "Workers that the audit has moved to float32"
     REQUEST_SECONDS = "From a request's arrival to its answer", "", _SECONDS
     QUEUE_SECONDS = "From a request's arrival to its first chunk", "", _SECONDS
     FIRST_PIECE_SECONDS = "From a streamed request's arrival to its first piece", "", _SECONDS

@@ -14,7 +14,7 @@ from surehand.core.logs import logger
 from surehand.core.telemetry import Measure, Metric
 from surehand.workers.calls import RunCall
 from surehand.workers.handle import WorkerHandle
-from surehand.workers.ipc import Update
+from surehand.workers.ipc import PostponeAudit, Update
 from surehand.workers.launch import Launcher
 from surehand.workers.recovery import REMEMBER_SECONDS, RecoveryPolicy, WorkerExit
 from surehand.workers.request import Shard
@@ -157,7 +157,7 @@ class WorkerGroup:
         self.workers[worker.slot] = worker
         self.recovery.needs_headers = info.interface.needs_headers
         self._load_seconds = worker.load_seconds = time.monotonic() - worker.started_at
-        worker.send(self.recovery.chunk_limit())
+        self._send_limits_to(worker)
         self._measure(Metric.LOADS_TOTAL, 1, "ok")
         if self._counts_gpus:
             self.resize(None)
@@ -175,13 +175,18 @@ class WorkerGroup:
     def _on_exit(self, worker_exit: WorkerExit) -> None:
         self._measure(Metric.RESTARTS_TOTAL, 1, worker_exit.reason.cause)
         to_run_again = self.recovery.recover(worker_exit)
-        self._send_chunk_limit()
-        asyncio.get_running_loop().call_later(REMEMBER_SECONDS + 1, self._send_chunk_limit)
+        self._send_limits()
+        asyncio.get_running_loop().call_later(REMEMBER_SECONDS + 1, self._send_limits)
         self._on_change(to_run_again)
 
-    def _send_chunk_limit(self) -> None:
+    def _send_limits(self) -> None:
         for worker in self.workers.values():
-            worker.send(self.recovery.chunk_limit())
+            self._send_limits_to(worker)
+
+    def _send_limits_to(self, worker: WorkerHandle) -> None:
+        worker.send(self.recovery.chunk_limit())
+        if self.recovery.audit_resumes_at:
+            worker.send(PostponeAudit(self.recovery.audit_resumes_at))
 
 
 def _backoff(failures: int, first: float, longest: float) -> float:

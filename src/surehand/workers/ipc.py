@@ -30,6 +30,7 @@ _HEARTBEAT = struct.Struct("Q")
 _RECORD_ITEM = struct.Struct("QQ")  # A shard id, and the item's position in its request
 _RECORD_OF_ONE = struct.Struct(_RECORD_HEAD.format + _RECORD_ITEM.format)
 _MAX_RECORDED_ITEMS = 65_536
+_AUDIT_LOAD = -1  # In place of a chunk's load, this marks a call that the audit makes.
 _HISTORY = struct.Struct("dd?")  # The largest earlier chunk, and whether an item has ended
 _HISTORY_AT = _RECORD_HEAD.size + _MAX_RECORDED_ITEMS * _RECORD_ITEM.size
 _ASYNC_ITEM = struct.Struct("QQQ")  # Like an item, and then whether its async hook is running
@@ -84,6 +85,11 @@ class PauseShard(NamedTuple):
     is_paused: bool
 
 
+class PostponeAudit(NamedTuple):
+    until: float
+    """By `time.monotonic`."""
+
+
 class ChangeSettings(NamedTuple):
     """New values of `max_batch_size` and `max_batch_cost`, for a worker that is idle."""
 
@@ -110,7 +116,9 @@ class CallResult(NamedTuple):
     """The answers as JSON, or the error."""
 
 
-Command = RunShard | CancelShard | PauseShard | ChunkSize | ChangeSettings | CallResult
+Command = (
+    RunShard | CancelShard | PauseShard | ChunkSize | PostponeAudit | ChangeSettings | CallResult
+)
 """What the front end sends. A `ChunkSize` is the recovery policy's limit on chunks.
 
 A worker sends one `ModelInfo` or `SetupError`, and then `Update`s, `StartCall`s and `CancelCall`s.
@@ -132,10 +140,13 @@ class ShardResult(NamedTuple):
     """Each with its item's position. They come before the answers."""
 
 
+Measurement = tuple[str, float, str]
+"""The name of a `Metric`, a value and a label."""
+
+
 class Update(NamedTuple):
     results: list[ShardResult]
-    measurements: list[tuple[str, float]]
-    """Values of surehand's metrics, each with the name of its `Metric`."""
+    measurements: list[Measurement]
     samples: list[MetricSample]
     """Values of the metrics that the handler reports itself."""
     seconds_per_item: float
@@ -220,6 +231,7 @@ class HandlerCall(NamedTuple):
     """The most items and the largest load in the worker's earlier chunks with these parameters."""
     is_first: bool
     """Whether the worker has finished no other work."""
+    is_audit: bool = False
 
 
 def file_in_memory() -> IO[bytes]:
@@ -265,6 +277,10 @@ class CallRecord:
             _RECORD_ITEM.pack_into(self._memory, _RECORD_HEAD.size + at * _RECORD_ITEM.size, *item)
         _RECORD_HEAD.pack_into(self._memory, 0, self._writes, len(kept), load)
 
+    def write_audit(self) -> None:
+        self._writes += 1
+        _RECORD_HEAD.pack_into(self._memory, 0, self._writes, 0, _AUDIT_LOAD)
+
     def write_async_item(self, shard_id: int, position: int, is_running: bool = True) -> None:
         """This has its own place, because the event loop runs beside the engine's thread."""
         _ASYNC_ITEM.pack_into(self._memory, _ASYNC_ITEM_AT, shard_id, position, is_running)
@@ -294,7 +310,8 @@ class CallRecord:
         if is_running:  # Either thread may be the cause, but the chunk's size is not.
             both = list(dict.fromkeys([*items, (shard_id, position)]))
             return HandlerCall(both, 0, ChunkSize(), not has_results)
-        return HandlerCall(items, load, ChunkSize(most_items, most_load), not has_results)
+        largest = ChunkSize(most_items, most_load)
+        return HandlerCall(items, load, largest, not has_results, is_audit=load == _AUDIT_LOAD)
 
     def stacks(self) -> str:
         if self.fd < 0:

@@ -31,7 +31,9 @@ from surehand.workers.ipc import (
     CancelShard,
     Command,
     CommandReader,
+    Measurement,
     PauseShard,
+    PostponeAudit,
     RunShard,
     ShardResult,
     Update,
@@ -104,8 +106,9 @@ class WorkerLoop(Observer):
         self._jobs: dict[int, Job] = {}
         self._shard_ids: dict[Job, int] = {}
         self._streaming: dict[Job, None] = {}
-        self._measurements: list[tuple[str, float]] = []
+        self._measurements: list[Measurement] = []
         self._next_partial_results = 0.0
+        self._is_audit_step = False
         self._largest_chunks: dict[int, ChunkSize] = {}
         """The largest size so far, by the hash of the chunks' parameters."""
 
@@ -117,7 +120,7 @@ class WorkerLoop(Observer):
                 if self._deferred:
                     self._apply_deferred()
                 elif not self._engine.busy:
-                    commands.wait()
+                    self._wait_while_idle()
                 elif not self._engine.has_work:
                     commands.wait_or_wake(self._woken.fileno(), POLL_SECONDS)
                     with suppress(BlockingIOError):
@@ -129,6 +132,12 @@ class WorkerLoop(Observer):
             self._waker.close()
             # If a reference cycle held the handler, Python might close its files unflushed.
             del self._engine
+
+    def _wait_while_idle(self) -> None:
+        if (seconds := self._engine.seconds_until_idle_step) is None:
+            self._commands.wait()
+        else:
+            self._commands.wait_or_wake(self._woken.fileno(), seconds)
 
     def _apply_deferred(self) -> None:
         commands, self._deferred = self._deferred, []
@@ -150,11 +159,13 @@ class WorkerLoop(Observer):
             self._apply(command)
         engine = self._engine
         before, steps_before = engine.items_answered, self._stream_steps
+        self._is_audit_step = False
         ended = engine.step()
         answered = engine.items_answered - before
         self._record.end_step(bool(answered or ended))
         now = time.monotonic()
-        if steps_before == self._stream_steps:  # The engine times streams itself.
+        # The engine times streams itself, and an audit's time is no item's.
+        if steps_before == self._stream_steps and not self._is_audit_step:
             self._estimator.record_step(now - began, answered, engine.has_work)
         results = [self._take_result(job) for job in ended]
         if self._streaming:
@@ -164,7 +175,7 @@ class WorkerLoop(Observer):
             self._next_partial_results = now + _PARTIAL_RESULT_SECONDS
             changed = [job for job in self._shard_ids if job.answered or job.stats.started]
             results += map(self._take_result, changed)
-        if results:
+        if results or self._is_audit_step:
             self._send_update(results, self._measurements)
             self._measurements = []
 
@@ -173,7 +184,7 @@ class WorkerLoop(Observer):
         runner = self._engine.stream_runner
         return runner.steps_taken if runner else 0
 
-    def _send_update(self, results: list[ShardResult], measured: list[tuple[str, float]]) -> None:
+    def _send_update(self, results: list[ShardResult], measured: list[Measurement]) -> None:
         with self._sending:  # A gauge's values must arrive in order.
             self._send(Update(results, measured, take_samples(), self._estimator.seconds_per_item))
 
@@ -198,6 +209,9 @@ class WorkerLoop(Observer):
                 job.is_reader_behind = command.is_paused
         elif isinstance(command, ChunkSize):
             engine.limit_chunks(command)
+        elif isinstance(command, PostponeAudit):
+            if engine.audit:
+                engine.audit.postpone(command.until)
         elif isinstance(command, CallResult):
             engine.loop.call_soon(self._calls.deliver, command)
         else:
@@ -221,6 +235,10 @@ class WorkerLoop(Observer):
 
     def before_hook(self, job: Job, index: int) -> None:
         self._record.write_item(self._shard_ids[job], job.positions[index])
+
+    def before_audit(self) -> None:
+        self._is_audit_step = True
+        self._record.write_audit()
 
     def pieces_sent(self) -> None:
         if results := [
@@ -265,4 +283,4 @@ class WorkerLoop(Observer):
         )
 
     def measure(self, metric: Metric, value: float = 1, label: str = "", /) -> None:
-        self._measurements.append((metric._name_, value))
+        self._measurements.append((metric._name_, value, label))

@@ -404,8 +404,8 @@ class WorkerPool:
 
     def _on_update(self, update: Update) -> None:
         self.admission.seconds_per_item = update.seconds_per_item / (len(self._group.workers) or 1)
-        for name, value in update.measurements:
-            self._metrics.measure(Metric[name], value)
+        for name, value, label in update.measurements:
+            self._metrics.measure(Metric[name], value, label)
         for sample in update.samples:
             self._metrics.record(sample)
         # A burst is admitted before its first chunks show how slow the work is. Now that they

@@ -10,6 +10,7 @@ A death has one of three causes, and running the items again tells them apart:
 - **Neither**, as with a leak or a worker that failed its health check. The work only runs again.
 
 An item that has sent a piece of a stream never runs again. It fails, whatever the cause.
+A death during an audit is no request's fault. The work runs again, and the audit pauses.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from surehand.core.engine.audit import PAUSE_AFTER_DEATH_SECONDS
 from surehand.core.engine.scheduler import ChunkSize
 from surehand.core.engine.watchdog import BROKEN_CUDA_EXIT_CODE, HANG_SIGNAL, UNHEALTHY_EXIT_CODE
 from surehand.core.errors import DeadlineExceeded, RequestError, WorkerDied
@@ -91,6 +93,7 @@ class RecoveryPolicy:
     ) -> None:
         self.needs_headers = False
         """Whether the handler reads the headers, which makes them a part of its input."""
+        self.audit_resumes_at: float | None = None
         self._model = model
         self._measure = measure
         self._clock = clock
@@ -116,7 +119,9 @@ class RecoveryPolicy:
                 shard.priority, shard.chunk_limit = -1, limit
         for shard in others:
             shard.priority = max(shard.priority, 0)  # Otherwise repeated deaths could starve it.
-        if others and not call.items and reason.cause != "broken":
+        if call.is_audit:
+            self.audit_resumes_at = self._clock() + PAUSE_AFTER_DEATH_SECONDS
+        elif others and not call.items and reason.cause != "broken":
             # The worker may have died while it unpickled a request or pickled the answers. The
             # largest request is the likeliest cause.
             largest = max(others, key=lambda shard: shard.request.bytes)
@@ -309,6 +314,9 @@ def _log(model: str, worker_exit: WorkerExit, quarantined: list[Shard]) -> None:
         if len(shown) < len(quarantined):
             names.append("...")
         lines.append(f"In the handler: {', '.join(names)}")
+    if worker_exit.last_call.is_audit:
+        minutes = PAUSE_AFTER_DEATH_SECONDS // 60
+        lines.append(f"It was auditing an item in float32. The audit pauses for {minutes} minutes.")
     if worker_exit.stacks:
         lines.append(worker_exit.stacks)
     fields = {"model": model, "cause": worker_exit.reason.cause}

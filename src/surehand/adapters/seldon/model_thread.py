@@ -71,7 +71,7 @@ class ModelThread(Observer):
     def _step(self, engine: Engine) -> None:
         if not engine.has_work:
             # Jobs that wait for async hooks still need steps, which enforce their deadlines.
-            self._has_work.wait(POLL_SECONDS if engine.busy else None)
+            self._has_work.wait(POLL_SECONDS if engine.busy else engine.seconds_until_idle_step)
         self._has_work.clear()
         while self._cancelled:
             engine.cancel(self._cancelled.popleft(), CallerLeft())

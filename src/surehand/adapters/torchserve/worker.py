@@ -15,10 +15,12 @@ from typing import Any, Callable
 from surehand.adapters.http_calls import HttpCalls
 from surehand.adapters.mms import is_forked, lay_out, preload_slot
 from surehand.adapters.torchserve.batching import Batches, ContinuousBatches, WholeBatches
+from surehand.adapters.torchserve.idle_timer import IdleTimer
 from surehand.adapters.torchserve.metrics import MetricsObserver
 from surehand.adapters.torchserve.reply import Reply
 from surehand.adapters.torchserve.run_folder import run_folder
 from surehand.core.devices.resources import usable_cores
+from surehand.core.engine.audit import PAUSE_AFTER_DEATH_SECONDS
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.loading import Loader, ModelSpec, log_load_failure
 from surehand.core.engine.model_info import model_info_of
@@ -61,6 +63,8 @@ class Worker:
         self._run_folder = run_folder()
         self._metrics: MetricsObserver | None = None
         self._batches: Batches | None = None
+        self._idle_timer = IdleTimer()
+        self._audit_from = 0.0
 
     def load(self, context: Any) -> Engine:
         if not self._loader:
@@ -79,12 +83,16 @@ class Worker:
             self._metrics = MetricsObserver(context)
             if self._is_replacement():
                 self._metrics.measure(Metric.RESTARTS_TOTAL, 1, "unknown")
+                # The audit may be what ended the last worker.
+                self._audit_from = time.monotonic() + PAUSE_AFTER_DEATH_SECONDS
         started = time.monotonic()
         try:
             engine = self.load(context)
             if engine.observer is not self._metrics:
                 engine.observer = self._metrics
                 engine.call_model = HttpCalls(context.model_name, engine.settings)
+                if engine.audit:
+                    engine.audit.postpone(self._audit_from)
                 self._metrics.measure(Metric.LOADS_TOTAL, 1, "ok")
                 self._metrics.flush()
         except SetupError as error:
@@ -108,7 +116,8 @@ class Worker:
             if self._engine or arrival >= self._retry_at:
                 self.start(context)
             if is_open and self._engine:
-                self._run(self._engine, batches, replies, context, arrival)
+                with self._idle_timer.batch(self._engine):
+                    self._run(self._engine, batches, replies, context, arrival)
             else:
                 error = not_loaded(self._failure, self._error_details)
                 for reply in replies:

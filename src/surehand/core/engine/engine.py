@@ -8,10 +8,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, Callable
 
 from surehand.core.devices.resources import release_memory, without_gradients
 from surehand.core.devices.selection import make_current
+from surehand.core.engine.audit import Audit
 from surehand.core.engine.event_loop import EventLoop
 from surehand.core.engine.failures import for_all_callers, halve, report
 from surehand.core.engine.health import HealthCheck
@@ -81,6 +83,7 @@ class Engine:
         """The runtime that the settings ask for, or that was chosen at load."""
         self.fallbacks: Sequence[str] = ()
         """The reasons why the model runs in eager float32 instead of as its settings ask."""
+        self.audit: Audit | None = None
         self._hooks = Hooks(handler, signature, self.watchdog)
         self.health = HealthCheck(self._hooks, self.watchdog, self.loop, signature.async_hooks)
         costs_vary = "cost" in signature.hooks and sorts_by_cost(handler)
@@ -109,6 +112,11 @@ class Engine:
     def has_work(self) -> bool:
         """Whether a step would do anything now."""
         return bool(self._inbox) or self._has_runnable_items or self.health.is_due
+
+    @property
+    def seconds_until_idle_step(self) -> float | None:
+        """When the host should call `step` although the engine is not busy, if at all."""
+        return self.audit.seconds_until_due() if self.audit else None
 
     @property
     def _has_runnable_items(self) -> bool:
@@ -148,7 +156,7 @@ class Engine:
     def _in_handler(self, work: Callable[..., None], *arguments: Any) -> None:
         make_current(getattr(self.handler, "device", "cpu"))
         try:
-            with without_gradients():
+            with without_gradients(), self.audit.precision() if self.audit else nullcontext():
                 work(*arguments)
         finally:
             self.watchdog.rest()
@@ -193,6 +201,8 @@ class Engine:
         if self.health.is_due:
             runner = self.stream_runner if self.signature.is_stream_handler else None
             self.health.run(runner.try_item if runner else None)
+            return
+        if self.audit and self.audit.run_if_due(not self.busy, self.observer):
             return
         pause_at = time.monotonic() + SLICE_SECONDS
         while self._inbox and time.monotonic() < pause_at:
@@ -395,6 +405,8 @@ class Engine:
 
     def _answer(self, progress: JobProgress, index: int, answer: Any) -> None:
         self.health.note_answer(progress.job.items[index], progress.context)
+        if self.audit:
+            self.audit.note_answer(progress.job, index, answer)
         self.items_answered += 1
         if progress.endings:
             answer = progress.endings.pop(index).apply(progress.job, index, answer)

@@ -20,6 +20,9 @@ class Observer:
     def before_predict(self, chunk: Sequence[QueuedItem]) -> None:
         """Called before `predict` runs on a chunk, or streams take a step."""
 
+    def before_audit(self) -> None:
+        """Called before the audit calls the handler, which is then working for no request."""
+
     def pieces_sent(self) -> None:
         """Called during a handler's call, on any thread, when it has added pieces to its jobs.
 
