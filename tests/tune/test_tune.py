@@ -45,6 +45,7 @@ def test_any_handler_gets_its_chunks_tuned_and_a_crash_costs_one_candidate(proje
     assert "too small to tell" in result.stdout
     written = yaml.safe_load((project / "out.yaml").read_text())
     assert written["surehand"].items() >= {"timeout": 77, "max_batch_size": 8}.items()
+    assert "agreement" not in written["surehand"]
     assert (written["handler"], written["batchSize"]) == ({"ending": "!"}, 3)
 
 
@@ -83,7 +84,8 @@ def test_a_classifier_is_tried_in_int8_and_its_config_loads(tmp_path):
     assert result.returncode == 0, result.stdout
     assert "onnx int8 close_calls=1" in result.stdout
     assert "Failed" not in result.stdout
-    assert yaml.safe_load((tmp_path / "out.yaml").read_text())["surehand"]["precision"] == "int8"
+    written = yaml.safe_load((tmp_path / "out.yaml").read_text())["surehand"]
+    assert (written["precision"], written["agreement"]) == ("int8", 99.5)
     tuned = Client(TextClassifier, folder, config=tmp_path / "out.yaml").predict(texts)
     plain = Client(TextClassifier, folder).predict(texts)
     assert [each["label"] for each in tuned] == [each["label"] for each in plain]

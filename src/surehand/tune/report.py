@@ -80,6 +80,16 @@ def notes(candidates: list[Candidate], skipped: dict[str, str]) -> Iterator[str]
         yield f"Not tried: {names}: {reason}."
 
 
+def audit_note(percent: float, problem: str | None) -> str:
+    if problem:
+        cause = shorten(problem, 300).partition(". ")[0].rstrip(".")
+        return f"Live answers will not be checked against float32's: {cause}."
+    return (
+        "Each worker will check a sample of its answers against float32's, "
+        f"and fall back to that if under {percent:g}% agree."
+    )
+
+
 def conclusion(
     kept: Candidate, tried: list[Candidate], wanted: float, unread: int
 ) -> Iterator[str]:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import os
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rich.console import Console
 
 from surehand.core.acceleration.plan import AccelerationPlan
+from surehand.core.engine.audit import is_audited
 from surehand.core.errors import SetupError
 from surehand.core.model_config import ModelConfig
+from surehand.core.settings import Settings
 from surehand.evaluation.samples import Sample
 from surehand.repository.sources import ModelSource
 from surehand.torchserve_files.generator.model_keys import model_config_text
 from surehand.torchserve_files.writing import locked, write_atomically
 from surehand.tune import report
-from surehand.tune.pools import PoolLauncher
+from surehand.tune.pools import CandidateFailed, PoolLauncher
 from surehand.tune.search import LATENCY_QUANTILE, Goal, Search
 from surehand.tune.trials import Candidate, Trials
 
@@ -50,9 +53,14 @@ def tune(source: ModelSource, samples: list[Sample], options: TuneOptions, scrat
         console.width = _WIDTH_IN_A_FILE
     bar = report.ProgressBar(console, options.seconds)
     with bar.progress:
-        trials = Trials(PoolLauncher(source, scratch, bar.tick), samples, options.seconds, bar.show)
+        # An audit would take time from the trials, and could change their precision.
+        unaudited = replace(source, config=source.config.with_settings({"agreement": None}))
+        launcher = PoolLauncher(unaudited, scratch, bar.tick)
+        trials = Trials(launcher, samples, options.seconds, bar.show)
         search = Search(trials, options.goal, source.config.chosen)
         kept = search.run()
+        config = _tuned_config(source.config, kept, search, options.goal)
+        no_audit = _why_no_audit(launcher, config, options.seconds)
     console.print(report.table(trials.candidates, kept))
     for line in report.notes(trials.candidates, search.skipped):
         console.print(line, soft_wrap=True)
@@ -66,18 +74,37 @@ def tune(source: ModelSource, samples: list[Sample], options: TuneOptions, scrat
     for name in sorted({"runtime", "precision"}.intersection(options.goal.fixed)):
         if kept.settings[name] != source.config.chosen[name].replace("native", "float32"):
             console.print(f"So the file has {name} {kept.settings[name]}, not what --set gave.")
+    if is_audited(config.settings):
+        console.print(report.audit_note(config.chosen["agreement"], no_audit), soft_wrap=True)
+    if no_audit:
+        del config.chosen["agreement"]
     out = options.out.resolve()
     with locked(out.parent):
         options.check()
-        config = _tuned_config(source.config, kept, search)
         write_atomically(out, model_config_text(config).encode())
 
 
-def _tuned_config(config: ModelConfig, kept: Candidate, search: Search) -> ModelConfig:
+def _tuned_config(config: ModelConfig, kept: Candidate, search: Search, goal: Goal) -> ModelConfig:
     chosen = {**config.chosen, **kept.settings}
     # Writing eager would stop a generator from choosing ONNX Runtime, which may be the faster.
     if chosen["runtime"] == "eager" and "runtime" not in config.chosen and search.skipped_default():
         del chosen["runtime"]
     if not chosen["close_calls"]:
         del chosen["close_calls"]
+    if "agreement" not in goal.fixed:
+        chosen["agreement"] = round(100 * goal.agreement, 6)
+        if not is_audited(Settings(**chosen)):
+            del chosen["agreement"]
     return replace(config, chosen=chosen)
+
+
+def _why_no_audit(launcher: PoolLauncher, config: ModelConfig, seconds: float) -> str | None:
+    """Only a load can tell whether the handler takes the audit that the config asks for."""
+    if not is_audited(config.settings):
+        return None
+    try:
+        with launcher.pool({**config.chosen, "workers": 1}, time.monotonic() + seconds) as pool:
+            pool.load()
+    except CandidateFailed as error:
+        return str(error)
+    return None
