@@ -98,16 +98,34 @@ def test_a_worker_that_is_never_idle_is_audited_in_a_hundredth_of_its_time(clock
     spent = Counter()
 
     class Timed(Audited):
+        def preprocess(self, item):
+            return item
+
         def predict(self, rows):
             seconds = 0.03 if wants_float32.get() else 0.01
             clock.now += seconds
             spent[wants_float32.get()] += seconds
-            return super().predict(rows)
+            return rows
 
     host = host_of(clock, Timed)
     for item in items(CLEAR, 3000):
         host.client.predict([item])
     assert spent[True] / spent.total() == pytest.approx(0.01, rel=0.1)
+
+
+def test_an_idle_worker_audits_ten_times_as_often_after_four_misses(clock):
+    class Wrong(Audited):
+        def predict(self, rows):
+            clock.now += 0.1 * wants_float32.get()
+            return [wants_float32.get()] * len(rows)
+
+    host, waits = host_of(clock, Wrong), []
+    host.client.predict(items(CLEAR, 10))
+    for _ in range(7):
+        waits.append(host.engine.seconds_until_idle_step)
+        clock.now += waits[-1] + 1e-6
+        host.engine.step()
+    assert waits[1:] == pytest.approx([10, 10, 10, 1, 1, 1], abs=0.2)
 
 
 def test_an_audit_waits_for_an_idle_moment_and_a_request_goes_first(clock):

@@ -25,6 +25,14 @@ def test_traffic_at_exactly_the_wanted_agreement_raises_no_alarm(wanted):
     assert items_until_alarm(Cusum(wanted), 1 - wanted, draw, limit=300_000) == 300_000
 
 
+def test_good_traffic_is_rarely_suspicious():
+    test, draw, count = Cusum(0.995), random.Random(0).random, 0
+    for _ in range(100_000):
+        test.add(draw() < 0.005)
+        count += test.is_suspicious
+    assert 0 < count < 5000
+
+
 def test_false_alarms_are_as_rare_as_stated(monkeypatch):
     monkeypatch.setattr(cusum, "ITEMS_PER_FALSE_ALARM", 50)  # A million would take too long.
     draw = random.Random(0).random

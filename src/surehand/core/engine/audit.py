@@ -26,6 +26,8 @@ from surehand.core.settings import Settings
 from surehand.core.telemetry import Metric, RequestStats
 
 SHARE_OF_TIME = 0.01
+SHARE_WHEN_SUSPICIOUS = 0.1
+"""An idle worker reaches a decision sooner once it has seen several disagreements."""
 IDLE_SECONDS = 0.05
 """A shorter pause is most likely a caller between two requests."""
 PATIENCE_SECONDS = 1
@@ -132,7 +134,8 @@ class Audit:
         if outcome := copy_context().run(self._audit_one):
             observer.measure(Metric.AUDITED_ITEMS_TOTAL, 1, outcome)
         self.postpone(started - PATIENCE_SECONDS)
-        self._due_at += (time.monotonic() - started) / SHARE_OF_TIME
+        share = SHARE_WHEN_SUSPICIOUS if is_idle and self._test.is_suspicious else SHARE_OF_TIME
+        self._due_at += (time.monotonic() - started) / share
         if self._test.has_alarm:
             self._fall_back()
             observer.measure(Metric.AUDIT_FALLBACKS_TOTAL)

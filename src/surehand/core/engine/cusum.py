@@ -33,6 +33,11 @@ class Cusum:
     def has_alarm(self) -> bool:
         return self._sum >= math.log(ITEMS_PER_FALSE_ALARM)
 
+    @property
+    def is_suspicious(self) -> bool:
+        """Whether the sum is a quarter of the way to the alarm, as is rare in good traffic."""
+        return self._sum >= math.log(ITEMS_PER_FALSE_ALARM) / 4
+
     def add(self, is_miss: bool) -> None:
         self._sum += (math.log(_ODDS_RATIO) if is_miss else 0) - self._per_item
         self.items += 1
