@@ -198,6 +198,7 @@ bench-parts: install
 	$(BIN)/python benchmarks/simpletransformers_speed.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/torchserve_profiles.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python -m benchmarks.async_lookups
+	$(BIN)/python -m benchmarks.audit $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/offline_scoring.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python -m benchmarks.classic_archive $(if $(TEXTS),--texts '$(TEXTS)')
 

@@ -7,7 +7,10 @@ from support.huggingface_models import picture, text_model, vision_model
 from support.projects import assert_plain_error, write_tree
 from support.servers import surehand
 from surehand import ImageClassifier, TextClassifier
+from surehand.repository.sources import open_source
 from surehand.testing import Client
+from surehand.tune import report, run
+from surehand.tune.pools import PoolLauncher
 
 HANDLER = """
 import os, time
@@ -73,6 +76,14 @@ def test_not_even_force_writes_over_the_samples(project):
         tune(project, "--out", project / "in.txt", "--force", "--time", 5), "samples"
     )
     assert (project / "in.txt").read_bytes() == before
+
+
+def test_a_load_shows_that_a_handler_cannot_be_audited(project, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("scratch")
+    source = open_source(str(project), None, None, [], scratch, None)
+    config = source.config.with_settings({"precision": "tf32", "agreement": 99.5})
+    problem = run._why_no_audit(PoolLauncher(source, scratch, lambda: None), config, 60)
+    assert report.audit_note(99.5, problem).endswith("it keeps no float32 copy of its model.")
 
 
 @pytest.mark.slow

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 from surehand.compare.answers import Answers, has_nan, leaves, read_answers
 from surehand.compare.requests import Input
 from surehand.compare.sides import Reply, Side, printable
+from surehand.core.engine.agreement import agree, labels_vary_among
 from surehand.core.errors import SetupError, quote
 from surehand.core.protocol.bodies import media_type
 from surehand.core.protocol.messages import Part
-from surehand.evaluation.agreement import Agreement, agree, labels_vary_among
+from surehand.evaluation.agreement import Agreement
 
 _SHOWN = 200
 """The most characters that are kept of an input, an answer or an error."""

@@ -6,6 +6,7 @@ accelerate       prepares a module, compares it with reference answers, or falls
 prepared         finds or makes the files that `pack` prepares
 precision        converts a ready-made handler's own network to half precision, in place
 references       how far an answer may be from float32's
+float32          runs an accelerated model on its own float32 weights, as the audit does
 tf32             torch's switches for TF32; imports torch only when it must
 backends         eager, torch.compile and ONNX Runtime, in each precision
 onnx_export      exports a module to ONNX, and runs the graph

@@ -14,6 +14,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from surehand.core.acceleration import backends
+from surehand.core.acceleration.float32 import wants_float32
 from surehand.core.acceleration.onnx_export import Run
 from surehand.core.acceleration.plan import (
     CTRANSLATE2_HANDLERS,
@@ -124,7 +125,7 @@ def _verified(flat: FlatModule, folder: Path, plan: AccelerationPlan) -> Acceler
     if plan.keeps:
         backends.save_compile_cache(plan.settings, folder)
     half = getattr(run, "clone", None)  # `HalfPrecision` has this, even inside torch.compile.
-    if half is None:
+    if half is None or plan.settings.agreement:  # The audit needs the float32 weights.
         return Accelerated(flat, run, flat.module)
     # Free the float32 weights, which `load` holds until it returns.
     after_load(gc.collect)
@@ -161,6 +162,8 @@ class Accelerated(torch.nn.Module):
             return copy.deepcopy(self._flat.module).float()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if wants_float32.get() and self._original is not None:
+            return self._original(*args, **kwargs)
         tensors = self._flat.flatten_inputs((args, kwargs))
         problem = "its arguments are not those of the example"
         if tensors is not None:

@@ -14,14 +14,15 @@ from surehand.core.acceleration.accelerate import Accelerated, accelerate_for
 from surehand.core.acceleration.attention_interface import OwnLayers
 from surehand.core.acceleration.backends import weights_dtype
 from surehand.core.acceleration.close_calls import are_close_calls
+from surehand.core.acceleration.float32 import wants_float32
 from surehand.core.acceleration.packed_linear import (
     limit_kernel_caches,
     pack_linear_layers,
     release_weights,
     trim_heap,
 )
-from surehand.core.acceleration.padding import equal_within_rounding, probing
-from surehand.core.acceleration.plan import after_load, current_plan, needs_preparing
+from surehand.core.acceleration.padding import equal_within_rounding
+from surehand.core.acceleration.plan import after_load, current_plan, keeps_float32, needs_preparing
 from surehand.core.acceleration.precision import apply_precision, half_dtype, is_quantised
 from surehand.core.acceleration.runtime_trial import OnnxCopy, Round, faster_copy
 from surehand.core.acceleration.tf32 import full_float32
@@ -55,8 +56,7 @@ def optimise_encoder(
     if is_quantised(network) and plan.settings.precision != "native":
         apply_precision(network)
         return
-    # `close_calls` needs the float32 weights too, so it converts a copy of them instead.
-    half = None if plan.settings.close_calls else half_dtype()
+    half = None if keeps_float32(plan.settings) else half_dtype()
     if plan.settings.precision != "native" and weights_dtype(network) != half:
         network.float()
     if needs_preparing(plan.settings) and not half:
@@ -219,7 +219,7 @@ class _OptimisedForward:
 
         if self._layers:
             self._onnx_copy = faster_copy(self._layers, rounds)
-        if self._uses_onnx and not self.margin:
+        if self._uses_onnx and not keeps_float32(current_plan().settings):
             release_weights(self._network)
         elif not self._onnx_copy:
             pack_linear_layers(self._network)
@@ -235,7 +235,7 @@ class _OptimisedForward:
         if self._onnx_copy and self._suits_onnx_copy(inputs):
             with _one_thread(True):
                 return self._run_layers(self._onnx_copy, inputs, **labels)
-        if not self._fast or probing.get():
+        if not self._fast or wants_float32.get():
             return self._run_own_weights(inputs, **labels)
         with _one_thread(self._uses_onnx):
             if self._layers:

@@ -13,7 +13,7 @@ import torch
 from surehand.core.acceleration.accelerate import Accelerated, accelerate_for
 from surehand.core.acceleration.close_calls import are_close_calls
 from surehand.core.acceleration.padding import equal_within_rounding
-from surehand.core.acceleration.plan import current_plan, needs_preparing
+from surehand.core.acceleration.plan import current_plan, keeps_float32, needs_preparing
 from surehand.core.acceleration.precision import apply_precision, half_dtype, is_quantised
 from surehand.core.acceleration.runtime_trial import OnnxCopy, Round, faster_copy
 from surehand.core.logs import logger
@@ -45,8 +45,7 @@ def optimise_image_classifier(
         apply_precision(network, probe=probe)
         return
     plan.classifies = bool(decision_rule)
-    # `close_calls` needs the float32 weights too, so it converts a copy of them instead.
-    half = None if settings.close_calls else half_dtype()
+    half = None if keeps_float32(settings) else half_dtype()
     if half:
         _detach_buffers(network)
     is_converted = bool(half) and apply_precision(network, probe=probe)

@@ -39,6 +39,11 @@ def needs_preparing(settings: Settings) -> bool:
     return settings.runtime != "eager" or settings.precision not in _UNCONVERTED
 
 
+def keeps_float32(settings: Settings) -> bool:
+    """`close_calls` and the audit run the float32 weights too, so only a copy may be converted."""
+    return bool(settings.close_calls or settings.agreement)
+
+
 def leaves_runtime_open(settings: Settings, is_runtime_set: bool) -> bool:
     """Whether a trial may choose the runtime."""
     return not is_runtime_set and settings.precision in ("native", "float32")

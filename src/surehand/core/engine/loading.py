@@ -25,6 +25,7 @@ from surehand.core.devices.selection import (
     usable_device_ids,
 )
 from surehand.core.engine.async_engine import AsyncEngine
+from surehand.core.engine.audit import audit_for
 from surehand.core.engine.engine import Engine
 from surehand.core.engine.event_loop import EventLoop
 from surehand.core.engine.warm_up import run_examples
@@ -157,6 +158,10 @@ class Loader:
             run_examples(engine, examples)
         if (examples and not signature.required) or not self._spec.may_repeat_items:
             engine.health.ignore_callers_items()
+        may_repeat = self._spec.may_repeat_items
+        engine.audit = audit_for(handler, signature, engine.watchdog, self.plan, may_repeat)
+        if engine.audit:
+            engine.audit.warm_up(examples)
         return engine
 
 
