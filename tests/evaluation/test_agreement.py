@@ -12,6 +12,10 @@ def scored(*scores):
     return [{"label": label, "score": score} for label, score in zip("ab", scores)]
 
 
+def ranked(**scores):
+    return [{"label": label, "score": score} for label, score in scores.items()]
+
+
 @pytest.mark.parametrize(
     ("expected", "got", "is_same"),
     [
@@ -25,6 +29,10 @@ def scored(*scores):
         ({"cat": 0.52, "dog": 0.48}, {"dog": 0.49, "cat": 0.51}, True),
         (scored(0.9, 0.1), scored(0.1, 0.9), False),
         (scored(0.9, 0.1), scored(0.7, 0.3), True),
+        (ranked(a=0.9, b=0.04, c=0.03), ranked(a=0.8, c=0.05, d=0.04), True),
+        (ranked(a=0.5, b=0.3, c=0.1), ranked(a=0.5, c=0.3, b=0.1), False),
+        (ranked(a=0.5, b=0.3), ranked(a=0.5, c=0.3), False),
+        (ranked(a=0.41, b=0.4), ranked(b=0.41, a=0.4), False),
         ([0.49, 0.51], [0.51, 0.49], False),
         ([10.0, 20.0], [100.0, 200.0], False),
         ([0.0, 0.0], [0.0, 0.0], True),

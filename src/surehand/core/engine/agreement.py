@@ -9,6 +9,7 @@ from typing import Any
 _MIN_COSINE = 0.99
 _TOLERANCE = 0.02
 _SIZE_TOLERANCE = 0.1
+_RANK_TOLERANCE = 0.1
 _MIN_EMBEDDING_SIZE = 32  # A shorter vector is more likely a score for each class.
 
 
@@ -29,6 +30,8 @@ def agree(expected: Any, got: Any, labels_vary: bool = True) -> bool:
             return False
         if len(got) > 1 and all(isinstance(each, float) for each in (*expected, *got)):
             return _vectors_agree(expected, got)
+        if labels_vary and _best_label(got) is not None:
+            return _rankings_agree(expected, got)
         return all(agree(*pair, labels_vary) for pair in zip(expected, got))
     if isinstance(expected, float) and isinstance(got, float):
         are_nan = math.isnan(expected) and math.isnan(got)
@@ -70,6 +73,19 @@ def _scored_labels(answer: Any) -> Iterator[str]:
     for part in answer if isinstance(answer, list) else ():
         if isinstance(part, (dict, list)):
             yield from _scored_labels(part)
+
+
+def _rankings_agree(expected: list[Any], got: list[Any]) -> bool:
+    """Rounding reorders the unlikely labels, so one may move if its score stays about the same."""
+    before, after = (
+        {str(each["label"]): each["score"] for each in side} for side in (expected, got)
+    )
+    return all(
+        abs(before.get(label, 0) - after.get(label, 0)) <= _RANK_TOLERANCE
+        for old, new in zip(expected, got)
+        if old["label"] != new["label"]
+        for label in (str(old["label"]), str(new["label"]))
+    )
 
 
 def _are_probabilities(*scores: Any) -> bool:
