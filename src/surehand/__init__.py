@@ -29,7 +29,7 @@ _MODULES = {
     "KServeModel": "server.kserve_model",
     "SeldonModel": "adapters.seldon.model",
     "place": "core.devices.placement",
-    "accelerate": "core.acceleration.own_models",
+    "accelerate": "core.acceleration.user_models",
     "guarded": "adapters.guard",
     "TextClassifier": "models.huggingface.classifiers",
     "TokenClassifier": "models.huggingface.token_classifier",
@@ -62,7 +62,7 @@ if TYPE_CHECKING:
     from surehand.adapters.guard import guarded as guarded
     from surehand.adapters.seldon.model import SeldonModel as SeldonModel
     from surehand.client import Client as Client
-    from surehand.core.acceleration.own_models import accelerate as accelerate
+    from surehand.core.acceleration.user_models import accelerate as accelerate
     from surehand.core.devices.placement import place as place
     from surehand.core.engine.model_calls import call as call
     from surehand.core.errors import InvalidInput as InvalidInput

@@ -53,7 +53,12 @@ from surehand.torchserve_files.properties import parse_config
 from surehand.torchserve_files.store import Store
 from surehand.torchserve_files.writing import locked, write_atomically
 
-_LIBRARIES_WITH_TRIALS = ("sentence_transformers", "simpletransformers", "transformers")
+# A handler that uses none of these names has no choice of runtime.
+_WITH_TRIALS = (
+    *("TextClassifier", "TokenClassifier", "QuestionAnswerer", "ImageClassifier", "accelerate"),
+    *("SimpleClassifier", "SimpleMultiLabel", "SimpleNER", "SimpleQuestionAnswerer"),
+    *("Embedder", "Reranker", "SetFitClassifier"),
+)
 _MAX_LISTED = 20
 
 
@@ -223,7 +228,7 @@ def _may_gain_from_onnx(source: ModelSource, dependencies: Dependencies, model_b
         leaves_runtime_open(config.settings, "runtime" in config.chosen)
         and config.settings.device in ("auto", "cpu")
         and model_bytes >= MIN_BYTES_FOR_TRIAL
-        and not dependencies.all_modules().isdisjoint(_LIBRARIES_WITH_TRIALS)
+        and not dependencies.names.isdisjoint(_WITH_TRIALS)
         and all(map(find_spec, ("onnx", "onnxruntime")))
     )
 

@@ -8,8 +8,8 @@ import transformers
 
 from support.huggingface_models import close_to, image_processor, picture, vision_model
 from support.precisions import client_in
-from surehand import ImageClassifier
-from surehand.core.acceleration import runtime_trial
+from surehand import ImageClassifier, accelerate
+from surehand.core.acceleration import onnx_export, runtime_trial
 from surehand.core.acceleration.plan import PREPARED
 from surehand.core.engine.loading import Loader, ModelSpec
 from surehand.core.model_config import ModelConfig
@@ -155,3 +155,15 @@ def test_a_network_that_needs_the_usual_layout_keeps_it(resnet, monkeypatch):
 
     monkeypatch.setattr(kind.ResNetConvLayer, "forward", with_view)
     assert on_cpu(resnet).predict(IMAGES) == close_to(expected)
+
+
+def test_a_subclass_that_calls_accelerate_is_exported_once(resnet, monkeypatch):
+    class Own(ImageClassifier):
+        def load(self, model_dir, device):
+            model = super().load(model_dir, device)
+            return accelerate(model, pixel_values=torch.rand(2, 3, 32, 32))
+
+    exports, export = [], onnx_export.export
+    monkeypatch.setattr(onnx_export, "export", lambda *x: exports.append(export(*x)))
+    torch.testing.assert_close(logits(on_cpu(resnet, Own, runtime="onnx")), logits(on_cpu(resnet)))
+    assert len(exports) == 1

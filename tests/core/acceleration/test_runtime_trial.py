@@ -169,7 +169,7 @@ def test_a_change_after_load_counts(change, packed, onnx_calls, caplog):
 def test_wide_chunks_and_forked_children_use_torch(packed, onnx_calls, monkeypatch):
     client, library = Client(TextClassifier, packed, device="cpu"), library_with(packed)
     with monkeypatch.context() as patch:
-        patch.setattr(encoders, "_MAX_WIDTH_IN_ONNX", 2)
+        patch.setattr(encoders, "_MAX_PAIRS_IN_ONNX", 500)
         assert not uses_onnx(client, onnx_calls, library)
     assert uses_onnx(client, onnx_calls, library)
     client.handler.model.forward._onnx_copy._pid = os.getppid()
@@ -180,3 +180,23 @@ def test_a_copy_of_the_model_runs_in_torch(packed, onnx_calls):
     client = Client(TextClassifier, packed, device="cpu")
     client.handler.model = copy.deepcopy(client.handler.model)
     assert not uses_onnx(client, onnx_calls, library_with(packed))
+
+
+def test_a_layer_with_code_of_its_own_keeps_the_model_in_torch(packed, onnx_calls):
+    class Scaled(torch.nn.Module):
+        settings = {"scale": 1}  # As PEFT keeps an adapter's scale.
+
+        def forward(self, rows):
+            return torch.nn.functional.gelu(rows) * self.settings["scale"]
+
+    def change(model):
+        model.bert.encoder.layer[0].intermediate.intermediate_act_fn = Scaled()
+
+    class Changed(TextClassifier):
+        def load(self, model_dir, device):
+            change(model := super().load(model_dir, device))
+            return model
+
+    client = Client(Changed, packed, device="cpu")
+    Scaled.settings["scale"] = 3
+    assert not uses_onnx(client, onnx_calls, library_with(packed, change))

@@ -9,7 +9,7 @@ import transformers
 
 from support.huggingface_models import TEXTS, text_sizes, tokenizer
 from surehand import accelerate
-from surehand.core.acceleration import attention_interface
+from surehand.core.acceleration import attention_interface, bert_layers, onnx_export
 from surehand.core.acceleration.plan import AccelerationPlan, use_plan
 from surehand.core.settings import Settings
 
@@ -164,3 +164,51 @@ def test_a_variant_that_it_does_not_cover_keeps_its_padding(family, settings, re
         accelerated(network)
     assert reason in caplog.text
     assert rows_in_first_layer(network, inputs) == inputs["input_ids"].numel()
+
+
+def test_texts_stay_apart_after_a_handler_sets_the_attention_itself():
+    network, inputs = network_of("qwen3"), tokens(TEXTS)
+    alone = [network(**tokens([text]))[0][0] for text in TEXTS]
+    accelerated(network).set_attn_implementation("sdpa")
+    assert_real_tokens_close(network(**inputs)[0], alone, inputs["attention_mask"])
+
+
+def test_a_model_that_keeps_its_padding_keeps_its_attention(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda module, **_: module)
+    assert accelerated(network_of("qwen3"), runtime="compile").config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("texts", [TEXTS, TEXTS[:1]])
+def test_a_model_class_of_the_users_gets_its_arguments_and_gives_its_own_type(texts):
+    class TwoHeads(transformers.Qwen3ForSequenceClassification):
+        def forward(self, input_ids, attention_mask, negated=False):
+            first = self.model(input_ids=input_ids, attention_mask=attention_mask)[0][:, 0]
+            return -first if negated else first
+
+    network, inputs = TwoHeads(network_of("qwen3").config).eval(), tokens(texts)
+    expected = network(**inputs)
+    accelerated(network)
+    torch.testing.assert_close(network(**inputs), expected)
+    torch.testing.assert_close(network(**inputs, negated=True), -expected)
+
+
+def test_onnx_takes_the_whole_model_if_load_goes_on_to_change_the_attention():
+    network, inputs = network_of("qwen3"), tokens(TEXTS)
+    alone = [network(**tokens([text]))[0][0] for text in TEXTS]
+    with use_plan(AccelerationPlan(Settings(runtime="onnx"))):
+        accelerate(network, tokenizer()).set_attn_implementation("eager")
+    assert_real_tokens_close(network(**inputs)[0], alone, inputs["attention_mask"])
+
+
+def test_files_that_were_prepared_with_padding_are_still_used(tmp_path, monkeypatch):
+    def load(keeps):
+        with use_plan(plan := AccelerationPlan(Settings(runtime="onnx"), "cpu", tmp_path, keeps)):
+            network = accelerate(network_of("mpnet"), tokenizer())
+        assert plan.fallbacks == []
+        return network
+
+    with monkeypatch.context() as patch:
+        patch.delitem(bert_layers.PARTS, "mpnet")
+        expected = load(keeps=True)(**tokens(TEXTS))[0]
+    monkeypatch.setattr(onnx_export, "export", None)
+    torch.testing.assert_close(load(keeps=False)(**tokens(TEXTS))[0], expected)

@@ -180,3 +180,15 @@ def test_a_missing_subfolder_is_named():
     shutil.rmtree(folder / "1_Pooling")
     with pytest.raises(SetupError, match='no subfolder "1_Pooling"'):
         served(folder)
+
+
+def test_an_embedder_with_a_chat_template_runs_without_padding():
+    words = tokenizer(chat_template="{% for each in messages %}{{ each.content }}{% endfor %}")
+    start = text_model("Qwen3Model", words, num_key_value_heads=1, head_dim=8)
+    library = SentenceTransformer(start, device="cpu")
+    assert "message" in library.modalities
+    client, rows = Client(Embedder, saved(library), device="cpu"), []
+    layer = client.handler.model.transformers_model.layers[0].mlp
+    layer.register_forward_pre_hook(lambda _, given: rows.append(given[0].shape[:-1].numel()))
+    assert client.predict(TEXTS) == close_to(library.encode(TEXTS).tolist())
+    assert rows[-1] == library.preprocess(TEXTS)["attention_mask"].sum()

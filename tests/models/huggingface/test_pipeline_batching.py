@@ -10,6 +10,7 @@ import transformers
 
 from support import huggingface_models as tiny
 from support.huggingface_models import TEXTS, close_to, opened, picture, pipeline, wav
+from support.servers import at_once
 from surehand import AnyPipeline
 from surehand.core.acceleration import backends, packed_linear
 from surehand.testing import Client, RequestError
@@ -229,3 +230,13 @@ def test_linear_layers_are_packed(monkeypatch):
     layer = client.handler.model.model.bert.encoder.layer[0].intermediate.dense
     assert isinstance(layer.forward, packed_linear.PackedForward)
     assert client.predict(MASKED) == close_to(alone(task, folder, MASKED))
+
+
+def test_a_subclass_may_call_predict_from_its_own_threads():
+    class Threaded(AnyPipeline):
+        def predict(self, batch):
+            return at_once(super().predict, [batch] * 8)[-1]
+
+    folder = tiny.text_model("BertForSequenceClassification")
+    client, _ = serve(folder, "text-classification", Threaded)
+    assert client.predict(TEXTS) == close_to(alone("text-classification", folder, TEXTS))

@@ -63,3 +63,8 @@ def test_what_it_cannot_speed_up_is_refused_with_the_cure():
     ):
         with pytest.raises(SetupError, match=message):
             Client(handler, folder)
+
+
+def test_a_wrappers_network_is_a_module_like_any_other():
+    network = simple_models.classifier(name="MultiLabelClassificationModel")[0].model
+    assert accelerate(network, input_ids=torch.ones(2, 3).long()) is network

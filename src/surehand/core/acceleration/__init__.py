@@ -1,7 +1,7 @@
 """Private. Makes a torch module faster, and checks that its answers stay close enough.
 
 plan             the settings of the load in progress; imports no torch
-own_models       `surehand.accelerate`, for a user's own handler
+user_models      `surehand.accelerate`, for a user's own handler
 accelerate       prepares a module, compares it with reference answers, or falls back to float32
 prepared         finds or makes the files that `pack` prepares
 precision        converts a ready-made handler's own network to half precision, in place

@@ -37,7 +37,12 @@ def incompatibility(base: Any) -> str | None:
     return None
 
 
-class OwnLayers(torch.nn.Module):
+def restore_attention(base: Any) -> None:
+    if base.config._attn_implementation == _NAME:
+        base.config._attn_implementation = "sdpa"
+
+
+class LibraryLayers(torch.nn.Module):
     """The model from its token embeddings on. Other calls of the model still use plain SDPA."""
 
     first_only = False
@@ -52,12 +57,19 @@ class OwnLayers(torch.nn.Module):
         _register()  # The model may have been sent to another process.
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
+    @property
+    def keeps_texts_apart(self) -> bool:
+        """This is false once a handler has set the model's attention itself."""
+        return bool(self.base.config._attn_implementation == _NAME)
+
     def arguments(self, base: Any, inputs: dict[str, Any]) -> tuple[Any, ...]:
         """Look the tokens up, and return the arguments of `forward`."""
         layout = Layout.of(inputs["attention_mask"], base.dtype)
         return base.get_input_embeddings()(layout.unpadded(inputs["input_ids"])), *layout
 
     def forward(self, rows: Any, slots: Any, positions: Any, bias: Any) -> Any:
+        if not self.keeps_texts_apart:
+            raise RuntimeError("the model's attention was changed after load")
         columns = (positions % slots.shape[1])[None]
         inputs = {"inputs_embeds": rows[None], "position_ids": columns, "use_cache": False}
         token = _layout.set(Layout(slots, positions, bias))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from surehand.core.acceleration import int8, onnx_export
-from surehand.core.acceleration.attention_interface import OwnLayers
+from surehand.core.acceleration.attention_interface import LibraryLayers
 from surehand.core.acceleration.bert_layers import BertLayers
 from surehand.core.acceleration.onnx_export import Run, Tensors
 from surehand.core.acceleration.packed_linear import pack_linear_layers
@@ -85,7 +85,7 @@ def load(module: torch.nn.Module, settings: Settings, folder: Path) -> Run:
     if settings.runtime == "onnx":
         threads = torch.get_num_threads()
         multithreaded = onnx_export.open_graph(module, folder, threads)
-        is_encoder = isinstance(getattr(module, "module", None), (BertLayers, OwnLayers))
+        is_encoder = isinstance(getattr(module, "module", None), (BertLayers, LibraryLayers))
         if is_encoder and settings.precision == "int8" and threads > 1:
             single_threaded = onnx_export.open_graph(module, folder, 1)
             return _DataParallelRun(multithreaded, single_threaded, threads)

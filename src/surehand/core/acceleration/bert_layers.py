@@ -99,8 +99,8 @@ class BertLayers(torch.nn.Module):
             added = bias
             if distances:
                 table, index = distances
-                parts = queries, keys, query(table)[None], key(table)[None]
-                scores = _distance_scores(*(split_heads(each, self.heads) for each in parts), index)
+                terms = queries, keys, query(table)[None], key(table)[None]
+                scores = _distance_scores(index, *(split_heads(each, self.heads) for each in terms))
                 added = bias + scores * self.scale
             attended = attend(queries, keys, values, added, self.heads, self.scale)
             attended = attended[:, 0] if is_last else layout.unpadded(attended)
@@ -120,7 +120,7 @@ def _distances(encoder: Any, hidden: Any) -> tuple[Any, Any]:
     return table[first : last + 1], index - first
 
 
-def _distance_scores(queries: Any, keys: Any, as_queries: Any, as_keys: Any, index: Any) -> Any:
+def _distance_scores(index: Any, queries: Any, keys: Any, as_queries: Any, as_keys: Any) -> Any:
     """Score each query against its distance from a key, and each key against that distance."""
     texts, heads, count, _ = queries.shape
     index = index[:count].expand(texts, heads, count, index.shape[1])

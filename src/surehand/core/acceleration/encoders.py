@@ -11,7 +11,7 @@ import torch
 
 from surehand.core.acceleration import unpadded
 from surehand.core.acceleration.accelerate import Accelerated, accelerate_for
-from surehand.core.acceleration.attention_interface import OwnLayers
+from surehand.core.acceleration.attention_interface import LibraryLayers, restore_attention
 from surehand.core.acceleration.backends import weights_dtype
 from surehand.core.acceleration.close_calls import are_close_calls
 from surehand.core.acceleration.float32 import wants_float32
@@ -24,6 +24,7 @@ from surehand.core.acceleration.packed_linear import (
 from surehand.core.acceleration.padding import equal_within_rounding
 from surehand.core.acceleration.plan import after_load, current_plan, keeps_float32, needs_preparing
 from surehand.core.acceleration.precision import apply_precision, half_dtype, is_quantised
+from surehand.core.acceleration.prepared import saved_inputs_of_next_module
 from surehand.core.acceleration.runtime_trial import OnnxCopy, Round, faster_copy
 from surehand.core.acceleration.tf32 import full_float32
 from surehand.core.acceleration.unpadded import Inputs
@@ -33,8 +34,8 @@ from surehand.core.logs import logger
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 _CHANGE_ATTENTION = ("cache", "is_causal", "past_key_values")
 _PASSES_PER_TRIM = 32
-# ONNX Runtime holds every attention score at once, so a wider chunk could exhaust the memory.
-_MAX_WIDTH_IN_ONNX = 1024
+# ONNX Runtime holds a score for each head and pair of tokens at once, and keeps that memory.
+_MAX_PAIRS_IN_ONNX = 2**21
 _TRIAL_ROUNDS = 7
 _SAMPLE_BATCHES = (
     ("A warm, sharp and very funny film.", "No.", "It was not good, and it was far too long."),
@@ -72,7 +73,7 @@ def optimise_encoder(
         plan.classifies = True
         forward.decision_rule, forward.margin = decision_rule, plan.settings.close_calls
     network.forward = forward
-    after_load(partial(forward.check_after_load, samples[0], forward.reference_output(samples[0])))
+    after_load(partial(forward.check_after_load, samples, forward.reference_outputs(samples[0])))
     if half:
         after_load(partial(forward.convert, samples))
     if plan.device == "cpu" and (plan.settings.runtime != "compile" or plan.fallbacks):
@@ -111,6 +112,8 @@ class _OriginalForward(torch.nn.Module):
 
     def forward(self, **inputs: Any) -> Any:
         output = type(self.network).forward(self.network, **inputs)
+        if torch.is_tensor(output):
+            return output
         if isinstance(output, Mapping):
             return type(output)(**{k: v for k, v in output.items() if torch.is_tensor(v)})
         return tuple(each for each in output if torch.is_tensor(each))
@@ -141,10 +144,8 @@ class _OptimisedForward:
         if not unpadded.is_in_family(base):
             return
         try:
-            if not (problem := unpadded.incompatibility(base)):
+            if not (problem := unpadded.incompatibility(base, current_plan().settings.runtime)):
                 layers = unpadded.layers_of(network)
-                if _is_general(layers) and current_plan().settings.runtime == "compile":
-                    return  # torch.compile cannot follow the layout through the library's code.
                 expected = self._original(**sample)[0]
                 actual = unpadded.run_network(network, layers, layers, sample)[0]
                 if expected.ndim == 3:  # There is a row for each token, so compare the real ones.
@@ -155,6 +156,7 @@ class _OptimisedForward:
                     return
         except Exception as error:  # Another version of transformers may have other parts.
             problem = summarize(error)
+        restore_attention(base)
         logger.info("Computing on padding too: %s.", problem or "the answers would differ without")
 
     def convert(self, samples: list[Inputs]) -> None:
@@ -175,6 +177,11 @@ class _OptimisedForward:
         return self._layers.arguments(self._network.base_model, inputs)
 
     def accelerate(self, samples: list[Inputs], is_converted: bool = False) -> None:
+        # An older archive may have been prepared and tuned with padding, for token ids.
+        saved = saved_inputs_of_next_module()
+        if saved and not saved[0].is_floating_point():
+            self._layers = None
+            restore_attention(self._network.base_model)
         if self._layers:
             with torch.no_grad():
                 rows = list(map(self._arguments, samples))
@@ -189,27 +196,30 @@ class _OptimisedForward:
 
     @torch.no_grad()
     @full_float32()
-    def reference_output(self, sample: Inputs) -> Any:
-        """Return the current float output of the part that was accelerated, if there is one."""
+    def reference_outputs(self, sample: Inputs) -> list[Any]:
+        """If anything is accelerated, return the network's output and then that of its layers."""
         if not self._fast:
-            return None
-        if self._layers:
-            return self._layers(*self._arguments(sample))
-        return self._original(**sample)[0]
+            return []
+        layers = [self._layers(*self._arguments(sample))] if self._layers else []
+        return [self._original(**sample)[0], *layers]
 
-    def check_after_load(self, sample: Inputs, prepared: Any) -> None:
+    def check_after_load(self, samples: list[Inputs], before: list[Any]) -> None:
         """Repeat the checks, because a subclass's `load` may have changed the model since."""
-        sample = self._on_device(sample)
+        samples = list(map(self._on_device, samples))
         if self._layers:
-            self.skip_padding(sample)
-        if not self._fast:
+            self.skip_padding(samples[0])
+        now = self.reference_outputs(samples[0])
+        if not now:
             return
-        now = self.reference_output(sample)
-        if now.shape != prepared.shape or not torch.allclose(now, prepared, atol=1e-4):
+        old, new = before[len(now) - 1], now[-1]
+        if new.shape != old.shape or not torch.allclose(new, old, atol=1e-4):
             raise SetupError(
                 f"load changed the model after it was prepared for {current_plan()}. "
                 "Save the changed model and serve that, or remove those settings."
             )
+        if len(now) < len(before):  # It gives the same answers, but can no longer skip padding.
+            self._fast, self._uses_onnx = None, False
+            self.accelerate(samples)
 
     def finish(self, trial_inputs: Callable[[], Iterable[tuple[Inputs, Inputs]]]) -> None:
         """Choose a runtime if none is set, and keep the weights only in the forms that run."""
@@ -251,15 +261,16 @@ class _OptimisedForward:
         return output
 
     def _suits_onnx_copy(self, inputs: Inputs) -> bool:
-        is_narrow = inputs["input_ids"].shape[1] <= _MAX_WIDTH_IN_ONNX
+        texts, width = inputs["input_ids"].shape
+        is_small = texts * width**2 <= _MAX_PAIRS_IN_ONNX
         is_exact = not torch.is_autocast_enabled("cpu")
-        return is_narrow and is_exact and bool(self._onnx_copy and self._onnx_copy.is_usable())
+        return is_small and is_exact and bool(self._onnx_copy and self._onnx_copy.is_usable())
 
     def _standard_inputs(self, given: Inputs) -> Inputs | None:
         """Return the token tensors of a plain call, or None if the call asks for anything more."""
         inputs = {name: given[name] for name in _INPUTS if given.get(name) is not None}
         asks_for_more = not given.get("return_dict", True) or any(
-            _asks_for_more(name, value)
+            _asks_for_more(self._network, name, value)
             for name, value in given.items()
             if name not in inputs and not (name == "labels" and self._layers)
         )
@@ -274,7 +285,10 @@ class _OptimisedForward:
 
     def _run_own_weights(self, inputs: Inputs, **for_head: Any) -> Any:
         # With nothing to skip, the library's attention is the better: it may need no mask.
-        if not self._layers or (_is_general(self._layers) and inputs["attention_mask"].all()):
+        if not self._layers or (
+            _is_general(self._layers)
+            and (inputs["attention_mask"].all() or not self._layers.keeps_texts_apart)
+        ):
             return self._original(**inputs, **for_head)
         return self._run_layers(self._layers, inputs, **for_head)
 
@@ -282,14 +296,18 @@ class _OptimisedForward:
         return unpadded.run_network(self._network, self._layers, run, inputs, **for_head)
 
 
-def _asks_for_more(name: str, value: Any) -> bool:
+def _asks_for_more(network: Any, name: str, value: Any) -> bool:
     if name.startswith("output_") or name == "use_cache":
         return bool(value)
-    return torch.is_tensor(value) or (name in _CHANGE_ATTENTION and value is not None)
+    if value is None or name == "return_dict":
+        return False
+    # transformers' own models ignore the other values that sentence-transformers passes them.
+    is_stock = type(network).__module__.startswith("transformers.")
+    return torch.is_tensor(value) or name in _CHANGE_ATTENTION or not is_stock
 
 
 def _is_general(layers: Any) -> bool:
-    return isinstance(layers, OwnLayers)
+    return isinstance(layers, LibraryLayers)
 
 
 @contextmanager

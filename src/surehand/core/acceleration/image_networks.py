@@ -41,7 +41,7 @@ def optimise_image_classifier(
     def probe() -> list[Any]:
         return [network(**batch_of(1)).logits]
 
-    if is_quantised(network):
+    if is_quantised(network) or plan.modules:  # A subclass has called `accelerate` itself.
         apply_precision(network, probe=probe)
         return
     plan.classifies = bool(decision_rule)
@@ -82,7 +82,7 @@ def _accelerate(
 ) -> None:
     if not is_converted and current_plan().settings.precision != "native":
         network.float()
-    original = _OriginalForward(network)
+    original = _CurrentForward(network)
     # A trace can hard-code the example's batch size, so a batch of one is checked too.
     calls = [batch_of(2), batch_of(1)]
     fast = accelerate_for(original, [((), each) for each in calls], is_converted)
@@ -92,7 +92,7 @@ def _accelerate(
 
 def _choose_runtime(network: Any, batch_of: Callable[[int], Inputs]) -> None:
     """Use ONNX Runtime, if no runtime is set and a trial finds it faster."""
-    original, example = _OriginalForward(network), dict[str, Any]()
+    original, example = _CurrentForward(network), dict[str, Any]()
 
     def rounds() -> list[Round]:
         example.update(pixel_values=batch_of(2)["pixel_values"])
@@ -126,7 +126,7 @@ def _use_channels_last(network: Any, probe: Callable[[], list[Any]]) -> None:
         layer.weight.data = layer.weight.data.clone(memory_format=torch.contiguous_format)
 
 
-class _OriginalForward(torch.nn.Module):
+class _CurrentForward(torch.nn.Module):
     """Calls the `forward` that the network has now, without the network's own hooks."""
 
     def __init__(self, network: Any) -> None:
@@ -143,7 +143,7 @@ class _AcceleratedForward:
     def __init__(
         self,
         network: Any,
-        original: _OriginalForward,
+        original: _CurrentForward,
         fast: Callable[..., Any],
         example: Inputs,
         decision_rule: str | None,

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import torch
+
 from surehand.core.acceleration.plan import current_plan
 from surehand.core.acceleration.tf32 import full_float32
 from surehand.core.logs import logger
@@ -22,8 +24,7 @@ def prepared_folder(
 ) -> Iterator[Path]:
     """Yield the folder of the prepared files, and make them first if they are missing or stale."""
     plan = current_plan()
-    settings = plan.settings
-    saved = plan.folder and plan.folder / f"{plan.modules}-{settings.runtime}-{settings.precision}"
+    saved = _saved_folder(plan.modules)
     if saved and (saved / REFERENCES).exists() and _is_current(saved, matches_weights):
         yield saved
     elif saved and plan.keeps:
@@ -36,6 +37,21 @@ def prepared_folder(
         with scratch_folder() as scratch:
             prepare(scratch)
             yield scratch
+
+
+def saved_inputs_of_next_module() -> list[torch.Tensor]:
+    """Return an example of the tensors that the next module's saved files take, if it has any."""
+    saved = _saved_folder(current_plan().modules + 1)
+    with suppress(Exception):  # `prepared_folder` deals with missing and damaged files.
+        if saved:
+            return list(torch.load(saved / REFERENCES, "cpu", weights_only=True)[0][0])
+    return []
+
+
+def _saved_folder(number: int) -> Path | None:
+    plan = current_plan()
+    name = f"{number}-{plan.settings.runtime}-{plan.settings.precision}"
+    return plan.folder / name if plan.folder else None
 
 
 def _is_current(folder: Path, matches_weights: Callable[[Path], bool]) -> bool:

@@ -37,6 +37,8 @@ Round = tuple[Tensors, Tensors]
 """The arguments for one item, and those for a chunk. Their shapes should vary as requests' do."""
 
 _RESULT = "trial.json"
+# Other code may branch on values, or keep state that a `Snapshot` does not see.
+_TRACEABLE = ("surehand.", "timm.", "torch.", "transformers.")
 _MIN_GAIN = 1.03
 _MIN_ROUNDS = 3
 _SECONDS_IN_PACK, _SECONDS_AT_START = 5, 1
@@ -71,6 +73,9 @@ def faster_copy(module: torch.nn.Module, rounds: Callable[[], Sequence[Round]]) 
     plan, size = current_plan(), sum(each.nbytes for each in module.parameters())
     is_open = leaves_runtime_open(plan.settings, plan.is_runtime_set) and plan.device == "cpu"
     if not is_open or size < MIN_BYTES_FOR_TRIAL or weights_dtype(module) != torch.float32:
+        return None
+    if not all(type(part).__module__.startswith(_TRACEABLE) for part in module.modules()):
+        logger.info("Running in torch, because the model has adapters or layers of its own.")
         return None
     if not find_spec("onnxruntime"):
         logger.info('Running in torch. ONNX Runtime may be faster: install the "onnx" extra.')

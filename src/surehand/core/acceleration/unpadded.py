@@ -7,11 +7,11 @@ from typing import Any, Union
 
 from surehand.core.acceleration import attention_interface, bert_layers
 from surehand.core.acceleration.attention import Layout
-from surehand.core.acceleration.attention_interface import OwnLayers
+from surehand.core.acceleration.attention_interface import LibraryLayers
 from surehand.core.acceleration.bert_layers import BertLayers
 
 Inputs = dict[str, Any]
-Layers = Union[BertLayers, OwnLayers]
+Layers = Union[BertLayers, LibraryLayers]
 """Their `forward` takes rows, a `Layout`'s fields and any tensors that all the texts share."""
 
 
@@ -19,7 +19,7 @@ def is_in_family(base: Any) -> bool:
     return base.config.model_type in (*bert_layers.PARTS, *attention_interface.FAMILIES)
 
 
-def incompatibility(base: Any) -> str | None:
+def incompatibility(base: Any, runtime: str) -> str | None:
     """Return why a model of those families must keep its own `forward`, or None."""
     config = base.config
     if not type(base).__module__.startswith("transformers.models."):
@@ -30,6 +30,8 @@ def incompatibility(base: Any) -> str | None:
         return "it has hooks"
     if config.model_type in bert_layers.PARTS:
         return bert_layers.incompatibility(base)
+    if runtime == "compile":
+        return "torch.compile cannot follow another attention through the library's code"
     return attention_interface.incompatibility(base)
 
 
@@ -37,7 +39,7 @@ def layers_of(network: Any) -> Layers:
     base = network.base_model
     if base.config.model_type in bert_layers.PARTS:
         return BertLayers(base, type(network).__name__.endswith("SequenceClassification"))
-    return OwnLayers(base)
+    return LibraryLayers(base)
 
 
 def run_network(network: Any, layers: Layers, run: Any, inputs: Inputs, **for_head: Any) -> Any:

@@ -132,10 +132,14 @@ class AnyPipeline(Pretrained):
         # Packing helps products with few rows. An image has too many patches to gain.
         if device == "cpu" and (is_whisper or self._task_name in _TEXT_TASKS):
             after_load(partial(_pack, pipeline))
-        self.__batcher = _batcher_for(pipeline, self._task_name)
+        # Shared passes and reuse alter the pipeline during a call, and a subclass may use threads.
+        has_one_caller = not self._overrides("predict")
+        self.__batcher = _batcher_for(pipeline, self._task_name) if has_one_caller else None
         tokenizer = getattr(pipeline.processor, "tokenizer", pipeline.tokenizer)
         apply_stop_strings(pipeline.model, tokenizer)
         self._kind = self._task.reader(pipeline, self.options)
+        if isinstance(self._kind, SpeechReader):
+            self._kind.may_reuse = is_whisper and has_one_caller
         unused = self._kind.unused_parameters()
         own = tuple(name for name in self._task.parameters if name not in unused)
         self._task = self._task._replace(parameters=own)

@@ -147,6 +147,10 @@ class _StandIn:
 class _Stopped(Exception):
     """Ends a call of the pipeline early, with the value that the call had reached."""
 
+    def __init__(self, value: Any) -> None:
+        super().__init__()  # The value comes from an input, so it stays out of the message.
+        self.value = value
+
 
 class _NoRowsError(ValueError):
     """An output of the model does not have one row for each input."""
@@ -162,7 +166,7 @@ def _until_stopped(call: Callable[[], Any]) -> Any:
     try:
         call()
     except _Stopped as stopped:
-        return stopped.args[0]
+        return stopped.value
     raise RuntimeError("The pipeline answered without calling its preprocess or its model.")
 
 

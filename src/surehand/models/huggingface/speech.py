@@ -22,6 +22,9 @@ _LANGUAGE_PARAMETERS = ("language", "task", "return_language")
 
 
 class SpeechReader(AudioReader):
+    may_reuse = False
+    """Whether calls may use `reusing_encodings`."""
+
     def unused_parameters(self) -> set[str]:
         unused = set() if self._languages() else set(_LANGUAGE_PARAMETERS)
         return unused if self._timestamps() else {*unused, "return_timestamps"}
@@ -53,7 +56,7 @@ class SpeechReader(AudioReader):
             del parameters["return_timestamps"]
         config = self._pipeline.model.config
         attention = config._attn_implementation
-        may_reuse = self._pipeline.type == WHISPER and not self._names_a_cache(parameters)
+        may_reuse = self.may_reuse and not self._names_a_cache(parameters)
         try:
             with reusing_encodings(self._pipeline.model) if may_reuse else nullcontext():
                 answer = super().run(call, parameters)

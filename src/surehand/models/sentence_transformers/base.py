@@ -77,7 +77,7 @@ class SentenceModel(PrefetchingModel, EncoderModel):
         if "max_length" in self.options:
             self._set_max_length(model, self.options["max_length"])
         network = model.transformers_model
-        if network is not None and _is_plain_encoder(model):
+        if network is not None and _is_encoder(model):
             after_load(partial(probe_padding_in_float32, self, model))
             self._speed_up(network)
             if current_plan().settings.precision != "native":
@@ -188,9 +188,12 @@ def _keeps_usable_tokens(
 
 def _is_plain_encoder(model: Any) -> bool:
     """Return whether the model is a single text encoder, with no chat template or router."""
+    return _is_encoder(model) and list(model.modalities) == ["text"]
+
+
+def _is_encoder(model: Any) -> bool:
     task = getattr(model[0], "transformer_task", None)
-    is_encoder = task in ("feature-extraction", "sequence-classification")
-    return is_encoder and list(model.modalities) == ["text"] and not _is_seq2seq(model)
+    return task in ("feature-extraction", "sequence-classification") and not _is_seq2seq(model)
 
 
 def _is_seq2seq(model: Any) -> bool:

@@ -37,13 +37,8 @@ def accelerate(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """
     if not is_loading():
         logger.warning("accelerate was called outside a server's load, so it has no settings.")
-    if _is_from(module, "simpletransformers"):
+    if not isinstance(module, torch.nn.Module):
         _accelerate_wrapper(module)
-    elif not isinstance(module, torch.nn.Module):
-        raise SetupError(
-            "accelerate takes a torch module or a SimpleTransformers wrapper, "
-            f"not a {type(module).__name__}."
-        )
     elif len(args) == 1 and _is_from(args[0], "transformers", "PreTrainedTokenizerBase"):
         _accelerate_encoder(module, args[0])
     else:
@@ -60,6 +55,11 @@ def _is_from(value: Any, library: str, *names: str) -> bool:
 
 
 def _accelerate_wrapper(wrapper: Any) -> None:
+    if not _is_from(wrapper, "simpletransformers"):
+        raise SetupError(
+            "accelerate takes a torch module or a SimpleTransformers wrapper, "
+            f"not a {type(wrapper).__name__}."
+        )
     if not _is_from(wrapper, "simpletransformers", *_WRAPPERS):
         raise SetupError(
             f"accelerate takes SimpleTransformers' {', '.join(_WRAPPERS)}, and not a "
