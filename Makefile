@@ -154,11 +154,16 @@ endef
 .venv-bench/.installed: benchmarks/requirements.txt .venv/.installed
 	$(overlay)
 
+# These peers' pins clash with .venv's and with each other's. No test needs them, so CI builds neither.
+PEER_ENVIRONMENTS := .venv-infinity/.installed .venv-onnx-libraries/.installed
+$(PEER_ENVIRONMENTS): .venv-%/.installed: benchmarks/peers/requirements/%.txt .venv/.installed
+	$(overlay)
+
 # FLAGS are for the first. One runs after the other, even under --jobs.
 bench: bench-compare
 	$(MAKE) bench-generation FLAGS=
 
-bench-compare: .venv-bench/.installed
+bench-compare: .venv-bench/.installed $(PEER_ENVIRONMENTS)
 	.venv-bench/bin/python -m benchmarks.compare $(if $(TEXTS),--texts '$(TEXTS)') $(FLAGS)
 
 bench-generation: .venv-bench/.generation .venv-llama/native/libggml-cpu.so
@@ -195,7 +200,6 @@ bench-parts: install
 	$(BIN)/python benchmarks/pack_scaling.py
 	$(BIN)/python benchmarks/arithmetic_limit.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/operator_profile.py $(if $(TEXTS),--texts '$(TEXTS)')
-	$(BIN)/python benchmarks/simpletransformers_speed.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/torchserve_profiles.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python -m benchmarks.async_lookups
 	$(BIN)/python -m benchmarks.audit $(if $(TEXTS),--texts '$(TEXTS)')

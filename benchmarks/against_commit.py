@@ -48,8 +48,7 @@ def measure(
         model = weights = str(download(MODEL))
     distinct = sorted(set(texts), key=len)
     reference = dict(zip(distinct, peer_model.load(peer_model.Setup(task, weights))(distinct, 16)))
-    # `lone` makes 16 calls for each second, which is enough for a model but not for the no-op.
-    seconds = {"lone": 30 if is_no_op else 1.5, "crowd": 1.5, "bulk": 0}
+    load = workloads.Load(calls=480 if is_no_op else 24, seconds=1.5)
     figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
         servers = {}
@@ -61,7 +60,7 @@ def measure(
         for number in range(rounds):
             print(f"{task}: round {number + 1} of {rounds}", file=sys.stderr)
             for kind in TITLES:
-                workload = partial(workloads.BY_NAME[kind], texts=texts, seconds=seconds[kind])
+                workload = workloads.planned(kind, texts, load)
                 for name in in_turn(list(servers), number):
                     found, exchanges = servers[name].run(workload)
                     Checker(name, reference, is_lossy=False).check(exchanges)

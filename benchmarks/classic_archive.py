@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import signal
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from typing import NamedTuple
 
 from benchmarks.compare import preparing, workloads
 from benchmarks.compare.checking import Checker
-from benchmarks.compare.servers import QUIET_TORCHSERVE, HttpServer, when_ready
+from benchmarks.compare.servers import QUIET_TORCHSERVE, HttpServer, Workload, when_ready
 from benchmarks.measuring import MODEL, cell, cpu_name, in_turn, read_texts
 from benchmarks.peers import peer_model
 from benchmarks.peers.peer_model import WAIT_MS, Setup
@@ -85,12 +86,14 @@ def measure(setup: Setup, texts: list[str], options: argparse.Namespace, folder:
     reference = dict(zip(distinct, peer_model.load(setup)(distinct, 16)))
     deploy(setup, folder)
     is_no_op = setup.task == "no-op"
+    calls = math.ceil(options.seconds * (160 if is_no_op else 16))
+    load = workloads.Load(calls, seconds=options.seconds)
     figures: Figures = defaultdict(lambda: defaultdict(list))
     servers = {}
 
-    def run(name: str, workload, texts: list[str], seconds: float) -> dict[str, float]:
+    def run(name: str, workload: Workload) -> dict[str, float]:
         before = servers[name].tree.cpu_seconds()
-        found, exchanges = servers[name].run(partial(workload, texts=texts, seconds=seconds))
+        found, exchanges = servers[name].run(workload)
         found["cpu"] = 1000 * (servers[name].tree.cpu_seconds() - before) / len(exchanges)
         Checker(name, reference, is_lossy=False).check(exchanges)
         return found
@@ -99,7 +102,7 @@ def measure(setup: Setup, texts: list[str], options: argparse.Namespace, folder:
         began = time.perf_counter()
         servers[name] = stack.enter_context(started(name, setup, folder))
         figures["start"][name].append(time.perf_counter() - began)
-        run(name, workloads.warm_up, texts, 0)
+        run(name, partial(workloads.warm_up, texts=texts))
         figures["ready"][name].append(servers[name].tree.proportional_mb())
 
     for number in range(1, options.starts):
@@ -109,16 +112,14 @@ def measure(setup: Setup, texts: list[str], options: argparse.Namespace, folder:
     with ExitStack() as stack:
         for name in SERVERS:
             start(name, stack)
-            run(name, workloads.crowd, texts, JIT_SECONDS if is_no_op else 0)
+            run(name, partial(workloads.crowd, texts=texts, seconds=JIT_SECONDS if is_no_op else 0))
         for number in range(options.rounds):
             print(f"{setup.task}: round {number + 1} of {options.rounds}", file=sys.stderr)
             first = number * len(texts) // options.rounds
             turned = texts[first:] + texts[:first]
-            # `lone` makes 16 calls for each second, which suits a model but not the no-op.
-            lengths = {"lone": options.seconds * (10 if is_no_op else 1), "crowd": options.seconds}
-            for kind, seconds in lengths.items():
+            for kind in ("lone", "crowd"):
                 for name in in_turn(SERVERS, number):
-                    found = run(name, workloads.BY_NAME[kind], turned, seconds)
+                    found = run(name, workloads.planned(kind, turned, load))
                     figures[kind][name].append(found[kind])
                     if kind == "crowd":
                         figures["cpu"][name].append(found["cpu"])

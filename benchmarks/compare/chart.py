@@ -9,7 +9,8 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks.compare.report import number
-from benchmarks.compare.results import MATCHED, PEERS, SERVERS, WORKLOADS, Results, Section
+from benchmarks.compare.results import WORKLOADS, Results, Section
+from benchmarks.compare.rows import MATCHED, PEERS, SERVERS, STOCK
 
 _INK = "#1f2328"
 _PEER, _MATCHED, _DEFAULT, _TUNED = "#9aa3ad", "#c9ced4", "#3d8be0", "#0b4fa0"
@@ -24,7 +25,7 @@ _STYLE = {
 def draw(results: Results, file: Path) -> None:
     section = results.on_cpu("classifier")
     names = [name for name in WORKLOADS if section.best(SERVERS, name)]
-    rows = [row for row in section.rows if row in SERVERS]
+    rows = [row for row in section.rows if row in SERVERS and not section.rows[row].failure]
     if not names:
         file.unlink(missing_ok=True)
         return
@@ -39,7 +40,7 @@ def draw(results: Results, file: Path) -> None:
         panels[0].set_yticks(range(len(rows)), [section.title(row) for row in rows])
         panels[0].set_ylim(len(rows) - 0.4, -0.6)
         for label, row in zip(panels[0].get_yticklabels(), rows):
-            label.set_fontweight("normal" if row in PEERS or row in MATCHED else "bold")
+            label.set_fontweight("normal" if row in PEERS else "bold")
         figure.suptitle(f"{section.model} on {section.hardware}", fontweight="bold")
         note = "Median and range of the rounds. float32 unless marked."
         if "tuned" in rows and section.rows["tuned"].agreement:
@@ -60,7 +61,11 @@ def _bars(panel: Any, section: Section, rows: list[str], name: str) -> None:
             panel.hlines(place, min(values), max(values), color=_INK, linewidth=1)
             panel.text(max(values) + 0.03 * longest, place, number(median), va="center")
     better = "more" if measure.more_is_better else "less"
-    panel.set_title(f"{measure.title}\n{measure.unit}, {better} is better", loc="left", fontsize=10)
+    panel.set_title(
+        f"{measure.title(section.load)}\n{measure.unit}, {better} is better",
+        loc="left",
+        fontsize=10,
+    )
     panel.set(xlim=(0, 1.4 * longest), xticks=[])
     panel.tick_params(left=False)
     panel.spines[["top", "right", "bottom"]].set_visible(False)
@@ -68,7 +73,7 @@ def _bars(panel: Any, section: Section, rows: list[str], name: str) -> None:
 
 
 def _colour(row: str) -> str:
-    if row in PEERS:
+    if row in STOCK:
         return _PEER
     if row in MATCHED:
         return _MATCHED

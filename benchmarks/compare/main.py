@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import hashlib
+import re
 import signal
 import sys
 import tempfile
@@ -10,24 +12,23 @@ from argparse import Namespace
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.compare import chart, preparing, report
+from benchmarks.compare import chart, inputs, preparing, report
+from benchmarks.compare.cases import CASES, IMAGES, PASSAGES
 from benchmarks.compare.checking import WrongAnswer
 from benchmarks.compare.factory import ServerFactory
-from benchmarks.compare.results import (
-    MODELS,
-    NEED_TUNING,
-    TASKS,
-    TITLES,
-    WORKLOADS,
-    Results,
-    Section,
-)
+from benchmarks.compare.model_folders import folder_for
+from benchmarks.compare.results import WORKLOADS, Results, Section, key_of
+from benchmarks.compare.rows import NEED_TUNING, TITLES
 from benchmarks.compare.runner import Runner
-from benchmarks.compare.workloads import BULK
-from benchmarks.measuring import REPO, cpu_name, read_texts
+from benchmarks.compare.servers import PEER_CODE
+from benchmarks.compare.workloads import Load
+from benchmarks.measuring import REPO, cpu_name
 from surehand.repository.hub import download
 
-_PACKAGES = ("torch", "transformers", "onnxruntime", "kserve", "torchserve", "litserve", "mosec")
+_PACKAGES = (
+    *("torch", "transformers", "sentence-transformers", "simpletransformers", "onnxruntime"),
+    *("kserve", "torchserve", "litserve", "mosec"),
+)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -46,49 +47,89 @@ def main(arguments: list[str] | None = None) -> None:
     print(text)
 
 
-def split_texts(file: Path | None) -> tuple[list[str], list[str]]:
-    """Split the texts into those that are measured and those that `surehand tune` may see."""
-    texts = list(dict.fromkeys(read_texts(file)))
-    if len(texts) < 2:
-        sys.exit(f"{file} needs at least two different texts, one on each line.")
-    judged = min(BULK, len(texts) * 3 // 5)
-    return texts[:judged], texts[judged:]
-
-
 def _measure(options: Namespace, file: Path) -> None:
-    texts, samples = split_texts(options.texts)
+    texts, _ = inputs.split_texts(options.texts)
     origin = options.texts.name if options.texts else "the project's own sentences"
     results = Results(
-        f"the first {len(texts)} of {origin}",
-        {name: version(name) for name in _PACKAGES},
+        f"from the first {len(texts)} of {origin}",
+        _versions(),
         Results.load(file).sections if options.append else {},
     )
     options.out.mkdir(parents=True, exist_ok=True)
     results.save(file)
     for device, hardware in _devices(options.devices).items():
-        for task in options.models:
-            if task == "no-op" and device != "cpu":
-                continue
-            model = options.folder.get(task) or MODELS.get(task, "")
-            section = results.sections[f"{task} on {device}"] = Section(
-                task, Path(model).name, device, hardware
-            )
-            folder = Path(model).resolve() if task in options.folder else None
-            folder = folder or (download(model) if model else None)
-            config = _tuned_config(options, section, folder, samples)
-            with tempfile.TemporaryDirectory() as scratch:
-                factory = ServerFactory(section, folder, config, texts, Path(scratch))
-                with Runner(factory, options.seconds, lambda: results.save(file)) as runner:
-                    _run(runner, factory, options)
+        for name in options.models:
+            if name != "no-op" or device == "cpu":
+                with tempfile.TemporaryDirectory() as scratch:
+                    factory = _factory(options, name, device, hardware, Path(scratch))
+                    with Runner(factory, lambda: results.save(file)) as runner:
+                        _measure_model(options, name, hardware, factory, runner, results)
 
 
-def _run(runner: Runner, factory: ServerFactory, options: Namespace) -> None:
-    for row in TITLES:
-        if row in options.servers and factory.has(row):
-            runner.start(row)
-    runner.run_rounds([name for name in WORKLOADS if name in options.workloads], options.rounds)
-    if "scale" in options.workloads and factory.section.task == "classifier":
-        runner.run_scale()
+def _factory(
+    options: Namespace, name: str, device: str, hardware: str, scratch: Path
+) -> ServerFactory:
+    case = CASES[name]
+    if not case.model:
+        return ServerFactory(case, device, None, None, [], scratch, scratch)
+    source = options.folder.get(name) or download(case.model)
+    # Exports and tuned settings hold only for these weights, texts and hardware.
+    digest = hashlib.sha256(f"{source} {options.texts} {hardware}".encode()).hexdigest()[:8]
+    kept = options.out.resolve() / "prepared" / f"{name}-{digest}"
+    folder = folder_for(case.task, source, kept)
+    texts, samples = inputs.split_texts(options.texts)
+    if IMAGES in case.loads:
+        texts = samples = inputs.images(case.tune_samples, seed=1)
+    config = _tuned_config(options, name, folder, samples, device, kept)
+    return ServerFactory(case, device, folder, config, texts, kept, scratch)
+
+
+def _measure_model(
+    options: Namespace,
+    name: str,
+    hardware: str,
+    factory: ServerFactory,
+    runner: Runner,
+    results: Results,
+) -> None:
+    case, device = factory.case, factory.device
+    model = options.folder[name].name if name in options.folder else Path(case.model).name
+    rows = [row for row in TITLES if row in (options.servers or case.rows) and factory.has(row)]
+    names = [each for each in WORKLOADS if each in options.workloads]
+    for kind, usual in case.loads.items():
+        if kind == PASSAGES and options.no_passages:
+            continue
+        load = _limited(usual, options)
+        section = Section(case.task, model, device, hardware, kind, load)
+        section.tuned_settings = factory.tuned_settings
+        if kind != PASSAGES:
+            section.searches = factory.searches
+        results.sections[key_of(name, kind, device)] = section
+        items = _items(kind, options, factory.folder, max(load.calls, load.callers, load.bulk))
+        rounds = options.rounds or (1 if kind == PASSAGES else case.rounds)
+        runner.measure(section, items, rows, names, rounds)
+        if "scale" in options.workloads and section.has_every_workload:
+            runner.run_scale()
+
+
+def _limited(load: Load, options: Namespace) -> Load:
+    *counts, seconds = load
+    counts = [min(count, options.max_items or count) for count in counts]
+    return Load(*counts, seconds if options.seconds is None else options.seconds)
+
+
+def _items(kind: str, options: Namespace, folder: Path | None, count: int) -> list[str]:
+    if kind == IMAGES:
+        return inputs.images(count, seed=0)
+    texts, _ = inputs.split_texts(options.texts)
+    return inputs.passages(texts, folder, count) if kind == PASSAGES else texts[:count]
+
+
+def _versions() -> dict[str, str]:
+    """Those of this environment, and the pins of the peers that have their own."""
+    pins = "".join(file.read_text() for file in sorted(PEER_CODE.glob("requirements/*.txt")))
+    own = re.findall(r"(?m)^(infinity-emb|fastembed|optimum-onnx)\S*==(\S+)", pins)
+    return {**{name: version(name) for name in _PACKAGES}, **dict(own)}
 
 
 def _devices(wanted: list[str] | None) -> dict[str, str]:
@@ -103,27 +144,30 @@ def _devices(wanted: list[str] | None) -> dict[str, str]:
 
 
 def _tuned_config(
-    options: Namespace, section: Section, folder: Path | None, samples: list[str]
+    options: Namespace, name: str, folder: Path, samples: list[str], device: str, kept: Path
 ) -> Path | None:
-    """The classifier is tuned here. Another model gets a tuned row only with `--tuned`."""
-    if not set(NEED_TUNING) & set(options.servers):
+    case = CASES[name]
+    if not set(NEED_TUNING) & set(options.servers or case.rows):
         return None
-    if section.task in options.tuned and section.device == "cpu":
-        return Path(options.tuned[section.task]).resolve()
-    if section.task != "classifier":
+    if name in options.tuned and device == "cpu":
+        return options.tuned[name]
+    if not case.tune_seconds:
         return None
-    config = options.out.resolve() / f"classifier-{section.device.partition(':')[0]}.yaml"
-    preparing.tune(folder, samples, section.device, config)
+    config = kept / "tuned.yaml"
+    if options.retune or not config.exists():
+        kept.mkdir(parents=True, exist_ok=True)
+        flags = ["--set", f"device={device}", "--time", str(options.tune_time or case.tune_seconds)]
+        preparing.tune(case.task, folder, samples[: case.tune_samples], flags, config)
     return config
 
 
-def _for_a_model(text: str) -> tuple[str, str]:
-    task, _, value = text.partition("=")
-    if task not in MODELS or not Path(value).exists():
+def _for_a_model(text: str) -> tuple[str, Path]:
+    name, _, value = text.partition("=")
+    if name not in CASES or not value or not Path(value).exists():
         raise argparse.ArgumentTypeError(
-            f"give classifier=PATH or embedder=PATH, with a path that exists, not {text!r}"
+            f"give one of --models and a path that exists, as in classifier=PATH, not {text!r}"
         )
-    return task, value
+    return name, Path(value).resolve()
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -131,23 +175,27 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         prog="python -m benchmarks.compare", description="surehand beside other model servers."
     )
     add = parser.add_argument
-    names = [*WORKLOADS, "scale"]
     pairs = {"type": _for_a_model, "action": "append", "default": []}
     add("--texts", type=Path, metavar="FILE", help="a text on each line, up to any tab")
-    add("--models", nargs="+", choices=TASKS, default=TASKS)
-    add("--servers", nargs="+", choices=TITLES, default=list(TITLES))
-    add("--workloads", nargs="+", choices=names, default=names)
+    add("--models", nargs="+", choices=CASES, default=list(CASES))
+    add("--servers", nargs="+", choices=TITLES, help="default: those that can win on each model")
+    add("--workloads", nargs="+", choices=[*WORKLOADS, "scale"], default=list(WORKLOADS))
+    add("--no-passages", action="store_true")
     add("--devices", nargs="+", choices=["cpu", "cuda:0"], help="default: each that there is")
-    add("--rounds", type=int, default=3, help="for the classifier and the no-op")
-    add("--seconds", type=float, default=2.5, help="the length of a lone or crowd measurement")
+    add("--rounds", type=int, help="default: 3 for the classifier and the no-op, else 1")
+    add("--seconds", type=float, help="the length of a crowd measurement")
+    add("--max-items", type=int, metavar="N", help="a limit on every workload, for a quick check")
+    add("--retune", action="store_true", help="do not use the tuned settings of an earlier run")
+    add("--tune-time", type=int, metavar="SECONDS", help="default: 45 to 90, by model")
     add("--tuned", **pairs, metavar="MODEL=FILE", help="what `surehand tune` wrote for this CPU")
     add("--folder", **pairs, metavar="MODEL=FOLDER", help="another model of that kind")
     add("--out", type=Path, default=REPO / "benchmarks/results", metavar="FOLDER")
     add("--append", action="store_true", help="keep the saved results of models not run now")
     add("--redraw", action="store_true", help="run nothing, and report the saved results")
     options = parser.parse_args(arguments)
-    if options.rounds < 1 or not options.seconds > 0:
-        parser.error("--rounds and --seconds must be above 0")
+    for name in ("rounds", "seconds", "max_items", "tune_time"):
+        if (value := getattr(options, name)) is not None and not value > 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
     if options.texts and not options.texts.is_file():
         parser.error(f"there is no file at {options.texts}")
     if (options.redraw or options.append) and not (options.out / "results.json").is_file():

@@ -1,4 +1,4 @@
-"""The rows and columns of the comparison, and the measurements that fill them."""
+"""The measurements of a run, and the file that keeps them."""
 
 from __future__ import annotations
 
@@ -9,57 +9,28 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.compare.workloads import BULK, CALLERS
-from benchmarks.measuring import MODEL
+from benchmarks.compare.cases import IMAGES, SHORT
+from benchmarks.compare.rows import FLOAT32_PEERS, SPECIALISTS, TITLES
+from benchmarks.compare.workloads import Load
 
-MODELS = {"classifier": MODEL, "embedder": "sentence-transformers/all-MiniLM-L6-v2"}
-TASKS = (*MODELS, "no-op")
-PEERS = {
-    "kserve": "stock KServe",
-    "torchserve": "stock TorchServe",
-    "litserve": "LitServe",
-    "mosec": "mosec",
-}
-MATCHED = {f"{name}-matched": title for name, title in PEERS.items()}
-"""The peers again, with the runtime and precision of the tuned row."""
-TITLES = {
-    **PEERS,
-    "surehand-torchserve": "surehand on TorchServe",
-    "surehand": "surehand, built-in server",
-    "bare": "bare loop",
-    **MATCHED,
-    "tuned": "surehand, built-in server, tuned",
-    "bare-tuned": "bare loop, tuned",
-}
-NEED_TUNING = (*MATCHED, "tuned", "bare-tuned")
-SERVERS = tuple(name for name in TITLES if not name.startswith("bare"))
+TUNED_AGREEMENT = 0.995
 
 
 class Measure(NamedTuple):
-    title: str
+    pattern: str
     unit: str
     more_is_better: bool
+
+    def title(self, load: Load) -> str:
+        return self.pattern.format(**load._asdict())
 
 
 WORKLOADS = {
     "lone": Measure("One caller", "ms", False),
-    "crowd": Measure(f"{CALLERS} callers", "texts/s", True),
-    "bulk": Measure(f"{BULK} texts at once", "texts/s", True),
-    "mixed": Measure(f"One caller beside {BULK}", "ms at p99", False),
+    "crowd": Measure("{callers} callers", "items/s", True),
+    "bulk": Measure("{bulk} at once", "items/s", True),
+    "mixed": Measure("One caller beside {bulk}", "ms at p99", False),
 }
-
-
-def rounds_for(task: str, row: str, workload: str, rounds: int, best_peer: str | None) -> int:
-    """The classifier's main rows get every round. The others get one, to keep the run short."""
-    if task == "no-op":
-        return rounds if workload == "crowd" else 0
-    if row not in SERVERS and workload != "bulk":
-        return 0
-    if workload == "mixed":
-        if task != "classifier" or row in MATCHED:
-            return 0
-        return rounds if row in ("surehand", best_peer) else 1
-    return rounds if task == "classifier" and row not in (*MATCHED, "bare-tuned") else 1
 
 
 @dataclass
@@ -69,20 +40,37 @@ class Row:
     figures: dict[str, list[float]] = field(default_factory=dict)
     """For each measure, its value in each round."""
     agreement: float | None = None
-    texts_checked: int = 0
+    closeness: float | None = None
+    items_checked: int = 0
+    failure: str = ""
+    """Why this peer could not run the model."""
 
 
 @dataclass
 class Section:
-    """One model on one device."""
+    """One model on one device, with one kind of input."""
 
     task: str
     model: str
     device: str
     hardware: str
+    inputs: str = SHORT
+    load: Load = Load()  # noqa: RUF009  It is immutable.
     rows: dict[str, Row] = field(default_factory=dict)
     searches: dict[str, dict[str, Any]] = field(default_factory=dict)
     tuned_settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def heading(self) -> str:
+        if self.task == "no-op":
+            return "No-op"
+        name = f"{self.model} in SimpleTransformers" if "simple" in self.task else self.model
+        return name if self.inputs == IMAGES else f"{name}, {self.inputs}"
+
+    @property
+    def has_every_workload(self) -> bool:
+        """Only the classifier's short texts get `mixed`, `scale` and several starts."""
+        return (self.task, self.inputs) == ("classifier", SHORT)
 
     def add(self, row: str, figures: dict[str, float]) -> None:
         for name, value in figures.items():
@@ -100,6 +88,18 @@ class Section:
         pick = max if WORKLOADS[workload].more_is_better else min
         return pick(medians, key=medians.get, default=None)
 
+    def rival(self, row: str, workload: str) -> str | None:
+        """The peer that `row` is judged against: the best in float32, or of equal agreement."""
+        peers = list(FLOAT32_PEERS)
+        if row == "tuned" and row in self.rows:
+            least = min(self.rows[row].agreement, TUNED_AGREEMENT)
+            peers += [
+                name
+                for name, each in self.rows.items()
+                if name in SPECIALISTS and not each.failure and each.agreement >= least
+            ]
+        return self.best(peers, workload)
+
     def gain(self, row: str, other: str | None, workload: str) -> float | None:
         """How many times better `row` is."""
         ours, theirs = self.median(row, workload), self.median(other, workload)
@@ -112,15 +112,19 @@ class Section:
         return TITLES[row] + (f" ({arithmetic})" if arithmetic else "")
 
 
+def key_of(case: str, inputs: str, device: str) -> str:
+    return f"{case}, {inputs}, on {device}"
+
+
 @dataclass
 class Results:
     texts: str
     versions: dict[str, str]
     sections: dict[str, Section] = field(default_factory=dict)
 
-    def on_cpu(self, task: str) -> Section:
+    def on_cpu(self, case: str, inputs: str = SHORT) -> Section:
         """The model's section for the CPU, which is empty if that model was not run."""
-        return self.sections.get(f"{task} on cpu") or Section(task, "", "cpu", "")
+        return self.sections.get(key_of(case, inputs, "cpu")) or Section("", "", "cpu", "")
 
     def save(self, file: Path) -> None:
         partial = file.with_suffix(".partial")
@@ -132,5 +136,5 @@ class Results:
         results = cls(**json.loads(file.read_text()))
         for key, saved in results.sections.items():
             rows = {name: Row(**row) for name, row in saved["rows"].items()}
-            results.sections[key] = Section(**{**saved, "rows": rows})
+            results.sections[key] = Section(**{**saved, "rows": rows, "load": Load(*saved["load"])})
         return results

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import json
 import multiprocessing
+import re
 import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Awaitable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Callable
 
@@ -19,11 +20,29 @@ import psutil
 
 from benchmarks.compare import bare_loop
 from benchmarks.compare.checking import WrongAnswer
+from benchmarks.compare.protocols import INFINITY, V1, Protocol
 from benchmarks.compare.workloads import Ask, Figures
 from benchmarks.measuring import REPO
 from benchmarks.peers.peer_model import TIMEOUT_S, WAIT_MS, Setup
-from support.servers import running, serve, stock_torchserve
+from support.servers import Server, running, serve, stock_torchserve
 from surehand.cli.ports import free_ports
+
+
+class CannotRun(Exception):
+    """A server did not start, or stopped answering."""
+
+
+def last_error(log: str) -> str:
+    """The last line that names an exception, or else the last line."""
+    lines = re.findall(r"\w+(?:Error|Exception)\b: .*", log) or log.strip().splitlines()
+    return lines[-1].strip()[:300] if lines else "it printed nothing"
+
+
+def python_of(environment: str) -> Path:
+    python = REPO / f".venv-{environment}/bin/python"
+    if not python.exists():
+        sys.exit(f"{python} is missing. `make bench-compare` builds it.")
+    return python
 
 
 class ProcessTree:
@@ -74,24 +93,28 @@ Exchanges = list[tuple[list[str], list[Any]]]
 class HttpServer:
     """A running server. It is paused except during `run`, which also returns its answers."""
 
-    def __init__(self, url: str, pid: int) -> None:
+    def __init__(self, url: str, pid: int, protocol: Protocol) -> None:
         self._url = url
+        self._protocol = protocol
         self.tree = ProcessTree(pid)
 
     def run(self, workload: Workload) -> tuple[Figures, Exchanges]:
         self.tree.resume()
         try:
             figures, replies = asyncio.run(self._run(workload))
+        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            raise CannotRun(f"it stopped answering ({error!r})") from error
         finally:
             self.tree.pause()
         # Decode after the clock has stopped, because the client shares the server's cores.
-        return figures, [(texts, json.loads(reply)["predictions"]) for texts, reply in replies]
+        read = self._protocol.answers
+        return figures, [(texts, read(json.loads(reply))) for texts, reply in replies]
 
     async def _run(self, workload: Workload) -> tuple[Figures, list[tuple[list[str], bytes]]]:
         replies = []
 
         async def ask(texts: list[str]) -> None:
-            async with session.post(self._url, json={"instances": texts}) as response:
+            async with session.post(self._url, json=self._protocol.body(texts)) as response:
                 reply = await response.read()
             if response.status != 200:
                 raise WrongAnswer(f"{self._url} answered {response.status}: {reply[:200]!r}")
@@ -125,32 +148,62 @@ _ROUTES = {"kserve": _V1, "litserve": "/predict", "mosec": "/inference"}
 
 
 @contextmanager
-def when_ready(server: Any, route: str) -> Iterator[HttpServer]:
+def when_ready(server: Server, route: str, protocol: Protocol = V1) -> Iterator[HttpServer]:
     """Wait until `server` answers on `route`."""
-    probe = {"instances": ["ready"]}
-    server.wait_for(lambda: server.post(route, json=probe).is_success, "a first answer")
-    ready = HttpServer(server.url + route, server.process.pid)
+
+    def answers() -> bool:
+        response = server.post(route, json=protocol.body([protocol.probe]))
+        if response.status_code in (400, 422, 500):  # Waiting would not help.
+            raise CannotRun(f"it answered {response.status_code}: {response.text[:300]}")
+        return response.is_success
+
+    try:
+        server.wait_for(answers, "a first answer")
+    except AssertionError as error:
+        raise CannotRun(f"it did not start: {last_error(server.log)}") from error
+    ready = HttpServer(server.url + route, server.process.pid, protocol)
     try:
         yield ready
     finally:
         ready.tree.resume()  # A paused process cannot shut down.
 
 
+def python_peer(
+    name: str, setup: Setup, protocol: Protocol, python: Path | str = sys.executable
+) -> AbstractContextManager[HttpServer]:
+    command = [python, PEER_CODE / f"on_{name}.py"]
+    return _on_a_free_port(command, setup, _ROUTES[name], protocol)
+
+
+def infinity(setup: Setup, python: Path) -> AbstractContextManager[HttpServer]:
+    command = [python.with_name("infinity_emb"), "v2", "--model-id", setup.folder]
+    command += ["--served-model-name", "model", "--device", "cpu", "--batch-size", setup.batch_size]
+    command += ["--no-model-warmup", "--log-level", "warning"]
+    if setup.runtime == "onnx":
+        # The graph is optimised already. Without the flag, this engine takes the first token.
+        command += ["--engine", "optimum", "--onnx-disable-optimize", "--pooling-method", "mean"]
+    else:
+        command += ["--engine", "torch", "--dtype", setup.precision]
+    command += ["--host", "127.0.0.1", "--port"]
+    return _on_a_free_port(command, setup, *INFINITY[setup.task])
+
+
 @contextmanager
-def python_peer(name: str, setup: Setup) -> Iterator[HttpServer]:
+def _on_a_free_port(
+    command: list[Any], setup: Setup, route: str, protocol: Protocol
+) -> Iterator[HttpServer]:
+    """The port is added as the command's last argument."""
     [port] = free_ports(1)
-    command = [sys.executable, PEER_CODE / f"on_{name}.py", port]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        running(command, folder, {**setup.as_environment(), "TMPDIR": folder}) as server,
-    ):
-        server.url = f"http://127.0.0.1:{port}"
-        with when_ready(server, _ROUTES[name]) as ready:
-            yield ready
+    with tempfile.TemporaryDirectory() as folder:
+        env = {**setup.as_environment(), "TMPDIR": folder, "HF_HUB_OFFLINE": "1"}
+        with running([*command, port], folder, env) as server:
+            server.url = f"http://127.0.0.1:{port}"
+            with when_ready(server, route, protocol) as ready:
+                yield ready
 
 
 @contextmanager
-def torchserve_peer(store: Path, setup: Setup) -> Iterator[HttpServer]:
+def torchserve_peer(store: Path, setup: Setup, protocol: Protocol) -> Iterator[HttpServer]:
     properties = f"""
 load_models=all
 max_response_size=100000000
@@ -161,16 +214,16 @@ models={{"model": {{"1.0": {{"marName": "model.mar", "minWorkers": 1, "maxWorker
 """
     with (
         stock_torchserve(store, "model", properties, env=setup.as_environment()) as server,
-        when_ready(server, _TORCHSERVE) as ready,
+        when_ready(server, _TORCHSERVE, protocol) as ready,
     ):
         yield ready
 
 
 @contextmanager
-def surehand(archive: Path, host: str, device: str) -> Iterator[HttpServer]:
+def surehand(archive: Path, host: str, device: str, protocol: Protocol) -> Iterator[HttpServer]:
     with (
         serve(archive, "--set", f"device={device}", host=host) as server,
-        when_ready(server, _V1) as ready,
+        when_ready(server, _V1, protocol) as ready,
     ):
         if "Falling back" in server.log:
             raise RuntimeError(

@@ -8,7 +8,8 @@ import math
 import statistics
 import time
 from collections.abc import Awaitable
-from typing import Callable
+from functools import partial
+from typing import Callable, NamedTuple
 
 Ask = Callable[[list[str]], Awaitable[None]]
 Figures = dict[str, float]
@@ -17,6 +18,25 @@ CALLERS = 64
 BULK = 512
 SCALES = (1_000, 10_000)
 _PAUSE_S = 0.1  # In `mixed`, the small caller waits this long before each request.
+
+
+class Load(NamedTuple):
+    """How much work the workloads send."""
+
+    calls: int = 40
+    callers: int = CALLERS
+    bulk: int = BULK
+    seconds: float = 2.5
+    """The length of `crowd`. With 0, each caller sends one item."""
+
+
+def planned(name: str, texts: list[str], load: Load) -> Callable[[Ask], Awaitable[Figures]]:
+    return {
+        "lone": partial(lone, texts=texts, count=load.calls),
+        "crowd": partial(crowd, texts=texts, seconds=load.seconds, callers=load.callers),
+        "bulk": partial(bulk, texts=texts, count=load.bulk),
+        "mixed": partial(mixed, texts=texts, count=load.bulk),
+    }[name]
 
 
 def repeated(texts: list[str], count: int) -> list[str]:
@@ -29,19 +49,19 @@ async def _timed(ask: Ask, texts: list[str]) -> float:
     return time.perf_counter() - started
 
 
-async def warm_up(ask: Ask, texts: list[str], seconds: float) -> Figures:
+async def warm_up(ask: Ask, texts: list[str]) -> Figures:
     await asyncio.gather(*(ask([text]) for text in texts[-4:]))
     await ask(texts[-16:])
     return {}
 
 
-async def lone(ask: Ask, texts: list[str], seconds: float) -> Figures:
+async def lone(ask: Ask, texts: list[str], count: int) -> Figures:
     """Send a fixed number of texts one at a time, so that every server gets the same ones."""
-    waits = [await _timed(ask, [text]) for text in repeated(texts, math.ceil(16 * seconds))]
+    waits = [await _timed(ask, [text]) for text in repeated(texts, count)]
     return {"lone": 1000 * statistics.median(waits)}
 
 
-async def crowd(ask: Ask, texts: list[str], seconds: float) -> Figures:
+async def crowd(ask: Ask, texts: list[str], seconds: float, callers: int = CALLERS) -> Figures:
     """No request starts after `seconds`, and the clock runs until the last is answered."""
     supply = itertools.cycle(texts)
 
@@ -53,19 +73,19 @@ async def crowd(ask: Ask, texts: list[str], seconds: float) -> Figures:
         return count
 
     started, cpu = time.perf_counter(), time.process_time()
-    count = sum(await asyncio.gather(*(caller() for _ in range(CALLERS))))
+    count = sum(await asyncio.gather(*(caller() for _ in range(callers))))
     return {
         "crowd": count / (time.perf_counter() - started),
         "client_us": 1e6 * (time.process_time() - cpu) / count,
     }
 
 
-async def bulk(ask: Ask, texts: list[str], seconds: float) -> Figures:
-    return {"bulk": BULK / await _timed(ask, repeated(texts, BULK))}
+async def bulk(ask: Ask, texts: list[str], count: int) -> Figures:
+    return {"bulk": count / await _timed(ask, repeated(texts, count))}
 
 
-async def mixed(ask: Ask, texts: list[str], seconds: float) -> Figures:
-    large = asyncio.ensure_future(ask(repeated(texts, BULK)))
+async def mixed(ask: Ask, texts: list[str], count: int) -> Figures:
+    large = asyncio.ensure_future(ask(repeated(texts, count)))
     waits: list[float] = []
     for text in itertools.cycle(texts):
         await asyncio.sleep(_PAUSE_S)
@@ -88,6 +108,3 @@ async def scale(ask: Ask, texts: list[str], memory: Callable[[], float]) -> Figu
         figures[f"ms_a_text_{count}"] = 1000 * request.result() / count
         figures[f"peak_mb_{count}"] = peak
     return figures
-
-
-BY_NAME = {"lone": lone, "crowd": crowd, "bulk": bulk, "mixed": mixed}

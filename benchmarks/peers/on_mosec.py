@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import mosec
+import orjson
 from peer_model import TIMEOUT_S, WAIT_MS, Predictor, Setup
 
 
@@ -16,6 +17,9 @@ class Inference(mosec.Worker):
 
     def forward(self, bodies: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return self.predictor.answer(bodies)
+
+    def serialize(self, reply: dict[str, Any]) -> bytes:
+        return orjson.dumps(reply)  # mosec's default, the json module, is slow for vectors.
 
 
 if __name__ == "__main__":
