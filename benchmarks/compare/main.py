@@ -73,15 +73,19 @@ def _factory(
     if not case.model:
         return ServerFactory(case, device, None, None, [], scratch, scratch)
     source = options.folder.get(name) or download(case.model)
-    # Exports and tuned settings hold only for these weights, texts and hardware.
-    digest = hashlib.sha256(f"{source} {options.texts} {hardware}".encode()).hexdigest()[:8]
-    kept = options.out.resolve() / "prepared" / f"{name}-{digest}"
+    kept = options.out.resolve() / "prepared" / f"{name}-{_digest(source)}"
     folder = folder_for(case.task, source, kept)
     texts, samples = inputs.split_texts(options.texts)
     if IMAGES in case.loads:
         texts = samples = inputs.images(case.tune_samples, seed=1)
-    config = _tuned_config(options, name, folder, samples, device, kept)
+    file = kept / f"tuned-{_digest(options.texts and options.texts.name, hardware)}.yaml"
+    config = _tuned_config(options, name, folder, samples, device, file)
     return ServerFactory(case, device, folder, config, texts, kept, scratch)
+
+
+def _digest(*parts: object) -> str:
+    """Part of a kept file's name, so that it is not used for other weights, texts or hardware."""
+    return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:8]
 
 
 def _measure_model(
@@ -144,7 +148,7 @@ def _devices(wanted: list[str] | None) -> dict[str, str]:
 
 
 def _tuned_config(
-    options: Namespace, name: str, folder: Path, samples: list[str], device: str, kept: Path
+    options: Namespace, name: str, folder: Path, samples: list[str], device: str, config: Path
 ) -> Path | None:
     case = CASES[name]
     if not set(NEED_TUNING) & set(options.servers or case.rows):
@@ -153,9 +157,8 @@ def _tuned_config(
         return options.tuned[name]
     if not case.tune_seconds:
         return None
-    config = kept / "tuned.yaml"
     if options.retune or not config.exists():
-        kept.mkdir(parents=True, exist_ok=True)
+        config.parent.mkdir(parents=True, exist_ok=True)
         flags = ["--set", f"device={device}", "--time", str(options.tune_time or case.tune_seconds)]
         preparing.tune(case.task, folder, samples[: case.tune_samples], flags, config)
     return config

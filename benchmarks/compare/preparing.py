@@ -71,9 +71,9 @@ def read_settings(config: Path) -> dict[str, Any]:
     return yaml.safe_load(config.read_text("utf-8")).get("surehand") or {}
 
 
-def _saturates() -> bool:
+def _weight_bits() -> int:
     """Without VNNI, sums of full-range int8 weights saturate and the answers are at chance."""
-    return "vnni" not in cpu_name()
+    return 8 if "vnni" in cpu_name() else 7
 
 
 def export_for_specialists(task: str, source: Path, kept: Path) -> Path:
@@ -81,16 +81,17 @@ def export_for_specialists(task: str, source: Path, kept: Path) -> Path:
 
     def export(out: Path) -> None:
         command = [python_of("onnx-libraries"), PEER_CODE / "export_onnx.py"]
-        flags = ["--reduce-range"] if _saturates() else []
+        flags = ["--reduce-range"] if _weight_bits() == 7 else []
         result = surehand(task, source, out, *flags, command=command)
         if result.returncode:
             raise CannotRun(f"optimum could not export it: {last_error(result.stdout)}")
 
-    return made_once(kept / "onnx", export)
+    return made_once(kept / f"onnx-{_weight_bits()}-bits", export)
 
 
 def export_classifier(source: str, precision: str, kept: Path) -> Path:
-    return made_once(kept / f"{precision}.onnx", lambda out: _export(source, precision, out))
+    file = kept / f"{precision}-{_weight_bits()}-bits.onnx"
+    return made_once(file, lambda out: _export(source, precision, out))
 
 
 def _export(model_folder: str, precision: str, out: Path) -> None:
@@ -116,4 +117,4 @@ def _export(model_folder: str, precision: str, out: Path) -> None:
             dynamo=False,
         )
     if precision == "int8":
-        quantize_dynamic(exported, out, reduce_range=_saturates())
+        quantize_dynamic(exported, out, reduce_range=_weight_bits() == 7)

@@ -15,7 +15,7 @@ class Specialist(NamedTuple):
 
     @property
     def environment(self) -> str:
-        return "infinity" if self.library == "infinity" else "onnx-libraries"
+        return "onnx-libraries" if self.runtime == "onnx" else "infinity"
 
 
 STOCK = {

@@ -176,7 +176,8 @@ def python_peer(
 
 
 def infinity(setup: Setup, python: Path) -> AbstractContextManager[HttpServer]:
-    command = [python.with_name("infinity_emb"), "v2", "--model-id", setup.folder]
+    # It runs in the model's folder, because its optimum engine finds no graph by any other path.
+    command = [python.with_name("infinity_emb"), "v2", "--model-id", "."]
     command += ["--served-model-name", "model", "--device", "cpu", "--batch-size", setup.batch_size]
     command += ["--no-model-warmup", "--log-level", "warning"]
     if setup.runtime == "onnx":
@@ -185,18 +186,18 @@ def infinity(setup: Setup, python: Path) -> AbstractContextManager[HttpServer]:
     else:
         command += ["--engine", "torch", "--dtype", setup.precision]
     command += ["--host", "127.0.0.1", "--port"]
-    return _on_a_free_port(command, setup, *INFINITY[setup.task])
+    return _on_a_free_port(command, setup, *INFINITY[setup.task], cwd=setup.folder)
 
 
 @contextmanager
 def _on_a_free_port(
-    command: list[Any], setup: Setup, route: str, protocol: Protocol
+    command: list[Any], setup: Setup, route: str, protocol: Protocol, cwd: str | None = None
 ) -> Iterator[HttpServer]:
     """The port is added as the command's last argument."""
     [port] = free_ports(1)
     with tempfile.TemporaryDirectory() as folder:
-        env = {**setup.as_environment(), "TMPDIR": folder, "HF_HUB_OFFLINE": "1"}
-        with running([*command, port], folder, env) as server:
+        env = {"TMPDIR": folder, "INFINITY_HOME": folder, "HF_HUB_OFFLINE": "1"}
+        with running([*command, port], cwd or folder, {**env, **setup.as_environment()}) as server:
             server.url = f"http://127.0.0.1:{port}"
             with when_ready(server, route, protocol) as ready:
                 yield ready

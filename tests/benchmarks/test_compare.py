@@ -1,21 +1,27 @@
 """The harness runs, and its checks can fail. Nothing here asserts a speed."""
 
-import json
 import shutil
-import sys
+from functools import partial
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from tokenizers import Tokenizer
 
-from benchmarks.compare import preparing
+from benchmarks.compare import inputs, preparing, servers
+from benchmarks.compare.cases import PASSAGES
 from benchmarks.compare.checking import Checker, WrongAnswer
-from benchmarks.compare.main import main, split_texts
-from benchmarks.compare.report import to_markdown
-from benchmarks.compare.results import PEERS, WORKLOADS, Results, Row, Section
-from support.huggingface_models import edit_json, text_model
-from support.servers import REPO, surehand
+from benchmarks.compare.main import main
+from benchmarks.compare.model_folders import folder_for
+from benchmarks.compare.protocols import INFINITY
+from benchmarks.compare.results import WORKLOADS, Results
+from benchmarks.compare.rows import STOCK
+from benchmarks.peers.peer_model import QUERY, Predictor, Setup, sorted_batches
+from support.huggingface_models import TEXTS, edit_json, text_model, vision_model
+from surehand import Embedder, ImageClassifier, Reranker
+from surehand.testing import Client
 
-QUICK = ["--rounds", "1", "--seconds", "0.2", "--devices", "cpu"]
+QUICK = ["--rounds", "1", "--seconds", "0.2", "--devices", "cpu", "--max-items", "32"]
 GOOD, BAD = {"label": "good", "score": 0.9}, {"label": "bad", "score": 0.9}
 
 
@@ -24,41 +30,125 @@ def tiny():
     return text_model("BertForSequenceClassification")
 
 
-def compare(*flags):
-    result = surehand(*flags, command=[sys.executable, "-m", "benchmarks.compare"], cwd=REPO)
-    assert result.returncode == 0, result.stdout
-    return result.stdout
+def run(out, *flags, **folders):
+    [(model, folder)] = folders.items()
+    chosen = ["--models", model, "--folder", f"{model}={folder}"]
+    main([*QUICK, *chosen, "--out", str(out), *flags])
+    return Results.load(out / "results.json")
 
 
-def test_a_run_gives_tables_a_chart_and_numbers_to_redraw_them_from(tiny, tmp_path):
-    flags = ["--models", "classifier", "--folder", f"classifier={tiny}", "--out", str(tmp_path)]
-    main([*QUICK, *flags, "--servers", "kserve", "surehand", "--workloads", *WORKLOADS])
-    rows = Results.load(tmp_path / "results.json").on_cpu("classifier").rows
+def test_a_run_gives_tables_a_chart_and_numbers_to_redraw_them_from(tiny, tmp_path, monkeypatch):
+    # The trial of a runtime would load the model once more, and is tested with `pack`.
+    pack = preparing.pack
+    monkeypatch.setattr(preparing, "pack", lambda *arguments: pack(*arguments, "--no-trial"))
+    results = run(tmp_path, "--servers", "kserve", "surehand", classifier=tiny)
+    rows = results.on_cpu("classifier").rows
     assert list(rows) == ["kserve", "surehand"]
     for row in rows.values():
         assert {*WORKLOADS, "start_s", "ready_mb"} <= set(row.figures)
-        assert (row.agreement, row.texts_checked) == (1, len(split_texts(None)[0]))
-    report = (tmp_path / "report.md").read_text()
+        assert (row.agreement, row.items_checked) == (1, len(inputs.split_texts(None)[0]))
+    for row in results.on_cpu("classifier", PASSAGES).rows.values():
+        assert set(row.figures) == {"lone", "crowd", "client_us", "bulk", "after_mb"}
+        assert (row.agreement, row.items_checked) == (1, 12)
+    report = (file := tmp_path / "report.md").read_text()
     assert "| Fastest float32 peer" + " | stock KServe" * len(WORKLOADS) + " |" in report
+    assert "| Memory after load | stock KServe |" in report.splitlines()[-4]
     assert ElementTree.parse(tmp_path / "chart.svg").getroot().tag.endswith("svg")
-    assert report in compare("--redraw", "--out", tmp_path)
+    file.unlink()
+    main(["--redraw", "--out", str(tmp_path)])
+    assert file.read_text() == report
 
 
-def test_every_peer_answers(tmp_path):
-    compare(*QUICK, "--models", "no-op", "--servers", *PEERS, "--out", tmp_path)
-    rows = json.loads((tmp_path / "results.json").read_text())["sections"]["no-op on cpu"]["rows"]
-    assert {name: row["agreement"] for name, row in rows.items()} == dict.fromkeys(PEERS, 1)
+def test_every_stock_server_answers(tmp_path):
+    main([*QUICK, "--models", "no-op", "--servers", *STOCK, "--out", str(tmp_path)])
+    rows = Results.load(tmp_path / "results.json").on_cpu("no-op").rows
+    assert {name: row.agreement for name, row in rows.items()} == dict.fromkeys(STOCK, 1)
 
 
-def test_a_wrong_answer_fails_the_run(tiny, tmp_path, monkeypatch):
+def test_a_peer_that_cannot_start_is_reported_with_the_reason(tmp_path, monkeypatch):
+    (tmp_path / "on_mosec.py").write_text("import a_missing_library")
+    monkeypatch.setattr(servers, "PEER_CODE", tmp_path)
+    main([*QUICK, "--models", "no-op", "--servers", "mosec", "--out", str(tmp_path)])
+    assert (
+        "mosec could not run this model: it did not start: "
+        "ModuleNotFoundError: No module named 'a_missing_library'"
+    ) in (tmp_path / "report.md").read_text()
+
+
+def test_a_wrong_answer_from_surehand_fails_the_run(tiny, tmp_path, monkeypatch):
     swapped = shutil.copytree(tiny, tmp_path / "swapped")
     edit_json(swapped / "config.json", id2label={"0": "LABEL_1", "1": "LABEL_0"})
-    pack = preparing.surehand_archive
-    monkeypatch.setattr(preparing, "surehand_archive", lambda _, out: pack(swapped, out))
-    flags = ["--models", "classifier", "--folder", f"classifier={tiny}", "--out", str(tmp_path)]
+    monkeypatch.setattr(
+        preparing, "surehand_archive", lambda _, out: preparing.pack(swapped, out, "--no-trial")
+    )
     with pytest.raises(SystemExit, match="Wrong answer: bare loop answered"):
-        main([*QUICK, *flags, "--servers", "bare"])
+        run(tmp_path, "--servers", "bare", classifier=tiny)
     assert not (tmp_path / "report.md").exists()
+
+
+def check_against_the_peers(task, folder, items, answers):
+    reference = Predictor(Setup(task, str(folder))).predict(items)
+    Checker("surehand", dict(zip(items, reference)), is_lossy=False).check([(items, answers)])
+    with pytest.raises(WrongAnswer):
+        Checker("surehand", dict(zip(items, reference)), False).check([(items, answers[::-1])])
+
+
+def test_a_bare_encoder_is_served_as_a_normalised_embedder(tmp_path):
+    folder = folder_for("embedder", Path(text_model("BertModel")), tmp_path)
+    edit_json(folder / "sentence_bert_config.json", max_seq_length=48)
+    answers = Client(Embedder, folder).predict(TEXTS)
+    assert sum(number**2 for number in answers[0]) == pytest.approx(1, abs=1e-5)
+    check_against_the_peers("embedder", folder, TEXTS, answers)
+
+
+def test_the_peers_rerank_as_surehand_does():
+    identity = {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"}
+    folder = text_model("BertForSequenceClassification", num_labels=1, **identity)
+    answers = Client(Reranker, folder).predict(TEXTS, query=QUERY)
+    check_against_the_peers("reranker", folder, TEXTS, answers)
+
+
+def test_the_peers_classify_images_as_surehand_does():
+    folder, images = vision_model("ViTForImageClassification", num_labels=9), inputs.images(4, 0)
+    answers = Client(ImageClassifier, folder).predict(images)
+    check_against_the_peers("image classifier", folder, images, answers)
+
+
+def test_the_images_are_seeded_and_all_differ():
+    assert inputs.images(3, seed=0) == inputs.images(3, seed=0)
+    assert len({*inputs.images(3, seed=0), *inputs.images(3, seed=1)}) == 6
+
+
+def test_passages_are_seeded_and_span_100_to_500_tokens(tiny):
+    passages = inputs.passages(TEXTS, Path(tiny), 24)
+    assert passages[:6] == inputs.passages(TEXTS, Path(tiny), 6)
+    tokenizer = Tokenizer.from_file(f"{tiny}/tokenizer.json")
+    lengths = [len(each) for each in tokenizer.encode_batch(passages)]
+    assert 100 <= min(lengths) < 120
+    assert 480 < max(lengths) <= 500
+
+
+def test_sorted_batches_keep_to_their_budget_with_padding():
+    texts = ["a" * length for length in (2, 30, 5, 0, 4, 3)]
+    assert list(sorted_batches(texts, 10)) == [[1], [2, 4], [5, 0, 3]]
+
+
+def test_the_scores_that_infinity_ranks_are_put_back_in_order():
+    ranked = [{"index": 1, "relevance_score": 5.0}, {"index": 0, "relevance_score": -2.0}]
+    _, protocol = INFINITY["reranker"]
+    assert protocol.answers({"results": ranked}) == [-2.0, 5.0]
+
+
+def test_a_file_is_kept_only_if_it_was_made_to_the_end(tmp_path):
+    def interrupted(out):
+        out.write_text("half")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        preparing.made_once(tmp_path / "graph", interrupted)
+    for text in ("first", "second"):
+        file = preparing.made_once(tmp_path / "graph", partial(Path.write_text, data=text))
+    assert file.read_text() == "first"
 
 
 @pytest.mark.parametrize(
@@ -71,6 +161,9 @@ def test_a_wrong_answer_fails_the_run(tiny, tmp_path, monkeypatch):
         ([1.0, 0.0], [[1.0, 0.1]]),
         ([1.0, 0.0], [[2.0, 0.0]]),
         (4, [5]),
+        (-11.0, [-11.1]),
+        (-11.0, [float("nan")]),
+        ([GOOD, BAD], [[BAD, GOOD]]),
     ],
 )
 def test_a_float32_row_may_differ_only_by_rounding(expected, answers):
@@ -89,25 +182,13 @@ def test_a_lossy_row_is_scored_by_text_and_fails_at_chance():
         checker.check([(texts, [GOOD, BAD] * 50)])
 
 
+def test_a_vector_agrees_from_a_cosine_of_99_percent():
+    checker = Checker("it", {"a": [1.0, 0.0], "b": [1.0, 0.0]}, is_lossy=True)
+    checker.check([(["a", "b"], [[0.995, 0.0999], [0.96, 0.28]])])
+    assert (checker.agreement, checker.closeness) == (0.5, pytest.approx(0.9775, abs=1e-4))
+
+
 def test_tune_sees_none_of_the_judged_texts(tmp_path):
     (file := tmp_path / "texts.tsv").write_text("".join(f"t{n % 900}\t1\n" for n in range(1800)))
-    judged, samples = split_texts(file)
+    judged, samples = inputs.split_texts(file)
     assert (len(judged), len(samples), len({*judged, *samples})) == (512, 388, 900)
-
-
-def test_a_ratio_is_to_the_median_of_the_fastest_float32_peer():
-    figures = {
-        "kserve": {"lone": [40], "bulk": [10]},
-        "mosec": {"lone": [50], "bulk": [1, 20, 90]},
-        "mosec-matched": {"lone": [5], "bulk": [99]},
-        "surehand": {"lone": [80]},
-        "tuned": {"lone": [10], "bulk": [120]},
-    }
-    rows = {name: Row("", values, agreement=1) for name, values in figures.items()}
-    section = Section("classifier", "", "cpu", "", rows)
-    report = to_markdown(Results("", {}, {"classifier on cpu": section}))
-    assert report.splitlines()[-3:] == [
-        "| Fastest float32 peer | stock KServe | mosec |",
-        "| surehand, built-in server | 0.50x |  |",
-        "| surehand, built-in server, tuned | 4.00x | 6.00x |",
-    ]
