@@ -91,13 +91,10 @@ class Section:
     def rival(self, row: str, workload: str) -> str | None:
         """The peer that `row` is judged against: the best in float32, or of equal agreement."""
         peers = list(FLOAT32_PEERS)
-        if row == "tuned" and row in self.rows:
+        if row == "tuned" and self.values(row, workload):
             least = min(self.rows[row].agreement, TUNED_AGREEMENT)
-            peers += [
-                name
-                for name, each in self.rows.items()
-                if name in SPECIALISTS and not each.failure and each.agreement >= least
-            ]
+            measured = (name for name in SPECIALISTS if self.values(name, workload))
+            peers += [name for name in measured if self.rows[name].agreement >= least]
         return self.best(peers, workload)
 
     def gain(self, row: str, other: str | None, workload: str) -> float | None:

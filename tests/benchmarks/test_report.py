@@ -88,3 +88,10 @@ def test_start_up_and_memory_are_judged_against_stock_kserve():
         ("stock KServe", "1.20x", "1.1x or less", "No"),
         ("stock KServe", "+90 MB", "+100 MB or less", "Yes"),
     ]
+
+
+def test_an_interrupted_run_is_reported_without_its_unmeasured_rows():
+    rows = {"infinity": row(lone=5), "fastembed-int8": Row(), "tuned": Row()}
+    report = to_markdown(results_of("embedder", rows))
+    assert "| Infinity | 5.0 |" in report
+    assert "Targets" not in report
