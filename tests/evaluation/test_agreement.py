@@ -33,6 +33,8 @@ def ranked(**scores):
         (ranked(a=0.5, b=0.3, c=0.1), ranked(a=0.5, c=0.3, b=0.1), False),
         (ranked(a=0.5, b=0.3), ranked(a=0.5, c=0.3), False),
         (ranked(a=0.41, b=0.4), ranked(b=0.41, a=0.4), False),
+        (ranked(a=0.9) + ranked(a=0.6, b=0.6), ranked(a=0.9) + ranked(b=0.6, a=0.6), False),
+        (ranked(a=0.5, b=0.5, c=0.9), ranked(b=0.5, a=0.5, c=0.9), False),
         ([0.49, 0.51], [0.51, 0.49], False),
         ([10.0, 20.0], [100.0, 200.0], False),
         ([0.0, 0.0], [0.0, 0.0], True),

@@ -1,4 +1,5 @@
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -7,10 +8,13 @@ from support.huggingface_models import picture, text_model, vision_model
 from support.projects import assert_plain_error, write_tree
 from support.servers import surehand
 from surehand import ImageClassifier, TextClassifier
+from surehand.core.model_config import parse_model_config
 from surehand.repository.sources import open_source
 from surehand.testing import Client
+from surehand.torchserve_files.generator.model_keys import model_config_text
 from surehand.tune import report, run
 from surehand.tune.pools import PoolLauncher
+from surehand.tune.search import Goal
 
 HANDLER = """
 import os, time
@@ -83,7 +87,14 @@ def test_a_load_shows_that_a_handler_cannot_be_audited(project, tmp_path_factory
     source = open_source(str(project), None, None, [], scratch, None)
     config = source.config.with_settings({"precision": "tf32", "agreement": 99.5})
     problem = run._why_no_audit(PoolLauncher(source, scratch, lambda: None), config, 60)
-    assert report.audit_note(99.5, problem).endswith("it keeps no float32 copy of its model.")
+    assert report.audit_note(99.5, problem).endswith("cannot run its model in both precisions.")
+
+
+def test_a_config_that_turns_the_audit_off_keeps_it_off():
+    config = parse_model_config(b"surehand: {agreement: none}", "model-config.yaml")
+    kept = SimpleNamespace(settings={"runtime": "onnx", "precision": "int8", "close_calls": None})
+    text = model_config_text(run._tuned_config(config, kept, None, Goal(0.995, None, {})))
+    assert yaml.safe_load(text)["surehand"]["agreement"] is None
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A worker pool as a `kserve.Model`, and `KServeModel` for people who run `kserve.ModelServer`."""
+"""`KServeModel`, for people who run `kserve.ModelServer`."""
 
 from __future__ import annotations
 
@@ -49,19 +49,68 @@ _DIALECT = NativeDialect()
 _V2_VERSIONS = (MODEL_VERSION, MODEL_VERSION.removesuffix(".0"))
 
 
-class PooledModel(kserve.Model):  # type: ignore[misc]
-    def __init__(self, name: str, pool: WorkerPool) -> None:
+@dataclass(frozen=True)
+class _HandlerClass:
+    """A `ModelSpec` takes a function that returns the class. Unlike a lambda, this one pickles."""
+
+    handler: type[Handler]
+
+    def __call__(self) -> type[Handler]:
+        return self.handler
+
+
+class KServeModel(kserve.Model):  # type: ignore[misc]
+    """Loads `handler` once in each process that serves it, and runs it on one thread there.
+
+    `config` is a `model-config.yaml`. `options` and `settings` override its two sections.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        handler: type[Handler],
+        model_dir: str | os.PathLike[str] = ".",
+        *,
+        config: str | os.PathLike[str] | None = None,
+        options: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        if not (isinstance(handler, type) and issubclass(handler, Handler)):
+            raise TypeError("KServeModel takes a subclass of surehand.Handler, not an instance.")
+        if not Path(model_dir).is_dir():
+            raise SetupError(f"There is no folder at {model_dir}. Check model_dir.")
+        chosen = config_from_arguments(config, options, settings, "KServeModel")
+        self._spec = ModelSpec(_HandlerClass(handler), real_path(Path(model_dir)), chosen)
+        self._children = 0
         super().__init__(name)
-        self._pool = pool
+        self._pool = self._make_pool(name, slot=0)
         # kserve registers only a model that is ready at the start. `healthy` gives the real state.
         self.ready = True
+        self.engine = True
+
+    def _make_pool(self, name: str, slot: int) -> WorkerPool:
+        self._loader = Loader(self._spec, slot)
+        one_thread = self._spec.config.with_settings({"workers": 1}).settings
+        launch, metrics = on_thread(self._loader), PrometheusMetrics(name)
+        return WorkerPool(name, launch, one_thread, metrics, waits_for_load=True)
+
+    def start(self) -> None:
+        log_to_stderr(self._pool.settings.log_format, self._pool.settings.log_level)
+        export_gauges(self._pool)
+        kserve_app.add_exception_handler(GrpcError, _send_as_http)
+        kserve_app.router.routes += [_NotLive(path, self.__is_broken) for path in _LIVENESS_PATHS]
+        _add_version_routes(self)
+        # A subclass that overrides kserve's hooks needs kserve's own routes, which call them.
+        if not _overrides(self, _KSERVE_HOOKS):
+            _add_inference_routes(self._pool)
 
     def load(self) -> bool:
         """Do nothing, since kserve calls this on the event loop whenever a model is not healthy."""
         return True
 
     async def healthy(self) -> bool:
-        return self._pool.ready
+        self._pool.start()
+        return self._pool.ready and not self.__is_broken()
 
     async def predict(self, payload: Any, headers: dict[str, str] | None = None) -> Any:
         """Answer a request that kserve has decoded itself."""
@@ -86,63 +135,6 @@ class PooledModel(kserve.Model):  # type: ignore[misc]
                 return json.loads((await infer(self._pool, request, decode)).body)
         except RequestError as error:
             raise GrpcError(error) from None
-
-
-@dataclass(frozen=True)
-class _HandlerClass:
-    """A `ModelSpec` takes a function that returns the class. Unlike a lambda, this one pickles."""
-
-    handler: type[Handler]
-
-    def __call__(self) -> type[Handler]:
-        return self.handler
-
-
-class KServeModel(PooledModel):
-    """Loads `handler` once in each process that serves it, and runs it on one thread there.
-
-    `config` is a `model-config.yaml`. `options` and `settings` override its two sections.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        handler: type[Handler],
-        model_dir: str | os.PathLike[str] = ".",
-        *,
-        config: str | os.PathLike[str] | None = None,
-        options: Mapping[str, Any] | None = None,
-        **settings: Any,
-    ) -> None:
-        if not (isinstance(handler, type) and issubclass(handler, Handler)):
-            raise TypeError("KServeModel takes a subclass of surehand.Handler, not an instance.")
-        if not Path(model_dir).is_dir():
-            raise SetupError(f"There is no folder at {model_dir}. Check model_dir.")
-        chosen = config_from_arguments(config, options, settings, "KServeModel")
-        self._spec = ModelSpec(_HandlerClass(handler), real_path(Path(model_dir)), chosen)
-        self._children = 0
-        super().__init__(name, self._make_pool(name, slot=0))
-        self.engine = True
-
-    def _make_pool(self, name: str, slot: int) -> WorkerPool:
-        self._loader = Loader(self._spec, slot)
-        one_thread = self._spec.config.with_settings({"workers": 1}).settings
-        launch, metrics = on_thread(self._loader), PrometheusMetrics(name)
-        return WorkerPool(name, launch, one_thread, metrics, waits_for_load=True)
-
-    def start(self) -> None:
-        log_to_stderr(self._pool.settings.log_format, self._pool.settings.log_level)
-        export_gauges(self._pool)
-        kserve_app.add_exception_handler(GrpcError, _send_as_http)
-        kserve_app.router.routes += [_NotLive(path, self.__is_broken) for path in _LIVENESS_PATHS]
-        _add_version_routes(self)
-        # A subclass that overrides kserve's hooks needs kserve's own routes, which call them.
-        if not _overrides(self, _KSERVE_HOOKS):
-            _add_inference_routes(self._pool)
-
-    async def healthy(self) -> bool:
-        self._pool.start()
-        return await super().healthy() and not self.__is_broken()
 
     def get_input_types(self) -> list[dict[str, Any]]:
         return without_parameters((_schema_of(self) or ModelSchema()).inputs)

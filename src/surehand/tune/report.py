@@ -86,7 +86,8 @@ def audit_note(percent: float, problem: str | None) -> str:
         return f"Live answers will not be checked against float32's: {cause}."
     return (
         "Each worker will check a sample of its answers against float32's, "
-        f"and fall back to that if under {percent:g}% agree."
+        f"and fall back to that if under {percent:g}% agree. The sampled items go through the "
+        "handler's hooks twice, so set agreement to none if a hook has a side effect."
     )
 
 

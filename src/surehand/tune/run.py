@@ -9,8 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from surehand.core.acceleration.plan import AccelerationPlan
-from surehand.core.engine.audit import is_audited
+from surehand.core.acceleration.plan import AccelerationPlan, is_audited
 from surehand.core.errors import SetupError
 from surehand.core.model_config import ModelConfig
 from surehand.core.settings import Settings
@@ -91,7 +90,8 @@ def _tuned_config(config: ModelConfig, kept: Candidate, search: Search, goal: Go
         del chosen["runtime"]
     if not chosen["close_calls"]:
         del chosen["close_calls"]
-    if "agreement" not in goal.fixed:
+    is_turned_off = "agreement" in config.chosen and config.settings.agreement is None
+    if "agreement" not in goal.fixed and not is_turned_off:
         chosen["agreement"] = round(100 * goal.agreement, 6)
         if not is_audited(Settings(**chosen)):
             del chosen["agreement"]
@@ -99,11 +99,11 @@ def _tuned_config(config: ModelConfig, kept: Candidate, search: Search, goal: Go
 
 
 def _why_no_audit(launcher: PoolLauncher, config: ModelConfig, seconds: float) -> str | None:
-    """Only a load can tell whether the handler takes the audit that the config asks for."""
+    """Only a load can tell whether the handler takes the audit, and has the memory for it."""
     if not is_audited(config.settings):
         return None
     try:
-        with launcher.pool({**config.chosen, "workers": 1}, time.monotonic() + seconds) as pool:
+        with launcher.pool(config.chosen, time.monotonic() + seconds) as pool:
             pool.load()
     except CandidateFailed as error:
         return str(error)

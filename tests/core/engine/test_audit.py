@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,13 +14,14 @@ from services.audited import Audited
 
 from support.huggingface_models import TEXTS, text_model
 from support.precisions import client_in, product_dtypes
-from surehand import TextClassifier, TextGenerator
+from surehand import TextClassifier, TextGenerator, metrics
 from surehand.core.acceleration.float32 import wants_float32
 from surehand.core.engine import audit, reservoir
 from surehand.core.engine.model_info import model_info_of
 from surehand.core.engine.observer import Observer
 from surehand.core.engine.reservoir import Reservoir
 from surehand.core.engine.scheduler import Job
+from surehand.core.metrics.recording import take_updates
 from surehand.core.telemetry import Metric
 from surehand.testing import Client, SetupError
 
@@ -82,10 +84,17 @@ def test_steady_traffic_passes_and_a_shift_falls_back_to_float32(clock, caplog):
     assert not wants_float32.get()
 
 
-def test_one_input_counts_once_however_it_is_spelt(clock):
+@pytest.mark.parametrize("kind", [list, torch.tensor])
+def test_one_input_counts_once_however_it_is_spelt(clock, kind):
+    kept = []  # So that no tensor gets an earlier one's address.
+
     class Padded(Audited):
         def preprocess(self, text: str):
-            return super().preprocess((int(text), UNDECIDED))
+            kept.append(kind(super().preprocess((int(text), UNDECIDED))))
+            return kept[-1]
+
+        def predict(self, rows):
+            return super().predict([list(row) for row in rows])
 
     host = host_of(clock, Padded, agreement=100)
     wrong = next(str(n) for n in range(99) if host.send_and_idle([str(n)]) == [0])
@@ -152,9 +161,48 @@ def test_a_failure_in_float32_harms_nothing_and_logs_no_input(clock, caplog):
     assert "secret" not in caplog.text
 
 
-@pytest.mark.parametrize(("labels", "outcome"), [("ab", "agreed"), ("aa", "disagreed")])
-def test_a_score_counts_only_if_every_label_is_the_same_as_in_tune(clock, labels, outcome):
+def test_an_answer_that_cannot_be_compared_counts_as_failed(clock):
+    class Odd(Audited):
+        def postprocess(self, label):
+            return [{"label": np.array([1, 2]), "score": 0.9}]
+
+    host = host_of(clock, Odd)
+    host.send_and_idle(items(CLEAR, 2))
+    assert host.outcomes == {"failed": 2}
+
+
+def test_the_audit_moves_no_gauge(clock):
+    seen = metrics.Gauge("audited_seen", "Items so far.")
+
+    class Counting(Audited):
+        def postprocess(self, label):
+            seen.inc()
+            return label
+
+    host = host_of(clock, Counting)
+    host.send_and_idle(items(CLEAR, 3))
+    seen.inc()
+    assert host.outcomes == {"agreed": 3}
+    assert [each.value for each in take_updates() if "audited_seen" in str(each)] == [4]
+
+
+def test_items_that_are_slow_to_copy_do_not_hold_up_their_request(clock, monkeypatch):
+    def offer(*_):
+        clock.now += 0.01
+
+    monkeypatch.setattr(Reservoir, "offer", offer)
+    host, started = host_of(clock), clock.now
+    host.client.predict(items(CLEAR, 100))
+    assert clock.now - started == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize(("labels", "outcome"), [(2, "agreed"), (1, "disagreed")])
+def test_a_score_counts_only_if_the_model_has_one_label(clock, labels, outcome):
     class Scored(Audited):
+        def load(self, model_dir, device):
+            super().load(model_dir, device)
+            return SimpleNamespace(config=SimpleNamespace(num_labels=labels))
+
         def preprocess(self, item: tuple[int, str]):
             return item
 
@@ -163,7 +211,7 @@ def test_a_score_counts_only_if_every_label_is_the_same_as_in_tune(clock, labels
             return [{"label": label, "score": score} for _, label in pairs]
 
     host = host_of(clock, Scored)
-    host.client.predict(list(enumerate(labels)))
+    host.client.predict(list(enumerate("aa")))
     host.idle()
     assert host.outcomes == {outcome: 2}
 

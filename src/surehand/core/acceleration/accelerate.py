@@ -21,6 +21,7 @@ from surehand.core.acceleration.plan import (
     AccelerationPlan,
     after_load,
     current_plan,
+    is_audited,
     needs_preparing,
 )
 from surehand.core.acceleration.prepared import REFERENCES, prepared_folder
@@ -125,7 +126,7 @@ def _verified(flat: FlatModule, folder: Path, plan: AccelerationPlan) -> Acceler
     if plan.keeps:
         backends.save_compile_cache(plan.settings, folder)
     half = getattr(run, "clone", None)  # `HalfPrecision` has this, even inside torch.compile.
-    if half is None or plan.settings.agreement:  # The audit needs the float32 weights.
+    if half is None or is_audited(plan.settings):  # The audit needs the float32 weights.
         return Accelerated(flat, run, flat.module)
     # Free the float32 weights, which `load` holds until it returns.
     after_load(gc.collect)

@@ -39,9 +39,13 @@ def needs_preparing(settings: Settings) -> bool:
     return settings.runtime != "eager" or settings.precision not in _UNCONVERTED
 
 
+def is_audited(settings: Settings) -> bool:
+    return settings.agreement is not None and settings.precision not in ("native", "float32")
+
+
 def keeps_float32(settings: Settings) -> bool:
     """`close_calls` and the audit run the float32 weights too, so only a copy may be converted."""
-    return bool(settings.close_calls or settings.agreement)
+    return bool(settings.close_calls) or is_audited(settings)
 
 
 def leaves_runtime_open(settings: Settings, is_runtime_set: bool) -> bool:

@@ -30,7 +30,7 @@ def agree(expected: Any, got: Any, labels_vary: bool = True) -> bool:
             return False
         if len(got) > 1 and all(isinstance(each, float) for each in (*expected, *got)):
             return _vectors_agree(expected, got)
-        if labels_vary and _best_label(got) is not None:
+        if labels_vary and _is_ranking(expected) and _is_ranking(got):
             return _rankings_agree(expected, got)
         return all(agree(*pair, labels_vary) for pair in zip(expected, got))
     if isinstance(expected, float) and isinstance(got, float):
@@ -73,6 +73,15 @@ def _scored_labels(answer: Any) -> Iterator[str]:
     for part in answer if isinstance(answer, list) else ():
         if isinstance(part, (dict, list)):
             yield from _scored_labels(part)
+
+
+def _is_ranking(answer: list[Any]) -> bool:
+    """A label for each token or sentence looks the same, but has repeats or is out of order."""
+    if _best_label(answer) is None:
+        return False
+    scores = [each["score"] for each in answer]
+    are_distinct = len({str(each["label"]) for each in answer}) == len(answer)
+    return are_distinct and scores == sorted(scores, reverse=True)
 
 
 def _rankings_agree(expected: list[Any], got: list[Any]) -> bool:

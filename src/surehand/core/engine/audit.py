@@ -6,12 +6,13 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import copy_context
+from operator import attrgetter
 from typing import Any
 
 from surehand.core.acceleration.float32 import in_float32
-from surehand.core.acceleration.plan import HALF_PRECISIONS, AccelerationPlan
+from surehand.core.acceleration.plan import HALF_PRECISIONS, AccelerationPlan, is_audited
 from surehand.core.devices.resources import release_memory, without_gradients
-from surehand.core.engine.agreement import agree, labels_vary_among
+from surehand.core.engine.agreement import agree
 from surehand.core.engine.cusum import Cusum
 from surehand.core.engine.hooks import Hooks
 from surehand.core.engine.observer import Observer
@@ -20,9 +21,8 @@ from surehand.core.engine.scheduler import HookContext, Job
 from surehand.core.engine.watchdog import Watchdog
 from surehand.core.errors import OutOfMemory, RequestError, SetupError
 from surehand.core.logs import logger
-from surehand.core.metrics.recording import record_separately
+from surehand.core.metrics.recording import stop_recording
 from surehand.core.schema.signature import Signature
-from surehand.core.settings import Settings
 from surehand.core.telemetry import Metric, RequestStats
 
 SHARE_OF_TIME = 0.01
@@ -33,10 +33,8 @@ IDLE_SECONDS = 0.05
 PATIENCE_SECONDS = 1
 """For this long an audit that is due waits for an idle moment. Then it runs between two chunks."""
 PAUSE_AFTER_DEATH_SECONDS = 600
-
-
-def is_audited(settings: Settings) -> bool:
-    return settings.agreement is not None and settings.precision not in ("native", "float32")
+SHARE_FOR_SAMPLING = 0.005
+"""Sampling copies an item and its parameters, which takes long if they are large."""
 
 
 def audit_for(
@@ -56,13 +54,21 @@ def audit_for(
     elif not plan.modules or (
         plan.applies_precision and plan.settings.precision in HALF_PRECISIONS
     ):
-        problem = "it keeps no float32 copy of its model"
+        problem = "surehand cannot run its model in both precisions"
     elif len(plan.fallbacks) >= plan.modules:
         return None  # It has been in float32 from the start.
     else:
-        return Audit(Hooks(handler, signature, watchdog), signature, plan)
+        return Audit(Hooks(handler, signature, watchdog), signature, plan, _has_one_label(handler))
     name = type(handler).__name__
     raise SetupError(f"{name} cannot be audited, because {problem}. Remove the setting agreement.")
+
+
+def _has_one_label(handler: Any) -> bool:
+    """Then the score is the answer. Traffic cannot tell, because a second label may be rare."""
+    try:
+        return bool(attrgetter("model.config.num_labels")(handler) == 1)
+    except AttributeError:
+        return False
 
 
 class Audit:
@@ -71,7 +77,9 @@ class Audit:
     An item goes through all its hooks, because `agree` compares the answers that callers get.
     """
 
-    def __init__(self, hooks: Hooks, signature: Signature, plan: AccelerationPlan) -> None:
+    def __init__(
+        self, hooks: Hooks, signature: Signature, plan: AccelerationPlan, has_one_label: bool
+    ) -> None:
         assert plan.settings.agreement
         self.has_fallen_back = False
         self._hooks = hooks
@@ -80,8 +88,8 @@ class Audit:
         self._test = Cusum(plan.settings.agreement / 100)
         self._sample = Reservoir()
         self._counted_values = RecentKeys()
-        self._last_answer: list[Any] = []
-        self._labels_vary = False
+        self._labels_vary = not has_one_label
+        self._sampling_paid_at = 0.0
         self._due_at = 0.0
         self._answered_at = 0.0
         self._has_run = False
@@ -101,13 +109,13 @@ class Audit:
     def note_answer(self, job: Job, index: int, answer: Any) -> None:
         if self.has_fallen_back:
             return
-        self._answered_at = time.monotonic()
+        now = self._answered_at = time.monotonic()
         if not self._sample:
-            self.postpone(self._answered_at)  # Time without items earns no audits.
-        if not self._labels_vary:  # This reads every answer, as the sample may miss a rare label.
-            self._labels_vary = labels_vary_among([*self._last_answer, answer])
-            self._last_answer = [] if self._labels_vary else [answer]
-        self._sample.offer(job, index, answer)
+            self.postpone(now)  # Time without items earns no audits.
+        if self._sampling_paid_at <= now + PATIENCE_SECONDS:
+            self._sample.offer(job, index, answer)
+            spent = time.monotonic() - now
+            self._sampling_paid_at = max(self._sampling_paid_at, now) + spent / SHARE_FOR_SAMPLING
 
     def postpone(self, until: float) -> None:
         self._due_at = max(self._due_at, until)
@@ -143,9 +151,9 @@ class Audit:
 
     def _audit_one(self) -> str | None:
         """Return the outcome, or None if the item is a repeat."""
-        record_separately()  # This drops what the hooks record in the handler's own metrics.
-        item, parameters, request_id, headers, served = self._sample.take()
+        stop_recording()
         try:
+            item, parameters, request_id, headers, served = self._sample.take()
             stats = RequestStats(request_id, request_headers=headers)
             context = HookContext(self._signature.bind(parameters), stats)
             with in_float32():
@@ -153,11 +161,11 @@ class Audit:
                 if self._is_repeat(value):
                     return None
                 expected = self._finish(value, context)
-        except RequestError as error:
+            agrees = agree(expected, served, self._labels_vary)
+        except Exception as error:  # An answer can be any object, so comparing it can fail too.
             self._warn_once(error)
             is_out_of_memory = isinstance(error, OutOfMemory)
         else:
-            agrees = agree(expected, served, self._labels_vary)
             self._test.add(is_miss=not agrees)
             return "agreed" if agrees else "disagreed"
         if is_out_of_memory:  # Inside the except block, the traceback holds the tensors.
@@ -182,7 +190,7 @@ class Audit:
         self._counted_values.add(key)
         return is_repeat
 
-    def _warn_once(self, error: RequestError) -> None:
+    def _warn_once(self, error: Exception) -> None:
         if not self._has_warned:
             self._has_warned = True
             # The error's message is left out of the log, because it may quote the input.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import random
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ class RecentKeys:
 
 
 class Reservoir:
-    """Every item since the last `take` has the same chance of a place, unless it is a repeat.
+    """Every new item since the last `take` has the same chance of a place, while there is room.
 
     The items are pickled. That measures them, and leaves no reference to the rest of a request.
     """
@@ -89,7 +90,18 @@ class Reservoir:
 
 def key_of(value: Any) -> int | None:
     """Return a hash of the value's content, or None if it cannot be pickled."""
+    content = io.BytesIO()
     try:
-        return hash(pickle.dumps(value))
+        _ContentPickler(content).dump(value)
     except Exception:  # What `preprocess` returns, or `Client` is given, can be any object.
         return None
+    return hash(content.getvalue())
+
+
+class _ContentPickler(pickle.Pickler):
+    """torch would write a tensor's address, and all of the tensor that it is a view of."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if hasattr(type(value), "detach") and hasattr(type(value), "numpy"):
+            return list, (value.detach().cpu().double().numpy(),)
+        return NotImplemented

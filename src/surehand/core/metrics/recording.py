@@ -38,6 +38,7 @@ class _Recorder:
 lock = threading.RLock()  # A `__del__` or a signal handler may record while its thread holds it.
 _shared = _Recorder()
 _recorder = ContextVar("recorder", default=_shared)
+_is_stopped = ContextVar("is_stopped", default=False)
 CLASSIC_SAMPLES: deque[ClassicSample] = deque(maxlen=100_000)
 """The values of a classic handler that this worker has not yet sent to the front end."""
 
@@ -85,6 +86,8 @@ class Family:
 
     def move(self, labels: Labels, value: float, is_relative: bool) -> None:
         value = self._check(labels, value)
+        if _is_stopped.get():
+            return
         with lock:
             self.series[labels] = self.series[labels] + value if is_relative else value
             self._unsent(labels)
@@ -109,6 +112,12 @@ class Family:
 def record_separately() -> None:
     """Keep the values of this thread and its tasks apart from other models' in the process."""
     _recorder.set(_Recorder())
+
+
+def stop_recording() -> None:
+    """Drop whatever is recorded in this context from now on."""
+    record_separately()
+    _is_stopped.set(True)  # A gauge's value is not in a recorder.
 
 
 def _recorders() -> tuple[_Recorder, _Recorder]:

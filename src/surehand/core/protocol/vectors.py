@@ -43,6 +43,6 @@ def _writer() -> Callable[[list[float]], bytes] | None:
     """The built-in server always has pydantic 2. A TorchServe worker may not."""
     try:
         from pydantic import TypeAdapter
-    except ImportError:
+    except (ImportError, SystemError):  # The second is for a pydantic-core of another version.
         return None
     return TypeAdapter(list[float]).dump_json
