@@ -118,4 +118,5 @@ def test_a_generator_keeps_its_own_choice_of_runtime_if_time_runs_out(deadline, 
     trials.deadline, trials.capabilities = deadline, replace(trials.capabilities, gives_tokens=True)
     trials.reference.settings["close_calls"] = None
     found = Search(trials, Goal(0.995, None, {}), {})
-    assert _tuned_config(ModelConfig(), found.run(), found).chosen.get("runtime") == written
+    config = _tuned_config(ModelConfig(), found.run(), found, Goal(0.995, None, {}))
+    assert config.chosen.get("runtime") == written

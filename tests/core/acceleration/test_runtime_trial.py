@@ -169,7 +169,7 @@ def test_a_change_after_load_counts(change, packed, onnx_calls, caplog):
 def test_wide_chunks_and_forked_children_use_torch(packed, onnx_calls, monkeypatch):
     client, library = Client(TextClassifier, packed, device="cpu"), library_with(packed)
     with monkeypatch.context() as patch:
-        patch.setattr(encoders, "_MAX_PAIRS_IN_ONNX", 500)
+        patch.setattr(encoders, "_MAX_PAIRS_IN_ONNX", 3)
         assert not uses_onnx(client, onnx_calls, library)
     assert uses_onnx(client, onnx_calls, library)
     client.handler.model.forward._onnx_copy._pid = os.getppid()

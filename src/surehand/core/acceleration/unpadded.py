@@ -11,7 +11,7 @@ from surehand.core.acceleration.attention_interface import LibraryLayers
 from surehand.core.acceleration.bert_layers import BertLayers
 
 Inputs = dict[str, Any]
-Layers = Union[BertLayers, LibraryLayers]
+Layers = Union["BertLayers", "LibraryLayers"]
 """Their `forward` takes rows, a `Layout`'s fields and any tensors that all the texts share."""
 
 
