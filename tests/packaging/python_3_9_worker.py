@@ -32,8 +32,8 @@ assert (list(words.stream("a b")), words.predict(["a b"])) == (["a", "b"], ["ab"
 # modules that import them run to their end.
 for library in ("numpy", "onnx", "torch", "torch.nn.functional", "torch.utils"):
     sys.modules[library] = MagicMock(ndarray=type("ndarray", (), {}), Tensor=type("Tensor", (), {}))
-for library in ("transformers", "transformers.cache_utils", "transformers.modeling_outputs"):
-    sys.modules[library] = MagicMock()
+for part in ("", ".cache_utils", ".modeling_outputs", ".pipelines.base", ".utils"):
+    sys.modules[f"transformers{part}"] = MagicMock()
 modules = [importlib.import_module(name) for name in sys.argv[1:]]
 print(f"Imported {len(modules)} modules.")
 
