@@ -27,9 +27,9 @@ def split_texts(file: Path | None) -> tuple[list[str], list[str]]:
 
 def passages(texts: list[str], model_folder: Path, count: int) -> list[str]:
     """Join random texts. The lengths of any first few are spread evenly over the whole range."""
-    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer
 
-    tokenizer = Tokenizer.from_file(str(model_folder / "tokenizer.json"))
+    tokenizer = AutoTokenizer.from_pretrained(model_folder).backend_tokenizer
     tokenizer.no_truncation()
     tokenizer.no_padding()
     chooser, made = random.Random(0), []
