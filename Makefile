@@ -198,8 +198,8 @@ test-bench: .venv-bench/.installed
 bench-parts: install
 	$(BIN)/python benchmarks/engine_cost.py
 	$(BIN)/python benchmarks/pack_scaling.py
-	$(BIN)/python benchmarks/arithmetic_limit.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/operator_profile.py $(if $(TEXTS),--texts '$(TEXTS)')
+	$(BIN)/python benchmarks/early_exit.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python benchmarks/torchserve_profiles.py $(if $(TEXTS),--texts '$(TEXTS)')
 	$(BIN)/python -m benchmarks.async_lookups
 	$(BIN)/python -m benchmarks.audit $(if $(TEXTS),--texts '$(TEXTS)')

@@ -55,7 +55,7 @@ def print_speeds(servers: dict[str, Server], texts: list[str], rounds: int, seco
         for name, each in servers.items()
     }
     for each in timed.values():
-        each.run(partial(workloads.warm_up, texts=texts, seconds=seconds))
+        each.run(partial(workloads.warm_up, texts=texts))
     print("| Workload | Texts a second | With the audit | Ratio |\n|---|---|---|---|")
     for workload, (callers, size) in CALLERS.items():
         rates: dict[str, list[float]] = defaultdict(list)

@@ -36,16 +36,16 @@ def in_torch(texts: list[str]) -> tuple[Counter[str], float]:
     return Counter({e.key: e.self_cpu_time_total / 1e6 for e in profile.key_averages()}), whole
 
 
-def in_onnx(texts: list[str], folder: str) -> tuple[Counter[str], float]:
+def in_onnx(texts: list[str], precision: str, folder: str) -> tuple[Counter[str], float]:
     sessions, start = [], onnxruntime.InferenceSession
 
     def profiled(path, options, **named):
-        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/{len(sessions)}"
+        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/{precision}"
         sessions.append(start(path, options, **named))
         return sessions[-1]
 
     with mock.patch.object(onnxruntime, "InferenceSession", profiled):
-        model = client(texts, runtime="onnx", precision="int8")
+        model = client(texts, runtime="onnx", precision=precision)
     began = time.time_ns()
     model.predict(texts)
     whole, seconds = (time.time_ns() - began) / 1e9, Counter()
@@ -63,7 +63,8 @@ def main() -> None:
     texts = read_texts(parser.parse_args().texts, 256)
     print(f"{cpu_name()}; one thread\n\n| | Shares of the time |\n|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        profiles = {"float32": in_torch(texts), "ONNX int8": in_onnx(texts, folder)}
+        profiles = {"torch float32": in_torch(texts)}
+        profiles |= {f"ONNX {each}": in_onnx(texts, each, folder) for each in ("float32", "int8")}
     for title, (seconds, whole) in profiles.items():
         largest = seconds.most_common(SHOWN)
         largest.append(("all else", whole - sum(each for _, each in largest)))

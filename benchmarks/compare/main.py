@@ -9,7 +9,9 @@ import signal
 import sys
 import tempfile
 from argparse import Namespace
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
+from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks.compare import chart, inputs, preparing, report
@@ -112,8 +114,19 @@ def _measure_model(
         items = _items(kind, options, factory.folder, max(load.calls, load.callers, load.bulk))
         rounds = options.rounds or (1 if kind == PASSAGES else case.rounds)
         runner.measure(section, items, rows, names, rounds)
+        if "limit" in options.workloads and factory.folder and device == "cpu":
+            section.limits = _limits(case.task, factory.folder, items)
+            results.save(options.out / "results.json")
         if "scale" in options.workloads and section.has_every_workload:
             runner.run_scale()
+
+
+def _limits(task: str, folder: Path, items: list[str]) -> dict[str, float]:
+    """Loading a handler sets variables that later peers would inherit, so use another process."""
+    from benchmarks.compare.arithmetic_limit import limits
+
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(limits, task, folder, items).result()
 
 
 def _limited(load: Load, options: Namespace) -> Load:
@@ -179,10 +192,11 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     pairs = {"type": _for_a_model, "action": "append", "default": []}
+    usual = [*WORKLOADS, "limit"]
     add("--texts", type=Path, metavar="FILE", help="a text on each line, up to any tab")
     add("--models", nargs="+", choices=CASES, default=list(CASES))
     add("--servers", nargs="+", choices=TITLES, help="default: those that can win on each model")
-    add("--workloads", nargs="+", choices=[*WORKLOADS, "scale"], default=list(WORKLOADS))
+    add("--workloads", nargs="+", choices=[*usual, "scale"], default=usual)
     add("--no-passages", action="store_true")
     add("--devices", nargs="+", choices=["cpu", "cuda:0"], help="default: each that there is")
     add("--rounds", type=int, help="default: 3 for the classifier and the no-op, else 1")

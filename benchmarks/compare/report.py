@@ -70,7 +70,7 @@ def _targets(results: Results) -> Iterator[str]:
         ]
         if failed:
             yield f"These peers failed, and so set no target: {'; '.join(failed)}."
-        yield _table(["", "Measure", "Against", "Result", "Target", "Met"], lines)
+        yield _table(["", "Measure", "Against", "Result", "Target", "Met", "CPU's limit"], lines)
 
 
 def _columns(section: Section) -> dict[str, str]:
@@ -116,6 +116,9 @@ def _section(section: Section) -> Iterator[str]:
     if section.tuned_settings:
         settings = (f"`{name}: {value}`" for name, value in section.tuned_settings.items())
         yield f"Tuned settings: {', '.join(settings)}."
+    if section.limits:
+        limits = (f"{number(limit)} in {name}" for name, limit in section.limits.items())
+        yield f"The CPU's limit, in items/s: {', '.join(limits)}."
     yield from _scale(section)
 
 

@@ -59,6 +59,8 @@ class Section:
     rows: dict[str, Row] = field(default_factory=dict)
     searches: dict[str, dict[str, Any]] = field(default_factory=dict)
     tuned_settings: dict[str, Any] = field(default_factory=dict)
+    limits: dict[str, float] = field(default_factory=dict)
+    """For each precision, the items a second that the CPU's matrix products allow."""
 
     @property
     def heading(self) -> str:
@@ -103,6 +105,10 @@ class Section:
         if ours is None or theirs is None:
             return None
         return ours / theirs if WORKLOADS[workload].more_is_better else theirs / ours
+
+    def limit(self, row: str) -> float | None:
+        precision = self.tuned_settings.get("precision", "") if row == "tuned" else ""
+        return self.limits.get(precision.replace("native", "") or "float32")
 
     def title(self, row: str) -> str:
         arithmetic = self.rows[row].arithmetic

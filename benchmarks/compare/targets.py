@@ -29,6 +29,8 @@ class Verdict(NamedTuple):
     result: str
     target: str
     met: str
+    limit: str = ""
+    """The result if surehand did nothing but matrix products, at the CPU's best rate."""
 
 
 def verdicts(results: Results) -> Iterator[tuple[str, Verdict]]:
@@ -62,7 +64,10 @@ def _speed(
         met = f"No: {agreement:.1%} agreement"
     subject = f"{section.heading}, {'tuned' if row == 'tuned' else 'default'}"
     measure = WORKLOADS[workload].title(section.load)
-    yield Verdict(subject, measure, section.title(peer), f"{gain:.2f}x", f"{least}x or more", met)
+    limit = workload != "lone" and section.limit(row)
+    best = f"{limit / section.median(peer, workload):.2f}x" if limit else ""
+    result, target = f"{gain:.2f}x", f"{least}x or more"
+    yield Verdict(subject, measure, section.title(peer), result, target, met, best)
 
 
 def _server_costs(section: Section) -> Iterator[Verdict]:

@@ -1,5 +1,6 @@
 """The harness runs, and its checks can fail. Nothing here asserts a speed."""
 
+import json
 import shutil
 from functools import partial
 from pathlib import Path
@@ -7,8 +8,10 @@ from xml.etree import ElementTree
 
 import pytest
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from benchmarks.compare import inputs, preparing, servers
+from benchmarks.compare.arithmetic_limit import operations
 from benchmarks.compare.cases import PASSAGES
 from benchmarks.compare.checking import Checker, WrongAnswer
 from benchmarks.compare.main import main
@@ -22,6 +25,7 @@ from surehand import Embedder, ImageClassifier, Reranker
 from surehand.testing import Client
 
 QUICK = ["--rounds", "1", "--seconds", "0.2", "--devices", "cpu", "--max-items", "32"]
+QUICK += ["--workloads", *WORKLOADS]
 GOOD, BAD = {"label": "good", "score": 0.9}, {"label": "bad", "score": 0.9}
 
 
@@ -57,6 +61,16 @@ def test_a_run_gives_tables_a_chart_and_numbers_to_redraw_them_from(tiny, tmp_pa
     file.unlink()
     main(["--redraw", "--out", str(tmp_path)])
     assert file.read_text() == report
+
+
+def test_the_limit_counts_no_padding_and_only_the_first_token_of_the_last_layer(tiny):
+    config = json.loads(Path(tiny, "config.json").read_text())
+    width, layers = config["hidden_size"], config["num_hidden_layers"]
+    layer, keys_and_values = 4 * width**2 + 2 * width * config["intermediate_size"], 2 * width**2
+    tokens = sum(map(len, AutoTokenizer.from_pretrained(tiny)(TEXTS)["input_ids"]))
+    each_text = layer - keys_and_values + width**2 + 2 * width
+    expected = tokens * ((layers - 1) * layer + keys_and_values) + len(TEXTS) * each_text
+    assert operations("classifier", tiny, TEXTS) == 2 * expected
 
 
 def test_every_stock_server_answers(tmp_path):

@@ -17,7 +17,7 @@ def row(agreement=1, arithmetic="", **figures):
 
 
 def judged(*arguments):
-    return [tuple(verdict[2:]) for _, verdict in verdicts(results_of(*arguments))]
+    return [tuple(verdict[2:6]) for _, verdict in verdicts(results_of(*arguments))]
 
 
 def test_a_ratio_is_to_the_median_of_the_fastest_float32_peer():
@@ -36,9 +36,9 @@ def test_a_ratio_is_to_the_median_of_the_fastest_float32_peer():
         "\n## Targets on A CPU (avx2)\n"
     ) in report
     assert report.splitlines()[-3:] == [
-        "| m, short texts, default | One caller | stock KServe | 0.50x | 1.2x or more | No |",
-        "| m, short texts, tuned | One caller | stock KServe | 4.00x | 3.3x or more | Yes |",
-        "| m, short texts, tuned | 512 at once | mosec | 5.00x | 5.5x or more | No |",
+        "| m, short texts, default | One caller | stock KServe | 0.50x | 1.2x or more | No |  |",
+        "| m, short texts, tuned | One caller | stock KServe | 4.00x | 3.3x or more | Yes |  |",
+        "| m, short texts, tuned | 512 at once | mosec | 5.00x | 5.5x or more | No |  |",
     ]
 
 
@@ -75,6 +75,14 @@ def test_a_tuned_embedder_meets_int8_peers_only_at_equal_agreement(ours, theirs,
     assert default == ("Infinity", "1.30x", "1.3x or more", "Yes")
     assert tuned[:2] == (peer, ratio)
     assert "set no target: Infinity (int8) on m" in to_markdown(results_of("embedder", rows))
+
+
+def test_a_throughput_shows_the_limit_of_its_own_precision():
+    rows = dict.fromkeys(("mosec", "surehand", "tuned"), row(lone=1, bulk=10))
+    results = results_of("classifier", rows)
+    results.sections["it"].limits = {"float32": 20, "int8": 70}
+    results.sections["it"].tuned_settings = {"precision": "int8"}
+    assert [verdict.limit for _, verdict in verdicts(results)] == ["", "2.00x", "", "7.00x"]
 
 
 def test_the_no_op_is_judged_against_mosec_even_if_another_is_faster():
