@@ -39,7 +39,8 @@ def test_int8_copes_with_a_large_channel_and_no_row_affects_another(has_vnni, mo
     for some in (rows, rows[:1]):
         assert relative_error([kernel(some)], [some @ weight.T]) < 0.11
     beside_huge = kernel(torch.cat([rows, rows * 1e6, rows * 0]))
-    assert torch.equal(beside_huge[:3], kernel(rows))
+    # On some CPUs, rounding depends on the number of rows, so keep that the same.
+    assert torch.equal(beside_huge[:3], kernel(rows.repeat(3, 1))[:3])
     assert beside_huge[6:].abs().max() < 1e-9
 
 

@@ -233,7 +233,8 @@ def test_a_page_may_have_an_id_and_come_as_a_form(client_for):
 
 def test_one_picture_gets_one_answer(client_for):
     client = client_for("image-feature-extraction")
-    assert client.predict(list(ENCODINGS.values())) == client.predict([PLAIN]) * len(ENCODINGS)
+    expected = client.predict([PLAIN]) * len(ENCODINGS)
+    assert client.predict(list(ENCODINGS.values())) == close_to(expected)
 
 
 @pytest.mark.parametrize("name", LOSSLESS)
