@@ -59,3 +59,10 @@ groups:
         annotations:
           summary: "{{ $labels.model }} failed to load."
           description: The log has the cause. If this was a new version, the old one is still answering.
+
+      - alert: SurehandPrecisionFallback
+        expr: sum by (job, model) (increase(surehand_audit_fallbacks_total[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A worker of {{ $labels.model }} has fallen back to float32, which is slower."
+          description: Its lower precision changed too many answers. Run surehand tune on recent inputs.

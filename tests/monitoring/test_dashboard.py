@@ -1,5 +1,6 @@
 """The dashboard and the alerts in plugins/, on a real Prometheus that scrapes a running server."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -9,7 +10,7 @@ import pytest
 import yaml
 
 from support.probes import PROBE, probe
-from support.servers import REPO, at_once, pack, running, serve
+from support.servers import HOSTS, REPO, at_once, pack, running, serve
 from surehand.cli.ports import free_ports
 
 ALERTS = REPO / "plugins/prometheus-alerts.yaml"
@@ -18,6 +19,7 @@ DASHBOARD = json.loads((REPO / "plugins/grafana-dashboard.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
 GUIDE = (REPO / "docs/guides/metrics.md").read_text()
 NOT_ON_TORCHSERVE = re.compile("_bucket|queue_items|workers_ready|queue_full")
+FALLBACK = "SurehandPrecisionFallback"
 
 
 @contextmanager
@@ -95,7 +97,7 @@ def test_every_panel_and_alert_sees_the_built_in_server(tmp_path):
         cause("SurehandLoadFailed", lambda: [each.kill() for each in server.descendants()[:1]])
         repeat_until_seen(monitor, lambda: None, RULES["SurehandNoWorker"]["expr"])
         assert [query for query in QUERIES if not monitor.query(query)] == []
-        assert true_alerts(monitor) == set(RULES) - {"SurehandDown"}
+        assert true_alerts(monitor) == set(RULES) - {"SurehandDown", FALLBACK}
         server.process.terminate()
         monitor.wait_for(lambda: "SurehandDown" in true_alerts(monitor), "the server's end")
 
@@ -129,8 +131,29 @@ def test_what_torchserves_endpoint_supports(tmp_path):
         server.process.terminate()
         monitor.wait_for(lambda: "SurehandDown" in true_alerts(monitor), "the server's end")
         rows = re.findall(r"(?m)^\| `(Surehand\w+)` \|.*\| (Yes|No) \|$", GUIDE)
-        works = true_alerts(monitor)
+        works = true_alerts(monitor) | {FALLBACK}  # The next test shows that one.
         assert dict(rows) == {name: "Yes" if name in works else "No" for name in RULES}
+
+
+@pytest.mark.timeout(180)
+@pytest.mark.parametrize("host", HOSTS)
+def test_the_audit_shows_in_its_alert_and_in_the_guides_query(host, tmp_path):
+    settings = "--set", "precision=int8", "--set", "agreement=99.5", "--set", "device=cpu"
+    archive = pack(REPO / "tests/services/audited.py", tmp_path, "--no-trial", *settings)
+    agreement, seeds = re.search(r"(?s)```promql\n(.*?)```", GUIDE)[1], itertools.count()
+    with (
+        serve(archive, "--workers", 1, host=host) as server,
+        prometheus(tmp_path, server) as monitor,
+    ):
+
+        def send(margin):
+            server.predict([[next(seeds), margin] for _ in range(10)])
+
+        repeat_until_seen(monitor, lambda: send(2), f"({agreement}) == 1")
+        assert not true_alerts(monitor)
+        repeat_until_seen(
+            monitor, lambda: send(1e-4), RULES[FALLBACK]["expr"], f"({agreement}) < 1"
+        )
 
 
 def requests(**steps):
@@ -179,6 +202,11 @@ CASES = {
             'surehand_loads_total{outcome="ok"}': "0+1x60",
             'surehand_loads_total{outcome="failed"}': "1x60",
         },
+    ),
+    FALLBACK: (
+        {"surehand_audit_fallbacks_total{}": "0x4 1x60"},
+        5,
+        {"surehand_audit_fallbacks_total{}": "1x60"},
     ),
 }
 
