@@ -4,6 +4,7 @@
 """
 
 import io
+import re
 import subprocess
 from functools import cache
 from importlib.resources import files
@@ -29,7 +30,7 @@ SPOKEN = "The weather is very good today, and we are going to the park."
 
 def answers_of(model_id, handler, items, *flags, **parameters):
     with serve(model_id, "--set", "device=cpu", *flags) as server:
-        assert f"({handler}," in server.log
+        assert re.search(rf"\({handler}\b", server.log)
         return server.predict(items, **parameters)
 
 
