@@ -29,9 +29,9 @@ def logits(client):
     return decoders.logits_of(network, decoders.text_inputs(network, [5, 6, 7], [2, 8, 9, 10]))
 
 
-@pytest.mark.parametrize("has_vnni", [False, decoder_kernels._has_vnni()])
+@pytest.mark.parametrize("has_vnni", [False, decoder_kernels.cpu_has_vnni()])
 def test_int8_copes_with_a_large_channel_and_no_row_affects_another(has_vnni, monkeypatch):
-    monkeypatch.setattr(decoder_kernels, "_has_vnni", lambda: has_vnni)
+    monkeypatch.setattr(decoder_kernels, "cpu_has_vnni", lambda: has_vnni)
     torch.manual_seed(0)
     weight, rows = torch.randn(48, 128), torch.randn(3, 128)
     weight[:, 5], rows[:, 5] = 0, 60

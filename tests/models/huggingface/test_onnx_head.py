@@ -18,7 +18,7 @@ WIDTH, TOKENS, ROWS = 64, 3000, 40
 def cpu(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "no VNNI":
-            patch.setattr(decoder_kernels, "_has_vnni", lambda: False)
+            patch.setattr(decoder_kernels, "cpu_has_vnni", lambda: False)
         yield
 
 

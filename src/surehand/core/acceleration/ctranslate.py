@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from surehand.core.acceleration.backends import unsupported_reason
+from surehand.core.acceleration.decoder_kernels import cpu_has_vnni
 from surehand.core.acceleration.decoders import Inputs, logits_of
 from surehand.core.acceleration.plan import current_plan
 from surehand.core.acceleration.precision import is_quantised
@@ -106,14 +107,28 @@ def _prepare(network: Any, tokenizer: Any, probe: Inputs, folder: Path) -> None:
         raise ValueError("CTranslate2 cannot convert a model that has code of its own")
     network.config.to_json_file(folder / "config.json", use_diff=False)
     try:
-        FromMemory(str(folder)).convert(str(folder / _MODEL), quantization=_precision())
+        spec = FromMemory(str(folder))._load()  # `convert` would save it before it can be changed.
     except ValueError as error:
         if "No conversion is registered" not in str(error):
             raise
         raise ValueError(f"CTranslate2 does not convert {type(network).__name__}") from None
     finally:
         (folder / "config.json").unlink()
+    spec.validate()
+    spec.optimize(_precision())
+    if not cpu_has_vnni():
+        _to_seven_bits(spec.variables())
+    (folder / _MODEL).mkdir()
+    spec.save(str(folder / _MODEL))
     torch.save(logits_of(network, probe)[-1].clone(), folder / REFERENCES)
+
+
+def _to_seven_bits(variables: Mapping[str, Any]) -> None:
+    """Without VNNI, x86 adds pairs of products in 16 bits, which eight-bit weights overflow."""
+    for name, weight in variables.items():
+        if getattr(weight, "dtype", None) == "int8" and f"{name}_scale" in variables:
+            weight.numpy()[:] = np.rint(weight.numpy() / 2)
+            variables[f"{name}_scale"].numpy()[:] /= 2
 
 
 def _matches_weights(network: Any, probe: Inputs, folder: Path) -> bool:

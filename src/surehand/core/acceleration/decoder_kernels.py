@@ -56,7 +56,7 @@ def rotated(weight: torch.Tensor) -> torch.Tensor:
 
 def quantise_rotated(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the rotated weights as int8, and a scale for each output."""
-    return quantise(rotated(weight), has_eight_bits=_has_vnni())
+    return quantise(rotated(weight), has_eight_bits=cpu_has_vnni())
 
 
 def int8_kernel(weight: torch.Tensor) -> Kernel:
@@ -92,7 +92,7 @@ def _hadamard(size: int) -> torch.Tensor:
     return torch.kron(torch.tensor([[1.0, 1], [1, -1]]) / math.sqrt(2), _hadamard(size // 2))
 
 
-def _has_vnni() -> bool:
+def cpu_has_vnni() -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
         return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
     return bool(getattr(torch.cpu, "_is_vnni_supported", bool)())
