@@ -192,6 +192,7 @@ def test_a_model_class_of_the_users_gets_its_arguments_and_gives_its_own_type(te
     torch.testing.assert_close(network(**inputs, negated=True), -expected)
 
 
+@pytest.mark.skipif(IS_VERSION_4, reason="torch cannot trace its masks for decoders")
 def test_onnx_takes_the_whole_model_if_load_goes_on_to_change_the_attention():
     network, inputs = network_of("qwen3"), tokens(TEXTS)
     alone = [network(**tokens([text]))[0][0] for text in TEXTS]
