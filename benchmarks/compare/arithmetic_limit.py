@@ -53,8 +53,10 @@ def operations(task: str, folder: Path, items: list[str]) -> int:
         if isinstance(layer, (torch.nn.Linear, torch.nn.Conv2d)):
             counts.append(2 * output.numel() * layer.weight[0].numel())
 
+    given = [[QUERY, each] for each in items] if task == "reranker" else items
+    client.predict(given[:2])  # The first chunk of several texts also runs a test of padding.
     with torch.nn.modules.module.register_module_forward_hook(count):
-        client.predict([[QUERY, each] for each in items] if task == "reranker" else items)
+        client.predict(given)
     return sum(counts)
 
 
