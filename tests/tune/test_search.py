@@ -113,9 +113,11 @@ def test_of_two_that_are_alike_in_bulk_the_one_that_is_quicker_alone_is_kept():
 
 
 @pytest.mark.parametrize(("deadline", "written"), [(math.inf, "eager"), (0, None)])
-def test_a_generator_keeps_its_own_choice_of_runtime_if_time_runs_out(deadline, written):
+@pytest.mark.parametrize("generates", [True, False])
+def test_a_model_keeps_its_own_choice_of_runtime_if_time_runs_out(deadline, written, generates):
     trials = ScriptedTrials(lambda **_: (5, 0, 0))
-    trials.deadline, trials.capabilities = deadline, replace(trials.capabilities, gives_tokens=True)
+    trials.deadline = deadline
+    trials.capabilities = replace(trials.capabilities, gives_tokens=generates)
     trials.reference.settings["close_calls"] = None
     found = Search(trials, Goal(0.995, None, {}), {})
     config = _tuned_config(ModelConfig(), found.run(), found, Goal(0.995, None, {}))

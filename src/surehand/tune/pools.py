@@ -43,8 +43,8 @@ from surehand.workers.loop import run_worker
 from surehand.workers.pool import PoolMetrics, WorkerPool
 
 RUNTIMES_AND_PRECISIONS = (
-    *(("onnx", "int8"), ("eager", "bfloat16"), ("eager", "float16"), ("eager", "int8")),
-    *(("onnx", "float32"), ("compile", "bfloat16"), ("compile", "float16"), ("compile", "float32")),
+    *(("onnx", "int8"), ("eager", "bfloat16"), ("eager", "float16"), ("onnx", "float32")),
+    *(("eager", "int8"), ("compile", "bfloat16"), ("compile", "float16"), ("compile", "float32")),
 )
 """Those to try, the most promising first."""
 

@@ -73,6 +73,8 @@ def tune(source: ModelSource, samples: list[Sample], options: TuneOptions, scrat
     for name in sorted({"runtime", "precision"}.intersection(options.goal.fixed)):
         if kept.settings[name] != source.config.chosen[name].replace("native", "float32"):
             console.print(f"So the file has {name} {kept.settings[name]}, not what --set gave.")
+    if "runtime" not in config.chosen:
+        console.print("The file sets no runtime, so that ONNX Runtime can still be chosen.")
     if is_audited(config.settings):
         console.print(report.audit_note(config.chosen["agreement"], no_audit), soft_wrap=True)
     if no_audit:
@@ -85,8 +87,9 @@ def tune(source: ModelSource, samples: list[Sample], options: TuneOptions, scrat
 
 def _tuned_config(config: ModelConfig, kept: Candidate, search: Search, goal: Goal) -> ModelConfig:
     chosen = {**config.chosen, **kept.settings}
-    # Writing eager would stop a generator from choosing ONNX Runtime, which may be the faster.
-    if chosen["runtime"] == "eager" and "runtime" not in config.chosen and search.skipped_default():
+    # Writing eager would stop `pack` or a generator from choosing ONNX Runtime, often the faster.
+    is_reference = (chosen["runtime"], chosen["precision"]) == ("eager", "float32")
+    if is_reference and "runtime" not in config.chosen and search.skipped_default():
         del chosen["runtime"]
     if not chosen["close_calls"]:
         del chosen["close_calls"]

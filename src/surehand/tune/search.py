@@ -59,9 +59,8 @@ class Search:
         return resized if self._passes(resized) else best
 
     def skipped_default(self) -> bool:
-        """Whether time ran out before the runtime that a generator may choose by itself."""
-        is_generator = self._trials.capabilities.gives_tokens
-        return is_generator and self.skipped.get("onnx float32") == _NO_TIME
+        """Whether time ran out before the runtime that a model may get with no setting."""
+        return self.skipped.get("onnx float32") == _NO_TIME
 
     def meets_latency(self, candidate: Candidate) -> bool:
         bound = self._goal.latency
