@@ -95,6 +95,25 @@ def test_a_users_module_in_each_runtime_and_precision(settings, least, most, cap
     assert not [each for each in caplog.records if each.levelno >= logging.WARNING]
 
 
+@pytest.mark.slow
+def test_more_modules_are_compiled_than_torch_would_recompile_one(monkeypatch):
+    graphs, compile_with = [], torch.compile
+    count = torch._dynamo.config.recompile_limit + 1
+
+    class Ensemble(Own):
+        def load(self, model_dir, device):
+            members = [nn.Sequential(*[nn.Tanh()] * (depth + 1)) for depth in range(count)]
+            return nn.Sequential(*(accelerate(each, torch.ones(3, 32)) for each in members))
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda *x, **y: compile_with(*x, **y, backend=backend))
+    Client(Ensemble, device="cpu", runtime="compile")
+    assert len({graph.code for graph in graphs}) >= count
+
+
 @pytest.mark.parametrize("settings", [INT8, ONNX | INT8])
 def test_in_int8_one_large_input_leaves_bits_for_the_others(settings):
     rows, module = torch.tensor(ROWS), network()

@@ -101,7 +101,10 @@ def load(module: torch.nn.Module, settings: Settings, folder: Path) -> Run:
         return module
     if (folder / _COMPILE_CACHE).exists() and hasattr(torch.compiler, "load_cache_artifacts"):
         torch.compiler.load_cache_artifacts((folder / _COMPILE_CACHE).read_bytes())
-    return torch.compile(module, dynamic=True)
+    # Every module enters through the same `forward`, so they would share torch's limit on
+    # recompiles, and those past it would run eagerly.
+    options: dict[str, Any] = {"isolate_recompiles": True} if torch.__version__ >= "2.13" else {}
+    return torch.compile(module, dynamic=True, **options)
 
 
 def save_compile_cache(settings: Settings, folder: Path) -> None:
