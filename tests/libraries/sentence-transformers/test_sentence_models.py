@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import StaticEmbedding
+from sentence_transformers.sentence_transformer.modules import Pooling, StaticEmbedding
 
 from support.huggingface_models import text_model
 from support.items import refusal
@@ -269,6 +269,20 @@ def test_an_embedder_on_onnx_runtime(embedder_dir, encoder, precision, least_cos
     vectors = np.array(client.predict(TEXTS))
     assert (vectors * encoder.encode(TEXTS)).sum(1).min() > least_cosine
     assert "Falling back" not in caplog.text
+
+
+@pytest.mark.parametrize(("runtime", "threads"), [("onnx", 1), ("eager", 2)])
+def test_pooling_wakes_no_thread_beside_onnx_runtime(embedder_dir, runtime, threads, monkeypatch):
+    seen, forward = [], Pooling.forward
+    monkeypatch.setattr(
+        Pooling, "forward", lambda *x, **y: seen.append(torch.get_num_threads()) or forward(*x, **y)
+    )
+    client = Client(Embedder, embedder_dir, device="cpu", runtime=runtime, threads=2)
+    seen.clear()
+    client.predict(TEXTS[:2])
+    client.predict(TEXTS[:2], prompt="Find: ")
+    assert set(seen) == {threads}
+    assert torch.get_num_threads() == 2
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

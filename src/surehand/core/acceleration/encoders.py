@@ -80,6 +80,19 @@ def optimise_encoder(
         after_load(partial(forward.finish, partial(_trial_inputs, tokenizer, max_length)))
 
 
+def keep_to_one_thread(layers: Iterable[torch.nn.Module]) -> None:
+    """Run the small layers after an encoder on one thread, if the encoder is in ONNX Runtime."""
+    plan = current_plan()
+    if plan.chosen_runtime == "onnx" or (plan.settings.runtime == "onnx" and not plan.fallbacks):
+        for layer in layers:
+            layer.forward = partial(_forward_on_one_thread, layer)
+
+
+def _forward_on_one_thread(layer: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with _one_thread(True):
+        return type(layer).forward(layer, *args, **kwargs)
+
+
 def _trial_inputs(tokenizer: Any, max_length: int) -> Iterator[tuple[Inputs, Inputs]]:
     """Yield a sentence and a chunk of about 200 tokens, a little longer each time."""
     texts = [text for batch in _SAMPLE_BATCHES for text in batch]

@@ -78,8 +78,11 @@ class SentenceModel(PrefetchingModel, EncoderModel):
             self._set_max_length(model, self.options["max_length"])
         network = model.transformers_model
         if network is not None and _is_encoder(model):
+            from surehand.core.acceleration.encoders import keep_to_one_thread
+
             after_load(partial(probe_padding_in_float32, self, model))
             self._speed_up(network)
+            after_load(partial(keep_to_one_thread, filter(_is_small_layer, model)))
             if current_plan().settings.precision != "native":
                 for module in list(model)[1:]:  # The encoder gives float32 in every precision.
                     module.float()
@@ -194,6 +197,10 @@ def _is_plain_encoder(model: Any) -> bool:
 def _is_encoder(model: Any) -> bool:
     task = getattr(model[0], "transformer_task", None)
     return task in ("feature-extraction", "sequence-classification") and not _is_seq2seq(model)
+
+
+def _is_small_layer(module: Any) -> bool:
+    return type(module).__name__ in ("Pooling", "Dense") and "forward" not in vars(module)
 
 
 def _is_seq2seq(model: Any) -> bool:
