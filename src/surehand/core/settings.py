@@ -143,7 +143,9 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "max_body_bytes": _size,
     "max_queue": _count,
     "max_queue_bytes": _size,
-    "runtime": _one_of("eager|compile|onnx|ctranslate2", "eager, compile, onnx or ctranslate2"),
+    "runtime": _one_of(
+        "eager|compile|onnx|ctranslate2", "eager (plain torch), compile, onnx or ctranslate2"
+    ),
     "precision": _one_of(
         "native|float32|tf32|b?float16|int8", "native, float32, tf32, bfloat16, float16 or int8"
     ),

@@ -214,7 +214,7 @@ def pack_model(
             if description["runtime"] == "onnx" and "runtime" not in source.config.chosen:
                 report(
                     "It runs in ONNX Runtime where that is installed, and otherwise in torch. "
-                    "Set runtime to fix the choice."
+                    "To use torch everywhere, pack with --set runtime=eager."
                 )
             if description["fallback"]:
                 report(f"Warning: the model fell back on this machine. {description['fallback']}")

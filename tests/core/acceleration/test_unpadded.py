@@ -201,6 +201,16 @@ def test_onnx_takes_the_whole_model_if_load_goes_on_to_change_the_attention():
     assert_real_tokens_close(network(**inputs)[0], alone, inputs["attention_mask"])
 
 
+def test_the_first_call_that_misses_the_chosen_precision_is_logged(caplog):
+    network, inputs = accelerated(network_of("bert"), precision="int8"), tokens(TEXTS)
+    with torch.no_grad():
+        network(**inputs)
+        assert "by name" not in caplog.text
+        for _ in range(2):
+            network(inputs["input_ids"], inputs["attention_mask"])
+    assert caplog.text.count("by name") == 1
+
+
 def test_files_that_were_prepared_with_padding_are_still_used(tmp_path, monkeypatch):
     def load(keeps):
         with use_plan(plan := AccelerationPlan(Settings(runtime="onnx"), "cpu", tmp_path, keeps)):

@@ -244,6 +244,15 @@ def test_there_is_no_audit_without_both_the_setting_and_a_lower_precision(settin
     assert Client(Audited, ".", device="cpu", **settings)._engine.audit is None
 
 
+@pytest.mark.parametrize(
+    ("precision", "line"), [("int8", "Auditing int8 against float32"), ("native", "Not auditing")]
+)
+def test_the_log_says_whether_agreement_takes_effect(precision, line, caplog):
+    with caplog.at_level("INFO", "surehand"):
+        Client(Audited, ".", device="cpu", precision=precision, agreement=99.5)
+    assert line in caplog.text
+
+
 class LooksUp(Audited):
     async def preprocess(self, item):
         return item

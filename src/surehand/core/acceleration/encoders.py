@@ -147,6 +147,7 @@ class _OptimisedForward:
         """The layers in ONNX Runtime, if a trial chose that. They give the same answers."""
         self._uses_onnx = False
         self._passes = 0
+        self._has_warned = False
 
     @torch.no_grad()
     @full_float32()
@@ -250,6 +251,13 @@ class _OptimisedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = None if args or torch.is_grad_enabled() else self._standard_inputs(kwargs)
         if inputs is None or self._network.training or not (self._layers or self._fast):
+            if self._fast and not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "A call ran in the library's own code, as later ones may. The chosen runtime "
+                    "and precision serve calls that pass input_ids and attention_mask by name, "
+                    "without gradients, and ask for no further output."
+                )
             return type(self._network).forward(self._network, *args, **kwargs)
         self._passes += 1
         if self._passes % _PASSES_PER_TRIM == 0 and inputs["input_ids"].is_cpu:

@@ -61,7 +61,7 @@ def pack_linear_layers(model: Any) -> None:
     ):
         for layer in layers:
             layer.forward = PackedForward(layer)
-        logger.info("Running %d linear layers through oneDNN, which is faster here.", len(layers))
+        logger.info("Running the linear layers through oneDNN, which is faster here.")
 
 
 def release_weights(model: Any) -> None:

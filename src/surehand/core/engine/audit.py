@@ -45,7 +45,10 @@ def audit_for(
     may_repeat_items: bool,
 ) -> Audit | None:
     """Return the audit that the settings ask for, if any. Refuse one that could not work."""
+    agreement, precision = plan.settings.agreement, plan.settings.precision
     if not is_audited(plan.settings):
+        if agreement is not None:
+            logger.info("Not auditing: agreement is for a lower precision than %s.", precision)
         return None
     if plan.generates or signature.is_stream_handler:
         problem = "generated answers cannot be compared"
@@ -58,6 +61,7 @@ def audit_for(
     elif len(plan.fallbacks) >= plan.modules:
         return None  # It has been in float32 from the start.
     else:
+        logger.info("Auditing %s against float32, for %g%% agreement.", precision, agreement)
         return Audit(Hooks(handler, signature, watchdog), signature, plan, _has_one_label(handler))
     name = type(handler).__name__
     raise SetupError(f"{name} cannot be audited, because {problem}. Remove the setting agreement.")
