@@ -122,3 +122,21 @@ def test_a_model_keeps_its_own_choice_of_runtime_if_time_runs_out(deadline, writ
     found = Search(trials, Goal(0.995, None, {}), {})
     config = _tuned_config(ModelConfig(), found.run(), found, Goal(0.995, None, {}))
     assert config.chosen.get("runtime") == written
+
+
+def test_time_kept_for_sizes_goes_first_to_onnx_if_torch_would_be_kept(monkeypatch):
+    def script(runtime, precision, **_):
+        return (30, 0, 50) if precision == "int8" else (12 if runtime == "onnx" else 10, 0, 0)
+
+    trials, goal = ScriptedTrials(script), Goal(0.995, None, {"close_calls"})
+    monkeypatch.setattr(search.time, "monotonic", lambda: 0)
+    trials.deadline, trials.seconds_to_measure = 30, 10
+    found = Search(trials, goal, {"close_calls": None})
+    assert found.run().settings["runtime"] == "onnx"
+    assert "onnx float32" not in found.skipped
+
+
+def test_onnx_that_ran_out_of_time_leaves_the_runtime_open():
+    trials = ScriptedTrials(lambda **_: (5, 0, 0))
+    trials.candidates.append(Candidate({"runtime": "onnx", "precision": "float32"}, problem="late"))
+    assert Search(trials, Goal(0.995), {}).skipped_default()

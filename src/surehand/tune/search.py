@@ -24,6 +24,7 @@ _WORTH_OF_CLOSE_CALLS = 1.4
 _MAX_CHUNK_SECONDS = 0.2  # A small request waits for the chunk that is running.
 _SIZES_TO_TRY = 4  # In loads: one for the three chunk limits, and the rest for worker counts
 _COMPILE_SECONDS = 60
+_DEFAULT = {"runtime": "onnx", "precision": "float32"}  # What a model may get with no setting
 _NO_TIME = "the time that is left is kept for validation. Raise --time"
 
 
@@ -53,14 +54,19 @@ class Search:
         """Return the best candidate. It is over the latency bound only if all that agree are."""
         self._try_precisions()
         best = self._best_validated()
+        if best is self._trials.reference and self.skipped.get("onnx float32") == _NO_TIME:
+            best = self._best_with_default()
         resized = self._with_best_sizes(best)
         if resized is not best:
             self._trials.validate(resized)
         return resized if self._passes(resized) else best
 
     def skipped_default(self) -> bool:
-        """Whether time ran out before the runtime that a model may get with no setting."""
-        return self.skipped.get("onnx float32") == _NO_TIME
+        """Whether the runtime that a model may get with no setting has no verdict."""
+        return self.skipped.get("onnx float32") == _NO_TIME or any(
+            each.problem and _DEFAULT.items() <= each.settings.items()
+            for each in self._trials.candidates
+        )
 
     def meets_latency(self, candidate: Candidate) -> bool:
         bound = self._goal.latency
@@ -90,6 +96,16 @@ class Search:
                 self.skipped[name] = _NO_TIME
             else:
                 self._try_with_close_calls({"runtime": runtime, "precision": precision}, stop)
+
+    def _best_with_default(self) -> Candidate:
+        """Try it in the time that was kept for sizes, since those must suit the final runtime."""
+        trials = self._trials
+        stop = trials.deadline - trials.seconds_to_validate(trials.reference)
+        if time.monotonic() + trials.seconds_to_measure > stop:
+            return trials.reference
+        del self.skipped["onnx float32"]
+        self._try_with_close_calls(_DEFAULT, stop)
+        return self._best_validated()
 
     def _is_allowed(self, runtime: str, precision: str) -> bool:
         wanted = {"runtime": runtime, "precision": precision}
@@ -146,7 +162,8 @@ class Search:
                 break
             if best and not self._is_worth_validating(candidate, best):
                 continue
-            trials.validate(candidate)
+            if not (candidate.held_out or candidate.problem):
+                trials.validate(candidate)
             if self._passes(candidate) and (not best or _risk(candidate) < _risk(best)):
                 best = candidate
             if best and best.held_out and best.held_out.least >= self._goal.agreement:
