@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.compare import workloads
+from benchmarks.compare.protocols import V1
 from benchmarks.compare.servers import HttpServer
 from benchmarks.measuring import MODEL, cell, cpu_name, in_turn, read_texts
 from support.servers import Server, pack, serve
@@ -51,7 +52,7 @@ async def steady(
 
 def print_speeds(servers: dict[str, Server], texts: list[str], rounds: int, seconds: float) -> None:
     timed = {
-        name: HttpServer(each.url + each.v1_path.format(each.name), each.process.pid)
+        name: HttpServer(each.url + each.v1_path.format(each.name), each.process.pid, V1)
         for name, each in servers.items()
     }
     for each in timed.values():
