@@ -1,7 +1,6 @@
 """Each case is packed, moved away from its files, and served offline with empty caches."""
 
 import os
-import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -41,7 +40,7 @@ def store(tmp_path_factory):
 def test_an_archive_gives_the_librarys_answers_elsewhere(store, name):
     server, models, results = store
     assert results[name].returncode == 0, results[name].stdout
-    serving = re.escape(f"Serving {name} at {server.url} ({CASES[name].handler}")
-    assert re.search(f"{serving}( in ONNX Runtime)?,", server.log)
+    runtime = " in ONNX Runtime" if name == "t5" else ""
+    assert f"Serving {name} at {server.url} ({CASES[name].handler}{runtime}," in server.log
     server.name, model = name, models[name]
     assert model.ask(server, list(model.case.items)) == close_to(model.answers)
