@@ -24,7 +24,7 @@ _WORTH_OF_CLOSE_CALLS = 1.4
 _MAX_CHUNK_SECONDS = 0.2  # A small request waits for the chunk that is running.
 _SIZES_TO_TRY = 4  # In loads: one for the three chunk limits, and the rest for worker counts
 _COMPILE_SECONDS = 60
-_DEFAULT = {"runtime": "onnx", "precision": "float32"}  # What a model may get with no setting
+_ONNX_FLOAT32 = {"runtime": "onnx", "precision": "float32"}
 _NO_TIME = "the time that is left is kept for validation. Raise --time"
 
 
@@ -54,17 +54,17 @@ class Search:
         """Return the best candidate. It is over the latency bound only if all that agree are."""
         self._try_precisions()
         best = self._best_validated()
-        if best is self._trials.reference and self.skipped.get("onnx float32") == _NO_TIME:
-            best = self._best_with_default()
+        if best is self._trials.reference and self._had_no_time_for_onnx_float32():
+            best = self._best_with_onnx_float32()
         resized = self._with_best_sizes(best)
         if resized is not best:
             self._trials.validate(resized)
         return resized if self._passes(resized) else best
 
     def skipped_default(self) -> bool:
-        """Whether the runtime that a model may get with no setting has no verdict."""
-        return self.skipped.get("onnx float32") == _NO_TIME or any(
-            each.problem and _DEFAULT.items() <= each.settings.items()
+        """Whether ONNX float32, which a model may get by default, was short of time or failed."""
+        return self._had_no_time_for_onnx_float32() or any(
+            each.problem and _ONNX_FLOAT32.items() <= each.settings.items()
             for each in self._trials.candidates
         )
 
@@ -97,14 +97,20 @@ class Search:
             else:
                 self._try_with_close_calls({"runtime": runtime, "precision": precision}, stop)
 
-    def _best_with_default(self) -> Candidate:
-        """Try it in the time that was kept for sizes, since those must suit the final runtime."""
+    def _had_no_time_for_onnx_float32(self) -> bool:
+        return self.skipped.get("onnx float32") == _NO_TIME
+
+    def _best_with_onnx_float32(self) -> Candidate:
+        """Try ONNX float32 in the time that was kept for chunk limits and workers.
+
+        If those were chosen in torch, they could slow a model that then serves in ONNX Runtime.
+        """
         trials = self._trials
         stop = trials.deadline - trials.seconds_to_validate(trials.reference)
         if time.monotonic() + trials.seconds_to_measure > stop:
             return trials.reference
         del self.skipped["onnx float32"]
-        self._try_with_close_calls(_DEFAULT, stop)
+        self._try_with_close_calls(_ONNX_FLOAT32, stop)
         return self._best_validated()
 
     def _is_allowed(self, runtime: str, precision: str) -> bool:

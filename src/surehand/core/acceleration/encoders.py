@@ -81,7 +81,11 @@ def optimise_encoder(
 
 
 def keep_to_one_thread(layers: Iterable[torch.nn.Module]) -> None:
-    """Run the small layers after an encoder on one thread, if the encoder is in ONNX Runtime."""
+    """Run the small layers after an encoder on one thread, if the encoder is in ONNX Runtime.
+
+    Otherwise they wake torch's other threads, which then spin on the cores during the next chunk.
+    Call this once the runtime has been chosen.
+    """
     plan = current_plan()
     if plan.chosen_runtime == "onnx" or (plan.settings.runtime == "onnx" and not plan.fallbacks):
         for layer in layers:

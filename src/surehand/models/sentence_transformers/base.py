@@ -82,7 +82,7 @@ class SentenceModel(PrefetchingModel, EncoderModel):
 
             after_load(partial(probe_padding_in_float32, self, model))
             self._speed_up(network)
-            after_load(partial(keep_to_one_thread, filter(_is_small_layer, model)))
+            after_load(partial(keep_to_one_thread, filter(_is_pooling_or_dense, model)))
             if current_plan().settings.precision != "native":
                 for module in list(model)[1:]:  # The encoder gives float32 in every precision.
                     module.float()
@@ -199,7 +199,8 @@ def _is_encoder(model: Any) -> bool:
     return task in ("feature-extraction", "sequence-classification") and not _is_seq2seq(model)
 
 
-def _is_small_layer(module: Any) -> bool:
+def _is_pooling_or_dense(module: Any) -> bool:
+    """A layer whose `forward` has been replaced does not count, so that it keeps that one."""
     return type(module).__name__ in ("Pooling", "Dense") and "forward" not in vars(module)
 
 
